@@ -1,0 +1,54 @@
+"""Every error that ptxexpr raises. Each also derives from the built-in that fits it."""
+
+import difflib
+from collections.abc import Iterable
+from itertools import islice
+
+
+class PtxExprError(Exception):
+    """The base of all ptxexpr errors."""
+
+
+class FormulaError(PtxExprError, ValueError):
+    """A formula has a syntax error or uses something that cannot be evaluated."""
+
+
+class DataError(PtxExprError, ValueError):
+    """The data, the parameters or `out` do not fit the formula or each other."""
+
+
+class OptionError(PtxExprError, ValueError):
+    """A keyword argument has a value that is not one of its choices."""
+
+
+class InputTypeError(PtxExprError, TypeError):
+    """An argument or a column is of a kind that cannot be used."""
+
+
+class LimitError(PtxExprError, ValueError):
+    """A formula is beyond a documented limit."""
+
+
+class DeviceError(PtxExprError, RuntimeError):
+    """The GPU is unavailable, or a CUDA call failed."""
+
+
+class LinkError(DeviceError):
+    """A module did not compile or link. The message holds the log and the lines it names."""
+
+
+class OutOfMemoryError(PtxExprError, MemoryError):
+    """An allocation failed."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A clause that offers the known name nearest to `name`, or "" if none is near."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.casefold()[:200], folded, n=1)
+    return f"; did you mean {folded[nearest[0]]!r}?" if nearest else ""
+
+
+def listing(items: Iterable[str], most: int = 8) -> str:
+    """The first few items, joined by commas."""
+    first = list(islice(items, most + 1))
+    return ", ".join(first[:most]) + (", ..." if len(first) > most else "")

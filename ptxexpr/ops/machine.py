@@ -1,0 +1,267 @@
+"""The abstract machine in which operators are written.
+
+An operator is an ordinary Python function of `Real` values. Running it does not compute a number:
+each `+`, `<` or `fma` is handed to a `Machine`, which emits PTX, LLVM IR or our own IR, or folds
+constants. Every primitive rounds once, and no back end may fuse or reorder them.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+# fmt: off
+Primitive: TypeAlias = Literal[
+    "add", "sub", "mul", "div", "fma", "neg", "abs", "sqrt", "floor", "ceil", "copysign",
+    "lt", "le", "eq", "ne", "and", "or", "xor", "not", "where",
+]
+# fmt: on
+BitPrimitive: TypeAlias = Literal["to_bits", "to_real", "add", "sub", "xor", "shl", "shr", "test"]
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """An IEEE 754 binary format. There are two instances, compared by identity."""
+
+    dtype: np.dtype[Any]
+    bits: int
+    fraction_bits: int
+    bias: int
+
+    def round(self, value: float) -> np.floating[Any]:
+        """The nearest number of this format; ±inf beyond its range."""
+        with np.errstate(all="ignore"):
+            rounded: np.floating[Any] = self.dtype.type(value)
+        return rounded
+
+    def encode(self, value: float) -> int:
+        """The bit pattern of `round(value)`."""
+        return int(self.round(value).view(f"u{self.dtype.itemsize}"))
+
+
+FLOAT32 = Format(np.dtype(np.float32), bits=32, fraction_bits=23, bias=127)
+FLOAT64 = Format(np.dtype(np.float64), bits=64, fraction_bits=52, bias=1023)
+FORMATS = {FLOAT32.dtype: FLOAT32, FLOAT64.dtype: FLOAT64}
+
+
+class Machine(ABC, Generic[T]):
+    """A back end, whose own handle for a value is a `T`."""
+
+    format: Format = FLOAT64
+
+    @abstractmethod
+    def constant(self, value: float) -> T:
+        """`value`, rounded to the machine's format."""
+
+    @abstractmethod
+    def primitive(self, name: Primitive, *operands: T) -> T:
+        """An exact or correctly rounded operation. Only "ne" holds for a NaN operand."""
+
+    @abstractmethod
+    def library(self, name: str, *operands: T) -> T:
+        """The function of that name in the C math library."""
+
+    def run(self, function: Callable[..., Real], *operands: T) -> T:
+        """Applies a function of `Real` values to this machine's own handles."""
+        result: T = function(*(Real(self, operand) for operand in operands)).handle
+        return result
+
+
+class NativeMachine(Machine[T]):
+    """A back end that emits instructions, and so can also see a number's bits and branch."""
+
+    @abstractmethod
+    def integer(self, value: int) -> T:
+        """An unsigned integer as wide as the machine's format."""
+
+    @abstractmethod
+    def bit_primitive(self, name: BitPrimitive, *operands: T) -> T:
+        """A wrapping unsigned operation. "test" is whether its operands share a set bit."""
+
+    @abstractmethod
+    def patch(self, flag: T, rare: Callable[[], T], usual: T) -> T:
+        """`where(flag, rare(), usual)`, with a branch that skips `rare` when no row needs it."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class _Value:
+    machine: Machine[Any]
+    handle: Any
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is only known when the kernel runs; use where()")
+
+
+class Flag(_Value):
+    """A truth value."""
+
+    def _apply(self, name: Primitive, *others: Self) -> Flag:
+        handles = (other.handle for other in others)
+        return Flag(self.machine, self.machine.primitive(name, self.handle, *handles))
+
+    def __and__(self, other: Self) -> Flag:
+        return self._apply("and", other)
+
+    def __or__(self, other: Self) -> Flag:
+        return self._apply("or", other)
+
+    def __xor__(self, other: Self) -> Flag:
+        return self._apply("xor", other)
+
+    def __invert__(self) -> Flag:
+        return self._apply("not")
+
+
+class Real(_Value):
+    """A floating-point number. Python numbers mix in as constants."""
+
+    def __add__(self, other: Operand) -> Real:
+        return _real("add", self, other)
+
+    def __radd__(self, other: float) -> Real:
+        return _real("add", other, self)
+
+    def __sub__(self, other: Operand) -> Real:
+        return _real("sub", self, other)
+
+    def __rsub__(self, other: float) -> Real:
+        return _real("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Real:
+        return _real("mul", self, other)
+
+    def __rmul__(self, other: float) -> Real:
+        return _real("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Real:
+        return _real("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Real:
+        return _real("div", other, self)
+
+    def __neg__(self) -> Real:
+        return _real("neg", self)
+
+    def __abs__(self) -> Real:
+        return _real("abs", self)
+
+    def __lt__(self, other: Operand) -> Flag:
+        return _flag("lt", self, other)
+
+    def __le__(self, other: Operand) -> Flag:
+        return _flag("le", self, other)
+
+    def __gt__(self, other: Operand) -> Flag:
+        return _flag("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Flag:
+        return _flag("le", other, self)
+
+    def __eq__(self, other: Operand) -> Flag:  # type: ignore[override]
+        return _flag("eq", self, other)
+
+    def __ne__(self, other: Operand) -> Flag:  # type: ignore[override]
+        return _flag("ne", self, other)
+
+
+Operand: TypeAlias = Real | float
+
+
+class Bits(_Value):
+    """The bit pattern of a `Real`, as an unsigned integer. Needs a `NativeMachine`."""
+
+    machine: NativeMachine[Any]
+
+    @staticmethod
+    def of(x: Real) -> Bits:
+        assert isinstance(x.machine, NativeMachine)
+        return Bits(x.machine, x.machine.bit_primitive("to_bits", x.handle))
+
+    def to_real(self) -> Real:
+        return Real(self.machine, self.machine.bit_primitive("to_real", self.handle))
+
+    def test(self, mask: int) -> Flag:
+        return Flag(self.machine, self._apply("test", mask))
+
+    def _apply(self, name: BitPrimitive, other: Bits | int) -> Any:
+        handle = other.handle if isinstance(other, Bits) else self.machine.integer(other)
+        return self.machine.bit_primitive(name, self.handle, handle)
+
+    def __add__(self, other: Bits | int) -> Bits:
+        return Bits(self.machine, self._apply("add", other))
+
+    def __sub__(self, other: Bits | int) -> Bits:
+        return Bits(self.machine, self._apply("sub", other))
+
+    def __xor__(self, other: Bits | int) -> Bits:
+        return Bits(self.machine, self._apply("xor", other))
+
+    def __lshift__(self, count: int) -> Bits:
+        return Bits(self.machine, self._apply("shl", count))
+
+    def __rshift__(self, count: int) -> Bits:
+        return Bits(self.machine, self._apply("shr", count))
+
+
+def _handles(operands: tuple[_Value | float, ...]) -> tuple[Machine[Any], list[Any]]:
+    machine = next(x.machine for x in operands if isinstance(x, _Value))
+    return machine, [x.handle if isinstance(x, _Value) else machine.constant(x) for x in operands]
+
+
+def _real(name: Primitive, *operands: _Value | float) -> Real:
+    machine, handles = _handles(operands)
+    return Real(machine, machine.primitive(name, *handles))
+
+
+def _flag(name: Primitive, *operands: Operand) -> Flag:
+    machine, handles = _handles(operands)
+    return Flag(machine, machine.primitive(name, *handles))
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Real:
+    """a·b + c, rounded once."""
+    return _real("fma", a, b, c)
+
+
+def sqrt(x: Real) -> Real:
+    return _real("sqrt", x)
+
+
+def floor(x: Real) -> Real:
+    return _real("floor", x)
+
+
+def ceil(x: Real) -> Real:
+    return _real("ceil", x)
+
+
+def copysign(size: Operand, sign: Real) -> Real:
+    return _real("copysign", size, sign)
+
+
+def where(flag: Flag, yes: Operand, no: Operand) -> Real:
+    return _real("where", flag, yes, no)
+
+
+def isnan(x: Real) -> Flag:
+    return x != x
+
+
+def call(name: str, *operands: Operand) -> Real:
+    """A function of the C math library: libdevice on the GPU, libm on the CPU."""
+    machine, handles = _handles(operands)
+    return Real(machine, machine.library(name, *handles))
+
+
+def patch(flag: Flag, rare: Callable[[], Real], usual: Real) -> Real:
+    """`where(flag, rare(), usual)` for a `rare` that is costly and seldom needed."""
+    machine = flag.machine
+    if isinstance(machine, NativeMachine):
+        return Real(machine, machine.patch(flag.handle, lambda: rare().handle, usual.handle))
+    return where(flag, rare(), usual)

@@ -1,0 +1,196 @@
+"""exp, log and the circular functions as straight-line code, for the GPU and the CPU alike.
+
+These are the functions that formulas use most. Inline, they vectorise on the CPU and cost no call
+on the GPU. Each polynomial is `mpmath.chebyfit` of the stated function on the stated interval,
+highest power first, with its coefficients rounded to the format. "Fit" is what that approximation
+alone adds to the result, in ULP, for float32 and float64.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from ptxexpr.ops.machine import (
+    FLOAT32,
+    FLOAT64,
+    Bits,
+    Format,
+    NativeMachine,
+    Real,
+    call,
+    fma,
+    patch,
+    where,
+)
+
+Unary = Callable[[Real], Real]
+
+# fmt: off
+# (e^r - 1 - r)/r² on [-0.347, 0.347]. Fit: 0.02 and 0.003.
+_EXP = {
+    FLOAT32: (0.00019891103, 0.0013933751, 0.0083333105, 0.041666463, 0.16666667, 0.5),
+    FLOAT64: (2.091477283224809e-09, 2.510533724466521e-08, 2.755727343657049e-07,
+              2.755725511097889e-06, 2.480158732571076e-05, 0.00019841269875048905,
+              0.0013888888888883703, 0.00833333333332607, 0.04166666666666667,
+              0.1666666666666667, 0.5),
+}
+# (log(1 + f) - f + f²/2)/f³ on [-0.293, 0.4143]. Fit: 0.06 and 0.08.
+_LOG = {
+    FLOAT32: (0.06973071, -0.11481477, 0.11685719, -0.12425487, 0.14249009, -0.16667809,
+              0.20000717, -0.24999997, 0.3333333),
+    FLOAT64: (-0.025073694043188217, 0.05668727386114375, -0.06130617198827789,
+              0.053714782791138366, -0.05367871820395109, 0.05837001011160851,
+              -0.06265086824235487, 0.06671994483734801, -0.0714222838441313,
+              0.0769198726878674, -0.08333345186656083, 0.0909091991419199,
+              -0.09999999993927511, 0.11111110908964363, -0.12499999997128863,
+              0.14285714287601345, -0.1666666666669726, 0.19999999999993184,
+              -0.2499999999999993, 0.33333333333333337),
+}
+# (sin(r)/r - 1)/r² as a function of r² on [0, 0.63]. Fit: 0.2 and 0.22.
+_SIN = {
+    FLOAT32: (-0.00019582524, 0.008332723, -0.16666664),
+    FLOAT64: (1.591513837397633e-10, -2.5051089888500053e-08, 2.755731589908745e-06,
+              -0.00019841269836362113, 0.008333333333330684, -0.16666666666666663),
+}
+# (cos(r) - 1 + r²/2)/r⁴ as a function of r² on [0, 0.63]. Fit: 0.02 and 0.02.
+_COS = {
+    FLOAT32: (2.4542564e-05, -0.0013888278, 0.041666664),
+    FLOAT64: (-1.1380761312687717e-11, 2.0876120020701785e-09, -2.755731714444461e-07,
+              2.480158729851767e-05, -0.001388888888888723, 0.041666666666666664),
+}
+# fmt: on
+
+# Constants as sums: each term is the format's nearest number to what the ones before it leave.
+_LN2 = {
+    FLOAT32: (0.6931472, -1.9046542e-09),
+    FLOAT64: (0.6931471805599453, 2.3190468138462996e-17),
+}
+_HALF_PI = {
+    FLOAT32: (1.5707964, -4.371139e-08, -1.7151245e-15),
+    FLOAT64: (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
+}
+# Beyond these, exp is 0 or inf.
+_EXP_RANGE = {FLOAT32: 105.0, FLOAT64: 746.0}
+# Beyond these, three terms of π/2 are too few and the library reduces the angle.
+_ANGLE_RANGE = {FLOAT32: 1e5, FLOAT64: 1e12}
+
+
+def _inline(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]:
+    """Uses the decorated code on native machines, and `library` on the others."""
+
+    def decorate(inline: Callable[[Real, Format], Real]) -> Unary:
+        def function(x: Real) -> Real:
+            native = isinstance(x.machine, NativeMachine)
+            return inline(x, x.machine.format) if native else library(x)
+
+        return function
+
+    return decorate
+
+
+def _circular(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]:
+    """As `_inline`, with `library` also taking the angles that are too large to reduce inline."""
+
+    def decorate(inline: Callable[[Real, Format], Real]) -> Unary:
+        @_inline(library)
+        def function(x: Real, fmt: Format) -> Real:
+            return patch(abs(x) > _ANGLE_RANGE[fmt], lambda: library(x), inline(x, fmt))
+
+        return function
+
+    return decorate
+
+
+def _horner(x: Real, coefficients: Sequence[float]) -> Real:
+    first, second, *rest = coefficients
+    return functools.reduce(lambda total, c: fma(total, x, c), rest, fma(first, x, second))
+
+
+def _shifter(fmt: Format) -> float:
+    """Adding this rounds a small number to a whole one and leaves that in the lowest bits."""
+    return math.ldexp(1.5, fmt.fraction_bits)
+
+
+def _reduce(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
+    """k and r with x = k·period + r and |r| ≤ period/2. Only the low bits of k are meaningful."""
+    shifted = fma(x, 1 / sum(period), _shifter(fmt))
+    k = shifted - _shifter(fmt)
+    for term in period:
+        x = fma(k, -term, x)
+    return Bits.of(shifted), x
+
+
+@_inline(lambda x: call("exp", x))
+def exp(x: Real, fmt: Format) -> Real:
+    limit = _EXP_RANGE[fmt]
+    k, r = _reduce(where(x > limit, limit, where(x < -limit, -limit, x)), _LN2[fmt], fmt)
+    near_one = fma(_horner(r, _EXP[fmt]), r * r, r) + 1
+    # 2^k may be out of range where the result is not, so scale by its halves in turn.
+    exponents = k + 2 * fmt.bias
+    half = exponents >> 1
+    first, second = (e << fmt.fraction_bits for e in (half, exponents - half))
+    return near_one * first.to_real() * second.to_real()
+
+
+@_inline(lambda x: call("log", x))
+def log(x: Real, fmt: Format) -> Real:
+    # x = 2^e·(1 + f) with 1 + f in [√½, √2). Subnormals are scaled up first.
+    subnormal = x < math.ldexp(1, 1 - fmt.bias)
+    bits = Bits.of(where(subnormal, x * math.ldexp(1, fmt.fraction_bits), x))
+    one = fmt.encode(1.0)
+    exponent = (bits + (one - fmt.encode(math.sqrt(0.5)))) >> fmt.fraction_bits
+    f = (bits - (exponent << fmt.fraction_bits) + one).to_real() - 1
+    offset = _shifter(fmt) + fmt.bias
+    shifted = (exponent + fmt.encode(_shifter(fmt))).to_real()
+    e = shifted - where(subnormal, offset + fmt.fraction_bits, offset)
+
+    high, low = _LN2[fmt]
+    small = fma(_horner(f, (*_LOG[fmt], -0.5)), f * f, e * low)
+    value = fma(e, high, f + small)
+    return where(x > 0, where(x < math.inf, value, x), where(x == 0, -math.inf, math.nan))
+
+
+def _quadrant(x: Real, fmt: Format) -> tuple[Bits, Real, Real]:
+    """k, sin(r) and cos(r), where |x| = k·π/2 + r."""
+    k, r = _reduce(abs(x), _HALF_PI[fmt], fmt)
+    square = r * r
+    sine = fma(_horner(square, _SIN[fmt]), square * r, r)
+    return k, sine, _horner(square, (*_COS[fmt], -0.5, 1))
+
+
+def _flip(x: Real, bits: Bits, position: int, fmt: Format) -> Real:
+    """-x where that bit is set, else x."""
+    return (Bits.of(x) ^ (bits >> position << fmt.bits - 1)).to_real()
+
+
+@_circular(lambda x: call("sin", x))
+def sin(x: Real, fmt: Format) -> Real:
+    k, sine, cosine = _quadrant(x, fmt)
+    of_size = _flip(where(k.test(1), cosine, sine), k, 1, fmt)
+    return _flip(of_size, Bits.of(x), fmt.bits - 1, fmt)
+
+
+@_circular(lambda x: call("cos", x))
+def cos(x: Real, fmt: Format) -> Real:
+    k, sine, cosine = _quadrant(x, fmt)
+    return _flip(where(k.test(1), sine, cosine), k + 1, 1, fmt)
+
+
+def _tangent(x: Real, fmt: Format) -> tuple[Real, Real]:
+    """A numerator and a denominator of tan(x)."""
+    k, sine, cosine = _quadrant(x, fmt)
+    odd = k.test(1)
+    numerator = _flip(where(odd, -cosine, sine), Bits.of(x), fmt.bits - 1, fmt)
+    return numerator, where(odd, sine, cosine)
+
+
+@_circular(lambda x: call("tan", x))
+def tan(x: Real, fmt: Format) -> Real:
+    numerator, denominator = _tangent(x, fmt)
+    return numerator / denominator
+
+
+@_circular(lambda x: call("cos", x) / call("sin", x))
+def cot(x: Real, fmt: Format) -> Real:
+    numerator, denominator = _tangent(x, fmt)
+    return denominator / numerator

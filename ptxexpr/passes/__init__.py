@@ -1,0 +1,1 @@
+"""Passes over the IR: `resolve` names, `simplify`, and assemble `bytecode`."""

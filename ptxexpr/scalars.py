@@ -1,0 +1,23 @@
+"""Python's numbers as floats."""
+
+import decimal
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+
+def is_real(value: object) -> bool:
+    """Whether this is one real number: a Python, NumPy or sympy one, a Fraction or a Decimal."""
+    if isinstance(value, numbers.Real | decimal.Decimal | np.bool_):
+        return not isinstance(value, np.timedelta64)  # which NumPy counts among the integers
+    return getattr(value, "is_number", None) is True and bool(getattr(value, "is_extended_real", 0))
+
+
+def to_float(value: Any) -> float:
+    """The nearest float, which is ±inf for an integer or a fraction beyond float64."""
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
