@@ -1,0 +1,1 @@
+"""PTX generation: a typed builder and the kernels written with it. Text out; no device needed."""

@@ -1,0 +1,305 @@
+"""A typed builder for one PTX kernel. It knows nothing of formulas.
+
+An instruction's type suffix and its result's register are derived from its operands, which must
+agree, so a wrong width raises `TypeError` here and is never emitted. Floating-point instructions
+always spell out `.rn`, which keeps ptxas from fusing them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, TypeAlias
+
+from ptxexpr.ptx.module import Import, Module, Signature
+from ptxexpr.ptx.targets import ptx_version
+from ptxexpr.ptx.types import (
+    ADDRESS,
+    F32,
+    F64,
+    POINTER,
+    PRED,
+    S64,
+    U32,
+    U64,
+    Type,
+    Value,
+    immediate,
+)
+
+Operand: TypeAlias = Value | int
+_NUMBER = ("integer", "float")
+
+
+class Builder:
+    def __init__(self, entry: str, signature: Signature) -> None:
+        self._entry = entry
+        self._signature = signature
+        self._lines: list[str] = []
+        self._registers: Counter[Type] = Counter()
+        self._labels: Counter[str] = Counter()
+        self._imports: set[Import] = set()
+        if signature.indirect:
+            self._arguments = self.cvta(self._define(POINTER, "ld.param.u64", "[arguments]"))
+
+    def finish(self, arch: str) -> Module:
+        imports = tuple(sorted(self._imports, key=lambda function: function.symbol))
+        declared = (
+            {"arguments": POINTER} if self._signature.indirect else self._signature.parameters
+        )
+        lines = [
+            f".version {ptx_version(arch)}",
+            f".target {arch}",
+            ".address_size 64",
+            "",
+            *map(_declaration, imports),
+            *[""] * bool(imports),
+            f".visible .entry {self._entry}(",
+            ",\n".join(f"    .param .{of.name} {name}" for name, of in declared.items()),
+            ")",
+            "{",
+            *(f"    .reg .{of.name} %{of.prefix}<{n}>;" for of, n in self._registers.items()),
+            "",
+            *self._lines,
+            "    ret;",
+            "}",
+            "",
+        ]
+        return Module("\n".join(lines), self._entry, self._signature, imports)
+
+    def listing(self) -> list[str]:
+        """The lines of the body so far."""
+        return [line.strip() for line in self._lines]
+
+    def comment(self, text: str) -> None:
+        self._lines.append(f"    // {text.encode('unicode_escape').decode()}")
+
+    # Parameters and threads
+
+    def param(self, name: str) -> Value:
+        """The parameter's value. A pointer comes back as a global address."""
+        of = self._signature.parameters[name]
+        if self._signature.indirect:
+            value = self.load(of, self._arguments, self._signature.offsets[name])
+        else:
+            value = self._define(of, f"ld.param.{of.name}", f"[{name}]")
+        return self.cvta(value) if of is POINTER else value
+
+    def grid(self) -> tuple[Value, Value]:
+        """This thread's number in the whole grid, and the number of threads, in 64 bits."""
+        thread, threads, block, blocks = (
+            self.cvt(U64, self._define(U32, "mov.u32", f"%{name}.x"))
+            for name in ("tid", "ntid", "ctaid", "nctaid")
+        )
+        return self.mad(block, threads, thread), self.mul(blocks, threads)
+
+    # Memory
+
+    def cvta(self, pointer: Value) -> Value:
+        return self._define(ADDRESS, "cvta.to.global.u64", _of(POINTER, pointer))
+
+    def index(self, base: Value, index: Value, stride: Operand) -> Value:
+        """The address base + index·stride. The stride is in bytes and may be negative."""
+        stride = _of(S64, stride)
+        return self._define(ADDRESS, "mad.lo.s64", _of(U64, index), stride, _of(ADDRESS, base))
+
+    def load(self, of: Type, address: Value, offset: int = 0, *, read_only: bool = True) -> Value:
+        return self.load_vector(of, 1, address, offset, read_only=read_only)[0]
+
+    def load_vector(
+        self, of: Type, count: int, address: Value, offset: int = 0, *, read_only: bool = True
+    ) -> list[Value]:
+        """Adjacent elements, aligned as a whole. `read_only` means that no thread writes them."""
+        values = [self._register(of) for _ in range(count)]
+        suffix, operand = _vector(values)
+        self._emit(f"ld.global{'.nc' * read_only}{suffix}", operand, _memory(address, offset))
+        return values
+
+    def store(self, address: Value, *values: Value) -> None:
+        suffix, operand = _vector(values)
+        self._emit(f"st.global{suffix}", _memory(address, 0), operand)
+
+    # Arithmetic
+
+    def add(self, a: Value, b: Operand) -> Value:
+        return self._arithmetic("add", "add.rn", a, b)
+
+    def sub(self, a: Value, b: Operand) -> Value:
+        return self._arithmetic("sub", "sub.rn", a, b)
+
+    def mul(self, a: Value, b: Operand) -> Value:
+        return self._arithmetic("mul.lo", "mul.rn", a, b)
+
+    def mad(self, a: Value, b: Operand, c: Operand) -> Value:
+        return self._arithmetic("mad.lo", "fma.rn", a, b, c)
+
+    def div(self, a: Value, b: Operand) -> Value:
+        return self._arithmetic("div", "div.rn", a, b)
+
+    def rem(self, a: Value, b: Operand) -> Value:
+        return self._arithmetic("rem", None, a, b)
+
+    def sqrt(self, x: Value) -> Value:
+        return self._arithmetic(None, "sqrt.rn", x)
+
+    def neg(self, x: Value) -> Value:
+        return self._arithmetic(None, "neg", x)
+
+    def abs(self, x: Value) -> Value:
+        return self._arithmetic(None, "abs", x)
+
+    def floor(self, x: Value) -> Value:
+        return self._arithmetic(None, f"cvt.rmi.{x.type.name}", x)
+
+    def ceil(self, x: Value) -> Value:
+        return self._arithmetic(None, f"cvt.rpi.{x.type.name}", x)
+
+    def copysign(self, size: Value, sign: Value) -> Value:
+        return self._arithmetic(None, "copysign", sign, size)
+
+    def logic(self, name: Literal["and", "or", "xor", "not"], a: Value, *b: Operand) -> Value:
+        of, operands = _alike(("flag", "integer"), a, *b)
+        return self._define(of, f"{name}.{'pred' if of is PRED else _untyped(of)}", *operands)
+
+    def shift(self, name: Literal["shl", "shr"], x: Value, count: int) -> Value:
+        of, _ = _alike(("integer",), x)
+        return self._define(of, f"{name}.{_untyped(of)}", x, immediate(U32, count))
+
+    def compare(self, name: Literal["lt", "le", "eq", "ne", "ge"], a: Value, b: Operand) -> Value:
+        """As in C: with a NaN operand, only "ne" holds."""
+        of, operands = _alike(_NUMBER, a, b)
+        test = "neu" if name == "ne" and of.kind == "float" else name
+        return self._define(PRED, f"setp.{test}.{of.name}", *operands)
+
+    def select(self, flag: Value, yes: Value, no: Value) -> Value:
+        of, operands = _alike((*_NUMBER, "pointer"), yes, no)
+        return self._define(of, f"selp.{of.name}", *operands, _of(PRED, flag))
+
+    def cvt(self, to: Type, x: Value) -> Value:
+        """The nearest float to any number, or an integer in another width."""
+        of, _ = _alike((*_NUMBER, "storage") if to.kind == "float" else ("integer",), x)
+        if to.kind not in _NUMBER:
+            raise TypeError(f"cannot convert to a {to.kind}")
+        if of is to:
+            return x
+        exact = to.kind == "integer" or (of.name.startswith("f") and of.size < to.size)
+        return self._define(to, f"cvt{'' if exact else '.rn'}.{to.name}.{of.name}", x)
+
+    def bitcast(self, to: Type, x: Value) -> Value:
+        if {to, x.type} not in ({F32, U32}, {F64, U64}):
+            raise TypeError(f"cannot read a .{x.type.name} as a .{to.name}")
+        return self._define(to, f"mov.{_untyped(to)}", x)
+
+    def call(self, name: str, *arguments: Value) -> Value:
+        """Calls the math library, which is linked in later."""
+        of, _ = _alike(("float",), *arguments)
+        function = Import(name, of, len(arguments))
+        self._imports.add(function)
+        result = self._register(of)
+        self._emit("call", f"({result})", function.symbol, f"({', '.join(map(str, arguments))})")
+        return result
+
+    # Variables and control flow
+
+    def variable(self, first: Value) -> Value:
+        """A register of its own, for `assign`."""
+        return self._define(first.type, f"mov.{first.type.name}", first)
+
+    def assign(self, variable: Value, value: Value) -> None:
+        self._emit(f"mov.{variable.type.name}", variable, _of(variable.type, value))
+
+    @contextmanager
+    def when(self, flag: Value) -> Iterator[None]:
+        end = self._label("skip")
+        self._emit(f"@!{_of(PRED, flag)} bra", end)
+        yield
+        self._place(end)
+
+    @contextmanager
+    def loop(self, first: Value, stop: Value, step: Operand) -> Iterator[Value]:
+        top = self._label("loop")
+        counter = self.variable(first)
+        self._place(top)
+        self._emit(f"@{self.compare('ge', counter, stop)} bra", f"{top}_end")
+        yield counter
+        self.assign(counter, self.add(counter, step))
+        self._emit("bra", top)
+        self._place(f"{top}_end")
+
+    def switch(self, index: Value, cases: Sequence[Callable[[], None]]) -> None:
+        """Runs one case. The index must be in range, and the same across a warp."""
+        table = self._label("switch")
+        labels = [f"{table}_{number}" for number in range(len(cases))]
+        self._lines.append(f"{table}: .branchtargets {', '.join(labels)};")
+        self._emit("brx.idx", _of(U32, index), table)
+        for label, case in zip(labels, cases, strict=True):
+            self._place(label)
+            case()
+            self._emit("bra", f"{table}_end")
+        self._place(f"{table}_end")
+
+    def _arithmetic(self, integer: str | None, real: str | None, a: Value, *b: Operand) -> Value:
+        of, operands = _alike(_NUMBER, a, *b)
+        opcode = real if of.kind == "float" else integer
+        if opcode is None:
+            raise TypeError(f"{integer or real} does not take a .{of.name}")
+        return self._define(of, f"{opcode}.{of.name}", *operands)
+
+    def _register(self, of: Type) -> Value:
+        self._registers[of] += 1
+        return Value(of, f"%{of.prefix}{self._registers[of] - 1}")
+
+    def _define(self, of: Type, opcode: str, *operands: Value | str) -> Value:
+        result = self._register(of)
+        self._emit(opcode, result, *operands)
+        return result
+
+    def _emit(self, opcode: str, *operands: Value | str) -> None:
+        self._lines.append(f"    {opcode:<19} {', '.join(map(str, operands))};")
+
+    def _label(self, stem: str) -> str:
+        self._labels[stem] += 1
+        return f"${stem}{self._labels[stem]}"
+
+    def _place(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+
+
+def _of(wanted: Type, operand: Operand) -> Value:
+    value = operand if isinstance(operand, Value) else immediate(wanted, operand)
+    if value.type is not wanted:
+        found = value.type
+        raise TypeError(f"{value} is {found.kind} .{found.name}, not {wanted.kind} .{wanted.name}")
+    return value
+
+
+def _alike(kinds: Sequence[str], first: Value, *others: Operand) -> tuple[Type, list[Value]]:
+    """The one type of all the operands, which must be of one of these kinds."""
+    of = first.type
+    if of.kind not in kinds:
+        raise TypeError(f"{first} is {of.kind} .{of.name}, not {' or '.join(kinds)}")
+    return of, [first, *(_of(of, other) for other in others)]
+
+
+def _untyped(of: Type) -> str:
+    return f"b{8 * of.size}"
+
+
+def _memory(address: Value, offset: int) -> str:
+    return f"[{_of(ADDRESS, address)}{f'+{offset:d}' if offset else ''}]"
+
+
+def _vector(values: Sequence[Value]) -> tuple[str, str]:
+    """The type suffix and the operand for a load or a store of these values."""
+    of, _ = _alike((*_NUMBER, "storage", "pointer"), *values)
+    if len(values) not in (1, 2, 4) or len(values) * of.size > 16:
+        raise TypeError(f"there is no vector of {len(values)} .{of.name}")
+    name = _untyped(of) if of.name == "f16" else of.name
+    if len(values) == 1:
+        return f".{name}", values[0].text
+    return f".v{len(values)}.{name}", f"{{{', '.join(map(str, values))}}}"
+
+
+def _declaration(function: Import) -> str:
+    parameter = f".param .{_untyped(function.type)}"
+    parameters = ", ".join(f"{parameter} {name}" for name in "xyz"[: function.arity])
+    return f".extern .func ({parameter} result) {function.symbol}({parameters});"

@@ -1,0 +1,158 @@
+"""The kernel of one formula: a grid-stride loop that loads a row, computes and stores."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ptxexpr.ir import LITERAL, PARAMETER, VARIABLE, Program
+from ptxexpr.ops.machine import Format
+from ptxexpr.ops.table import OPS
+from ptxexpr.ptx.builder import Builder
+from ptxexpr.ptx.layout import VECTOR_BYTES, Access, Layout
+from ptxexpr.ptx.machine import Lanes, PtxMachine, spread
+from ptxexpr.ptx.module import Module, Signature
+from ptxexpr.ptx.types import POINTER, S64, TYPES, U64, Value
+from ptxexpr.strided import Shape, View
+
+# Loads issued before any arithmetic, so that they are all in flight together. Further ones
+# wait until they are needed, or they would take every register.
+_EARLY_LOADS = 16
+# A formula with more nodes is bound by arithmetic, and more lanes would only slow its compile.
+_MOST_NODES_FOR_LANES = 150
+
+
+class FormulaKernel(NamedTuple):
+    """All that the kernel's text depends on, and so also its key in a cache."""
+
+    program: Program
+    format: Format
+    layout: Layout
+
+    def generate(self, arch: str) -> Module:
+        return _Generator(self).generate().finish(arch)
+
+    def signature(self) -> Signature:
+        axes = range(self.layout.axes)
+        parameters = {"rows": U64} | {f"length{axis}": U64 for axis in axes[1:]}
+        for access in self.layout.accesses:
+            name = _name(access, self.layout)
+            parameters[name] = POINTER
+            if not access.packed:
+                parameters |= {f"{name}_stride{axis}": S64 for axis in axes}
+        real = TYPES[self.format.dtype]
+        parameters |= {f"parameter{i}": real for i in range(len(self.program.parameters))}
+        return Signature(parameters)
+
+    def arguments(
+        self,
+        rows: int,
+        lengths: Shape,
+        views: Sequence[View],
+        strides: Sequence[Shape],
+        parameters: Sequence[float],
+    ) -> list[float]:
+        """The values for `signature`, from what the layout was made of."""
+        arguments: list[float] = [rows, *lengths[1:]]
+        for _, (first, *_), packed in self.layout.accesses:
+            assert first is not None
+            arguments.append(views[first].address)
+            if not packed:
+                arguments += strides[first]
+        return arguments + [float(self.format.round(value)) for value in parameters]
+
+
+def most_lanes(program: Program, fmt: Format) -> int:
+    return VECTOR_BYTES // fmt.dtype.itemsize if len(program.codes) <= _MOST_NODES_FOR_LANES else 1
+
+
+def _name(access: Access, layout: Layout) -> str:
+    return "out" if access is layout.accesses[-1] else f"column{access.columns[0]}"
+
+
+class _Generator:
+    def __init__(self, kernel: FormulaKernel) -> None:
+        self._program, self._layout = kernel.program, kernel.layout
+        self._k = Builder("formula", kernel.signature())
+        self._machine = PtxMachine(self._k, kernel.format)
+
+    def generate(self) -> Builder:
+        k, lanes = self._k, self._layout.lanes
+        rows = k.param("rows")
+        first, threads = k.grid()
+        if lanes > 1:
+            k.comment(f"{lanes} rows at a time")
+            in_vectors = k.sub(rows, k.logic("and", rows, lanes - 1))
+            with k.loop(k.mul(first, lanes), in_vectors, k.mul(threads, lanes)) as row:
+                self._evaluate(row, lanes)
+            k.comment("the rows that are left")
+            first = k.add(in_vectors, first)
+        with k.loop(first, rows, threads) as row:
+            self._evaluate(row, 1)
+        return k
+
+    def _evaluate(self, row: Value, lanes: int) -> None:
+        k, machine = self._k, self._machine
+        *loads, store = self._layout.accesses
+        indices = self._unravel(row)
+        load_of = {column: access for access in loads for column in access.columns}
+        columns: dict[int | None, Lanes] = {}
+        for access in loads[:_EARLY_LOADS]:
+            columns |= self._load(access, indices, lanes)
+
+        [nodes] = self._program.formulas()
+        values: list[Lanes] = []
+        for number, node in enumerate(nodes):
+            code, operands, value = node
+            k.comment(f"%{number} = {self._program.describe(node)}")
+            if code == LITERAL:
+                values.append(machine.constant(value))
+            elif code == PARAMETER:
+                values.append((k.param(f"parameter{int(value)}"),))
+            elif code == VARIABLE:
+                if int(value) not in columns:
+                    columns |= self._load(load_of[int(value)], indices, lanes)
+                values.append(columns[int(value)])
+            else:
+                values.append(machine.run(OPS[code].lower, *(values[i] for i in operands)))
+
+        result, addresses = spread(values[-1], lanes), self._addresses(store, indices, lanes)
+        if store.packed:
+            k.store(addresses[0], *result)
+        else:
+            for address, lane in zip(addresses, result, strict=True):
+                k.store(address, lane)
+
+    def _unravel(self, row: Value) -> list[Value]:
+        """The row's index along each axis."""
+        k, indices = self._k, []
+        for axis in range(self._layout.axes - 1, 0, -1):
+            length = k.param(f"length{axis}")
+            outer = k.div(row, length)
+            indices.append(k.sub(row, k.mul(outer, length)))
+            row = outer
+        return [row, *reversed(indices)]
+
+    def _addresses(self, access: Access, indices: Sequence[Value], lanes: int) -> list[Value]:
+        """Where each lane's row is; for a packed access, only the first."""
+        k, name = self._k, _name(access, self._layout)
+        base = k.param(name)
+        if access.packed:
+            return [k.index(base, indices[0], access.storage.itemsize)]
+        *outer, inner = (k.param(f"{name}_stride{axis}") for axis in range(len(indices)))
+        for index, stride in zip(indices, outer, strict=False):
+            base = k.index(base, index, stride)
+        rows = [indices[-1], *(k.add(indices[-1], lane) for lane in range(1, lanes))]
+        return [k.index(base, row, inner) for row in rows]
+
+    def _load(
+        self, access: Access, indices: Sequence[Value], lanes: int
+    ) -> dict[int | None, Lanes]:
+        k, storage = self._k, TYPES[access.storage]
+        addresses = self._addresses(access, indices, lanes)
+        if access.packed:
+            return {access.columns[0]: tuple(k.load_vector(storage, lanes, addresses[0]))}
+        rows = [k.load_vector(storage, len(access.columns), address) for address in addresses]
+        return {
+            column: tuple(k.cvt(self._machine.real, row[place]) for row in rows)
+            for place, column in enumerate(access.columns)
+            if column is not None
+        }

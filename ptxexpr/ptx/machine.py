@@ -1,0 +1,85 @@
+"""The abstract machine over the PTX builder, for a thread that works on several rows at once."""
+
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+from ptxexpr.ops.machine import BitPrimitive, Format, NativeMachine, Primitive
+from ptxexpr.ptx.builder import Builder
+from ptxexpr.ptx.types import F32, TYPES, U32, U64, Value, immediate
+
+# A value for each of the thread's rows, or a single one that serves them all.
+Lanes: TypeAlias = tuple[Value, ...]
+
+
+class PtxMachine(NativeMachine[Lanes]):
+    def __init__(self, k: Builder, fmt: Format) -> None:
+        self.format = fmt
+        self.real = TYPES[fmt.dtype]
+        self._word = U32 if self.real is F32 else U64
+        self._k = k
+        self._primitives: dict[Primitive, Callable[..., Value]] = {
+            "add": k.add,
+            "sub": k.sub,
+            "mul": k.mul,
+            "div": k.div,
+            "fma": k.mad,
+            "neg": k.neg,
+            "abs": k.abs,
+            "sqrt": k.sqrt,
+            "floor": k.floor,
+            "ceil": k.ceil,
+            "copysign": k.copysign,
+            "lt": partial(k.compare, "lt"),
+            "le": partial(k.compare, "le"),
+            "eq": partial(k.compare, "eq"),
+            "ne": partial(k.compare, "ne"),
+            "and": partial(k.logic, "and"),
+            "or": partial(k.logic, "or"),
+            "xor": partial(k.logic, "xor"),
+            "not": partial(k.logic, "not"),
+            "where": k.select,
+        }
+        self._bit_primitives: dict[BitPrimitive, Callable[..., Value]] = {
+            "to_bits": partial(k.bitcast, self._word),
+            "to_real": partial(k.bitcast, self.real),
+            "add": k.add,
+            "sub": k.sub,
+            "xor": partial(k.logic, "xor"),
+            "shl": lambda x, count: k.shift("shl", x, int(count.text)),
+            "shr": lambda x, count: k.shift("shr", x, int(count.text)),
+            "test": lambda x, mask: k.compare("ne", k.logic("and", x, mask), 0),
+        }
+
+    def constant(self, value: float) -> Lanes:
+        return (immediate(self.real, value),)
+
+    def integer(self, value: int) -> Lanes:
+        return (immediate(self._word, value),)
+
+    def primitive(self, name: Primitive, *operands: Lanes) -> Lanes:
+        return _each(self._primitives[name], *operands)
+
+    def bit_primitive(self, name: BitPrimitive, *operands: Lanes) -> Lanes:
+        return _each(self._bit_primitives[name], *operands)
+
+    def library(self, name: str, *operands: Lanes) -> Lanes:
+        return _each(partial(self._k.call, name), *operands)
+
+    def patch(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
+        k = self._k
+        result = _each(k.variable, usual)
+        with k.when(functools.reduce(partial(k.logic, "or"), flag)):
+            for variable, value in zip(result, _each(k.select, flag, rare(), usual), strict=True):
+                k.assign(variable, value)
+        return result
+
+
+def spread(value: Lanes, lanes: int) -> Lanes:
+    return value * lanes if len(value) == 1 else value
+
+
+def _each(instruction: Callable[..., Value], *operands: Lanes) -> Lanes:
+    lanes = max(map(len, operands))
+    return tuple(map(instruction, *(spread(operand, lanes) for operand in operands)))
