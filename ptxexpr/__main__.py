@@ -1,0 +1,51 @@
+"""The command line: `python -m ptxexpr ptx FORMULA`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ptxexpr import PtxExprError, to_ptx
+from ptxexpr.ptx.targets import DEFAULT_ARCH
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m ptxexpr")
+    commands = parser.add_subparsers(dest="command", required=True)
+    ptx = commands.add_parser("ptx", help="print a formula's PTX; needs no GPU", add_help=False)
+    ptx.add_argument("formula", nargs="?", help="such as 'x*sin(y)', or - to read standard input")
+    ptx.add_argument("--help", action="help", help="show this message")
+    ptx.add_argument("--dtype", default="float64", help="float32 or float64 (the default)")
+    ptx.add_argument("--arch", default=DEFAULT_ARCH, help=f"the target; {DEFAULT_ARCH} by default")
+    ptx.add_argument("--variables", type=_names, help="the columns' names, with commas between")
+    ptx.add_argument("--parameters", type=_names, help="the parameters' names, likewise")
+
+    # argparse takes a formula such as -x**2 for an option that it does not know.
+    args, unknown = parser.parse_known_args(argv)
+    formulas = unknown if args.formula is None else [args.formula, *unknown]
+    if formulas == ["-h"]:
+        ptx.print_help()
+        return 0
+    if len(formulas) != 1:
+        ptx.error(f"expected one formula, in quotes, but found {formulas or 'none'}")
+    formula = sys.stdin.read() if formulas == ["-"] else formulas[0]
+    try:
+        text = to_ptx(
+            formula,
+            variables=args.variables,
+            parameters=args.parameters,
+            dtype=args.dtype,
+            arch=args.arch,
+        )
+    except PtxExprError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    sys.stdout.write(text)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,214 @@
+"""The public functions."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from numpy.typing import DTypeLike
+
+from ptxexpr import frontend, options
+from ptxexpr.cuda import discovery
+from ptxexpr.cuda.array import DeviceArray
+from ptxexpr.data.binding import bind, check_out
+from ptxexpr.engines.dispatch import choose_device, execute
+from ptxexpr.engines.job import Job, Plan
+from ptxexpr.errors import DataError, did_you_mean, listing
+from ptxexpr.frontend.source import Source
+from ptxexpr.ir import Program
+from ptxexpr.ops.machine import FLOAT64
+from ptxexpr.options import Engine
+from ptxexpr.passes.resolve import Role, resolve
+from ptxexpr.passes.simplify import simplify
+from ptxexpr.ptx.formula import FormulaKernel, most_lanes
+from ptxexpr.ptx.layout import Layout
+from ptxexpr.ptx.targets import DEFAULT_ARCH, ptx_version
+from ptxexpr.strided import View
+
+Names: TypeAlias = Iterable[Any] | None  # strings or sympy symbols
+
+# What is remembered between calls of `evaluate`: so many formulas, of up to this many
+# characters or nodes.
+_MOST_REMEMBERED, _LARGEST_REMEMBERED = 256, 2000
+_MOST_PLANS = 16
+
+
+def evaluate(
+    expr: object,
+    data: object,
+    *,
+    params: object = None,
+    variables: Names = None,
+    parameters: Names = None,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    engine: Engine = "auto",
+    out: object = None,
+) -> Any:
+    """A formula's value on every row of the data.
+
+    Args:
+        expr: A sympy expression or a string.
+        data: A mapping of names to arrays and scalars, which broadcast together; a pandas, polars
+            or Arrow table; a structured array; a (rows, columns) array; or a 1-D array for a
+            formula of one variable.
+        params: Values that can change without a new compile: a mapping, or an array in the order
+            of `parameters`.
+        variables: The names of an array's columns. The default is x0, x1, ...
+        parameters: The names of the parameters, for `params` given as an array.
+        dtype: "float32" or "float64". By default float32 if the columns used all are.
+        device: "cpu", "cuda" or "cuda:1". By default where the data is; for host data, the GPU if
+            one is usable. A device that is named never falls back to another.
+        engine: On the GPU, "compiled" gives the formula its own kernel and "interpreted" does
+            not. "auto" compiles unless the formula is very large. The results are the same.
+        out: An array of the result's shape and dtype to fill and return.
+
+    Returns:
+        A NumPy array for host data, and a `DeviceArray` for device data.
+
+    Raises:
+        PtxExprError: For any bad input, before anything is written.
+    """
+    formula = CompiledFormula(
+        expr, variables=variables, parameters=parameters, dtype=dtype, device=device, engine=engine
+    )
+    return formula(data, params=params, out=out)
+
+
+class CompiledFormula:
+    """A formula that was read once and can be called many times, from any thread."""
+
+    def __init__(
+        self,
+        expr: object,
+        *,
+        variables: Names = None,
+        parameters: Names = None,
+        dtype: DTypeLike | None = None,
+        device: str | None = None,
+        engine: Engine = "auto",
+    ) -> None:
+        self._variables = options.check_names(variables, "variables")
+        self._parameters = options.check_names(parameters, "parameters")
+        self._format = options.check_dtype(dtype)
+        self._place = options.check_device(device)
+        self._engine = options.check_engine(engine)
+        self._expr, self._device = expr, device
+        self._source = _read(expr)
+        self._plans: dict[tuple[Role, ...], Plan] = {}
+
+    def __call__(self, data: object, *, params: object = None, out: object = None) -> Any:
+        """As `evaluate`. The first call with each dtype and memory layout builds a kernel."""
+        roles, columns, scalars, shape, fmt, home = bind(
+            self._source, data, params, self._variables, self._parameters
+        )
+        fmt = self._format or fmt
+        target = None if out is None else check_out(out, shape, fmt, home)
+        if isinstance(target, View):
+            home = target.device
+        device = choose_device(self._place, home)
+        job = Job(self._plan(roles), fmt, shape, columns, scalars)
+        result = execute(job, device, self._engine, target, home)
+        if out is not None:
+            return out
+        if isinstance(result, View):
+            return DeviceArray(discovery.SYSTEM.device(result.device), result)
+        return result
+
+    @property
+    def ptx(self) -> str:
+        """The text of the formula's kernel for contiguous columns. It needs no GPU."""
+        return self._ptx(DEFAULT_ARCH)
+
+    def __repr__(self) -> str:
+        return f"<CompiledFormula of {listing(self._source.program.variables) or 'no names'}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the formula as it was given: IR and kernels do not outlast a release."""
+        rebuild = functools.partial(
+            compile,
+            variables=self._variables,
+            parameters=self._parameters,
+            dtype=self._format and self._format.dtype.name,
+            device=self._device,
+            engine=self._engine,
+        )
+        return rebuild, (self._expr,)
+
+    def _ptx(self, arch: str) -> str:
+        ptx_version(arch)
+        program = self._plan(
+            tuple(map(self._declared_role, self._source.program.variables))
+        ).program
+        fmt = self._format or FLOAT64
+        layout = Layout.dense(len(program.variables), fmt.dtype, most_lanes(program, fmt))
+        return FormulaKernel(program, fmt, layout).generate(arch).text
+
+    def _declared_role(self, name: str) -> Role:
+        """A name's role where there is no data to tell it."""
+        if name in (self._parameters or ()):
+            return Role.PARAMETER
+        if name in (self._variables or ()):
+            return Role.VARIABLE
+        if name in self._source.constants:
+            return Role.CONSTANT
+        if self._variables is not None:
+            advice = did_you_mean(name, [*self._variables, *(self._parameters or ())])
+            raise DataError(f"{name!r} is in neither variables nor parameters{advice}")
+        return Role.VARIABLE
+
+    def _plan(self, roles: tuple[Role, ...]) -> Plan:
+        plan = self._plans.get(roles)
+        if plan is None:
+            program = self._source.program
+            small = len(program.codes) <= _LARGEST_REMEMBERED
+            plan = (_remembered_plan if small else _make_plan)(program, roles)
+            if len(self._plans) < _MOST_PLANS:
+                self._plans[roles] = plan
+        return plan
+
+
+def compile(
+    expr: object,
+    *,
+    variables: Names = None,
+    parameters: Names = None,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    engine: Engine = "auto",
+) -> CompiledFormula:
+    """Reads a formula once, for many calls of `f(data, params=..., out=...)`.
+
+    The arguments are those of `evaluate`.
+    """
+    return CompiledFormula(
+        expr, variables=variables, parameters=parameters, dtype=dtype, device=device, engine=engine
+    )
+
+
+def to_ptx(
+    expr: object,
+    *,
+    variables: Names = None,
+    parameters: Names = None,
+    dtype: DTypeLike | None = None,
+    arch: str = DEFAULT_ARCH,
+) -> str:
+    """The PTX module of a formula's kernel for contiguous columns. It needs no GPU.
+
+    `dtype` defaults to float64. `arch` is the module's target, from "sm_60" to "sm_121".
+    """
+    return CompiledFormula(expr, variables=variables, parameters=parameters, dtype=dtype)._ptx(arch)
+
+
+def _read(expr: object) -> Source:
+    if type(expr) is str and len(expr) <= _LARGEST_REMEMBERED:
+        return _remembered_source(expr)
+    return frontend.read(expr)
+
+
+def _make_plan(program: Program, roles: tuple[Role, ...]) -> Plan:
+    return Plan(simplify(resolve(program, roles)))
+
+
+_remembered_source = functools.lru_cache(_MOST_REMEMBERED)(frontend.read)
+_remembered_plan = functools.lru_cache(_MOST_REMEMBERED)(_make_plan)

@@ -1,0 +1,116 @@
+"""The abstract machine over LLVM vectors, which Numba compiles to the host's SIMD instructions."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from ptxexpr.ops.machine import FLOAT32, BitPrimitive, Format, NativeMachine, Primitive
+
+Vector: TypeAlias = Any
+
+# Several hardware vectors: each polynomial is one long chain, and these run side by side.
+VECTOR_BYTES = 128
+
+
+class LlvmMachine(NativeMachine[Vector]):
+    def __init__(self, b: Any, fmt: Format) -> None:
+        self.format = fmt
+        self.lanes = VECTOR_BYTES // fmt.dtype.itemsize
+        self.real = ir.FloatType() if fmt is FLOAT32 else ir.DoubleType()
+        self.vector = ir.VectorType(self.real, self.lanes)
+        self._words = ir.VectorType(ir.IntType(fmt.bits), self.lanes)
+        self._b = b
+        self._primitives: dict[Primitive, Callable[..., Vector]] = {
+            "add": b.fadd,
+            "sub": b.fsub,
+            "mul": b.fmul,
+            "div": b.fdiv,
+            "fma": partial(self._intrinsic, "fma"),
+            "neg": b.fneg,
+            "abs": partial(self._intrinsic, "fabs"),
+            "sqrt": partial(self._intrinsic, "sqrt"),
+            "floor": partial(self._intrinsic, "floor"),
+            "ceil": partial(self._intrinsic, "ceil"),
+            "copysign": partial(self._intrinsic, "copysign"),
+            "lt": partial(b.fcmp_ordered, "<"),
+            "le": partial(b.fcmp_ordered, "<="),
+            "eq": partial(b.fcmp_ordered, "=="),
+            "ne": partial(b.fcmp_unordered, "!="),
+            "and": b.and_,
+            "or": b.or_,
+            "xor": b.xor,
+            "not": b.not_,
+            "where": b.select,
+        }
+        self._bit_primitives: dict[BitPrimitive, Callable[..., Vector]] = {
+            "to_bits": lambda x: b.bitcast(x, self._words),
+            "to_real": lambda x: b.bitcast(x, self.vector),
+            "add": b.add,
+            "sub": b.sub,
+            "xor": b.xor,
+            "shl": b.shl,
+            "shr": b.lshr,
+            "test": lambda x, mask: b.icmp_unsigned("!=", b.and_(x, mask), self.integer(0)),
+        }
+
+    def constant(self, value: float) -> Vector:
+        return ir.Constant(self.vector, [float(self.format.round(value))] * self.lanes)
+
+    def integer(self, value: int) -> Vector:
+        return ir.Constant(self._words, [value] * self.lanes)
+
+    def primitive(self, name: Primitive, *operands: Vector) -> Vector:
+        return self._primitives[name](*operands)
+
+    def bit_primitive(self, name: BitPrimitive, *operands: Vector) -> Vector:
+        return self._bit_primitives[name](*operands)
+
+    def library(self, name: str, *operands: Vector) -> Vector:
+        """Calls libm for each lane; in float64, which leaves a float32 result all but exact."""
+        b, double = self._b, ir.DoubleType()
+        buffers = [cgutils.alloca_once_value(b, operand) for operand in operands]
+        arrays = [b.bitcast(buffer, self.real.as_pointer()) for buffer in buffers]
+        with self.loop(ir.IntType(32)(self.lanes)) as lane:
+            places = [b.gep(array, [lane]) for array in arrays]
+            result = self._call(name, double, [b.fpext(b.load(place), double) for place in places])
+            b.store(b.fptrunc(result, self.real), places[0])
+        return b.load(buffers[0])
+
+    def patch(self, flag: Vector, rare: Callable[[], Vector], usual: Vector) -> Vector:
+        b, mask = self._b, ir.IntType(self.lanes)
+        result = cgutils.alloca_once_value(b, usual)
+        with b.if_then(b.icmp_unsigned("!=", b.bitcast(flag, mask), mask(0)), likely=False):
+            b.store(b.select(flag, rare(), usual), result)
+        return b.load(result)
+
+    @contextmanager
+    def loop(self, count: Any) -> Iterator[Any]:
+        """Runs the body `count` times, at least once. Unrolling would only slow the compile."""
+        b, module = self._b, self._b.module
+        entry, body = b.block, b.append_basic_block("loop")
+        b.branch(body)
+        b.position_at_end(body)
+        counter = b.phi(count.type)
+        yield counter
+        following = b.add(counter, count.type(1))
+        counter.add_incoming(count.type(0), entry)
+        counter.add_incoming(following, b.block)
+        end = b.append_basic_block("loop.end")
+        back = b.cbranch(b.icmp_signed("<", following, count), body, end)
+        # A loop's metadata must begin with itself.
+        hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+        hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])
+        back.set_metadata("llvm.loop", hints)
+        b.position_at_end(end)
+
+    def _intrinsic(self, name: str, *operands: Vector) -> Vector:
+        return self._call(f"llvm.{name}.v{self.lanes}f{self.format.bits}", self.vector, operands)
+
+    def _call(self, name: str, of: Any, arguments: Sequence[Any]) -> Any:
+        signature = ir.FunctionType(of, [of] * len(arguments))
+        function = cgutils.get_or_insert_function(self._b.module, signature, name)
+        return self._b.call(function, arguments)

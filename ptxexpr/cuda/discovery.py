@@ -1,0 +1,97 @@
+"""Finds the GPUs, or the reason that there are none to use."""
+
+import ctypes
+import importlib
+import os
+import sys
+import threading
+import warnings
+
+from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.driver import FORKED, Driver, DriverError
+from ptxexpr.errors import DeviceError, OutOfMemoryError
+
+
+class NoGpuError(DeviceError):
+    """The machine has no NVIDIA GPU, or hides it. Unlike a broken one, that is no cause to warn."""
+
+
+class System:
+    """The GPUs of this process. Nothing is loaded until one is asked for."""
+
+    def __init__(self, driver: Driver | None = None) -> None:
+        self._driver = driver
+        self._devices: dict[int, Device] = {}
+        self._lock = threading.Lock()
+        self._has_default = True
+
+    def driver(self) -> Driver:
+        if self._driver is None:
+            self._driver = _load_driver()
+        if self._driver.forked:
+            raise DeviceError(FORKED)
+        return self._driver
+
+    def device(self, ordinal: int) -> Device:
+        driver = self.driver()
+        if ordinal not in self._devices:
+            with self._lock:
+                if ordinal not in self._devices:
+                    self._devices[ordinal] = Device(driver, ordinal)
+        return self._devices[ordinal]
+
+    def default_device(self) -> Device | None:
+        """The first GPU, or None. If there is one that cannot be used, this warns once."""
+        if self._has_default:
+            try:
+                return self.device(0)
+            except NoGpuError:
+                self._has_default = False
+            except (DeviceError, OutOfMemoryError) as error:
+                self._has_default = False
+                message = f"ptxexpr is using the CPU because the GPU is unusable: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None
+
+
+SYSTEM = System()
+
+
+def _load_driver() -> Driver:
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        if os.path.exists("/dev/nvidiactl"):
+            raise DeviceError(
+                f"the driver's library did not load ({error}); reinstall the NVIDIA driver"
+            ) from None
+        raise NoGpuError("no NVIDIA driver is installed; install one, or use the CPU") from None
+
+    version = ctypes.c_int()
+    if library.cuDriverGetVersion(ctypes.byref(version)) or version.value < 12000:
+        raise DeviceError("the NVIDIA driver is too old; install release 525 or later")
+    extra = "cu13" if version.value >= 13000 else "cu12"
+    try:
+        bindings = importlib.import_module("cuda.bindings.driver")
+        importlib.import_module("cuda.core.utils")
+    except ImportError as error:
+        if library.cuInit(0) == 100:  # CUDA_ERROR_NO_DEVICE
+            raise NoGpuError("the NVIDIA driver sees no GPU") from None
+        raise DeviceError(f"{error}; install ptxexpr with its [{extra}] extra") from None
+    if version.value // 1000 < bindings.CUDA_VERSION // 1000:
+        raise DeviceError(
+            f"the driver is for CUDA {version.value // 1000}, which is older than cuda-bindings; "
+            f"update the driver, or install ptxexpr with its [{extra}] extra"
+        )
+
+    driver = Driver(bindings)
+    try:
+        driver.cuInit(0)
+    except DriverError as error:
+        if error.code == "CUDA_ERROR_NO_DEVICE":
+            raise NoGpuError("the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES") from None
+        raise DeviceError(
+            f"{error}; check that nvidia-smi works, and that this process was not forked from one "
+            "that had used CUDA"
+        ) from None
+    return driver

@@ -1,0 +1,63 @@
+"""Links a PTX module with the math functions that it imports, through cuLink."""
+
+import ctypes
+import re
+from functools import partial
+
+from ptxexpr.cuda import nvrtc
+from ptxexpr.cuda.cache import cached
+from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.driver import DriverError
+from ptxexpr.errors import LinkError
+from ptxexpr.ptx.module import Import, Module
+
+_LOG_BYTES = 16384
+_MOST_LINES_SHOWN = 10
+
+
+def link(device: Device, module: Module) -> bytes:
+    """The module's cubin, from the disk cache if it is there."""
+    toolchain = device.capability, device.driver_version, nvrtc.version()
+    return cached((*toolchain, module.text), partial(_link, device, module))
+
+
+def _math_function(function: Import, capability: int) -> bytes:
+    key = capability, nvrtc.version(), nvrtc.source(function)
+    return cached(key, partial(nvrtc.compile_function, function, capability))
+
+
+def _link(device: Device, module: Module) -> bytes:
+    driver, api = device.driver, device.driver.bindings
+    inputs = {module.entry: module.text.encode("ascii") + b"\0"}
+    inputs |= {each.symbol: _math_function(each, device.capability) for each in module.imports}
+
+    # The driver writes to `log` for as long as the state lives, and the bindings do not hold it.
+    log = bytearray(_LOG_BYTES)
+    options = {
+        api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER: log,
+        api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES: len(log),
+    }
+    state = driver.cuLinkCreate(len(options), list(options), list(options.values()))
+    try:
+        for name, data in inputs.items():
+            kind = "CUBIN" if data.startswith(b"\x7fELF") else "PTX"
+            input_type = getattr(api.CUjitInputType, f"CU_JIT_INPUT_{kind}")
+            driver.cuLinkAddData(state, input_type, data, len(data), name.encode(), 0, [], [])
+        address, size = driver.cuLinkComplete(state)
+        return ctypes.string_at(address, size)  # a copy: the state owns the original
+    except DriverError as error:
+        message = log.partition(b"\0")[0].decode(errors="replace").strip()
+        raise LinkError("\n".join([str(error), message, *_blamed(module.text, message)])) from None
+    finally:
+        driver.cuLinkDestroy(state)
+
+
+def _blamed(text: str, log: str) -> list[str]:
+    """The lines of `text` that the log points to, by their number or by a symbol in them."""
+    numbers = {int(number) for number in re.findall(r"line (\d+)", log)}
+    symbols = re.findall(r"reference to '(\w+)'", log)
+    return [
+        f"{number:6} | {line}"
+        for number, line in enumerate(text.splitlines(), start=1)
+        if number in numbers or any(symbol in line for symbol in symbols)
+    ][:_MOST_LINES_SHOWN]

@@ -1,0 +1,1 @@
+"""The caller's data, checked and bound to a formula's names."""

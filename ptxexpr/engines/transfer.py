@@ -1,0 +1,101 @@
+"""Brings columns to where an engine runs, and its result to where the caller wants it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.cuda import discovery
+from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.memory import allocate, download, to_device, to_host, upload
+from ptxexpr.engines import compiled
+from ptxexpr.engines.job import Job, Plan
+from ptxexpr.ir import VARIABLE, Program
+from ptxexpr.ops.machine import FORMATS
+from ptxexpr.ptx.layout import VECTOR_BYTES
+from ptxexpr.strided import STORAGE, Array, View, address_of, extent, is_dense
+
+# Gathering a strided column on the host costs about as much as sending this many times its bytes.
+_MOST_WASTE = 4
+_BYTE = np.dtype(np.uint8)
+
+
+def host_columns(columns: Sequence[Array], dtype: np.dtype[Any]) -> list[NDArray[Any]]:
+    """The columns as aligned host arrays of `dtype`. Only those that must be are copied."""
+    return [_converted(_fetched(c) if isinstance(c, View) else c, dtype) for c in columns]
+
+
+def device_columns(device: Device, columns: Sequence[Array], dtype: np.dtype[Any]) -> list[View]:
+    """The columns in device memory. Those of one host table go up together, as they lie."""
+    views = {i: column for i, column in enumerate(columns) if isinstance(column, View)}
+    if len(views) == len(columns):
+        return list(views.values())
+    hosted = {
+        i: column if column.dtype in STORAGE and column.flags.aligned else _converted(column, dtype)
+        for i, column in enumerate(columns)
+        if not isinstance(column, View)
+    }
+    for low, high, members in _regions(hosted):
+        if high - low > _MOST_WASTE * sum(hosted[i].nbytes for i in members):
+            views |= {i: to_device(device, hosted[i]) for i in members}
+            continue
+        # A lone column starts a vector. A table keeps its place in one, and so its alignment.
+        skip = low % VECTOR_BYTES if len(members) > 1 else 0
+        region = allocate(device, (skip + high - low,), _BYTE)
+        upload(device, region.address + skip, low, high - low)
+        for i in members:
+            column = hosted[i]
+            address = region.address + skip + address_of(column) - low
+            views[i] = View(
+                address, column.dtype, column.shape, column.strides, device.ordinal, region
+            )
+    return [views[i] for i in range(len(columns))]
+
+
+def copy(source: Array, target: Array) -> None:
+    """Copies a dense result into an array of the same shape and dtype, wherever each is."""
+    if isinstance(target, View):
+        device = discovery.SYSTEM.device(target.device)
+        with device:
+            view = source if isinstance(source, View) else to_device(device, source)
+            job = Job(_identity(), FORMATS[target.dtype], target.shape, [view], ())
+            compiled.run(device, job, [view], target)
+    elif isinstance(source, View) and is_dense(target):
+        device = discovery.SYSTEM.device(source.device)
+        with device:
+            download(device, target, source.address)
+    else:
+        np.copyto(target, _fetched(source) if isinstance(source, View) else source)
+
+
+@functools.cache
+def _identity() -> Plan:
+    return Plan(Program.of([[(VARIABLE, (), 0)]], ["result"]))
+
+
+def _fetched(view: View) -> NDArray[Any]:
+    device = discovery.SYSTEM.device(view.device)
+    with device:
+        return to_host(device, view)
+
+
+def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
+def _regions(arrays: dict[int, NDArray[Any]]) -> list[tuple[int, int, list[int]]]:
+    """The stretches of memory that the arrays cover, each with the arrays that lie in it."""
+    regions: list[tuple[int, int, list[int]]] = []
+    for (low, high), i in sorted((extent(array), i) for i, array in arrays.items()):
+        members: list[int] = []
+        if regions and low < regions[-1][1]:
+            low, reach, members = regions.pop()
+            high = max(high, reach)
+        members.append(i)
+        regions.append((low, high, members))
+    return regions

@@ -1,0 +1,74 @@
+"""Checks the keyword arguments that the public functions share."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import numpy as np
+
+from ptxexpr.errors import InputTypeError, OptionError
+from ptxexpr.ops.machine import FORMATS, Format
+
+Engine: TypeAlias = Literal["auto", "compiled", "interpreted"]
+
+_ENGINES = get_args(Engine)
+_DEVICE = re.compile(r"cuda(?::([0-9]{1,4}))?")
+
+
+class Place(NamedTuple):
+    kind: Literal["cpu", "cuda"]
+    ordinal: int | None = None
+
+
+def check_device(device: object) -> Place | None:
+    if device is None:
+        return None
+    if isinstance(device, str):
+        if device == "cpu":
+            return Place("cpu")
+        if match := _DEVICE.fullmatch(device):
+            return Place("cuda", int(match[1]) if match[1] else None)
+    raise OptionError(f"device must be None, 'cpu', 'cuda' or such as 'cuda:1', not {device!r}")
+
+
+def check_engine(engine: Engine) -> Engine:
+    if not (isinstance(engine, str) and engine in _ENGINES):
+        raise OptionError(f"engine must be one of {', '.join(map(repr, _ENGINES))}, not {engine!r}")
+    return engine
+
+
+def check_dtype(dtype: Any) -> Format | None:
+    try:
+        return None if dtype is None else FORMATS[np.dtype(dtype)]
+    except (KeyError, SyntaxError, TypeError, ValueError):
+        raise OptionError(f"dtype must be 'float32' or 'float64', not {dtype!r}") from None
+
+
+def name_of(key: object) -> str | None:
+    """The name that a string or a sympy symbol stands for; None for anything else."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    name = getattr(key, "name", None) if getattr(key, "is_Symbol", False) else None
+    return name if isinstance(name, str) else None
+
+
+def check_names(names: object, keyword: str) -> tuple[str, ...] | None:
+    """`variables` or `parameters`: distinct names in an order that the caller chose."""
+    if names is None:
+        return None
+    if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):
+        kind = type(names).__name__
+        raise InputTypeError(f"{keyword} must be a list of names, in order, not a {kind}")
+    checked = []
+    for key in names:
+        if (name := name_of(key)) is None:
+            raise InputTypeError(
+                f"{keyword} must hold strings or symbols, not a {type(key).__name__}"
+            )
+        checked.append(name)
+    if len(set(checked)) < len(checked):
+        raise OptionError(
+            f"{keyword} names {Counter(checked).most_common(1)[0][0]!r} more than once"
+        )
+    return tuple(checked)
