@@ -11,6 +11,8 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.driver import FORKED, Driver, DriverError
 from ptxexpr.errors import DeviceError, OutOfMemoryError
 
+_DEVICE_FILE = "/dev/nvidiactl"
+
 
 class NoGpuError(DeviceError):
     """The machine has no NVIDIA GPU, or hides it. Unlike a broken one, that is no cause to warn."""
@@ -61,7 +63,7 @@ def _load_driver() -> Driver:
     try:
         library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:
-        if os.path.exists("/dev/nvidiactl"):
+        if os.path.exists(_DEVICE_FILE):
             raise DeviceError(
                 f"the driver's library did not load ({error}); reinstall the NVIDIA driver"
             ) from None

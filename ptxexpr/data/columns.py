@@ -39,6 +39,8 @@ def to_array(value: Any, label: str) -> Array:
 
 def to_column(value: Any, label: str) -> Array:
     """An array of real numbers. A missing element (None, null, NA) becomes NaN."""
+    if value is None:
+        raise InputTypeError(f"{label} is None")
     array = to_array(value, label)
     if array.dtype.kind in _REAL_KINDS:
         return array

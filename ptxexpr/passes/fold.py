@@ -55,6 +55,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "or": np.logical_or,
     "xor": np.logical_xor,
     "not": np.logical_not,
+    "pow": np.float_power,  # np.pow takes a square root for 0.5, and so gives NaN at -inf
     "erf": math.erf,
     "erfc": math.erfc,
     "tgamma": _tgamma,

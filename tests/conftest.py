@@ -1,0 +1,87 @@
+import functools
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ptxexpr as px
+from ptxexpr.cuda import discovery
+from ptxexpr.cuda.driver import Driver
+from ptxexpr.errors import DeviceError
+from tests.emulator.driver import EmulatedBindings
+
+ROOT = Path(__file__).parent.parent
+ENGINES = ["compiled", "interpreted"]
+GPUS = ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
+EMULATED = [f"emulated-{engine}" for engine in ENGINES]
+REAL = [pytest.param(f"gpu-{engine}", marks=pytest.mark.gpu) for engine in ENGINES]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PTXEXPR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            discovery.SYSTEM.device(0)
+        except DeviceError as error:
+            required = os.environ.get("PTXEXPR_REQUIRE_GPU") == "1"
+            (pytest.fail if required else pytest.skip)(f"no usable GPU: {error}")
+
+
+@functools.cache
+def _shared_emulator():
+    return discovery.System(Driver(EmulatedBindings()))
+
+
+@pytest.fixture
+def emulator(monkeypatch, tmp_path):
+    """A new emulated GPU with an empty cache. Gives its bindings, to inspect or to break."""
+    bindings = EmulatedBindings()
+    monkeypatch.setattr(discovery, "SYSTEM", discovery.System(Driver(bindings)))
+    monkeypatch.setenv("PTXEXPR_CACHE_DIR", str(tmp_path / "cache"))
+    return bindings
+
+
+@pytest.fixture(params=GPUS)
+def device(request, monkeypatch):
+    """The `Device` that "cuda" means: an emulated one, then a real one."""
+    if request.param == "emulated":
+        monkeypatch.setattr(discovery, "SYSTEM", _shared_emulator())
+    return discovery.SYSTEM.device(0)
+
+
+@pytest.fixture(params=["cpu", *EMULATED, *REAL])
+def evaluate(request, monkeypatch):
+    """`px.evaluate` on each engine in turn."""
+    if request.param == "cpu":
+        return functools.partial(px.evaluate, device="cpu")
+    kind, engine = request.param.split("-")
+    if kind == "emulated":
+        monkeypatch.setattr(discovery, "SYSTEM", _shared_emulator())
+    return functools.partial(px.evaluate, device="cuda", engine=engine)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hardware(request):
+    """A `device=` for work that is too large to emulate."""
+    return request.param
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    return np.dtype(request.param)
+
+
+@pytest.fixture
+def corpus():
+    """The folder of third-party formulas, which is not part of the repository."""
+    folder = Path(os.environ.get("PTXEXPR_CORPUS") or ROOT.parent / "shared" / "corpus")
+    if not folder.is_dir():
+        pytest.skip("no corpus of third-party formulas; set PTXEXPR_CORPUS to its folder")
+    return folder

@@ -1,0 +1,231 @@
+"""Runs the subset of PTX that ptxexpr emits, from its text, on all threads at once.
+
+It shares no code with the package. Threads that diverge wait at their own instruction, and the
+ones that are furthest behind always go next. libdevice is played by the host's libm.
+"""
+
+import ctypes
+import ctypes.util
+import functools
+import re
+
+import numpy as np
+
+from tests.emulator.memory import Fault
+
+_KINDS = {"u": "u", "b": "u", "s": "i", "f": "f"}
+_TYPES = {"pred": np.dtype(bool)} | {
+    f"{letter}{8 * size}": np.dtype(f"{kind}{size}")
+    for letter, kind in _KINDS.items()
+    for size in (1, 2, 4, 8)
+    if (kind, size) != ("f", 1)
+}
+_LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
+
+
+@functools.cache
+def _libm(name, arity, real=ctypes.c_double):
+    function = ctypes.CFUNCTYPE(real, *[real] * arity)((name, _LIBM))
+    return np.frompyfunc(function, arity, 1)
+
+
+def _fma(a, b, c):
+    single = a.dtype == np.float32
+    return (_libm("fmaf", 3, ctypes.c_float) if single else _libm("fma", 3))(a, b, c)
+
+
+# Instructions whose operands and result all have the instruction's type. There is no plain
+# `add.f32` or `mul.f32` on purpose: ptxas may fuse those.
+_FLOAT = {
+    "add.rn": np.add,
+    "sub.rn": np.subtract,
+    "mul.rn": np.multiply,
+    "div.rn": np.divide,
+    "fma.rn": _fma,
+    "sqrt.rn": np.sqrt,
+    "neg": np.negative,
+    "abs": np.abs,
+    "copysign": lambda sign, size: np.copysign(size, sign),
+    "mov": lambda x: x,
+}
+_INTEGER = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul.lo": np.multiply,
+    "mad.lo": lambda a, b, c: a * b + c,
+    "div": np.floor_divide,
+    "rem": np.remainder,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "mov": lambda x: x,
+}
+_COMPARISONS = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": lambda a, b: (a < b) | (a > b),
+    "neu": np.not_equal,
+}
+_CONVERSIONS = {"": lambda x: x, "rn": lambda x: x, "rmi": np.floor, "rpi": np.ceil}
+
+
+class Program:
+    """A parsed module."""
+
+    def __init__(self, text):
+        text = re.sub(r"//.*", "", text)
+        if ".address_size 64" not in text:
+            raise Fault("the module does not have 64-bit addresses")
+        self.imports = re.findall(r"\.extern \.func \(.*?\) (\w+)", text)
+        self.entry, header, body = re.search(
+            r"\.visible \.entry (\w+)\((.*?)\)\s*\{(.*)\}", text, re.S
+        ).groups()
+
+        self.parameters, self.parameter_bytes = {}, 0
+        for kind, name in re.findall(r"\.param \.(\w+) (\w+)", header):
+            size = _TYPES[kind].itemsize
+            offset = -(-self.parameter_bytes // size) * size
+            self.parameters[name], self.parameter_bytes = (offset, size), offset + size
+
+        self.registers, self.labels, self.tables, self.code = {}, {}, {}, []
+        for line in filter(None, map(str.strip, body.splitlines())):
+            if match := re.fullmatch(r"\.reg \.(\w+) (%\w+)<(\d+)>;", line):
+                self.registers |= {f"{match[2]}{i}": _TYPES[match[1]] for i in range(int(match[3]))}
+            elif match := re.fullmatch(r"(\S+): \.branchtargets (.*);", line):
+                self.tables[match[1]] = match[2].split(", ")
+            elif line.endswith(":"):
+                self.labels[line[:-1]] = len(self.code)
+            else:
+                guard, opcode, rest = re.fullmatch(r"(?:@(\S+) )?([\w.]+)(.*);", line).groups()
+                self.code.append((guard, opcode, re.findall(r"[^\s,(){}]+", rest)))
+
+    def launch(self, memory, blocks, threads, arguments):
+        if len(arguments) != self.parameter_bytes or len(arguments) > 4096:
+            raise Fault(f"{len(arguments)} bytes of arguments for {self.parameter_bytes}")
+        with np.errstate(all="ignore"):
+            _Grid(self, memory, blocks, threads, arguments).run()
+
+
+class _Grid:
+    def __init__(self, program, memory, blocks, threads, arguments):
+        self.program, self.memory, self.arguments = program, memory, arguments
+        self.size = blocks * threads
+        number = np.arange(self.size, dtype=np.uint32)
+        self.values = {
+            "%tid.x": number % threads,
+            "%ctaid.x": number // threads,
+            "%ntid.x": np.full_like(number, threads),
+            "%nctaid.x": np.full_like(number, blocks),
+        }
+        self.addresses = set()  # the registers that derive from a cvta.to.global
+        self.active = number
+
+    def run(self):
+        code, labels = self.program.code, self.program.labels
+        joins = set(labels.values())
+        counters = np.zeros(self.size, np.int64)
+        while (at := int(counters.min())) < len(code):
+            self.active = np.flatnonzero(counters == at)
+            while True:
+                guard, opcode, operands = code[at]
+                at += 1
+                if opcode in ("bra", "brx.idx", "ret"):
+                    counters[self.active] = self._branch(guard, opcode, operands, at)
+                    break
+                assert guard is None
+                self._execute(opcode, operands)
+                if at in joins:
+                    counters[self.active] = at
+                    break
+
+    def _branch(self, guard, opcode, operands, following):
+        labels = self.program.labels
+        if opcode == "ret":
+            return len(self.program.code)
+        if opcode == "brx.idx":
+            targets = np.array([labels[label] for label in self.program.tables[operands[1]]])
+            return targets[self._read(operands[0], _TYPES["u32"])]
+        if guard is None:
+            return labels[operands[0]]
+        taken = self._read(guard.lstrip("!"), _TYPES["pred"]) != guard.startswith("!")
+        return np.where(taken, labels[operands[0]], following)
+
+    def _execute(self, opcode, operands):
+        name, _, suffix = opcode.rpartition(".")
+        target, *sources = operands
+        if opcode == "call":
+            return self._call(*operands)
+        dtype = _TYPES[suffix]
+        if name.startswith(("ld.global", "st.global")):
+            return self._access(name, dtype, operands)
+        if name == "cvta.to.global" or self.addresses.intersection(sources):
+            self.addresses.add(target)
+
+        if name == "ld.param":
+            offset, size = self.program.parameters[sources[0][1:-1]]
+            [value] = np.frombuffer(self.arguments[offset : offset + size], dtype)
+            result = np.full(len(self.active), value)
+        elif name == "cvta.to.global":
+            result = self._read(sources[0], dtype)
+        elif name.startswith("setp."):
+            result = _COMPARISONS[name[5:]](*(self._read(source, dtype) for source in sources))
+        elif name == "selp":
+            flag = self._read(sources[2], _TYPES["pred"])
+            result = np.where(flag, *(self._read(source, dtype) for source in sources[:2]))
+        elif name.startswith("cvt."):
+            *rounding, to = name.split(".")[1:]
+            value = _CONVERSIONS["".join(rounding)](self._read(sources[0], dtype))
+            result = value.astype(_TYPES[to])
+        else:
+            function = (_FLOAT if dtype.kind == "f" else _INTEGER)[name]
+            result = function(*(self._read(source, dtype) for source in sources)).astype(dtype)
+        return self._write(target, result)
+
+    def _call(self, target, symbol, *sources):
+        assert symbol in self.program.imports
+        _, name, suffix = symbol.split("_")
+        arguments = [self._read(source, _TYPES[suffix]) for source in sources]
+        result = _libm(name, len(sources))(*arguments).astype(np.float64)
+        self._write(target, result.astype(_TYPES[suffix]))
+
+    def _access(self, name, dtype, operands):
+        loading = name.startswith("ld")
+        place, *registers = [operands[-1], *operands[:-1]] if loading else operands
+        assert len(registers) == (int(name[-1]) if name[-1].isdigit() else 1)
+        base, _, offset = place[1:-1].partition("+")
+        if base not in self.addresses:
+            raise Fault(f"{base} did not come from cvta.to.global")
+        addresses = self._read(base, _TYPES["u64"]) + np.uint64(offset or 0)
+        if loading:
+            data = self.memory.load(addresses, len(registers) * dtype.itemsize).view(dtype)
+            for register, values in zip(registers, data.T, strict=True):
+                self._write(register, values)
+        else:
+            data = np.stack([self._read(register, dtype) for register in registers], axis=1)
+            self.memory.store(addresses, data.view(np.uint8))
+
+    def _read(self, operand, dtype):
+        if operand.startswith("%"):
+            return _same_width(self.values[operand][self.active], dtype)
+        if operand[:2] in ("0f", "0d"):
+            bits = np.full(len(self.active), int(operand[2:], 16), f"u{len(operand[2:]) // 2}")
+            return _same_width(bits, dtype)
+        assert dtype.kind in "iu"
+        return np.full(len(self.active), int(operand, 0), dtype)
+
+    def _write(self, register, values):
+        dtype = self.program.registers[register]
+        if register not in self.values:
+            self.values[register] = np.full(self.size * dtype.itemsize, 0xCD, np.uint8).view(dtype)
+        self.values[register][self.active] = _same_width(values, dtype)
+
+
+def _same_width(values, dtype):
+    if values.dtype.itemsize != dtype.itemsize or (values.dtype == bool) != (dtype.kind == "b"):
+        raise Fault(f"a {values.dtype} operand where the instruction takes {dtype}")
+    return values.view(dtype)

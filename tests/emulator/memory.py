@@ -1,0 +1,65 @@
+"""Device memory in which every access is checked."""
+
+import numpy as np
+
+
+class Fault(AssertionError):
+    """What would be an illegal instruction or address on a GPU, or silent corruption."""
+
+
+class Memory:
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.blocks = {}  # address -> (bytes, which of them were written)
+        self._next = 1 << 40  # beyond 32 bits, so that a truncated pointer faults
+
+    @property
+    def used(self):
+        return sum(len(data) for data, _ in list(self.blocks.values()))
+
+    def allocate(self, size):
+        address = self._next
+        self._next += size + 4096 - size % 256
+        self.blocks[address] = np.zeros(size, np.uint8), np.zeros(size, bool)
+        return address
+
+    def free(self, address):
+        del self.blocks[address]
+
+    def find(self, address, size):
+        for base, (data, written) in list(self.blocks.items()):
+            if base <= address and address + size <= base + len(data):
+                return base, data, written
+        raise Fault(f"{size} bytes at {address:#x} are outside every allocation")
+
+    def copy_in(self, address, data):
+        base, block, written = self.find(address, len(data))
+        where = slice(address - base, address - base + len(data))
+        block[where], written[where] = np.frombuffer(data, np.uint8), True
+
+    def copy_out(self, address, size):
+        base, block, written = self.find(address, size)
+        where = slice(address - base, address - base + size)
+        if not written[where].all():
+            raise Fault(f"a copy from {address:#x} reads memory that nothing wrote")
+        return block[where].tobytes()
+
+    def load(self, addresses, size):
+        """(threads, size) bytes."""
+        data, written, index = self._locate(addresses, size)
+        if not written[index].all():
+            raise Fault("a load reads memory that nothing wrote")
+        return data[index]
+
+    def store(self, addresses, values):
+        data, written, index = self._locate(addresses, values.shape[1])
+        if len(np.unique(addresses)) < len(addresses):
+            raise Fault("two threads store to one address")
+        data[index], written[index] = values, True
+
+    def _locate(self, addresses, size):
+        if (addresses % size).any():
+            raise Fault(f"a misaligned access of {size} bytes")
+        low, high = int(addresses.min()), int(addresses.max())
+        base, data, written = self.find(low, high - low + size)
+        return data, written, (addresses.astype(np.int64) - base)[:, None] + np.arange(size)

@@ -1,0 +1,233 @@
+"""What each operator should give, from mpmath and NumPy, and how far off a result is."""
+
+import math
+import operator
+from collections.abc import Callable
+from fractions import Fraction
+from typing import NamedTuple
+
+import mpmath as mp
+import numpy as np
+from scipy import special
+
+ROUNDED = (0.5, 0.5)
+
+
+class Reference(NamedTuple):
+    # At finite, nonzero arguments. None where NumPy itself is exact or correctly rounded.
+    precise: Callable | None
+    # In IEEE arithmetic. It decides at zeros, infinities, NaN and poles.
+    ieee: Callable
+    ulps: tuple[float, float] = (4, 4)  # the contract, in float32 and in float64
+
+
+def _exact(ieee):
+    return Reference(None, ieee, ROUNDED)
+
+
+def _fma(a, b, c):
+    return mp.fadd(mp.fmul(a, b, exact=True), c, exact=True)
+
+
+def _ieee_fma(a, b, c):
+    overflowed = np.isfinite(a) & np.isfinite(b) & np.isinf(c)
+    underflowed = (a != 0) & (b != 0) & (c == 0)
+    return np.where(overflowed, c, np.where(underflowed, a * b, a * b + c))
+
+
+def _pow(a, b):
+    if a < 0 and not mp.isint(b):
+        return mp.nan
+    odd = a < 0 and int(Fraction(float(b))) % 2
+    return (-1 if odd else 1) * mp.exp(_clamp(b * mp.log(abs(a))))
+
+
+def _ieee_pow(a, b):
+    """NumPy takes a square root for an exponent of 0.5, which is not what C's pow gives."""
+    return np.where((b == 0.5) & ((a == 0) | np.isinf(a)), abs(a), np.power(a, b))
+
+
+def _clamp(x, limit=2000):
+    """mpmath is slow or fails far out, where these functions are 0, 1 or inf as floats."""
+    return max(-limit, min(x, limit))
+
+
+def _clamped(function, limit=2000):
+    return lambda x: function(_clamp(x, limit))
+
+
+def _ieee_gamma(x):
+    return np.where(x == 0, 1 / x, np.where((x < 0) & (x == np.floor(x)), np.nan, special.gamma(x)))
+
+
+def _logical(function):
+    return _exact(lambda *operands: function(*(x != 0 for x in operands)))
+
+
+REFERENCES = {
+    "add": _exact(np.add),
+    "sub": _exact(np.subtract),
+    "mul": _exact(np.multiply),
+    "div": _exact(np.divide),
+    "neg": _exact(np.negative),
+    "fma": Reference(_fma, _ieee_fma, ROUNDED),
+    "mod": _exact(np.mod),
+    "floordiv": _exact(np.floor_divide),
+    "pow": Reference(_pow, _ieee_pow),
+    "sqrt": Reference(mp.sqrt, np.sqrt, ROUNDED),
+    "cbrt": Reference(lambda x: mp.sign(x) * mp.cbrt(abs(x)), np.cbrt),
+    "hypot": Reference(mp.hypot, np.hypot),
+    "exp": Reference(_clamped(mp.exp), np.exp),
+    "expm1": Reference(_clamped(mp.expm1), np.expm1),
+    "exp2": Reference(_clamped(lambda x: 2**x), np.exp2),
+    "log": Reference(mp.log, np.log),
+    "logbase": Reference(
+        lambda x, base: mp.log(x) / mp.log(base) if min(x, base) > 0 else mp.nan,
+        lambda x, base: np.log(x) / np.log(base),
+    ),
+    "log1p": Reference(mp.log1p, np.log1p),
+    "log2": Reference(lambda x: mp.log(x, 2), np.log2),
+    "log10": Reference(mp.log10, np.log10),
+    "sin": Reference(mp.sin, np.sin),
+    "cos": Reference(mp.cos, np.cos),
+    "tan": Reference(mp.tan, np.tan),
+    "cot": Reference(mp.cot, lambda x: 1 / np.tan(x)),
+    "sec": Reference(mp.sec, lambda x: 1 / np.cos(x)),
+    "csc": Reference(mp.csc, lambda x: 1 / np.sin(x)),
+    "sinc": Reference(
+        mp.sinc, lambda x: np.where(x == 0, 1, np.where(np.isinf(x), 0, np.sin(x) / x))
+    ),
+    "asin": Reference(mp.asin, np.arcsin),
+    "acos": Reference(mp.acos, np.arccos),
+    "atan": Reference(mp.atan, np.arctan),
+    "atan2": Reference(mp.atan2, np.arctan2),
+    "acot": Reference(mp.acot, lambda x: np.where(x == 0, math.pi / 2, np.arctan(1 / x))),
+    "asec": Reference(mp.asec, lambda x: np.arccos(1 / x)),
+    "acsc": Reference(mp.acsc, lambda x: np.arcsin(1 / x)),
+    "sinh": Reference(_clamped(mp.sinh), np.sinh),
+    "cosh": Reference(_clamped(mp.cosh), np.cosh),
+    "tanh": Reference(_clamped(mp.tanh), np.tanh),
+    "coth": Reference(_clamped(mp.coth), lambda x: 1 / np.tanh(x)),
+    "sech": Reference(_clamped(mp.sech), lambda x: 1 / np.cosh(x)),
+    "csch": Reference(_clamped(mp.csch), lambda x: 1 / np.sinh(x)),
+    "asinh": Reference(mp.asinh, np.arcsinh),
+    "acosh": Reference(mp.acosh, np.arccosh),
+    "atanh": Reference(mp.atanh, np.arctanh),
+    "acoth": Reference(
+        lambda x: mp.acoth(x) if abs(x) >= 1 else mp.nan, lambda x: np.arctanh(1 / x)
+    ),
+    "asech": Reference(mp.asech, lambda x: np.arccosh(1 / (x + 0))),
+    "acsch": Reference(mp.acsch, lambda x: np.arcsinh(1 / x)),
+    "erf": Reference(_clamped(mp.erf, 40), special.erf),
+    "erfc": Reference(_clamped(mp.erfc, 40), special.erfc, (4, 5)),
+    "gamma": Reference(mp.gamma, _ieee_gamma, (5, 10)),
+    "loggamma": Reference(
+        lambda x: mp.loggamma(x) if x > 0 else mp.nan,
+        lambda x: np.where(x < 0, np.nan, special.gammaln(x)),
+        (6, 4),
+    ),
+    "abs": _exact(np.abs),
+    "sign": _exact(np.sign),
+    "floor": _exact(np.floor),
+    "ceil": _exact(np.ceil),
+    "frac": _exact(lambda x: np.mod(x, x.dtype.type(1))),
+    "min": _exact(np.minimum),
+    "max": _exact(np.maximum),
+    "heaviside": _exact(np.heaviside),
+    "re": _exact(np.real),
+    "im": _exact(lambda x: np.where(np.isnan(x), np.nan, 0)),
+    "lt": _exact(operator.lt),
+    "le": _exact(operator.le),
+    "gt": _exact(operator.gt),
+    "ge": _exact(operator.ge),
+    "eq": _exact(operator.eq),
+    "ne": _exact(operator.ne),
+    "and": _logical(np.logical_and),
+    "or": _logical(np.logical_or),
+    "xor": _logical(np.logical_xor),
+    "not": _logical(np.logical_not),
+    "where": _exact(np.where),
+}
+
+
+class Expected(NamedTuple):
+    """The true values as the nearest float64 and what that leaves over, in float64 ULP."""
+
+    nearest: np.ndarray
+    rest: np.ndarray
+
+    def errors(self, result):
+        """In ULP of the result's dtype; inf where NaN or an infinity is wrong."""
+        info = np.finfo(result.dtype)
+        with np.errstate(all="ignore"):
+            rounded = self.nearest.astype(result.dtype)
+            exponent = np.frexp(np.where(self.nearest == 0, info.tiny, self.nearest))[1] - 1
+            ulp = np.ldexp(1.0, np.maximum(exponent, info.minexp) - info.nmant)
+            left_over = np.ldexp(self.rest, info.nmant - 52)
+            error = np.abs((result - self.nearest) / ulp - left_over)
+        agreed = (np.isnan(rounded) & np.isnan(result)) | (np.isinf(rounded) & (rounded == result))
+        return np.where(agreed, 0, np.where(np.isnan(error), np.inf, error))
+
+
+def expect(reference, arguments):
+    with np.errstate(all="ignore"):
+        operands = arguments if reference.precise is None else [x.astype(float) for x in arguments]
+        nearest = np.array(reference.ieee(*operands), np.float64)
+    rest = np.zeros_like(nearest)
+    if reference.precise is None:
+        return Expected(nearest, rest)
+    regular = np.all([np.isfinite(x) & (x != 0) for x in arguments], axis=0)
+    with mp.workprec(160):
+        for i in np.flatnonzero(regular):
+            try:
+                true = reference.precise(*(mp.mpf(float(x[i])) for x in arguments))
+            except (ValueError, ZeroDivisionError):  # a pole
+                continue
+            if mp.im(true) != 0:
+                nearest[i] = math.nan
+                continue
+            true = mp.re(true)
+            nearest[i] = float(true)
+            if math.isfinite(nearest[i]):
+                rest[i] = (true - mp.mpf(nearest[i])) / mp.mpf(math.ulp(nearest[i]))
+    return Expected(nearest, rest)
+
+
+def special_values(dtype):
+    info = np.finfo(dtype)
+    sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1, 2, 3, info.max, np.inf]
+    return np.array([*sizes, *np.negative(sizes), np.nan], dtype)
+
+
+def _sizes(dtype, count, rng):
+    """Over the whole range, and crowded where functions are hard to get right."""
+    info = np.finfo(dtype)
+    lowest = info.minexp - info.nmant
+    close = rng.choice([-1, 1], count) * 2.0 ** rng.uniform(-info.nmant, 0, count)
+    limit = math.log(info.max)
+    quarter_turns = np.floor(2.0 ** rng.uniform(0, 45 if dtype == np.float64 else 20, count))
+    families = [
+        np.ldexp(rng.uniform(1, 2, count), rng.integers(lowest, info.maxexp, count)),
+        2.0 ** rng.uniform(-40, 40, count),
+        rng.uniform(0, 1, count),
+        rng.uniform(0, 4, count),
+        rng.uniform(0, 40, count),
+        rng.uniform(0, 1.2 * limit, count),
+        limit + rng.uniform(-3, 40, count),  # overflow, and subnormal results
+        1 + close,
+        rng.integers(1, 8, count) + close,
+        rng.integers(0, 24, count) / 2,
+        quarter_turns * (math.pi / 2),
+    ]
+    return np.concatenate(families).astype(dtype)
+
+
+def samples(arity, dtype, count, seed=0):
+    """Arguments: every combination of the special values, then `count` from each hard family."""
+    rng = np.random.default_rng(seed)
+    arguments = []
+    for grid in np.meshgrid(*[special_values(dtype)] * arity):
+        sizes = rng.permutation(_sizes(dtype, count, rng))
+        signs = rng.choice(np.array([-1, 1, 1], dtype), len(sizes))
+        arguments.append(np.concatenate([grid.ravel(), sizes * signs]))
+    return arguments

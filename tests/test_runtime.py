@@ -1,0 +1,335 @@
+"""Devices, device arrays, linking and the caches."""
+
+import ctypes
+import dataclasses
+import gc
+import pickle
+import types
+import warnings
+
+import numpy as np
+import pytest
+from cuda.bindings.driver import CUresult
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ptxexpr as px
+from ptxexpr.cuda import cache, discovery, kernel, linker, memory, nvrtc
+from ptxexpr.cuda.driver import Driver
+from ptxexpr.ops.machine import FLOAT32
+from ptxexpr.ptx.interpreter import InterpreterKernel
+from ptxexpr.ptx.module import Import
+from ptxexpr.ptx.types import F32
+from tests.emulator.driver import EmulatedBindings
+
+X = np.arange(1.0, 38.0)
+
+
+class Foreign:
+    """Another library's device array: a view of a copy of `base`, taken as `select` takes one."""
+
+    def __init__(self, device, base, select=lambda a: a, **overrides):
+        with device:
+            self._copy = memory.to_device(device, base)
+        view = select(base)
+        self._device = device
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": view.shape,
+            "strides": view.strides,
+            "typestr": view.dtype.str,
+            "data": (self._copy.address + view.ctypes.data - base.ctypes.data, False),
+        } | overrides
+
+    def base(self):
+        with self._device:
+            return memory.to_host(self._device, self._copy)
+
+
+def test_device_data_gives_a_device_array(device, dtype):
+    x = X.astype(dtype)
+    result = px.evaluate("x + y", {"x": Foreign(device, x), "y": x})
+    assert (result.shape, result.dtype, result.device, len(result)) == ((37,), dtype, "cuda:0", 37)
+    assert repr(result) == f"DeviceArray(shape=(37,), dtype={dtype}, device='cuda:0')"
+    assert isinstance(result.ptr, px.CuPtr)
+    assert result.ptr.dtype == dtype
+    assert int(result.ptr) == result.__cuda_array_interface__["data"][0]
+    assert_array_equal(px.evaluate("3*x", result).to_numpy(), 6 * x, strict=True)
+    assert isinstance(px.evaluate("1", result), px.DeviceArray)
+    with pytest.raises(px.PtxExprError, match="to_numpy"):
+        np.asarray(result)
+    with pytest.raises(TypeError, match="to_numpy"):
+        pickle.dumps(result.ptr)
+
+
+@pytest.mark.parametrize("options", [{}, {"engine": "interpreted"}, {"device": "cpu"}], ids=str)
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda a: a,
+        lambda a: a[::-2, 1:],
+        lambda a: a.T,
+        lambda a: a[:0],
+        lambda a: a.reshape(-1, 4),
+    ],
+)
+def test_device_tables_are_read_as_they_lie(select, options, device, dtype):
+    base = np.arange(160, dtype=dtype).reshape(20, 8)
+    x = select(base).T
+    result = px.evaluate("x0*x1 - x3", Foreign(device, base, select), **options)
+    assert_array_equal(result.to_numpy(), x[0] * x[1] - x[3], strict=True)
+
+
+@pytest.mark.parametrize("start", range(5))
+def test_device_columns_at_any_alignment(start, device, dtype):
+    x = X.astype(dtype)
+    data = {"a": Foreign(device, x, lambda a: a[start : start + 31]), "b": Foreign(device, x[:31])}
+    assert_array_equal(px.evaluate("a/b", data).to_numpy(), x[start : start + 31] / x[:31])
+
+
+@pytest.mark.parametrize("where", [slice(4, 41), slice(1, 38), slice(74, 0, -2)], ids=str)
+@pytest.mark.parametrize("options", [{}, {"engine": "interpreted"}, {"device": "cpu"}], ids=str)
+def test_device_out_is_filled_and_nothing_beside_it(where, options, device, dtype):
+    expected = np.full(80, -1, dtype)
+    out = Foreign(device, expected, lambda a: a[where])
+    assert px.evaluate("2*x", X.astype(dtype), out=out, **options) is out
+    expected[where] = 2 * X
+    assert_array_equal(out.base(), expected)
+
+
+def test_device_data_in_place_or_into_a_host_array(device):
+    x = px.evaluate("x", Foreign(device, X))
+    assert px.evaluate("2*x", x, out=x) is x
+    assert_array_equal(px.evaluate("x + 1", x, out=np.empty(37)), 2 * X + 1)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"typestr": "<c16"}, "holds complex128"),
+        ({"typestr": ">f8"}, "holds >f8"),
+        ({"strides": (4,)}, "not aligned"),
+        ({"mask": X}, "masked"),
+        ({"data": (X.ctypes.data, False)}, "not device memory"),
+    ],
+)
+def test_unusable_device_array(overrides, message, device):
+    with pytest.raises(px.PtxExprError, match=f"column 'x'.*{message}"):
+        px.evaluate("x", {"x": Foreign(device, X, **overrides)})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cupy", "torch", "jax"])
+def test_other_libraries_arrays(library, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module, table = pytest.importorskip(library), np.arange(40, dtype="f4").reshape(10, 4)
+    there, back = {
+        "cupy": lambda: (module.asarray, lambda a: module.asarray(a).get()),
+        "torch": lambda: (lambda a: module.tensor(a).cuda(), lambda a: module.as_tensor(a).cpu()),
+        "jax": lambda: (module.device_put, lambda a: module.numpy.asarray(a)),
+    }[library]()
+    x = there(table)
+    assert_array_equal(back(px.evaluate("x1*x3", x)), table[:, 1] * table[:, 3])
+    assert_array_equal(back(px.evaluate("a - b", {"a": x.T, "b": x[:, 2]})), table.T - table[:, 2])
+    assert_array_equal(px.evaluate("x", there(table[:, 1] > 9)).to_numpy(), table[:, 1] > 9)
+
+
+@pytest.mark.gpu
+def test_a_producer_on_another_stream_is_waited_for():
+    torch = pytest.importorskip("torch")
+    f, x = px.compile("x + 1"), torch.zeros(1000, device="cuda")
+    f(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x.fill_(0)
+        torch.cuda._sleep(200_000_000)
+        x.fill_(4)
+        assert_array_equal(f(x).to_numpy(), np.full(1000, 5))
+
+
+@pytest.mark.gpu
+def test_the_callers_context_is_left_as_it_was():
+    driver = discovery.SYSTEM.driver()
+    before = int(driver.cuCtxGetCurrent())
+    px.evaluate("x + 1", X, device="cuda")
+    assert int(driver.cuCtxGetCurrent()) == before
+
+
+def test_parameters_and_scalars_change_without_a_compile(emulator):
+    for k in range(3):
+        assert_array_equal(px.evaluate("k*x + c", {"x": X, "c": k}, params={"k": k}), k * X + k)
+    assert emulator.calls["cuModuleLoadData"] == 1
+
+
+def test_only_the_inputs_and_the_output_take_device_memory(emulator):
+    table = Foreign(discovery.SYSTEM.device(0), np.ones((100, 8), "f4"))
+    result = px.evaluate("sin(x0)*tanh(x5) + x7/x1", table)
+    assert emulator.calls["cuMemAllocFromPoolAsync"] == 2
+    pointer = result.ptr
+    del result, table
+    assert emulator.memory.used == 400
+    del pointer
+    assert emulator.memory.used == 0
+    assert not emulator.contexts
+
+
+def test_a_gpu_without_memory_pools(monkeypatch):
+    bindings = EmulatedBindings(pools=False)
+    monkeypatch.setattr(discovery, "SYSTEM", discovery.System(Driver(bindings)))
+    assert_array_equal(px.evaluate("2*x", X), 2 * X)
+    assert bindings.calls["cuMemAlloc"] == bindings.calls["cuMemFree"] == 2
+
+
+def test_out_of_memory_gives_the_sizes_and_the_next_call_works(device):
+    x = np.ones(10**6)
+    with pytest.raises(MemoryError, match="8,000,000,000,000 bytes on cuda:0") as caught:
+        px.evaluate("x + y", {"x": x, "y": x[:, None]}, device="cuda")
+    assert isinstance(caught.value, px.PtxExprError)
+    assert_array_equal(px.evaluate("2*x", X, device="cuda"), 2 * X)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "cuDeviceGet",
+        "cuDevicePrimaryCtxRetain",
+        "cuCtxPushCurrent",
+        "cuMemAllocFromPoolAsync",
+        "cuMemcpyHtoD",
+        "cuLinkCreate",
+        "cuLinkAddData",
+        "cuLinkComplete",
+        "cuModuleLoadData",
+        "cuModuleGetFunction",
+        "cuLaunchKernel",
+        "cuOccupancyMaxPotentialBlockSize",
+        "cuStreamSynchronize",
+        "cuMemcpyDtoH",
+    ],
+)
+def test_every_failure_is_reported_and_leaks_nothing(call, emulator):
+    emulator.failures[call] = CUresult.CUDA_ERROR_UNKNOWN
+    with pytest.raises(px.PtxExprError, match=f"{call} failed with CUDA_ERROR_UNKNOWN"):
+        px.evaluate("2*x", X, device="cuda")
+    gc.collect()
+    assert (emulator.memory.used, emulator.contexts) == (0, [])
+    emulator.failures.clear()
+    assert_array_equal(px.evaluate("2*x", X, device="cuda"), 2 * X)
+
+
+def test_a_link_error_carries_the_log_and_its_lines(emulator):
+    emulator.link_log = "ptxas application ptx input, line 3; error : it is broken"
+    with pytest.raises(px.PtxExprError, match=r"it is broken\n +3 \| \.address_size 64"):
+        px.evaluate("2*x", X)
+    assert emulator.calls["cuLinkDestroy"] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        ("sqrt.rn.f32", "sqrt.oops.f32", r"(?s)Unknown modifier.*\d+ \| +sqrt\.oops\.f32"),
+        ("libdevice_erf_f32", "absent", r"(?s)Undefined reference.*\d+ \| \.extern .* absent"),
+    ],
+)
+def test_a_real_link_error(good, bad, message):
+    device, module = discovery.SYSTEM.device(0), InterpreterKernel(FLOAT32).generate("sm_75")
+    with device, pytest.raises(px.PtxExprError, match=message):
+        linker.link(device, dataclasses.replace(module, text=module.text.replace(good, bad)))
+
+
+def test_a_gpu_newer_than_nvrtc_gets_the_library_as_ptx():
+    assert b".visible .func" in nvrtc.compile_function(Import("tanh", F32, 1), 990)
+
+
+def test_the_memory_cache_is_bounded_and_unloads(emulator):
+    for i in range(kernel.MOST_KERNELS + 20):
+        px.evaluate(f"x + {i}", X[:1])
+    assert len(emulator.modules) == kernel.MOST_KERNELS
+
+
+def links_needed(emulator):
+    """For one formula, as a new process would find the caches."""
+    kernel.load.cache_clear()
+    before = emulator.calls["cuLinkCreate"]
+    assert_allclose(px.evaluate("tanh(x)", X), np.tanh(X), rtol=1e-15)
+    return emulator.calls["cuLinkCreate"] - before
+
+
+def cache_files(tmp_path):
+    return [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+DAMAGES = {
+    "emptied": lambda data: b"",
+    "truncated": lambda data: data[:-1],
+    "one bit": lambda data: data[:100] + bytes([data[100] ^ 1]) + data[101:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_the_disk_cache_serves_and_damage_is_a_miss(damage, emulator, tmp_path):
+    assert [links_needed(emulator), links_needed(emulator)] == [1, 0]
+    for path in cache_files(tmp_path):
+        path.write_bytes(DAMAGES[damage](path.read_bytes()))
+    assert [links_needed(emulator), links_needed(emulator)] == [1, 0]
+
+
+def test_an_unwritable_disk_cache_is_a_miss(emulator, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    assert [links_needed(emulator), links_needed(emulator)] == [1, 1]
+
+
+def test_the_disk_cache_is_capped(emulator, tmp_path, monkeypatch):
+    monkeypatch.setenv("PTXEXPR_CACHE_MB", "1")
+    for i in range(30):
+        cache.cached((i,), lambda: bytes(100_000))
+    assert 0 < sum(path.stat().st_size for path in cache_files(tmp_path)) <= 2**20
+    monkeypatch.setenv("PTXEXPR_CACHE_MB", "0")
+    assert [links_needed(emulator), links_needed(emulator)] == [1, 1]
+
+
+def test_a_device_by_number(emulator):
+    result = px.evaluate("2*x", X, device="cuda:1")
+    assert_array_equal(result, 2 * X)
+    with pytest.raises(px.PtxExprError, match="no cuda:2; the driver sees 2"):
+        px.evaluate("x", X, device="cuda:2")
+    with pytest.raises(px.PtxExprError, match="data is on cuda:0, not on cuda:1"):
+        px.evaluate("x", Foreign(discovery.SYSTEM.device(0), X), device="cuda:1")
+
+
+@pytest.fixture
+def no_driver(monkeypatch):
+    def missing(name):
+        raise OSError(f"{name}: cannot open shared object file")
+
+    monkeypatch.setattr(discovery, "SYSTEM", discovery.System())
+    monkeypatch.setattr(discovery, "ctypes", types.SimpleNamespace(CDLL=missing, **POINTERS))
+    monkeypatch.setattr(discovery, "_DEVICE_FILE", "/no/such/file")
+
+
+POINTERS = {"c_int": ctypes.c_int, "byref": lambda value: value}
+
+
+def test_without_a_gpu_the_cpu_is_silent_and_a_named_device_fails(no_driver):
+    with warnings.catch_warnings(action="error"):
+        assert_array_equal(px.evaluate("2*x", X), 2 * X)
+    with pytest.raises(px.PtxExprError, match="no NVIDIA driver"):
+        px.evaluate("2*x", X, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("version", "cure"), [(11080, "release 525"), (12040, r"\[cu12\] extra"), (13000, r"\[cu13\]")]
+)
+def test_an_unusable_gpu_warns_once_with_the_cure(version, cure, no_driver, monkeypatch):
+    def absent(name):
+        raise ModuleNotFoundError(f"No module named {name!r}")
+
+    library = types.SimpleNamespace(
+        cuDriverGetVersion=lambda into: setattr(into, "value", version), cuInit=lambda flags: 0
+    )
+    discovery.ctypes.CDLL = lambda name: library
+    monkeypatch.setattr(discovery, "importlib", types.SimpleNamespace(import_module=absent))
+    with pytest.warns(RuntimeWarning, match=cure) as caught:
+        for _ in range(2):
+            assert_array_equal(px.evaluate("2*x", X), 2 * X)
+    assert len(caught) == 1
