@@ -22,5 +22,5 @@ def run(device: Device, job: Job, columns: Sequence[View], out: View) -> None:
     layout = Layout.of(views, strides, most_lanes(program, job.format))
     generator = FormulaKernel(program, job.format, layout)
     kernel = load(device, generator)
-    blocks = kernel.blocks_for(rows // layout.lanes, most=_WAVES * kernel.resident_blocks)
+    blocks = kernel.blocks_for(-(-rows // layout.lanes), most=_WAVES * kernel.resident_blocks)
     kernel.run(blocks, generator.arguments(rows, lengths, views, strides, job.parameters))

@@ -71,11 +71,7 @@ def sech(x: Real) -> Real:
 
 
 def csch(x: Real) -> Real:
-    size = abs(x)
-    decay = exp(-size)
-    return copysign(
-        patch(size < 1, lambda: 1 / call("sinh", size), 2 * decay / fma(-decay, decay, 1)), x
-    )
+    return copysign(2 * exp(-abs(x)) / call("expm1", -2 * abs(x)), x)
 
 
 def acoth(x: Real) -> Real:

@@ -138,6 +138,9 @@ class Builder:
     def rem(self, a: Value, b: Operand) -> Value:
         return self._arithmetic("rem", None, a, b)
 
+    def min(self, a: Value, b: Operand) -> Value:
+        return self._arithmetic("min", None, a, b)  # for floats it would drop a NaN
+
     def sqrt(self, x: Value) -> Value:
         return self._arithmetic(None, "sqrt.rn", x)
 

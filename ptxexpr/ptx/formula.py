@@ -1,4 +1,7 @@
-"""The kernel of one formula: a grid-stride loop that loads a row, computes and stores."""
+"""The kernel of one formula: a grid-stride loop that loads a row, computes and stores.
+
+The output must not overlap a column, since a row may be stored and then computed again.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,9 +9,9 @@ from typing import NamedTuple
 from ptxexpr.ir import LITERAL, PARAMETER, VARIABLE, Program
 from ptxexpr.ops.machine import Format
 from ptxexpr.ops.table import OPS
-from ptxexpr.ptx.builder import Builder
+from ptxexpr.ptx.builder import Builder, Operand
 from ptxexpr.ptx.layout import VECTOR_BYTES, Access, Layout
-from ptxexpr.ptx.machine import Lanes, PtxMachine, spread
+from ptxexpr.ptx.machine import Lanes, OptimisticMachine, PtxMachine, spread
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import POINTER, S64, TYPES, U64, Value
 from ptxexpr.strided import Shape, View
@@ -72,25 +75,35 @@ class _Generator:
     def __init__(self, kernel: FormulaKernel) -> None:
         self._program, self._layout = kernel.program, kernel.layout
         self._k = Builder("formula", kernel.signature())
-        self._machine = PtxMachine(self._k, kernel.format)
+        self._format = kernel.format
 
     def generate(self) -> Builder:
         k, lanes = self._k, self._layout.lanes
         rows = k.param("rows")
-        first, threads = k.grid()
-        if lanes > 1:
-            k.comment(f"{lanes} rows at a time")
-            in_vectors = k.sub(rows, k.logic("and", rows, lanes - 1))
-            with k.loop(k.mul(first, lanes), in_vectors, k.mul(threads, lanes)) as row:
-                self._evaluate(row, lanes)
-            k.comment("the rows that are left")
-            first = k.add(in_vectors, first)
-        with k.loop(first, rows, threads) as row:
-            self._evaluate(row, 1)
+        thread, threads = k.grid()
+        if lanes == 1:
+            self._one_at_a_time(thread, rows, threads)
+            return k
+        with k.loop(k.mul(thread, lanes), rows, k.mul(threads, lanes)) as row:
+            stop = k.add(row, lanes)
+            undone = k.variable(k.compare("lt", rows, stop))
+            with k.when(k.logic("not", undone)):
+                k.comment(f"{lanes} rows together")
+                machine = OptimisticMachine(k, self._format)
+                self._evaluate(machine, row, lanes)
+                if machine.doubt is not None:
+                    k.assign(undone, machine.doubt)
+            with k.when(undone):
+                k.comment("one at a time: the last rows, and any that need a rare path")
+                self._one_at_a_time(row, k.min(stop, rows), 1)
         return k
 
-    def _evaluate(self, row: Value, lanes: int) -> None:
-        k, machine = self._k, self._machine
+    def _one_at_a_time(self, first: Value, stop: Value, step: Operand) -> None:
+        with self._k.loop(first, stop, step) as row:
+            self._evaluate(PtxMachine(self._k, self._format), row, 1)
+
+    def _evaluate(self, machine: PtxMachine, row: Value, lanes: int) -> None:
+        k = self._k
         *loads, store = self._layout.accesses
         indices = self._unravel(row)
         load_of = {column: access for access in loads for column in access.columns}
@@ -152,7 +165,7 @@ class _Generator:
             return {access.columns[0]: tuple(k.load_vector(storage, lanes, addresses[0]))}
         rows = [k.load_vector(storage, len(access.columns), address) for address in addresses]
         return {
-            column: tuple(k.cvt(self._machine.real, row[place]) for row in rows)
+            column: tuple(k.cvt(TYPES[self._format.dtype], row[place]) for row in rows)
             for place, column in enumerate(access.columns)
             if column is not None
         }

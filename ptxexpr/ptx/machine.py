@@ -1,7 +1,7 @@
 """The abstract machine over the PTX builder, for a thread that works on several rows at once."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -70,10 +70,28 @@ class PtxMachine(NativeMachine[Lanes]):
     def patch(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
         k = self._k
         result = _each(k.variable, usual)
-        with k.when(functools.reduce(partial(k.logic, "or"), flag)):
+        with k.when(self._any(flag)):
             for variable, value in zip(result, _each(k.select, flag, rare(), usual), strict=True):
                 k.assign(variable, value)
         return result
+
+    def _any(self, flags: Sequence[Value]) -> Value:
+        return functools.reduce(partial(self._k.logic, "or"), flags)
+
+
+class OptimisticMachine(PtxMachine):
+    """Leaves out the rare paths, and sets `doubt` where one was needed.
+
+    Their calls would take twice the registers, even on the rows that never make them.
+    """
+
+    def __init__(self, k: Builder, fmt: Format) -> None:
+        super().__init__(k, fmt)
+        self.doubt: Value | None = None
+
+    def patch(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
+        self.doubt = self._any(flag if self.doubt is None else (self.doubt, *flag))
+        return usual
 
 
 def spread(value: Lanes, lanes: int) -> Lanes:

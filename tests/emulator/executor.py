@@ -54,6 +54,7 @@ _INTEGER = {
     "mul.lo": np.multiply,
     "mad.lo": lambda a, b, c: a * b + c,
     "div": np.floor_divide,
+    "min": np.minimum,
     "rem": np.remainder,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
