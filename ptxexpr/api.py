@@ -1,7 +1,7 @@
 """The public functions."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
 
 from numpy.typing import DTypeLike
@@ -9,12 +9,10 @@ from numpy.typing import DTypeLike
 from ptxexpr import frontend, options
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.array import DeviceArray
-from ptxexpr.data.binding import bind, check_out
+from ptxexpr.data.binding import bind, check_out, named_params
 from ptxexpr.engines.dispatch import choose_device, execute
 from ptxexpr.engines.job import Job, Plan
 from ptxexpr.errors import DataError, did_you_mean, listing
-from ptxexpr.frontend.source import Source
-from ptxexpr.ir import Program
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.options import Engine
 from ptxexpr.passes.resolve import Role, resolve
@@ -22,14 +20,18 @@ from ptxexpr.passes.simplify import simplify
 from ptxexpr.ptx.formula import FormulaKernel, most_lanes
 from ptxexpr.ptx.layout import Layout
 from ptxexpr.ptx.targets import DEFAULT_ARCH, ptx_version
+from ptxexpr.recent import Recent
+from ptxexpr.shortcut import Shortcut, survey
 from ptxexpr.strided import View
 
 Names: TypeAlias = Iterable[Any] | None  # strings or sympy symbols
 
-# What is remembered between calls of `evaluate`: so many formulas, of up to this many
-# characters or nodes.
+# `evaluate` remembers so many formulas, of up to so many nodes.
 _MOST_REMEMBERED, _LARGEST_REMEMBERED = 256, 2000
-_MOST_PLANS = 16
+# A formula keeps this many plans and shortcuts, for the different data that it meets.
+_MOST_VARIANTS = 16
+
+_remembered: Recent[Hashable, "CompiledFormula"] = Recent(_MOST_REMEMBERED)
 
 
 def evaluate(
@@ -68,9 +70,26 @@ def evaluate(
     Raises:
         PtxExprError: For any bad input, before anything is written.
     """
-    formula = CompiledFormula(
-        expr, variables=variables, parameters=parameters, dtype=dtype, device=device, engine=engine
-    )
+    if variables is not None or parameters is not None:
+        variables = options.check_names(variables, "variables")
+        parameters = options.check_names(parameters, "parameters")
+    # Sympy's own hash recurses. An id will do, as the formula that is kept holds its expression.
+    key: Any = expr if type(expr) is str else id(expr), variables, parameters, dtype, device, engine
+    try:
+        formula = _remembered.get(key)
+    except TypeError:  # an option that cannot be hashed, and so is refused below
+        formula = None
+    if formula is None:
+        formula = CompiledFormula(
+            expr,
+            variables=variables,
+            parameters=parameters,
+            dtype=dtype,
+            device=device,
+            engine=engine,
+        )
+        if len(formula._source.program.codes) <= _LARGEST_REMEMBERED:
+            _remembered.put(key, formula)
     return formula(data, params=params, out=out)
 
 
@@ -93,14 +112,20 @@ class CompiledFormula:
         self._place = options.check_device(device)
         self._engine = options.check_engine(engine)
         self._expr, self._device = expr, device
-        self._source = _read(expr)
-        self._plans: dict[tuple[Role, ...], Plan] = {}
+        self._source = frontend.read(expr)
+        self._names = frozenset(self._source.program.variables)
+        self._plans: Recent[tuple[Role, ...], Plan] = Recent(_MOST_VARIANTS)
+        self._shortcuts: Recent[Hashable, Shortcut] = Recent(_MOST_VARIANTS)
 
     def __call__(self, data: object, *, params: object = None, out: object = None) -> Any:
         """As `evaluate`. The first call with each dtype and memory layout builds a kernel."""
-        roles, columns, scalars, shape, fmt, home = bind(
-            self._source, data, params, self._variables, self._parameters
-        )
+        given = named_params(params, self._parameters)
+        inputs = survey(self._names, data, given, out)
+        shortcut = inputs and self._shortcuts.get(inputs.key)
+        if inputs and shortcut and (result := shortcut.run(inputs, out)) is not None:
+            return result
+
+        roles, columns, scalars, shape, fmt, home = bind(self._source, data, given, self._variables)
         fmt = self._format or fmt
         target = None if out is None else check_out(out, shape, fmt, home)
         if isinstance(target, View):
@@ -108,6 +133,9 @@ class CompiledFormula:
         device = choose_device(self._place, home)
         job = Job(self._plan(roles), fmt, shape, columns, scalars)
         result = execute(job, device, self._engine, target, home)
+        if inputs and device and (found := Shortcut.of(device, job, self._engine, result, inputs)):
+            self._shortcuts.put(inputs.key, found)
+
         if out is not None:
             return out
         if isinstance(result, View):
@@ -159,11 +187,8 @@ class CompiledFormula:
     def _plan(self, roles: tuple[Role, ...]) -> Plan:
         plan = self._plans.get(roles)
         if plan is None:
-            program = self._source.program
-            small = len(program.codes) <= _LARGEST_REMEMBERED
-            plan = (_remembered_plan if small else _make_plan)(program, roles)
-            if len(self._plans) < _MOST_PLANS:
-                self._plans[roles] = plan
+            plan = Plan(simplify(resolve(self._source.program, roles)))
+            self._plans.put(roles, plan)
         return plan
 
 
@@ -198,17 +223,3 @@ def to_ptx(
     `dtype` defaults to float64. `arch` is the module's target, from "sm_60" to "sm_121".
     """
     return CompiledFormula(expr, variables=variables, parameters=parameters, dtype=dtype)._ptx(arch)
-
-
-def _read(expr: object) -> Source:
-    if type(expr) is str and len(expr) <= _LARGEST_REMEMBERED:
-        return _remembered_source(expr)
-    return frontend.read(expr)
-
-
-def _make_plan(program: Program, roles: tuple[Role, ...]) -> Plan:
-    return Plan(simplify(resolve(program, roles)))
-
-
-_remembered_source = functools.lru_cache(_MOST_REMEMBERED)(frontend.read)
-_remembered_plan = functools.lru_cache(_MOST_REMEMBERED)(_make_plan)

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
+from ptxexpr import api
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError
+from ptxexpr.recent import Recent
 from tests.emulator.driver import EmulatedBindings
 
 ROOT = Path(__file__).parent.parent
@@ -32,6 +34,12 @@ def pytest_runtest_setup(item):
         except DeviceError as error:
             required = os.environ.get("PTXEXPR_REQUIRE_GPU") == "1"
             (pytest.fail if required else pytest.skip)(f"no usable GPU: {error}")
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_formulas(monkeypatch):
+    """They hold kernels of whichever GPU, real or emulated, an earlier test had."""
+    monkeypatch.setattr(api, "_remembered", Recent(api._MOST_REMEMBERED))
 
 
 @functools.cache

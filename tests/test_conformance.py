@@ -131,6 +131,10 @@ def test_values_that_must_be_exact(dtype, evaluate):
     assert at("exp(x) + cos(x) + sec(x) + sech(x) + sinc(x)", 0) == [5]
     assert at("log(x) + asec(x) + asech(x)", 1) == [0]
     assert at("log(x, 2)", 8, 0.25, 2.0**100) == [3, -2, 100]
+    assert at("log10(x)", *10.0 ** np.arange(11)) == list(range(11))
+    assert at("log2(x)", *2.0 ** np.arange(-149, 128)) == list(range(-149, 128))
+    assert at("exp2(x)", *range(-149, 128)) == (2.0 ** np.arange(-149, 128)).tolist()
+    assert at("tanh(x)", 30, -np.inf) == [1, -1]
     assert at("x**7", 3, -2) == [2187, -128]
 
 

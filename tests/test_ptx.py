@@ -158,12 +158,17 @@ def test_it_assembles(arch, dtype, tmp_path):
         assert (tmp_path / "k.o").read_bytes().startswith(b"\x7fELF")
 
 
-def test_it_links_with_the_math_library(dtype, tmp_path):
+@pytest.mark.parametrize("driver", [99_000, 12_000], ids=["cubin", "ptx"])
+def test_it_links_with_the_math_library(driver, dtype, tmp_path):
     cuda = nvrtc.version()[0]
     module = InterpreterKernel(FORMATS[dtype]).generate("sm_75")
-    (tmp_path / "k.ptx").write_text(module.text)
-    run(tool("ptxas", cuda), "-c", "-arch=sm_75", tmp_path / "k.ptx", "-o", tmp_path / "k.cubin")
-    for function in module.imports:
-        (tmp_path / f"{function.symbol}.cubin").write_bytes(nvrtc.compile_function(function, 75))
+    inputs = {each.symbol: nvrtc.compile_function(each, 75, driver) for each in module.imports}
+    for name, data in (inputs | {"kernel": module.text.encode()}).items():
+        source, cubin = tmp_path / f"{name}.ptx", tmp_path / f"{name}.cubin"
+        if data.startswith(b"\x7fELF"):
+            cubin.write_bytes(data)
+        else:
+            source.write_bytes(data.rstrip(b"\0"))
+            run(tool("ptxas", cuda), "-c", "-arch=sm_75", source, "-o", cubin)
     run(tool("nvlink", cuda), "-arch=sm_75", *tmp_path.glob("*.cubin"), "-o", tmp_path / "linked")
     assert b"libdevice_tgamma" in (tmp_path / "linked").read_bytes()

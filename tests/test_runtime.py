@@ -13,36 +13,16 @@ from cuda.bindings.driver import CUresult
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
-from ptxexpr.cuda import cache, discovery, kernel, linker, memory, nvrtc
+from ptxexpr.cuda import cache, discovery, kernel, linker, nvrtc
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.module import Import
 from ptxexpr.ptx.types import F32
 from tests.emulator.driver import EmulatedBindings
+from tests.foreign import Foreign
 
 X = np.arange(1.0, 38.0)
-
-
-class Foreign:
-    """Another library's device array: a view of a copy of `base`, taken as `select` takes one."""
-
-    def __init__(self, device, base, select=lambda a: a, **overrides):
-        with device:
-            self._copy = memory.to_device(device, base)
-        view = select(base)
-        self._device = device
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "shape": view.shape,
-            "strides": view.strides,
-            "typestr": view.dtype.str,
-            "data": (self._copy.address + view.ctypes.data - base.ctypes.data, False),
-        } | overrides
-
-    def base(self):
-        with self._device:
-            return memory.to_host(self._device, self._copy)
 
 
 def test_device_data_gives_a_device_array(device, dtype):
@@ -123,9 +103,9 @@ def test_other_libraries_arrays(library, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     module, table = pytest.importorskip(library), np.arange(40, dtype="f4").reshape(10, 4)
     there, back = {
-        "cupy": lambda: (module.asarray, lambda a: module.asarray(a).get()),
-        "torch": lambda: (lambda a: module.tensor(a).cuda(), lambda a: module.as_tensor(a).cpu()),
-        "jax": lambda: (module.device_put, lambda a: module.numpy.asarray(a)),
+        "cupy": lambda: (module.asarray, lambda a: module.from_dlpack(a).get()),
+        "torch": lambda: (lambda a: module.tensor(a).cuda(), lambda a: module.from_dlpack(a).cpu()),
+        "jax": lambda: (module.device_put, module.numpy.from_dlpack),
     }[library]()
     x = there(table)
     assert_array_equal(back(px.evaluate("x1*x3", x)), table[:, 1] * table[:, 3])
@@ -237,8 +217,16 @@ def test_a_real_link_error(good, bad, message):
         linker.link(device, dataclasses.replace(module, text=module.text.replace(good, bad)))
 
 
-def test_a_gpu_newer_than_nvrtc_gets_the_library_as_ptx():
-    assert b".visible .func" in nvrtc.compile_function(Import("tanh", F32, 1), 990)
+@pytest.mark.parametrize(("capability", "driver"), [(990, 99_000), (90, 12_000)])
+def test_the_library_is_old_ptx_where_a_cubin_would_not_link(capability, driver):
+    text = nvrtc.compile_function(Import("tanh", F32, 1), capability, driver)
+    assert b"\n.version 8.0\n" in text
+
+
+@pytest.mark.gpu
+def test_a_driver_older_than_nvrtc(monkeypatch):
+    monkeypatch.setattr(discovery.SYSTEM.device(0), "driver_version", 12_000)
+    assert_allclose(px.evaluate("gamma(x + 0.0)", X[:5], device="cuda"), [1, 1, 2, 6, 24], 1e-14)
 
 
 def test_the_memory_cache_is_bounded_and_unloads(emulator):
@@ -251,7 +239,7 @@ def links_needed(emulator):
     """For one formula, as a new process would find the caches."""
     kernel.load.cache_clear()
     before = emulator.calls["cuLinkCreate"]
-    assert_allclose(px.evaluate("tanh(x)", X), np.tanh(X), rtol=1e-15)
+    assert_allclose(px.evaluate("atan(x)", X), np.arctan(X), rtol=1e-15)
     return emulator.calls["cuLinkCreate"] - before
 
 

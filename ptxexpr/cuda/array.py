@@ -11,11 +11,14 @@ from ptxexpr.cuda.memory import CuPtr, to_host
 from ptxexpr.errors import InputTypeError
 from ptxexpr.strided import Shape, View
 
+DLPACK_CUDA = 2
+
 
 class DeviceArray:
     """A C-ordered array in GPU memory, as `evaluate` returns for device data.
 
-    It can be passed back in as data or as `out`. CuPy, PyTorch and Numba take it without a copy.
+    It can be passed back in as data or as `out`. Other libraries take it without a copy, through
+    their `from_dlpack`.
     """
 
     __slots__ = ("__weakref__", "_device", "_view")
@@ -64,6 +67,15 @@ class DeviceArray:
             "strides": None,
             "stream": None,  # every call that writes an array waits for its kernel
         }
+
+    def __dlpack__(self, **options: Any) -> object:
+        from cuda.core.utils import StridedMemoryView
+
+        with self._device:
+            return StridedMemoryView.from_cuda_array_interface(self, -1).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CUDA, self._view.device
 
     def __array__(self, *_: object, **__: object) -> NDArray[Any]:
         raise InputTypeError("a DeviceArray is in GPU memory; copy it with .to_numpy()")

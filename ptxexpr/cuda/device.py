@@ -1,6 +1,5 @@
 """A GPU and its primary context, which we share with CuPy, PyTorch and JAX."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -52,8 +51,11 @@ class Device:
 
     def release(self, call: Callable[..., object], *arguments: object) -> None:
         """Makes a driver call for a finaliser. If the context is lost, so is the resource."""
-        with contextlib.suppress(DeviceError), self:
-            call(*arguments)
+        try:
+            with self:
+                call(*arguments)
+        except DeviceError:
+            return
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.bindings.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -24,12 +24,9 @@ class Driver:
 
     def __init__(self, bindings: Any) -> None:
         self.bindings = bindings
-        self._process = os.getpid()
-
-    @property
-    def forked(self) -> bool:
-        """Whether this process inherited the driver from its parent, and so must not call it."""
-        return os.getpid() != self._process
+        self.forked = False  # whether this process inherited the driver, and must not call it
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
 
     def __getattr__(self, name: str) -> Any:
         function = getattr(self.bindings, name)

@@ -17,19 +17,22 @@ _MOST_LINES_SHOWN = 10
 
 def link(device: Device, module: Module) -> bytes:
     """The module's cubin, from the disk cache if it is there."""
-    toolchain = device.capability, device.driver_version, nvrtc.version()
-    return cached((*toolchain, module.text), partial(_link, device, module))
+    return cached((*_toolchain(device), module.text), partial(_link, device, module))
 
 
-def _math_function(function: Import, capability: int) -> bytes:
-    key = capability, nvrtc.version(), nvrtc.source(function)
-    return cached(key, partial(nvrtc.compile_function, function, capability))
+def _toolchain(device: Device) -> tuple[object, ...]:
+    return device.capability, device.driver_version, nvrtc.version()
+
+
+def _math_function(device: Device, function: Import) -> bytes:
+    build = partial(nvrtc.compile_function, function, device.capability, device.driver_version)
+    return cached((*_toolchain(device), nvrtc.source(function)), build)
 
 
 def _link(device: Device, module: Module) -> bytes:
     driver, api = device.driver, device.driver.bindings
     inputs = {module.entry: module.text.encode("ascii") + b"\0"}
-    inputs |= {each.symbol: _math_function(each, device.capability) for each in module.imports}
+    inputs |= {each.symbol: _math_function(device, each) for each in module.imports}
 
     # The driver writes to `log` for as long as the state lives, and the bindings do not hold it.
     log = bytearray(_LOG_BYTES)

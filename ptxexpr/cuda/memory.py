@@ -1,7 +1,8 @@
 """Owned device memory, and copies to and from the host. All need `with device:`."""
 
 import math
-import weakref
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ class CuPtr:
     Its type keeps it apart from a host address; `int(ptr)` gives the bare number for C code.
     """
 
-    __slots__ = ("__weakref__", "_address", "_count", "_device", "_dtype")
+    __slots__ = ("__weakref__", "_address", "_count", "_device", "_dtype", "_free")
 
     def __init__(self, device: Device, dtype: np.dtype[Any], count: int) -> None:
         driver, size = device.driver, max(count * dtype.itemsize, 1)
@@ -37,8 +38,12 @@ class CuPtr:
                 f"cannot allocate {size:,} bytes on cuda:{device.ordinal}, which has {available:,} "
                 f"of {total:,} free; evaluate fewer rows at a time, or pass device='cpu'"
             ) from None
-        weakref.finalize(self, device.release, *free).atexit = False
         self._address, self._dtype, self._count, self._device = int(pointer), dtype, count, device
+        self._free = free
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if hasattr(self, "_free") and not exiting():
+            self._device.release(*self._free)
 
     @property
     def address(self) -> int:

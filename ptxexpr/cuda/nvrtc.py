@@ -5,11 +5,14 @@ libdevice's licence does not let us ship code derived from it, so nothing of it 
 
 import functools
 import importlib
+import re
 from typing import Any
 
 from ptxexpr.errors import DeviceError, LinkError
 from ptxexpr.ptx.module import Import
 from ptxexpr.ptx.types import F32
+
+_PTX_OF_CUDA_12 = b".version 8.0"
 
 
 def _call(name: str, *arguments: object) -> Any:
@@ -47,16 +50,22 @@ def source(function: Import) -> str:
     return f'extern "C" __device__ {real} {function.symbol}({parameters}) {{ {body} }}'
 
 
-def compile_function(function: Import, capability: int) -> bytes:
-    """A relocatable cubin; or PTX, if the GPU is newer than NVRTC.
+def compile_function(function: Import, capability: int, driver_version: int) -> bytes:
+    """A relocatable cubin, which links fastest; or PTX, where a cubin would not link.
 
-    A cubin is preferred because a driver refuses PTX from any toolkit newer than itself.
+    That is so if the GPU is newer than NVRTC, or NVRTC newer than the driver, as it often is
+    after a plain `pip install`. A driver also refuses PTX that is stamped newer than itself, but
+    code for NVRTC's oldest architecture needs nothing new, so the stamp can be set back.
     """
     known = _call("nvrtcGetSupportedArchs")
-    if capability in known:
-        arch, output = f"sm_{capability}", "CUBIN"
-    else:
-        arch, output = f"compute_{max(arch for arch in known if arch < capability)}", "PTX"
+    driver = driver_version // 1000, driver_version % 1000 // 10
+    if capability in known and version() <= driver:
+        return _compile(function, f"sm_{capability}", "CUBIN")
+    text = _compile(function, f"compute_{min(known)}", "PTX")
+    return re.sub(rb"(?m)^\.version .*$", _PTX_OF_CUDA_12, text, count=1)
+
+
+def _compile(function: Import, arch: str, output: str) -> bytes:
     options = [f"--gpu-architecture={arch}".encode(), b"--relocatable-device-code=true"]
     program = _call("nvrtcCreateProgram", source(function).encode(), b"math.cu", 0, [], [])
     try:

@@ -30,14 +30,10 @@ class Binding(NamedTuple):
 
 
 def bind(
-    source: Source,
-    data: object,
-    params: object,
-    variables: tuple[str, ...] | None,
-    parameters: tuple[str, ...] | None,
+    source: Source, data: object, given: Mapping[str, object], variables: tuple[str, ...] | None
 ) -> Binding:
+    """`given` is what `named_params` returns."""
     names = source.program.variables
-    given = _named_params(params, parameters)
     needed = [name for name in names if name not in given and name not in source.constants]
     table = open_table(data, variables, needed)
 
@@ -95,7 +91,7 @@ def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array
     return array if isinstance(array, View) else np.asarray(array)
 
 
-def _named_params(params: object, parameters: tuple[str, ...] | None) -> dict[str, object]:
+def named_params(params: object, parameters: tuple[str, ...] | None) -> dict[str, object]:
     """Each parameter's value; None for one that is declared and has none."""
     given: dict[str, object] = dict.fromkeys(parameters or ())
     if params is None:

@@ -66,7 +66,7 @@ def _on_cpu(job: Job, out: Array | None) -> Array:
     from ptxexpr.engines import cpu  # Numba is slow to import, and the GPU does without it
 
     columns = transfer.host_columns(job.columns, job.format.dtype)
-    if not (isinstance(out, np.ndarray) and out.flags.aligned and _is_direct(out, columns)):
+    if not (isinstance(out, np.ndarray) and out.flags.aligned and is_direct(out, columns)):
         out = _empty_on_host(job)
     cpu.run(job, columns, out)
     return out
@@ -76,13 +76,13 @@ def _on_gpu(job: Job, device: Device, engine: Engine, out: Array | None) -> Arra
     run = choose_engine(job.plan, engine)
     with device:
         columns = transfer.device_columns(device, job.columns, job.format.dtype)
-        if not (isinstance(out, View) and _is_direct(out, columns)):
+        if not (isinstance(out, View) and is_direct(out, columns)):
             out = allocate(device, job.shape, job.format.dtype)
         run(device, job, columns, out)
     return out
 
 
-def _is_direct(out: Array, columns: Sequence[Array]) -> bool:
+def is_direct(out: Array, columns: Sequence[Array]) -> bool:
     """Whether an engine can write straight to `out`, and not over rows that it has yet to read."""
     return is_dense(out) and not may_overlap(out, columns)
 

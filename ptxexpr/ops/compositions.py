@@ -11,6 +11,7 @@ from ptxexpr.ops.polynomials import exp, log, sin
 
 # Beyond these, 1 + x² rounds to 1 or to x² in either format.
 _TINY, _HUGE = 2.0**-30, 2.0**30
+_NEGLIGIBLE = 2.0**-27
 
 
 def sign(x: Real) -> Real:
@@ -41,6 +42,12 @@ def floordiv(a: Real, b: Real) -> Real:
     below = floor(nearly)
     whole = where(nearly - below > 0.5, below + 1, below)
     return where(b == 0, a / b, copysign(whole, a / b))
+
+
+def hypot(a: Real, b: Real) -> Real:
+    """libdevice can overflow for the largest float64, however small the other side is."""
+    a, b = abs(a), abs(b)
+    return where(b < a * _NEGLIGIBLE, a, where(a < b * _NEGLIGIBLE, b, call("hypot", a, b)))
 
 
 def sinc(x: Real) -> Real:

@@ -40,6 +40,10 @@ class Format:
             rounded: np.floating[Any] = self.dtype.type(value)
         return rounded
 
+    def clamp(self, value: float) -> float:
+        """`value`, or ±inf if it would round to that; which `struct` would refuse to do."""
+        return value if abs(value) < 1e38 else float(self.round(value))
+
     def encode(self, value: float) -> int:
         """The bit pattern of `round(value)`."""
         return int(self.round(value).view(f"u{self.dtype.itemsize}"))

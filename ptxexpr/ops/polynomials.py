@@ -1,9 +1,11 @@
-"""exp, log and the circular functions as straight-line code, for the GPU and the CPU alike.
+"""Exponentials, logarithms and circular functions as straight-line code, for GPU and CPU alike.
 
 These are the functions that formulas use most. Inline, they vectorise on the CPU and cost no call
-on the GPU. Each polynomial is `mpmath.chebyfit` of the stated function on the stated interval,
-highest power first, with its coefficients rounded to the format. "Fit" is what that approximation
-alone adds to the result, in ULP, for float32 and float64.
+on the GPU; and log2(8) is 3, which libdevice's misses.
+
+Each polynomial is `mpmath.chebyfit` of the stated function on the stated interval, highest power
+first, with its coefficients rounded to the format. "Fit" is what that approximation alone adds to
+the result, in ULP, for float32 and float64. docs/numerics.md has the whole error.
 """
 
 import functools
@@ -18,6 +20,7 @@ from ptxexpr.ops.machine import (
     NativeMachine,
     Real,
     call,
+    copysign,
     fma,
     patch,
     where,
@@ -58,12 +61,32 @@ _COS = {
     FLOAT64: (-1.1380761312687717e-11, 2.0876120020701785e-09, -2.755731714444461e-07,
               2.480158729851767e-05, -0.001388888888888723, 0.041666666666666664),
 }
+# (tanh(x)/x - 1)/x² as a function of x² on [0, 0.3907]. Fit: 0.08 and 0.09.
+_TANH = {
+    FLOAT32: (0.0022925576, -0.00834378, 0.021768868, -0.053959254, 0.13333304, -0.33333334),
+    FLOAT64: (6.484104982405479e-06, -3.119892666773488e-05, 9.256923588512033e-05,
+              -0.0002375896885211701, 0.0005896603606552671, -0.0014557753532096296,
+              0.0035921217436959856, -0.008863235102653483, 0.02186948851898143,
+              -0.05396825396789636, 0.13333333333333042, -0.3333333333333333),
+}
 # fmt: on
 
 # Constants as sums: each term is the format's nearest number to what the ones before it leave.
 _LN2 = {
     FLOAT32: (0.6931472, -1.9046542e-09),
     FLOAT64: (0.6931471805599453, 2.3190468138462996e-17),
+}
+_LOG2_E = {
+    FLOAT32: (1.442695, 1.925963e-08),
+    FLOAT64: (1.4426950408889634, 2.0355273740931033e-17),
+}
+_LOG10_E = {
+    FLOAT32: (0.4342945, -1.010305e-08),
+    FLOAT64: (0.4342944819032518, 1.098319650216765e-17),
+}
+_LOG10_2 = {
+    FLOAT32: (0.30103, -1.4320989e-08),
+    FLOAT64: (0.3010299956639812, -2.8037281277851704e-18),
 }
 _HALF_PI = {
     FLOAT32: (1.5707964, -4.371139e-08, -1.7151245e-15),
@@ -120,10 +143,12 @@ def _reduce(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
     return Bits.of(shifted), x
 
 
-@_inline(lambda x: call("exp", x))
-def exp(x: Real, fmt: Format) -> Real:
-    limit = _EXP_RANGE[fmt]
-    k, r = _reduce(where(x > limit, limit, where(x < -limit, -limit, x)), _LN2[fmt], fmt)
+def _clamped(x: Real, limit: float) -> Real:
+    return where(x > limit, limit, where(x < -limit, -limit, x))
+
+
+def _exponential(k: Bits, r: Real, fmt: Format) -> Real:
+    """2^k·e^r, for |r| ≤ log(2)/2."""
     near_one = fma(_horner(r, _EXP[fmt]), r * r, r) + 1
     # 2^k may be out of range where the result is not, so scale by its halves in turn.
     exponents = k + 2 * fmt.bias
@@ -132,8 +157,29 @@ def exp(x: Real, fmt: Format) -> Real:
     return near_one * first.to_real() * second.to_real()
 
 
-@_inline(lambda x: call("log", x))
-def log(x: Real, fmt: Format) -> Real:
+@_inline(lambda x: call("exp", x))
+def exp(x: Real, fmt: Format) -> Real:
+    return _exponential(*_reduce(_clamped(x, _EXP_RANGE[fmt]), _LN2[fmt], fmt), fmt)
+
+
+@_inline(lambda x: call("exp2", x))
+def exp2(x: Real, fmt: Format) -> Real:
+    k, r = _reduce(_clamped(x, _EXP_RANGE[fmt] / math.log(2)), (1,), fmt)
+    high, low = _LN2[fmt]
+    return _exponential(k, fma(r, high, r * low), fmt)
+
+
+@_inline(lambda x: call("tanh", x))
+def tanh(x: Real, fmt: Format) -> Real:
+    size, square = abs(x), x * x
+    small = fma(_horner(square, _TANH[fmt]), square * size, size)
+    # Clamped, because the GPU divides an infinity by its slow path.
+    large = 1 - 2 / (exp(2 * where(size > 20, 20, size)) + 1)
+    return copysign(where(size < 0.625, small, large), x)
+
+
+def _octaves(x: Real, fmt: Format) -> tuple[Real, Real, Real]:
+    """e, f and a small g with log(x) = e·log(2) + f + g, for a finite x > 0."""
     # x = 2^e·(1 + f) with 1 + f in [√½, √2). Subnormals are scaled up first.
     subnormal = x < math.ldexp(1, 1 - fmt.bias)
     bits = Bits.of(where(subnormal, x * math.ldexp(1, fmt.fraction_bits), x))
@@ -143,11 +189,33 @@ def log(x: Real, fmt: Format) -> Real:
     offset = _shifter(fmt) + fmt.bias
     shifted = (exponent + fmt.encode(_shifter(fmt))).to_real()
     e = shifted - where(subnormal, offset + fmt.fraction_bits, offset)
+    return e, f, _horner(f, (*_LOG[fmt], -0.5)) * (f * f)
 
-    high, low = _LN2[fmt]
-    small = fma(_horner(f, (*_LOG[fmt], -0.5)), f * f, e * low)
-    value = fma(e, high, f + small)
+
+def _on_log_domain(x: Real, value: Real) -> Real:
     return where(x > 0, where(x < math.inf, value, x), where(x == 0, -math.inf, math.nan))
+
+
+@_inline(lambda x: call("log", x))
+def log(x: Real, fmt: Format) -> Real:
+    e, f, g = _octaves(x, fmt)
+    high, low = _LN2[fmt]
+    return _on_log_domain(x, fma(e, high, f + fma(e, low, g)))
+
+
+@_inline(lambda x: call("log2", x))
+def log2(x: Real, fmt: Format) -> Real:
+    e, f, g = _octaves(x, fmt)
+    high, low = _LOG2_E[fmt]
+    return _on_log_domain(x, e + fma(f, high, fma(g, high, f * low)))
+
+
+@_inline(lambda x: call("log10", x))
+def log10(x: Real, fmt: Format) -> Real:
+    e, f, g = _octaves(x, fmt)
+    (high, low), (octave_high, octave_low) = _LOG10_E[fmt], _LOG10_2[fmt]
+    small = fma(g, high, fma(f, low, e * octave_low))
+    return _on_log_domain(x, fma(e, octave_high, fma(f, high, small)))
 
 
 def _quadrant(x: Real, fmt: Format) -> tuple[Bits, Real, Real]:

@@ -3,6 +3,7 @@
 The output must not overlap a column, since a row may be stored and then computed again.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from ptxexpr.ptx.layout import VECTOR_BYTES, Access, Layout
 from ptxexpr.ptx.machine import Lanes, OptimisticMachine, PtxMachine, spread
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import POINTER, S64, TYPES, U64, Value
-from ptxexpr.strided import Shape, View
+from ptxexpr.strided import Shape
 
 # Loads issued before any arithmetic, so that they are all in flight together. Further ones
 # wait until they are needed, or they would take every register.
@@ -34,33 +35,22 @@ class FormulaKernel(NamedTuple):
         return _Generator(self).generate().finish(arch)
 
     def signature(self) -> Signature:
-        axes = range(self.layout.axes)
-        parameters = {"rows": U64} | {f"length{axis}": U64 for axis in axes[1:]}
-        for access in self.layout.accesses:
-            name = _name(access, self.layout)
-            parameters[name] = POINTER
-            if not access.packed:
-                parameters |= {f"{name}_stride{axis}": S64 for axis in axes}
-        real = TYPES[self.format.dtype]
-        parameters |= {f"parameter{i}": real for i in range(len(self.program.parameters))}
-        return Signature(parameters)
+        """The `geometry`, then a pointer for each access, then the formula's parameters."""
+        axes, real = range(self.layout.axes), TYPES[self.format.dtype]
+        accesses = {_name(access, self.layout): access for access in self.layout.accesses}
+        strided = [name for name, access in accesses.items() if not access.packed]
+        return Signature(
+            {"rows": U64}
+            | {f"length{axis}": U64 for axis in axes[1:]}
+            | {f"{name}_stride{axis}": S64 for name in strided for axis in axes}
+            | dict.fromkeys(accesses, POINTER)
+            | {f"parameter{i}": real for i in range(len(self.program.parameters))}
+        )
 
-    def arguments(
-        self,
-        rows: int,
-        lengths: Shape,
-        views: Sequence[View],
-        strides: Sequence[Shape],
-        parameters: Sequence[float],
-    ) -> list[float]:
-        """The values for `signature`, from what the layout was made of."""
-        arguments: list[float] = [rows, *lengths[1:]]
-        for _, (first, *_), packed in self.layout.accesses:
-            assert first is not None
-            arguments.append(views[first].address)
-            if not packed:
-                arguments += strides[first]
-        return arguments + [float(self.format.round(value)) for value in parameters]
+    def geometry(self, lengths: Shape, strides: Sequence[Shape]) -> list[int]:
+        """The first arguments, from the lengths and the strides that the layout was made of."""
+        strided = [access.first for access in self.layout.accesses if not access.packed]
+        return [math.prod(lengths), *lengths[1:], *(step for i in strided for step in strides[i])]
 
 
 def most_lanes(program: Program, fmt: Format) -> int:
@@ -68,7 +58,7 @@ def most_lanes(program: Program, fmt: Format) -> int:
 
 
 def _name(access: Access, layout: Layout) -> str:
-    return "out" if access is layout.accesses[-1] else f"column{access.columns[0]}"
+    return "out" if access is layout.accesses[-1] else f"column{access.first}"
 
 
 class _Generator:
@@ -162,7 +152,7 @@ class _Generator:
         k, storage = self._k, TYPES[access.storage]
         addresses = self._addresses(access, indices, lanes)
         if access.packed:
-            return {access.columns[0]: tuple(k.load_vector(storage, lanes, addresses[0]))}
+            return {access.first: tuple(k.load_vector(storage, lanes, addresses[0]))}
         rows = [k.load_vector(storage, len(access.columns), address) for address in addresses]
         return {
             column: tuple(k.cvt(TYPES[self._format.dtype], row[place]) for row in rows)

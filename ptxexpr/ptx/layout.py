@@ -21,6 +21,12 @@ class Access(NamedTuple):
     # takes a stride for each axis.
     packed: bool
 
+    @property
+    def first(self) -> int:
+        """The column that the pointer points to."""
+        assert self.columns[0] is not None
+        return self.columns[0]
+
 
 class Layout(NamedTuple):
     axes: int
@@ -63,9 +69,11 @@ def _join_neighbours(
     """Merges the loads of columns that share an aligned vector in every row.
 
     A vector must begin and end with a column in use, so that it never reaches past an array.
+    Contiguous arrays are never merged, those of one element included, so where they lie relative
+    to each other has no bearing on a layout.
     """
     places = [(views[i].address, strides[i], load.storage) for i, load in enumerate(loads)]
-    waiting = {place: column for column, place in enumerate(places)}
+    waiting = {place: column for column, place in enumerate(places) if any(strides[column])}
     merged: dict[int, Access | None] = {}
     for count in 4, 2:
         for address, steps, storage in places:

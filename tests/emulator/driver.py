@@ -56,7 +56,7 @@ class EmulatedBindings:
         return status.name.lower().encode()
 
     def _cuDriverGetVersion(self):
-        return 1
+        return 99_000
 
     def _cuDeviceGetCount(self):
         return 2

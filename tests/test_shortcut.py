@@ -1,0 +1,83 @@
+"""A repeated call on device data skips the checks, so nothing that matters may escape its key."""
+
+import functools
+
+import numpy as np
+import pytest
+import sympy
+from numpy.testing import assert_array_equal
+
+import ptxexpr as px
+from ptxexpr import api
+from tests.foreign import Foreign
+
+X = np.arange(1, 41, dtype="f4")
+
+
+@pytest.fixture
+def put(device):
+    return functools.partial(Foreign, device)
+
+
+def twice(f, data, expected, **options):
+    for _ in range(2):
+        assert_array_equal(f(data, **options).to_numpy(), expected, strict=True)
+
+
+def test_new_arrays_and_parameters_take_the_shortcut(put, monkeypatch):
+    f, x, c = px.compile("k*x - y + c"), sympy.Symbol("x"), np.float32(3)
+    f({x: put(X), "y": put(X), "c": c, "unused": X}, params={"k": 1.0})
+    g = px.compile("x1/x2")
+    g(put(X.reshape(10, 4)))
+    monkeypatch.setattr(api, "bind", None)
+    twice(f, {x: put(2 * X), "y": put(-X), "c": -c, "unused": X}, 11 * X - 3, params={"k": 5})
+    twice(f, {x: put(X), "y": put(X), "c": c, "unused": X}, X * np.inf, params={"k": 10**400})
+    table = X[::-1].reshape(10, 4).copy()
+    twice(g, put(table), table[:, 1] / table[:, 2])
+
+
+def test_whatever_else_changes_is_noticed(put):
+    f, x, y = px.compile("x - E*y"), put(X), put(X * X)
+    for _ in range(2):
+        twice(f, {"x": x, "y": y, "E": 2}, X - 2 * X * X)
+        twice(f, {"y": x, "x": y, "E": 2}, X * X - 2 * X)
+        twice(f, {"x": x, "y": y}, X - np.float32(np.e) * (X * X))
+        twice(f, {"x": x, "y": y}, X - 3 * X * X, params={"E": 3})
+        twice(f, {"x": x, "y": y, "E": np.float64(2)}, (X - 2 * X * X).astype("f8"))
+        twice(f, {"x": x, "y": 2, "E": x}, -X)
+        twice(f, {"x": x, "y": X, "E": 2}, -X)
+        twice(f, {"x": x, "y": x, "E": 2, "z": np.ones((2, 1))}, np.stack([-X, -X]))
+        twice(f, {"x": put(X.astype("i4")), "y": x, "E": 2}, -X.astype("f8"))
+        for where in np.s_[:20], np.s_[1:21], np.s_[::2], np.s_[:19:-1], np.s_[:7], np.s_[:0]:
+            twice(f, {"x": put(X, lambda a, where=where: a[where]), "y": 1, "E": 2}, X[where] - 2)
+        with pytest.raises(px.PtxExprError, match="both a column"):
+            f({"x": x, "y": y, "E": 2}, params={"E": 3})
+        with pytest.raises(px.PtxExprError, match="unequal"):
+            f({"x": x, "y": y, "E": 2, "z": [1, 2]})
+
+
+def test_columns_that_were_neighbours_need_not_be_again(put):
+    f, table = px.compile("a - b"), X.reshape(10, 4)
+    first, second = put(table), put(-table)
+    twice(f, {"a": first.column(0), "b": first.column(1)}, table[:, 0] - table[:, 1])
+    twice(f, {"a": first.column(0), "b": second.column(1)}, table[:, 0] + table[:, 1])
+
+
+def test_nor_need_single_elements(put):
+    f, row = px.compile("x + a - b"), put(X[:2].reshape(1, 2))
+    a, b = row.column(0), row.column(1)
+    for column in a, b:
+        column.__cuda_array_interface__["strides"] = None
+    twice(f, {"x": put(X), "a": a, "b": b}, X + X[0] - X[1])
+    twice(f, {"x": put(X), "a": a, "b": put(X, lambda x: x[5:6])}, X + X[0] - X[5])
+
+
+def test_out_may_come_to_overlap_the_data(put):
+    f, out = px.compile("sin(x)"), put(X)
+    angles = X * 1e6  # these take the rare path, which reads a row again after storing it
+    for _ in range(2):
+        assert f(put(angles), out=out) is out
+    x = put(angles)
+    f(x, out=x)
+    assert_array_equal(x.base(), out.base())
+    np.testing.assert_allclose(x.base(), np.sin(angles.astype(float)), rtol=1e-6)
