@@ -18,6 +18,7 @@ from benchmarks import workloads
 from benchmarks.harness import installed, median_seconds, print_table, processor, seconds
 from ptxexpr.cpu.threads import thread_count
 from ptxexpr.cuda import discovery
+from ptxexpr.cuda.memory import allocate
 
 Contenders = Iterator[tuple[str, Callable[[], Any]]]
 FUNCTIONS = ("sin", "cos", "exp", "log", "sqrt")
@@ -112,11 +113,13 @@ def memory_taken(call: Callable[[], Any]) -> int:
     device = discovery.SYSTEM.device(0)
     api = device.driver.bindings
     peak = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
+    pool = device.allocator.pool
     with device:
+        held = allocate(device, (1,), np.dtype(np.uint8))  # displaces the allocator's spare block
         device.synchronize()
-        device.driver.cuMemPoolSetAttribute(device.pool, peak, api.cuuint64_t(0))
+        device.driver.cuMemPoolSetAttribute(pool, peak, api.cuuint64_t(0))
         call()
-        return int(device.driver.cuMemPoolGetAttribute(device.pool, peak))
+        return int(device.driver.cuMemPoolGetAttribute(pool, peak)) - held.shape[0]
 
 
 def gpu(rows: int, repeats: int) -> None:

@@ -13,9 +13,9 @@ from benchmarks import workloads
 from benchmarks.harness import print_table, processor, seconds
 from ptxexpr.cuda import discovery
 from ptxexpr.engines.dispatch import MOST_TO_COMPILE
+from ptxexpr.engines.job import Plan
 from ptxexpr.frontend import read
 from ptxexpr.passes.simplify import simplify
-from ptxexpr.ptx.cost import instruction_count
 
 
 def main() -> None:
@@ -30,9 +30,9 @@ def main() -> None:
         print(f"{options}: {startup:.2f} s for the first formula of a process")
 
     trees, rows = workloads.population(5000), []
-    for count in 1, 10, 40, 200, 5000:
+    for count in 1, 10, 40, 150, 5000:
         text = " + ".join(map(workloads.text, trees[:count]))
-        cost = instruction_count(simplify(read(text).program))
+        cost = Plan(simplify(read(text).program)).compile_cost
         nodes = sum(len(workloads.prefix(tree)) + 1 for tree in trees[:count]) - 1
         row = [f"{nodes:,}", f"{cost:,}"]
         for options in engines:

@@ -6,11 +6,12 @@ import mpmath as mp
 import numpy as np
 import pytest
 import sympy
+from scipy import special
 
 import ptxexpr as px
 from ptxexpr.ops.table import OP, OPS
 from ptxexpr.passes.fold import fold
-from tests.reference import REFERENCES, Reference, expect, samples
+from tests.reference import REFERENCES, Expected, Reference, expect, samples
 
 # The sign of a zero result is part of the contract, but for ties that IEEE 754 leaves open.
 EITHER_ZERO = {"min", "max"}
@@ -136,6 +137,12 @@ def test_values_that_must_be_exact(dtype, evaluate):
     assert at("exp2(x)", *range(-149, 128)) == (2.0 ** np.arange(-149, 128)).tolist()
     assert at("tanh(x)", 30, -np.inf) == [1, -1]
     assert at("x**7", 3, -2) == [2187, -128]
+
+
+def test_erfc_where_libdevice_exceeds_its_float32_bound(evaluate):
+    x = np.linspace(0.5, 10, 20_001, dtype=np.float32)
+    true = special.erfc(x.astype(float))
+    check(evaluate("erfc(x)", x), [x], Expected(true, np.zeros_like(true)), 1)
 
 
 def test_sine_and_cosine_never_exceed_one(dtype, evaluate):

@@ -144,19 +144,30 @@ def test_only_the_inputs_and_the_output_take_device_memory(emulator):
     table = Foreign(discovery.SYSTEM.device(0), np.ones((100, 8), "f4"))
     result = px.evaluate("sin(x0)*tanh(x5) + x7/x1", table)
     assert emulator.calls["cuMemAllocFromPoolAsync"] == 2
-    pointer = result.ptr
+    pointer, address = result.ptr, int(result.ptr)
     del result, table
-    assert emulator.memory.used == 400
+    assert address in emulator.memory.blocks
     del pointer
-    assert emulator.memory.used == 0
+    assert len(emulator.memory.blocks) == 1  # the allocator's spare
     assert not emulator.contexts
+
+
+def test_a_freed_result_is_reused_and_a_live_one_never(device):
+    f, x = px.compile("k*x"), Foreign(device, X)
+    kept = []
+    for k in range(6):
+        f(x, params={"k": -1})
+        kept.append(f(x, params={"k": k}))
+    assert_array_equal([each.to_numpy() for each in kept], np.outer(range(6), X))
+    assert int(f(x, params={"k": 1}).ptr) == int(f(x, params={"k": 2}).ptr)
 
 
 def test_a_gpu_without_memory_pools(monkeypatch):
     bindings = EmulatedBindings(pools=False)
     monkeypatch.setattr(discovery, "SYSTEM", discovery.System(Driver(bindings)))
     assert_array_equal(px.evaluate("2*x", X), 2 * X)
-    assert bindings.calls["cuMemAlloc"] == bindings.calls["cuMemFree"] == 2
+    assert bindings.calls["cuMemAlloc"] == 2
+    assert len(bindings.memory.blocks) == 1  # the allocator's spare
 
 
 def test_out_of_memory_gives_the_sizes_and_the_next_call_works(device):
@@ -191,7 +202,8 @@ def test_every_failure_is_reported_and_leaks_nothing(call, emulator):
     with pytest.raises(px.PtxExprError, match=f"{call} failed with CUDA_ERROR_UNKNOWN"):
         px.evaluate("2*x", X, device="cuda")
     gc.collect()
-    assert (emulator.memory.used, emulator.contexts) == (0, [])
+    assert len(emulator.memory.blocks) <= 1  # the allocator's spare
+    assert not emulator.contexts
     emulator.failures.clear()
     assert_array_equal(px.evaluate("2*x", X, device="cuda"), 2 * X)
 

@@ -102,6 +102,12 @@ def test_a_formula_too_large_to_compile_is_refused_or_interpreted(emulator):
     assert [program.entry for program in emulator.modules.values()] == ["interpreter"]
 
 
+def test_values_alive_at_once_count_against_compiling(emulator):
+    terms = [f"(x + {i})" for i in range(3000)]
+    with pytest.raises(px.PtxExprError, match="engine='compiled'"):
+        px.evaluate(f"({'+'.join(terms)})/({'*'.join(terms)})", X, engine="compiled")
+
+
 def test_the_far_end_of_more_than_4_gib(hardware):
     # Only the pages that are touched take memory.
     column = np.zeros(2**30 + 2**20, np.float32)[:: 2**10]

@@ -1,16 +1,12 @@
 """A GPU and its primary context, which we share with CuPy, PyTorch and JAX."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ptxexpr.cuda import nvrtc
+from ptxexpr.cuda.allocator import Allocator
 from ptxexpr.cuda.driver import FORKED, STREAM, Driver
 from ptxexpr.errors import DeviceError
 from ptxexpr.ptx.targets import OLDEST_CAPABILITY
-
-# The share of the GPU's memory that may stay in our pool once it is free. Mapping memory anew
-# for each result would take longer than computing the result.
-_POOL_SHARE = 1 / 16
 
 
 class Device:
@@ -32,11 +28,12 @@ class Device:
             raise DeviceError(f"{self.name} has compute capability {major}.{minor}; 6.0 is needed")
         nvrtc.check_support(self.capability)
         self.driver_version: int = driver.cuDriverGetVersion()
-        self.memory: int = driver.cuDeviceTotalMem(self._handle)
         self.stream = driver.bindings.CUstream(STREAM)
         self._context = driver.cuDevicePrimaryCtxRetain(self._handle)
         with self:
-            self.pool = self._create_pool() if self._attribute("MEMORY_POOLS_SUPPORTED") else None
+            memory = driver.cuDeviceTotalMem(self._handle)
+            pooled = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
+            self.allocator = Allocator(driver, ordinal, memory, pooled=pooled)
 
     def __enter__(self) -> None:
         if self.driver.forked:
@@ -60,16 +57,3 @@ class Device:
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.bindings.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self.driver.cuDeviceGetAttribute(attribute, self._handle))
-
-    def _create_pool(self) -> Any:
-        """A pool of our own, since the default one's settings belong to the whole process."""
-        api = self.driver.bindings
-        properties = api.CUmemPoolProps()
-        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = self.ordinal
-        pool = self.driver.cuMemPoolCreate(properties)
-        threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        kept = api.cuuint64_t(int(self.memory * _POOL_SHARE))
-        self.driver.cuMemPoolSetAttribute(pool, threshold, kept)
-        return pool

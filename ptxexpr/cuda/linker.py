@@ -17,7 +17,8 @@ _MOST_LINES_SHOWN = 10
 
 def link(device: Device, module: Module) -> bytes:
     """The module's cubin, from the disk cache if it is there."""
-    return cached((*_toolchain(device), module.text), partial(_link, device, module))
+    key = *_toolchain(device), module.text, *map(nvrtc.source, module.imports)
+    return cached(key, partial(_link, device, module))
 
 
 def _toolchain(device: Device) -> tuple[object, ...]:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.cuda.device import Device
-from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.strided import Shape, View, dense_strides, extent
 
 
@@ -19,31 +18,17 @@ class CuPtr:
     Its type keeps it apart from a host address; `int(ptr)` gives the bare number for C code.
     """
 
-    __slots__ = ("__weakref__", "_address", "_count", "_device", "_dtype", "_free")
+    __slots__ = ("__weakref__", "_address", "_device", "_dtype", "_size")
 
     def __init__(self, device: Device, dtype: np.dtype[Any], count: int) -> None:
-        driver, size = device.driver, max(count * dtype.itemsize, 1)
-        try:
-            if size > device.memory:
-                raise OutOfMemoryError
-            if device.pool is None:
-                pointer = driver.cuMemAlloc(size)
-                free: tuple[Any, ...] = driver.cuMemFree, pointer
-            else:
-                pointer = driver.cuMemAllocFromPoolAsync(size, device.pool, device.stream)
-                free = driver.cuMemFreeAsync, pointer, device.stream
-        except OutOfMemoryError:
-            available, total = driver.cuMemGetInfo()
-            raise OutOfMemoryError(
-                f"cannot allocate {size:,} bytes on cuda:{device.ordinal}, which has {available:,} "
-                f"of {total:,} free; evaluate fewer rows at a time, or pass device='cpu'"
-            ) from None
-        self._address, self._dtype, self._count, self._device = int(pointer), dtype, count, device
-        self._free = free
+        self._device, self._dtype, self._size = device, dtype, max(count, 1) * dtype.itemsize
+        self._address = 0  # for `__del__`, should the next line fail
+        self._address = device.allocator.allocate(self._size)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if hasattr(self, "_free") and not exiting():
-            self._device.release(*self._free)
+        allocator = self._device.allocator
+        if self._address and not exiting() and not allocator.keep(self._size, self._address):
+            self._device.release(allocator.free, self._size, self._address)
 
     @property
     def address(self) -> int:
@@ -61,7 +46,7 @@ class CuPtr:
 
     def __repr__(self) -> str:
         place = f"{self._address:#x} on cuda:{self._device.ordinal}"
-        return f"<CuPtr to {self._count:,} {self._dtype} at {place}>"
+        return f"<CuPtr to {self._dtype} at {place}>"
 
 
 def allocate(device: Device, shape: Shape, dtype: np.dtype[Any]) -> View:

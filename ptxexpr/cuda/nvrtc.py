@@ -13,6 +13,8 @@ from ptxexpr.ptx.module import Import
 from ptxexpr.ptx.types import F32
 
 _PTX_OF_CUDA_12 = b".version 8.0"
+# erfcf is up to 4.5 ULP off, beyond its documented 4. The float64 function is rounded instead.
+_SUBSTITUTES = {"erfcf": "[](double x) { return erfc(x); }"}
 
 
 def _call(name: str, *arguments: object) -> Any:
@@ -46,7 +48,8 @@ def source(function: Import) -> str:
     real, suffix = ("float", "f") if function.type is F32 else ("double", "")
     names = "xyz"[: function.arity]
     parameters = ", ".join(f"{real} {name}" for name in names)
-    body = f"return {function.name}{suffix}({', '.join(names)});"
+    name = function.name + suffix
+    body = f"return {_SUBSTITUTES.get(name, name)}({', '.join(names)});"
     return f'extern "C" __device__ {real} {function.symbol}({parameters}) {{ {body} }}'
 
 

@@ -19,7 +19,7 @@ GpuEngine: TypeAlias = Callable[[Device, Job, Sequence[View], View], None]
 
 # In instructions, as `Plan.compile_cost` counts them. docs/performance.md has the compile times.
 _WORTH_COMPILING = 10_000
-MOST_TO_COMPILE = 50_000
+MOST_TO_COMPILE = 30_000
 
 
 def choose_engine(plan: Plan, engine: Engine) -> GpuEngine:

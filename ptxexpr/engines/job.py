@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ptxexpr.ir import Program
 from ptxexpr.ops.machine import Format
 from ptxexpr.passes.bytecode import Bytecode, assemble
-from ptxexpr.ptx.cost import instruction_count
+from ptxexpr.ptx.cost import compile_cost
 from ptxexpr.strided import Array, Shape
 
 
@@ -23,7 +23,7 @@ class Plan:
 
     @cached_property
     def compile_cost(self) -> int:
-        return instruction_count(self.program)
+        return compile_cost(self.program, self.bytecode.slots)
 
 
 class Job(NamedTuple):

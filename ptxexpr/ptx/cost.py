@@ -1,4 +1,4 @@
-"""The size of a formula's kernel, known before generating it."""
+"""How long a formula's kernel would take to compile, known before generating it."""
 
 import functools
 
@@ -15,12 +15,15 @@ from ptxexpr.ptx.module import Signature
 # ptxas expands these into a short routine with a branch, or into a call.
 _EXPANDED = ("div.", "sqrt.", "call")
 _EXPANSION = 20
-_LOAD = 4
+# Compile time grows faster than a kernel does, and most of all with loads and with values that
+# do not fit in registers. These weights keep the worst formulas that we found near the usual ones.
+_LOAD = 16
+_SLOTS_TO_DOUBLE = 500
 
 
-def instruction_count(program: Program) -> int:
-    """About how many instructions one row takes, which is what compile time grows with."""
-    return int(_counts()[program.codes].sum())
+def compile_cost(program: Program, slots: int) -> int:
+    """In instructions for one row, given how many values are alive at once."""
+    return int(_counts()[program.codes].sum() * (1 + slots / _SLOTS_TO_DOUBLE))
 
 
 @functools.cache

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The extra for the installed driver; empty without one. GPUs before sm_75 need CUDA 12.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F', ' 'NR == 1 && $$1 + 0 > 0 { print (($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cu13" : "cu12") }')
+CUDA := $(CUDA)
+# The tests emulate a GPU where there is none, and need the bindings and NVRTC for that.
+TEST_CUDA := $(or $(CUDA),cu13)
+
+.PHONY: demo test bench clean
+
+demo: $(VENV)/installed-$(CUDA)
+	$(BIN)/python docs/examples/demo.py
+
+test: $(VENV)/installed-dev-$(TEST_CUDA)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+bench: $(VENV)/installed-dev-$(TEST_CUDA)
+	$(BIN)/python -m benchmarks.single
+
+clean:
+	rm -rf $(VENV) build dist .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-$(CUDA): pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+$(VENV)/installed-dev-$(TEST_CUDA): pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[dev,$(TEST_CUDA)]"
+	touch $@

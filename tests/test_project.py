@@ -1,0 +1,104 @@
+"""The docs, the layering, the benchmark and the installed package."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from ptxexpr.ops.table import OPS, TEXT_CONSTANTS
+from tests.conftest import ROOT
+from tests.reference import REFERENCES, ROUNDED
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Each may import only from itself and those before it.
+LAYERS = """errors scalars recent strided ops ir options frontend passes ptx cuda cpu engines data
+shortcut api __init__ __main__"""
+
+
+def run(*command, cwd=ROOT, **environment):
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def reference_row(op):
+    operands = op.lower.__code__.co_varnames[: op.arity]
+    if op.variadic:
+        operands = (*operands, "...")
+    if op.default is not None:
+        operands = (*operands[:-1], f"{operands[-1]}={op.default}")
+    single, double = ulps = REFERENCES[op.name].ulps
+    error = (
+        "rounded"
+        if ulps == ROUNDED
+        else f"{single}"
+        if single == double
+        else f"{single} / {double}"
+    )
+    others = ", ".join(f"`{name}`" for name in op.spellings[1:])
+    sympy = ", ".join(f"`{name}`" for name in op.sympy.split())
+    return f"| `{op.name}({', '.join(operands)})` | {others} | {sympy} | {error} | {op.doc} |"
+
+
+def test_the_operator_reference_is_the_table():
+    page = (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
+    operators, constants = page.split("## Constants")
+    assert re.findall(r"(?m)^\| `.*", operators) == [reference_row(op) for op in OPS]
+    listed = re.findall(r"`([^`]+)`", "".join(re.findall(r"(?m)^\| `.*", constants)))
+    assert sorted(listed) == sorted(TEXT_CONSTANTS)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_samples_run_and_links_resolve(page):
+    text, scope = page.read_text(encoding="utf-8"), {}
+    for sample in re.findall(r"(?ms)^```python\n(.*?)^```", text):
+        if "import cupy" not in sample:
+            exec(sample, scope)
+    for target in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+def test_imports_run_one_way():
+    layers = LAYERS.split()
+    for path in (ROOT / "ptxexpr").rglob("*.py"):
+        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ptxexpr"):
+                for alias in node.names:
+                    imported = f"{node.module}.{alias.name}".split(".")[1]
+                    imported = imported if imported in layers else "__init__"
+                    assert layers.index(imported) <= layers.index(layer), (path, imported)
+
+
+def test_the_benchmark_runs_and_checks_its_results():
+    assert "| ptxexpr |" in run(sys.executable, "-m", "benchmarks.single", "--quick", "--only=cpu")
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_the_installed_package_runs_outside_the_checkout(route, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "ptxexpr", source / "ptxexpr", ignore=shutil.ignore_patterns("__pyc*"))
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, source)
+    if route == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+        [package] = source.glob("dist/*.whl")
+    else:
+        git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
+        for command in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "A copy"]:
+            run(*git, *command, cwd=source)
+        package = f"git+{source.as_uri()}"
+    offline = "--no-index", "--no-deps", "--no-build-isolation"
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, package)
+
+    outside = {"cwd": tmp_path, "PYTHONPATH": str(site)}
+    assert str(site) in run(sys.executable, "-c", "import ptxexpr; print(ptxexpr)", **outside)
+    assert (site / "ptxexpr" / "py.typed").exists()
+    demo = shutil.copy(ROOT / "docs" / "examples" / "demo.py", tmp_path)
+    assert run(sys.executable, demo, **outside).count("results agree") == 3
