@@ -159,7 +159,8 @@ def test_a_freed_result_is_reused_and_a_live_one_never(device):
         f(x, params={"k": -1})
         kept.append(f(x, params={"k": k}))
     assert_array_equal([each.to_numpy() for each in kept], np.outer(range(6), X))
-    assert int(f(x, params={"k": 1}).ptr) == int(f(x, params={"k": 2}).ptr)
+    addresses = {int(f(x, params={"k": k}).ptr) for k in range(3)}
+    assert len(addresses) == 1
 
 
 def test_a_gpu_without_memory_pools(monkeypatch):
