@@ -7,6 +7,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 	| awk -F', ' 'NR == 1 && $$1 + 0 > 0 { print (($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cu13" : "cu12") }')
 CUDA := $(CUDA)
 # The tests emulate a GPU where there is none, and need the bindings and NVRTC for that.
+# Where there is one, they and the benchmark also need CuPy.
 TEST_CUDA := $(or $(CUDA),cu13)
 
 .PHONY: demo test bench clean
@@ -34,5 +35,5 @@ $(VENV)/installed-$(CUDA): pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev-$(TEST_CUDA): pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[dev,$(TEST_CUDA)]"
+	$(BIN)/pip install -q -e ".[dev,$(TEST_CUDA)]" $(CUDA:cu%=cupy-cuda%x)
 	touch $@

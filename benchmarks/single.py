@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="small sizes, to check that it runs")
     args = parser.parse_args()
     if args.only != "cpu":
-        gpu(*((10**5, 3) if args.quick else (10**8, 50)))
+        gpu(*((10**5, 3) if args.quick else (10**8, 300)))
     if args.only != "gpu":
         cpu(*((10**5, 3) if args.quick else (10**7, 15)))
 

@@ -1,6 +1,5 @@
 """The public functions."""
 
-import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
 
@@ -12,7 +11,8 @@ from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.data.binding import bind, check_out, named_params
 from ptxexpr.engines.dispatch import choose_device, execute
 from ptxexpr.engines.job import Job, Plan
-from ptxexpr.errors import DataError, did_you_mean, listing
+from ptxexpr.errors import DataError, OutOfMemoryError, did_you_mean, listing
+from ptxexpr.frontend import stored
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.options import Engine
 from ptxexpr.passes.resolve import Role, resolve
@@ -21,7 +21,7 @@ from ptxexpr.ptx.formula import FormulaKernel, most_lanes
 from ptxexpr.ptx.layout import Layout
 from ptxexpr.ptx.targets import DEFAULT_ARCH, ptx_version
 from ptxexpr.recent import Recent
-from ptxexpr.shortcut import Shortcut, survey
+from ptxexpr.shortcut import Inputs, Shortcut, survey
 from ptxexpr.strided import View
 
 Names: TypeAlias = Iterable[Any] | None  # strings or sympy symbols
@@ -31,7 +31,7 @@ _MOST_REMEMBERED, _LARGEST_REMEMBERED = 256, 2000
 # A formula keeps this many plans and shortcuts, for the different data that it meets.
 _MOST_VARIANTS = 16
 
-_remembered: Recent[Hashable, "CompiledFormula"] = Recent(_MOST_REMEMBERED)
+_remembered: Recent[Hashable, tuple["CompiledFormula", object]] = Recent(_MOST_REMEMBERED)
 
 
 def evaluate(
@@ -73,11 +73,12 @@ def evaluate(
     if variables is not None or parameters is not None:
         variables = options.check_names(variables, "variables")
         parameters = options.check_names(parameters, "parameters")
-    # Sympy's own hash recurses. An id will do, as the formula that is kept holds its expression.
-    key: Any = expr if type(expr) is str else id(expr), variables, parameters, dtype, device, engine
+    # Sympy's own hash recurses. An id will do, as the expression is kept with its formula.
+    identity = expr if type(expr) is str else id(expr)
+    key = identity, variables, parameters, options.check_dtype(dtype), device, engine
     try:
-        formula = _remembered.get(key)
-    except TypeError:  # an option that cannot be hashed, and so is refused below
+        formula, _ = _remembered.get(key, (None, None))
+    except TypeError:  # a device or an engine that cannot be hashed, and is refused next
         formula = None
     if formula is None:
         formula = CompiledFormula(
@@ -89,7 +90,7 @@ def evaluate(
             engine=engine,
         )
         if len(formula._source.program.codes) <= _LARGEST_REMEMBERED:
-            _remembered.put(key, formula)
+            _remembered.put(key, (formula, expr))
     return formula(data, params=params, out=out)
 
 
@@ -111,7 +112,7 @@ class CompiledFormula:
         self._format = options.check_dtype(dtype)
         self._place = options.check_device(device)
         self._engine = options.check_engine(engine)
-        self._expr, self._device = expr, device
+        self._device = device
         self._source = frontend.read(expr)
         self._names = frozenset(self._source.program.variables)
         self._plans: Recent[tuple[Role, ...], Plan] = Recent(_MOST_VARIANTS)
@@ -124,7 +125,16 @@ class CompiledFormula:
         shortcut = inputs and self._shortcuts.get(inputs.key)
         if inputs and shortcut and (result := shortcut.run(inputs, out)) is not None:
             return result
+        try:
+            return self._call(data, given, out, inputs)
+        except MemoryError as error:
+            if isinstance(error, OutOfMemoryError):
+                raise
+            raise OutOfMemoryError(f"no room in host memory: {error}") from None
 
+    def _call(
+        self, data: object, given: dict[str, object], out: object, inputs: Inputs | None
+    ) -> Any:
         roles, columns, scalars, shape, fmt, home = bind(self._source, data, given, self._variables)
         fmt = self._format or fmt
         target = None if out is None else check_out(out, shape, fmt, home)
@@ -150,17 +160,19 @@ class CompiledFormula:
     def __repr__(self) -> str:
         return f"<CompiledFormula of {listing(self._source.program.variables) or 'no names'}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles the formula as it was given: IR and kernels do not outlast a release."""
-        rebuild = functools.partial(
-            compile,
-            variables=self._variables,
-            parameters=self._parameters,
-            dtype=self._format and self._format.dtype.name,
-            device=self._device,
-            engine=self._engine,
-        )
-        return rebuild, (self._expr,)
+    def __getstate__(self) -> dict[str, Any]:
+        """Not the expression, which sympy would evaluate anew when it is unpickled."""
+        return {
+            "formula": stored.dump(self._source),
+            "variables": self._variables,
+            "parameters": self._parameters,
+            "dtype": self._format and self._format.dtype.name,
+            "device": self._device,
+            "engine": self._engine,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        CompiledFormula.__init__(self, stored.load(state.pop("formula")), **state)
 
     def _ptx(self, arch: str) -> str:
         ptx_version(arch)

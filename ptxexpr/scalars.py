@@ -21,3 +21,5 @@ def to_float(value: Any) -> float:
         return float(value)
     except OverflowError:
         return math.inf if value > 0 else -math.inf
+    except ValueError:  # a Decimal's signalling NaN
+        return math.nan

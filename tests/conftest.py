@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 from pathlib import Path
 
@@ -32,8 +33,19 @@ def pytest_runtest_setup(item):
         try:
             discovery.SYSTEM.device(0)
         except DeviceError as error:
-            required = os.environ.get("PTXEXPR_REQUIRE_GPU") == "1"
-            (pytest.fail if required else pytest.skip)(f"no usable GPU: {error}")
+            lacking(f"no usable GPU: {error}")
+
+
+def lacking(reason):
+    """Ends a GPU test that this machine cannot run."""
+    (pytest.fail if os.environ.get("PTXEXPR_REQUIRE_GPU") == "1" else pytest.skip)(reason)
+
+
+@pytest.fixture
+def cupy():
+    if importlib.util.find_spec("cupy") is None:
+        lacking("CuPy is not installed")
+    return importlib.import_module("cupy")
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Parameters, options, `out`, threads, processes and the command line."""
 
+import copy
 import os
 import pickle
 import subprocess
@@ -73,6 +74,8 @@ def test_out_may_overlap_the_data(evaluate):
         ({"params": [1]}, "declare parameters"),
         ({"params": [1, 2], "parameters": ["k"]}, r"shape \(2,\), but there are 1"),
         ({"params": None, "parameters": ["k"]}, "'k' has no value"),
+        ({"params": [None], "parameters": ["k"]}, "'k' has no value"),
+        ({"device": ["cpu"]}, "device must be"),
         ({"params": {"K": 1}}, "did you mean 'K'"),
         ({"parameters": "k"}, "list of names"),
         ({"variables": {"x0"}}, "in order, not a set"),
@@ -109,6 +112,33 @@ def test_a_compiled_formula_pickles():
     f = px.compile("k*t", variables=["t"], parameters=["k"], dtype="float32", device="cpu")
     result = pickle.loads(pickle.dumps(f))(X[:, None], params=[2])
     assert_array_equal(result, 2 * X.astype("f4"), strict=True)
+
+
+def test_pickling_does_not_evaluate_or_recurse():
+    expr = sympy.parse_expr("x/x", evaluate=False)
+    for _ in range(2000):
+        expr = sympy.Abs(expr, evaluate=False)
+    for copied in pickle.loads(pickle.dumps(px.compile(expr))), copy.deepcopy(px.compile(expr)):
+        assert_array_equal(copied([0, 2]), [np.nan, 1])
+
+
+def test_a_formula_stored_in_format_1_still_loads():
+    formula = {
+        "version": 1,
+        "operators": ["<literal>", "sub", "<variable>", "mul"],
+        "nodes": np.array([2, 2, 3, 0, 1], "u1"),
+        "operands": np.array([[0, 0, 0], [0, 0, 0], [0, 1, 0], [0, 0, 0], [2, 3, 0]], "i4"),
+        "values": np.array([0, 1, 0, 0.5, 0]),
+        "starts": np.array([0, 5]),
+        "names": ("pi", "t"),
+        "constants": ["pi"],
+    }
+    options = {"variables": None, "parameters": None, "dtype": None, "device": None}
+    f = px.CompiledFormula.__new__(px.CompiledFormula)
+    f.__setstate__({"formula": formula, "engine": "auto", **options})
+    assert_array_equal(f(X), np.pi * X - 0.5)
+    with pytest.raises(px.PtxExprError, match="newer ptxexpr"):
+        f.__setstate__({"formula": formula | {"version": 2}, "engine": "auto", **options})
 
 
 def test_threads_share_a_formula(hardware):

@@ -108,6 +108,7 @@ X = sympy.Symbol("x")
 REWRITTEN = {
     "cbrt": (sympy.cbrt(X), mp.cbrt, lambda x: np.where(x < 0, np.nan, np.cbrt(x))),
     "E**x": ("E**x", REFERENCES["exp"].precise, np.exp),
+    "Pow(E, x)": (sympy.Pow(sympy.E, X, evaluate=False), REFERENCES["exp"].precise, np.exp),
     "base 2": ("log(x, 2)", REFERENCES["log2"].precise, np.log2),
     "base 10": ("log(x, 10)", mp.log10, np.log10),
     "base near 1": (
@@ -136,6 +137,10 @@ def test_values_that_must_be_exact(dtype, evaluate):
     assert at("log2(x)", *2.0 ** np.arange(-149, 128)) == list(range(-149, 128))
     assert at("exp2(x)", *range(-149, 128)) == (2.0 ** np.arange(-149, 128)).tolist()
     assert at("tanh(x)", 30, -np.inf) == [1, -1]
+    assert at(sympy.log(X, 10), 1e3, 1e6, 1e9) == [3, 6, 9]
+    assert at(2 * sympy.log(X, 2), 2**13, 2**29) == [26, 58]
+    assert at(3 * X / 49, 49, 98) == [3, 6]
+    assert at("x**-2", 10) == [dtype.type(0.01)]
     assert at("x**7", 3, -2) == [2187, -128]
 
 

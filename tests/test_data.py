@@ -214,6 +214,30 @@ def test_nulls_are_nan(frame, values):
     same(px.evaluate("2*x", frame({"x": values})), np.array([2, np.nan, 0]))
 
 
+def test_nulls_in_an_arrow_dictionary():
+    table = pa.table({"x": pa.array([10, None, 20]).dictionary_encode()})
+    frames = table.to_pandas(), table.to_pandas(types_mapper=pd.ArrowDtype)
+    for data in table, *frames, {"x": table["x"].chunk(0)}:
+        same(px.evaluate("x", data), np.array([10, np.nan, 20]))
+
+
+@pytest.mark.parametrize("kind", ["Int16", "UInt8", "Int128"])
+def test_polars_integers_are_float64_with_or_without_nulls(kind):
+    pl = pytest.importorskip("polars")
+    for last in 2, None:
+        column = pl.Series([1, last], dtype=getattr(pl, kind))
+        same(px.evaluate("x", {"x": column}), np.array([1, last], float))
+
+
+def test_a_boolean_is_one_for_any_byte_but_zero(evaluate):
+    same(evaluate("x", np.array([0, 2, 255], "u1").view(bool)), np.array([0.0, 1, 1]))
+
+
+def test_a_declared_variable_is_never_a_constant():
+    with pytest.raises(px.PtxExprError, match="uses 'E'"):
+        px.evaluate("E*x", pd.DataFrame({"energy": [1], "x": [2]}), variables=["E", "x"])
+
+
 def test_a_repeated_name_is_refused_only_if_used():
     frame = pd.DataFrame([[1, 2, 3]], columns=["x", "y", "y"])
     assert px.evaluate("x", frame) == 1
@@ -246,6 +270,10 @@ REFUSALS = [
     (np.ones((3, 2, 2)), "x0", TypeError, "3-D array"),
     (np.zeros(2, [("x", "f8", 2)]), "x", ValueError, "several values"),
     (ONES, "x0 + x1", ValueError, "a 1-D array is one column"),
+    (ONES, "E/2", ValueError, "the constant or the 1-D array"),
+    ([[np.ma.array(ONES, mask=[0, 1, 0])]], "x0", TypeError, "masked array"),
+    (pd.DataFrame(np.eye(3)).drop(columns=0), "x1", ValueError, "labels or their places"),
+    ({"x": np.broadcast_to(np.int32(1), 10**15)}, "x", MemoryError, "no room|cannot allocate"),
     (None, "x", TypeError, "not a NoneType"),
     ("data.csv", "x", TypeError, "not a str"),
 ]

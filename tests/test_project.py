@@ -14,6 +14,7 @@ from tests.conftest import ROOT
 from tests.reference import REFERENCES, ROUNDED
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLE = re.compile(r"(?ms)^```python\n(.*?)^```")
 # Each may import only from itself and those before it.
 LAYERS = """errors scalars recent strided ops ir options frontend passes ptx cuda cpu engines data
 shortcut api __init__ __main__"""
@@ -41,9 +42,10 @@ def reference_row(op):
         if single == double
         else f"{single} / {double}"
     )
-    others = ", ".join(f"`{name}`" for name in op.spellings[1:])
+    first, *others = (name for name in op.spellings if name not in ("and", "or", "not"))
+    others = ", ".join(f"`{name}`" for name in others)
     sympy = ", ".join(f"`{name}`" for name in op.sympy.split())
-    return f"| `{op.name}({', '.join(operands)})` | {others} | {sympy} | {error} | {op.doc} |"
+    return f"| `{first}({', '.join(operands)})` | {others} | {sympy} | {error} | {op.doc} |"
 
 
 def test_the_operator_reference_is_the_table():
@@ -57,11 +59,19 @@ def test_the_operator_reference_is_the_table():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_samples_run_and_links_resolve(page):
     text, scope = page.read_text(encoding="utf-8"), {}
-    for sample in re.findall(r"(?ms)^```python\n(.*?)^```", text):
+    for sample in SAMPLE.findall(text):
         if "import cupy" not in sample:
             exec(sample, scope)
     for target in re.findall(r"\]\(([^)#]+)", text):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.gpu
+def test_the_gpu_sample_runs(cupy):
+    page, scope = (ROOT / "docs" / "gpu.md").read_text(encoding="utf-8"), {}
+    exec(*SAMPLE.findall(page), scope)
+    x = scope["X"]
+    cupy.testing.assert_allclose(cupy.asarray(scope["result"]), x[:, 0] * cupy.sin(x[:, 1]), 1e-6)
 
 
 def test_imports_run_one_way():

@@ -37,8 +37,8 @@ def test_device_data_gives_a_device_array(device, dtype):
     assert isinstance(px.evaluate("1", result), px.DeviceArray)
     with pytest.raises(px.PtxExprError, match="to_numpy"):
         np.asarray(result)
-    with pytest.raises(TypeError, match="to_numpy"):
-        pickle.dumps(result.ptr)
+    with pytest.raises(px.PtxExprError, match="to_numpy"):
+        pickle.dumps(result)
 
 
 @pytest.mark.parametrize("options", [{}, {"engine": "interpreted"}, {"device": "cpu"}], ids=str)
@@ -87,6 +87,7 @@ def test_device_data_in_place_or_into_a_host_array(device):
     [
         ({"typestr": "<c16"}, "holds complex128"),
         ({"typestr": ">f8"}, "holds >f8"),
+        ({"typestr": "float9"}, "holds float9"),
         ({"strides": (4,)}, "not aligned"),
         ({"mask": X}, "masked"),
         ({"data": (X.ctypes.data, False)}, "not device memory"),

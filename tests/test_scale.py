@@ -9,7 +9,10 @@ import sympy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
+from ptxexpr.frontend import read
 from ptxexpr.ir import MAX_NAMES, MAX_NODES
+from ptxexpr.passes.simplify import simplify
+from tests.conftest import lacking
 
 x = sympy.Symbol("x")
 X = np.linspace(0.1, 0.9, 37)
@@ -87,8 +90,17 @@ def test_beyond_the_limits():
         px.compile("x+" * (MAX_NODES // 2 + 1) + "x")
     with pytest.raises(px.PtxExprError, match="limit of 2,000,000 nodes"):
         px.compile(sympy.Add._from_args([x] * (MAX_NODES + 1), is_commutative=True))
+    with pytest.raises(px.PtxExprError, match="limit of 2,000,000 brackets"):
+        px.compile("(" * (MAX_NODES + 1) + "x" + ")" * (MAX_NODES + 1))
     with pytest.raises(px.PtxExprError, match="limit of 100,000 names"):
         px.compile("+".join(f"x{i}" for i in range(MAX_NAMES + 1)))
+
+
+def test_long_powers_cannot_swell_a_formula_without_bound():
+    formula = " + ".join(f"(x + {i}e-7)^-511.5" for i in range(10_000))
+    assert len(simplify(read(formula).program).codes) < 250_000
+    expected = sum((1 + i * 1e-7) ** -511.5 for i in range(10_000))
+    assert_allclose(px.evaluate(formula, [1.0], device="cpu"), expected, rtol=1e-12)
 
 
 def test_a_formula_too_large_to_compile_is_refused_or_interpreted(emulator):
@@ -117,11 +129,10 @@ def test_the_far_end_of_more_than_4_gib(hardware):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("engine", ["compiled", "interpreted"])
-def test_more_than_2_to_the_31_elements(engine):
-    cupy = pytest.importorskip("cupy")
+def test_more_than_2_to_the_31_elements(engine, cupy):
     rows = 2**31 + 2**20 + 3
     if cupy.cuda.Device().mem_info[0] < 18 * rows:
-        pytest.skip("needs 39 GB of free device memory")
+        lacking("needs 39 GB of free device memory")
     column = cupy.resize(cupy.arange(1_000_003, dtype="f4"), rows)
 
     def wrong_rows(result, expected):

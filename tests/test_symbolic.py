@@ -26,6 +26,9 @@ EXPRESSIONS = [
     sp.Max(x, y, 2),
     sp.real_root(x, 3),
     sp.log(y**2, 3),
+    sp.log(x**2) * sp.log(y**2) / (x * sp.log(10) * sp.log(2)),
+    sp.log(x**2) / sp.log(10) ** 2,
+    sp.log(3) / sp.log(y**2),
     x / y - 3 * x / (7 * y**2) + 1 / (x * y) - x ** sp.Rational(-3, 1) + 2**-x,
     y / sp.sqrt(x) + y * x**-1.5 + y / sp.cbrt(x),
     x - sp.oo,
@@ -60,6 +63,11 @@ def test_a_quotient_is_one_correctly_rounded_division(dtype, evaluate):
     a, b = np.random.default_rng(0).uniform(1, 100, (2, 500)).astype(dtype)
     np.testing.assert_array_equal(evaluate(x / y, {"x": a, "y": b}), a / b)
     np.testing.assert_array_equal(evaluate(x / 49, a), a / 49)
+
+
+def test_a_fraction_does_not_overflow_on_the_way():
+    result = px.evaluate(sp.Rational(999_999, 10**6) * x, np.float32([3e38]))
+    np.testing.assert_allclose(result, 0.999999 * 3e38, rtol=2e-7)
 
 
 def test_a_long_float_is_rounded_once():

@@ -39,7 +39,8 @@ READINGS = {
     "Piecewise((1, x > y), (x*y, x < y), (7, True))": 6,
     "2*Piecewise((Piecewise((x, y < 0), (y, True)), max(x, y) > 0)) + 1": 7,
     "E": math.e, "pi": math.pi, "oo": math.inf, "GoldenRatio": (1 + 5**0.5) / 2,
-    "x/0": math.inf, "-x/0": -math.inf, "1/0": math.inf, "cbrt(-8)": -2,
+    "floor(log(1000, 10))": 3, "y*(not x) + 1": 1, "x > 1 and not not y": 1,
+    "10^-2 == 0.01": 1, "x/0": math.inf, "-x/0": -math.inf, "1/0": math.inf, "cbrt(-8)": -2,
 }
 # fmt: on
 
@@ -49,7 +50,9 @@ def test_reading(text):
     assert value(text) == pytest.approx(READINGS[text], rel=1e-15, abs=0)
 
 
-@pytest.mark.parametrize("text", ["I", "zoo", "nan", "log(-2)", "0/0", "Piecewise((1, x > y))"])
+@pytest.mark.parametrize(
+    "text", ["I", "zoo", "nan", "log(-2)", "0/0", "(-inf)^0.5", "Piecewise((1, x > y))"]
+)
 def test_not_a_number(text):
     assert math.isnan(value(text))
 
@@ -131,6 +134,9 @@ MISTAKES = {
     "Piecewise(‸(x, y, 1))": "value, condition",
     "Piecewise((x, y) ‸+ 1)": "after a branch",
     "‸__import__('os').system('true')": "unsupported function",
+    "y*‸not(x) + 1": "write Not",
+    "x³‸⁺¹": "one whole number",
+    "e‸ˣ": "modifier letter small x",
     "x‸; y": "unexpected ';'",
     "x + ‸\0": "unexpected",
 }

@@ -1,5 +1,6 @@
 """The Numba kernel: runs bytecode, an instruction at a time, over cache-sized blocks of rows."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
@@ -131,5 +133,7 @@ def kernel(dtype: np.dtype[Any]) -> Callable[..., None]:
     try:
         compiled: Callable[..., None] = jit(cache=True)(run)
     except Exception:  # a cache that is damaged, or has nowhere to go, fails in many ways
+        with contextlib.suppress(Exception):
+            FunctionCache(run).flush()  # so that the next process starts a sound one
         compiled = jit(cache=False)(run)
     return compiled

@@ -80,6 +80,9 @@ class DeviceArray:
     def __array__(self, *_: object, **__: object) -> NDArray[Any]:
         raise InputTypeError("a DeviceArray is in GPU memory; copy it with .to_numpy()")
 
+    def __reduce__(self) -> Any:
+        return self.ptr.__reduce__()  # which refuses
+
     def __len__(self) -> int:
         if not self.shape:
             raise InputTypeError("a 0-dimensional array has no length")

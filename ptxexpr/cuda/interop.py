@@ -35,7 +35,10 @@ def borrow(value: object, label: str) -> View | None:
     if (loan := lend(value, label)) is None:
         return None
     address, (element, shape, strides, device, read_only), owner = loan
-    dtype = np.dtype(element)
+    try:
+        dtype = np.dtype(element)
+    except TypeError:
+        raise InputTypeError(f"{label} holds {element}, which NumPy does not know") from None
     if dtype not in STORAGE:
         raise InputTypeError(
             f"{label} holds {dtype}; on the GPU a column must be a float16, float32, float64, "

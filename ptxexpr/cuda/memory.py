@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.cuda.device import Device
+from ptxexpr.errors import InputTypeError
 from ptxexpr.strided import Shape, View, dense_strides, extent
 
 
@@ -42,7 +43,9 @@ class CuPtr:
         return self._address
 
     def __reduce__(self) -> Any:
-        raise TypeError("device memory cannot be pickled or copied; use DeviceArray.to_numpy()")
+        raise InputTypeError(
+            "device memory cannot be pickled or copied; use DeviceArray.to_numpy()"
+        )
 
     def __repr__(self) -> str:
         place = f"{self._address:#x} on cuda:{self._device.ordinal}"

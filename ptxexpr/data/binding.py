@@ -34,8 +34,8 @@ def bind(
 ) -> Binding:
     """`given` is what `named_params` returns."""
     names = source.program.variables
-    needed = [name for name in names if name not in given and name not in source.constants]
-    table = open_table(data, variables, needed)
+    unbound = [name for name in names if name not in given]
+    table = open_table(data, variables, unbound, source.constants)
 
     roles: list[Role] = []
     columns: list[Array] = []
@@ -58,7 +58,7 @@ def bind(
             else:
                 roles.append(Role.PARAMETER)
                 scalars.append(to_float(column))
-        elif name in source.constants:
+        elif name in source.constants and name not in (variables or ()):
             roles.append(Role.CONSTANT)
         else:
             raise _missing(name, table, given)
@@ -107,7 +107,12 @@ def named_params(params: object, parameters: tuple[str, ...] | None) -> dict[str
         raise DataError("params has no names; pass a mapping, or declare parameters=[...]")
     if values.shape != (len(parameters),):
         raise DataError(f"params has shape {values.shape}, but there are {len(given)} parameter(s)")
-    return dict(zip(parameters, values.tolist(), strict=True))
+    # A list's own elements, since the array has made NaN of any None.
+    return dict(
+        zip(
+            parameters, params if isinstance(params, list | tuple) else values.tolist(), strict=True
+        )
+    )
 
 
 def _parameter(value: object, name: str) -> float:

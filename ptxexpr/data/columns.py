@@ -11,6 +11,7 @@ from ptxexpr.scalars import is_real, to_float
 from ptxexpr.strided import Array, View
 
 _REAL_KINDS = "fiub"
+_MOST_DIMENSIONS = 64  # NumPy's limit
 _REFUSALS = {
     "c": "complex numbers; pass its .real or its .imag",
     "U": "text; convert it to numbers first",
@@ -27,13 +28,13 @@ def to_array(value: Any, label: str) -> Array:
         return value
     if (view := borrow(value, label)) is not None:
         return view
-    if isinstance(value, np.ma.MaskedArray):
+    if _is_masked(value):
         raise InputTypeError(f"{label} is a masked array; pass its .filled(np.nan) instead")
     try:
         return _to_numpy(value)
-    except PtxExprError:
+    except (PtxExprError, MemoryError):
         raise
-    except (RuntimeError, TypeError, ValueError) as error:
+    except Exception as error:  # each library has errors of its own
         raise InputTypeError(f"{label} cannot be read as an array: {error}") from error
 
 
@@ -50,12 +51,30 @@ def to_column(value: Any, label: str) -> Array:
     raise InputTypeError(f"{label} holds {held}")
 
 
+def _is_masked(value: object) -> bool:
+    """Also inside nested lists, where NumPy would drop the masks."""
+    level = [value]
+    for _ in range(_MOST_DIMENSIONS):
+        kinds = set(map(type, level))
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+            return True
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        level = [item for each in level if isinstance(each, list | tuple) for item in each]
+    return False
+
+
 def _to_numpy(value: Any) -> NDArray[Any]:
-    # pandas' nullable and Arrow-backed columns name the NumPy type that they stand for.
-    plain = getattr(getattr(value, "dtype", None), "numpy_dtype", None)
-    if plain is not None and plain.kind in _REAL_KINDS:
-        dtype = np.float32 if plain == np.float32 else np.float64
-        value = value.to_numpy(dtype=dtype, na_value=np.nan)
+    """`np.asarray`, after mending the ways in which it mishandles nulls."""
+    dtype = getattr(value, "dtype", None)
+    if hasattr(dtype, "pyarrow_dtype"):  # pandas, over Arrow
+        value = getattr(value, "array", value).__arrow_array__()
+    elif (plain := getattr(dtype, "numpy_dtype", None)) is not None:  # pandas, nullable
+        value = value.to_numpy(dtype="f4" if plain == "f4" else "f8", na_value=np.nan)
+    elif getattr(dtype, "is_integer", bool)():  # polars would make small ones with a null float32
+        value = value.cast(float)
+    if hasattr(getattr(value, "type", None), "index_type"):  # Arrow would look a null up
+        value = value.cast(value.type.value_type)
     return np.asarray(value)
 
 

@@ -1,13 +1,13 @@
 """Every form of `data` as a table of named columns, read only when a formula asks for them."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Protocol
 
 import numpy as np
 
 from ptxexpr.data.columns import to_array
-from ptxexpr.errors import DataError, InputTypeError
+from ptxexpr.errors import DataError, InputTypeError, listing
 from ptxexpr.options import name_of
 from ptxexpr.strided import Array, Shape, View
 
@@ -27,15 +27,23 @@ class Table(Protocol):
         """The columns' shapes, by name. One may stand for all of the same shape."""
 
 
-def open_table(data: Any, variables: tuple[str, ...] | None, needed: Sequence[str]) -> Table:
-    """`needed` are the names that a formula can get nowhere but from the data."""
+def open_table(
+    data: Any, variables: tuple[str, ...] | None, unbound: Sequence[str], constants: Set[str]
+) -> Table:
+    """`unbound` are the formula's names that are no parameters. Some may mean `constants`."""
     if isinstance(data, Mapping):
         return _Mapping(data)
     keys = _column_keys(data)
     if keys is not None:
         if any(name_of(key) is not None for key in keys) or not keys:
             return _Frame(data, keys)
-        columns = [data.iloc[:, i] for i in range(len(keys))]  # pandas, with numbered columns
+        # pandas, with numbered columns
+        if variables is None and keys != list(range(len(keys))):
+            raise DataError(
+                f"the columns are labelled {listing(map(repr, keys))}, so x0, x1, ... could mean "
+                "their labels or their places; name them with variables=[...]"
+            )
+        columns = [data.iloc[:, i] for i in range(len(keys))]
         return _Numbered(columns, (len(data),), variables)
 
     array = to_array(data, "the data")
@@ -47,14 +55,23 @@ def open_table(data: Any, variables: tuple[str, ...] | None, needed: Sequence[st
             f"the data must be a mapping of names to arrays, a DataFrame, or a (rows, columns) or "
             f"1-D array, not a {found}"
         )
-    if variables is None and len(needed) > 1:
+    return _Numbered([array], array.shape, variables or _only_variable(unbound, constants))
+
+
+def _only_variable(unbound: Sequence[str], constants: Set[str]) -> tuple[str, ...] | None:
+    """The name for a 1-D array."""
+    needed = [name for name in unbound if name not in constants]
+    if len(needed) > 1:
         raise DataError(
             f"a 1-D array is one column, but the formula needs both {needed[0]!r} and "
             f"{needed[1]!r}; pass a (rows, columns) array or a mapping"
         )
-    return _Numbered(
-        [array], array.shape, tuple(needed) or None if variables is None else variables
-    )
+    if not needed and (letters := [name for name in unbound if name in ("E", "I")]):
+        raise DataError(
+            f"{letters[0]!r} could be the constant or the 1-D array; name the array with "
+            "variables=[...]"
+        )
+    return tuple(needed) or None
 
 
 def _column_keys(data: Any) -> list[Any] | None:

@@ -12,7 +12,7 @@ from ptxexpr.strided import View, collapse
 
 # The grid is this many times what the GPU runs at once, so that blocks that finish early are
 # replaced and no multiprocessor idles at the end.
-_WAVES = 64
+_WAVES = 128
 
 
 def run(device: Device, job: Job, columns: Sequence[View], out: View) -> None:

@@ -11,7 +11,7 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.engines import compiled, interpreted, transfer
 from ptxexpr.engines.job import Job, Plan
-from ptxexpr.errors import DataError, LimitError, OutOfMemoryError
+from ptxexpr.errors import DataError, LimitError
 from ptxexpr.options import Engine, Place
 from ptxexpr.strided import Array, View, is_dense, may_overlap
 
@@ -98,5 +98,5 @@ def _empty(job: Job, home: int | None) -> Array:
 def _empty_on_host(job: Job) -> NDArray[Any]:
     try:
         return np.empty(job.shape, job.format.dtype)
-    except (MemoryError, ValueError) as error:
-        raise OutOfMemoryError(f"no room for a result of shape {job.shape}: {error}") from None
+    except ValueError as error:  # more bytes than NumPy can count
+        raise MemoryError(error) from None

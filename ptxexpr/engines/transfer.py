@@ -84,8 +84,9 @@ def _fetched(view: View) -> NDArray[Any]:
 def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if array.dtype == dtype and array.flags.aligned:
         return array
+    distinct = array[..., *(slice(None if stride else 1) for stride in array.strides)]
     with np.errstate(all="ignore"):
-        return array.astype(dtype)
+        return np.broadcast_to(distinct.astype(dtype), array.shape)
 
 
 def _regions(arrays: dict[int, NDArray[Any]]) -> list[tuple[int, int, list[int]]]:

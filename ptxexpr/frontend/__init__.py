@@ -11,6 +11,8 @@ from ptxexpr.scalars import to_float
 
 def read(formula: object) -> Source:
     """The IR of a string, a sympy expression or a plain number."""
+    if isinstance(formula, Source):
+        return formula
     if isinstance(formula, str):
         return parse(formula)
     if isinstance(formula, numbers.Real):

@@ -101,18 +101,32 @@ class _Converter:
         """A product as sympy prints it: x/(3*y), which it holds as (1/3)*x*y**-1, divides once."""
         writer = self._writer
         above, below = [], []
-        for factor, node in zip(factors, nodes, strict=True):
+        for factor, node in self._join_logarithms(list(zip(factors, nodes, strict=True))):
             if _is_divisor(factor):
                 exponent = -factor.exp
                 size = self._write(exponent, [])
                 below.append(self._power(node, exponent, size))
             elif _is_small_fraction(factor):
-                above.append(writer.literal(factor.p))
-                below.append(writer.literal(factor.q))
+                # Scaled exactly, so that multiplying by the numerator cannot overflow.
+                scale = 2 ** (abs(factor.p) - 1).bit_length()
+                above.append(writer.literal(factor.p / scale))
+                below.append(writer.literal(factor.q / scale))
             else:
                 above.append(node)
         numerator = self._multiply(above or [writer.literal(1)])
         return writer.apply(OP["div"], numerator, self._multiply(below)) if below else numerator
+
+    def _join_logarithms(self, factors: list[tuple[Expr, int]]) -> list[tuple[Expr, int]]:
+        """Sympy holds log(x, 10) as log(x)/log(10), which at 1000 is 2.9999999999999996."""
+        logs = [i for i, (factor, _) in enumerate(factors) if _is_log(factor)]
+        for i, (factor, _) in enumerate(factors if logs else ()):
+            divides = _is_divisor(factor) and factor.exp == -1
+            if divides and _is_log(factor.base) and factor.base.args[0].is_Integer:
+                log = factors[logs[-1]][0]
+                operands = (self._nodes[id(each.args[0])] for each in (log, factor.base))
+                factors[logs[-1]] = log, self._writer.apply(OP["logbase"], *operands)
+                return factors[:i] + factors[i + 1 :]
+        return factors
 
     def _multiply(self, nodes: list[int]) -> int:
         return nodes[0] if len(nodes) == 1 else apply(self._writer, OP["mul"], nodes)
@@ -123,6 +137,10 @@ def _is_divisor(factor: Expr) -> bool:
         return False
     exponent = factor.exp
     return bool((exponent.is_Rational or exponent.is_Float) and exponent.is_negative)
+
+
+def _is_log(expr: Expr) -> bool:
+    return type(expr) is sympy.log and len(expr.args) == 1
 
 
 def _is_small_fraction(factor: Expr) -> bool:

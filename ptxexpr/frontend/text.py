@@ -108,6 +108,8 @@ class _Parser:
             self._values.append(self._writer.name(text))
         elif kind == "sign" and text in _PREFIX:
             strength, name = _PREFIX[text]
+            if strength == _NOT and self._waiting() and self._operators[-1][0] > _NOT:
+                raise self._mistake(token, "'not' would take in all that follows; write Not(...)")
             self._operators.append((strength, OP[name]))
             return True
         elif kind == "sign" and text == "+":
@@ -130,6 +132,8 @@ class _Parser:
         if self._brackets and self._brackets[-1].is_piecewise:
             raise self._mistake(token, "expected ',' or ')' after a branch of Piecewise")
         if kind == "superscript":
+            if following.kind == "superscript":
+                raise self._mistake(following, "a superscript is one whole number; write ^(...)")
             exponent = self._writer.literal(float(text))
             self._values.append(self._writer.apply(OP["pow"], self._values.pop(), exponent))
             return False
@@ -173,11 +177,14 @@ class _Parser:
         except FormulaError as error:
             raise self._mistake(bracket.function, str(error)) from None
 
+    def _waiting(self) -> bool:
+        """Whether an operator inside the innermost bracket has yet to be applied."""
+        return len(self._operators) > (self._brackets[-1].operators if self._brackets else 0)
+
     def _reduce(self, weakest: int) -> None:
         """Applies the waiting operators of this bracket that bind at least as tightly."""
         operators, values = self._operators, self._values
-        floor = self._brackets[-1].operators if self._brackets else 0
-        while len(operators) > floor and operators[-1][0] >= weakest:
+        while self._waiting() and operators[-1][0] >= weakest:
             strength, op = operators.pop()
             last = values.pop()
             if op.arity == 1:
@@ -186,9 +193,7 @@ class _Parser:
             first = values.pop()
             result = self._writer.apply(op, first, last)
             # a < b < c is a < b and b < c.
-            while strength == _COMPARISON and len(operators) > floor:
-                if operators[-1][0] != _COMPARISON:
-                    break
+            while strength == _COMPARISON and self._waiting() and operators[-1][0] == strength:
                 first, last = values.pop(), first
                 link = self._writer.apply(operators.pop()[1], first, last)
                 result = self._writer.apply(OP["and"], link, result)

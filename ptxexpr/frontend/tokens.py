@@ -66,6 +66,8 @@ def tokenize(text: str) -> Iterator[Token]:
     if len(text) > MAX_CHARACTERS:
         raise LimitError(f"the formula is longer than the limit of {MAX_CHARACTERS:,} characters")
     if len(text) > MAX_NODES:  # counting is far quicker than parsing up to the limit
+        if text.count("(") + text.count("[") > MAX_NODES:
+            raise LimitError(f"the formula has more than the limit of {MAX_NODES:,} brackets")
         check_size(_NODE.subn("", text, count=MAX_NODES + 1)[1])
 
     for match in _TOKEN.finditer(text):
@@ -89,9 +91,10 @@ def tokenize(text: str) -> Iterator[Token]:
 
 
 def _check_name(text: str, name: str, start: int) -> None:
-    """A name is what Python allows in one, and subscript digits."""
+    """A name is what Python allows in one, with subscript digits and no raised letters."""
     for offset, character in enumerate(name.translate(_PLAIN)):
-        if not ("_" * (offset > 0) + character).isidentifier():
+        raised = unicodedata.decomposition(character).startswith("<super>")
+        if raised or not ("_" * (offset > 0) + character).isidentifier():
             raise _stray(text, start + offset)
 
 

@@ -9,6 +9,8 @@ T = TypeVar("T")
 
 # `_Compensated` drops second-order errors, which reach half a float32 ULP a little beyond this.
 _LARGEST_EXPONENT = 512
+# These take a few plain operations, each of which can add one ULP. Others are compensated.
+SHORT_EXPONENTS = frozenset({-1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4})
 
 
 def can_multiply_out(exponent: float) -> bool:
@@ -20,17 +22,14 @@ def multiply_out(x: Real, exponent: float) -> Real:
     if exponent == 0.5:
         return sqrt(x)
     if exponent.is_integer():
-        # Each multiplication can add one ULP, and the reciprocal's error counts once per factor.
-        if -2 <= exponent <= 4:
-            return _by_squaring(x if exponent > 0 else 1 / x, int(abs(exponent)), Real.__mul__)
+        if exponent in SHORT_EXPONENTS:
+            return _by_squaring(x, int(exponent), Real.__mul__) if exponent > 0 else 1 / x
         base, count = _Compensated(x, None), int(abs(exponent))
     else:
         x = x + 0  # a half power of -0 is that of 0
         root = sqrt(x)
-        if exponent == -0.5:
-            return 1 / root
-        if exponent in (1.5, 2.5):
-            return multiply_out(x, exponent - 0.5) * root
+        if exponent in SHORT_EXPONENTS:
+            return multiply_out(x, exponent - 0.5) * root if exponent > 0 else 1 / root
         base, count = _Compensated(root, fma(-root, root, x) / (2 * root)), int(abs(2 * exponent))
     if exponent < 0:
         base = base.reciprocal()

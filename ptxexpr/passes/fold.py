@@ -32,12 +32,11 @@ def _tgamma(x: float) -> float:
 
 def _lgamma(x: float) -> float:
     # math.lgamma has few correct digits near its zeros at 1 and 2.
-    import mpmath
+    from mpmath import libmp  # which, unlike mpmath.mp, has no global precision
 
     if not 0 < x < math.inf:
         return x if math.isnan(x) else math.inf
-    with mpmath.workprec(80):
-        return float(mpmath.loggamma(float(x)))
+    return float(libmp.to_float(libmp.mpf_loggamma(libmp.from_float(float(x)), 53, "n")))
 
 
 # The functions that NumPy lacks, or has under another name.

@@ -1,12 +1,11 @@
 """Gives each name in a formula its role, once the data is known."""
 
-import math
 from collections.abc import Sequence
 from enum import Enum
 
 import numpy as np
 
-from ptxexpr.ir import CODE, LITERAL, PARAMETER, VARIABLE, Program
+from ptxexpr.ir import LITERAL, PARAMETER, VARIABLE, Program
 from ptxexpr.ops.table import TEXT_CONSTANTS
 
 
@@ -26,19 +25,11 @@ def resolve(program: Program, roles: Sequence[Role]) -> Program:
         leaf_values.append(TEXT_CONSTANTS[name] if role is Role.CONSTANT else len(names[role]))
         names[role].append(name)
 
-    codes, operands, values = program.codes.copy(), program.operands.copy(), program.values.copy()
+    codes, values = program.codes.copy(), program.values.copy()
     named = codes == VARIABLE
     places = values[named].astype(np.intp)
     codes[named] = np.array([role.value for role in roles], np.uint8)[places]
     values[named] = np.array(leaf_values, np.float64)[places]
 
-    # E**x is exp(x). As a power of the rounded constant it would be x/2 ULP off.
-    is_e = named & (codes == LITERAL) & (values == math.e)
-    bases = operands[:, 0] + np.repeat(program.starts[:-1], np.diff(program.starts))
-    exponentials = (codes == CODE["pow"]) & is_e[bases]
-    codes[exponentials] = CODE["exp"]
-    operands[exponentials, 0] = operands[exponentials, 1]
-    operands[exponentials, 1] = 0
-
     variables, parameters = tuple(names[Role.VARIABLE]), tuple(names[Role.PARAMETER])
-    return Program(codes, operands, values, program.starts, variables, parameters)
+    return Program(codes, program.operands, values, program.starts, variables, parameters)

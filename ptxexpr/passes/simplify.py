@@ -9,13 +9,15 @@ from collections.abc import Sequence
 
 from ptxexpr.ir import CODE, LITERAL, Node, Program
 from ptxexpr.ops.machine import Machine, Primitive
-from ptxexpr.ops.powers import can_multiply_out, multiply_out
+from ptxexpr.ops.powers import SHORT_EXPONENTS, can_multiply_out, multiply_out
 from ptxexpr.ops.table import OPS
 from ptxexpr.passes.fold import fold
 from ptxexpr.passes.schedule import schedule
 
 _COMMUTATIVE = {CODE["add"], CODE["mul"]}
 _LOGARITHMS = {2.0: "log2", 10.0: "log10"}
+# A power can become a hundred nodes. Once a formula is this large, the long ones call pow.
+_MOST_NODES_TO_EXPAND = 200_000
 
 
 def simplify(program: Program) -> Program:
@@ -65,13 +67,12 @@ class _Graph(Machine[int]):
         )
         if key in self._known:
             return self._known[key]
-        values = [self._literals[operand] for operand in operands if operand in self._literals]
-        if len(values) == len(operands):
+        node = self._rewrite(OPS[code].name, operands)
+        if node is None:
+            values = [self._literals[operand] for operand in operands if operand in self._literals]
+            if len(values) < len(operands):
+                return self._share(key, (code, operands, 0.0))
             node = self.constant(fold(OPS[code], values))
-        elif (simpler := self._rewrite(OPS[code].name, operands)) is not None:
-            node = simpler
-        else:
-            return self._share(key, (code, operands, 0.0))
         self._known[key] = node
         return node
 
@@ -82,7 +83,7 @@ class _Graph(Machine[int]):
         return index
 
     def _rewrite(self, name: str, operands: tuple[int, ...]) -> int | None:
-        """A cheaper or more accurate node for an operation that is not all constants, if any."""
+        """A cheaper or more accurate node for an operation, if there is one."""
         a, b = operands[0], operands[-1]
         left, right = self._literals.get(a), self._literals.get(b)
         match name:
@@ -100,11 +101,8 @@ class _Graph(Machine[int]):
                 return a if right == 1 else self.primitive("neg", a)
             case "div" if right is not None and _has_exact_reciprocal(right):
                 return self.primitive("mul", a, self.constant(1 / right))
-            case "pow" if right == 0:
-                return self.constant(1)
-            case "pow" if right is not None and can_multiply_out(right):
-                exponent = right
-                return self.run(lambda x: multiply_out(x, exponent), a)
+            case "pow":
+                return self._power(a, b)
             case "logbase" if right in _LOGARITHMS:
                 return self.library(_LOGARITHMS[right], a)
             case "logbase":  # so that the logarithm of a constant folds
@@ -112,6 +110,18 @@ class _Graph(Machine[int]):
             case "where" if left is not None:
                 return operands[1] if left != 0 else operands[2]
         return None
+
+    def _power(self, base: int, exponent: int) -> int | None:
+        left, right = self._literals.get(base), self._literals.get(exponent)
+        if left == math.e:  # as a power of the rounded constant, E**x would be x/2 ULP off
+            return self.library("exp", exponent)
+        if right == 0:
+            return self.constant(1)
+        if right is None or not can_multiply_out(right) or (left and math.isfinite(left)):
+            return None
+        if right not in SHORT_EXPONENTS and len(self.nodes) > _MOST_NODES_TO_EXPAND:
+            return None
+        return self.run(lambda x: multiply_out(x, right), base)
 
     def _negated(self, node: int) -> int | None:
         """x, if `node` is -x."""

@@ -99,7 +99,7 @@ class _Generator:
         load_of = {column: access for access in loads for column in access.columns}
         columns: dict[int | None, Lanes] = {}
         for access in loads[:_EARLY_LOADS]:
-            columns |= self._load(access, indices, lanes)
+            columns |= self._load(machine, access, indices, lanes)
 
         [nodes] = self._program.formulas()
         values: list[Lanes] = []
@@ -112,7 +112,7 @@ class _Generator:
                 values.append((k.param(f"parameter{int(value)}"),))
             elif code == VARIABLE:
                 if int(value) not in columns:
-                    columns |= self._load(load_of[int(value)], indices, lanes)
+                    columns |= self._load(machine, load_of[int(value)], indices, lanes)
                 values.append(columns[int(value)])
             else:
                 values.append(machine.run(OPS[code].lower, *(values[i] for i in operands)))
@@ -147,7 +147,7 @@ class _Generator:
         return [k.index(base, row, inner) for row in rows]
 
     def _load(
-        self, access: Access, indices: Sequence[Value], lanes: int
+        self, machine: PtxMachine, access: Access, indices: Sequence[Value], lanes: int
     ) -> dict[int | None, Lanes]:
         k, storage = self._k, TYPES[access.storage]
         addresses = self._addresses(access, indices, lanes)
@@ -155,7 +155,7 @@ class _Generator:
             return {access.first: tuple(k.load_vector(storage, lanes, addresses[0]))}
         rows = [k.load_vector(storage, len(access.columns), address) for address in addresses]
         return {
-            column: tuple(k.cvt(TYPES[self._format.dtype], row[place]) for row in rows)
+            column: tuple(machine.convert(row[place], access.storage) for row in rows)
             for place, column in enumerate(access.columns)
             if column is not None
         }

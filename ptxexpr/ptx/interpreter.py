@@ -104,6 +104,6 @@ class _Generator:
             k.assign(rest, k.div(rest, length))
 
         def convert(storage: np.dtype[Any]) -> None:
-            k.store(target, k.cvt(self._real, k.load(TYPES[storage], address)))
+            k.store(target, self._machine.convert(k.load(TYPES[storage], address), storage))
 
         k.switch(k.load(U32, entry, 8), [partial(convert, storage) for storage in STORAGE])

@@ -3,7 +3,9 @@
 import functools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ptxexpr.ops.machine import BitPrimitive, Format, NativeMachine, Primitive
 from ptxexpr.ptx.builder import Builder
@@ -74,6 +76,16 @@ class PtxMachine(NativeMachine[Lanes]):
             for variable, value in zip(result, _each(k.select, flag, rare(), usual), strict=True):
                 k.assign(variable, value)
         return result
+
+    def convert(self, element: Value, storage: np.dtype[Any]) -> Value:
+        """A column's element as a real. As in NumPy, a boolean is 1 for any byte but 0."""
+        k = self._k
+        value = k.cvt(self.real, element)
+        if storage.kind != "b":
+            return value
+        return k.select(
+            k.compare("ne", value, immediate(self.real, 0)), immediate(self.real, 1), value
+        )
 
     def _any(self, flags: Sequence[Value]) -> Value:
         return functools.reduce(partial(self._k.logic, "or"), flags)
