@@ -145,7 +145,7 @@ def gpu(rows: int, repeats: int) -> None:
             # Memory moves in 32-byte sectors, so a row of the table is read whole.
             read = workloads.COLUMNS if name == ON_A_TABLE else len(columns)
             speed = 4 * rows * (read + 1) / median_seconds(call, repeats)
-            warm.setdefault(name, []).append(f"{speed / 1e12:.2f} ({speed / ceiling:.0%})")
+            warm.setdefault(name, []).append(f"{speed / 1e12:.2f} ({speed / ceiling:.1%})")
         extra.append(memory_taken(partial(px.evaluate, text, columns)) - 4 * rows)
 
     header = ["", *workloads.SINGLE]

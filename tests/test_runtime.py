@@ -25,6 +25,13 @@ from tests.foreign import Foreign
 X = np.arange(1.0, 38.0)
 
 
+class Interface:
+    """Hides all of an array but its `__cuda_array_interface__`."""
+
+    def __init__(self, array):
+        self.__cuda_array_interface__ = array.__cuda_array_interface__
+
+
 def test_device_data_gives_a_device_array(device, dtype):
     x = X.astype(dtype)
     result = px.evaluate("x + y", {"x": Foreign(device, x), "y": x})
@@ -125,6 +132,20 @@ def test_a_producer_on_another_stream_is_waited_for():
         torch.cuda._sleep(200_000_000)
         x.fill_(4)
         assert_array_equal(f(x).to_numpy(), np.full(1000, 5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wrap", [lambda x: x, Interface], ids=["cupy", "interface"])
+def test_a_cupy_producer_on_another_stream_is_waited_for(wrap, cupy):
+    late = cupy.ElementwiseKernel(
+        "", "float32 x", "long long t = clock64(); while (clock64() - t < 200000000); x = 4"
+    )
+    f, x = px.compile("x + 1"), cupy.zeros(1000, "f4")
+    f(wrap(x))
+    with cupy.cuda.Stream(non_blocking=True):
+        late(x)
+        assert_array_equal(f(wrap(x)).to_numpy(), np.full(1000, 5))
+    assert px.evaluate("x", wrap(x[:0])).shape == (0,)
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -56,15 +57,24 @@ def _protocol(kind: type) -> Callable[[Any, str], Loan | None]:
         return _own
     if issubclass(kind, np.ndarray):
         return lambda value, label: None
-    # CuPy's DLPack export garbles negative strides.
-    if any(base.__module__.partition(".")[0] == "cupy" for base in kind.__mro__):
-        return _from_interface
+    if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+        return functools.partial(_from_cupy, cupy.cuda.get_current_stream)
     return _from_dlpack if hasattr(kind, "__dlpack_device__") else _from_interface
 
 
 def _own(value: DeviceArray, label: str) -> Loan:
     view = value._view
     return view.address, (view.dtype, view.shape, None, view.device, False), view.owner
+
+
+def _from_cupy(current_stream: Callable[[int], Any], value: Any, label: str) -> Loan:
+    """Directly: its DLPack export garbles negative strides, and its interface is slow to build."""
+    memory = value.data
+    ordinal = memory.device_id
+    if stream := current_stream(ordinal).ptr:
+        _wait_for(stream, ordinal)
+    strides = None if value.flags.c_contiguous else value.strides
+    return memory.ptr, (value.dtype, value.shape, strides, ordinal, False), value
 
 
 def _from_dlpack(value: Any, label: str) -> Loan | None:
@@ -104,16 +114,17 @@ def _from_interface(value: Any, label: str) -> Loan | None:
         raise InputTypeError(f"{label} is masked; fill the masked elements first")
     address, read_only = interface["data"]
     shape, strides = tuple(interface["shape"]), interface.get("strides")
-    if hasattr(value, "__dlpack_device__"):
-        ordinal = value.__dlpack_device__()[1]
-    else:
-        ordinal = 0 if 0 in shape else _holder(address, label)
+    ordinal = 0 if 0 in shape else _holder(address, label)
     if (stream := interface.get("stream")) not in (None, STREAM):
-        device = discovery.SYSTEM.device(ordinal)
-        with device:
-            device.driver.cuStreamSynchronize(stream)
+        _wait_for(stream, ordinal)
     form = interface["typestr"], shape, strides and tuple(strides), ordinal, read_only
     return address, form, value
+
+
+def _wait_for(stream: int, ordinal: int) -> None:
+    device = discovery.SYSTEM.device(ordinal)
+    with device:
+        device.driver.cuStreamSynchronize(stream)
 
 
 def _holder(address: int, label: str) -> int:
