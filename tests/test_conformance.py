@@ -167,6 +167,35 @@ def test_the_gpu_engines_give_the_same_bits(name, dtype, device):
     assert compiled[numbers].tobytes() == interpreted[numbers].tobytes()
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        f"{name}(x)"
+        for name in [
+            "exp",
+            "exp2",
+            "log",
+            "log2",
+            "log10",
+            "tanh",
+            "sech",
+            "sin",
+            "cos",
+            "tan",
+            "cot",
+            "sec",
+            "csc",
+        ]
+    ]
+    + ["x**7", "x**-2.5"],
+)
+def test_inline_functions_give_the_same_bits_on_the_cpu(formula, dtype, device):
+    [x] = samples(1, dtype, count=100, seed=3)
+    x = x[abs(x) <= (1e5 if dtype == np.float32 else 1e12)]
+    on_cpu, on_gpu = (px.evaluate(formula, x, device=place) for place in ("cpu", "cuda"))
+    np.testing.assert_array_equal(on_cpu, on_gpu)
+
+
 def test_the_measure_of_error_sees_errors():
     x = np.array([1, 2, 0, np.inf, -1], np.float32)
     expected = expect(REFERENCES["sqrt"], [x])
