@@ -35,5 +35,5 @@ $(VENV)/installed-$(CUDA): pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev-$(TEST_CUDA): pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[dev,$(TEST_CUDA)]" $(CUDA:cu%=cupy-cuda%x)
+	$(BIN)/pip install -q -e ".[dev,$(TEST_CUDA)]" $(CUDA:cu%="cupy-cuda%x[ctk]")
 	touch $@
