@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 import sympy
+from ptxexpr.jit.threads import thread_count
 
 import ptxexpr as px
 from benchmarks import workloads
 from benchmarks.harness import installed, median_seconds, print_table, processor, seconds
-from ptxexpr.cpu.threads import thread_count
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.memory import allocate
 

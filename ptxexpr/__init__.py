@@ -1,17 +1,26 @@
 """Evaluate sympy expressions and formula strings on NVIDIA GPUs, or on the CPU without one."""
 
-from ptxexpr.api import CompiledFormula, compile, evaluate, to_ptx
+from ptxexpr.api import CompiledFormula, compile, evaluate, score, to_ptx
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.memory import CuPtr
+from ptxexpr.data.dataset import Dataset
 from ptxexpr.errors import PtxExprError
+from ptxexpr.frontend.prefix import CONSTANT_CODE as CONSTANT
+from ptxexpr.frontend.prefix import VARIABLE_CODE as VARIABLE
+from ptxexpr.population import Population
 
 __version__ = "0.1.0"
 __all__ = [
+    "CONSTANT",
+    "VARIABLE",
     "CompiledFormula",
     "CuPtr",
+    "Dataset",
     "DeviceArray",
+    "Population",
     "PtxExprError",
     "compile",
     "evaluate",
+    "score",
     "to_ptx",
 ]

@@ -1,35 +1,30 @@
 """The public functions."""
 
-from collections.abc import Hashable, Iterable
-from typing import Any, TypeAlias
+import math
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import DTypeLike
 
-from ptxexpr import frontend, options
-from ptxexpr.cuda import discovery
-from ptxexpr.cuda.array import DeviceArray
-from ptxexpr.data.binding import bind, check_out, named_params
-from ptxexpr.engines.dispatch import choose_device, execute
-from ptxexpr.engines.job import Job, Plan
-from ptxexpr.errors import DataError, OutOfMemoryError, did_you_mean, listing
+from ptxexpr import frontend, losses, options, scoring
+from ptxexpr.data.dataset import Dataset
+from ptxexpr.data.params import named_params
+from ptxexpr.errors import OptionError, host_memory, listing
+from ptxexpr.formulas import MOST_VARIANTS, Formulas, public
 from ptxexpr.frontend import stored
-from ptxexpr.ops.machine import FLOAT64
-from ptxexpr.options import Engine
-from ptxexpr.passes.resolve import Role, resolve
-from ptxexpr.passes.simplify import simplify
+from ptxexpr.frontend.dialects import check_dialect
+from ptxexpr.frontend.source import Source
+from ptxexpr.ops.machine import FLOAT32, FLOAT64
+from ptxexpr.options import Engine, Names, Settings
+from ptxexpr.population import Population, is_batch
 from ptxexpr.ptx.formula import FormulaKernel, most_lanes
 from ptxexpr.ptx.layout import Layout
 from ptxexpr.ptx.targets import DEFAULT_ARCH, ptx_version
 from ptxexpr.recent import Recent
-from ptxexpr.shortcut import Inputs, Shortcut, survey
-from ptxexpr.strided import View
-
-Names: TypeAlias = Iterable[Any] | None  # strings or sympy symbols
+from ptxexpr.shortcut import Shortcut, survey
 
 # `evaluate` remembers so many formulas, of up to so many nodes.
 _MOST_REMEMBERED, _LARGEST_REMEMBERED = 256, 2000
-# A formula keeps this many plans and shortcuts, for the different data that it meets.
-_MOST_VARIANTS = 16
 
 _remembered: Recent[Hashable, tuple["CompiledFormula", object]] = Recent(_MOST_REMEMBERED)
 
@@ -40,28 +35,33 @@ def evaluate(
     *,
     params: object = None,
     variables: Names = None,
-    parameters: Names = None,
+    parameters: Names | Literal["constants"] = None,
+    dialect: str | None = None,
     dtype: DTypeLike | None = None,
     device: str | None = None,
     engine: Engine = "auto",
+    fast_math: bool = False,
     out: object = None,
 ) -> Any:
-    """A formula's value on every row of the data.
+    """A formula's value on every row of the data; or many formulas', as (formulas, rows).
 
     Args:
-        expr: A sympy expression or a string.
+        expr: A sympy expression or a string; a list of them; or a `Population`.
         data: A mapping of names to arrays and scalars, which broadcast together; a pandas, polars
-            or Arrow table; a structured array; a (rows, columns) array; or a 1-D array for a
-            formula of one variable.
+            or Arrow table; a structured array; a (rows, columns) array; a 1-D array for a
+            formula of one variable; or a `Dataset`.
         params: Values that can change without a new compile: a mapping, or an array in the order
-            of `parameters`.
-        variables: The names of an array's columns. The default is x0, x1, ...
-        parameters: The names of the parameters, for `params` given as an array.
+            of `parameters`. That is (k,), or (formulas, k) for each formula to have its own.
+        variables: The names of an array's columns. The default is x0, x1, ..., or the dialect's.
+        parameters: The names of the parameters, for `params` given as an array. Or "constants",
+            which makes each float in a formula a parameter of its own.
+        dialect: Whose operators and column names a string uses, such as "gplearn" or "pysr".
         dtype: "float32" or "float64". By default float32 if the columns used all are.
         device: "cpu", "cuda" or "cuda:1". By default where the data is; for host data, the GPU if
             one is usable. A device that is named never falls back to another.
-        engine: On the GPU, "compiled" gives the formula its own kernel and "interpreted" does
-            not. "auto" compiles unless the formula is very large. The results are the same.
+        engine: On the GPU, "compiled" gives formulas kernels of their own and "interpreted" does
+            not. "auto" compiles once the rows or the calls repay it. The results are the same.
+        fast_math: Use the GPU's approximate float32 instructions.
         out: An array of the result's shape and dtype to fill and return.
 
     Returns:
@@ -72,26 +72,102 @@ def evaluate(
     """
     if variables is not None or parameters is not None:
         variables = options.check_names(variables, "variables")
-        parameters = options.check_names(parameters, "parameters")
+        parameters = options.check_parameters(parameters)
     # Sympy's own hash recurses. An id will do, as the expression is kept with its formula.
     identity = expr if type(expr) is str else id(expr)
-    key = identity, variables, parameters, options.check_dtype(dtype), device, engine
+    fast = options.check_flag(fast_math, "fast_math")
+    key = identity, variables, parameters, dialect, options.check_dtype(dtype), device, engine, fast
     try:
         formula, _ = _remembered.get(key, (None, None))
-    except TypeError:  # a device or an engine that cannot be hashed, and is refused next
+    except TypeError:  # an option that cannot be hashed, and is refused next
         formula = None
     if formula is None:
-        formula = CompiledFormula(
-            expr,
-            variables=variables,
-            parameters=parameters,
-            dtype=dtype,
-            device=device,
-            engine=engine,
-        )
-        if len(formula._source.program.codes) <= _LARGEST_REMEMBERED:
+        settings = Settings.of(dtype, device, engine, fast)
+        formulas, batch = _read(expr, variables, parameters, dialect)
+        if batch:
+            with host_memory():
+                outcome = formulas.evaluate(data, params, variables, settings, out, batch=True)
+            return public(outcome.result, out)
+        formula = CompiledFormula.__new__(CompiledFormula)._adopt(formulas, settings)
+        if formulas.source.program.size <= _LARGEST_REMEMBERED:
             _remembered.put(key, (formula, expr))
     return formula(data, params=params, out=out)
+
+
+class Scaled(NamedTuple):
+    """The scores of slope·formula + intercept, and those two: NaN for a non-finite formula."""
+
+    score: Any
+    slope: Any
+    intercept: Any
+
+
+def score(
+    formulas: object,
+    data: Dataset,
+    *,
+    loss: str = "mse",
+    params: object = None,
+    linear_scaling: bool = False,
+    return_scaling: bool = False,
+    rows: object = None,
+    delta: float | None = None,
+    variables: Names = None,
+    parameters: Names | Literal["constants"] = None,
+    dialect: str | None = None,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    engine: Engine = "auto",
+    fast_math: bool = False,
+    out: object = None,
+) -> Any:
+    """Each formula's score against a Dataset's y, in float64. No predictions are stored.
+
+    Args:
+        formulas: A `Population` or a list of formulas; or one formula, for one number.
+        data: A `Dataset` that has a y.
+        loss: "mse", "rmse", "mae", "max", "huber" or "log_loss", for which lower is better and a
+            formula that is not finite on every row gets +inf. Or "r2" or "pearson", for which
+            higher is better and it gets -inf. "log_loss" reads a formula as a logit.
+        linear_scaling: Score slope·formula + intercept, with each formula's least-squares line.
+        return_scaling: With `linear_scaling`, return the named tuple (score, slope, intercept).
+        rows: A minibatch: a slice, indices or a mask.
+        delta: Where "huber" turns from squares to sizes. The default is 1.
+
+    The other arguments are those of `evaluate`. `dtype` and `device` default to the Dataset's.
+    """
+    settings = Settings.of(dtype, device, engine, fast_math)
+    scales = options.check_flag(linear_scaling, "linear_scaling")
+    if options.check_flag(return_scaling, "return_scaling") and not scales:
+        raise OptionError("return_scaling needs linear_scaling=True")
+    chosen = losses.check_loss(loss, delta, scales)
+    variables = options.check_names(variables, "variables")
+    read, batch = _read(formulas, variables, options.check_parameters(parameters), dialect)
+    with host_memory():
+        scorer = scoring.Scorer(read, data, params, variables, settings, rows, out, batch=batch)
+        scores, *line = losses.scores(scorer, chosen)
+        result = scorer.deliver(scores, out)
+        return Scaled(result, *map(scorer.deliver, line)) if return_scaling else result
+
+
+def _read(
+    expr: Any,
+    variables: tuple[str, ...] | None,
+    parameters: options.Parameters,
+    dialect: str | None,
+) -> tuple[Formulas, bool]:
+    """The formulas, and whether the result has an axis for them."""
+    if isinstance(expr, Population):
+        formulas = expr._formulas
+        if parameters not in (None, formulas.parameters):
+            raise OptionError("a Population has its parameters; declare them when it is made")
+        if dialect is not None and check_dialect(dialect) is not formulas.source.dialect:
+            raise OptionError("a Population has its dialect; name it when it is made")
+        return formulas, True
+    if is_batch(expr):
+        return Population(expr, parameters=parameters, dialect=dialect)._formulas, True
+    with host_memory():
+        return Formulas(frontend.read(expr, check_dialect(dialect)), variables, parameters), False
 
 
 class CompiledFormula:
@@ -102,55 +178,42 @@ class CompiledFormula:
         expr: object,
         *,
         variables: Names = None,
-        parameters: Names = None,
+        parameters: Names | Literal["constants"] = None,
+        dialect: str | None = None,
         dtype: DTypeLike | None = None,
         device: str | None = None,
         engine: Engine = "auto",
+        fast_math: bool = False,
     ) -> None:
-        self._variables = options.check_names(variables, "variables")
-        self._parameters = options.check_names(parameters, "parameters")
-        self._format = options.check_dtype(dtype)
-        self._place = options.check_device(device)
-        self._engine = options.check_engine(engine)
-        self._device = device
-        self._source = frontend.read(expr)
-        self._names = frozenset(self._source.program.variables)
-        self._plans: Recent[tuple[Role, ...], Plan] = Recent(_MOST_VARIANTS)
-        self._shortcuts: Recent[Hashable, Shortcut] = Recent(_MOST_VARIANTS)
+        declared = options.check_names(variables, "variables"), options.check_parameters(parameters)
+        settings = Settings.of(dtype, device, engine, fast_math)
+        source = expr if isinstance(expr, Source) else frontend.read(expr, check_dialect(dialect))
+        self._adopt(Formulas(source, *declared), settings)
+        self._formulas.forgone = math.inf  # it is made to be used again, so it compiles at once
+
+    def _adopt(self, formulas: Formulas, settings: Settings) -> "CompiledFormula":
+        self._formulas, self._settings = formulas, settings
+        self._names = frozenset(formulas.source.program.variables)
+        self._shortcuts: Recent[Hashable, Shortcut] = Recent(MOST_VARIANTS)
+        return self
 
     def __call__(self, data: object, *, params: object = None, out: object = None) -> Any:
         """As `evaluate`. The first call with each dtype and memory layout builds a kernel."""
-        given = named_params(params, self._parameters)
-        inputs = survey(self._names, data, given, out)
-        shortcut = inputs and self._shortcuts.get(inputs.key)
-        if inputs and shortcut and (result := shortcut.run(inputs, out)) is not None:
-            return result
-        try:
-            return self._call(data, given, out, inputs)
-        except MemoryError as error:
-            if isinstance(error, OutOfMemoryError):
-                raise
-            raise OutOfMemoryError(f"no room in host memory: {error}") from None
-
-    def _call(
-        self, data: object, given: dict[str, object], out: object, inputs: Inputs | None
-    ) -> Any:
-        roles, columns, scalars, shape, fmt, home = bind(self._source, data, given, self._variables)
-        fmt = self._format or fmt
-        target = None if out is None else check_out(out, shape, fmt, home)
-        if isinstance(target, View):
-            home = target.device
-        device = choose_device(self._place, home)
-        job = Job(self._plan(roles), fmt, shape, columns, scalars)
-        result = execute(job, device, self._engine, target, home)
-        if inputs and device and (found := Shortcut.of(device, job, self._engine, result, inputs)):
+        formulas, inputs = self._formulas, None
+        if formulas.parameters != "constants":
+            params = named_params(params, formulas.named, 1)
+            inputs = survey(self._names, data, params, out)
+            shortcut = inputs and self._shortcuts.get(inputs.key)
+            if inputs and shortcut and (result := shortcut.run(inputs, out)) is not None:
+                return result
+        with host_memory():
+            result, job, device = formulas.evaluate(
+                data, params, None, self._settings, out, batch=False
+            )
+        engine = self._settings.engine
+        if inputs and device and (found := Shortcut.of(device, job, engine, result, inputs)):
             self._shortcuts.put(inputs.key, found)
-
-        if out is not None:
-            return out
-        if isinstance(result, View):
-            return DeviceArray(discovery.SYSTEM.device(result.device), result)
-        return result
+        return public(result, out)
 
     @property
     def ptx(self) -> str:
@@ -158,17 +221,20 @@ class CompiledFormula:
         return self._ptx(DEFAULT_ARCH)
 
     def __repr__(self) -> str:
-        return f"<CompiledFormula of {listing(self._source.program.variables) or 'no names'}>"
+        names = listing(self._formulas.source.program.variables)
+        return f"<CompiledFormula of {names or 'no names'}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """Not the expression, which sympy would evaluate anew when it is unpickled."""
+        fmt, place, engine, fast = self._settings
         return {
-            "formula": stored.dump(self._source),
-            "variables": self._variables,
-            "parameters": self._parameters,
-            "dtype": self._format and self._format.dtype.name,
-            "device": self._device,
-            "engine": self._engine,
+            "formula": stored.dump(self._formulas.source),
+            "variables": self._formulas.variables,
+            "parameters": self._formulas.parameters,
+            "dtype": fmt and fmt.dtype.name,
+            "device": place and str(place),
+            "engine": engine,
+            "fast_math": fast,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -176,49 +242,38 @@ class CompiledFormula:
 
     def _ptx(self, arch: str) -> str:
         ptx_version(arch)
-        program = self._plan(
-            tuple(map(self._declared_role, self._source.program.variables))
-        ).program
-        fmt = self._format or FLOAT64
+        formulas, fmt = self._formulas, self._settings.format or FLOAT64
+        roles = tuple(map(formulas.declared_role, formulas.source.program.variables))
+        program = formulas.plan(roles).program
         layout = Layout.dense(len(program.variables), fmt.dtype, most_lanes(program, fmt))
-        return FormulaKernel(program, fmt, layout).generate(arch).text
-
-    def _declared_role(self, name: str) -> Role:
-        """A name's role where there is no data to tell it."""
-        if name in (self._parameters or ()):
-            return Role.PARAMETER
-        if name in (self._variables or ()):
-            return Role.VARIABLE
-        if name in self._source.constants:
-            return Role.CONSTANT
-        if self._variables is not None:
-            advice = did_you_mean(name, [*self._variables, *(self._parameters or ())])
-            raise DataError(f"{name!r} is in neither variables nor parameters{advice}")
-        return Role.VARIABLE
-
-    def _plan(self, roles: tuple[Role, ...]) -> Plan:
-        plan = self._plans.get(roles)
-        if plan is None:
-            plan = Plan(simplify(resolve(self._source.program, roles)))
-            self._plans.put(roles, plan)
-        return plan
+        fast = self._settings.fast and fmt is FLOAT32
+        return FormulaKernel(program, fmt, layout, fast).generate(arch).text
 
 
 def compile(
     expr: object,
     *,
     variables: Names = None,
-    parameters: Names = None,
+    parameters: Names | Literal["constants"] = None,
+    dialect: str | None = None,
     dtype: DTypeLike | None = None,
     device: str | None = None,
     engine: Engine = "auto",
+    fast_math: bool = False,
 ) -> CompiledFormula:
     """Reads a formula once, for many calls of `f(data, params=..., out=...)`.
 
     The arguments are those of `evaluate`.
     """
     return CompiledFormula(
-        expr, variables=variables, parameters=parameters, dtype=dtype, device=device, engine=engine
+        expr,
+        variables=variables,
+        parameters=parameters,
+        dialect=dialect,
+        dtype=dtype,
+        device=device,
+        engine=engine,
+        fast_math=fast_math,
     )
 
 
@@ -226,12 +281,22 @@ def to_ptx(
     expr: object,
     *,
     variables: Names = None,
-    parameters: Names = None,
+    parameters: Names | Literal["constants"] = None,
+    dialect: str | None = None,
     dtype: DTypeLike | None = None,
+    fast_math: bool = False,
     arch: str = DEFAULT_ARCH,
 ) -> str:
     """The PTX module of a formula's kernel for contiguous columns. It needs no GPU.
 
     `dtype` defaults to float64. `arch` is the module's target, from "sm_60" to "sm_121".
     """
-    return CompiledFormula(expr, variables=variables, parameters=parameters, dtype=dtype)._ptx(arch)
+    formula = CompiledFormula(
+        expr,
+        variables=variables,
+        parameters=parameters,
+        dialect=dialect,
+        dtype=dtype,
+        fast_math=fast_math,
+    )
+    return formula._ptx(arch)

@@ -1,7 +1,8 @@
 """Every error that ptxexpr raises. Each also derives from the built-in that fits it."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
 
@@ -25,6 +26,10 @@ class InputTypeError(PtxExprError, TypeError):
     """An argument or a column is of a kind that cannot be used."""
 
 
+class MemberError(PtxExprError, IndexError):
+    """A population has no formula at an index."""
+
+
 class LimitError(PtxExprError, ValueError):
     """A formula is beyond a documented limit."""
 
@@ -39,6 +44,17 @@ class LinkError(DeviceError):
 
 class OutOfMemoryError(PtxExprError, MemoryError):
     """An allocation failed."""
+
+
+@contextmanager
+def host_memory() -> Iterator[None]:
+    """Makes NumPy's and Python's lack of memory one of our errors."""
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"no room in host memory: {error}") from None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

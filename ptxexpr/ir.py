@@ -8,75 +8,142 @@ formulas can be sliced out of a program or joined without being rewritten.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.errors import LimitError
-from ptxexpr.ops.table import OPS, Op
+from ptxexpr.jit.loops import helper
+from ptxexpr.jit.threads import thread_count
+from ptxexpr.ops.table import OPS
 
 MAX_NODES = 2_000_000
 MAX_NAMES = 100_000
 MAX_ARITY = 3
+# Fewer nodes than this do not repay waking a thread.
+_NODES_FOR_A_THREAD = 32_000
 
-# A node's code is an operator's place in the table, or one of these. Codes change with the
-# table, so they must never be stored.
-VARIABLE, PARAMETER, LITERAL = range(len(OPS), len(OPS) + 3)
+# A node's code is an operator's place in the table, or a kind of leaf, or MACRO plus a macro's
+# place in its program. A NUMBER is a float as a formula wrote it, which `passes.resolve` makes a
+# literal or a parameter. Codes change with the table, so they must never be stored.
+VARIABLE, PARAMETER, LITERAL, NUMBER, MACRO = range(len(OPS), len(OPS) + 5)
 CODE = {op.name: code for code, op in enumerate(OPS)}
-ARITY = (*(op.arity for op in OPS), 0, 0, 0)
+ARITY = bytes([*(op.arity for op in OPS), 0, 0, 0, 0])
 
-# A code, the operands, and a leaf's value: a literal's number, or the place of a name.
+# A code, the operands, and a leaf's value: a number, or the place of a name.
 Node: TypeAlias = tuple[int, tuple[int, ...], float]
+Integers: TypeAlias = NDArray[np.int64]
+
+
+class Nodes(NamedTuple):
+    """A program's arrays, as loops take them."""
+
+    codes: NDArray[np.uint8]  # (nodes,)
+    operands: NDArray[np.int32]  # (nodes, MAX_ARITY), padded with 0
+    values: NDArray[np.float64]  # (nodes,)
+    starts: Integers  # (formulas + 1,), from 0
+
+    @staticmethod
+    def room_for(nodes: int, formulas: int) -> Nodes:
+        return Nodes(
+            np.empty(nodes, np.uint8),
+            np.empty((nodes, MAX_ARITY), np.int32),
+            np.empty(nodes, np.float64),
+            np.zeros(formulas + 1, np.int64),
+        )
+
+    def trimmed(self) -> Nodes:
+        size = int(self.starts[-1])
+        return Nodes(self.codes[:size], self.operands[:size], self.values[:size], self.starts)
+
+
+@helper
+def put(nodes: Nodes, at: int, code: int, a: int, b: int, c: int, value: float) -> None:
+    nodes.codes[at] = code
+    nodes.operands[at, 0] = a
+    nodes.operands[at, 1] = b
+    nodes.operands[at, 2] = c
+    nodes.values[at] = value
+
+
+class Macro(NamedTuple):
+    """An operator that is defined by a formula, whose variables are its operands."""
+
+    name: str
+    body: Program
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     """Formulas over named inputs. Programs are equal when their contents are, bit for bit."""
 
-    codes: NDArray[np.uint8]  # (nodes,)
-    operands: NDArray[np.int32]  # (nodes, MAX_ARITY), padded with 0
-    values: NDArray[np.float64]  # (nodes,)
-    starts: NDArray[np.int64]  # (formulas + 1,)
+    nodes: Nodes
     variables: tuple[str, ...]  # one value for each row
-    parameters: tuple[str, ...]  # one value for each call
+    parameters: tuple[str, ...] = ()  # one value for each formula and call
+    macros: tuple[Macro, ...] = ()
 
     def __post_init__(self) -> None:
-        for array in self.codes, self.operands, self.values, self.starts:
-            array.flags.writeable = False
+        for array in self.nodes:
+            array.setflags(write=False)
 
     @staticmethod
-    def of(
-        formulas: Sequence[Sequence[Node]], variables: Sequence[str], parameters: Sequence[str] = ()
-    ) -> Program:
-        nodes = [node for formula in formulas for node in formula]
-        padding = [(0,) * (MAX_ARITY - arity) for arity in ARITY]
-        return Program(
-            np.array([code for code, _, _ in nodes], np.uint8),
-            np.array([operands + padding[code] for code, operands, _ in nodes], np.int32),
-            np.array([value for _, _, value in nodes], np.float64),
-            np.cumsum([0, *map(len, formulas)], dtype=np.int64),
-            tuple(variables),
-            tuple(parameters),
-        )
+    def of(formulas: Sequence[Sequence[Node]], variables: Sequence[str]) -> Program:
+        nodes = Nodes.room_for(sum(map(len, formulas)), len(formulas))
+        nodes.starts[1:] = np.cumsum([len(formula) for formula in formulas])
+        for at, (code, operands, value) in enumerate(n for formula in formulas for n in formula):
+            a, b, c, *_ = *operands, 0, 0, 0
+            put(nodes, at, code, a, b, c, value)
+        return Program(nodes, tuple(variables))
+
+    def __len__(self) -> int:
+        return len(self.nodes.starts) - 1
+
+    @property
+    def size(self) -> int:
+        """The number of nodes."""
+        return len(self.nodes.codes)
+
+    def sizes(self) -> Integers:
+        return self.nodes.starts[1:] - self.nodes.starts[:-1]
+
+    def longest(self) -> int:
+        return self.size if len(self) < 2 else int(self.sizes().max())
+
+    def owners(self, places: Integers) -> Integers:
+        """The formula that each of these nodes is in."""
+        return np.searchsorted(self.nodes.starts, places, "right") - 1
 
     def formulas(self) -> Iterator[list[Node]]:
-        for start, stop in pairwise(self.starts.tolist()):
-            codes, operands, values = (
-                array[start:stop].tolist() for array in (self.codes, self.operands, self.values)
-            )
+        arity = arities(self.macros).tolist()
+        for start, stop in pairwise(self.nodes.starts.tolist()):
+            codes, operands, values = (array[start:stop].tolist() for array in self.nodes[:3])
             yield [
-                (code, tuple(padded[: ARITY[code]]), value)
+                (code, tuple(padded[: arity[code]]), value)
                 for code, padded, value in zip(codes, operands, values, strict=True)
             ]
 
+    def between(self, first: int, stop: int) -> Program:
+        """A run of the formulas, with no copy."""
+        codes, operands, values, starts = self.nodes
+        run = slice(starts[first], starts[stop])
+        starts = starts[first : stop + 1] - starts[first]
+        return replace(self, nodes=Nodes(codes[run], operands[run], values[run], starts))
+
+    def take(self, members: Integers) -> Program:
+        sizes = self.sizes()[members]
+        starts = np.concatenate([[0], np.cumsum(sizes)])
+        places = np.repeat(self.nodes.starts[members] - starts[:-1], sizes) + np.arange(starts[-1])
+        codes, operands, values = (np.take(array, places, axis=0) for array in self.nodes[:3])
+        return replace(self, nodes=Nodes(codes, operands, values, starts))
+
     @cached_property
     def _contents(self) -> tuple[object, ...]:
-        arrays = self.codes, self.operands, self.values, self.starts
-        return b"".join(array.tobytes() for array in arrays), self.variables, self.parameters
+        data = b"".join(array.tobytes() for array in self.nodes)
+        return self.size, data, self.variables, self.parameters, self.macros
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._contents == other._contents
@@ -93,48 +160,45 @@ class Program:
     def describe(self, node: Node) -> str:
         """One line of ASCII for a node."""
         code, operands, value = node
-        if code == LITERAL:
+        if code in (LITERAL, NUMBER):
             return repr(value)
         if code == VARIABLE:
             return f"variable {self.variables[int(value)]!a}"
         if code == PARAMETER:
             return f"parameter {self.parameters[int(value)]!a}"
-        return f"{OPS[code].name} {', '.join(f'%{operand}' for operand in operands)}"
+        name = OPS[code].name if code < MACRO else self.macros[code - MACRO].name
+        return f"{name} {', '.join(f'%{operand}' for operand in operands)}"
 
 
-class Writer:
-    """Collects one formula for a front end. Each method returns the node that it stands for."""
-
-    def __init__(self) -> None:
-        self._nodes: list[Node] = []
-        self._names: dict[str, int] = {}
-
-    def literal(self, value: float) -> int:
-        return self._append((LITERAL, (), value))
-
-    def name(self, name: str) -> int:
-        """A named input. It is a variable until `passes.resolve` says otherwise."""
-        if name not in self._names:
-            if len(self._names) == MAX_NAMES:
-                raise LimitError(f"the formula uses more than the limit of {MAX_NAMES:,} names")
-            self._names[name] = self._append((VARIABLE, (), len(self._names)))
-        return self._names[name]
-
-    def apply(self, op: Op, *operands: int) -> int:
-        assert len(operands) == op.arity
-        return self._append((CODE[op.name], operands, 0.0))
-
-    def finish(self, root: int) -> Program:
-        return Program.of([self._nodes[: root + 1]], list(self._names))
-
-    def _append(self, node: Node) -> int:
-        self._nodes.append(node)
-        check_size(len(self._nodes))
-        return len(self._nodes) - 1
+def arities(macros: Sequence[Macro] = ()) -> NDArray[np.uint8]:
+    """How many operands each code takes."""
+    return np.frombuffer(ARITY + bytes(len(macro.body.variables) for macro in macros), np.uint8)
 
 
-def check_size(nodes: int) -> None:
-    if nodes > MAX_NODES:
-        raise LimitError(
-            f"the formula has more than the limit of {MAX_NODES:,} nodes; evaluate it in parts"
-        )
+def join(parts: Sequence[Nodes]) -> Nodes:
+    return Nodes(
+        np.concatenate([part.codes for part in parts]),
+        np.concatenate([part.operands for part in parts]),
+        np.concatenate([part.values for part in parts]),
+        np.cumsum(np.concatenate([[0], *(np.diff(part.starts) for part in parts)])),
+    )
+
+
+def shares(starts: Integers) -> list[tuple[int, int]]:
+    """Runs of formulas with about equally many nodes, one for each thread that is worth waking."""
+    formulas, nodes = len(starts) - 1, int(starts[-1])
+    if (count := min(nodes // _NODES_FOR_A_THREAD, formulas)) < 2:
+        return [(0, formulas)]
+    count = min(count, thread_count())
+    cuts = np.searchsorted(starts, np.arange(1, count) * nodes // count).tolist()
+    return list(pairwise(sorted({0, *cuts, formulas})))
+
+
+def too_large(what: str = "nodes") -> LimitError:
+    return LimitError(
+        f"the formula has more than the limit of {MAX_NODES:,} {what}; evaluate it in parts"
+    )
+
+
+def too_many_names() -> LimitError:
+    return LimitError(f"the formulas use more than the limit of {MAX_NAMES:,} names")

@@ -11,6 +11,8 @@ from ptxexpr.errors import InputTypeError, OptionError
 from ptxexpr.ops.machine import FORMATS, Format
 
 Engine: TypeAlias = Literal["auto", "compiled", "interpreted"]
+Parameters: TypeAlias = tuple[str, ...] | Literal["constants"] | None
+Names: TypeAlias = Iterable[Any] | None  # strings or sympy symbols
 
 _ENGINES = get_args(Engine)
 _DEVICE = re.compile(r"cuda(?::([0-9]{1,4}))?")
@@ -19,6 +21,23 @@ _DEVICE = re.compile(r"cuda(?::([0-9]{1,4}))?")
 class Place(NamedTuple):
     kind: Literal["cpu", "cuda"]
     ordinal: int | None = None
+
+    def __str__(self) -> str:
+        return self.kind if self.ordinal is None else f"{self.kind}:{self.ordinal}"
+
+
+class Settings(NamedTuple):
+    """How to run, checked."""
+
+    format: Format | None
+    place: Place | None
+    engine: Engine
+    fast: bool
+
+    @staticmethod
+    def of(dtype: object, device: object, engine: Engine, fast_math: object) -> "Settings":
+        fast = check_flag(fast_math, "fast_math")
+        return Settings(check_dtype(dtype), check_device(device), check_engine(engine), fast)
 
 
 def check_device(device: object) -> Place | None:
@@ -36,6 +55,18 @@ def check_engine(engine: Engine) -> Engine:
     if not (isinstance(engine, str) and engine in _ENGINES):
         raise OptionError(f"engine must be one of {', '.join(map(repr, _ENGINES))}, not {engine!r}")
     return engine
+
+
+def check_flag(value: object, keyword: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise OptionError(f"{keyword} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def check_parameters(parameters: object) -> Parameters:
+    if isinstance(parameters, str) and parameters == "constants":
+        return "constants"
+    return check_names(parameters, "parameters")
 
 
 def check_dtype(dtype: Any) -> Format | None:

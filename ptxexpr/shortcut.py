@@ -16,8 +16,8 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.interop import lend
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.engines import compiled
-from ptxexpr.engines.dispatch import choose_engine, is_direct
 from ptxexpr.engines.job import Job
+from ptxexpr.engines.results import is_direct
 from ptxexpr.errors import PtxExprError
 from ptxexpr.options import Engine, name_of
 from ptxexpr.ptx.layout import VECTOR_BYTES
@@ -86,7 +86,8 @@ class Shortcut:
         columns = [column for column in job.columns if isinstance(column, View)]
         if not (columns and isinstance(result, View)) or 0 in job.shape:
             return None
-        if choose_engine(job.plan, engine) is not compiled.run or not is_direct(result, columns):
+        compiles = job.plan.compiled if engine == "auto" else engine == "compiled"
+        if not (compiles and is_direct(result, columns)):
             return None
         return Shortcut(device, job, columns, result, inputs)
 

@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+import math
 import os
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from ptxexpr import api
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError
+from ptxexpr.jit import loops
+from ptxexpr.passes.resolve import Role
 from ptxexpr.recent import Recent
 from tests.emulator.driver import EmulatedBindings
 
@@ -39,6 +42,18 @@ def pytest_runtest_setup(item):
 def lacking(reason):
     """Ends a GPU test that this machine cannot run."""
     (pytest.fail if os.environ.get("PTXEXPR_REQUIRE_GPU") == "1" else pytest.skip)(reason)
+
+
+def simplified(*texts):
+    """The IR that the engines get, if every name is a column."""
+    formulas = px.Population(texts)._formulas
+    return formulas.plan((Role.VARIABLE,) * len(formulas.source.program.variables)).program
+
+
+@pytest.fixture(params=["python", "native"])
+def loops_run_by(request, monkeypatch):
+    """The host's loops run each way in turn, whatever the amount of work."""
+    monkeypatch.setattr(loops, "_PATIENCE", math.inf if request.param == "python" else -1)
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import sympy
 from scipy import special
 
 import ptxexpr as px
+from ptxexpr.jit import loops
 from ptxexpr.ops.table import OP, OPS
-from ptxexpr.passes.fold import fold
 from tests.reference import REFERENCES, Expected, Reference, expect, samples
 
 # The sign of a zero result is part of the contract, but for ties that IEEE 754 leaves open.
@@ -66,9 +66,22 @@ def test_operator(name, dtype, evaluate):
 
 
 @pytest.mark.parametrize("name", OP)
-def test_operator_on_constants(name):
+def test_operator_on_constants(name, monkeypatch):
     arguments, expected = case(name, np.dtype(np.float64))
-    result = np.array([fold(OP[name], row) for row in np.transpose(arguments).tolist()])
+    values = np.column_stack([np.zeros_like(arguments[0]), *arguments])
+    codes = np.tile([0, *[px.CONSTANT] * len(arguments)], (len(values), 1))
+    results = []
+    for patience in np.inf, -1:  # folded by Python, then by native code
+        monkeypatch.setattr(loops, "_PATIENCE", patience)
+        lengths = [1 + len(arguments)] * len(values)
+        population = px.Population.from_prefix(codes, values, lengths, [name])
+        results.append(px.evaluate(population, np.zeros(1), device="cpu")[:, 0])
+    np.testing.assert_array_equal(*results)
+    result = results[0]
+    if name == "pow":  # a constant half power of -inf is NaN, as of any negative number
+        halves = (arguments[0] == -np.inf) & (np.modf(abs(arguments[1]))[0] == 0.5)
+        assert np.isnan(result[halves]).all()
+        result[halves] = expected.nearest[halves]
     check(
         result, arguments, expected, REFERENCES[name].ulps[1], signed_zeros=name not in EITHER_ZERO
     )

@@ -4,15 +4,11 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
-from ptxexpr.frontend import read
-from ptxexpr.ir import Program
 from ptxexpr.passes.bytecode import assemble
-from ptxexpr.passes.resolve import Role, resolve
-from ptxexpr.passes.simplify import simplify
+from ptxexpr.passes.resolve import Role
+from tests.conftest import simplified
 
-
-def simplified(text):
-    return simplify(read(text).program)
+pytestmark = pytest.mark.usefixtures("loops_run_by")
 
 
 def operators(text):
@@ -57,29 +53,33 @@ def test_rewrites_change_no_bits(text, dtype):
 
 
 def test_a_program_carries_many_formulas():
-    first, second = (next(read(text).program.formulas()) for text in ("E*(1 + 1)", "E**x"))
-    program = Program.of([first, second], ["E", "x"])
-    assert str(simplify(resolve(program, [Role.CONSTANT, Role.PARAMETER]))) == (
-        f"%0 = {2 * np.e!r}\n\n%0 = parameter 'x'\n%1 = exp %0"
-    )
+    plan = px.Population(["E*(1 + 1)", "E**x"])._formulas.plan((Role.CONSTANT, Role.PARAMETER))
+    assert str(plan.program) == f"%0 = {2 * np.e!r}\n\n%0 = parameter 'x'\n%1 = exp %0"
 
 
 def test_a_program_is_immutable():
     with pytest.raises(ValueError, match="read-only"):
-        simplified("x + 1").values[0] = 2
+        simplified("x + 1").nodes.values[0] = 2
 
 
-def test_bytecode_reuses_slots():
-    assert str(assemble(simplified("sin(x)*2 + y"))).splitlines() == [
-        "slot0 = column0",
-        "slot0 = sin slot0",
-        "slot0 = mul slot0, scalar0",
-        "slot1 = column1",
-        "slot1 = add slot0, slot1",
-        "return slot1",
+def test_leaves_fuse_into_their_users_and_slots_are_reused():
+    code = assemble(simplified("(2 - sin(x))*cos(y)/where(y, x*x, 3)"), places=[5, 7])
+    assert str(code).splitlines() == [
+        "load column5",
+        "sin acc",
+        "sub 2.0, acc",
+        "store slot0",
+        "load column7",
+        "cos acc",
+        "mul acc, slot0",
+        "store slot0",
+        "load column5",
+        "mul acc, acc",
+        "where column7, acc, 3.0",
+        "div slot0, acc",
     ]
 
 
 def test_depth_takes_no_slots():
     nested = "".join(f"sin(x{i}) - (" for i in range(500)) + "y" + ")" * 500
-    assert assemble(simplified(nested)).slots == 2
+    assert assemble(simplified(nested)).slots == 1

@@ -16,8 +16,8 @@ from tests.reference import REFERENCES, ROUNDED
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLE = re.compile(r"(?ms)^```python\n(.*?)^```")
 # Each may import only from itself and those before it.
-LAYERS = """errors scalars recent strided ops ir options frontend passes ptx cuda cpu engines data
-shortcut api __init__ __main__"""
+LAYERS = """errors scalars recent strided ops jit ir options frontend passes ptx cuda cpu engines
+data shortcut formulas population scoring losses api __init__ __main__"""
 
 
 def run(*command, cwd=ROOT, **environment):

@@ -14,17 +14,21 @@ import sympy
 
 import ptxexpr as px
 from ptxexpr.cuda import nvrtc
-from ptxexpr.frontend import read
-from ptxexpr.ops.machine import FORMATS
+from ptxexpr.ops.machine import FLOAT32, FORMATS
+from ptxexpr.ops.reductions import LARGEST, LOGISTIC, MOMENTS
 from ptxexpr.ops.table import OPS
+from ptxexpr.ptx.batch import BatchKernel
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.formula import FormulaKernel
+from ptxexpr.ptx.gather import GatherKernel
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.layout import Access, Layout
 from ptxexpr.ptx.module import Signature
 from ptxexpr.ptx.targets import ARCHITECTURES
+from ptxexpr.ptx.tiles import MergeKernel, Variant
 from ptxexpr.ptx.types import F32, F64, POINTER, U32, U64
 from ptxexpr.strided import STORAGE, View
+from tests.conftest import simplified
 
 SIGNATURE = Signature({"p": POINTER, "a": F32, "n": U64, "i": U32, "b": F64})
 MISUSES = {
@@ -131,19 +135,28 @@ def kernels(dtype):
     """Between them, every operator and every kind of access."""
     fmt = FORMATS[dtype]
     calls = [f"{op.spellings[-1]}({', '.join(['x', 'y', '0.3'][: op.arity])})" for op in OPS]
-    everything = read(" + ".join(calls)).program
+    everything = simplified(" + ".join(calls))
     loads = [Access(storage, (i,), False) for i, storage in enumerate(STORAGE)]
     row = Access(dtype, (len(loads), len(loads) + 1), False)
     out = Access(dtype, (len(loads) + 2,), False)
+    variants = (
+        Variant(fmt),
+        Variant(fmt, fmt is FLOAT32, MOMENTS, True),
+        Variant(fmt, False, LOGISTIC),
+    )
 
     def total(columns):
-        return read(" + ".join(f"x{i}" for i in range(columns))).program
+        return simplified(" + ".join(f"x{i}" for i in range(columns)))
 
     return [
-        InterpreterKernel(fmt),
+        *(InterpreterKernel(variant, False) for variant in variants[:2]),
+        InterpreterKernel(variants[2], True),
+        BatchKernel(simplified("sin(x)*y", "x**y", "2"), (3, 0), variants[1]),
+        GatherKernel(fmt),
+        MergeKernel(LARGEST),
         FormulaKernel(everything, fmt, Layout.dense(2, dtype, lanes=1)),
-        FormulaKernel(read("sin(x)*y").program, fmt, Layout.dense(2, dtype, 16 // dtype.itemsize)),
-        FormulaKernel(read("2").program, fmt, Layout.dense(0, dtype, 16 // dtype.itemsize)),
+        FormulaKernel(simplified("sin(x)*y"), fmt, Layout.dense(2, dtype, 16 // dtype.itemsize)),
+        FormulaKernel(simplified("2"), fmt, Layout.dense(0, dtype, 16 // dtype.itemsize)),
         FormulaKernel(total(len(loads) + 2), fmt, Layout(3, 1, (*loads, row, out))),
         FormulaKernel(total(260), fmt, Layout.dense(260, dtype, lanes=1)),
     ]
@@ -161,7 +174,7 @@ def test_it_assembles(arch, dtype, tmp_path):
 @pytest.mark.parametrize("driver", [99_000, 12_000], ids=["cubin", "ptx"])
 def test_it_links_with_the_math_library(driver, dtype, tmp_path):
     cuda = nvrtc.version()[0]
-    module = InterpreterKernel(FORMATS[dtype]).generate("sm_75")
+    module = InterpreterKernel(Variant(FORMATS[dtype]), True).generate("sm_75")
     inputs = {each.symbol: nvrtc.compile_function(each, 75, driver) for each in module.imports}
     for name, data in (inputs | {"kernel": module.text.encode()}).items():
         source, cubin = tmp_path / f"{name}.ptx", tmp_path / f"{name}.cubin"

@@ -18,6 +18,7 @@ from ptxexpr.cuda.driver import Driver
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.module import Import
+from ptxexpr.ptx.tiles import Variant
 from ptxexpr.ptx.types import F32
 from tests.emulator.driver import EmulatedBindings
 from tests.foreign import Foreign
@@ -164,7 +165,7 @@ def test_parameters_and_scalars_change_without_a_compile(emulator):
 
 def test_only_the_inputs_and_the_output_take_device_memory(emulator):
     table = Foreign(discovery.SYSTEM.device(0), np.ones((100, 8), "f4"))
-    result = px.evaluate("sin(x0)*tanh(x5) + x7/x1", table)
+    result = px.evaluate("sin(x0)*tanh(x5) + x7/x1", table, engine="compiled")
     assert emulator.calls["cuMemAllocFromPoolAsync"] == 2
     pointer, address = result.ptr, int(result.ptr)
     del result, table
@@ -188,7 +189,7 @@ def test_a_freed_result_is_reused_and_a_live_one_never(device):
 def test_a_gpu_without_memory_pools(monkeypatch):
     bindings = EmulatedBindings(pools=False)
     monkeypatch.setattr(discovery, "SYSTEM", discovery.System(Driver(bindings)))
-    assert_array_equal(px.evaluate("2*x", X), 2 * X)
+    assert_array_equal(px.evaluate("2*x", X, engine="compiled"), 2 * X)
     assert bindings.calls["cuMemAlloc"] == 2
     assert len(bindings.memory.blocks) == 1  # the allocator's spare
 
@@ -220,10 +221,11 @@ def test_out_of_memory_gives_the_sizes_and_the_next_call_works(device):
         "cuMemcpyDtoH",
     ],
 )
-def test_every_failure_is_reported_and_leaks_nothing(call, emulator):
+@pytest.mark.parametrize("engine", ["compiled", "interpreted"])
+def test_every_failure_is_reported_and_leaks_nothing(call, engine, emulator):
     emulator.failures[call] = CUresult.CUDA_ERROR_UNKNOWN
     with pytest.raises(px.PtxExprError, match=f"{call} failed with CUDA_ERROR_UNKNOWN"):
-        px.evaluate("2*x", X, device="cuda")
+        px.evaluate(["2*x"], X, device="cuda", engine=engine)
     gc.collect()
     assert len(emulator.memory.blocks) <= 1  # the allocator's spare
     assert not emulator.contexts
@@ -247,7 +249,10 @@ def test_a_link_error_carries_the_log_and_its_lines(emulator):
     ],
 )
 def test_a_real_link_error(good, bad, message):
-    device, module = discovery.SYSTEM.device(0), InterpreterKernel(FLOAT32).generate("sm_75")
+    device, module = (
+        discovery.SYSTEM.device(0),
+        InterpreterKernel(Variant(FLOAT32), True).generate("sm_75"),
+    )
     with device, pytest.raises(px.PtxExprError, match=message):
         linker.link(device, dataclasses.replace(module, text=module.text.replace(good, bad)))
 
@@ -266,7 +271,7 @@ def test_a_driver_older_than_nvrtc(monkeypatch):
 
 def test_the_memory_cache_is_bounded_and_unloads(emulator):
     for i in range(kernel.MOST_KERNELS + 20):
-        px.evaluate(f"x + {i}", X[:1])
+        px.evaluate(f"x + {i}", X[:1], engine="compiled")
     assert len(emulator.modules) == kernel.MOST_KERNELS
 
 

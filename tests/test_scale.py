@@ -9,10 +9,8 @@ import sympy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
-from ptxexpr.frontend import read
 from ptxexpr.ir import MAX_NAMES, MAX_NODES
-from ptxexpr.passes.simplify import simplify
-from tests.conftest import lacking
+from tests.conftest import lacking, simplified
 
 x = sympy.Symbol("x")
 X = np.linspace(0.1, 0.9, 37)
@@ -98,7 +96,7 @@ def test_beyond_the_limits():
 
 def test_long_powers_cannot_swell_a_formula_without_bound():
     formula = " + ".join(f"(x + {i}e-7)^-511.5" for i in range(10_000))
-    assert len(simplify(read(formula).program).codes) < 250_000
+    assert simplified(formula).size < 250_000
     expected = sum((1 + i * 1e-7) ** -511.5 for i in range(10_000))
     assert_allclose(px.evaluate(formula, [1.0], device="cpu"), expected, rtol=1e-12)
 

@@ -8,7 +8,7 @@ import sympy
 from numpy.testing import assert_array_equal
 
 import ptxexpr as px
-from ptxexpr import api
+from ptxexpr import formulas
 from tests.foreign import Foreign
 
 X = np.arange(1, 41, dtype="f4")
@@ -29,7 +29,7 @@ def test_new_arrays_and_parameters_take_the_shortcut(put, monkeypatch):
     f({x: put(X), "y": put(X), "c": c, "unused": X}, params={"k": 1.0})
     g = px.compile("x1/x2")
     g(put(X.reshape(10, 4)))
-    monkeypatch.setattr(api, "bind", None)
+    monkeypatch.setattr(formulas, "bind", None)
     twice(f, {x: put(2 * X), "y": put(-X), "c": -c, "unused": X}, 11 * X - 3, params={"k": 5})
     twice(f, {x: put(X), "y": put(X), "c": c, "unused": X}, X * np.inf, params={"k": 10**400})
     table = X[::-1].reshape(10, 4).copy()

@@ -9,6 +9,7 @@ import ptxexpr as px
 from ptxexpr.ops.table import OPS
 from tests.reference import REFERENCES
 
+pytestmark = pytest.mark.usefixtures("loops_run_by")
 x, y = 2.0, 3.0
 
 

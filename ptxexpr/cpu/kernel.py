@@ -1,139 +1,192 @@
-"""The Numba kernel: runs bytecode, an instruction at a time, over cache-sized blocks of rows."""
+"""The Numba kernel: runs bytecode, an instruction at a time, over cache-sized blocks of rows.
 
-import contextlib
-import functools
-import hashlib
-from collections.abc import Callable
-from importlib import resources
-from typing import Any
+A value is the address of a block. So a load moves no data, and a store swaps two addresses.
+"""
 
-import numba
+from typing import Any, NamedTuple
+
 import numpy as np
-from numba.core.caching import FunctionCache
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from ptxexpr.cpu.intrinsics import operate, pointer
-from ptxexpr.cpu.machine import VECTOR_BYTES
-from ptxexpr.ir import MAX_ARITY, VARIABLE
+from ptxexpr.cpu.intrinsics import operate, pointer, total
+from ptxexpr.ir import Integers
+from ptxexpr.jit.loops import helper
+from ptxexpr.jit.machine import VECTOR_BYTES
+from ptxexpr.passes.bytecode import (
+    ACCUMULATOR,
+    COLUMN,
+    END,
+    FAR,
+    FORMS,
+    LOAD,
+    LONG,
+    NEAR,
+    NEAR_SLOTS,
+    SCALAR,
+    SHORT,
+    STORE,
+)
 
-Integers = NDArray[np.int64]
+_FORMS = np.array([(code, kinds[0], kinds[-1]) for code, kinds in FORMS], np.int64)
 
 
-def _gather(
-    block: NDArray[Any], count: int, address: int, strides: Integers, lengths: Integers, row: int
+class Code(NamedTuple):
+    words: NDArray[np.int32]
+    starts: Integers
+    parameters: NDArray[np.float64]  # (formulas or 1, parameters)
+
+
+class Columns(NamedTuple):
+    addresses: Integers
+    strides: Integers  # (columns, axes)
+    lengths: Integers  # of the axes
+
+
+class Sink(NamedTuple):
+    out: int  # the address of (formulas, rows) of predictions, or of (segments, formulas, totals)
+    pitch: int  # between formulas, in bytes
+    reduction: int  # a place in REDUCTIONS, or -1 for predictions. The rest is for totals.
+    targets: NDArray[np.float64]
+    weights: NDArray[np.float64]
+    plain_rows: int  # the first rows, whose weights are all 1
+    setting: float
+    level: float
+    scaling: NDArray[np.float64]  # (formulas or 1, 2)
+
+
+class Scratch(NamedTuple):
+    """A thread's own."""
+
+    blocks: Integers  # the address of each slot's, and last of the one for the next result
+    copies: Integers  # where each column is copied to, when it cannot be read in place
+    homes: Integers  # where each column's current rows are
+    scalars: NDArray[Any]  # a vector for each operand, and one for the accumulator
+
+
+def run(
+    code: Code,
+    columns: Columns,
+    sink: Sink,
+    scratch: Scratch,
+    block: int,
+    formulas: tuple[int, int],
+    rows: tuple[int, int],
+    segment: int,
 ) -> None:
-    """Copies a column's rows from `row` on into a block, one run of the last axis at a time."""
-    done, step = 0, strides[-1] // block.itemsize
+    like = scratch.scalars
+    size = like.itemsize
+    lanes = VECTOR_BYTES // size
+    row, stop = rows
+    while row < stop:
+        # Whole vectors of contiguous rows are read and written where they lie.
+        count = min(block, stop - row)
+        whole = count >= lanes
+        count -= count % lanes * whole
+        for i in range(len(columns.addresses)):
+            if whole and len(columns.lengths) == 1 and columns.strides[i, 0] == size:
+                scratch.homes[i] = columns.addresses[i] + row * size
+            else:
+                scratch.homes[i] = scratch.copies[i]
+                _gather(columns, i, row, count, pointer(scratch.copies[i], like), like)
+
+        for formula in range(formulas[0], formulas[1]):
+            destination = sink.out + formula * sink.pitch + row * size
+            direct = destination if whole and sink.reduction < 0 else 0
+            home, step = _formula(code, formula, scratch, (count + lanes - 1) // lanes, direct)
+            if sink.reduction >= 0:
+                target = sink.out + (segment * len(code.starts) + formula) * sink.pitch
+                targets, weights = (
+                    _address(sink.targets) + 8 * row,
+                    _address(sink.weights) + 8 * row,
+                )
+                sources = home, step, targets, 1, weights, int(row + count > sink.plain_rows)
+                line = min(formula, len(sink.scaling) - 1)
+                numbers = sink.setting, sink.scaling[line, 0], sink.scaling[line, 1], sink.level
+                total(sink.reduction, count, target, sources, numbers, like)
+            elif home != destination:
+                for i in range(count):
+                    pointer(destination, like)[i] = pointer(home, like)[i * step]
+        row += count
+
+
+@helper
+def _formula(
+    code: Code, formula: int, scratch: Scratch, vectors: int, direct: int
+) -> tuple[int, int]:
+    """The address and the step of a formula's value. Its last operator writes to `direct`."""
+    words, blocks, spare = code.words, scratch.blocks, len(scratch.blocks) - 1
+    at, held = code.starts[formula], (0, 0)
+    while words[at, 0] != END:
+        opcode, operand = words[at, 0], words[at, 1]
+        at += 1
+        if opcode < STORE + NEAR:
+            held = _fetch(code, formula, scratch, held, opcode - LOAD, operand, 3)
+            continue
+        if opcode <= STORE + FAR:
+            slot = operand + NEAR_SLOTS * (opcode == STORE + FAR)
+            blocks[slot], blocks[spare] = blocks[spare], blocks[slot]
+            continue
+        if opcode >= SHORT:
+            form = _FORMS[opcode - SHORT]
+            operator = form[0]
+            a = _fetch(code, formula, scratch, held, form[1], operand, 0)
+            b = c = _fetch(code, formula, scratch, held, form[2], operand, 1)
+        else:
+            operator, last = operand, at + opcode - LONG - 1
+            a = _fetch(code, formula, scratch, held, words[at, 0] - LOAD, words[at, 1], 0)
+            b = _fetch(code, formula, scratch, held, words[at + 1, 0] - LOAD, words[at + 1, 1], 1)
+            c = _fetch(code, formula, scratch, held, words[last, 0] - LOAD, words[last, 1], 2)
+            at = last + 1
+        target = direct if direct and words[at, 0] == END else blocks[spare]
+        operate(operator, vectors, target, (*a, *b, *c), scratch.scalars)
+        held = target, 1
+    return held
+
+
+@helper
+def _fetch(
+    code: Code,
+    formula: int,
+    scratch: Scratch,
+    held: tuple[int, int],
+    kind: int,
+    operand: int,
+    place: int,
+) -> tuple[int, int]:
+    """An operand's address and its step. A scalar is first spread over the vector at `place`."""
+    if kind == ACCUMULATOR:
+        return held
+    if kind == COLUMN:
+        return scratch.homes[operand], 1
+    if kind != SCALAR:
+        return scratch.blocks[operand + NEAR_SLOTS * (kind == FAR)], 1
+    if operand < 0:
+        value = pointer(_address(code.words), code.parameters)[code.starts[formula] + operand]
+    else:
+        value = code.parameters[min(formula, len(code.parameters) - 1), operand]
+    vector = _address(scratch.scalars) + place * VECTOR_BYTES
+    for lane in range(VECTOR_BYTES // scratch.scalars.itemsize):
+        pointer(vector, scratch.scalars)[lane] = value
+    return vector, 0
+
+
+@helper
+def _gather(columns: Columns, i: int, row: int, count: int, target: Any, like: Any) -> None:
+    """Copies a column's rows from `row` on, one run of the last axis at a time."""
+    lengths, strides = columns.lengths, columns.strides[i]
+    done, step = 0, strides[-1] // like.itemsize
     while done < count:
-        start, rest = address, row + done
+        start, rest = columns.addresses[i], row + done
         for axis in range(len(lengths) - 1, -1, -1):
             start += rest % lengths[axis] * strides[axis]
             rest //= lengths[axis]
         run = min(count - done, lengths[-1] - (row + done) % lengths[-1])
-        source, target = pointer(start, block), pointer(block.ctypes.data, block)
-        for i in range(run):
-            target[done + i] = source[i * step]
+        source = pointer(start, like)
+        for j in range(run):
+            target[done + j] = source[j * step]
         done += run
 
 
-def _source(
-    operand: int, place: int, homes: Integers, scalars: Any, spread: Any
-) -> tuple[Any, int]:
-    """An operand's address and its step. A scalar is first spread over a vector."""
-    if operand >= 0:
-        return homes[operand], 1
-    vector = np.int64(spread.ctypes.data) + place * VECTOR_BYTES
-    for lane in range(VECTOR_BYTES // spread.itemsize):
-        pointer(vector, spread)[lane] = scalars[~operand]
-    return vector, 0
-
-
-# Not Numba's inline="always": it drops stores through a raw pointer as dead code.
-for _helper in _gather, _source:
-    register_jitable(error_model="numpy")(_helper)
-
-
-def _make(fingerprint: str) -> Callable[..., None]:
-    def run(
-        instructions: NDArray[np.int32],
-        result: int,
-        scalars: NDArray[Any],
-        addresses: Integers,  # of the columns
-        strides: Integers,  # (columns, axes)
-        lengths: Integers,  # of the axes
-        out: NDArray[Any],
-        slots: NDArray[Any],  # (slots, rows of a block)
-        start: int,
-        stop: int,
-    ) -> None:
-        assert fingerprint  # Numba keys its cache on the variables that a function closes over
-        size, block = out.itemsize, slots.shape[1]
-        lanes = VECTOR_BYTES // size
-        spread = np.empty(MAX_ARITY * lanes, out.dtype)
-        homes = np.zeros(len(slots), np.int64)  # where each slot's rows are
-        for row in range(start, stop, block):
-            count = min(block, stop - row)
-            vectors = (count + lanes - 1) // lanes
-            # Whole vectors of contiguous rows are read and written where they lie.
-            whole = count == vectors * lanes
-            destination = np.int64(out.ctypes.data) + row * size
-            for i in range(len(instructions)):
-                code, slot, a = instructions[i, 0], instructions[i, 1], instructions[i, 2]
-                target = np.int64(slots.ctypes.data) + slot * block * size
-                if code != VARIABLE:
-                    if whole and i == len(instructions) - 1:
-                        target = destination
-                    sources = (
-                        *_source(a, 0, homes, scalars, spread),
-                        *_source(instructions[i, 3], 1, homes, scalars, spread),
-                        *_source(instructions[i, 4], 2, homes, scalars, spread),
-                    )
-                    operate(code, vectors, target, sources, out)
-                elif whole and len(lengths) == 1 and strides[a, 0] == size:
-                    target = addresses[a] + row * size
-                else:
-                    _gather(slots[slot], count, addresses[a], strides[a], lengths, row)
-                homes[slot] = target
-
-            home, step = _source(result, 0, homes, scalars, spread)
-            if home != destination:
-                for i in range(count):
-                    pointer(destination, out)[i] = pointer(home, out)[i * step]
-
-    return run
-
-
-def _fingerprint() -> str:
-    """A digest of the sources that the kernel is generated from. Numba watches only this file."""
-    package = resources.files("ptxexpr")
-    files = [package / "ir.py", *(package / "ops").iterdir(), *(package / "cpu").iterdir()]
-    sources = sorted(file.read_bytes() for file in files if file.name.endswith(".py"))
-    return hashlib.sha256(b"".join(sources)).hexdigest()
-
-
-@functools.cache
-def kernel(dtype: np.dtype[Any]) -> Callable[..., None]:
-    """`run` for one dtype, from Numba's cache on disk where that works."""
-    real, i8 = numba.from_dtype(dtype), numba.int64
-    signature = numba.void(
-        numba.int32[:, ::1],
-        i8,
-        real[::1],
-        i8[::1],
-        i8[:, ::1],
-        i8[::1],
-        real[::1],
-        real[:, ::1],
-        i8,
-        i8,
-    )
-    jit = functools.partial(numba.njit, signature, nogil=True, error_model="numpy")
-    run = _make(_fingerprint())
-    try:
-        compiled: Callable[..., None] = jit(cache=True)(run)
-    except Exception:  # a cache that is damaged, or has nowhere to go, fails in many ways
-        with contextlib.suppress(Exception):
-            FunctionCache(run).flush()  # so that the next process starts a sound one
-        compiled = jit(cache=False)(run)
-    return compiled
+@helper
+def _address(array: NDArray[Any]) -> Any:
+    return np.int64(array.ctypes.data)

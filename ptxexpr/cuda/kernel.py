@@ -33,16 +33,21 @@ class Kernel:
         self._function = driver.cuModuleGetFunction(handle, module.entry.encode())
         no_shared_memory = driver.bindings.CUoccupancyB2DSize(0)
         blocks, threads = driver.cuOccupancyMaxPotentialBlockSize(
-            self._function, no_shared_memory, 0, _MOST_BLOCK_THREADS
+            self._function, no_shared_memory, 0, module.threads or _MOST_BLOCK_THREADS
         )
         self.resident_blocks: int = blocks  # as many as the GPU runs at once
-        self.block_threads: int = threads
+        self.block_threads: int = module.threads or threads
 
     def blocks_for(self, threads: int, most: int) -> int:
         return max(1, min(-(-threads // self.block_threads), most))
 
     def run(self, blocks: int, arguments: Sequence[float]) -> None:
         """Launches the kernel and waits for it, so that its inputs can then be let go."""
+        self.launch(blocks, arguments)
+        self._device.synchronize()
+
+    def launch(self, blocks: int, arguments: Sequence[float]) -> None:
+        """Does not wait. Our own memory may be let go at once, as it is freed in stream order."""
         device = self._device
         packed = self._signature.pack(arguments)
         if self._signature.indirect:
@@ -56,7 +61,6 @@ class Kernel:
         device.driver.cuLaunchKernel(
             self._function, blocks, 1, 1, self.block_threads, 1, 1, 0, device.stream, 0, start
         )
-        device.synchronize()
 
 
 class Generator(Hashable, Protocol):

@@ -1,18 +1,20 @@
-"""Binds a formula's names to columns, parameters and constants, and checks `out`."""
+"""Binds formulas' names to columns, parameters and constants, and checks `out`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ptxexpr.cuda.interop import borrow
 from ptxexpr.data.columns import to_column
-from ptxexpr.data.tables import Table, open_table
+from ptxexpr.data.dataset import Dataset
+from ptxexpr.data.layout import broadcast, format_of, home_of
+from ptxexpr.data.params import Scalar, to_scalar
+from ptxexpr.data.tables import Naming, Table, open_table
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError, did_you_mean, listing
 from ptxexpr.frontend.source import Source
-from ptxexpr.ops.machine import FLOAT32, FLOAT64, Format
-from ptxexpr.options import name_of
+from ptxexpr.ops.machine import Format
 from ptxexpr.passes.resolve import Role
 from ptxexpr.scalars import to_float
 from ptxexpr.strided import Array, Shape, View
@@ -21,12 +23,13 @@ _MOST_NAMES_COMPARED = 20_000
 
 
 class Binding(NamedTuple):
-    roles: tuple[Role, ...]  # one for each of the formula's names
+    roles: tuple[Role, ...]  # one for each of the formulas' names
     columns: list[Array]
-    parameters: list[float]
+    places: tuple[int, ...]  # of the columns in the data
+    parameters: list[Scalar]
     shape: Shape
     format: Format  # that the data calls for
-    home: int | None  # the GPU that has the data, or None for the host
+    home: int | None  # the GPU that has the columns, or None for the host
 
 
 def bind(
@@ -35,40 +38,43 @@ def bind(
     """`given` is what `named_params` returns."""
     names = source.program.variables
     unbound = [name for name in names if name not in given]
-    table = open_table(data, variables, unbound, source.constants)
+    naming = Naming(variables, source.dialect, unbound, source.constants)
+    table = data._open(naming) if isinstance(data, Dataset) else open_table(data, naming)
 
     roles: list[Role] = []
     columns: list[Array] = []
-    scalars: list[float] = []
+    places: list[int] = []
+    scalars: list[Scalar] = []
     typed: list[Array] = []  # the values that have a say in the dtype
     for name in names:
+        place = _find(name, table, source)
         if name in given:
-            if name in table:
+            if place is not None:
                 raise DataError(f"{name!r} is both a column of the data and a parameter")
             roles.append(Role.PARAMETER)
-            scalars.append(_parameter(given[name], name))
-        elif name in table:
-            value = table[name]
+            scalars.append(to_scalar(given[name], name, len(source.program)))
+        elif place is not None:
+            value = table[place]
             column = to_column(value, f"column {name!r}")
             if column.shape or hasattr(value, "dtype") or isinstance(column, View):
                 typed.append(column)
             if column.shape or isinstance(column, View):
                 roles.append(Role.VARIABLE)
                 columns.append(column)
+                places.append(place)
             else:
                 roles.append(Role.PARAMETER)
                 scalars.append(to_float(column))
         elif name in source.constants and name not in (variables or ()):
             roles.append(Role.CONSTANT)
         else:
-            raise _missing(name, table, given)
+            raise _missing(name, table, given, source)
 
-    shape = _broadcast(table.shapes(), columns)
+    shape = broadcast(table.shapes(), columns)
     if not columns:  # the formula is the same on every row, so the rest of the data decides
         typed += _usable_columns(table)
-    single = bool(typed) and all(array.dtype.char == "f" for array in typed)
     return Binding(
-        tuple(roles), columns, scalars, shape, FLOAT32 if single else FLOAT64, _home(typed)
+        tuple(roles), columns, tuple(places), scalars, shape, format_of(typed), home_of(typed)
     )
 
 
@@ -91,97 +97,44 @@ def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array
     return array if isinstance(array, View) else np.asarray(array)
 
 
-def named_params(params: object, parameters: tuple[str, ...] | None) -> dict[str, object]:
-    """Each parameter's value; None for one that is declared and has none."""
-    given: dict[str, object] = dict.fromkeys(parameters or ())
-    if params is None:
-        return given
-    if hasattr(params, "items"):  # a mapping, or a pandas Series: its labels count, not its order
-        named = {name_of(key): value for key, value in params.items()}
-        if None in named or len(named) != len(params):  # type: ignore[arg-type]
-            raise InputTypeError("the keys of params must be distinct strings or symbols")
-        return given | {name: value for name, value in named.items() if name is not None}
-
-    values = _on_host(params, "params")
-    if parameters is None:
-        raise DataError("params has no names; pass a mapping, or declare parameters=[...]")
-    if values.shape != (len(parameters),):
-        raise DataError(f"params has shape {values.shape}, but there are {len(given)} parameter(s)")
-    # A list's own elements, since the array has made NaN of any None.
-    return dict(
-        zip(
-            parameters, params if isinstance(params, list | tuple) else values.tolist(), strict=True
+def _find(name: str, table: Table, source: Source) -> int | None:
+    place = table.find(name)
+    if not (table.ordered and name in source.numbered):
+        return place
+    number = source.dialect.place(name)
+    assert number is not None
+    if number >= len(table):
+        user = source.users([name])[0]
+        raise DataError(
+            f"formula {user} uses column {number}, but the data has {len(table)} column(s), "
+            "which are numbered from 0"
         )
-    )
+    if place not in (None, number):
+        raise DataError(
+            f"{name!r} is column {number} to the formulas, but the name of the data's column "
+            f"{place}; give from_prefix the columns' names as variables=[...]"
+        )
+    return number
 
 
-def _parameter(value: object, name: str) -> float:
-    if type(value) is float:
-        return value
-    if value is None:
-        raise DataError(f"parameter {name!r} has no value; give it one in params")
-    array = _on_host(value, f"parameter {name!r}")
-    if array.shape:
-        raise DataError(f"parameter {name!r} must be one number; a column belongs in the data")
-    return to_float(array)
-
-
-def _on_host(value: object, label: str) -> np.ndarray[Any, Any]:
-    array = to_column(value, label)
-    if isinstance(array, View):
-        raise InputTypeError(f"{label} is in device memory; pass it from the host")
-    return array
-
-
-def _missing(name: str, table: Table, given: Mapping[str, object]) -> DataError:
+def _missing(name: str, table: Table, given: Mapping[str, object], source: Source) -> DataError:
     known = [*islice(table.names(), _MOST_NAMES_COMPARED), *given]
     advice = "; for Euler's number write E" if name == "e" else did_you_mean(name, known)
     columns = listing(map(repr, table.names())) or "no named columns"
+    user = f"formula {source.users([name])[0]}" if len(source.program) > 1 else "the formula"
     return DataError(
-        f"the formula uses {name!r}, which is neither a column nor a parameter{advice}\n"
+        f"{user} uses {name!r}, which is neither a column nor a parameter{advice}\n"
         f"The data has {columns}{table.hint}"
     )
 
 
-def _broadcast(shapes: Iterable[tuple[str, Shape]], columns: list[Array]) -> Shape:
-    """The shape of all the data, so that the rows do not depend on which columns are used."""
-    owners: dict[Shape, str] = {}
-    for name, shape in shapes:
-        owners.setdefault(shape, name)
-    # Not np.broadcast_shapes, which is slow, and refuses to name the shapes that clash.
-    axes: dict[int, Shape] = {}  # for each axis, the first shape that is not 1 along it
-    for shape in owners:
-        for axis in range(-len(shape), 0):
-            if shape[axis] != 1 and (first := axes.setdefault(axis, shape))[axis] != shape[axis]:
-                a, b = (f"{owners[s]!r} has {_size(s)}" for s in (first, shape))
-                raise DataError(f"the columns have unequal lengths: {a}, but {b}")
-    # Kernels trust the shapes, so no object may claim one and turn into an array of another.
-    for column in columns:
-        if column.shape not in owners:
-            raise DataError(f"a column became an array of shape {column.shape}, unlike its rows")
-    rank = max(map(len, owners), default=0)
-    return tuple([axes[axis][axis] if axis in axes else 1 for axis in range(-rank, 0)])
-
-
-def _size(shape: Shape) -> str:
-    return f"{shape[0]} rows" if len(shape) == 1 else f"shape {shape}"
-
-
 def _usable_columns(table: Table) -> list[Array]:
     usable = []
-    for name in table.names():
+    for place in range(len(table)):
         try:
-            column = to_column(table[name], name)
+            column = to_column(table[place], "")
         except PtxExprError:
             continue
         if column.shape:
             usable.append(column)
     return usable
-
-
-def _home(arrays: Iterable[Array]) -> int | None:
-    devices = {array.device for array in arrays if isinstance(array, View)}
-    if len(devices) > 1:
-        places = " and ".join(f"cuda:{ordinal}" for ordinal in sorted(devices))
-        raise DataError(f"the columns are on {places}; copy them to one GPU")
-    return devices.pop() if devices else None

@@ -1,25 +1,27 @@
 """Every form of `data` as a table of named columns, read only when a formula asks for them."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ptxexpr.data.columns import to_array
 from ptxexpr.errors import DataError, InputTypeError, listing
+from ptxexpr.frontend.dialects import Dialect
 from ptxexpr.options import name_of
 from ptxexpr.strided import Array, Shape, View
-
-_NUMBERED = re.compile(r"x(0|[1-9][0-9]{0,17})")
 
 
 class Table(Protocol):
     hint: str  # about its names, for an error
+    ordered: bool  # whether a column's place means something
 
-    def __contains__(self, name: str) -> bool: ...
+    def __len__(self) -> int: ...
 
-    def __getitem__(self, name: str) -> Any: ...
+    def __getitem__(self, place: int) -> Any: ...
+
+    def find(self, name: str) -> int | None:
+        """The place of the column of that name."""
 
     def names(self) -> Iterable[str]: ...
 
@@ -27,10 +29,16 @@ class Table(Protocol):
         """The columns' shapes, by name. One may stand for all of the same shape."""
 
 
-def open_table(
-    data: Any, variables: tuple[str, ...] | None, unbound: Sequence[str], constants: Set[str]
-) -> Table:
-    """`unbound` are the formula's names that are no parameters. Some may mean `constants`."""
+class Naming(NamedTuple):
+    """What names the columns of data that has no names of its own."""
+
+    variables: tuple[str, ...] | None
+    dialect: Dialect
+    unbound: Sequence[str] = ()  # the formulas' names that are no parameters,
+    constants: Set[str] = frozenset()  # of which these may mean constants
+
+
+def open_table(data: Any, naming: Naming) -> Table:
     if isinstance(data, Mapping):
         return _Mapping(data)
     keys = _column_keys(data)
@@ -38,24 +46,24 @@ def open_table(
         if any(name_of(key) is not None for key in keys) or not keys:
             return _Frame(data, keys)
         # pandas, with numbered columns
-        if variables is None and keys != list(range(len(keys))):
+        if naming.variables is None and keys != list(range(len(keys))):
             raise DataError(
                 f"the columns are labelled {listing(map(repr, keys))}, so x0, x1, ... could mean "
                 "their labels or their places; name them with variables=[...]"
             )
         columns = [data.iloc[:, i] for i in range(len(keys))]
-        return _Numbered(columns, (len(data),), variables)
+        return Numbered(columns, (len(data),), naming)
 
     array = to_array(data, "the data")
     if len(array.shape) == 2:
-        return _Numbered(_Columns(array), array.shape[:1], variables)
+        return Numbered(_Columns(array), array.shape[:1], naming)
     if len(array.shape) != 1:
         found = f"{len(array.shape)}-D array" if array.shape else type(data).__name__
         raise InputTypeError(
             f"the data must be a mapping of names to arrays, a DataFrame, or a (rows, columns) or "
             f"1-D array, not a {found}"
         )
-    return _Numbered([array], array.shape, variables or _only_variable(unbound, constants))
+    return Numbered([array], array.shape, naming, flat=True)
 
 
 def _only_variable(unbound: Sequence[str], constants: Set[str]) -> tuple[str, ...] | None:
@@ -86,76 +94,86 @@ def _column_keys(data: Any) -> list[Any] | None:
     return None
 
 
-class _Named:
+class Named:
     hint = ""
+    ordered = True
 
     def __init__(self, data: Any, keys: Iterable[Any]) -> None:
-        self._data = data
-        self._keys: dict[str, Any] = {}
-        self._repeated: set[str] = set()
-        for key in keys:
-            name = key if type(key) is str else name_of(key)
-            if name in self._keys:
-                self._repeated.add(name)
-            elif name is not None:
-                self._keys[name] = key
+        self._data, self._keys = data, list(keys)
+        self.labels = [key if type(key) is str else name_of(key) for key in self._keys]
+        self._places = {name: i for i, name in enumerate(self.labels) if name is not None}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._keys
+    def __len__(self) -> int:
+        return len(self._keys)
 
-    def __getitem__(self, name: str) -> Any:
-        if name in self._repeated:
+    def __getitem__(self, place: int) -> Any:
+        name = self.labels[place]
+        if len(self._places) < len(self._keys) and self.labels.count(name) > 1:
             raise DataError(f"the data has more than one column named {name!r}; rename or drop one")
-        return self._data[self._keys[name]]
+        return self._data[self._keys[place]]
+
+    def find(self, name: str) -> int | None:
+        return self._places.get(name)
 
     def names(self) -> Iterable[str]:
-        return self._keys
+        return self._places
 
 
-class _Mapping(_Named):
+class _Mapping(Named):
+    ordered = False
+
     def __init__(self, data: Mapping[Any, Any]) -> None:
-        super().__init__(data, data)
+        super().__init__(data, (key for key in data if name_of(key) is not None))
 
     def shapes(self) -> Iterable[tuple[str, Shape]]:
-        return [(name, _shape_of(self._data[key])) for name, key in self._keys.items()]
+        return [(name, _shape_of(self._data[self._keys[i]])) for name, i in self._places.items()]
 
 
-class _Frame(_Named):
+class _Frame(Named):
     def shapes(self) -> Iterable[tuple[str, Shape]]:
         data = self._data
         return [("the data", data.shape if isinstance(data, np.ndarray) else (len(data),))]
 
-    def __getitem__(self, name: str) -> Any:
-        column = super().__getitem__(name)
+    def __getitem__(self, place: int) -> Any:
+        column = super().__getitem__(place)
         if isinstance(self._data, np.ndarray) and column.shape != self._data.shape:
-            raise DataError(f"column {name!r} has several values in each row")
+            raise DataError(f"column {self.labels[place]!r} has several values in each row")
         return column
 
 
-class _Numbered:
-    """Columns that are known by their place: named by `variables`, or else x0, x1, ..."""
+class Numbered:
+    """Columns that are known by their place: named by `variables`, or else by the dialect."""
 
     hint = "; name an array's columns with variables=[...]"
+    ordered = True
 
-    def __init__(self, columns: Any, shape: Shape, variables: tuple[str, ...] | None) -> None:
+    def __init__(self, columns: Any, shape: Shape, naming: Naming, *, flat: bool = False) -> None:
+        """`flat` is for a 1-D array."""
+        variables = naming.variables
+        if flat and not variables:
+            variables = _only_variable(naming.unbound, naming.constants)
         if variables is not None and len(variables) != len(columns):
             raise DataError(
                 f"variables has {len(variables)} name(s), but the data has {len(columns)} "
                 f"column(s) of {shape[0]} row(s)"
             )
-        self._columns, self._shape = columns, shape
+        self._columns, self._shape, self._dialect, self.flat = columns, shape, naming.dialect, flat
         self._places = None if variables is None else {name: i for i, name in enumerate(variables)}
 
-    def __contains__(self, name: str) -> bool:
-        if self._places is not None:
-            return name in self._places
-        return bool(_NUMBERED.fullmatch(name)) and int(name[1:]) < len(self._columns)
+    def __len__(self) -> int:
+        return len(self._columns)
 
-    def __getitem__(self, name: str) -> Any:
-        return self._columns[int(name[1:]) if self._places is None else self._places[name]]
+    def __getitem__(self, place: int) -> Any:
+        return self._columns[place]
+
+    def find(self, name: str) -> int | None:
+        if self._places is not None:
+            return self._places.get(name)
+        place = self._dialect.place(name)
+        return place if place is not None and place < len(self._columns) else None
 
     def names(self) -> Iterable[str]:
-        return self._places or (f"x{i}" for i in range(len(self._columns)))
+        return self._places or map(self._dialect.column, range(len(self._columns)))
 
     def shapes(self) -> Iterable[tuple[str, Shape]]:
         return [("the data", self._shape)]

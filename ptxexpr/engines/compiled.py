@@ -1,24 +1,55 @@
-"""The GPU engine that gives a formula a kernel of its own."""
+"""The GPU engine that gives formulas kernels of their own.
+
+One formula gets a kernel that reads its columns where they lie. Many are packed into batches.
+"""
 
 import math
 from collections.abc import Sequence
 
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
-from ptxexpr.engines.job import Job
+from ptxexpr.engines.job import Job, Plan
+from ptxexpr.engines.tiled import Piece
+from ptxexpr.jit.threads import spread
+from ptxexpr.ptx.batch import BatchKernel
 from ptxexpr.ptx.formula import FormulaKernel, most_lanes
 from ptxexpr.ptx.layout import Layout
+from ptxexpr.ptx.tiles import Variant
 from ptxexpr.strided import View, collapse
 
+# Of a batch. Larger ones take longer to compile for each formula, and smaller ones to launch.
+_MOST_FORMULAS, _MOST_INSTRUCTIONS = 32, 12_000
 # The grid is this many times what the GPU runs at once, so that blocks that finish early are
 # replaced and no multiprocessor idles at the end.
 _WAVES = 128
 
 
+def pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
+    plan = job.plan
+
+    def link(batch: tuple[int, int]) -> Piece:
+        program = plan.program.between(*batch)
+        with device:
+            kernel = load(device, BatchKernel(program, job.places, variant))
+        return Piece(kernel, batch[0], len(program))
+
+    return plan.keep((device, job.places, variant), lambda: spread(link, _batches(plan)))
+
+
+def _batches(plan: Plan) -> list[tuple[int, int]]:
+    batches, first, instructions = [], 0, 0
+    for formula, cost in enumerate(plan.compile_costs.tolist()):
+        instructions += cost
+        if formula - first == _MOST_FORMULAS or (formula and instructions > _MOST_INSTRUCTIONS):
+            batches.append((first, formula))
+            first, instructions = formula, cost
+    return [*batches, (first, plan.count)]
+
+
 def run(device: Device, job: Job, columns: Sequence[View], out: View) -> None:
-    """Fills `out`, which may have any strides."""
+    """Fills `out`, which may have any strides, with one formula's predictions."""
     views = [*columns, out]
-    Launch(device, job, views).run([view.address for view in views], job.parameters)
+    Launch(device, job, views).run([view.address for view in views], job.parameters[0].tolist())
 
 
 class Launch:
@@ -28,7 +59,7 @@ class Launch:
         program, rows = job.plan.program, math.prod(job.shape)
         lengths, strides = collapse(job.shape, views)
         layout = Layout.of(views, strides, most_lanes(program, job.format))
-        generator = FormulaKernel(program, job.format, layout)
+        generator = FormulaKernel(program, job.format, layout, job.fast)
         self._kernel = kernel = load(device, generator)
         self._blocks = kernel.blocks_for(-(-rows // layout.lanes), _WAVES * kernel.resident_blocks)
         self._geometry = generator.geometry(lengths, strides)

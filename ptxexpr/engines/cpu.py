@@ -1,56 +1,125 @@
 """The CPU engine."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.cpu.kernel import kernel
-from ptxexpr.cpu.machine import VECTOR_BYTES
-from ptxexpr.cpu.threads import share, thread_count
-from ptxexpr.engines.job import Job
-from ptxexpr.strided import collapse
+from ptxexpr.cpu import kernel
+from ptxexpr.engines.job import Job, Request
+from ptxexpr.ir import MAX_ARITY
+from ptxexpr.jit.compiler import compile_for
+from ptxexpr.jit.machine import VECTOR_BYTES
+from ptxexpr.jit.threads import share, thread_count
+from ptxexpr.ops.reductions import REDUCTIONS
+from ptxexpr.strided import address_of, collapse
 
-# A slot is long enough to hide the cost of dispatch, unless all the slots would then leave L2.
-_SLOT_BYTES = 2048
-_ALL_SLOTS_BYTES = 512 * 1024
+# A block is long enough to hide the cost of dispatch, unless all the blocks would then leave L2.
+_BLOCK_BYTES = 2048
+_ALL_BLOCKS_BYTES = 512 * 1024
 # A thread's share at a time, in rows × instructions. The least repays waking a thread; the most
 # takes some milliseconds, after which Ctrl-C is seen.
 _LEAST_WORK, _MOST_WORK = 500_000, 20_000_000
+# Totals are taken over segments that depend on the rows alone, and not on the number of threads.
+_LEAST_SPAN, _MOST_SEGMENTS = 16384, 64
+
+_NOTHING, _UNSCALED = np.zeros(0), np.array([[1.0, 0.0]])
+_kernels: dict[np.dtype[Any], Callable[..., None]] = {}
 
 
-def run(job: Job, columns: Sequence[NDArray[Any]], out: NDArray[Any]) -> None:
+def predict(job: Job, columns: Sequence[NDArray[Any]], out: NDArray[Any]) -> None:
     """Fills a dense `out` from aligned host columns of the job's dtype."""
-    code, dtype, rows = job.plan.bytecode, job.format.dtype, math.prod(job.shape)
+    pitch = out.nbytes // job.plan.count
+    sink = kernel.Sink(address_of(out), pitch, -1, _NOTHING, _NOTHING, 0, 0.0, 0.0, _UNSCALED)
+    _run(job, columns, sink, None)
+
+
+def total(job: Job, request: Request) -> NDArray[np.float64]:
+    """(formulas, totals), over the job's table."""
+    assert job.table
+    (array, rows), reduction = job.table, request.reduction
+    targets, weights, plain_rows = request.targets
+    assert isinstance(array, np.ndarray)
+    assert isinstance(targets, np.ndarray) and isinstance(weights, np.ndarray)
+    rows += -rows % (VECTOR_BYTES // array.itemsize)
+    span = _LEAST_SPAN * math.ceil(rows / (_LEAST_SPAN * _MOST_SEGMENTS))
+    parts = np.zeros((math.ceil(rows / span), job.plan.count, reduction.count))
+    sink = kernel.Sink(
+        address_of(parts),
+        parts.itemsize * reduction.count,
+        REDUCTIONS.index(reduction),
+        targets,
+        weights,
+        plain_rows,
+        float(request.setting),
+        float(request.level),
+        _UNSCALED if request.scaling is None else request.scaling,
+    )
+    _run(job._replace(shape=(rows,)), [array[place, :rows] for place in job.places], sink, span)
+    with np.errstate(all="ignore"):
+        totals: NDArray[np.float64] = parts.max(0) if reduction.largest else parts.sum(0)
+    return totals
+
+
+def _run(job: Job, columns: Sequence[NDArray[Any]], sink: kernel.Sink, span: int | None) -> None:
+    """`span` is the length of a segment, if that is not free."""
+    plan, dtype, rows = job.plan, job.format.dtype, math.prod(job.shape)
+    code = plan.bytecode(plan.in_order)
     lengths, strides = collapse(job.shape, columns)
     arguments = (
-        code.instructions,
-        code.result,
-        code.scalars(job.parameters, dtype),
-        np.array([column.ctypes.data for column in columns], np.int64),
-        np.array(strides, np.int64).reshape(len(columns), len(lengths)),
-        np.array(lengths, np.int64),
-        out.reshape(-1),
+        kernel.Code(code.words, code.starts, job.parameters),
+        kernel.Columns(
+            np.array([address_of(column) for column in columns], np.int64),
+            np.array(strides, np.int64).reshape(len(columns), len(lengths)),
+            np.array(lengths, np.int64),
+        ),
+        sink,
     )
-    vectors = max(1, min(_SLOT_BYTES, _ALL_SLOTS_BYTES // code.slots) // VECTOR_BYTES)
+    # A contiguous column is copied only for its last rows, which do not fill a vector.
+    copied = [steps != (dtype.itemsize,) for steps in strides]
+    fitting = _ALL_BLOCKS_BYTES // (code.slots + 1 + sum(copied))
+    vectors = max(1, min(_BLOCK_BYTES, fitting) // VECTOR_BYTES)
     block = vectors * VECTOR_BYTES // dtype.itemsize
-    per_row = len(code.instructions) + 1
-    work = min(max(rows * per_row // (4 * thread_count()), _LEAST_WORK), _MOST_WORK)
-    chunk = math.ceil(work / per_row / block) * block
-    compiled = kernel(dtype)
+    sizes = [vectors] * (code.slots + 1) + [vectors if each else 1 for each in copied]
 
-    def evaluate(starts: Iterator[int]) -> None:
-        slots = _scratch(code.slots, block, dtype)
-        for start in starts:
-            compiled(*arguments, slots, start, min(start + chunk, rows))
+    length = len(code.words) / plan.count + len(columns) / plan.count
+    work = min(max(rows * length * plan.count / (4 * thread_count()), _LEAST_WORK), _MOST_WORK)
+    group = min(math.ceil(work / length / min(span or 8 * block, rows)), plan.count)
+    span = span or math.ceil(work / length / group / block) * block
+    groups = math.ceil(plan.count / group)
 
-    share(evaluate, range(0, rows, chunk))
+    def evaluate(tasks: Iterator[int]) -> None:
+        memory, addresses = _blocks(sizes, dtype)
+        scratch = kernel.Scratch(
+            addresses[: code.slots + 1],
+            addresses[code.slots + 1 :],
+            np.empty(len(columns), np.int64),
+            np.empty((MAX_ARITY + 1) * VECTOR_BYTES // dtype.itemsize, dtype),
+        )
+        for task in tasks:
+            segment, number = divmod(task, groups)
+            formulas = number * group, min((number + 1) * group, plan.count)
+            part = segment * span, min((segment + 1) * span, rows)
+            _kernel(*arguments, scratch, block, formulas, part, segment)
+        del memory
+
+    share(evaluate, range(groups * math.ceil(rows / span)))
 
 
-def _scratch(slots: int, block: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Aligned to cache lines, and filled: lanes past the last row are computed too."""
-    spare = np.ones(slots * block + VECTOR_BYTES, dtype)
-    skip = -spare.ctypes.data % VECTOR_BYTES // dtype.itemsize
-    return spare[skip : skip + slots * block].reshape(slots, block)
+def _kernel(*arguments: Any) -> None:
+    dtype = arguments[3].scalars.dtype
+    if dtype not in _kernels:
+        _kernels[dtype] = compile_for(kernel.run, arguments)
+    _kernels[dtype](*arguments)
+
+
+def _blocks(sizes: Sequence[int], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """Memory for blocks of so many vectors, and their addresses.
+
+    They are aligned to cache lines, and filled: lanes past the last row are computed too.
+    """
+    memory = np.ones((sum(sizes) + 1) * VECTOR_BYTES // dtype.itemsize, dtype)
+    first = address_of(memory) + -address_of(memory) % VECTOR_BYTES
+    return memory, first + VECTOR_BYTES * np.cumsum([0, *sizes[:-1]])

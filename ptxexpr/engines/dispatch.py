@@ -1,7 +1,4 @@
-"""Chooses where and how a job runs, and runs it."""
-
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+"""Chooses where a job runs, and runs it."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,30 +6,13 @@ from numpy.typing import NDArray
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate
-from ptxexpr.engines import compiled, interpreted, transfer
-from ptxexpr.engines.job import Job, Plan
-from ptxexpr.errors import DataError, LimitError
+from ptxexpr.engines import compiled, interpreted, results, tiled, transfer
+from ptxexpr.engines.choice import should_compile
+from ptxexpr.engines.job import Job, Request
+from ptxexpr.engines.results import is_direct
+from ptxexpr.errors import DataError
 from ptxexpr.options import Engine, Place
-from ptxexpr.strided import Array, View, is_dense, may_overlap
-
-GpuEngine: TypeAlias = Callable[[Device, Job, Sequence[View], View], None]
-
-# In instructions, as `Plan.compile_cost` counts them. docs/performance.md has the compile times.
-_WORTH_COMPILING = 10_000
-MOST_TO_COMPILE = 30_000
-
-
-def choose_engine(plan: Plan, engine: Engine) -> GpuEngine:
-    if engine == "auto":
-        return compiled.run if plan.compile_cost <= _WORTH_COMPILING else interpreted.run
-    if engine == "interpreted":
-        return interpreted.run
-    if plan.compile_cost > MOST_TO_COMPILE:
-        raise LimitError(
-            f"the formula's kernel would have about {plan.compile_cost:,} instructions, and the "
-            f"limit for engine='compiled' is {MOST_TO_COMPILE:,}; engine='auto' will interpret it"
-        )
-    return compiled.run
+from ptxexpr.strided import Array, Shape, View, dense_strides
 
 
 def choose_device(place: Place | None, home: int | None) -> Device | None:
@@ -47,56 +27,43 @@ def choose_device(place: Place | None, home: int | None) -> Device | None:
     return system.device(place.ordinal or home or 0)
 
 
-def execute(
-    job: Job, device: Device | None, engine: Engine, out: Array | None, home: int | None
+def predict(
+    job: Job, device: Device | None, engine: Engine, shape: Shape, out: Array | None
 ) -> Array:
-    """The job's result: in `out` if there is one, else in a new array on GPU `home` or the host."""
-    if 0 in job.shape:
-        return _empty(job, home) if out is None else out
-    result = _on_cpu(job, out) if device is None else _on_gpu(job, device, engine, out)
-    if out is None and isinstance(result, View) != (home is not None):
-        out = _empty(job, home)
-    if out is None or out is result:
-        return result
-    transfer.copy(result, out)
+    """The predictions, in this shape. They are in `out` if the engine could write to it."""
+    if 0 in shape:
+        return results.empty_on_host(shape, job.format.dtype)
+    if device is None:
+        return _on_cpu(job, shape, out)
+    compiles = should_compile(job, engine)
+    with device:
+        if not (isinstance(out, View) and is_direct(out, job.columns)):
+            out = allocate(device, shape, job.format.dtype)
+        if compiles and job.plan.count == 1:
+            columns = transfer.device_columns(device, job.columns, job.format.dtype)
+            strides = dense_strides(job.shape, out.dtype.itemsize)
+            compiled.run(device, job, columns, out._replace(shape=job.shape, strides=strides))
+        else:
+            tiled.predict(device, job, compiled.pieces if compiles else interpreted.pieces, out)
     return out
 
 
-def _on_cpu(job: Job, out: Array | None) -> Array:
-    from ptxexpr.engines import cpu  # Numba is slow to import, and the GPU does without it
+def total(job: Job, device: Device | None, engine: Engine, request: Request) -> NDArray[np.float64]:
+    """(formulas, totals), on the host. The job must have a table, of one row or more."""
+    if device is None:
+        from ptxexpr.engines import cpu  # Numba is slow to import, and the GPU does without it
+
+        return cpu.total(job, request)
+    pieces = compiled.pieces if should_compile(job, engine) else interpreted.pieces
+    with device:
+        return tiled.total(device, job, pieces, request)
+
+
+def _on_cpu(job: Job, shape: Shape, out: Array | None) -> Array:
+    from ptxexpr.engines import cpu
 
     columns = transfer.host_columns(job.columns, job.format.dtype)
     if not (isinstance(out, np.ndarray) and out.flags.aligned and is_direct(out, columns)):
-        out = _empty_on_host(job)
-    cpu.run(job, columns, out)
+        out = results.empty_on_host(shape, job.format.dtype)
+    cpu.predict(job, columns, out)
     return out
-
-
-def _on_gpu(job: Job, device: Device, engine: Engine, out: Array | None) -> Array:
-    run = choose_engine(job.plan, engine)
-    with device:
-        columns = transfer.device_columns(device, job.columns, job.format.dtype)
-        if not (isinstance(out, View) and is_direct(out, columns)):
-            out = allocate(device, job.shape, job.format.dtype)
-        run(device, job, columns, out)
-    return out
-
-
-def is_direct(out: Array, columns: Sequence[Array]) -> bool:
-    """Whether an engine can write straight to `out`, and not over rows that it has yet to read."""
-    return is_dense(out) and not may_overlap(out, columns)
-
-
-def _empty(job: Job, home: int | None) -> Array:
-    if home is None:
-        return _empty_on_host(job)
-    device = discovery.SYSTEM.device(home)
-    with device:
-        return allocate(device, job.shape, job.format.dtype)
-
-
-def _empty_on_host(job: Job) -> NDArray[Any]:
-    try:
-        return np.empty(job.shape, job.format.dtype)
-    except ValueError as error:  # more bytes than NumPy can count
-        raise MemoryError(error) from None

@@ -1,7 +1,7 @@
-"""The GPU engine that runs any formula through one kernel."""
+"""The GPU engine that runs any formulas through one kernel."""
 
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,27 +9,45 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
 from ptxexpr.cuda.memory import allocate, to_device
 from ptxexpr.engines.job import Job
-from ptxexpr.ptx.interpreter import InterpreterKernel, describe_columns
-from ptxexpr.strided import View, collapse
+from ptxexpr.engines.tiled import Piece
+from ptxexpr.passes.bytecode import NEAR_SLOTS, Bytecode
+from ptxexpr.ptx.interpreter import SLOT_BYTES, InterpreterKernel, needs_complete
+from ptxexpr.ptx.tiles import PADDING, Variant
+from ptxexpr.strided import View
 
-# A formula with many values alive at once gets fewer threads.
-_SLOT_BYTES = 256 * 2**20
+# Each warp of the grid has far slots of its own, so formulas that need any get a smaller grid.
+_MOST_FAR_BYTES, _MOST_FAR_BLOCKS = 256 * 2**20, 16384
 
 
-def run(device: Device, job: Job, columns: Sequence[View], out: View) -> None:
-    """Fills a dense `out`."""
-    code, dtype, rows = job.plan.bytecode, job.format.dtype, math.prod(job.shape)
-    lengths, strides = collapse(job.shape, columns)
-    kernel = load(device, InterpreterKernel(job.format))
-    affordable = _SLOT_BYTES // (code.slots * kernel.block_threads * dtype.itemsize)
-    blocks = kernel.blocks_for(rows, most=min(kernel.resident_blocks, affordable))
-    buffers = [
-        out,
-        allocate(device, (code.slots, blocks * kernel.block_threads), dtype),
-        to_device(device, code.instructions),
-        to_device(device, code.scalars(job.parameters, dtype)),
-        to_device(device, np.array(lengths[::-1], np.int64)),
-        to_device(device, describe_columns(columns, strides)),
-    ]
-    counts = rows, len(lengths), len(code.instructions), code.result
-    kernel.run(blocks, [*counts, *(buffer.address for buffer in buffers)])
+class _Resident(NamedTuple):
+    words: View
+    starts: View
+    complete: bool  # whether it needs the kernel that has every operator
+    far_bytes: int
+
+
+def pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
+    plan = job.plan
+    code = plan.keep((device, job.places), lambda: _upload(device, plan.bytecode(job.places)))
+    piece = Piece(load(device, InterpreterKernel(variant, code.complete)), 0, plan.count)
+    far = code.words  # as any pointer will do where there are no far slots
+    if code.far_bytes:
+        tasks = plan.count * math.ceil(math.prod(job.shape) / PADDING)
+        blocks = max(1, min(_MOST_FAR_BYTES // code.far_bytes, _MOST_FAR_BLOCKS, tasks))
+        far = allocate(device, (blocks, code.far_bytes), np.dtype(np.uint8))
+        piece = piece._replace(most_blocks=blocks)
+
+    def arguments(first: int) -> tuple[int, ...]:
+        starts = code.starts.address + first * code.starts.dtype.itemsize
+        return code.words.address, starts, far.address, code.far_bytes
+
+    return [piece._replace(arguments=arguments)]
+
+
+def _upload(device: Device, code: Bytecode) -> _Resident:
+    return _Resident(
+        to_device(device, code.words),
+        to_device(device, code.starts),
+        needs_complete(code.counts.nonzero()[0].tolist()),
+        max(code.slots - NEAR_SLOTS, 0) * SLOT_BYTES,
+    )

@@ -1,36 +1,115 @@
 """What an engine is given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from ptxexpr.ir import Program
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.ir import Integers, Program, join, shares
+from ptxexpr.jit.threads import spread
 from ptxexpr.ops.machine import Format
+from ptxexpr.ops.reductions import Reduction
 from ptxexpr.passes.bytecode import Bytecode, assemble
-from ptxexpr.ptx.cost import compile_cost
+from ptxexpr.passes.expand import expand
+from ptxexpr.passes.resolve import Resolver
+from ptxexpr.passes.simplify import simplify
+from ptxexpr.ptx.cost import compile_costs
+from ptxexpr.recent import Recent
 from ptxexpr.strided import Array, Shape
+
+T = TypeVar("T")
+Places = tuple[int, ...]
+
+_MOST_KEPT = 32
 
 
 class Plan:
-    """A simplified formula, with what is derived from it on first use."""
+    """Formulas whose names have their roles, with what is derived from them on first use."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, source: Program, resolver: Resolver) -> None:
+        self._source, self._resolver = source, resolver
+        self._kept: Recent[Hashable, Any] = Recent(_MOST_KEPT)
+        self.count = len(source)
+        self.in_order = tuple(range(len(resolver.variables)))
+        # For `choice`: the seconds that kernels would have saved so far, and whether there are any.
+        self.forgone = 0.0
+        self.compiled = False
 
     @cached_property
-    def bytecode(self) -> Bytecode:
-        return assemble(self.program)
+    def program(self) -> Program:
+        """Simplified."""
+        if self.count == 1:
+            return self._simplified(self._source)
+        parts = self._in_parts(self._simplified)
+        return Program(
+            join([part.nodes for part in parts]), parts[0].variables, parts[0].parameters
+        )
 
     @cached_property
-    def compile_cost(self) -> int:
-        return compile_cost(self.program, self.bytecode.slots)
+    def compile_costs(self) -> Integers:
+        return compile_costs(self.program, self.bytecode(self.in_order).slots)
+
+    def bytecode(self, places: Places) -> Bytecode:
+        """For a table that has the variables in these columns."""
+
+        def encode() -> Bytecode:
+            if self.count == 1:
+                return assemble(self.program, places)
+            return Bytecode.join(self._in_parts(lambda p: assemble(self._simplified(p), places)))
+
+        return self.keep(places, encode)
+
+    def keep(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something that is to last as long as the plan, such as its code on a device."""
+        kept: T | None = self._kept.get(key)
+        if kept is None:
+            self._kept.put(key, kept := make())
+        return kept
+
+    def _simplified(self, part: Program) -> Program:
+        return simplify(expand(self._resolver(part)))
+
+    def _in_parts(self, work: Callable[[Program], T]) -> list[T]:
+        source = self._source
+        return spread(lambda share: work(source.between(*share)), shares(source.nodes.starts))
+
+
+class Table(NamedTuple):
+    """Columns as `ptx.tiles` describes them."""
+
+    array: Array  # (columns, padded rows)
+    rows: int
 
 
 class Job(NamedTuple):
-    """One formula over checked data, of at least one row."""
+    """Formulas over checked data."""
 
     plan: Plan
     format: Format
-    shape: Shape
+    shape: Shape  # of the data
     columns: Sequence[Array]  # one for each variable; they broadcast to `shape`
-    parameters: Sequence[float]
+    places: Places  # of the columns in `table`, or in the one that they will be copied to
+    parameters: NDArray[np.float64]  # (formulas or 1, parameters), dense
+    fast: bool = False
+    table: Table | None = None  # that holds the columns, if one does already
+
+
+class Targets(NamedTuple):
+    """For each row of a table, in float64 and where the table is. Padding has no weight."""
+
+    values: Array
+    weights: Array
+    plain_rows: int  # the first rows, whose weights are all 1
+
+
+class Request(NamedTuple):
+    """Totals to take over a job's table."""
+
+    reduction: Reduction
+    targets: Targets
+    setting: float = 0.0
+    # For `rescale`: (formulas, 2) of slopes and centres, and the targets' level.
+    scaling: NDArray[np.float64] | None = None
+    level: float = 0.0

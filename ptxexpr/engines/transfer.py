@@ -1,6 +1,5 @@
-"""Brings columns to where an engine runs, and its result to where the caller wants it."""
+"""Brings columns to where an engine runs."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +8,9 @@ from numpy.typing import NDArray
 
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.memory import allocate, download, to_device, to_host, upload
-from ptxexpr.engines import compiled
-from ptxexpr.engines.job import Job, Plan
-from ptxexpr.ir import VARIABLE, Program
-from ptxexpr.ops.machine import FORMATS
+from ptxexpr.cuda.memory import allocate, to_device, to_host, upload
 from ptxexpr.ptx.layout import VECTOR_BYTES
-from ptxexpr.strided import STORAGE, Array, View, address_of, extent, is_dense
+from ptxexpr.strided import STORAGE, Array, View, address_of, extent
 
 # Gathering a strided column on the host costs about as much as sending this many times its bytes.
 _MOST_WASTE = 4
@@ -24,7 +19,7 @@ _BYTE = np.dtype(np.uint8)
 
 def host_columns(columns: Sequence[Array], dtype: np.dtype[Any]) -> list[NDArray[Any]]:
     """The columns as aligned host arrays of `dtype`. Only those that must be are copied."""
-    return [_converted(_fetched(c) if isinstance(c, View) else c, dtype) for c in columns]
+    return [_converted(fetched(c) if isinstance(c, View) else c, dtype) for c in columns]
 
 
 def device_columns(device: Device, columns: Sequence[Array], dtype: np.dtype[Any]) -> list[View]:
@@ -54,28 +49,8 @@ def device_columns(device: Device, columns: Sequence[Array], dtype: np.dtype[Any
     return [views[i] for i in range(len(columns))]
 
 
-def copy(source: Array, target: Array) -> None:
-    """Copies a dense result into an array of the same shape and dtype, wherever each is."""
-    if isinstance(target, View):
-        device = discovery.SYSTEM.device(target.device)
-        with device:
-            view = source if isinstance(source, View) else to_device(device, source)
-            job = Job(_identity(), FORMATS[target.dtype], target.shape, [view], ())
-            compiled.run(device, job, [view], target)
-    elif isinstance(source, View) and is_dense(target):
-        device = discovery.SYSTEM.device(source.device)
-        with device:
-            download(device, target, source.address)
-    else:
-        np.copyto(target, _fetched(source) if isinstance(source, View) else source)
-
-
-@functools.cache
-def _identity() -> Plan:
-    return Plan(Program.of([[(VARIABLE, (), 0)]], ["result"]))
-
-
-def _fetched(view: View) -> NDArray[Any]:
+def fetched(view: View) -> NDArray[Any]:
+    """A copy on the host."""
     device = discovery.SYSTEM.device(view.device)
     with device:
         return to_host(device, view)

@@ -1,30 +1,65 @@
 """Formulas as users give them, turned into IR."""
 
+import math
 import numbers
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from ptxexpr.errors import InputTypeError
-from ptxexpr.frontend.source import Source
-from ptxexpr.frontend.text import parse
-from ptxexpr.ir import Writer
+from ptxexpr.frontend.dialects import PLAIN, Dialect
+from ptxexpr.frontend.source import Errors, Source, concatenate
+from ptxexpr.frontend.text import macros_of, parse
+from ptxexpr.ir import LITERAL, NUMBER, Node, Program
 from ptxexpr.scalars import to_float
 
 
-def read(formula: object) -> Source:
-    """The IR of a string, a sympy expression or a plain number."""
-    if isinstance(formula, Source):
-        return formula
-    if isinstance(formula, str):
-        return parse(formula)
-    if isinstance(formula, numbers.Real):
-        writer = Writer()
-        return Source(writer.finish(writer.literal(to_float(formula))))
+def read(formula: object, dialect: Dialect = PLAIN) -> Source:
+    """The IR of one string, sympy expression or plain number. Raises its mistake."""
+    source = read_all([formula], dialect)
+    for error in source.errors.values():
+        raise error
+    return source
 
-    import sympy  # slow to import, and strings do without it
 
+def read_all(formulas: Sequence[object], dialect: Dialect) -> Source:
+    """The IR of any mixture of them. A formula with a mistake becomes NaN."""
+    # Sympy is slow to import, and a caller who has an expression has imported it.
+    symbolic = getattr(sys.modules.get("sympy"), "Basic", ())
+    readers = {
+        kind: parse if issubclass(kind, str) else _convert if issubclass(kind, symbolic) else _rest
+        for kind in set(map(type, formulas))
+    }
+    if len(distinct := set(readers.values())) < 2:
+        return next(iter(distinct), _rest)(formulas, dialect)  # type: ignore[arg-type]
+    groups: dict[Any, list[int]] = {}
+    for i, formula in enumerate(formulas):
+        groups.setdefault(readers[type(formula)], []).append(i)
+    parts = [reader([formulas[i] for i in group], dialect) for reader, group in groups.items()]
+    return concatenate(parts).take(np.argsort(np.concatenate(list(groups.values()))))
+
+
+def _convert(expressions: Sequence[Any], dialect: Dialect) -> Source:
     from ptxexpr.frontend.symbolic import convert
 
-    if isinstance(formula, sympy.Basic):
-        return convert(formula)
-    raise InputTypeError(
-        f"a formula is one string or one sympy expression, not a {type(formula).__name__}"
+    return convert(expressions, dialect)
+
+
+def _rest(formulas: Sequence[Any], dialect: Dialect) -> Source:
+    """Plain numbers, and what is no formula."""
+    leaves: list[list[Node]] = []
+    errors: Errors = {}
+    for i, formula in enumerate(formulas):
+        if isinstance(formula, numbers.Real):
+            whole = isinstance(formula, numbers.Rational)
+            leaves.append([(LITERAL if whole else NUMBER, (), to_float(formula))])
+        else:
+            leaves.append([(LITERAL, (), math.nan)])
+            errors[i] = InputTypeError(
+                f"a formula is one string or one sympy expression, not a {type(formula).__name__}"
+            )
+    return Source(
+        Program(Program.of(leaves, ()).nodes, (), (), macros_of(dialect)), dialect, errors=errors
     )

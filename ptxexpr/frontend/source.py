@@ -1,46 +1,132 @@
-"""What a front end produces, and the rules for calls that both front ends share."""
+"""What the front ends produce: formulas before they meet data."""
 
-import functools
+import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
-from ptxexpr.errors import FormulaError
-from ptxexpr.ir import Program, Writer
-from ptxexpr.ops.table import OP, Op
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.errors import OptionError, PtxExprError
+from ptxexpr.frontend.dialects import PLAIN, Dialect
+from ptxexpr.ir import (
+    CODE,
+    LITERAL,
+    MACRO,
+    MAX_NAMES,
+    NUMBER,
+    VARIABLE,
+    Integers,
+    Nodes,
+    Program,
+    join,
+    too_many_names,
+)
+
+Errors: TypeAlias = dict[int, PtxExprError]
 
 
 class Source(NamedTuple):
-    """A formula before it meets data. Every name in it is still a variable."""
+    """Every name is still a variable, and is used by some formula."""
 
     program: Program
+    dialect: Dialect = PLAIN
     constants: frozenset[str] = frozenset()  # names that mean a constant unless data has them
+    numbered: frozenset[str] = frozenset()  # names that stand for a column's place
+    errors: Mapping[int, PtxExprError] = {}  # why a formula is NaN
+
+    def take(self, members: Integers) -> "Source":
+        program = self.program.take(members)
+        nodes, names, _ = name_variables(program.nodes, program.variables)
+        failed = np.isin(members, list(self.errors)).nonzero()[0].tolist()
+        return Source(
+            replace(program, nodes=nodes, variables=names),
+            self.dialect,
+            self.constants.intersection(names),
+            self.numbered.intersection(names),
+            {i: self.errors[members[i]] for i in failed},
+        )
+
+    def without(self, errors: Errors) -> "Source":
+        """With these formulas made NaN."""
+        nan = Program.of([[(LITERAL, (), math.nan)]], ()).nodes
+        members = np.arange(len(self.program))
+        members[list(errors)] = len(self.program)
+        longer = replace(self.program, nodes=join([self.program.nodes, nan]))
+        return (
+            self._replace(program=longer).take(members)._replace(errors={**self.errors, **errors})
+        )
+
+    def users(self, names: Sequence[str]) -> Integers:
+        """The formulas that use any of these names."""
+        codes, _, values, _ = self.program.nodes
+        places = [self.program.variables.index(name) for name in names]
+        uses = (codes == VARIABLE) & np.isin(values, places)
+        return np.unique(self.program.owners(uses.nonzero()[0]))
+
+    def with_fixed_exponents(self) -> "Source":
+        """With each whole NUMBER that is an exponent made a literal."""
+        program = self.program
+        codes, operands, values, starts = program.nodes
+        raising = [MACRO + i for i, macro in enumerate(program.macros) if "pow" in macro.name]
+        powers = np.isin(codes, [CODE["pow"], *raising]).nonzero()[0]
+        exponents = starts[program.owners(powers)] + operands[powers, 1]
+        whole = (codes[exponents] == NUMBER) & (np.floor(values[exponents]) == values[exponents])
+        codes = codes.copy()
+        codes[exponents[whole]] = LITERAL
+        return self._replace(program=replace(program, nodes=Nodes(codes, operands, values, starts)))
+
+    def numbers(self) -> tuple[NDArray[np.float64], Integers]:
+        """Each formula's NUMBERs as a row that is padded with 0, and how many it has."""
+        codes, _, values, starts = self.program.nodes
+        places = (codes == NUMBER).nonzero()[0]
+        counts = np.diff(np.searchsorted(places, starts))
+        table = np.zeros((len(counts), counts.max(initial=0)))
+        table[np.arange(table.shape[1]) < counts[:, None]] = values[places]
+        return table, counts
 
 
-def apply(writer: Writer, op: Op, operands: Sequence[int]) -> int:
-    """A call as formulas write it: with many operands, a default one, or a logarithm's base."""
-    count = len(operands)
-    if op.variadic and count > 1:
-        return functools.reduce(functools.partial(writer.apply, op), operands)
-    if op is OP["log"] and count == 2:
-        return writer.apply(OP["logbase"], *operands)
-    if op.default is not None and count == op.arity - 1:
-        return writer.apply(op, *operands, writer.literal(op.default))
-    if count == op.arity:
-        return writer.apply(op, *operands)
+def name_variables(nodes: Nodes, labels: Sequence[str]) -> tuple[Nodes, tuple[str, ...], list[int]]:
+    """For variables whose values are places in `labels`, which may repeat or go unused.
 
-    if op.variadic:
-        wanted = "2 or more arguments"
-    elif op is OP["log"] or op.default is not None:
-        wanted = "1 or 2 arguments"
-    else:
-        wanted = f"{op.arity} argument{'s' * (op.arity > 1)}"
-    raise FormulaError(f"{op.name} takes {wanted}, not {count}")
+    Gives the nodes with the places of their names instead, those names, and the labels in use.
+    """
+    places = (nodes.codes == VARIABLE).nonzero()[0]
+    labelled = nodes.values[places].astype(np.intp)
+    used = np.bincount(labelled).nonzero()[0].tolist()
+    names: dict[str, int] = {}
+    table = np.zeros(len(labels))
+    table[used] = [names.setdefault(labels[label], len(names)) for label in used]
+    if len(names) > MAX_NAMES:
+        raise too_many_names()
+    values = nodes.values.copy()
+    values[places] = table[labelled]
+    return Nodes(nodes.codes, nodes.operands, values, nodes.starts), tuple(names), used
 
 
-def piecewise(writer: Writer, branches: Sequence[int]) -> int:
-    """The first value whose condition holds, else NaN. `branches` is value, condition, value..."""
-    result = writer.literal(math.nan)
-    for value, condition in zip(branches[-2::-2], branches[::-2], strict=True):
-        result = writer.apply(OP["where"], condition, value, result)
-    return result
+def concatenate(sources: Sequence[Source]) -> Source:
+    dialects = sorted({source.dialect.name for source in sources})
+    if len(dialects) > 1:
+        raise OptionError(f"cannot join formulas of the dialects {dialects[0]} and {dialects[1]}")
+    labels: list[str] = []
+    errors: Errors = {}
+    parts, count = [], 0
+    for source in sources:
+        codes, operands, values, starts = source.program.nodes
+        shifted = np.where(codes == VARIABLE, values + len(labels), values)
+        parts.append(Nodes(codes, operands, shifted, starts))
+        labels += source.program.variables
+        errors |= {count + i: error for i, error in source.errors.items()}
+        count += len(source.program)
+    nodes, names, _ = name_variables(join(parts), labels)
+    # A name is a constant only if it is to every formula, so none can have a column read as one.
+    never = itertools.chain(*(set(s.program.variables) - s.constants for s in sources))
+    return Source(
+        replace(sources[0].program, nodes=nodes, variables=names),
+        sources[0].dialect,
+        frozenset(names).difference(never),
+        frozenset().union(*(source.numbered for source in sources)),
+        errors,
+    )

@@ -8,17 +8,13 @@ from ptxexpr.ops.machine import Real, fma, sqrt, where
 T = TypeVar("T")
 
 # `_Compensated` drops second-order errors, which reach half a float32 ULP a little beyond this.
-_LARGEST_EXPONENT = 512
+LARGEST_EXPONENT = 512
 # These take a few plain operations, each of which can add one ULP. Others are compensated.
 SHORT_EXPONENTS = frozenset({-1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4})
 
 
-def can_multiply_out(exponent: float) -> bool:
-    return 0 < abs(exponent) <= _LARGEST_EXPONENT and (2 * exponent).is_integer()
-
-
 def multiply_out(x: Real, exponent: float) -> Real:
-    """x**exponent, for an exponent that `can_multiply_out`."""
+    """x**exponent, for a whole or half exponent other than 0, up to `LARGEST_EXPONENT` in size."""
     if exponent == 0.5:
         return sqrt(x)
     if exponent.is_integer():

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from ptxexpr.ops import approximations as approx
 from ptxexpr.ops import compositions as comp
 from ptxexpr.ops import polynomials as poly
 from ptxexpr.ops.machine import Flag, Real, call, ceil, floor, fma, isnan, sqrt, where
@@ -21,6 +22,7 @@ class Op:
     aliases: str = ""  # its names in text, besides `name` and the sympy ones
     variadic: bool = False  # takes any number of operands, and combines them from the left
     default: float | None = None  # the last operand, where a formula leaves it out
+    fast: Callable[..., Real] | None = None  # in place of `lower` under fast_math
     doc: str = ""
 
     @cached_property
@@ -45,30 +47,31 @@ OPS = (
     Op("add", lambda a, b: a + b, "Add", variadic=True, doc="`a + b`"),
     Op("sub", lambda a, b: a - b, doc="`a - b`"),
     Op("mul", lambda a, b: a * b, "Mul", variadic=True, doc="`a * b`"),
-    Op("div", lambda a, b: a / b, doc="`a / b`"),
+    Op("div", lambda a, b: a / b, fast=approx.div, doc="`a / b`"),
     Op("neg", lambda x: -x, doc="`-x`"),
     Op("fma", fma, "fma", doc="a·b + c, rounded once"),
     Op("mod", comp.mod, "Mod", doc="`a % b`. Exact, with the sign of b; NaN for b = 0"),
     Op("floordiv", comp.floordiv, doc="`a // b`, as in NumPy"),
 
-    Op("pow", lambda a, b: call("pow", a, b), "Pow", "power",
+    Op("pow", lambda a, b: call("pow", a, b), "Pow", "power", fast=approx.power,
        doc="`a ** b`, `a ^ b`. NaN for a negative a unless b is whole; 0 ** 0 is 1"),
-    Op("sqrt", sqrt, "Sqrt"),
+    Op("sqrt", sqrt, "Sqrt", fast=approx.sqrt),
     Op("cbrt", _library("cbrt"), "Cbrt", doc="The real root: cbrt(-8) is -2"),
     Op("hypot", comp.hypot, "hypot", doc="√(a² + b²), without overflow"),
 
-    Op("exp", poly.exp, "exp"),
+    Op("exp", poly.exp, "exp", fast=approx.exp),
     Op("expm1", _library("expm1"), "expm1"),
-    Op("exp2", poly.exp2, "exp2"),
-    Op("log", poly.log, "log", "ln", doc="Natural; `log(x, b)` is `logbase`. -inf at 0"),
+    Op("exp2", poly.exp2, "exp2", fast=approx.exp2),
+    Op("log", poly.log, "log", "ln", fast=approx.log,
+       doc="Natural; `log(x, b)` is `logbase`. -inf at 0"),
     Op("logbase", lambda x, base: poly.log(x) / poly.log(base), doc="log(x)/log(base)"),
     Op("log1p", _library("log1p"), "log1p"),
-    Op("log2", poly.log2, "log2"),
-    Op("log10", poly.log10, "log10"),
+    Op("log2", poly.log2, "log2", fast=approx.log2),
+    Op("log10", poly.log10, "log10", fast=approx.log10),
 
-    Op("sin", poly.sin, "sin"),
-    Op("cos", poly.cos, "cos"),
-    Op("tan", poly.tan, "tan"),
+    Op("sin", poly.sin, "sin", fast=approx.sin),
+    Op("cos", poly.cos, "cos", fast=approx.cos),
+    Op("tan", poly.tan, "tan", fast=approx.tan),
     Op("cot", poly.cot, "cot"),
     Op("sec", lambda x: 1 / poly.cos(x), "sec"),
     Op("csc", lambda x: 1 / poly.sin(x), "csc"),
@@ -83,7 +86,7 @@ OPS = (
 
     Op("sinh", _library("sinh"), "sinh"),
     Op("cosh", _library("cosh"), "cosh"),
-    Op("tanh", poly.tanh, "tanh"),
+    Op("tanh", poly.tanh, "tanh", fast=approx.tanh),
     Op("coth", comp.coth, "coth"),
     Op("sech", comp.sech, "sech"),
     Op("csch", comp.csch, "csch"),
@@ -150,8 +153,9 @@ _CONSTANT_ALIASES = {
     "true": "True",
     "false": "False",
 }
-TEXT_CONSTANTS = {
-    spelling: value
-    for name, value in SYMPY_CONSTANTS.items()
+CONSTANT_SPELLINGS = {
+    spelling: name
+    for name in SYMPY_CONSTANTS
     for spelling in (name, *_CONSTANT_ALIASES.get(name, "").split())
 }
+TEXT_CONSTANTS = {spelling: SYMPY_CONSTANTS[name] for spelling, name in CONSTANT_SPELLINGS.items()}

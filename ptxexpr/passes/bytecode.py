@@ -1,73 +1,235 @@
-"""Three-address code for the interpreters, with the slots for its temporaries reused."""
+"""Code for an accumulator machine, which both interpreters run.
+
+An instruction is a word of 8 bytes: an opcode and an operand. It leaves its result in the
+accumulator, and a leaf is fused into its user, so most values never touch memory.
+
+- `LOAD + kind` and `STORE + kind` move a value into and out of the accumulator.
+- A short instruction is one of `FORMS`. At most one of its operands is not the accumulator.
+- A long one is `LONG + arity`, with the operator's code as its operand. A `LOAD + kind` word
+  follows for each of the operator's operands.
+
+A formula's literals, as float64, are the words before its first instruction.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import ARITY, LITERAL, MAX_ARITY, PARAMETER, VARIABLE, Program
+from ptxexpr.ir import (
+    ARITY,
+    CODE,
+    LITERAL,
+    MAX_ARITY,
+    PARAMETER,
+    VARIABLE,
+    Integers,
+    Nodes,
+    Program,
+)
+from ptxexpr.jit.loops import Loop, helper
 from ptxexpr.ops.table import OPS
 
-WORDS = 2 + MAX_ARITY
+# The kinds of operand. A SCALAR of 0 or more is a parameter; a negative one is a literal, counted
+# in words from the formula's first instruction. The first slots are NEAR, and the GPU keeps them
+# in shared memory. FAR ones are counted from there.
+KINDS = ACCUMULATOR, COLUMN, SCALAR, NEAR, FAR = range(5)
+NEAR_SLOTS = 4
+
+END = 0
+LOAD = 1
+STORE = LOAD + len(KINDS) - NEAR  # so that STORE + NEAR follows the last load
+LONG = STORE + FAR - 1  # and LONG + 2 the last store
+SHORT = LONG + MAX_ARITY + 1
+
+_ADD, _MUL = CODE["add"], CODE["mul"]
+_ARITY = tuple(ARITY)
 
 
-@dataclass(frozen=True, eq=False)
-class Bytecode:
-    """Instructions of `WORDS` words: a code, the slot to write, and the operands.
+class Form(NamedTuple):
+    code: int
+    kinds: tuple[int, ...]
 
-    An operand of 0 or more is a slot. A negative one is scalar number `~operand`, where the
-    scalars are the parameters and then the literals. VARIABLE's operand is a column number.
-    An instruction's slot may also be one of its operands.
-    """
 
-    instructions: NDArray[np.int32]
-    literals: NDArray[np.float64]
+def _forms() -> list[Form]:
+    forms = [Form(code, (ACCUMULATOR,)) for code, op in enumerate(OPS) if op.arity == 1]
+    forms.append(Form(_MUL, (ACCUMULATOR, ACCUMULATOR)))
+    for code in map(CODE.__getitem__, ["add", "sub", "mul", "div", "min", "max", "gt", "eq"]):
+        for kind in COLUMN, SCALAR, NEAR:
+            forms.append(Form(code, (ACCUMULATOR, kind)))
+            if code not in (_ADD, _MUL):
+                forms.append(Form(code, (kind, ACCUMULATOR)))
+    return forms
+
+
+FORMS = tuple(_forms())  # from the opcode SHORT on
+# By code and the kinds of the first and the last operand; 0 where there is no short form.
+_OPCODES = np.zeros((len(OPS), len(KINDS), len(KINDS)), np.uint8)
+for _opcode, (_code, _kinds) in enumerate(FORMS, SHORT):
+    _OPCODES[_code, _kinds[0], _kinds[-1]] = _opcode
+    if _code in (_ADD, _MUL):
+        _OPCODES[_code, _kinds[-1], _kinds[0]] = _opcode
+
+
+class Bytecode(NamedTuple):
+    words: NDArray[np.int32]  # (words, 2). One more ends them, as the GPU fetches ahead.
+    starts: Integers  # of each formula's instructions
+    counts: Integers  # of the nodes, by code
     slots: int
-    result: int  # an operand
 
-    def scalars(self, parameters: Sequence[float], dtype: np.dtype[Any]) -> NDArray[Any]:
-        with np.errstate(all="ignore"):
-            return np.concatenate([parameters, self.literals]).astype(dtype)
+    @staticmethod
+    def join(parts: Sequence["Bytecode"]) -> "Bytecode":
+        if len(parts) == 1:
+            return parts[0]
+        offsets = np.cumsum([0, *(len(part.words) for part in parts)]).tolist()
+        return Bytecode(
+            np.concatenate([part.words for part in parts]),
+            np.concatenate([part.starts + at for part, at in zip(parts, offsets, strict=False)]),
+            np.sum([part.counts for part in parts], axis=0),
+            max(part.slots for part in parts),
+        )
 
     def __str__(self) -> str:
-        def show(operand: int) -> str:
-            return f"slot{operand}" if operand >= 0 else f"scalar{~operand}"
+        return "\n\n".join(map(self._listing, self.starts.tolist()))
 
-        lines = [
-            f"slot{slot} = column{operands[0]}"
-            if code == VARIABLE
-            else f"slot{slot} = {OPS[code].name} {', '.join(map(show, operands[: ARITY[code]]))}"
-            for code, slot, *operands in self.instructions.tolist()
-        ]
-        return "\n".join([*lines, f"return {show(self.result)}"])
+    def _listing(self, start: int) -> str:
+        def show(kind: int, operand: int) -> str:
+            if kind == SCALAR and operand < 0:
+                return repr(self.words[start + operand].view(np.float64).item())
+            name = ("acc", "column", "parameter", "slot", "slot")[kind]
+            return name + str(operand + NEAR_SLOTS * (kind == FAR)) * (kind != ACCUMULATOR)
+
+        lines, words = [], map(np.ndarray.tolist, self.words[start:])
+        for opcode, operand in words:
+            if opcode == END:
+                break
+            if opcode >= SHORT:
+                code, kinds = FORMS[opcode - SHORT]
+                shown = [show(kind, operand) for kind in kinds]
+            elif opcode >= LONG + 2:
+                code, following = operand, [next(words) for _ in range(opcode - LONG)]
+                shown = [show(load - LOAD, each) for load, each in following]
+            else:
+                loads = opcode < STORE + NEAR
+                move, kind = ("load", opcode - LOAD) if loads else ("store", opcode - STORE)
+                lines.append(f"{move} {show(kind, operand)}")
+                continue
+            lines.append(f"{OPS[code].name} {', '.join(shown)}")
+        return "\n".join(lines)
 
 
-def assemble(program: Program) -> Bytecode:
-    [nodes] = program.formulas()
-    last_use = {operand: i for i, (_, operands, _) in enumerate(nodes) for operand in operands}
-    words: list[int] = []
-    literals: list[float] = []
-    homes: list[int] = []  # the operand that holds each node
-    free: list[int] = []
-    slots = 0
-    for i, (code, operands, value) in enumerate(nodes):
-        if code == PARAMETER:
-            homes.append(~int(value))
-            continue
-        if code == LITERAL:
-            homes.append(~(len(program.parameters) + len(literals)))
-            literals.append(value)
-            continue
-        for operand in dict.fromkeys(operands):
-            if last_use[operand] == i and homes[operand] >= 0:
-                free.append(homes[operand])
-        if not free:
-            free.append(slots)
-            slots += 1
-        homes.append(free.pop())
-        sources = [int(value)] if code == VARIABLE else [homes[operand] for operand in operands]
-        words += [code, homes[i], *sources, *[0] * (MAX_ARITY - len(sources))]
-    instructions = np.array(words, np.int32).reshape(-1, WORDS)
-    return Bytecode(instructions, np.array(literals, np.float64), max(slots, 1), homes[-1])
+# What is known of each node: its last user, and the kind and the operand that reach it. The last
+# field is no node's: it is a stack of free slots.
+_LAST_USE, _KIND, _OPERAND, _FREE = range(4)
+
+
+def assemble(program: Program, places: Sequence[int] | None = None) -> Bytecode:
+    """`program` must be simplified. `places` are its variables' columns, by default 0, 1, ..."""
+    columns = np.array(range(len(program.variables)) if places is None else places, np.int64)
+    # At most a store, a long instruction and its operands for each node.
+    words = np.empty(((2 + MAX_ARITY) * program.size + 1, 2), np.int32)
+    starts, counts = np.empty(len(program), np.int64), np.zeros(len(ARITY), np.int64)
+    facts = np.empty((program.longest(), _FREE + 1), np.int32)
+    size, slots = _assemble.over(program.size)(
+        program.nodes, columns, _OPCODES, facts, words, words.view(np.float64), starts, counts
+    )
+    return Bytecode(words[:size], starts, counts, slots)
+
+
+@Loop
+def _assemble(
+    nodes: Nodes,
+    columns: Integers,
+    opcodes: NDArray[np.uint8],
+    facts: NDArray[np.int32],
+    words: NDArray[np.int32],
+    literals: NDArray[np.float64],  # the same memory as `words`
+    starts: Integers,
+    counts: Integers,
+) -> tuple[int, int]:
+    """Returns the number of words and of slots."""
+    size = most_slots = 0
+    for formula in range(len(starts)):
+        start, length = nodes.starts[formula], nodes.starts[formula + 1] - nodes.starts[formula]
+        for i in range(length):
+            code, value = nodes.codes[start + i], nodes.values[start + i]
+            counts[code] += 1
+            size += code == LITERAL
+            for j in range(_ARITY[code]):
+                facts[nodes.operands[start + i, j], _LAST_USE] = i
+        starts[formula] = size
+
+        held = -1  # the node that the accumulator has
+        slots = free = literal = 0
+        for i in range(length):
+            code, value = nodes.codes[start + i], nodes.values[start + i]
+            if code == VARIABLE:
+                facts[i, _KIND], facts[i, _OPERAND] = COLUMN, columns[int(value)]
+            elif code == PARAMETER:
+                facts[i, _KIND], facts[i, _OPERAND] = SCALAR, int(value)
+            elif code == LITERAL:
+                literal -= 1
+                literals[starts[formula] + literal, 0] = value
+                facts[i, _KIND], facts[i, _OPERAND] = SCALAR, literal
+            else:
+                if held >= 0 and facts[held, _LAST_USE] > i:
+                    slot = facts[free - 1, _FREE] if free else slots
+                    slots, free = max(slots, slot + 1), max(free - 1, 0)
+                    kind, operand = (NEAR, slot) if slot < NEAR_SLOTS else (FAR, slot - NEAR_SLOTS)
+                    facts[held, _KIND], facts[held, _OPERAND] = kind, operand
+                    size = _write(words, size, STORE + kind, operand)
+                size = _operate(nodes, start + i, held, opcodes, facts, words, size)
+                for j in range(_ARITY[code]):
+                    used = nodes.operands[start + i, j]
+                    if facts[used, _LAST_USE] == i and facts[used, _KIND] >= NEAR:
+                        far = facts[used, _KIND] == FAR
+                        facts[free, _FREE] = facts[used, _OPERAND] + NEAR_SLOTS * far
+                        facts[used, _KIND] = ACCUMULATOR  # so that it is freed only once
+                        free += 1
+                held, facts[i, _KIND], facts[i, _OPERAND] = i, ACCUMULATOR, 0
+        if held < 0:
+            size = _write(words, size, LOAD + facts[0, _KIND], facts[0, _OPERAND])
+        size = _write(words, size, END, 0)
+        most_slots = max(most_slots, slots)
+    return _write(words, size, END, 0), most_slots
+
+
+@helper
+def _operate(
+    nodes: Nodes,
+    at: int,
+    held: int,
+    opcodes: NDArray[np.uint8],
+    facts: NDArray[np.int32],
+    words: NDArray[np.int32],
+    size: int,
+) -> int:
+    """Writes an operator's instructions, and returns the new number of words."""
+    code = nodes.codes[at]
+    arity = _ARITY[code]
+    if arity < 3:
+        a, b = nodes.operands[at, 0], nodes.operands[at, arity - 1]
+        first = held if held in (a, b) else a  # what the accumulator is to have
+        other = b if a == first else a
+        kind = ACCUMULATOR if other == first else facts[other, _KIND]
+        opcode = (
+            opcodes[code, ACCUMULATOR, kind] if a == first else opcodes[code, kind, ACCUMULATOR]
+        )
+        if opcode:
+            if first != held:
+                size = _write(words, size, LOAD + facts[a, _KIND], facts[a, _OPERAND])
+            return _write(words, size, opcode, facts[other, _OPERAND])
+
+    size = _write(words, size, LONG + arity, code)
+    for j in range(arity):
+        node = nodes.operands[at, j]
+        kind = ACCUMULATOR if node == held else facts[node, _KIND]
+        size = _write(words, size, LOAD + kind, facts[node, _OPERAND])
+    return size
+
+
+@helper
+def _write(words: NDArray[np.int32], size: int, opcode: int, operand: int) -> int:
+    words[size, 0], words[size, 1] = opcode, operand
+    return size + 1

@@ -1,73 +1,91 @@
-"""Computes an operator on constants, in float64, by running its own lowering on NumPy scalars."""
+"""Computes an operator on constants, in float64, by running its own lowering.
 
-import math
-from collections.abc import Callable, Sequence
-from fractions import Fraction
+In Python and in native code alike the functions are those of the C library, so the bits agree.
+"""
+
+import ctypes
+import functools
+import operator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ptxexpr.ops.machine import Machine, Primitive
-from ptxexpr.ops.table import Op
-from ptxexpr.scalars import to_float
+from ptxexpr.jit.loops import emitted_by
+from ptxexpr.ops.machine import FLOAT64, Machine, Primitive
+from ptxexpr.ops.table import OPS
 
-
-def fold(op: Op, operands: Sequence[float]) -> float:
-    with np.errstate(all="ignore"):
-        return float(_Folder().run(op.lower, *map(np.float64, operands)))
-
-
-def _fma(a: float, b: float, c: float) -> float:
-    if not (math.isfinite(a) and math.isfinite(b)) or a == 0 or b == 0:
-        return a * b + c
-    return to_float(Fraction(a) * Fraction(b) + Fraction(c)) if math.isfinite(c) else c
-
-
-def _tgamma(x: float) -> float:
-    try:
-        return math.gamma(x)
-    except (OverflowError, ValueError):  # at a pole, or beyond float64
-        return math.nan if x <= -1 else math.copysign(math.inf, x)
-
-
-def _lgamma(x: float) -> float:
-    # math.lgamma has few correct digits near its zeros at 1 and 2.
-    from mpmath import libmp  # which, unlike mpmath.mp, has no global precision
-
-    if not 0 < x < math.inf:
-        return x if math.isnan(x) else math.inf
-    return float(libmp.to_float(libmp.mpf_loggamma(libmp.from_float(float(x)), 53, "n")))
-
-
-# The functions that NumPy lacks, or has under another name.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "sub": np.subtract,
-    "mul": np.multiply,
+_OPERATORS: dict[Primitive, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
     "div": np.divide,
-    "neg": np.negative,
-    "fma": _fma,
-    "lt": np.less,
-    "le": np.less_equal,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "and": np.logical_and,
-    "or": np.logical_or,
-    "xor": np.logical_xor,
-    "not": np.logical_not,
-    "pow": np.float_power,  # np.pow takes a square root for 0.5, and so gives NaN at -inf
-    "erf": math.erf,
-    "erfc": math.erfc,
-    "tgamma": _tgamma,
-    "lgamma": _lgamma,
+    "neg": operator.neg,
+    "abs": abs,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.not_,
+    "where": lambda flag, yes, no: yes if flag else no,
 }
 
 
-class _Folder(Machine[np.float64]):
-    def constant(self, value: float) -> np.float64:
-        return np.float64(value)
+@functools.cache
+def _c_function(name: str, arity: int) -> Any:
+    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    return ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_double] * arity)((name, library))
 
-    def primitive(self, name: Primitive, *operands: np.float64) -> np.float64:
-        return self.library(name, *operands)
 
-    def library(self, name: str, *operands: np.float64) -> np.float64:
-        return np.float64((_FUNCTIONS.get(name) or getattr(np, name))(*operands))
+class _Folder(Machine[Any]):
+    def constant(self, value: float) -> Any:
+        return float(value)
+
+    def primitive(self, name: Primitive, *operands: Any) -> Any:
+        return _OPERATORS[name](*operands) if name in _OPERATORS else self.library(name, *operands)
+
+    def library(self, name: str, *operands: Any) -> Any:
+        return _c_function(name, len(operands))(*operands)
+
+
+class _Emitter(Machine[Any]):
+    """A native machine that does not say so, and is therefore given no polynomials."""
+
+    def __init__(self, native: Machine[Any]) -> None:
+        self._native = native
+
+    def constant(self, value: float) -> Any:
+        return self._native.constant(value)
+
+    def primitive(self, name: Primitive, *operands: Any) -> Any:
+        return self._native.primitive(name, *operands)
+
+    def library(self, name: str, *operands: Any) -> Any:
+        return self._native.library(name, *operands)
+
+
+def _emit(b: Any, code: Any, *operands: Any) -> Any:
+    from numba.core import cgutils
+
+    from ptxexpr.jit.machine import LlvmMachine
+
+    native = LlvmMachine(b, FLOAT64, size=8)
+    vectors = [native.spread(operand) for operand in operands]
+    result = cgutils.alloca_once(b, native.vector)
+    with native.switch(code) as case:
+        for number, op in enumerate(OPS):
+            with case(number):
+                b.store(_Emitter(native).run(op.lower, *vectors[: op.arity]), result)
+    return b.bitcast(b.load(result), native.real)
+
+
+@emitted_by(_emit)
+def fold(code: int, a: float, b: float, c: float) -> float:
+    """Operands beyond the operator's arity are ignored."""
+    op = OPS[code]
+    with np.errstate(all="ignore"):
+        return float(_Folder().run(op.lower, *(a, b, c)[: op.arity]))

@@ -1,11 +1,13 @@
-"""Gives each name in a formula its role, once the data is known."""
+"""Gives each name and each number in a formula its role, once the data is known."""
 
 from collections.abc import Sequence
 from enum import Enum
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ptxexpr.ir import LITERAL, PARAMETER, VARIABLE, Program
+from ptxexpr.ir import LITERAL, NUMBER, PARAMETER, VARIABLE, Nodes, Program
+from ptxexpr.jit.loops import Loop
 from ptxexpr.ops.table import TEXT_CONSTANTS
 
 
@@ -17,19 +19,48 @@ class Role(Enum):
     __hash__ = object.__hash__  # Enum's own is Python code, and roles are hashed on every call
 
 
-def resolve(program: Program, roles: Sequence[Role]) -> Program:
-    """`program` with its variables recast as `roles`, one for each."""
-    names: dict[Role, list[str]] = {role: [] for role in Role}
-    leaf_values = []
-    for name, role in zip(program.variables, roles, strict=True):
-        leaf_values.append(TEXT_CONSTANTS[name] if role is Role.CONSTANT else len(names[role]))
-        names[role].append(name)
+class Resolver:
+    """Recasts variables as `roles`, one for each name.
 
-    codes, values = program.codes.copy(), program.values.copy()
-    named = codes == VARIABLE
-    places = values[named].astype(np.intp)
-    codes[named] = np.array([role.value for role in roles], np.uint8)[places]
-    values[named] = np.array(leaf_values, np.float64)[places]
+    If there are `free` parameters, each formula's NUMBERs become those, after the named ones.
+    """
 
-    variables, parameters = tuple(names[Role.VARIABLE]), tuple(names[Role.PARAMETER])
-    return Program(codes, program.operands, values, program.starts, variables, parameters)
+    def __init__(self, names: Sequence[str], roles: Sequence[Role], free: int = 0) -> None:
+        variables: list[str] = []
+        parameters: list[str] = []
+        values: list[float] = []
+        for name, role in zip(names, roles, strict=True):
+            if role is Role.CONSTANT:
+                values.append(TEXT_CONSTANTS[name])
+            else:
+                group = variables if role is Role.VARIABLE else parameters
+                values.append(len(group))
+                group.append(name)
+        self.variables = tuple(variables)
+        self.parameters = (*parameters, *(f"constant {i}" for i in range(free)))
+        self._first_free = len(parameters) if free else -1
+        self._codes = np.array([role._value_ for role in roles], np.uint8)
+        self._values = np.array(values, np.float64)
+
+    def __call__(self, program: Program) -> Program:
+        codes, operands, values, starts = program.nodes
+        nodes = Nodes(codes.copy(), operands, values.copy(), starts)
+        _resolve.over(program.size)(nodes, self._codes, self._values, self._first_free)
+        return Program(nodes, self.variables, self.parameters, program.macros)
+
+
+@Loop
+def _resolve(
+    nodes: Nodes, codes: NDArray[np.uint8], values: NDArray[np.float64], first_free: int
+) -> None:
+    for formula in range(len(nodes.starts) - 1):
+        free = first_free
+        for at in range(nodes.starts[formula], nodes.starts[formula + 1]):
+            if nodes.codes[at] == VARIABLE:
+                name = int(nodes.values[at])
+                nodes.codes[at], nodes.values[at] = codes[name], values[name]
+            elif nodes.codes[at] == NUMBER and free < 0:
+                nodes.codes[at] = LITERAL
+            elif nodes.codes[at] == NUMBER:
+                nodes.codes[at], nodes.values[at] = PARAMETER, free
+                free += 1

@@ -4,132 +4,202 @@ A formula is evaluated as written, so an identity is used only if it holds for e
 the infinities and both zeros included: x*1 is x, but x + 0, x*0 and x - x all stay.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from ptxexpr.ir import CODE, LITERAL, Node, Program
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.ir import ARITY, CODE, LITERAL, VARIABLE, Integers, Node, Nodes, Program, join
+from ptxexpr.jit.loops import Loop, helper
 from ptxexpr.ops.machine import Machine, Primitive
-from ptxexpr.ops.powers import SHORT_EXPONENTS, can_multiply_out, multiply_out
-from ptxexpr.ops.table import OPS
-from ptxexpr.passes.fold import fold
-from ptxexpr.passes.schedule import schedule
+from ptxexpr.ops.powers import LARGEST_EXPONENT, SHORT_EXPONENTS, multiply_out
+from ptxexpr.passes.graph import OP, SIZE, A, Graph, apply, clear, schedule, share
 
-_COMMUTATIVE = {CODE["add"], CODE["mul"]}
-_LOGARITHMS = {2.0: "log2", 10.0: "log10"}
-# A power can become a hundred nodes. Once a formula is this large, the long ones call pow.
+_ADD, _SUB, _MUL, _DIV, _NEG = (CODE[name] for name in ("add", "sub", "mul", "div", "neg"))
+_POW, _EXP, _RE, _WHERE = (CODE[name] for name in ("pow", "exp", "re", "where"))
+_LOG, _LOG2, _LOG10, _LOGBASE = (CODE[name] for name in ("log", "log2", "log10", "logbase"))
+_ARITY = tuple(ARITY)
+_SHORT = tuple(map(float, SHORT_EXPONENTS))
+# A power can become this many nodes. Once a formula is very large, the long ones call pow.
+_LONGEST_POWER = 128
 _MOST_NODES_TO_EXPAND = 200_000
 
 
-def simplify(program: Program) -> Program:
-    formulas = [_simplify(nodes) for nodes in program.formulas()]
-    return Program.of(formulas, program.variables, program.parameters)
+class _Powers(NamedTuple):
+    """Whole and half powers of one variable, multiplied out."""
+
+    bodies: Nodes
+    places: NDArray[np.int32]  # by key: 2·(exponent + LARGEST_EXPONENT). -1 if not among them.
 
 
-def _simplify(nodes: Sequence[Node]) -> list[Node]:
-    graph = _Graph()
-    moved: list[int] = []
-    for code, operands, value in nodes:
-        if operands:
-            moved.append(graph.apply(code, tuple([moved[operand] for operand in operands])))
-        else:
-            moved.append(graph.leaf(code, value))
-    return schedule(graph.nodes, root=moved[-1])
-
-
-class _Graph(Machine[int]):
-    """Nodes without duplicates. As a machine, it writes the IR for code such as `multiply_out`."""
+class _Tracer(Machine[int]):
+    """Writes the IR of code such as `multiply_out`."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self._known: dict[object, int] = {}
-        self._literals: dict[int, float] = {}
+        self.nodes: list[Node] = [(VARIABLE, (), 0)]
 
     def constant(self, value: float) -> int:
-        return self.leaf(LITERAL, float(value))
+        self.nodes.append((LITERAL, (), value))
+        return len(self.nodes) - 1
 
     def primitive(self, name: Primitive, *operands: int) -> int:
         return self.library(name, *operands)
 
     def library(self, name: str, *operands: int) -> int:
-        return self.apply(CODE[name], operands)
-
-    def leaf(self, code: int, value: float) -> int:
-        # As text, 0.0 and -0.0 differ and NaN equals itself.
-        node = self._share((code, value.hex()), (code, (), value))
-        if code == LITERAL:
-            self._literals[node] = value
-        return node
-
-    def apply(self, code: int, operands: tuple[int, ...]) -> int:
-        key = (
-            code,
-            (operands[::-1] if code in _COMMUTATIVE and operands[0] > operands[1] else operands),
-        )
-        if key in self._known:
-            return self._known[key]
-        node = self._rewrite(OPS[code].name, operands)
-        if node is None:
-            values = [self._literals[operand] for operand in operands if operand in self._literals]
-            if len(values) < len(operands):
-                return self._share(key, (code, operands, 0.0))
-            node = self.constant(fold(OPS[code], values))
-        self._known[key] = node
-        return node
-
-    def _share(self, key: object, node: Node) -> int:
-        index = self._known.setdefault(key, len(self.nodes))
-        if index == len(self.nodes):
-            self.nodes.append(node)
-        return index
-
-    def _rewrite(self, name: str, operands: tuple[int, ...]) -> int | None:
-        """A cheaper or more accurate node for an operation, if there is one."""
-        a, b = operands[0], operands[-1]
-        left, right = self._literals.get(a), self._literals.get(b)
-        match name:
-            case "re":
-                return a
-            case "neg":
-                return self._negated(a)
-            case "add" if (negated := self._negated(b)) is not None:
-                return self.primitive("sub", a, negated)
-            case "add" if (negated := self._negated(a)) is not None:
-                return self.primitive("sub", b, negated)
-            case "mul" if left in (1, -1):
-                return b if left == 1 else self.primitive("neg", b)
-            case "mul" if right in (1, -1):
-                return a if right == 1 else self.primitive("neg", a)
-            case "div" if right is not None and _has_exact_reciprocal(right):
-                return self.primitive("mul", a, self.constant(1 / right))
-            case "pow":
-                return self._power(a, b)
-            case "logbase" if right in _LOGARITHMS:
-                return self.library(_LOGARITHMS[right], a)
-            case "logbase":  # so that the logarithm of a constant folds
-                return self.primitive("div", self.library("log", a), self.library("log", b))
-            case "where" if left is not None:
-                return operands[1] if left != 0 else operands[2]
-        return None
-
-    def _power(self, base: int, exponent: int) -> int | None:
-        left, right = self._literals.get(base), self._literals.get(exponent)
-        if left == math.e:  # as a power of the rounded constant, E**x would be x/2 ULP off
-            return self.library("exp", exponent)
-        if right == 0:
-            return self.constant(1)
-        if right is None or not can_multiply_out(right) or (left and math.isfinite(left)):
-            return None
-        if right not in SHORT_EXPONENTS and len(self.nodes) > _MOST_NODES_TO_EXPAND:
-            return None
-        return self.run(lambda x: multiply_out(x, right), base)
-
-    def _negated(self, node: int) -> int | None:
-        """x, if `node` is -x."""
-        code, operands, _ = self.nodes[node]
-        return operands[0] if code == CODE["neg"] else None
+        self.nodes.append((CODE[name], operands, 0))
+        return len(self.nodes) - 1
 
 
+@functools.cache
+def _power(key: int) -> Nodes:
+    tracer = _Tracer()
+    result = tracer.run(lambda x: multiply_out(x, key / 2 - LARGEST_EXPONENT), 0)
+    assert result < _LONGEST_POWER
+    return Program.of([tracer.nodes[: result + 1]], ["x"]).nodes
+
+
+def _powers_for(keys: list[int]) -> _Powers:
+    places = np.full(4 * LARGEST_EXPONENT + 1, -1, np.int32)
+    places[keys] = range(len(keys))
+    return _Powers(join([Nodes.room_for(0, 0), *map(_power, keys)]), places)
+
+
+# Those that formulas have had so far. Tracing them all would take a second.
+_powers = _powers_for([])
+
+
+def simplify(program: Program) -> Program:
+    """`program` must be resolved, and have no macros."""
+    global _powers
+    powers, size, longest = _powers, program.size, program.longest()
+    run, room = _simplify.over(size), 2
+    while True:
+        graph = Graph.room_for(room * (longest + _LONGEST_POWER))
+        out = Nodes.room_for(room * size + len(graph.values), len(program))
+        scratch = np.empty(len(graph.values) + _LONGEST_POWER, np.int64)
+        wanted = np.zeros(len(powers.places), np.bool_)
+        fits = run(program.nodes, powers, wanted, graph, scratch, out)
+        if wanted.any():
+            powers = _powers = _powers_for(np.flatnonzero(wanted | (powers.places >= 0)).tolist())
+        elif fits:
+            return replace(program, nodes=out.trimmed())
+        room *= 1 if fits else 4
+
+
+@Loop
+def _simplify(
+    nodes: Nodes,
+    powers: _Powers,
+    wanted: NDArray[np.bool_],  # set for the powers that it lacked
+    graph: Graph,
+    moved: Integers,  # the graph's node for each of the formula's, and then of a power's
+    out: Nodes,
+) -> bool:
+    """Returns whether there was room."""
+    for formula in range(len(nodes.starts) - 1):
+        start, stop = nodes.starts[formula], nodes.starts[formula + 1]
+        clear(graph)
+        for at in range(start, stop):
+            if graph.counts[SIZE] + _LONGEST_POWER >= len(graph.values):
+                return False
+            code = int(nodes.codes[at])
+            a, b, c = _operands(nodes, at, moved, 0)
+            node = -1
+            if code == _POW:
+                node = _multiply_out(graph, a, b, powers, wanted, moved, stop - start)
+            if node < 0:
+                if a >= 0:
+                    code, a, b = _rewrite(graph, code, a, b, c)
+                node = a if code == _RE else apply(graph, code, a, b, c, nodes.values[at])
+            moved[at - start] = node
+
+        done = out.starts[formula]
+        if done + graph.counts[SIZE] > len(out.codes):
+            return False
+        out.starts[formula + 1] = done + schedule(graph, moved[stop - start - 1], moved, out, done)
+    return True
+
+
+@helper
+def _operands(nodes: Nodes, at: int, moved: Integers, base: int) -> tuple[int, int, int]:
+    arity, operands = _ARITY[nodes.codes[at]], nodes.operands
+    return (
+        moved[base + operands[at, 0]] if arity > 0 else -1,
+        moved[base + operands[at, 1]] if arity > 1 else -1,
+        moved[base + operands[at, 2]] if arity > 2 else -1,
+    )
+
+
+@helper
+def _known(graph: Graph, node: int) -> float:
+    """A literal's value, and NaN for anything else."""
+    return graph.values[node] if node >= 0 and graph.nodes[node, OP] == LITERAL else math.nan
+
+
+@helper
+def _rewrite(graph: Graph, code: int, a: int, b: int, c: int) -> tuple[int, int, int]:
+    """A cheaper or more accurate operation, or the same one. `re` of a node is that node."""
+    nodes, left, right = graph.nodes, _known(graph, a), _known(graph, b)
+    if code == _DIV and _has_exact_reciprocal(right):
+        code, right = _MUL, 1 / right
+        b = share(graph, LITERAL, -1, -1, -1, right)
+    if code == _MUL and (abs(left) == 1 or abs(right) == 1):
+        sign, a = (left, b) if abs(left) == 1 else (right, a)
+        code, b = _RE if sign > 0 else _NEG, -1
+
+    if code == _NEG and nodes[a, OP] == _NEG:
+        return _RE, int(nodes[a, A]), -1
+    if code == _ADD and nodes[b, OP] == _NEG:
+        return _SUB, a, int(nodes[b, A])
+    if code == _ADD and nodes[a, OP] == _NEG:
+        return _SUB, b, int(nodes[a, A])
+    if code == _POW and left == math.e:  # as a power of the rounded e, it would be x/2 ULP off
+        return _EXP, b, -1
+    if code == _POW and right == 0:
+        return _RE, share(graph, LITERAL, -1, -1, -1, 1.0), -1
+    if code == _LOGBASE and right in (2.0, 10.0):
+        return _LOG2 if right == 2 else _LOG10, a, -1
+    if code == _LOGBASE:  # so that the logarithm of a constant folds
+        return _DIV, apply(graph, _LOG, a, -1, -1, 0.0), apply(graph, _LOG, b, -1, -1, 0.0)
+    if code == _WHERE and nodes[a, OP] == LITERAL:
+        return _RE, b if left != 0 else c, -1
+    return code, a, b
+
+
+@helper
 def _has_exact_reciprocal(value: float) -> bool:
     """Whether this is a power of two that float32 holds along with its reciprocal."""
-    fraction, exponent = math.frexp(abs(value))
-    return fraction == 0.5 and abs(exponent) < 126
+    return 2.0**-126 <= abs(value) < 2.0**125 and math.frexp(abs(value))[0] == 0.5
+
+
+@helper
+def _multiply_out(
+    graph: Graph,
+    base: int,
+    exponent: int,
+    powers: _Powers,
+    wanted: NDArray[np.bool_],
+    moved: Integers,
+    spare: int,  # where the unused part of `moved` begins
+) -> int:
+    """The node for a whole or half power; or -1 where pow is to be called."""
+    left, right = _known(graph, base), _known(graph, exponent)
+    if not 0 < abs(right) <= LARGEST_EXPONENT or 2 * right % 1 != 0 or 0 < abs(left) < math.inf:
+        return -1
+    if graph.counts[SIZE] > _MOST_NODES_TO_EXPAND and right not in _SHORT:
+        return -1
+    key = int(2 * (right + LARGEST_EXPONENT))
+    if powers.places[key] < 0:
+        wanted[key] = True
+        return -1
+
+    bodies, place, node = powers.bodies, powers.places[key], base
+    moved[spare] = base
+    for at in range(bodies.starts[place] + 1, bodies.starts[place + 1]):
+        a, b, c = _operands(bodies, at, moved, spare)
+        node = apply(graph, int(bodies.codes[at]), a, b, c, bodies.values[at])
+        moved[spare + at - bodies.starts[place]] = node
+    return node

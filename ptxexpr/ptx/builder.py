@@ -8,6 +8,7 @@ always spell out `.rn`, which keeps ptxas from fusing them.
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Literal, TypeAlias
 
 from ptxexpr.ptx.module import Import, Module, Signature
@@ -18,7 +19,9 @@ from ptxexpr.ptx.types import (
     F64,
     POINTER,
     PRED,
+    S32,
     S64,
+    SPACES,
     U32,
     U64,
     Type,
@@ -27,12 +30,16 @@ from ptxexpr.ptx.types import (
 )
 
 Operand: TypeAlias = Value | int
+Case: TypeAlias = Callable[[], None]
+WARP = 32
 _NUMBER = ("integer", "float")
 
 
 class Builder:
-    def __init__(self, entry: str, signature: Signature) -> None:
+    def __init__(self, entry: str, signature: Signature, threads: int | None = None) -> None:
         self._entry = entry
+        self._threads = threads
+        self._arrays: list[str] = []
         self._signature = signature
         self._lines: list[str] = []
         self._registers: Counter[Type] = Counter()
@@ -41,7 +48,7 @@ class Builder:
         if signature.indirect:
             self._arguments = self.cvta(self._define(POINTER, "ld.param.u64", "[arguments]"))
 
-    def finish(self, arch: str) -> Module:
+    def finish(self, arch: str, most_registers: int | None = None) -> Module:
         imports = tuple(sorted(self._imports, key=lambda function: function.symbol))
         declared = (
             {"arguments": POINTER} if self._signature.indirect else self._signature.parameters
@@ -56,7 +63,9 @@ class Builder:
             f".visible .entry {self._entry}(",
             ",\n".join(f"    .param .{of.name} {name}" for name, of in declared.items()),
             ")",
+            *[f".maxnreg {most_registers}"] * bool(most_registers),
             "{",
+            *self._arrays,
             *(f"    .reg .{of.name} %{of.prefix}<{n}>;" for of, n in self._registers.items()),
             "",
             *self._lines,
@@ -64,7 +73,7 @@ class Builder:
             "}",
             "",
         ]
-        return Module("\n".join(lines), self._entry, self._signature, imports)
+        return Module("\n".join(lines), self._entry, self._signature, imports, self._threads)
 
     def listing(self) -> list[str]:
         """The lines of the body so far."""
@@ -84,13 +93,29 @@ class Builder:
             value = self._define(of, f"ld.param.{of.name}", f"[{name}]")
         return self.cvta(value) if of is POINTER else value
 
+    def special(self, name: str) -> Value:
+        return self._define(U32, "mov.u32", f"%{name}")
+
     def grid(self) -> tuple[Value, Value]:
         """This thread's number in the whole grid, and the number of threads, in 64 bits."""
-        thread, threads, block, blocks = (
-            self.cvt(U64, self._define(U32, "mov.u32", f"%{name}.x"))
-            for name in ("tid", "ntid", "ctaid", "nctaid")
-        )
+        names = "tid.x", "ntid.x", "ctaid.x", "nctaid.x"
+        thread, threads, block, blocks = (self.cvt(U64, self.special(name)) for name in names)
         return self.mad(block, threads, thread), self.mul(blocks, threads)
+
+    def opaque(self, constant: Value) -> Value:
+        """The same float32, where ptxas cannot see it and so cannot compute with it."""
+        zero = self.special("ctaid.y")  # as every grid is one row of blocks
+        return self.bitcast(F32, self.logic("xor", self.bitcast(U32, constant), zero))
+
+    def exchange(self, x: Value, distance: int) -> Value:
+        """The float64 of the lane whose number differs by `distance`. The whole warp must call."""
+        halves = [self.register(U32) for _ in range(2)]
+        self._emit("mov.b64", _braced(halves), _of(F64, x))
+        others = [
+            self._define(U32, "shfl.sync.bfly.b32", half, f"{distance:d}, {WARP - 1}, 0xffffffff")
+            for half in halves
+        ]
+        return self._define(F64, "mov.b64", _braced(others))
 
     # Memory
 
@@ -102,6 +127,20 @@ class Builder:
         stride = _of(S64, stride)
         return self._define(ADDRESS, "mad.lo.s64", _of(U64, index), stride, _of(ADDRESS, base))
 
+    def element(self, base: Value, index: Value, size: int) -> Value:
+        """The address base + index·size, for a 32-bit index. No product can overflow."""
+        if _space(base) != "global":
+            return self._define(base.type, "mad.lo.u32", _of(U32, index), _of(U32, size), base)
+        of = S32 if index.type is S32 else U32
+        operands = _of(of, index), _of(of, size), _of(ADDRESS, base)
+        return self._define(ADDRESS, f"mad.wide.{of.name}", *operands)
+
+    def reserve(self, of: Type, size: int) -> Value:
+        """The address of this many bytes of shared or local memory."""
+        name = f"{SPACES[of]}{len(self._arrays)}"
+        self._arrays.append(f"    .{SPACES[of]} .align 16 .b8 {name}[{size:d}];")
+        return self._define(of, "mov.u32", name)
+
     def load(self, of: Type, address: Value, offset: int = 0, *, read_only: bool = True) -> Value:
         return self.load_vector(of, 1, address, offset, read_only=read_only)[0]
 
@@ -109,14 +148,15 @@ class Builder:
         self, of: Type, count: int, address: Value, offset: int = 0, *, read_only: bool = True
     ) -> list[Value]:
         """Adjacent elements, aligned as a whole. `read_only` means that no thread writes them."""
-        values = [self._register(of) for _ in range(count)]
+        values = [self.register(of) for _ in range(count)]
         suffix, operand = _vector(values)
-        self._emit(f"ld.global{'.nc' * read_only}{suffix}", operand, _memory(address, offset))
+        space = _space(address) + ".nc" * (read_only and address.type is ADDRESS)
+        self._emit(f"ld.{space}{suffix}", operand, _memory(address, offset))
         return values
 
-    def store(self, address: Value, *values: Value) -> None:
+    def store(self, address: Value, *values: Value, offset: int = 0) -> None:
         suffix, operand = _vector(values)
-        self._emit(f"st.global{suffix}", _memory(address, 0), operand)
+        self._emit(f"st.{_space(address)}{suffix}", _memory(address, offset), operand)
 
     # Arithmetic
 
@@ -143,6 +183,9 @@ class Builder:
 
     def sqrt(self, x: Value) -> Value:
         return self._arithmetic(None, "sqrt.rn", x)
+
+    def approximate(self, name: str, x: Value) -> Value:
+        return self._define(F32, f"{name}.approx.ftz.f32", _of(F32, x))
 
     def neg(self, x: Value) -> Value:
         return self._arithmetic(None, "neg", x)
@@ -197,11 +240,16 @@ class Builder:
         of, _ = _alike(("float",), *arguments)
         function = Import(name, of, len(arguments))
         self._imports.add(function)
-        result = self._register(of)
+        result = self.register(of)
         self._emit("call", f"({result})", function.symbol, f"({', '.join(map(str, arguments))})")
         return result
 
     # Variables and control flow
+
+    def register(self, of: Type) -> Value:
+        """A register that has no value yet, for `assign`."""
+        self._registers[of] += 1
+        return Value(of, f"%{of.prefix}{self._registers[of] - 1}")
 
     def variable(self, first: Value) -> Value:
         """A register of its own, for `assign`."""
@@ -218,26 +266,42 @@ class Builder:
         self._place(end)
 
     @contextmanager
-    def loop(self, first: Value, stop: Value, step: Operand) -> Iterator[Value]:
+    def loop(
+        self, first: Value, stop: Value, step: Operand, *, unroll: bool = True
+    ) -> Iterator[Value]:
         top = self._label("loop")
         counter = self.variable(first)
         self._place(top)
+        if not unroll:
+            self._emit('.pragma "nounroll"')
         self._emit(f"@{self.compare('ge', counter, stop)} bra", f"{top}_end")
         yield counter
         self.assign(counter, self.add(counter, step))
         self._emit("bra", top)
         self._place(f"{top}_end")
 
-    def switch(self, index: Value, cases: Sequence[Callable[[], None]]) -> None:
-        """Runs one case. The index must be in range, and the same across a warp."""
+    @contextmanager
+    def forever(self) -> Iterator[Case]:
+        """A loop that gives the case which leaves it. A warp must leave together."""
+        top = self._label("forever")
+        self._place(top)
+        yield partial(self._emit, "bra.uni", f"{top}_end")
+        self._emit("bra.uni", top)
+        self._place(f"{top}_end")
+
+    def switch(self, index: Value, cases: Sequence[Case | None]) -> None:
+        """Runs one case. The index must be in range, and the same across a warp. None traps."""
         table = self._label("switch")
-        labels = [f"{table}_{number}" for number in range(len(cases))]
-        self._lines.append(f"{table}: .branchtargets {', '.join(labels)};")
-        self._emit("brx.idx", _of(U32, index), table)
-        for label, case in zip(labels, cases, strict=True):
+        labels = {case: f"{table}_{number}" for number, case in enumerate(cases)}
+        self._lines.append(f"{table}: .branchtargets {', '.join(labels[c] for c in cases)};")
+        self._emit("brx.idx.uni", _of(U32, index), table)
+        for case, label in labels.items():
             self._place(label)
-            case()
-            self._emit("bra", f"{table}_end")
+            if case is None:
+                self._emit("trap")
+            else:
+                case()
+                self._emit("bra.uni", f"{table}_end")
         self._place(f"{table}_end")
 
     def _arithmetic(self, integer: str | None, real: str | None, a: Value, *b: Operand) -> Value:
@@ -247,17 +311,13 @@ class Builder:
             raise TypeError(f"{integer or real} does not take a .{of.name}")
         return self._define(of, f"{opcode}.{of.name}", *operands)
 
-    def _register(self, of: Type) -> Value:
-        self._registers[of] += 1
-        return Value(of, f"%{of.prefix}{self._registers[of] - 1}")
-
     def _define(self, of: Type, opcode: str, *operands: Value | str) -> Value:
-        result = self._register(of)
+        result = self.register(of)
         self._emit(opcode, result, *operands)
         return result
 
     def _emit(self, opcode: str, *operands: Value | str) -> None:
-        self._lines.append(f"    {opcode:<19} {', '.join(map(str, operands))};")
+        self._lines.append(f"    {opcode:<19} {', '.join(map(str, operands))}".rstrip() + ";")
 
     def _label(self, stem: str) -> str:
         self._labels[stem] += 1
@@ -287,8 +347,16 @@ def _untyped(of: Type) -> str:
     return f"b{8 * of.size}"
 
 
+def _space(address: Value) -> str:
+    return SPACES.get(address.type) or SPACES[_of(ADDRESS, address).type]
+
+
 def _memory(address: Value, offset: int) -> str:
-    return f"[{_of(ADDRESS, address)}{f'+{offset:d}' if offset else ''}]"
+    return f"[{address}{f'+{offset:d}' if offset else ''}]"
+
+
+def _braced(values: Sequence[Value]) -> str:
+    return f"{{{', '.join(map(str, values))}}}"
 
 
 def _vector(values: Sequence[Value]) -> tuple[str, str]:
@@ -299,7 +367,7 @@ def _vector(values: Sequence[Value]) -> tuple[str, str]:
     name = _untyped(of) if of.name == "f16" else of.name
     if len(values) == 1:
         return f".{name}", values[0].text
-    return f".v{len(values)}.{name}", f"{{{', '.join(map(str, values))}}}"
+    return f".v{len(values)}.{name}", _braced(values)
 
 
 def _declaration(function: Import) -> str:

@@ -3,9 +3,8 @@
 import functools
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ptxexpr.ir import ARITY, VARIABLE, Program
+from ptxexpr.ir import ARITY, VARIABLE, Integers, Program
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.ops.table import OPS
 from ptxexpr.ptx.builder import Builder
@@ -21,13 +20,15 @@ _LOAD = 16
 _SLOTS_TO_DOUBLE = 500
 
 
-def compile_cost(program: Program, slots: int) -> int:
-    """In instructions for one row, given how many values are alive at once."""
-    return int(_counts()[program.codes].sum() * (1 + slots / _SLOTS_TO_DOUBLE))
+def compile_costs(program: Program, slots: int) -> Integers:
+    """For each formula, in instructions for one row, given how many values are alive at once."""
+    counts = np.add.reduceat(instructions()[program.nodes.codes], program.nodes.starts[:-1])
+    return (counts * (1 + slots / _SLOTS_TO_DOUBLE)).astype(np.int64)
 
 
 @functools.cache
-def _counts() -> NDArray[np.int64]:
+def instructions() -> Integers:
+    """What a node of each code counts as."""
     counts = np.zeros(len(ARITY), np.int64)
     counts[VARIABLE] = _LOAD
     for code, op in enumerate(OPS):

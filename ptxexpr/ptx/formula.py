@@ -7,9 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ptxexpr.ir import LITERAL, PARAMETER, VARIABLE, Program
+from ptxexpr.ir import Program
 from ptxexpr.ops.machine import Format
-from ptxexpr.ops.table import OPS
 from ptxexpr.ptx.builder import Builder, Operand
 from ptxexpr.ptx.layout import VECTOR_BYTES, Access, Layout
 from ptxexpr.ptx.machine import Lanes, OptimisticMachine, PtxMachine, spread
@@ -30,6 +29,7 @@ class FormulaKernel(NamedTuple):
     program: Program
     format: Format
     layout: Layout
+    fast: bool = False
 
     def generate(self, arch: str) -> Module:
         return _Generator(self).generate().finish(arch)
@@ -54,7 +54,7 @@ class FormulaKernel(NamedTuple):
 
 
 def most_lanes(program: Program, fmt: Format) -> int:
-    return VECTOR_BYTES // fmt.dtype.itemsize if len(program.codes) <= _MOST_NODES_FOR_LANES else 1
+    return VECTOR_BYTES // fmt.dtype.itemsize if program.size <= _MOST_NODES_FOR_LANES else 1
 
 
 def _name(access: Access, layout: Layout) -> str:
@@ -65,7 +65,7 @@ class _Generator:
     def __init__(self, kernel: FormulaKernel) -> None:
         self._program, self._layout = kernel.program, kernel.layout
         self._k = Builder("formula", kernel.signature())
-        self._format = kernel.format
+        self._format, self._fast = kernel.format, kernel.fast
 
     def generate(self) -> Builder:
         k, lanes = self._k, self._layout.lanes
@@ -79,7 +79,7 @@ class _Generator:
             undone = k.variable(k.compare("lt", rows, stop))
             with k.when(k.logic("not", undone)):
                 k.comment(f"{lanes} rows together")
-                machine = OptimisticMachine(k, self._format)
+                machine = OptimisticMachine(k, self._format, self._fast)
                 self._evaluate(machine, row, lanes)
                 if machine.doubt is not None:
                     k.assign(undone, machine.doubt)
@@ -90,7 +90,7 @@ class _Generator:
 
     def _one_at_a_time(self, first: Value, stop: Value, step: Operand) -> None:
         with self._k.loop(first, stop, step) as row:
-            self._evaluate(PtxMachine(self._k, self._format), row, 1)
+            self._evaluate(PtxMachine(self._k, self._format, self._fast), row, 1)
 
     def _evaluate(self, machine: PtxMachine, row: Value, lanes: int) -> None:
         k = self._k
@@ -101,23 +101,14 @@ class _Generator:
         for access in loads[:_EARLY_LOADS]:
             columns |= self._load(machine, access, indices, lanes)
 
-        [nodes] = self._program.formulas()
-        values: list[Lanes] = []
-        for number, node in enumerate(nodes):
-            code, operands, value = node
-            k.comment(f"%{number} = {self._program.describe(node)}")
-            if code == LITERAL:
-                values.append(machine.constant(value))
-            elif code == PARAMETER:
-                values.append((k.param(f"parameter{int(value)}"),))
-            elif code == VARIABLE:
-                if int(value) not in columns:
-                    columns |= self._load(machine, load_of[int(value)], indices, lanes)
-                values.append(columns[int(value)])
-            else:
-                values.append(machine.run(OPS[code].lower, *(values[i] for i in operands)))
+        def column(number: int) -> Lanes:
+            if number not in columns:
+                columns.update(self._load(machine, load_of[number], indices, lanes))
+            return columns[number]
 
-        result, addresses = spread(values[-1], lanes), self._addresses(store, indices, lanes)
+        [nodes] = self._program.formulas()
+        value = machine.formula(self._program, nodes, column, lambda i: k.param(f"parameter{i}"))
+        result, addresses = spread(value, lanes), self._addresses(store, indices, lanes)
         if store.packed:
             k.store(addresses[0], *result)
         else:

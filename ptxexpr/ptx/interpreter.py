@@ -1,109 +1,179 @@
-"""A kernel that runs bytecode, for formulas too large to compile.
+"""The kernel that runs bytecode, so that a new formula costs no compile.
 
-A thread takes one row at a time through the whole bytecode. Its slots are in global memory, so
-nothing limits a formula's size or its number of columns. Each handler is the operator's own
-lowering, which is why this kernel and a formula's give the same bits.
+All of a warp's threads follow one formula, so dispatch never diverges, and each has 32 bytes of
+rows in its accumulator to pay for it. Each handler is the operator's own lowering, which is why
+this kernel and a compiled one give the same bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ptxexpr.ir import VARIABLE
-from ptxexpr.ops.machine import Format
-from ptxexpr.ops.table import OPS, Op
-from ptxexpr.passes.bytecode import WORDS
-from ptxexpr.ptx.builder import Builder
-from ptxexpr.ptx.machine import PtxMachine
+from ptxexpr.ir import CODE, MAX_ARITY
+from ptxexpr.ops.table import OPS
+from ptxexpr.passes import bytecode
+from ptxexpr.passes.bytecode import ACCUMULATOR, COLUMN, FAR, KINDS, NEAR, NEAR_SLOTS, SCALAR
+from ptxexpr.ptx.builder import Builder, Case
+from ptxexpr.ptx.layout import VECTOR_BYTES
+from ptxexpr.ptx.machine import Lanes, OptimisticMachine, spread
 from ptxexpr.ptx.module import Module, Signature
-from ptxexpr.ptx.types import POINTER, S32, S64, TYPES, U32, U64, Value, immediate
-from ptxexpr.strided import STORAGE, Shape, View
+from ptxexpr.ptx.tiles import WARP_BYTES, Frame, Variant
+from ptxexpr.ptx.types import LOCAL, POINTER, S32, S64, SHARED, U32, U64, Value, immediate
 
-_SIGNATURE = Signature(
-    {
-        "rows": U64,
-        "axes": U64,
-        "count": U64,  # of instructions
-        "result": S32,
-        "out": POINTER,  # dense
-        "slots": POINTER,  # (slots, threads)
-        "instructions": POINTER,
-        "scalars": POINTER,
-        "lengths": POINTER,  # of the axes, innermost first
-        "columns": POINTER,  # see `describe_columns`
-    }
-)
+_VECTORS = 2
+SLOT_BYTES = _VECTORS * WARP_BYTES
+_WORD_BYTES = 8
+_MOST_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
+
+# There are two kernels: one for these, and one for every operator, which needs the whole math
+# library and more registers. So whatever a search goes on to meet, it compiles at most twice.
+_COMMON_NAMES = """add sub mul div neg fma pow sqrt exp log log2 log10 sin cos tan tanh
+abs sign floor ceil frac min max heaviside lt le gt ge eq ne and or not where"""
+_COMMON = frozenset(CODE[name] for name in _COMMON_NAMES.split())
+_PARAMETERS = {
+    "words": POINTER,
+    "starts": POINTER,
+    "far": POINTER,  # (warps, slots, SLOT_BYTES)
+    "far_bytes": S64,  # for each warp
+}
 
 
 class InterpreterKernel(NamedTuple):
-    format: Format
+    variant: Variant
+    complete: bool  # whether it has every operator
 
     def generate(self, arch: str) -> Module:
-        return _Generator(self.format).generate().finish(arch)
+        frame = Frame("interpreter", self.variant, _VECTORS, _PARAMETERS)
+        frame.run(_Generator(frame, range(len(OPS)) if self.complete else _COMMON).begin)
+        return frame.k.finish(arch, None if self.complete else _MOST_REGISTERS)
 
 
-def describe_columns(views: Sequence[View], strides: Sequence[Shape]) -> NDArray[np.int64]:
-    """For each column: its pointer, its type's place in `STORAGE`, its strides innermost first."""
-    rows = [
-        (view.address, STORAGE.index(view.dtype), *reversed(steps))
-        for view, steps in zip(views, strides, strict=True)
-    ]
-    return np.array(rows, np.int64)
+def needs_complete(codes: Collection[int]) -> bool:
+    """Whether nodes with these codes are beyond the smaller kernel."""
+    return any(code < len(OPS) and code not in _COMMON for code in codes)
 
 
 class _Generator:
-    def __init__(self, fmt: Format) -> None:
-        self._k = k = Builder("interpreter", _SIGNATURE)
-        self._machine = PtxMachine(k, fmt)
-        self._real = self._machine.real
-        self._thread, self._threads = k.grid()
-        self._slots = k.index(k.param("slots"), self._thread, self._real.size)
-        self._slot_stride = k.cvt(S64, k.mul(self._threads, self._real.size))
+    def __init__(self, frame: Frame, codes: Collection[int]) -> None:
+        self._frame, self._codes = frame, codes
+        self._k = k = frame.k
+        far = k.index(k.param("far"), k.cvt(U64, frame.warp), k.param("far_bytes"))
+        self._lanes = k.reserve(LOCAL, MAX_ARITY * _VECTORS * VECTOR_BYTES)
+        self._slots = {
+            kind: k.element(base, frame.lane, VECTOR_BYTES)
+            for kind, base in {NEAR: k.reserve(SHARED, NEAR_SLOTS * SLOT_BYTES), FAR: far}.items()
+        }
 
-    def generate(self) -> Builder:
-        k, real = self._k, self._real
-        with k.loop(self._thread, k.param("rows"), self._threads) as row:
-            with k.loop(immediate(U64, 0), k.param("count"), 1) as number:
-                instruction = k.index(k.param("instructions"), number, 4 * WORDS)
-                code, slot, *operands = (k.load(S32, instruction, 4 * i) for i in range(WORDS))
-                target, *sources = map(self._locate, (slot, *operands))
-                handlers = [partial(self._operate, op, target, sources) for op in OPS]
-                handlers.insert(VARIABLE, partial(self._fetch, target, operands[0], row))
-                k.switch(k.cvt(U32, code), handlers)
-            result = k.load(real, self._locate(k.param("result")), read_only=False)
-            k.store(k.index(k.param("out"), row, real.size), result)
-        return k
-
-    def _locate(self, operand: Value) -> Value:
+    def begin(self, formula: Value) -> Callable[[], Lanes]:
         k = self._k
-        scalar = k.index(k.param("scalars"), k.cvt(U64, k.logic("not", operand)), self._real.size)
-        slot = k.index(self._slots, k.cvt(U64, operand), self._slot_stride)
-        return k.select(k.compare("lt", operand, 0), scalar, slot)
+        start = k.load(U64, k.element(k.param("starts"), formula, U64.size))
+        self._start = k.index(k.param("words"), start, _WORD_BYTES)
+        return self._run
 
-    def _operate(self, op: Op, target: Value, sources: Sequence[Value]) -> None:
+    def _run(self) -> Lanes:
         k = self._k
-        k.comment(op.name)
-        operands = [
-            (k.load(self._real, source, read_only=False),) for source in sources[: op.arity]
+        self._accumulator = self._variables()
+        self._counter = k.variable(immediate(U32, 0))
+        self._ahead = k.load_vector(S32, 2, self._start)
+        with k.forever() as leave:
+            opcode, operand = self._advance()
+            cases: dict[int, Case] = {bytecode.END: leave}
+            for kind in COLUMN, SCALAR, NEAR, FAR:
+                cases[bytecode.LOAD + kind] = partial(self._move, self._accumulator, kind, operand)
+            for kind in NEAR, FAR:
+                cases[bytecode.STORE + kind] = partial(self._store, kind, operand)
+            for arity in range(2, MAX_ARITY + 1):
+                cases[bytecode.LONG + arity] = partial(self._long, arity, operand)
+            for number, form in enumerate(bytecode.FORMS, bytecode.SHORT):
+                if form.code in self._codes:
+                    cases[number] = partial(self._short, form, operand)
+            k.switch(opcode, [cases.get(number) for number in range(max(cases) + 1)])
+        return self._accumulator
+
+    def _advance(self) -> tuple[Value, Value]:
+        """The next word. The one after it is fetched meanwhile."""
+        k = self._k
+        opcode, operand = map(k.variable, self._ahead)
+        k.assign(self._counter, k.add(self._counter, 1))
+        address = k.element(self._start, self._counter, _WORD_BYTES)
+        self._assign(self._ahead, k.load_vector(S32, 2, address))
+        return k.cvt(U32, opcode), operand
+
+    def _short(self, form: bytecode.Form, operand: Value) -> None:
+        self._operate(form.code, *(self._fetch(kind, operand) for kind in form.kinds))
+
+    def _long(self, arity: int, code: Value) -> None:
+        k, operands = self._k, [self._variables() for _ in range(arity)]
+        for variables in operands:
+            opcode, operand = self._advance()
+            moves = [partial(self._move, variables, kind, operand) for kind in KINDS]
+            k.switch(opcode, [*[None] * bytecode.LOAD, *moves])
+        cases = [
+            partial(self._operate, number, *operands)
+            if op.arity == arity and number in self._codes
+            else None
+            for number, op in enumerate(OPS)
         ]
-        k.store(target, *self._machine.run(op.lower, *operands))
+        k.switch(k.cvt(U32, code), cases)
 
-    def _fetch(self, target: Value, column: Value, row: Value) -> None:
-        k = self._k
-        k.comment("a column")
-        axes = k.param("axes")
-        entry = k.index(k.param("columns"), k.mul(k.cvt(U64, column), k.add(axes, 2)), 8)
-        address, rest = k.variable(k.cvta(k.load(POINTER, entry))), k.variable(row)
-        with k.loop(immediate(U64, 0), axes, 1) as axis:
-            length = k.load(U64, k.index(k.param("lengths"), axis, 8))
-            stride = k.load(S64, k.index(entry, axis, 8), 16)
-            k.assign(address, k.index(address, k.rem(rest, length), stride))
-            k.assign(rest, k.div(rest, length))
+    def _operate(self, code: int, *operands: Lanes) -> None:
+        k, variant = self._k, self._frame.variant
+        k.comment(OPS[code].name)
+        if _calls_library(code, variant):
+            self._assign(self._accumulator, self._lane_by_lane(code, operands))
+            return
+        machine = OptimisticMachine(k, variant.format, variant.fast)
+        result = machine.operate(code, *operands)
+        if machine.doubt is not None:
+            result = tuple(map(k.variable, result))
+            with k.when(machine.doubt):
+                self._assign(result, self._lane_by_lane(code, operands))
+        self._assign(self._accumulator, result)
 
-        def convert(storage: np.dtype[Any]) -> None:
-            k.store(target, self._machine.convert(k.load(TYPES[storage], address), storage))
+    def _lane_by_lane(self, code: int, operands: Sequence[Lanes]) -> Lanes:
+        """Through local memory. Were the lanes alive across a call, they would take the few
+        registers that survive one, and push the program counter out of its own."""
+        k, machine, lanes = self._k, self._frame.machine, self._frame.lanes
+        size = machine.real.size
+        for number, lane in enumerate(x for operand in operands for x in spread(operand, lanes)):
+            k.store(self._lanes, lane, offset=number * size)
+        with k.loop(immediate(U32, 0), immediate(U32, lanes), 1, unroll=False) as lane:
+            address = k.element(self._lanes, lane, size)
+            own = [(k.load(machine.real, address, i * lanes * size),) for i in range(len(operands))]
+            k.store(address, *machine.operate(code, *own))
+        return tuple(k.load(machine.real, self._lanes, lane * size) for lane in range(lanes))
 
-        k.switch(k.load(U32, entry, 8), [partial(convert, storage) for storage in STORAGE])
+    def _move(self, variables: Lanes, kind: int, operand: Value) -> None:
+        self._assign(variables, self._fetch(kind, operand))
+
+    def _store(self, kind: int, operand: Value) -> None:
+        self._frame.store(self._slot(kind, operand), self._accumulator)
+
+    def _fetch(self, kind: int, operand: Value) -> Lanes:
+        k, frame = self._k, self._frame
+        if kind == ACCUMULATOR:
+            return self._accumulator
+        if kind == COLUMN:
+            return frame.column(k.cvt(U32, operand))
+        if kind == SCALAR:
+            base = k.select(k.compare("lt", operand, 0), self._start, frame.parameters)
+            return (frame.scalar(k.element(base, operand, _WORD_BYTES)),)
+        return frame.load(self._slot(kind, operand), read_only=False)
+
+    def _slot(self, kind: int, operand: Value) -> Value:
+        return self._k.element(self._slots[kind], self._k.cvt(U32, operand), SLOT_BYTES)
+
+    def _variables(self) -> Lanes:
+        return tuple(self._k.register(self._frame.machine.real) for _ in range(self._frame.lanes))
+
+    def _assign(self, variables: Collection[Value], values: Collection[Value]) -> None:
+        for variable, value in zip(variables, spread(tuple(values), len(variables)), strict=True):
+            self._k.assign(variable, value)
+
+
+def _calls_library(code: int, variant: Variant) -> bool:
+    """Whether an operator does so even off its rare paths."""
+    k = Builder("probe", Signature({}))
+    machine = OptimisticMachine(k, variant.format, variant.fast)
+    machine.operate(code, *[machine.constant(1)] * OPS[code].arity)
+    return any(line.startswith("call") for line in k.listing())

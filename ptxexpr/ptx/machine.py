@@ -7,7 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ptxexpr.ir import LITERAL, PARAMETER, VARIABLE, Node, Program
+from ptxexpr.ops.approximations import Instruction
 from ptxexpr.ops.machine import BitPrimitive, Format, NativeMachine, Primitive
+from ptxexpr.ops.table import OPS
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.types import F32, TYPES, U32, U64, Value, immediate
 
@@ -16,8 +19,9 @@ Lanes: TypeAlias = tuple[Value, ...]
 
 
 class PtxMachine(NativeMachine[Lanes]):
-    def __init__(self, k: Builder, fmt: Format) -> None:
+    def __init__(self, k: Builder, fmt: Format, fast: bool = False) -> None:
         self.format = fmt
+        self._fast = fast
         self.real = TYPES[fmt.dtype]
         self._word = U32 if self.real is F32 else U64
         self._k = k
@@ -77,6 +81,37 @@ class PtxMachine(NativeMachine[Lanes]):
                 k.assign(variable, value)
         return result
 
+    def approximate(self, name: Instruction, x: Lanes) -> Lanes:
+        return _each(partial(self._k.approximate, name), x)
+
+    def operate(self, code: int, *operands: Lanes) -> Lanes:
+        op = OPS[code]
+        return self.run(op.fast if self._fast and op.fast else op.lower, *operands)
+
+    def formula(
+        self,
+        program: Program,
+        nodes: Sequence[Node],
+        column: Callable[[int], Lanes],
+        parameter: Callable[[int], Value],
+    ) -> Lanes:
+        """One of a program's formulas as straight-line code."""
+        values: list[Lanes] = []
+        for number, node in enumerate(nodes):
+            code, operands, value = node
+            self._k.comment(f"%{number} = {program.describe(node)}")
+            if code == LITERAL:
+                # ptxas would approximate a constant better than the interpreter's GPU does.
+                literal = self.constant(value)
+                values.append(_each(self._k.opaque, literal) if self._fast else literal)
+            elif code == PARAMETER:
+                values.append((parameter(int(value)),))
+            elif code == VARIABLE:
+                values.append(column(int(value)))
+            else:
+                values.append(self.operate(code, *(values[i] for i in operands)))
+        return values[-1]
+
     def convert(self, element: Value, storage: np.dtype[Any]) -> Value:
         """A column's element as a real. As in NumPy, a boolean is 1 for any byte but 0."""
         k = self._k
@@ -97,8 +132,8 @@ class OptimisticMachine(PtxMachine):
     Their calls would take twice the registers, even on the rows that never make them.
     """
 
-    def __init__(self, k: Builder, fmt: Format) -> None:
-        super().__init__(k, fmt)
+    def __init__(self, k: Builder, fmt: Format, fast: bool) -> None:
+        super().__init__(k, fmt, fast)
         self.doubt: Value | None = None
 
     def patch(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:

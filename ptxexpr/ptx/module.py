@@ -54,3 +54,4 @@ class Module:
     entry: str
     signature: Signature
     imports: tuple[Import, ...]
+    threads: int | None = None  # of a block, if the kernel was written for one size

@@ -29,6 +29,9 @@ F64 = Type("f64", "float", 8, "fd", "d")
 # A pointer as the host has it. Only `cvta.to.global` turns it into something to load from.
 POINTER = Type("u64", "pointer", 8, "ptr", "Q")
 ADDRESS = Type("u64", "pointer", 8, "a")
+SHARED = Type("u32", "pointer", 4, "sa")  # an address in a block's shared memory
+LOCAL = Type("u32", "pointer", 4, "la")  # and in a thread's own
+SPACES = {ADDRESS: "global", SHARED: "shared", LOCAL: "local"}
 
 _U8 = Type("u8", "storage", 1, "ub")
 TYPES = {

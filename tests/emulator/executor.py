@@ -1,7 +1,8 @@
 """Runs the subset of PTX that ptxexpr emits, from its text, on all threads at once.
 
 It shares no code with the package. Threads that diverge wait at their own instruction, and the
-ones that are furthest behind always go next. libdevice is played by the host's libm.
+ones that are furthest behind always go next. libdevice is played by the host's libm, and an
+approximate instruction by the exact function with its last bit set.
 """
 
 import ctypes
@@ -11,7 +12,7 @@ import re
 
 import numpy as np
 
-from tests.emulator.memory import Fault
+from tests.emulator.memory import Fault, Memory
 
 _KINDS = {"u": "u", "b": "u", "s": "i", "f": "f"}
 _TYPES = {"pred": np.dtype(bool)} | {
@@ -24,14 +25,34 @@ _LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
 
 
 @functools.cache
-def _libm(name, arity, real=ctypes.c_double):
+def _libm(name, arity):
+    real = ctypes.c_double
     function = ctypes.CFUNCTYPE(real, *[real] * arity)((name, _LIBM))
     return np.frompyfunc(function, arity, 1)
 
 
 def _fma(a, b, c):
-    single = a.dtype == np.float32
-    return (_libm("fmaf", 3, ctypes.c_float) if single else _libm("fma", 3))(a, b, c)
+    if a.dtype == np.float64:
+        return _libm("fma", 3)(a, b, c)
+    # The product is exact in float64. A sum that is rounded to odd there can be rounded again.
+    product = a.astype(np.float64) * b
+    total = product + c
+    part = total - product
+    error = (product - (total - part)) + (c - part)
+    inexact = np.isfinite(total) & (error != 0) & (total.view(np.int64) % 2 == 0)
+    return np.where(inexact, np.nextafter(total, np.copysign(np.inf, error)), total)
+
+
+def _approximate(function):
+    def flushed(x):
+        return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(0, x), x)
+
+    def instruction(x):
+        exact = flushed(function(flushed(x).astype(np.float64)).astype(np.float32))
+        rough = np.isfinite(exact) & (exact != 0)
+        return np.where(rough, (exact.view(np.uint32) | 1).view(np.float32), exact)
+
+    return instruction
 
 
 # Instructions whose operands and result all have the instruction's type. There is no plain
@@ -47,6 +68,12 @@ _FLOAT = {
     "abs": np.abs,
     "copysign": lambda sign, size: np.copysign(size, sign),
     "mov": lambda x: x,
+    "rcp.approx.ftz": _approximate(np.reciprocal),
+    "sqrt.approx.ftz": _approximate(np.sqrt),
+    "sin.approx.ftz": _approximate(np.sin),
+    "cos.approx.ftz": _approximate(np.cos),
+    "ex2.approx.ftz": _approximate(np.exp2),
+    "lg2.approx.ftz": _approximate(np.log2),
 }
 _INTEGER = {
     "add": np.add,
@@ -84,7 +111,7 @@ class Program:
             raise Fault("the module does not have 64-bit addresses")
         self.imports = re.findall(r"\.extern \.func \(.*?\) (\w+)", text)
         self.entry, header, body = re.search(
-            r"\.visible \.entry (\w+)\((.*?)\)\s*\{(.*)\}", text, re.S
+            r"\.visible \.entry (\w+)\((.*?)\)\s*(?:\.maxnreg \d+\s*)?\{(.*)\}", text, re.S
         ).groups()
 
         self.parameters, self.parameter_bytes = {}, 0
@@ -94,11 +121,17 @@ class Program:
             self.parameters[name], self.parameter_bytes = (offset, size), offset + size
 
         self.registers, self.labels, self.tables, self.code = {}, {}, {}, []
+        self.arrays = {}  # a name -> its size. Each is the only one of its state space.
         for line in filter(None, map(str.strip, body.splitlines())):
             if match := re.fullmatch(r"\.reg \.(\w+) (%\w+)<(\d+)>;", line):
                 self.registers |= {f"{match[2]}{i}": _TYPES[match[1]] for i in range(int(match[3]))}
             elif match := re.fullmatch(r"(\S+): \.branchtargets (.*);", line):
                 self.tables[match[1]] = match[2].split(", ")
+            elif match := re.fullmatch(r"\.(shared|local) \.align 16 \.b8 (\w+)\[(\d+)\];", line):
+                assert match[2].startswith(match[1])
+                self.arrays[match[2]] = int(match[3])
+            elif line == '.pragma "nounroll";':
+                continue
             elif line.endswith(":"):
                 self.labels[line[:-1]] = len(self.code)
             else:
@@ -120,11 +153,20 @@ class _Grid:
         self.values = {
             "%tid.x": number % threads,
             "%ctaid.x": number // threads,
+            "%ctaid.y": np.zeros_like(number),
             "%ntid.x": np.full_like(number, threads),
             "%nctaid.x": np.full_like(number, blocks),
         }
         self.addresses = set()  # the registers that derive from a cvta.to.global
         self.active = number
+        # For each state space: its memory, and where each thread's array begins in it.
+        self.spaces = {}
+        for name, size in program.arrays.items():
+            space = name.rstrip("0123456789")
+            owners = (number // threads if space == "shared" else number).astype(np.uint64)
+            own = Memory(capacity=0)
+            first = own.allocate(size * (int(owners[-1]) + 1))
+            self.spaces[space] = own, first + owners * size, size
 
     def run(self):
         code, labels = self.program.code, self.program.labels
@@ -135,7 +177,7 @@ class _Grid:
             while True:
                 guard, opcode, operands = code[at]
                 at += 1
-                if opcode in ("bra", "brx.idx", "ret"):
+                if opcode in ("bra", "bra.uni", "brx.idx.uni", "ret", "trap"):
                     counters[self.active] = self._branch(guard, opcode, operands, at)
                     break
                 assert guard is None
@@ -148,9 +190,14 @@ class _Grid:
         labels = self.program.labels
         if opcode == "ret":
             return len(self.program.code)
-        if opcode == "brx.idx":
+        if opcode == "trap":
+            raise Fault("the kernel trapped")
+        if opcode == "brx.idx.uni":
             targets = np.array([labels[label] for label in self.program.tables[operands[1]]])
-            return targets[self._read(operands[0], _TYPES["u32"])]
+            index = self._read(operands[0], _TYPES["u32"])
+            if (np.diff(index) != 0)[np.diff(self.active // 32) == 0].any():
+                raise Fault("a warp diverges at a uniform branch")
+            return targets[index]
         if guard is None:
             return labels[operands[0]]
         taken = self._read(guard.lstrip("!"), _TYPES["pred"]) != guard.startswith("!")
@@ -162,8 +209,10 @@ class _Grid:
         if opcode == "call":
             return self._call(*operands)
         dtype = _TYPES[suffix]
-        if name.startswith(("ld.global", "st.global")):
+        if name.startswith(("ld.", "st.")) and name != "ld.param":
             return self._access(name, dtype, operands)
+        if opcode == "mov.b64" and len(operands) == 3:
+            return self._repack(*operands)
         if name == "cvta.to.global" or self.addresses.intersection(sources):
             self.addresses.add(target)
 
@@ -173,6 +222,14 @@ class _Grid:
             result = np.full(len(self.active), value)
         elif name == "cvta.to.global":
             result = self._read(sources[0], dtype)
+        elif name == "mad.wide":
+            wide = _TYPES[suffix[0] + "64"]
+            a, b = (self._read(source, dtype).astype(wide) for source in sources[:2])
+            result = a * b + self._read(sources[2], wide)
+        elif name == "shfl.sync.bfly":
+            if sources[2:] != ["31", "0xffffffff"] or (np.bincount(self.active // 32) % 32).any():
+                raise Fault("a shuffle without its whole warp")
+            result = self._read(sources[0], dtype)[np.arange(len(self.active)) ^ int(sources[1])]
         elif name.startswith("setp."):
             result = _COMPARISONS[name[5:]](*(self._read(source, dtype) for source in sources))
         elif name == "selp":
@@ -187,6 +244,17 @@ class _Grid:
             result = function(*(self._read(source, dtype) for source in sources)).astype(dtype)
         return self._write(target, result)
 
+    def _repack(self, *registers):
+        """Between a 64-bit register and two halves."""
+        half, whole = _TYPES["u32"], _TYPES["u64"]
+        if self.program.registers[registers[0]].itemsize == 8:
+            halves = np.stack([self._read(each, half) for each in registers[1:]], axis=1)
+            self._write(registers[0], halves.view(whole)[:, 0])
+        else:
+            halves = self._read(registers[2], whole).view(half)
+            self._write(registers[0], halves[::2])
+            self._write(registers[1], halves[1::2])
+
     def _call(self, target, symbol, *sources):
         assert symbol in self.program.imports
         _, name, suffix = symbol.split("_")
@@ -199,16 +267,25 @@ class _Grid:
         place, *registers = [operands[-1], *operands[:-1]] if loading else operands
         assert len(registers) == (int(name[-1]) if name[-1].isdigit() else 1)
         base, _, offset = place[1:-1].partition("+")
-        if base not in self.addresses:
+        space, size = name.split(".")[1], len(registers) * dtype.itemsize
+        if space != "global":
+            memory, firsts, room = self.spaces[space]
+            offsets = self._read(base, _TYPES["u32"]) + np.uint64(offset or 0)
+            if offsets.max() + size > room:
+                raise Fault(f"an access outside the {space} array")
+            addresses = firsts[self.active] + offsets
+        elif base in self.addresses:
+            memory = self.memory
+            addresses = self._read(base, _TYPES["u64"]) + np.uint64(offset or 0)
+        else:
             raise Fault(f"{base} did not come from cvta.to.global")
-        addresses = self._read(base, _TYPES["u64"]) + np.uint64(offset or 0)
         if loading:
-            data = self.memory.load(addresses, len(registers) * dtype.itemsize).view(dtype)
+            data = memory.load(addresses, size).view(dtype)
             for register, values in zip(registers, data.T, strict=True):
                 self._write(register, values)
         else:
             data = np.stack([self._read(register, dtype) for register in registers], axis=1)
-            self.memory.store(addresses, data.view(np.uint8))
+            memory.store(addresses, data.view(np.uint8))
 
     def _read(self, operand, dtype):
         if operand.startswith("%"):
@@ -217,7 +294,9 @@ class _Grid:
             bits = np.full(len(self.active), int(operand[2:], 16), f"u{len(operand[2:]) // 2}")
             return _same_width(bits, dtype)
         assert dtype.kind in "iu"
-        return np.full(len(self.active), int(operand, 0), dtype)
+        return np.full(
+            len(self.active), 0 if operand in self.program.arrays else int(operand, 0), dtype
+        )
 
     def _write(self, register, values):
         dtype = self.program.registers[register]

@@ -45,7 +45,10 @@ class Memory:
         return block[where].tobytes()
 
     def load(self, addresses, size):
-        """(threads, size) bytes."""
+        """(threads, size) bytes. Different warps may read different allocations."""
+        if len(addresses) > 32 and not self._together(addresses):
+            cut = len(addresses) // 64 * 32 or 32
+            return np.concatenate([self.load(part, size) for part in np.split(addresses, [cut])])
         data, written, index = self._locate(addresses, size)
         if not written[index].all():
             raise Fault("a load reads memory that nothing wrote")
@@ -56,6 +59,10 @@ class Memory:
         if len(np.unique(addresses)) < len(addresses):
             raise Fault("two threads store to one address")
         data[index], written[index] = values, True
+
+    def _together(self, addresses):
+        base, data, _ = self.find(int(addresses.min()), 1)
+        return int(addresses.max()) < base + len(data)
 
     def _locate(self, addresses, size):
         if (addresses % size).any():

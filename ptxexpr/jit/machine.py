@@ -1,7 +1,7 @@
 """The abstract machine over LLVM vectors, which Numba compiles to the host's SIMD instructions."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -17,9 +17,9 @@ VECTOR_BYTES = 128
 
 
 class LlvmMachine(NativeMachine[Vector]):
-    def __init__(self, b: Any, fmt: Format) -> None:
+    def __init__(self, b: Any, fmt: Format, size: int = VECTOR_BYTES) -> None:
         self.format = fmt
-        self.lanes = VECTOR_BYTES // fmt.dtype.itemsize
+        self.lanes = size // fmt.dtype.itemsize
         self.real = ir.FloatType() if fmt is FLOAT32 else ir.DoubleType()
         self.vector = ir.VectorType(self.real, self.lanes)
         self._words = ir.VectorType(ir.IntType(fmt.bits), self.lanes)
@@ -86,6 +86,29 @@ class LlvmMachine(NativeMachine[Vector]):
         with b.if_then(b.icmp_unsigned("!=", b.bitcast(flag, mask), mask(0)), likely=False):
             b.store(b.select(flag, rare(), usual), result)
         return b.load(result)
+
+    def spread(self, scalar: Any) -> Vector:
+        """A vector with this number in every lane."""
+        b, index = self._b, ir.IntType(32)
+        first = b.insert_element(self.constant(0), scalar, index(0))
+        return b.shuffle_vector(first, first, ir.VectorType(index, self.lanes)(None))
+
+    @contextmanager
+    def switch(self, index: Any) -> Iterator[Callable[[int], AbstractContextManager[None]]]:
+        """Gives `case`: the code inside `with case(number):` runs if the index is that number."""
+        b = self._b
+        end = b.append_basic_block("switch.end")
+        switch = b.switch(index, end)
+
+        @contextmanager
+        def case(number: int) -> Iterator[None]:
+            b.position_at_end(b.append_basic_block("case"))
+            switch.add_case(index.type(number), b.block)
+            yield
+            b.branch(end)
+
+        yield case
+        b.position_at_end(end)
 
     @contextmanager
     def loop(self, count: Any) -> Iterator[Any]:

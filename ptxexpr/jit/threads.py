@@ -1,6 +1,6 @@
-"""Spreads ranges of rows over the cores.
+"""Spreads work over the cores.
 
-These are Python threads around a kernel that releases the GIL. Numba's own pools would do, but
+These are Python threads around native code that releases the GIL. Numba's own pools would do, but
 one of them aborts when two threads call at once, and another in a forked child.
 """
 
@@ -8,14 +8,18 @@ import collections
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
 
-import numba
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def thread_count() -> int:
     """NUMBA_NUM_THREADS, which by default is every core that this process may use."""
+    import numba
+
     return int(numba.config.NUMBA_NUM_THREADS)
 
 
@@ -45,3 +49,12 @@ def share(work: Callable[[Iterator[int]], None], starts: range) -> None:
         wait(started)
     for helper in started:
         helper.result()
+
+
+def spread(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map`, on several threads."""
+    if len(items) == 1:
+        return [function(items[0])]
+    results: dict[int, R] = {}
+    share(lambda places: results.update((i, function(items[i])) for i in places), range(len(items)))
+    return [results[i] for i in range(len(items))]

@@ -1,0 +1,234 @@
+"""Scoring whole populations: `python -m benchmarks.population [--quick] [--only=gpu,host,...]`.
+
+Times are the median wall clock of whole calls, until the losses are on the host. GPops are nodes
+times rows, counted on the trees as they are written. Results are checked before they are timed.
+"""
+
+import argparse
+import gc
+import os
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ptxexpr as px
+from benchmarks import forms, workloads
+from benchmarks.harness import installed, median_seconds, print_table, processor, seconds
+from ptxexpr.cuda import discovery
+from ptxexpr.jit.threads import thread_count
+
+Row = Sequence[object]
+_CHECKED = 50
+
+
+class Work:
+    """The standard population, and a tenth or less of everything for a quick run."""
+
+    def __init__(self, quick: bool) -> None:
+        self.quick = quick
+        self.trees = workloads.population(200 if quick else 10_000)
+        self.arrays = forms.prefix_arrays(self.trees)
+        self.nodes = int(self.arrays[2].sum())
+        self.population = px.Population.from_prefix(*self.arrays)
+        self.gpu = discovery.SYSTEM.default_device()
+
+    @cached_property
+    def expressions(self) -> list[Any]:
+        return [forms.expression(tree) for tree in self.trees[:2000]]
+
+    def dataset(self, rows: int, dtype: str = "float32", **options: Any) -> px.Dataset:
+        return px.Dataset(*workloads.table(rows, dtype), **options)
+
+    def check(self, losses: np.ndarray, rows: int, tolerance: float = 1e-3) -> None:
+        """Against float64. In float32 a formula with a pole among the rows may differ."""
+        x, y = (each.astype(np.float64) for each in workloads.table(rows))
+        with np.errstate(all="ignore"):
+            errors = [workloads.reference(tree, x) - y for tree in self.trees[:_CHECKED]]
+            expected = np.nan_to_num(np.mean(np.square(errors), axis=1), nan=np.inf, posinf=np.inf)
+        if np.isclose(losses[:_CHECKED], expected, tolerance).mean() < 0.7:
+            raise AssertionError(f"wrong losses: {losses[:_CHECKED]}, not {expected}")
+
+    def time(self, call: Callable[[], object], repeats: int) -> float:
+        return median_seconds(call, 1 if self.quick else repeats)
+
+
+def timing(label: str, time: float, operations: int, target: str = "") -> Row:
+    return label, f"{1e3 * time:.3f}", f"{operations / time:.2e}", target
+
+
+def gpu(work: Work) -> Iterator[Row]:
+    yield "Work", "ms", "GPops/s", "Target"
+    cases: list[tuple[int, dict[str, Any], str]] = [
+        (128, {}, ""),
+        (1024, {}, "0.35 ms"),
+        (1024, {"fast_math": True}, ""),
+        (1024, {"dtype": "float64"}, ""),
+        (131_072, {}, "3e12"),
+        (131_072, {"fast_math": True}, "6e12"),
+        (131_072, {"dtype": "float64"}, ""),
+        (1_310_720, {}, ""),
+    ]
+    for rows, options, target in cases:
+        data = work.dataset(rows)
+        call = partial(px.score, work.population, data, engine="interpreted", **options)
+        work.check(call(), rows)
+        label = ", ".join([f"{rows:,} rows", *(k if v is True else v for k, v in options.items())])
+        yield timing(label, work.time(call, 101 if rows < 10**4 else 9), work.nodes * rows, target)
+
+    tenfold = px.Population.concatenate([work.population] * 10)
+    for rows in 1024, 131_072, 1_310_720:
+        call = partial(px.score, tenfold, work.dataset(rows), engine="interpreted")
+        work.check(call()[-len(work.trees) :], rows)
+        yield timing(
+            f"{rows:,} rows, 10 times the formulas", work.time(call, 3), 10 * work.nodes * rows
+        )
+
+    data, operations = work.dataset(1024), work.nodes * 1024
+    free = px.Population.from_prefix(*work.arrays, parameters="constants")
+    batch = np.random.default_rng(0).choice(131_072, 1024)
+    for label, call in {
+        "new params": partial(px.score, free, data, params=free.constants),
+        "linear scaling": partial(px.score, work.population, data, linear_scaling=True),
+        "as a minibatch": partial(px.score, work.population, work.dataset(131_072), rows=batch),
+    }.items():
+        yield timing(f"1,024 rows, {label}", work.time(call, 51), operations)
+
+    def anew() -> Any:
+        return px.score(px.Population.from_prefix(*work.arrays), data)
+
+    work.check(anew(), 1024)
+    yield timing("1,024 rows, new from prefix arrays", work.time(anew, 51), operations, "8 ms")
+
+
+def host(work: Work) -> Iterator[Row]:
+    yield "Work", "µs a formula", "Target"
+    texts, expressions = list(map(workloads.text, work.trees)), work.expressions
+    for label, build, count, target in [
+        ("Population from sympy", partial(px.Population, expressions), len(expressions), "25"),
+        ("Population from strings", partial(px.Population, texts), len(texts), "30"),
+        (
+            "Population.from_prefix",
+            partial(px.Population.from_prefix, *work.arrays),
+            len(texts),
+            "",
+        ),
+    ]:
+        yield label, f"{1e6 * work.time(build, 9) / count:.2f}", target
+
+    import sympy
+
+    table, _ = workloads.table(1000)
+    symbols, unseen = (
+        sympy.symbols(f"x:{workloads.COLUMNS}"),
+        expressions[: 20 if work.quick else 200],
+    )
+    for label, call, target in [
+        (
+            "`evaluate` of an unseen sympy formula, 1,000 host rows",
+            lambda e: px.evaluate(e, table),
+            "1000",
+        ),
+        ("`lambdify` of the same, not called", lambda e: sympy.lambdify(symbols, e), ""),
+    ]:
+        times = [seconds(partial(call, expr)) for expr in unseen]
+        yield label, f"{1e6 * statistics.median(times):.0f}", target
+
+
+def cpu(work: Work) -> Iterator[Row]:
+    yield f"16,384 rows, {thread_count()} threads", "ms", "GPops/s", "Against pyoperon"
+    rows = 16_384
+    data, out = work.dataset(rows, device="cpu"), np.empty((len(work.trees), rows), np.float32)
+    work.check(px.score(work.population, data), rows)
+    times = {
+        "score": work.time(partial(px.score, work.population, data), 9),
+        "score, new from prefix arrays": work.time(
+            lambda: px.score(px.Population.from_prefix(*work.arrays), data), 9
+        ),
+        "evaluate": work.time(partial(px.evaluate, work.population, data, out=out), 9),
+        "score, float64": work.time(partial(px.score, work.population, data, dtype="float64"), 3),
+    }
+    x, y = workloads.table(rows)
+    work.check(
+        np.nan_to_num(
+            np.mean((out[:_CHECKED] - y.astype(float)) ** 2, 1), nan=np.inf, posinf=np.inf
+        ),
+        rows,
+    )
+    peer = None
+    if operon := installed("pyoperon"):
+        x = np.asfortranarray(x)  # which the peer reads in place
+        columns = operon.Dataset(x)
+        names = {f"x{variable.Index}": variable.Hash for variable in columns.Variables}
+        trees = [operon.InfixParser.Parse(workloads.text(tree), names) for tree in work.trees]
+        ours = out[:_CHECKED].copy()
+        arguments = trees, columns, operon.Range(0, rows), out.reshape(-1), thread_count()
+        peer = work.time(partial(operon.EvaluateTrees, *arguments), 5)
+        if np.isclose(out[:_CHECKED], ours, 1e-2, equal_nan=True).mean() < 0.95:
+            raise AssertionError("pyoperon computed something else")
+        times["pyoperon's EvaluateTrees"] = peer
+    for label, time in times.items():
+        yield timing(label, time, work.nodes * rows, f"{peer / time:.1f}x" if peer else "")
+
+
+def evolved(work: Work) -> Iterator[Row]:
+    """The populations in $PTXEXPR_CORPUS, on their own rows repeated."""
+    yield "Population", "Nodes", "Reading, µs each", "1,024 rows, ms", "131,072 rows, GPops/s"
+    for path in sorted(Path(os.environ.get("PTXEXPR_CORPUS", "")).glob("populations/*.npz")):
+        stored = np.load(path)
+        texts = stored["text"].item().decode().splitlines()
+        build = partial(px.Population, texts, dialect=path.stem)
+        population, times = build(), []
+        for rows in 1024, 131_072:
+            x = np.resize(stored["X"], (rows, stored["X"].shape[1])).astype(np.float32)
+            times.append(work.time(partial(px.score, population, px.Dataset(x, x[:, 0])), 9))
+        nodes = int(population.sizes.sum())
+        reading = 1e6 * work.time(build, 5) / len(texts)
+        speed = nodes * 131_072 / times[1]
+        yield path.stem, f"{nodes:,}", f"{reading:.1f}", f"{1e3 * times[0]:.3f}", f"{speed:.2e}"
+
+
+def memory(work: Work) -> Iterator[Row]:
+    """Each generation has other members, constants and columns."""
+    yield "After generation", "Host, MB", "Device, MB"
+    (codes, values, lengths, operators), rng = work.arrays, np.random.default_rng(0)
+    data, last = work.dataset(1024), 20 if work.quick else 1000
+    for generation in range(1, last + 1):
+        members = rng.integers(len(codes), size=len(codes))
+        chosen, shifted = codes[members], values[members] + generation
+        new = np.where(chosen == px.VARIABLE, shifted % workloads.COLUMNS, shifted / generation)
+        px.score(px.Population.from_prefix(chosen, new, lengths[members], operators), data)
+        if generation in (last // 10, last // 2, last):
+            gc.collect()
+            status = Path("/proc/self/status").read_text()
+            resident = int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) / 1e3
+            used = 0
+            if work.gpu:
+                with work.gpu:
+                    free, total = work.gpu.driver.cuMemGetInfo()
+                used = total - free
+            yield f"{generation:,}", f"{resident:.0f}", f"{used / 1e6:.0f}"
+
+
+def main() -> None:
+    scenarios = {each.__name__: each for each in (gpu, host, cpu, evolved, memory)}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--quick", action="store_true", help="small sizes, for correctness only")
+    parser.add_argument("--only", default=",".join(scenarios), help="some of %(default)s")
+    args = parser.parse_args()
+    work = Work(args.quick)
+    machine = f"{processor()}; {work.gpu.name if work.gpu else 'no GPU'}"
+    for name in args.only.split(","):
+        if name == "gpu" and not work.gpu:
+            print("skipped: there is no GPU")
+            continue
+        rows = scenarios[name](work)
+        print_table(f"{name}: {machine}", [str(title) for title in next(rows)], rows)
+
+
+if __name__ == "__main__":
+    main()

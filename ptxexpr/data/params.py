@@ -1,0 +1,95 @@
+"""Every form of `params`, as the matrix that the engines take."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.data.columns import to_column
+from ptxexpr.errors import DataError, InputTypeError
+from ptxexpr.options import name_of
+from ptxexpr.scalars import to_float
+from ptxexpr.strided import View
+
+# One number for all the formulas, or one for each.
+Scalar: TypeAlias = float | NDArray[Any]
+
+
+def is_named(params: object) -> bool:
+    """A mapping, or a pandas Series or frame: its labels count, and not its order."""
+    return hasattr(params, "items")
+
+
+def named_params(params: Any, parameters: tuple[str, ...] | None, count: int) -> dict[str, object]:
+    """Each parameter's value for `count` formulas; None for one that is declared and has none."""
+    given: dict[str, object] = dict.fromkeys(parameters or ())
+    if params is None:
+        return given
+    if is_named(params):
+        items = [(name_of(key), value) for key, value in params.items()]
+        named = {name: value for name, value in items if name is not None}
+        if len(named) != len(items):
+            raise InputTypeError("the keys of params must be distinct strings or symbols")
+        return given | named
+
+    if parameters is None:
+        on_host(params, "params")
+        raise DataError("params has no names; pass a mapping, or declare parameters=[...]")
+    values = to_matrix(params, count, parameters)
+    if len(values) != 1:
+        return dict(zip(parameters, values.T, strict=True))
+    return dict(zip(parameters, values[0].tolist(), strict=True))
+
+
+def to_matrix(params: object, count: int, names: Sequence[object]) -> NDArray[Any]:
+    """An array of (k,) or (count, k), as one line or `count` of them."""
+    values, width = on_host(params, "params"), len(names)
+    if values.shape not in ((width,), (count, width)):
+        each = f" for each of {count} formulas" if count != 1 else ""
+        raise DataError(
+            f"params has shape {values.shape}, but there are {width} parameter(s){each}"
+        )
+    if isinstance(params, list | tuple):  # in which the array has made NaN of any None
+        for place, value in enumerate(np.array(params, object).flat):
+            if value is None:
+                raise _no_value(names[place % width])
+    return values if values.ndim == 2 else values[None]
+
+
+def to_scalar(value: object, name: str, count: int) -> Scalar:
+    if type(value) is float:
+        return value
+    if value is None:
+        raise _no_value(name)
+    array = on_host(value, f"parameter {name!r}")
+    if array.shape not in ((), (count,)):
+        each = f", or one for each of the {count} formulas" if count != 1 else ""
+        raise DataError(
+            f"parameter {name!r} must be one number{each}; a column belongs in the data"
+        )
+    return array if array.shape else to_float(array)
+
+
+def stack(scalars: Sequence[Scalar], free: NDArray[Any] | None, count: int) -> NDArray[np.float64]:
+    """The named parameters and then the `free` ones: one line if the formulas all share them."""
+    shared = all(type(scalar) is float for scalar in scalars) and (free is None or len(free) == 1)
+    matrix = np.empty(
+        (1 if shared else count, len(scalars) + (0 if free is None else free.shape[1]))
+    )
+    for place, scalar in enumerate(scalars):
+        matrix[:, place] = scalar
+    if free is not None:
+        matrix[:, len(scalars) :] = free
+    return matrix
+
+
+def on_host(value: object, label: str) -> NDArray[Any]:
+    array = to_column(value, label)
+    if isinstance(array, View):
+        raise InputTypeError(f"{label} is in device memory; pass it from the host")
+    return array
+
+
+def _no_value(name: object) -> DataError:
+    return DataError(f"parameter {name!r} has no value; give it one in params")

@@ -1,0 +1,134 @@
+"""Formulas with their declared names: what a `CompiledFormula` and a `Population` both hold."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.cuda import discovery
+from ptxexpr.cuda.array import DeviceArray
+from ptxexpr.cuda.device import Device
+from ptxexpr.data.binding import bind, check_out
+from ptxexpr.data.dataset import Dataset
+from ptxexpr.data.params import is_named, named_params, stack, to_matrix
+from ptxexpr.engines import results
+from ptxexpr.engines.dispatch import choose_device, predict
+from ptxexpr.engines.job import Job, Plan
+from ptxexpr.errors import DataError, did_you_mean
+from ptxexpr.frontend.source import Source
+from ptxexpr.ir import Integers
+from ptxexpr.ops.machine import FLOAT32
+from ptxexpr.options import Parameters, Settings
+from ptxexpr.passes.resolve import Resolver, Role
+from ptxexpr.recent import Recent
+from ptxexpr.strided import Array, View
+
+# Formulas keep this many plans, for the different data that they meet.
+MOST_VARIANTS = 16
+
+
+class Outcome(NamedTuple):
+    result: Array
+    job: Job
+    device: Device | None
+
+
+class Formulas:
+    def __init__(
+        self, source: Source, variables: tuple[str, ...] | None, parameters: Parameters
+    ) -> None:
+        self.source = source.with_fixed_exponents() if parameters == "constants" else source
+        self.variables, self.parameters = variables, parameters
+        self.named = parameters if isinstance(parameters, tuple) else None
+        self.count = len(source.program)
+        self.forgone = 0.0  # with which each plan starts
+        self._plans: Recent[tuple[Role, ...], Plan] = Recent(MOST_VARIANTS)
+
+    @cached_property
+    def constants(self) -> tuple[NDArray[np.float64], Integers]:
+        """Those that are parameters, as `Source.numbers` gives them."""
+        if self.parameters == "constants":
+            return self.source.numbers()
+        return np.empty((self.count, 0)), np.zeros(self.count, np.int64)
+
+    def plan(self, roles: tuple[Role, ...]) -> Plan:
+        plan = self._plans.get(roles)
+        if plan is None:
+            program = self.source.program
+            free = self.constants[0].shape[1] if self.parameters == "constants" else 0
+            plan = Plan(program, Resolver(program.variables, roles, free))
+            plan.forgone = self.forgone
+            self._plans.put(roles, plan)
+        return plan
+
+    def declared_role(self, name: str) -> Role:
+        """A name's role where there is no data to tell it."""
+        if name in (self.named or ()):
+            return Role.PARAMETER
+        if name in (self.variables or ()):
+            return Role.VARIABLE
+        if name in self.source.constants:
+            return Role.CONSTANT
+        if self.variables is not None:
+            advice = did_you_mean(name, [*self.variables, *(self.named or ())])
+            raise DataError(f"{name!r} is in neither variables nor parameters{advice}")
+        return Role.VARIABLE
+
+    def job(
+        self, data: object, params: object, variables: tuple[str, ...] | None, settings: Settings
+    ) -> tuple[Job, int | None]:
+        """With the GPU that the data came from. A Dataset must be under these settings already."""
+        free = None
+        if self.parameters == "constants":
+            free = self.constants[0]
+            if params is not None and not is_named(params):
+                free, params = to_matrix(params, self.count, range(free.shape[1])), None
+        given = named_params(params, self.named, self.count)
+        bound = bind(self.source, data, given, self.variables if variables is None else variables)
+
+        plan, home = self.plan(bound.roles), bound.home
+        fmt, places, table = settings.format or bound.format, plan.in_order, None
+        if isinstance(data, Dataset):
+            fmt, places, table, home = data._format, bound.places, data._table, data._home
+        parameters = stack(bound.parameters, free, self.count)
+        fast = settings.fast and fmt is FLOAT32
+        return Job(plan, fmt, bound.shape, bound.columns, places, parameters, fast, table), home
+
+    def evaluate(
+        self,
+        data: object,
+        params: object,
+        variables: tuple[str, ...] | None,
+        settings: Settings,
+        out: object,
+        *,
+        batch: bool,
+    ) -> Outcome:
+        if isinstance(data, Dataset):
+            data = data._under(settings)
+        job, home = self.job(data, params, variables, settings)
+        shape = (self.count, *job.shape) if batch else job.shape
+        target = None if out is None else check_out(out, shape, job.format, home)
+        if isinstance(data, Dataset):
+            device = data._device
+            check_reach(target, device)
+        else:
+            home = target.device if isinstance(target, View) else home
+            device = choose_device(settings.place, home)
+        result = predict(job, device, settings.engine, shape, target)
+        return Outcome(results.deliver(result, target, home), job, device)
+
+
+def check_reach(out: Array | None, device: Device | None) -> None:
+    if isinstance(out, View) and device and out.device != device.ordinal:
+        raise DataError(f"out is on cuda:{out.device}, but the data is on cuda:{device.ordinal}")
+
+
+def public(result: Array, out: object = None) -> object:
+    """A result as the caller gets it."""
+    if out is not None:
+        return out
+    if isinstance(result, View):
+        return DeviceArray(discovery.SYSTEM.device(result.device), result)
+    return result

@@ -1,0 +1,174 @@
+"""Other tools' operators and column names. Each operator is a formula over the operator table."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ptxexpr.errors import OptionError
+from ptxexpr.ir import CODE, MACRO
+from ptxexpr.ops.table import OPS
+
+# Before an operator's name, this means the table's own in every dialect.
+PLAIN_PREFIX = "plain_"
+
+
+class Function(NamedTuple):
+    """What a name before a bracket means."""
+
+    name: str
+    code: int
+    arity: int
+    variadic: bool = False
+    default: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    """A sign such as / means the dialect's function of that name, div, if it has one."""
+
+    name: str
+    definitions: Mapping[str, str] = field(default_factory=dict)  # "f(a, b)" -> a plain formula
+    synonyms: Mapping[str, str] = field(default_factory=dict)
+    plain_signs: frozenset[str] = frozenset()  # the names whose signs keep their plain meaning
+    stem: str = "x"  # an array's columns are this and a number,
+    first: int = 0  # counted from here
+    alias: str = ""  # another name for the first
+
+    def column(self, place: int) -> str:
+        return f"{self.stem}{place + self.first}"
+
+    def place(self, name: str) -> int | None:
+        """The column of an array that this name means, if any."""
+        if match := self._numbered.fullmatch(name):
+            return place if (place := int(match[1]) - self.first) >= 0 else None
+        return 0 if name and name == self.alias else None
+
+    @functools.cached_property
+    def _numbered(self) -> re.Pattern[str]:
+        return re.compile(f"{self.stem}(0|[1-9][0-9]{{0,17}})")
+
+    @functools.cached_property
+    def signatures(self) -> list[list[str]]:
+        """The name and then the operands of each definition."""
+        return [re.findall(r"\w+", signature) for signature in self.definitions]
+
+    @functools.cached_property
+    def functions(self) -> dict[str, Function]:
+        functions: dict[str, Function] = {}
+        for op in OPS:
+            function = Function(op.name, CODE[op.name], op.arity, op.variadic, op.default)
+            functions |= dict.fromkeys([*op.spellings, PLAIN_PREFIX + op.name], function)
+        for code, (name, *operands) in enumerate(self.signatures, MACRO):
+            functions[name] = Function(name, code, len(operands))
+        return functions | {name: functions[meant] for name, meant in self.synonyms.items()}
+
+    def of_sign(self, name: str) -> Function:
+        """What the sign for the table's operator of this name means."""
+        return self.functions[PLAIN_PREFIX + name if name in self.plain_signs else name]
+
+
+def _safe(*names: str) -> dict[str, str]:
+    return {f"safe_{name}": name for name in names}
+
+
+_GUARDED = "where(abs({0}) <= 1e-9, where(1/{0} < 0, -1e-9, 1e-9), {0})"
+
+PLAIN = Dialect("plain")
+_OTHERS = (
+    Dialect(
+        "gplearn",
+        {
+            "div(a, b)": "where(abs(b) > 0.001, a/b, 1)",
+            "inv(x)": "where(abs(x) > 0.001, 1/x, 0)",
+            "log(x)": "where(abs(x) > 0.001, log(abs(x)), 0)",
+            "sqrt(x)": "sqrt(abs(x))",
+            "sig(x)": "1/(1 + exp(-x))",
+        },
+        stem="X",
+    ),
+    Dialect("deap", {"protectedDiv(a, b)": "where(b == 0, 1, a/b)"}, stem="ARG"),
+    Dialect(
+        "operon",
+        {
+            "aq(a, b)": "a/sqrt(1 + b*b)",
+            "logabs(x)": "log(abs(x))",
+            "sqrtabs(x)": "sqrt(abs(x))",
+            "powabs(a, b)": "abs(a)**b",
+            "square(x)": "x*x",
+        },
+        {"fmin": "min", "fmax": "max"},
+        stem="X",
+        first=1,
+    ),
+    Dialect(
+        "pysr",
+        {
+            "pow(a, b)": "where(b < 0, where(a == 0, nan, a**b), a**b)",
+            "log(x)": "where(x > 0, log(x), nan)",
+            "log2(x)": "where(x > 0, log2(x), nan)",
+            "log10(x)": "where(x > 0, log10(x), nan)",
+            "log1p(x)": "where(x > -1, log1p(x), nan)",
+            "gamma(x)": "where(abs(gamma(x)) == inf, nan, gamma(x))",
+            "square(x)": "x*x",
+            "cube(x)": "x*x*x",
+            "inv(x)": "1/x",
+            "relu(x)": "where(x > 0, x, 0)",
+            "cond(a, b)": "where(a > 0, b, 0)",
+            "logical_and(a, b)": "a > 0 and b > 0",
+            "logical_or(a, b)": "a > 0 or b > 0",
+            "round(x)": "floor(x) + (frac(x) > 0.5 or frac(x) == 0.5 and frac(floor(x)/2) > 0)",
+            "atanh_clip(x)": "atanh(mod(x + 1, 2) - 1)",
+            "pow_abs(a, b)": "abs(a)**b",
+            "sqrt_abs(x)": "sqrt(abs(x))",
+            "log_abs(x)": "log(abs(x))",
+            "log2_abs(x)": "log2(abs(x))",
+            "log10_abs(x)": "log10(abs(x))",
+        },
+        {"plus": "add", "mult": "mul", "greater": "gt", "less": "lt"}
+        | {"greater_equal": "ge", "less_equal": "le"}
+        | _safe("pow", "sqrt", "log", "log2", "log10", "log1p", "asin", "acos", "acosh", "atanh"),
+    ),
+    Dialect(
+        "evogp",
+        {
+            "if(a, b, c)": "where(a > 0, b, c)",
+            "div(a, b)": "where(b == 0, nan, a/b)",
+            "inv(x)": "where(x == 0, nan, 1/x)",
+            "max(a, b)": "where(a >= b, a, b)",
+            "min(a, b)": "where(a <= b, a, b)",
+            "lt(a, b)": "where(a < b, 1, -1)",
+            "le(a, b)": "where(a <= b, 1, -1)",
+            "gt(a, b)": "where(a > b, 1, -1)",
+            "ge(a, b)": "where(a >= b, 1, -1)",
+            "loose_div(a, b)": "a/" + _GUARDED.format("b"),
+            "loose_inv(x)": "1/" + _GUARDED.format("x"),
+            "loose_log(x)": "where(x == 0, -1e9, log(abs(x)))",
+            "loose_pow(a, b)": "where(a == 0 and b == 0, 0, abs(a)**b)",
+            "loose_sqrt(x)": "sqrt(abs(x))",
+        },
+    ),
+    Dialect(
+        "esr",
+        {
+            "pow(a, b)": "abs(a)**b",
+            "sqrt(x)": "sqrt(abs(x))",
+            "log(x)": "log(abs(x))",
+            "inv(x)": "1/x",
+            "square(x)": "x*x",
+            "cube(x)": "x*x*x",
+        },
+        plain_signs=frozenset({"pow"}),  # ESR prints x**3 for a cube, whose sign stays
+        alias="x",
+    ),
+)
+DIALECTS = {dialect.name: dialect for dialect in (PLAIN, *_OTHERS)}
+
+
+def check_dialect(name: object) -> Dialect:
+    if name is None:
+        return PLAIN
+    if isinstance(name, str) and name in DIALECTS:
+        return DIALECTS[name]
+    raise OptionError(f"dialect must be one of {', '.join(map(repr, DIALECTS))}, not {name!r}")

@@ -1,0 +1,204 @@
+"""Formulas as arrays in prefix order, where an operator comes before its operands, to IR."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.errors import FormulaError, InputTypeError, PtxExprError
+from ptxexpr.frontend.dialects import Dialect
+from ptxexpr.frontend.mistakes import advice_on
+from ptxexpr.frontend.source import Source, name_variables
+from ptxexpr.frontend.text import macros_of
+from ptxexpr.frontend.words import INFIXES
+from ptxexpr.ir import (
+    CODE,
+    LITERAL,
+    MAX_ARITY,
+    MAX_NAMES,
+    MAX_NODES,
+    NUMBER,
+    VARIABLE,
+    Integers,
+    Nodes,
+    Program,
+    arities,
+    put,
+    shares,
+    too_large,
+)
+from ptxexpr.jit.loops import Loop
+from ptxexpr.jit.threads import spread
+
+# The codes of leaves in a caller's arrays. They are public, and so can never change.
+VARIABLE_CODE, CONSTANT_CODE = -1, -2
+# In place of a node's code: the subtree that began at the place that the value gives.
+REFERENCE = 255
+MAX_COLUMNS = 1_000_000
+
+_BAD_LENGTH, _BAD_CODE, _BAD_COLUMN, _INCOMPLETE, _LEFT_OVER = range(1, 6)
+_RE = CODE["re"]
+# The fields of an operator that waits for operands, which follow them.
+_CODE, _PLACE, _COUNT, _OPERANDS = range(4)
+
+
+class Prefix(NamedTuple):
+    codes: Integers  # counted from CONSTANT_CODE, they are places in a table of the IR's codes
+    values: NDArray[np.float64]
+    offsets: Integers  # where each formula begins
+    lengths: Integers  # 0 for one that is to be NaN
+
+
+def convert(
+    prefix: Prefix, table: Sequence[int], arity: NDArray[np.uint8], columns: int
+) -> tuple[Nodes, list[int], Integers]:
+    """The nodes, the columns in use, and (kind, place) for each formula's mistake.
+
+    A formula with a mistake becomes NaN.
+    """
+    for array in prefix:
+        array.setflags(write=False)
+    sizes = np.maximum(prefix.lengths, 1)
+    out = Nodes.room_for(int(sizes.sum()), len(sizes))
+    sizes.cumsum(out=out.starts[1:])
+    codes, longest = np.array(table, np.uint8), int(sizes.max(initial=0))
+    used, mistakes = np.zeros(columns, np.bool_), np.zeros((len(sizes), 2), np.int64)
+    run = _convert.over(len(out.codes))
+
+    def work(share: tuple[int, int]) -> None:
+        stack = np.empty((longest, _OPERANDS + MAX_ARITY), np.int32)
+        run(prefix, codes, arity, *share, stack, np.empty(longest, np.int32), out, used, mistakes)
+
+    spread(work, shares(out.starts))
+    return out, used.nonzero()[0].tolist(), mistakes
+
+
+@Loop
+def _convert(
+    prefix: Prefix,
+    table: NDArray[np.uint8],
+    arity: NDArray[np.uint8],
+    first: int,
+    stop: int,
+    stack: NDArray[np.int32],
+    made: NDArray[np.int32],  # the node of the subtree that begins at each place
+    out: Nodes,
+    used: NDArray[np.bool_],
+    mistakes: Integers,
+) -> None:
+    for formula in range(first, stop):
+        start, base, length = prefix.offsets[formula], out.starts[formula], prefix.lengths[formula]
+        mistake, size, top, place = _INCOMPLETE if length else _BAD_LENGTH, 0, -1, 0
+        for place in range(length):
+            given, value = prefix.codes[start + place], prefix.values[start + place]
+            if not mistake or not CONSTANT_CODE <= given < CONSTANT_CODE + len(table):
+                mistake = _BAD_CODE if mistake else _LEFT_OVER
+                break
+            code = table[given - CONSTANT_CODE]
+            if code == REFERENCE:
+                put(out, base + size, _RE, made[int(value)], 0, 0, 0.0)
+            elif arity[code]:
+                top += 1
+                stack[top, _CODE], stack[top, _PLACE], stack[top, _COUNT] = code, place, 0
+                stack[top, _OPERANDS + 1] = stack[top, _OPERANDS + 2] = 0
+                continue
+            elif code == VARIABLE and not (0 <= value < len(used) and int(value) == value):
+                mistake = _BAD_COLUMN
+                break
+            else:
+                put(out, base + size, code, 0, 0, 0, value)
+                if code == VARIABLE and not used[int(value)]:  # threads share this memory
+                    used[int(value)] = True
+            made[place] = size
+            size += 1
+            while top >= 0:
+                stack[top, _OPERANDS + stack[top, _COUNT]] = size - 1
+                stack[top, _COUNT] += 1
+                if stack[top, _COUNT] < arity[stack[top, _CODE]]:
+                    break
+                a, b, c = (
+                    stack[top, _OPERANDS],
+                    stack[top, _OPERANDS + 1],
+                    stack[top, _OPERANDS + 2],
+                )
+                put(out, base + size, stack[top, _CODE], a, b, c, 0.0)
+                made[stack[top, _PLACE]] = size
+                size, top = size + 1, top - 1
+            mistake = 0 if top < 0 else mistake
+        if mistake:
+            mistakes[formula, 0], mistakes[formula, 1] = mistake, place
+            for at in range(base, out.starts[formula + 1]):
+                put(out, at, LITERAL, 0, 0, 0, math.nan)
+
+
+def from_arrays(
+    codes: NDArray[Any],
+    values: NDArray[Any],
+    lengths: NDArray[Any],
+    operators: Sequence[str],
+    dialect: Dialect,
+    variables: tuple[str, ...] | None,
+) -> Source:
+    """For a caller's arrays, of which nothing is trusted."""
+    _check_arrays(codes, values, lengths)
+    count, width = codes.shape
+    table = [NUMBER, VARIABLE, *(_operator(name, dialect) for name in operators)]
+    prefix = Prefix(
+        np.require(codes, np.int64, ["C", "A"]).reshape(-1),
+        np.require(values, np.float64, ["C", "A"]).reshape(-1),
+        np.arange(count) * width,
+        np.where((lengths > 0) & (lengths <= min(width, MAX_NODES)), lengths, 0).astype(np.int64),
+    )
+    macros = macros_of(dialect)
+    columns = MAX_COLUMNS if variables is None else len(variables)
+    nodes, used, mistakes = convert(prefix, table, arities(macros), columns)
+
+    def explain(member: int) -> PtxExprError:
+        mistake, place = mistakes[member]
+        if mistake == _BAD_LENGTH and MAX_NODES < lengths[member] <= width:
+            return too_large()
+        if mistake == _BAD_LENGTH:
+            return FormulaError(f"its length is {lengths[member]}, and not from 1 to {width}")
+        if mistake == _INCOMPLETE:
+            return FormulaError(f"an operator lacks operands when its {place + 1} node(s) end")
+        if mistake == _LEFT_OVER:
+            return FormulaError(f"it is whole after {place} of its {lengths[member]} nodes")
+        if mistake == _BAD_COLUMN:
+            found, wanted = values[member, place], f"a whole number from 0 to {columns - 1:,}"
+            return FormulaError(f"node {place} is a variable of column {found}, not of {wanted}")
+        return FormulaError(
+            f"node {place} has the code {codes[member, place]}, which is not px.VARIABLE, "
+            f"px.CONSTANT or the place of one of the {len(operators)} operator(s)"
+        )
+
+    errors = {i: explain(i) for i in mistakes[:, 0].nonzero()[0].tolist()}
+    labels = [""] * (used[-1] + 1 if used else 0)
+    for column in used:
+        labels[column] = dialect.column(column) if variables is None else variables[column]
+    names = tuple(labels)
+    if errors or len(used) < len(labels) or len(used) > MAX_NAMES:
+        nodes, names, _ = name_variables(nodes, labels)
+    numbered = frozenset(names if variables is None else ())
+    return Source(Program(nodes, names, (), macros), dialect, numbered=numbered, errors=errors)
+
+
+def _check_arrays(codes: NDArray[Any], values: NDArray[Any], lengths: NDArray[Any]) -> None:
+    if codes.ndim != 2 or values.shape != codes.shape or lengths.shape != codes.shape[:1]:
+        raise FormulaError(
+            "codes and values must have the shape (formulas, max_len), and lengths (formulas,), "
+            f"not {codes.shape}, {values.shape} and {lengths.shape}"
+        )
+    if codes.size and codes.dtype.kind != "i":
+        raise InputTypeError(f"codes must hold signed integers, not {codes.dtype}")
+    if lengths.size and lengths.dtype.kind not in "iu":
+        raise InputTypeError(f"lengths must hold integers, not {lengths.dtype}")
+
+
+def _operator(name: str, dialect: Dialect) -> int:
+    if name in INFIXES:
+        return dialect.of_sign(INFIXES[name][0]).code
+    if name not in dialect.functions:
+        raise FormulaError(f"unsupported operator {name!r}{advice_on(name, dialect)}")
+    return dialect.functions[name].code

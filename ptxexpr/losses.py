@@ -1,0 +1,143 @@
+"""The scores, from the totals that an engine takes over the rows."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ptxexpr.data.sample import Sample
+from ptxexpr.engines.job import Request
+from ptxexpr.errors import DataError, OptionError
+from ptxexpr.ops.reductions import HUBER, LARGEST, LOGISTIC, MOMENTS, SIZES, SQUARES, Reduction
+from ptxexpr.scalars import is_real, to_float
+from ptxexpr.scoring import Floats, Scorer
+
+# A difference of totals is trusted while it is at least this share of them, and so has 10 digits.
+_LEAST_SHARE = 1e-5
+# Between these, squares neither overflow nor lose digits.
+_SMALL, _LARGE = 1e-120, 1e120
+_MOST_PASSES = 4
+
+
+class Loss(NamedTuple):
+    reduction: Reduction
+    finish: Callable[[Floats, Sample], Floats]  # of the total
+    worst: float = np.inf
+    setting: float = 1.0
+    scaled: bool = False
+
+
+def _mean(total: Floats, sample: Sample) -> Floats:
+    return total / sample.mass
+
+
+def _r2(squares: Floats, sample: Sample) -> Floats:
+    _, _, spread = sample.moments
+    return 1 - squares / spread if spread else np.where(squares == 0, 1, 0 * squares)
+
+
+LOSSES = {
+    "mse": Loss(SQUARES, _mean),
+    "rmse": Loss(SQUARES, lambda total, sample: np.sqrt(_mean(total, sample))),
+    "mae": Loss(SIZES, _mean),
+    "max": Loss(LARGEST, lambda total, _: total),
+    "huber": Loss(HUBER, _mean),
+    "r2": Loss(SQUARES, _r2, worst=-np.inf),
+    "pearson": Loss(MOMENTS, lambda correlation, _: correlation, worst=-np.inf),
+    "log_loss": Loss(LOGISTIC, _mean),
+}
+
+
+class _Line(NamedTuple):
+    """The least-squares line from each formula's predictions to the targets."""
+
+    slope: Floats
+    centre: Floats  # the predictions' mean
+    correlation: Floats
+    squares: Floats  # of the residuals
+
+
+def check_loss(name: object, delta: object, scaled: bool) -> Loss:
+    if not (isinstance(name, str) and name in LOSSES):
+        raise OptionError(f"loss must be one of {', '.join(map(repr, LOSSES))}, not {name!r}")
+    loss = LOSSES[name]
+    if scaled and loss.reduction is LOGISTIC:
+        raise OptionError("linear_scaling fits a line to y by least squares, which a logit is not")
+    if delta is not None:
+        if loss.reduction is not HUBER:
+            raise OptionError("delta is only for loss='huber'")
+        if not (is_real(delta) and 0 < to_float(delta) < math.inf):
+            raise OptionError(f"delta must be a finite number above 0, not {delta!r}")
+        loss = loss._replace(setting=to_float(delta))
+    return loss._replace(scaled=True) if scaled else loss
+
+
+def scores(scorer: Scorer, loss: Loss) -> tuple[Floats, ...]:
+    """The scores; and under linear scaling, the slopes and the intercepts."""
+    sample = scorer.sample
+    request = Request(loss.reduction, sample.targets, loss.setting)
+    if loss.reduction is LOGISTIC and not 0 <= sample.bounds[0] <= sample.bounds[1] <= 1:
+        raise DataError(
+            "log_loss needs y from 0 to 1, but it goes from {} to {}".format(*sample.bounds)
+        )
+    with np.errstate(all="ignore"):
+        if not loss.scaled and loss.reduction is not MOMENTS:
+            return (_finished(scorer.total(request)[:, 0], loss, sample),)
+
+        line, (level, left, spread) = _fit_line(scorer), sample.moments
+        mean = level + left / sample.mass
+        request = request._replace(scaling=np.stack([line.slope, line.centre], axis=1), level=mean)
+        if loss.reduction is MOMENTS:
+            total = abs(line.correlation) if loss.scaled else line.correlation
+        elif loss.reduction is not SQUARES:
+            total = scorer.total(request)[:, 0]
+        elif (close := line.squares < _LEAST_SHARE * spread).any():
+            total = np.where(close, scorer.total(request, again=True)[:, 0], line.squares)
+        else:
+            total = line.squares
+        return _finished(total, loss, sample), line.slope, mean - line.slope * line.centre
+
+
+def _finished(total: Floats, loss: Loss, sample: Sample) -> Floats:
+    values = loss.finish(total, sample)
+    return np.where(np.isfinite(values), values, loss.worst)
+
+
+def _fit_line(scorer: Scorer) -> _Line:
+    """From moments about a centre near each formula's predictions, so that no offset cancels.
+
+    The first centre is the first row's prediction. The rare formula for which that is too far from
+    the mean, or whose squares are out of range, gets a better centre or scale and another pass.
+    """
+    sample = scorer.sample
+    (level, left, spread), mass = sample.moments, sample.mass
+    centre = scorer.first_row()
+    scale, totals = np.ones_like(centre), np.empty((len(centre), MOMENTS.count))
+    doubtful = np.ones(len(centre), np.bool_)
+    for number in range(_MOST_PASSES):
+        scaling = np.stack([scale, centre], axis=1)
+        request = Request(MOMENTS, sample.targets, 0.0, scaling, level)
+        np.copyto(totals, scorer.total(request, again=number > 0), where=doubtful[:, None])
+        sums, squares, products, sizes = totals.T
+        shift, size = sums / mass, sizes / mass
+        variation = squares - shift * sums
+        extreme = np.isfinite(size) & ((size > _LARGE) | ((size < _SMALL) & (size > 0)))
+        doubtful = extreme | (variation < _LEAST_SHARE * squares)
+        if number == _MOST_PASSES - 1 or not doubtful.any():
+            break
+        centre = np.where(doubtful, centre + shift / scale, centre)
+        scale = np.where(extreme, np.ldexp(scale, np.clip(-np.frexp(size)[1], -1000, 1000)), scale)
+
+    # Formulas that are constant get a level line, and those that are not finite get NaN.
+    covariation, zero = products - shift * left, 0 * variation
+    slope = np.where(variation > 0, covariation / variation, zero)
+    correlation = np.where(
+        (variation > 0) & (spread > 0), covariation / np.sqrt(variation) / np.sqrt(spread), zero
+    )
+    return _Line(
+        slope * scale,
+        centre + shift / scale,
+        np.clip(correlation, -1, 1),
+        spread - slope * covariation,
+    )

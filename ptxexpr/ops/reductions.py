@@ -1,0 +1,57 @@
+"""What the engines total over the rows in place of storing predictions, always in float64.
+
+A prediction that is not finite must make some total so, which is how it is noticed.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ptxexpr.ops.compositions import maximum
+from ptxexpr.ops.machine import Real, fma, where
+from ptxexpr.ops.polynomials import exp, log
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    name: str
+    terms: Callable[[Real, Real, Real], Sequence[Real]]  # of a prediction, a target and a setting
+    count: int = 1
+    largest: bool = False  # whether a total is the largest term, and not the weighted sum
+
+    def merge(self, total: Real, term: Real, weight: Real | None = None) -> Real:
+        """Totals start at 0. A weight of 1 gives the same bits as none."""
+        if self.largest:
+            return maximum(total, term)
+        return total + term if weight is None else fma(weight, term, total)
+
+
+def rescale(p: Real, y: Real, slope: Real, centre: Real, level: Real) -> tuple[Real, Real]:
+    """A prediction and its target under linear scaling. Both lose their offsets first."""
+    return (p - centre) * slope, y - level
+
+
+def _square(x: Real) -> Real:
+    return x * x
+
+
+def _huber(size: Real, delta: Real) -> Real:
+    near = where(size > delta, delta, size)
+    return near * fma(near, -0.5, size)
+
+
+def _logistic(logit: Real, y: Real) -> Real:
+    """-y·log(σ) - (1 - y)·log(1 - σ), for σ = 1/(1 + e^-logit), which is never formed."""
+    decay = exp(-abs(logit))
+    rounded = 1 + decay
+    log1p = log(rounded) + (decay - (rounded - 1)) / rounded
+    return fma(logit, where(logit > 0, 1 - y, -y), log1p)
+
+
+SQUARES = Reduction("squares", lambda p, y, _: [_square(p - y)])
+SIZES = Reduction("sizes", lambda p, y, _: [abs(p - y)])
+LARGEST = Reduction("largest", lambda p, y, _: [abs(p - y)], largest=True)
+HUBER = Reduction("huber", lambda p, y, delta: [_huber(abs(p - y), delta)])
+LOGISTIC = Reduction("logistic", lambda p, y, _: [_logistic(p, y)])
+MOMENTS = Reduction("moments", lambda p, y, _: [p, p * p, p * y, abs(p)], count=4)
+
+REDUCTIONS = SQUARES, SIZES, LARGEST, HUBER, LOGISTIC, MOMENTS

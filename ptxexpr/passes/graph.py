@@ -1,0 +1,122 @@
+"""One formula's nodes without duplicates, as `simplify` builds them, and their evaluation order."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.ir import ARITY, CODE, LITERAL, Integers, Nodes, put
+from ptxexpr.jit.loops import helper
+from ptxexpr.passes.fold import fold
+
+_ADD, _MUL = CODE["add"], CODE["mul"]
+_ARITY = tuple(ARITY)
+# The fields of a node. Its need is its Sethi-Ullman number: the registers that it takes, with
+# leaves for free. Without sharing that is at most log2(nodes) + 1, however deep the formula is.
+OP, A, B, C, _NEED, _PLACE = range(6)
+# What `Graph.counts` holds: the nodes of this formula, and those of all before it.
+SIZE, _EARLIER = range(2)
+
+
+class Graph(NamedTuple):
+    nodes: NDArray[np.int32]
+    values: NDArray[np.float64]
+    bits: Integers  # of the values. As bits, 0.0 and -0.0 differ and NaN equals itself.
+    # A hash table of nodes, counted from 1 through all formulas, so that it needs no clearing.
+    table: Integers
+    counts: Integers
+
+    @staticmethod
+    def room_for(nodes: int) -> "Graph":
+        values = np.empty(nodes, np.float64)
+        return Graph(
+            np.empty((nodes, _PLACE + 1), np.int32),
+            values,
+            values.view(np.int64),
+            np.zeros(2 << nodes.bit_length(), np.int64),
+            np.zeros(2, np.int64),
+        )
+
+
+@helper
+def clear(graph: Graph) -> None:
+    graph.counts[_EARLIER] += graph.counts[SIZE]
+    graph.counts[SIZE] = 0
+
+
+@helper
+def share(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
+    """The node with these contents, which is added if there is none. Unused operands are -1."""
+    nodes, table = graph.nodes, graph.table
+    new, earlier = graph.counts[SIZE], graph.counts[_EARLIER]
+    graph.values[new] = value
+    bits, mask = graph.bits[new], len(table) - 1
+    mixed = (
+        code + (a + b) * 4099 + a * b + c * 131 + (bits ^ bits >> 21 ^ bits >> 42)
+    ) & 0x7FFFFFFF
+    at = (mixed * 0x9E3779B1 >> 24) & mask
+    while table[at] > earlier:
+        old = table[at] - earlier - 1
+        if nodes[old, OP] == code and graph.bits[old] == bits and nodes[old, C] == c:
+            if nodes[old, A] == a and nodes[old, B] == b:
+                return int(old)
+            if code in (_ADD, _MUL) and nodes[old, A] == b and nodes[old, B] == a:
+                return int(old)
+        at = (at + 1) & mask
+
+    table[at] = earlier + new + 1
+    graph.counts[SIZE] = new + 1
+    nodes[new, OP], nodes[new, A], nodes[new, B], nodes[new, C] = code, a, b, c
+    need = 0
+    if a >= 0:
+        need = max(nodes[a, _NEED], 1)
+        if b >= 0:
+            need = max(need, nodes[b, _NEED]) + (nodes[a, _NEED] == nodes[b, _NEED] > 0)
+        if c >= 0:
+            need = max(need, nodes[c, _NEED]) + (need == nodes[c, _NEED])
+    nodes[new, _NEED], nodes[new, _PLACE] = need, -1
+    return int(new)
+
+
+@helper
+def literal(graph: Graph, node: int) -> bool:
+    """Whether this operand is known: a literal, or not there."""
+    return bool(node < 0 or graph.nodes[node, OP] == LITERAL)
+
+
+@helper
+def apply(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
+    """As `share`, but an operator on literals is folded."""
+    if a >= 0 and literal(graph, a) and literal(graph, b) and literal(graph, c):
+        values = graph.values
+        value = fold(code, values[a], values[max(b, 0)], values[max(c, 0)])
+        code, a, b, c = LITERAL, -1, -1, -1
+    return share(graph, code, a, b, c, value)
+
+
+@helper
+def schedule(graph: Graph, root: int, stack: Integers, out: Nodes, start: int) -> int:
+    """Writes the nodes that `root` needs, depth first and with the needier operand first.
+
+    That keeps few values alive at once. Returns how many nodes there were.
+    """
+    nodes, size, depth = graph.nodes, 0, 0
+    stack[0] = root
+    while depth >= 0:
+        node, waiting, need = stack[depth], -1, -1
+        arity = _ARITY[nodes[node, OP]]
+        for i in range(arity):
+            operand = nodes[node, A + i]
+            if nodes[operand, _PLACE] < 0 and nodes[operand, _NEED] > need:
+                waiting, need = operand, nodes[operand, _NEED]
+        if waiting >= 0:
+            depth += 1
+            stack[depth] = waiting
+            continue
+        put(out, start + size, nodes[node, OP], 0, 0, 0, graph.values[node])
+        for i in range(arity):
+            out.operands[start + size, i] = nodes[nodes[node, A + i], _PLACE]
+        nodes[node, _PLACE] = size
+        size += 1
+        depth -= 1
+    return size

@@ -1,0 +1,243 @@
+"""Many formulas, kept as flat arrays."""
+
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr import frontend, options
+from ptxexpr.data.params import on_host
+from ptxexpr.data.sample import to_places
+from ptxexpr.errors import (
+    DataError,
+    InputTypeError,
+    MemberError,
+    OptionError,
+    PtxExprError,
+    host_memory,
+)
+from ptxexpr.formulas import Formulas
+from ptxexpr.frontend import prefix, printing, stored
+from ptxexpr.frontend.dialects import PLAIN, check_dialect
+from ptxexpr.frontend.source import Source, concatenate
+from ptxexpr.options import Names, Parameters
+from ptxexpr.passes.expand import expand
+
+Errors: TypeAlias = Literal["raise", "nan"]
+
+_VERSION = 1
+
+
+class Population:
+    """Formulas that are read once and evaluated or scored together. It never changes.
+
+    Args:
+        formulas: Strings, sympy expressions or numbers, in any mixture.
+        variables: The names of an array's columns. With them, a formula that uses an unknown
+            name is a bad one.
+        parameters: The names of the parameters, in the order of `params`. Or "constants", which
+            makes each float in a formula a parameter of its own.
+        dialect: Whose operators and column names the strings use: "gplearn", "deap", "operon",
+            "pysr", "evogp" or "esr".
+        errors: "raise" reports the first bad formula by its index. "nan" makes it NaN on every
+            row, and keeps the reason in `errors`.
+    """
+
+    def __init__(
+        self,
+        formulas: Iterable[object],
+        *,
+        variables: Names = None,
+        parameters: Names | Literal["constants"] = None,
+        dialect: str | None = None,
+        errors: Errors = "raise",
+    ) -> None:
+        declared = _check(variables, parameters, errors)
+        if not is_batch(formulas):
+            kind = type(formulas).__name__
+            raise InputTypeError(f"formulas must be a list of formulas, in order, not a {kind}")
+        members = list(formulas)
+        if Population in map(type, members):
+            raise InputTypeError("formulas holds a Population; use Population.concatenate")
+        with host_memory():
+            self._adopt(frontend.read_all(members, check_dialect(dialect)), *declared, errors)
+
+    @classmethod
+    def from_prefix(
+        cls,
+        codes: object,
+        values: object,
+        lengths: object,
+        operators: Iterable[str],
+        *,
+        variables: Names = None,
+        parameters: Literal["constants"] | None = None,
+        dialect: str | None = None,
+        errors: Errors = "raise",
+    ) -> "Population":
+        """Formulas from arrays in which each operator comes before its operands.
+
+        Args:
+            codes: (formulas, max_len) integers: a place in `operators`, `px.VARIABLE` or
+                `px.CONSTANT`.
+            values: In the same shape: a variable's column, from 0, or a constant's number.
+            lengths: How many nodes each formula has. Whatever follows them is ignored.
+            operators: Names such as "add" and "sin", or signs such as "+".
+
+        The keywords are those of `Population`. The arrays are not kept.
+        """
+        declared = _check(variables, parameters, errors)
+        if isinstance(operators, str | Set) or not isinstance(operators, Iterable):
+            raise InputTypeError("operators must be a list of names, in order")
+        names = list(operators)
+        if not all(isinstance(name, str) for name in names):
+            raise InputTypeError("operators must hold strings")
+        with host_memory():
+            arrays = on_host(codes, "codes"), on_host(values, "values"), on_host(lengths, "lengths")
+            source = prefix.from_arrays(*arrays, names, check_dialect(dialect), declared[0])
+            return cls.__new__(cls)._adopt(source, *declared, errors)
+
+    @classmethod
+    def concatenate(cls, populations: Iterable["Population"]) -> "Population":
+        """One after another. They must have the same dialect, `variables` and `parameters`."""
+        parts = list(populations)
+        if not parts or not all(isinstance(part, Population) for part in parts):
+            raise InputTypeError("concatenate takes a list of one Population or more")
+        first, *others = (part._formulas for part in parts)
+        for keyword in "variables", "parameters":
+            for other in others:
+                if (ours := getattr(first, keyword)) != (theirs := getattr(other, keyword)):
+                    raise OptionError(
+                        f"cannot join populations of {keyword} {ours!r} and {theirs!r}"
+                    )
+        return parts[0]._with(concatenate([part._formulas.source for part in parts]))
+
+    def __add__(self, other: "Population") -> "Population":
+        return self.concatenate([self, other]) if isinstance(other, Population) else NotImplemented
+
+    def __len__(self) -> int:
+        return self._formulas.count
+
+    def __getitem__(self, index: Any) -> "Population":
+        """By a slice, indices or a mask. An integer gives a population of one."""
+        if isinstance(index, slice):
+            members = np.arange(len(self))[index]
+        elif isinstance(index, int | np.integer):
+            members = np.array([self._member(index)])
+        else:
+            members = to_places(on_host(index, "the index"), len(self), "the index")
+        return self._with(self._formulas.source.take(members))
+
+    def __iter__(self) -> Iterator["Population"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        dialect = "" if self.dialect is None else f" in the {self.dialect} dialect"
+        return f"<Population of {len(self):,} formula{'s' * (len(self) != 1)}{dialect}>"
+
+    @property
+    def dialect(self) -> str | None:
+        dialect = self._formulas.source.dialect
+        return None if dialect is PLAIN else dialect.name
+
+    @property
+    def errors(self) -> dict[int, str]:
+        """Why each bad formula is NaN, by its index."""
+        return {i: str(error) for i, error in sorted(self._formulas.source.errors.items())}
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """How many nodes each formula has as it was written, leaves included."""
+        return self._formulas.source.program.sizes()
+
+    @property
+    def constants(self) -> NDArray[np.float64]:
+        """Under parameters="constants", their values as written: (formulas, k), padded with 0."""
+        return self._formulas.constants[0].copy()
+
+    @property
+    def constant_counts(self) -> NDArray[np.int64]:
+        """How many of `constants` each formula has."""
+        return self._formulas.constants[1].copy()
+
+    def to_text(self, index: int | None = None) -> Any:
+        """A list of strings, or one formula's. In this dialect they read as the same values."""
+        if index is not None:
+            return self[self._member(index)].to_text()[0]
+        return list(printing.to_text(self._formulas.source))
+
+    def to_sympy(self, index: int | None = None) -> Any:
+        """A list of expressions, or one formula's. They are unevaluated; `.doit()` simplifies."""
+        from ptxexpr.frontend.exporting import to_sympy
+
+        if index is not None:
+            return self[self._member(index)].to_sympy()[0]
+        formulas = self._formulas
+        constants = formulas.source.constants.difference(
+            formulas.variables or (), formulas.named or ()
+        )
+        return list(to_sympy(expand(formulas.source.program), constants))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": _VERSION,
+            "formulas": stored.dump(self._formulas.source),
+            "variables": self._formulas.variables,
+            "parameters": self._formulas.parameters,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _VERSION:
+            raise stored.too_new()
+        source = stored.load(state["formulas"])
+        self._formulas = Formulas(source, state["variables"], state["parameters"])
+
+    def _adopt(
+        self,
+        source: Source,
+        variables: tuple[str, ...] | None,
+        parameters: Parameters,
+        errors: Errors,
+    ) -> "Population":
+        self._formulas = Formulas(source, variables, parameters)
+        unknown: dict[int, PtxExprError] = {}
+        for name in source.program.variables if variables is not None else ():
+            try:
+                self._formulas.declared_role(name)
+            except DataError as error:
+                unknown |= dict.fromkeys(source.users([name]).tolist(), error.with_traceback(None))
+        source = source.without(unknown) if unknown else source
+        if source.errors and errors == "raise":
+            first = min(source.errors)
+            raise type(source.errors[first])(f"formula {first}: {source.errors[first]}")
+        if unknown:
+            self._formulas = Formulas(source, variables, parameters)
+        return self
+
+    def _with(self, source: Source) -> "Population":
+        other = type(self).__new__(type(self))
+        other._formulas = Formulas(source, self._formulas.variables, self._formulas.parameters)
+        return other
+
+    def _member(self, index: int | np.integer[Any]) -> int:
+        if isinstance(index, bool) or not isinstance(index, int | np.integer):
+            raise InputTypeError(f"a formula's index is an integer, not a {type(index).__name__}")
+        if not -len(self) <= index < len(self):
+            raise MemberError(f"there is no formula {index} in a population of {len(self)}")
+        return int(index) % len(self)
+
+
+def is_batch(formulas: object) -> bool:
+    """Whether this is formulas in an order, and not one formula or something else."""
+    if isinstance(formulas, str | bytes | Set | Mapping) or hasattr(type(formulas), "free_symbols"):
+        return False
+    return isinstance(formulas, Iterable) and getattr(formulas, "ndim", 1) == 1
+
+
+def _check(
+    variables: Names, parameters: object, errors: object
+) -> tuple[tuple[str, ...] | None, Parameters]:
+    if not (isinstance(errors, str) and errors in ("raise", "nan")):
+        raise OptionError(f"errors must be 'raise' or 'nan', not {errors!r}")
+    return options.check_names(variables, "variables"), options.check_parameters(parameters)

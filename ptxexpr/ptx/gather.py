@@ -1,0 +1,71 @@
+"""The kernel that copies columns of any type and strides into the table that `tiles` describes."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ptxexpr.ir import Integers
+from ptxexpr.ops.machine import Format
+from ptxexpr.ptx.builder import Builder
+from ptxexpr.ptx.machine import PtxMachine
+from ptxexpr.ptx.module import Module, Signature
+from ptxexpr.ptx.types import POINTER, S64, TYPES, U32, U64, Value, immediate
+from ptxexpr.strided import STORAGE, Shape, View
+
+_SIGNATURE = Signature(
+    {
+        "table": POINTER,
+        "padded": U64,  # the length of its columns
+        "rows": U64,
+        "first": U64,  # the row to begin at,
+        "indices": POINTER,  # or the rows to take
+        "indexed": U32,
+        "columns": U64,
+        "axes": U64,
+        "geometry": POINTER,  # see `describe`
+    }
+)
+
+
+def describe(views: Sequence[View], lengths: Shape, strides: Sequence[Shape]) -> Integers:
+    """A line of the axes' lengths. Then a line for each column: its strides, its pointer and its
+    type's place in `STORAGE`. The axes are in order from the innermost."""
+    lines = [
+        (*reversed(steps), view.address, STORAGE.index(view.dtype))
+        for view, steps in zip(views, strides, strict=True)
+    ]
+    return np.array([(*reversed(lengths), 0, 0), *lines], np.int64)
+
+
+class GatherKernel(NamedTuple):
+    format: Format
+
+    def generate(self, arch: str) -> Module:
+        k = Builder("gather", _SIGNATURE)
+        machine, padded, axes = PtxMachine(k, self.format), k.param("padded"), k.param("axes")
+
+        def convert(storage: np.dtype[Any], address: Value, target: Value) -> None:
+            k.store(target, machine.convert(k.load(TYPES[storage], address), storage))
+
+        thread, threads = k.grid()
+        with k.loop(thread, padded, threads) as place:
+            last = k.min(place, k.sub(k.param("rows"), 1))
+            row = k.variable(k.add(k.param("first"), last))
+            with k.when(k.compare("ne", k.param("indexed"), 0)):
+                k.assign(row, k.load(U64, k.index(k.param("indices"), last, 8)))
+            with k.loop(immediate(U64, 0), k.param("columns"), 1) as column:
+                line = k.index(k.param("geometry"), k.mul(k.add(column, 1), k.add(axes, 2)), 8)
+                end = k.index(line, axes, 8)
+                address, rest = k.variable(k.cvta(k.load(POINTER, end))), k.variable(row)
+                with k.loop(immediate(U64, 0), k.sub(axes, 1), 1) as axis:
+                    length = k.load(U64, k.index(k.param("geometry"), axis, 8))
+                    stride = k.load(S64, k.index(line, axis, 8))
+                    k.assign(address, k.index(address, k.rem(rest, length), stride))
+                    k.assign(rest, k.div(rest, length))
+                source = k.index(address, rest, k.load(S64, k.index(line, k.sub(axes, 1), 8)))
+                target = k.index(k.param("table"), k.mad(column, padded, place), machine.real.size)
+                cases = [partial(convert, storage, source, target) for storage in STORAGE]
+                k.switch(k.load(U32, end, 8), cases)
+        return k.finish(arch)
