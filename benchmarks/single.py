@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 import sympy
-from ptxexpr.jit.threads import thread_count
 
 import ptxexpr as px
 from benchmarks import workloads
 from benchmarks.harness import installed, median_seconds, print_table, processor, seconds
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.memory import allocate
+from ptxexpr.jit.threads import thread_count
 
 Contenders = Iterator[tuple[str, Callable[[], Any]]]
 FUNCTIONS = ("sin", "cos", "exp", "log", "sqrt")

@@ -8,7 +8,7 @@ formulas can be sliced out of a program or joined without being rewritten.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.errors import LimitError
-from ptxexpr.jit.loops import helper
+from ptxexpr.jit.loops import helper, zeros
 from ptxexpr.jit.threads import thread_count
 from ptxexpr.ops.table import OPS
 
@@ -53,7 +53,7 @@ class Nodes(NamedTuple):
             np.empty(nodes, np.uint8),
             np.empty((nodes, MAX_ARITY), np.int32),
             np.empty(nodes, np.float64),
-            np.zeros(formulas + 1, np.int64),
+            zeros(formulas + 1, np.int64),
         )
 
     def trimmed(self) -> Nodes:
@@ -126,19 +126,22 @@ class Program:
                 for code, padded, value in zip(codes, operands, values, strict=True)
             ]
 
+    def with_nodes(self, nodes: Nodes) -> Program:
+        return Program(nodes, self.variables, self.parameters, self.macros)
+
     def between(self, first: int, stop: int) -> Program:
         """A run of the formulas, with no copy."""
         codes, operands, values, starts = self.nodes
         run = slice(starts[first], starts[stop])
         starts = starts[first : stop + 1] - starts[first]
-        return replace(self, nodes=Nodes(codes[run], operands[run], values[run], starts))
+        return self.with_nodes(Nodes(codes[run], operands[run], values[run], starts))
 
     def take(self, members: Integers) -> Program:
         sizes = self.sizes()[members]
         starts = np.concatenate([[0], np.cumsum(sizes)])
         places = np.repeat(self.nodes.starts[members] - starts[:-1], sizes) + np.arange(starts[-1])
         codes, operands, values = (np.take(array, places, axis=0) for array in self.nodes[:3])
-        return replace(self, nodes=Nodes(codes, operands, values, starts))
+        return self.with_nodes(Nodes(codes, operands, values, starts))
 
     @cached_property
     def _contents(self) -> tuple[object, ...]:

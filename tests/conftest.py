@@ -92,14 +92,29 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture(params=["cpu", *EMULATED, *REAL])
-def evaluate(request, monkeypatch):
-    """`px.evaluate` on each engine in turn."""
+def where(request, monkeypatch):
+    """The keywords for each engine in turn."""
     if request.param == "cpu":
-        return functools.partial(px.evaluate, device="cpu")
+        return {"device": "cpu"}
     kind, engine = request.param.split("-")
     if kind == "emulated":
         monkeypatch.setattr(discovery, "SYSTEM", _shared_emulator())
-    return functools.partial(px.evaluate, device="cuda", engine=engine)
+    return {"device": "cuda", "engine": engine}
+
+
+@pytest.fixture
+def evaluate(where):
+    return functools.partial(px.evaluate, **where)
+
+
+@pytest.fixture
+def score(where):
+    """`px.score`, with the Dataset's arguments as a tuple."""
+
+    def call(formulas, arrays, **options):
+        return px.score(formulas, px.Dataset(*arrays, device=where["device"]), **where, **options)
+
+    return call
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

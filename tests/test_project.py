@@ -86,7 +86,8 @@ def test_imports_run_one_way():
                     assert layers.index(imported) <= layers.index(layer), (path, imported)
 
 
-def test_the_benchmark_runs_and_checks_its_results():
+def test_the_benchmarks_run_and_check_their_results():
+    assert "| score |" in run(sys.executable, "-m", "benchmarks.population", "--quick")
     assert "| ptxexpr |" in run(sys.executable, "-m", "benchmarks.single", "--quick", "--only=cpu")
 
 

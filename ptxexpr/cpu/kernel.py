@@ -60,7 +60,7 @@ class Scratch(NamedTuple):
     blocks: Integers  # the address of each slot's, and last of the one for the next result
     copies: Integers  # where each column is copied to, when it cannot be read in place
     homes: Integers  # where each column's current rows are
-    scalars: NDArray[Any]  # a vector for each operand, and one for the accumulator
+    scalars: NDArray[Any]  # begins with a vector for each operand and for the accumulator
 
 
 def run(

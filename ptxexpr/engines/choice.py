@@ -19,6 +19,7 @@ _CALL, _COPIED_BYTE = 1e-4, 1e-12  # what interpreting adds for data that is in 
 _WORD = 5e-14  # and for each word of bytecode and row
 # Work that has been repeated tends to go on. This is how many times over it is expected to.
 _HORIZON = 10
+_CORES = os.cpu_count() or 1
 
 
 def should_compile(job: Job, engine: Engine) -> bool:
@@ -48,7 +49,7 @@ def should_compile(job: Job, engine: Engine) -> bool:
 def _compile_seconds(plan: Plan, instructions: int) -> float:
     if plan.count == 1:
         return _KERNEL + instructions * _INSTRUCTION
-    return _KERNEL + instructions * (_WRITING + _LINKING / (os.cpu_count() or 1))
+    return _KERNEL + instructions * (_WRITING + _LINKING / _CORES)
 
 
 def _check_sizes(plan: Plan) -> None:

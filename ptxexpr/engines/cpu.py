@@ -17,7 +17,7 @@ from ptxexpr.ops.reductions import REDUCTIONS
 from ptxexpr.strided import address_of, collapse
 
 # A block is long enough to hide the cost of dispatch, unless all the blocks would then leave L2.
-_BLOCK_BYTES = 2048
+_BLOCK_BYTES = 4096
 _ALL_BLOCKS_BYTES = 512 * 1024
 # A thread's share at a time, in rows × instructions. The least repays waking a thread; the most
 # takes some milliseconds, after which Ctrl-C is seen.
@@ -91,19 +91,18 @@ def _run(job: Job, columns: Sequence[NDArray[Any]], sink: kernel.Sink, span: int
     groups = math.ceil(plan.count / group)
 
     def evaluate(tasks: Iterator[int]) -> None:
-        memory, addresses = _blocks(sizes, dtype)
+        memory, addresses = _blocks([MAX_ARITY + 1, *sizes], dtype)
         scratch = kernel.Scratch(
-            addresses[: code.slots + 1],
-            addresses[code.slots + 1 :],
+            addresses[1 : code.slots + 2],
+            addresses[code.slots + 2 :],
             np.empty(len(columns), np.int64),
-            np.empty((MAX_ARITY + 1) * VECTOR_BYTES // dtype.itemsize, dtype),
+            memory,
         )
         for task in tasks:
             segment, number = divmod(task, groups)
             formulas = number * group, min((number + 1) * group, plan.count)
             part = segment * span, min((segment + 1) * span, rows)
             _kernel(*arguments, scratch, block, formulas, part, segment)
-        del memory
 
     share(evaluate, range(groups * math.ceil(rows / span)))
 
@@ -121,5 +120,5 @@ def _blocks(sizes: Sequence[int], dtype: np.dtype[Any]) -> tuple[NDArray[Any], N
     They are aligned to cache lines, and filled: lanes past the last row are computed too.
     """
     memory = np.ones((sum(sizes) + 1) * VECTOR_BYTES // dtype.itemsize, dtype)
-    first = address_of(memory) + -address_of(memory) % VECTOR_BYTES
-    return memory, first + VECTOR_BYTES * np.cumsum([0, *sizes[:-1]])
+    memory = memory[-address_of(memory) % VECTOR_BYTES // dtype.itemsize :]
+    return memory, address_of(memory) + VECTOR_BYTES * np.cumsum([0, *sizes[:-1]])

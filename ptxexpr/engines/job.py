@@ -73,7 +73,7 @@ class Plan:
 
     def _in_parts(self, work: Callable[[Program], T]) -> list[T]:
         source = self._source
-        return spread(lambda share: work(source.between(*share)), shares(source.nodes.starts))
+        return spread(work, [source.between(*share) for share in shares(source.nodes.starts)])
 
 
 class Table(NamedTuple):

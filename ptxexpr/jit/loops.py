@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,6 +63,11 @@ class Loop(Generic[P, R]):
 
             self._native = compile_for(self._function, arguments)
         return self._native(*arguments)
+
+
+def zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """Unlike NumPy's, it keeps the GIL, which takes longer to get back from other threads."""
+    return np.frombuffer(bytearray(count * np.dtype(dtype).itemsize), dtype)
 
 
 def _for_python(argument: Any) -> Any:

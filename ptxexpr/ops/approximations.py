@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, TypeAlias, cast
 
 from ptxexpr.ops.machine import Real, call, isnan, patch
 
-Instruction: TypeAlias = Literal["rcp", "sqrt", "sin", "cos", "ex2", "lg2"]
+Instruction: TypeAlias = Literal["rcp", "sqrt", "rsqrt", "sin", "cos", "ex2", "lg2"]
 
 
 class _Approximating(Protocol):

@@ -28,7 +28,7 @@ from ptxexpr.ir import (
     Nodes,
     Program,
 )
-from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.jit.loops import Loop, helper, zeros
 from ptxexpr.ops.table import OPS
 
 # The kinds of operand. A SCALAR of 0 or more is a parameter; a negative one is a literal, counted
@@ -129,8 +129,8 @@ def assemble(program: Program, places: Sequence[int] | None = None) -> Bytecode:
     columns = np.array(range(len(program.variables)) if places is None else places, np.int64)
     # At most a store, a long instruction and its operands for each node.
     words = np.empty(((2 + MAX_ARITY) * program.size + 1, 2), np.int32)
-    starts, counts = np.empty(len(program), np.int64), np.zeros(len(ARITY), np.int64)
-    facts = np.empty((program.longest(), _FREE + 1), np.int32)
+    starts, counts = np.empty(len(program), np.int64), zeros(len(ARITY), np.int64)
+    facts = np.empty((program.size, _FREE + 1), np.int32)
     size, slots = _assemble.over(program.size)(
         program.nodes, columns, _OPCODES, facts, words, words.view(np.float64), starts, counts
     )

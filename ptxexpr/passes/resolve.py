@@ -44,23 +44,25 @@ class Resolver:
 
     def __call__(self, program: Program) -> Program:
         codes, operands, values, starts = program.nodes
-        nodes = Nodes(codes.copy(), operands, values.copy(), starts)
-        _resolve.over(program.size)(nodes, self._codes, self._values, self._first_free)
+        nodes = Nodes(np.empty_like(codes), operands, np.empty_like(values), starts)
+        _resolve.over(program.size)(
+            program.nodes, self._codes, self._values, self._first_free, nodes
+        )
         return Program(nodes, self.variables, self.parameters, program.macros)
 
 
 @Loop
 def _resolve(
-    nodes: Nodes, codes: NDArray[np.uint8], values: NDArray[np.float64], first_free: int
+    nodes: Nodes, codes: NDArray[np.uint8], values: NDArray[np.float64], first_free: int, out: Nodes
 ) -> None:
     for formula in range(len(nodes.starts) - 1):
         free = first_free
         for at in range(nodes.starts[formula], nodes.starts[formula + 1]):
-            if nodes.codes[at] == VARIABLE:
-                name = int(nodes.values[at])
-                nodes.codes[at], nodes.values[at] = codes[name], values[name]
-            elif nodes.codes[at] == NUMBER and free < 0:
-                nodes.codes[at] = LITERAL
-            elif nodes.codes[at] == NUMBER:
-                nodes.codes[at], nodes.values[at] = PARAMETER, free
-                free += 1
+            code, value = nodes.codes[at], nodes.values[at]
+            if code == VARIABLE:
+                code, value = codes[int(value)], values[int(value)]
+            elif code == NUMBER and free < 0:
+                code = LITERAL
+            elif code == NUMBER:
+                code, value, free = PARAMETER, free, free + 1
+            out.codes[at], out.values[at] = code, value

@@ -6,7 +6,6 @@ the infinities and both zeros included: x*1 is x, but x + 0, x*0 and x - x all s
 
 import functools
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +25,7 @@ _SHORT = tuple(map(float, SHORT_EXPONENTS))
 # A power can become this many nodes. Once a formula is very large, the long ones call pow.
 _LONGEST_POWER = 128
 _MOST_NODES_TO_EXPAND = 200_000
+_USUAL_NODES = 250  # of a formula, for which there is room at the first try
 
 
 class _Powers(NamedTuple):
@@ -74,19 +74,21 @@ _powers = _powers_for([])
 def simplify(program: Program) -> Program:
     """`program` must be resolved, and have no macros."""
     global _powers
-    powers, size, longest = _powers, program.size, program.longest()
-    run, room = _simplify.over(size), 2
+    powers, size = _powers, program.size
+    run, room, longest = _simplify.over(size), 1, min(size, _USUAL_NODES)
     while True:
-        graph = Graph.room_for(room * (longest + _LONGEST_POWER))
+        graph = Graph.room_for(room * (longest + 2 * _LONGEST_POWER))
         out = Nodes.room_for(room * size + len(graph.values), len(program))
         scratch = np.empty(len(graph.values) + _LONGEST_POWER, np.int64)
-        wanted = np.zeros(len(powers.places), np.bool_)
-        fits = run(program.nodes, powers, wanted, graph, scratch, out)
-        if wanted.any():
-            powers = _powers = _powers_for(np.flatnonzero(wanted | (powers.places >= 0)).tolist())
+        wanted = bytearray(len(powers.places))
+        fits = run(program.nodes, powers, np.frombuffer(wanted, np.bool_), graph, scratch, out)
+        if 1 in wanted:
+            keys = np.flatnonzero(np.array(wanted) | (powers.places >= 0))
+            powers = _powers = _powers_for(keys.tolist())
         elif fits:
-            return replace(program, nodes=out.trimmed())
-        room *= 1 if fits else 4
+            return program.with_nodes(out.trimmed())
+        if not fits:
+            room, longest = 2 * room, program.longest()
 
 
 @Loop
@@ -103,7 +105,7 @@ def _simplify(
         start, stop = nodes.starts[formula], nodes.starts[formula + 1]
         clear(graph)
         for at in range(start, stop):
-            if graph.counts[SIZE] + _LONGEST_POWER >= len(graph.values):
+            if max(graph.counts[SIZE] + _LONGEST_POWER, stop - start) >= len(graph.values):
                 return False
             code = int(nodes.codes[at])
             a, b, c = _operands(nodes, at, moved, 0)

@@ -102,10 +102,10 @@ class Builder:
         thread, threads, block, blocks = (self.cvt(U64, self.special(name)) for name in names)
         return self.mad(block, threads, thread), self.mul(blocks, threads)
 
-    def opaque(self, constant: Value) -> Value:
-        """The same float32, where ptxas cannot see it and so cannot compute with it."""
+    def opaque(self, x: Value) -> Value:
+        """The same float32, but ptxas cannot see that it is."""
         zero = self.special("ctaid.y")  # as every grid is one row of blocks
-        return self.bitcast(F32, self.logic("xor", self.bitcast(U32, constant), zero))
+        return self.bitcast(F32, self.logic("xor", self.bitcast(U32, x), zero))
 
     def exchange(self, x: Value, distance: int) -> Value:
         """The float64 of the lane whose number differs by `distance`. The whole warp must call."""
@@ -180,6 +180,10 @@ class Builder:
 
     def min(self, a: Value, b: Operand) -> Value:
         return self._arithmetic("min", None, a, b)  # for floats it would drop a NaN
+
+    def extreme(self, name: str, a: Value, b: Value) -> Value:
+        """The "min" or the "max" of two floats. A NaN is passed over."""
+        return self._arithmetic(None, name, a, b)
 
     def sqrt(self, x: Value) -> Value:
         return self._arithmetic(None, "sqrt.rn", x)
@@ -303,6 +307,21 @@ class Builder:
                 case()
                 self._emit("bra.uni", f"{table}_end")
         self._place(f"{table}_end")
+
+    def tail(self, body: Case) -> Case:
+        """An ending for several cases of one switch. The first writes it, and the rest jump there."""
+        label, written = self._label("tail"), False
+
+        def ending() -> None:
+            nonlocal written
+            if written:
+                self._emit("bra.uni", label)
+            else:
+                written = True
+                self._place(label)
+                body()
+
+        return ending
 
     def _arithmetic(self, integer: str | None, real: str | None, a: Value, *b: Operand) -> Value:
         of, operands = _alike(_NUMBER, a, *b)

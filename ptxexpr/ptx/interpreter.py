@@ -17,12 +17,15 @@ from ptxexpr.ptx.builder import Builder, Case
 from ptxexpr.ptx.layout import VECTOR_BYTES
 from ptxexpr.ptx.machine import Lanes, OptimisticMachine, spread
 from ptxexpr.ptx.module import Module, Signature
+from ptxexpr.ptx.straight import StraightMachine
 from ptxexpr.ptx.tiles import WARP_BYTES, Frame, Variant
 from ptxexpr.ptx.types import LOCAL, POINTER, S32, S64, SHARED, U32, U64, Value, immediate
 
 _VECTORS = 2
 SLOT_BYTES = _VECTORS * WARP_BYTES
 _WORD_BYTES = 8
+_LOCAL_BYTES = 256  # more than the operands take, as ptxas would put a small array in registers
+_DIV = CODE["div"]
 _MOST_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
 
 # There are two kernels: one for these, and one for every operator, which needs the whole math
@@ -58,7 +61,7 @@ class _Generator:
         self._frame, self._codes = frame, codes
         self._k = k = frame.k
         far = k.index(k.param("far"), k.cvt(U64, frame.warp), k.param("far_bytes"))
-        self._lanes = k.reserve(LOCAL, MAX_ARITY * _VECTORS * VECTOR_BYTES)
+        self._lanes = k.reserve(LOCAL, _LOCAL_BYTES)
         self._slots = {
             kind: k.element(base, frame.lane, VECTOR_BYTES)
             for kind, base in {NEAR: k.reserve(SHARED, NEAR_SLOTS * SLOT_BYTES), FAR: far}.items()
@@ -75,6 +78,9 @@ class _Generator:
         self._accumulator = self._variables()
         self._counter = k.variable(immediate(U32, 0))
         self._ahead = k.load_vector(S32, 2, self._start)
+        # An exact division is long, so all its forms share one copy.
+        self._dividing = self._variables(), self._variables()
+        self._divide = k.tail(partial(self._operate, _DIV, *self._dividing))
         with k.forever() as leave:
             opcode, operand = self._advance()
             cases: dict[int, Case] = {bytecode.END: leave}
@@ -100,7 +106,12 @@ class _Generator:
         return k.cvt(U32, opcode), operand
 
     def _short(self, form: bytecode.Form, operand: Value) -> None:
-        self._operate(form.code, *(self._fetch(kind, operand) for kind in form.kinds))
+        if form.code != _DIV or self._frame.variant.fast:
+            self._operate(form.code, *(self._fetch(kind, operand) for kind in form.kinds))
+            return
+        for variables, kind in zip(self._dividing, form.kinds, strict=True):
+            self._move(variables, kind, operand)
+        self._divide()
 
     def _long(self, arity: int, code: Value) -> None:
         k, operands = self._k, [self._variables() for _ in range(arity)]
@@ -122,7 +133,7 @@ class _Generator:
         if _calls_library(code, variant):
             self._assign(self._accumulator, self._lane_by_lane(code, operands))
             return
-        machine = OptimisticMachine(k, variant.format, variant.fast)
+        machine = StraightMachine(k, variant.format, variant.fast)
         result = machine.operate(code, *operands)
         if machine.doubt is not None:
             result = tuple(map(k.variable, result))

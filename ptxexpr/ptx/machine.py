@@ -101,13 +101,15 @@ class PtxMachine(NativeMachine[Lanes]):
             code, operands, value = node
             self._k.comment(f"%{number} = {program.describe(node)}")
             if code == LITERAL:
-                # ptxas would approximate a constant better than the interpreter's GPU does.
-                literal = self.constant(value)
-                values.append(_each(self._k.opaque, literal) if self._fast else literal)
+                values.append(self.constant(value))
             elif code == PARAMETER:
                 values.append((parameter(int(value)),))
             elif code == VARIABLE:
                 values.append(column(int(value)))
+            elif self._fast and OPS[code].fast:
+                # ptxas would fold or join approximations, which the interpreter runs one by one.
+                hidden = (_each(self._k.opaque, values[i]) for i in operands)
+                values.append(_each(self._k.opaque, self.operate(code, *hidden)))
             else:
                 values.append(self.operate(code, *(values[i] for i in operands)))
         return values[-1]
@@ -137,8 +139,11 @@ class OptimisticMachine(PtxMachine):
         self.doubt: Value | None = None
 
     def patch(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
-        self.doubt = self._any(flag if self.doubt is None else (self.doubt, *flag))
+        self.distrust(flag)
         return usual
+
+    def distrust(self, flag: Lanes) -> None:
+        self.doubt = self._any(flag if self.doubt is None else (self.doubt, *flag))
 
 
 def spread(value: Lanes, lanes: int) -> Lanes:
