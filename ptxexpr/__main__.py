@@ -22,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     ptx.add_argument("--arch", default=DEFAULT_ARCH, help=f"the target; {DEFAULT_ARCH} by default")
     ptx.add_argument("--variables", type=_names, help="the columns' names, with commas between")
     ptx.add_argument("--parameters", type=_names, help="the parameters' names, likewise")
+    ptx.add_argument("--dialect", help="whose operators the formula uses, such as gplearn")
+    ptx.add_argument("--fast-math", action="store_true", help="approximate float32 instructions")
 
     # argparse takes a formula such as -x**2 for an option that it does not know.
     args, unknown = parser.parse_known_args(argv)
@@ -37,7 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             formula,
             variables=args.variables,
             parameters=args.parameters,
+            dialect=args.dialect,
             dtype=args.dtype,
+            fast_math=args.fast_math,
             arch=args.arch,
         )
     except PtxExprError as error:

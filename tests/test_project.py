@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from ptxexpr.frontend.dialects import DIALECTS
 from ptxexpr.ops.table import OPS, TEXT_CONSTANTS
 from tests.conftest import ROOT
 from tests.reference import REFERENCES, ROUNDED
@@ -54,6 +55,13 @@ def test_the_operator_reference_is_the_table():
     assert re.findall(r"(?m)^\| `.*", operators) == [reference_row(op) for op in OPS]
     listed = re.findall(r"`([^`]+)`", "".join(re.findall(r"(?m)^\| `.*", constants)))
     assert sorted(listed) == sorted(TEXT_CONSTANTS)
+
+
+def test_the_dialect_reference_is_their_definitions():
+    page = (ROOT / "docs" / "dialects.md").read_text(encoding="utf-8")
+    for name, section in re.findall(r"(?ms)^## (\w+)\n(.*?)(?=^## |\Z)", page):
+        assert dict(re.findall(r"\| `(.*)` \| `(.*)` \|", section)) == DIALECTS[name].definitions
+    assert re.findall(r"(?m)^## (\w+)", page) == list(DIALECTS)[1:]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,7 +15,7 @@ data = {name: rng.uniform(0, 5, 2_000_000).astype(np.float32) for name in ("t", 
 print(f"{formula} on {len(data['t']):,} float32 rows")
 
 by_numpy = sympy.lambdify([t, omega, decay], formula)
-for value in 0.1, 0.5, 2.0:  # the first call compiles; a new parameter value does not
+for value in 0.1, 0.5, 2.0:  # the first call starts the engine
     start = time.perf_counter()
     result = px.evaluate(formula, data, params={"decay": value})
     middle = time.perf_counter()

@@ -309,7 +309,7 @@ class Builder:
         self._place(f"{table}_end")
 
     def tail(self, body: Case) -> Case:
-        """An ending for several cases of one switch. The first writes it, and the rest jump there."""
+        """An ending for several cases of a switch. The first writes it; the rest jump there."""
         label, written = self._label("tail"), False
 
         def ending() -> None:
