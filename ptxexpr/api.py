@@ -1,6 +1,5 @@
 """The public functions."""
 
-import math
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -189,7 +188,7 @@ class CompiledFormula:
         settings = Settings.of(dtype, device, engine, fast_math)
         source = expr if isinstance(expr, Source) else frontend.read(expr, check_dialect(dialect))
         self._adopt(Formulas(source, *declared), settings)
-        self._formulas.forgone = math.inf  # it is made to be used again, so it compiles at once
+        self._formulas.reused = True
 
     def _adopt(self, formulas: Formulas, settings: Settings) -> "CompiledFormula":
         self._formulas, self._settings = formulas, settings

@@ -42,7 +42,7 @@ class Formulas:
         self.variables, self.parameters = variables, parameters
         self.named = parameters if isinstance(parameters, tuple) else None
         self.count = len(source.program)
-        self.forgone = 0.0  # with which each plan starts
+        self.reused = False
         self._plans: Recent[tuple[Role, ...], Plan] = Recent(MOST_VARIANTS)
 
     @cached_property
@@ -57,8 +57,7 @@ class Formulas:
         if plan is None:
             program = self.source.program
             free = self.constants[0].shape[1] if self.parameters == "constants" else 0
-            plan = Plan(program, Resolver(program.variables, roles, free))
-            plan.forgone = self.forgone
+            plan = Plan(program, Resolver(program.variables, roles, free), reused=self.reused)
             self._plans.put(roles, plan)
         return plan
 

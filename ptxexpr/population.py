@@ -121,12 +121,10 @@ class Population:
 
     def __getitem__(self, index: Any) -> "Population":
         """By a slice, indices or a mask. An integer gives a population of one."""
-        if isinstance(index, slice):
-            members = np.arange(len(self))[index]
-        elif isinstance(index, int | np.integer):
+        if isinstance(index, int | np.integer):
             members = np.array([self._member(index)])
         else:
-            members = to_places(on_host(index, "the index"), len(self), "the index")
+            members = to_places(index, len(self), "the index")
         return self._with(self._formulas.source.take(members))
 
     def __iter__(self) -> Iterator["Population"]:

@@ -16,6 +16,7 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.interop import lend
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.engines import compiled
+from ptxexpr.engines.choice import was_compiled
 from ptxexpr.engines.job import Job
 from ptxexpr.engines.results import is_direct
 from ptxexpr.errors import PtxExprError
@@ -86,8 +87,7 @@ class Shortcut:
         columns = [column for column in job.columns if isinstance(column, View)]
         if not (columns and isinstance(result, View)) or 0 in job.shape:
             return None
-        compiles = job.plan.compiled if engine == "auto" else engine == "compiled"
-        if not (compiles and is_direct(result, columns)):
+        if not (was_compiled(job, engine) and is_direct(result, columns)):
             return None
         return Shortcut(device, job, columns, result, inputs)
 

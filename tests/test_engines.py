@@ -33,13 +33,14 @@ def test_many_rows_or_px_compile_compile_at_once(emulator, monkeypatch):
 
 
 def test_a_population_compiles_once_that_is_repaid(emulator, monkeypatch):
-    monkeypatch.setattr(choice, "_WORD", 2e-5)
+    monkeypatch.setattr(choice, "_WORD", 2e-4)
     population, data = px.Population(["2*x", "x - 1"]), px.Dataset(X, X)
     assert px.score(population, data).tolist() == [11, 1]
     assert kernels(emulator) == ["interpreter"]
     for _ in range(30):
         assert px.score(population, data).tolist() == [11, 1]
-    assert kernels(emulator) == ["interpreter", "batch"]
+    assert px.score(population, data, loss="mae").tolist() == [3, 1]  # which has repaid nothing
+    assert kernels(emulator) == ["interpreter", "batch", "interpreter"]
 
 
 def test_new_operators_cost_one_more_kernel_in_all(emulator):

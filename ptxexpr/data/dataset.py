@@ -13,7 +13,7 @@ from ptxexpr import options
 from ptxexpr.cuda.device import Device
 from ptxexpr.data.columns import to_column
 from ptxexpr.data.layout import broadcast, format_of, home_of
-from ptxexpr.data.sample import Sample, to_indices
+from ptxexpr.data.sample import Sample, to_places
 from ptxexpr.data.tables import Named, Naming, Numbered, Table, open_table
 from ptxexpr.engines.dispatch import choose_device
 from ptxexpr.engines.packing import columns_of, pack
@@ -142,7 +142,7 @@ class Dataset:
         y, weights, table = self._y, self._weights, self._table
         if y is None:
             raise DataError("the Dataset has no y to score against; make it as Dataset(X, y)")
-        places = None if rows is None else to_indices(rows, len(self))
+        places = None if rows is None else to_places(rows, len(self), "rows")
         if weights is not None and not (chosen := weights[... if places is None else places]).all():
             places = chosen.nonzero()[0] if places is None else places[chosen != 0]
         if not len(y if places is None else places):

@@ -1,7 +1,6 @@
 """The rows that a score is taken over, and what the losses need to know of their targets."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,18 +64,14 @@ class Sample:
         return float(self.y.min()), float(self.y.max())
 
 
-def to_indices(rows: object, count: int) -> Integers:
-    """The places of `rows=`, as NumPy would index with it."""
-    if isinstance(rows, slice):
+def to_places(index: object, count: int, label: str) -> Integers:
+    """The places, from 0, that NumPy would take for a slice, indices or a mask."""
+    if isinstance(index, slice):
         try:
-            return np.arange(*rows.indices(count))
+            return np.arange(*index.indices(count))
         except (TypeError, ValueError) as error:
-            raise DataError(f"rows is not a usable slice: {error}") from None
-    return to_places(on_host(rows, "rows"), count, "rows")
-
-
-def to_places(chosen: NDArray[Any], count: int, label: str) -> Integers:
-    """Indices or a mask, as places from 0."""
+            raise DataError(f"{label} is not a usable slice: {error}") from None
+    chosen = on_host(index, label)
     if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iub"):
         raise InputTypeError(
             f"{label} must be a slice, or a 1-D array of integers or booleans, not a "

@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections.abc import Hashable
 
-from ptxexpr.engines.job import Job, Plan
+from ptxexpr.engines.job import Job, Plan, Request
 from ptxexpr.engines.packing import CHUNK_BYTES
 from ptxexpr.errors import LimitError
 from ptxexpr.options import Engine
@@ -17,33 +18,46 @@ _KERNEL, _INSTRUCTION = 0.05, 1e-4  # to compile one formula
 _WRITING, _LINKING = 2e-5, 2e-4  # an instruction of a batch; linking is shared by the cores
 _CALL, _COPIED_BYTE = 1e-4, 1e-12  # what interpreting adds for data that is in no table
 _WORD = 5e-14  # and for each word of bytecode and row
-# Work that has been repeated tends to go on. This is how many times over it is expected to.
-_HORIZON = 10
 _CORES = os.cpu_count() or 1
+# One formula's kernel is cheap and stays on disk, so it is made on the promise of this many times
+# the work so far. A population's can take minutes, and must have been repaid already.
+_HORIZON = 10
 
 
-def should_compile(job: Job, engine: Engine) -> bool:
-    """Under "auto", once the calls so far have lost a tenth of what compiling would take."""
-    plan = job.plan
+def should_compile(job: Job, engine: Engine, request: Request | None = None) -> bool:
+    """Under "auto", once interpreting has lost enough time. `request` is None for predictions."""
+    plan, kind = job.plan, _kind(job, request)
     if engine == "interpreted":
         return False
     if engine == "compiled":
         _check_sizes(plan)
         return True
-    if plan.compiled:
+    if kind in plan.compiled:
         return True
 
     rows, words = math.prod(job.shape), len(plan.bytecode(job.places).words)
-    plan.forgone += rows * words * _WORD
+    lost = math.inf if plan.reused else rows * words * _WORD
     if plan.count == 1 and job.table is None:
         copied = rows * len(job.columns) * job.format.dtype.itemsize
-        plan.forgone += _CALL + copied * _COPIED_BYTE if copied <= CHUNK_BYTES else math.inf
+        lost += _CALL + copied * _COPIED_BYTE if copied <= CHUNK_BYTES else math.inf
+    plan.forgone[kind] = plan.forgone.get(kind, 0) + lost
+    budget = plan.forgone[kind] * (_HORIZON if plan.count == 1 else 1)
     # Counting instructions takes time too, so first count each word as one.
-    if _HORIZON * plan.forgone >= _compile_seconds(plan, words):
+    if budget >= _compile_seconds(plan, words):
         costs = plan.compile_costs
-        repaid = _HORIZON * plan.forgone >= _compile_seconds(plan, int(costs.sum()))
-        plan.compiled = repaid and costs.max() <= _WORTH_COMPILING
-    return plan.compiled
+        if budget >= _compile_seconds(plan, int(costs.sum())) and costs.max() <= _WORTH_COMPILING:
+            plan.compiled.add(kind)
+    return kind in plan.compiled
+
+
+def was_compiled(job: Job, engine: Engine) -> bool:
+    """What `should_compile` last said of these predictions."""
+    return _kind(job, None) in job.plan.compiled if engine == "auto" else engine == "compiled"
+
+
+def _kind(job: Job, request: Request | None) -> Hashable:
+    totals = request and (request.reduction, request.scaling is None)
+    return job.format, job.fast, job.places, totals
 
 
 def _compile_seconds(plan: Plan, instructions: int) -> float:

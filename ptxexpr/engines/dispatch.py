@@ -54,7 +54,7 @@ def total(job: Job, device: Device | None, engine: Engine, request: Request) -> 
         from ptxexpr.engines import cpu  # Numba is slow to import, and the GPU does without it
 
         return cpu.total(job, request)
-    pieces = compiled.pieces if should_compile(job, engine) else interpreted.pieces
+    pieces = compiled.pieces if should_compile(job, engine, request) else interpreted.pieces
     with device:
         return tiled.total(device, job, pieces, request)
 

@@ -28,14 +28,16 @@ _MOST_KEPT = 32
 class Plan:
     """Formulas whose names have their roles, with what is derived from them on first use."""
 
-    def __init__(self, source: Program, resolver: Resolver) -> None:
+    def __init__(self, source: Program, resolver: Resolver, *, reused: bool = False) -> None:
         self._source, self._resolver = source, resolver
         self._kept: Recent[Hashable, Any] = Recent(_MOST_KEPT)
         self.count = len(source)
         self.in_order = tuple(range(len(resolver.variables)))
-        # For `choice`: the seconds that kernels would have saved so far, and whether there are any.
-        self.forgone = 0.0
-        self.compiled = False
+        # For `choice`: whether many calls are promised; and by the kind of kernel, the seconds that
+        # compiling would have saved so far, and whether it was done.
+        self.reused = reused
+        self.forgone: dict[Hashable, float] = {}
+        self.compiled: set[Hashable] = set()
 
     @cached_property
     def program(self) -> Program:

@@ -41,13 +41,7 @@ class Dialect:
 
     def place(self, name: str) -> int | None:
         """The column of an array that this name means, if any."""
-        if match := self._numbered.fullmatch(name):
-            return place if (place := int(match[1]) - self.first) >= 0 else None
-        return 0 if name and name == self.alias else None
-
-    @functools.cached_property
-    def _numbered(self) -> re.Pattern[str]:
-        return re.compile(f"{self.stem}(0|[1-9][0-9]{{0,17}})")
+        return _place(self, name)
 
     @functools.cached_property
     def signatures(self) -> list[list[str]]:
@@ -67,6 +61,13 @@ class Dialect:
     def of_sign(self, name: str) -> Function:
         """What the sign for the table's operator of this name means."""
         return self.functions[PLAIN_PREFIX + name if name in self.plain_signs else name]
+
+
+@functools.lru_cache(maxsize=4096)
+def _place(dialect: Dialect, name: str) -> int | None:
+    if match := re.fullmatch(f"{dialect.stem}(0|[1-9][0-9]{{0,17}})", name):
+        return place if (place := int(match[1]) - dialect.first) >= 0 else None
+    return 0 if name and name == dialect.alias else None
 
 
 def _safe(*names: str) -> dict[str, str]:
