@@ -207,7 +207,7 @@ class CompiledFormula:
                 return result
         with host_memory():
             result, job, device = formulas.evaluate(
-                data, params, None, self._settings, out, batch=False
+                data, params, formulas.variables, self._settings, out, batch=False
             )
         engine = self._settings.engine
         if inputs and device and (found := Shortcut.of(device, job, engine, result, inputs)):

@@ -1,7 +1,7 @@
 """Formulas with their declared names: what a `CompiledFormula` and a `Population` both hold."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,9 +80,9 @@ class Formulas:
         """With the GPU that the data came from. A Dataset must be under these settings already."""
         free = None
         if self.parameters == "constants":
-            free = self.constants[0]
-            if params is not None and not is_named(params):
-                free, params = to_matrix(params, self.count, range(free.shape[1])), None
+            free, params = self._free(params)
+        if isinstance(data, Dataset):
+            data._check_variables(variables)
         given = named_params(params, self.named, self.count)
         bound = bind(self.source, data, given, self.variables if variables is None else variables)
 
@@ -93,6 +93,17 @@ class Formulas:
         parameters = stack(bound.parameters, free, self.count)
         fast = settings.fast and fmt is FLOAT32
         return Job(plan, fmt, bound.shape, bound.columns, places, parameters, fast, table), home
+
+    def _free(self, params: Any) -> tuple[NDArray[Any], object]:
+        """The constants' values, and what is left of `params` for parameters with names."""
+        written = self.constants[0]
+        if params is None:
+            return written, None
+        if not is_named(params):
+            return to_matrix(params, self.count, range(written.shape[1]), or_wider=True), None
+        for name in named_params(params, None, self.count).keys() - self.source.program.variables:
+            raise DataError(f"no formula uses {name!r}; constants have no names, so pass an array")
+        return written, params
 
     def evaluate(
         self,

@@ -53,7 +53,8 @@ class _Line(NamedTuple):
     """The least-squares line from each formula's predictions to the targets."""
 
     slope: Floats
-    centre: Floats  # the predictions' mean
+    centre: Floats  # near the predictions' mean
+    rest: Floats  # the line's value there, less the targets' level
     correlation: Floats
     squares: Floats  # of the residuals
 
@@ -85,9 +86,8 @@ def scores(scorer: Scorer, loss: Loss) -> tuple[Floats, ...]:
         if not loss.scaled and loss.reduction is not MOMENTS:
             return (_finished(scorer.total(request)[:, 0], loss, sample),)
 
-        line, (level, left, spread) = _fit_line(scorer), sample.moments
-        mean = level + left / sample.mass
-        request = request._replace(scaling=np.stack([line.slope, line.centre], axis=1), level=mean)
+        line, (level, _, spread) = _fit_line(scorer), sample.moments
+        request = request._replace(scaling=np.stack(line[:3], axis=1), level=level)
         if loss.reduction is MOMENTS:
             total = abs(line.correlation) if loss.scaled else line.correlation
         elif loss.reduction is not SQUARES:
@@ -96,7 +96,11 @@ def scores(scorer: Scorer, loss: Loss) -> tuple[Floats, ...]:
             total = np.where(close, scorer.total(request, again=True)[:, 0], line.squares)
         else:
             total = line.squares
-        return _finished(total, loss, sample), line.slope, mean - line.slope * line.centre
+        return (
+            _finished(total, loss, sample),
+            line.slope,
+            level - line.slope * line.centre + line.rest,
+        )
 
 
 def _finished(total: Floats, loss: Loss, sample: Sample) -> Floats:
@@ -116,7 +120,7 @@ def _fit_line(scorer: Scorer) -> _Line:
     scale, totals = np.ones_like(centre), np.empty((len(centre), MOMENTS.count))
     doubtful = np.ones(len(centre), np.bool_)
     for number in range(_MOST_PASSES):
-        scaling = np.stack([scale, centre], axis=1)
+        scaling = np.stack([scale, centre, np.zeros_like(scale)], axis=1)
         request = Request(MOMENTS, sample.targets, 0.0, scaling, level)
         np.copyto(totals, scorer.total(request, again=number > 0), where=doubtful[:, None])
         sums, squares, products, sizes = totals.T
@@ -137,7 +141,8 @@ def _fit_line(scorer: Scorer) -> _Line:
     )
     return _Line(
         slope * scale,
-        centre + shift / scale,
+        centre,
+        left / mass - slope * shift,
         np.clip(correlation, -1, 1),
         spread - slope * covariation,
     )

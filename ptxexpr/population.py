@@ -101,7 +101,7 @@ class Population:
     @classmethod
     def concatenate(cls, populations: Iterable["Population"]) -> "Population":
         """One after another. They must have the same dialect, `variables` and `parameters`."""
-        parts = list(populations)
+        parts = list(populations) if isinstance(populations, Iterable) else []
         if not parts or not all(isinstance(part, Population) for part in parts):
             raise InputTypeError("concatenate takes a list of one Population or more")
         first, *others = (part._formulas for part in parts)

@@ -67,6 +67,13 @@ EXPECTED = {
         "le": lambda a, b: 2 * (a <= b) - 1,
         "gt": lambda a, b: 2 * (a > b) - 1,
         "ge": lambda a, b: 2 * (a >= b) - 1,
+        "eq": lambda a, b: 2 * (a == b) - 1,
+        "ne": lambda a, b: 2 * (a != b) - 1,
+        "and": lambda a, b: 2 * ((a > 0) & (b > 0)) - 1,
+        "or": lambda a, b: 2 * ((a > 0) | (b > 0)) - 1,
+        "xor": lambda a, b: 2 * ((a > 0) ^ (b > 0)) - 1,
+        "not": lambda x: 1 - 2 * (x > 0),
+        "where": lambda a, b, c: where(a > 0, b, c),
         "loose_div": lambda a, b: a / guarded(b),
         "loose_inv": lambda x: 1 / guarded(x),
         "loose_log": lambda x: where(x == 0, -1e9, log(abs(x))),
@@ -90,7 +97,10 @@ def test_every_operator_at_its_edges(dialect, evaluate):
     columns = {"a": a, "b": b, "c": a + 7, "x": a}
     signatures = DIALECTS[dialect].signatures
     assert [name for name, *_ in signatures] == list(EXPECTED[dialect])
-    results = evaluate(list(DIALECTS[dialect].definitions), columns, dialect=dialect)
+    texts = [
+        re.sub("^(and|or|not)", lambda m: m[1].title(), t) for t in DIALECTS[dialect].definitions
+    ]
+    results = evaluate(texts, columns, dialect=dialect)
     for (name, *operands), result in zip(signatures, results, strict=True):
         with np.errstate(all="ignore"):
             expected = EXPECTED[dialect][name](*map(columns.get, operands))
@@ -106,6 +116,9 @@ def test_every_operator_at_its_edges(dialect, evaluate):
         ("pysr", "x1^-1", nan),
         ("pysr", "greater(x0, x1) - -5.5", 6.5),
         ("evogp", "x0 < x1", -1),
+        ("evogp", "Piecewise((1, x0 < 0), (2, True))", 2),
+        ("evogp", "0 < x0 < 1", -1),
+        ("gplearn", "ln(-X0)", log(2)),
         ("esr", "(-x)**3 + pow(-x, 3)", 0),
     ],
 )

@@ -80,6 +80,9 @@ def test_members_and_joins():
     assert_array_equal(on_cpu(arrays + population[:2] + arrays), [-D, *VALUES[:2], -D])
     with pytest.raises(IndexError, match="no formula 4"):
         population[4]
+    for index in np.s_[::0], np.s_[1.0:], "x0", [4], True:
+        with pytest.raises(px.PtxExprError):
+            population[index]
     for other in {"dialect": "pysr"}, {"parameters": ["k"]}, {"variables": ["x0"]}:
         with pytest.raises(px.PtxExprError, match="cannot join"):
             population + px.Population(["x0"], **other)
@@ -181,6 +184,34 @@ def test_constants_as_parameters(evaluate):
     params = np.arange(12).reshape(4, 3)
     assert_array_equal(evaluate(population, X, params=params), [B * B + 2, A / 2, 6 * B, 9 * A])
     assert_array_equal(evaluate("2.0*x0 - 1", X, parameters="constants", params=[3]), 3 * A - 1)
+
+
+def test_a_part_takes_its_rows_of_the_whole_populations_constants():
+    population = px.Population(["1.5*x0", "x0*2.5 + 3.5"], parameters="constants")
+    assert_array_equal(on_cpu(population[:1], params=2 * population.constants[:1]), [3 * A])
+    with pytest.raises(px.PtxExprError, match="no formula uses 'c0'"):
+        on_cpu(population, params={"c0": 3})
+
+
+def test_any_name_reads_back():
+    names = ["a·b", "m²", "1a", "", "not", "sin", "π", "é", "a\u200bb", "Piecewise"]
+    columns = {name: [float(i)] for i, name in enumerate(names)}
+    texts = px.Population(map(sympy.Symbol, names)).to_text()
+    assert on_cpu(texts, columns)[:, 0].tolist() == list(range(len(names)))
+
+
+def test_sympy_can_print_and_lambdify_every_operator():
+    texts = [f"plain_{op.name}({', '.join(['x0', 'x1', '2'][: op.arity])})" for op in OPS]
+    population = px.Population([*texts, "nan*x0 + x1**nan", "x0//-inf", "xor(x0, x0)"])
+    table = np.array([[0.3, 2.0], [1.5, 0.7], [-0.6, 3.0]])
+    lacking = {"fma": lambda a, b, c: a * b + c}  # in NumPy
+    for expr, expected in zip(population.to_sympy(), on_cpu(population, table), strict=True):
+        columns = table.T.copy()
+        with np.errstate(all="ignore"):
+            values = sympy.lambdify([x0, x1], expr, [lacking, "scipy", "numpy"])(*columns)
+        real = np.isfinite(expected)
+        assert_allclose((values + np.zeros(3))[real], expected[real], 1e-12, err_msg=str(expr))
+        assert_array_equal(columns, table.T)
 
 
 def test_a_dialects_own_numbers_are_no_parameters():

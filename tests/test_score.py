@@ -123,6 +123,20 @@ def test_linear_scaling_of_awkward_predictions(text, function, score):
     assert_allclose(result.intercept, float((y - dy - slope * (p - dp))[1]), rtol=1e-12)
 
 
+def test_linear_scaling_keeps_what_rounding_a_mean_would_lose(score):
+    for loss in "mse", "mae":
+        assert score("x", ([1, 1 + 2**-52], [0, 1]), loss=loss, linear_scaling=True) == 0
+        assert score("x", ([0, 1], [1, 1 + 2**-52]), loss=loss, linear_scaling=True) == 0
+
+
+def test_a_dataset_keeps_its_names():
+    data = px.Dataset([[1.0, 2.0]], [0], variables=["a", "b"], device="cpu")
+    assert px.score(px.Population(["a"], variables=["b", "a"]), data) == 1
+    for call in px.score, px.evaluate:
+        with pytest.raises(px.PtxExprError, match="already named"):
+            call("a", data, variables=["b", "a"])
+
+
 def test_linear_scaling_tells_close_fits_apart(score):
     x = np.linspace(0, 1, 50)
     formulas, y = ["x + 1e-9*x*x", "x + 1e-10*x*x"], 2 * x + 1
@@ -204,6 +218,8 @@ def test_no_formulas(score):
         (([1, 2, 3],), {"loss": "MSE"}, "loss must be one of"),
         (([1, 2, 3],), {"loss": "log_loss"}, "y from 0 to 1"),
         (([1, 0, 1],), {"loss": "log_loss", "linear_scaling": True}, "logit"),
+        (([0, 1e-170, 0],), {"loss": "r2"}, "too small to square"),
+        (([0, 1e160, 0],), {"loss": "pearson"}, "too large"),
         (([1, 2, 3],), {"delta": 2}, "only for loss='huber'"),
         (([1, 2, 3],), {"loss": "huber", "delta": 0}, "above 0"),
         (([1, 2, 3],), {"return_scaling": True}, "needs linear_scaling"),

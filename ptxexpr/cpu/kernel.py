@@ -51,7 +51,7 @@ class Sink(NamedTuple):
     plain_rows: int  # the first rows, whose weights are all 1
     setting: float
     level: float
-    scaling: NDArray[np.float64]  # (formulas or 1, 2)
+    scaling: NDArray[np.float64]  # (formulas or 1, 3)
 
 
 class Scratch(NamedTuple):
@@ -100,8 +100,8 @@ def run(
                     _address(sink.weights) + 8 * row,
                 )
                 sources = home, step, targets, 1, weights, int(row + count > sink.plain_rows)
-                line = min(formula, len(sink.scaling) - 1)
-                numbers = sink.setting, sink.scaling[line, 0], sink.scaling[line, 1], sink.level
+                line = sink.scaling[min(formula, len(sink.scaling) - 1)]
+                numbers = sink.setting, line[0], line[1], line[2], sink.level
                 total(sink.reduction, count, target, sources, numbers, like)
             elif home != destination:
                 for i in range(count):

@@ -128,6 +128,13 @@ class Dataset:
         self._other = other
         return other
 
+    def _check_variables(self, variables: tuple[str, ...] | None) -> None:
+        if variables and self._variables and variables != self._variables:
+            raise DataError(
+                f"variables is {list(variables)}, but the Dataset's columns are already named "
+                f"{list(self._variables)}"
+            )
+
     def _open(self, naming: Naming) -> Table:
         columns = _Columns(self._columns, self._refusals)
         if self._labels is not None:

@@ -42,19 +42,23 @@ def named_params(params: Any, parameters: tuple[str, ...] | None, count: int) ->
     return dict(zip(parameters, values[0].tolist(), strict=True))
 
 
-def to_matrix(params: object, count: int, names: Sequence[object]) -> NDArray[Any]:
+def to_matrix(
+    params: object, count: int, names: Sequence[object], *, or_wider: bool = False
+) -> NDArray[Any]:
     """An array of (k,) or (count, k), as one line or `count` of them."""
     values, width = on_host(params, "params"), len(names)
-    if values.shape not in ((width,), (count, width)):
+    # Rows of a larger population's constants may have more padding.
+    padded = or_wider and values.ndim == 2 and len(values) == count and values.shape[1] > width
+    if not padded and values.shape not in ((width,), (count, width)):
         each = f" for each of {count} formulas" if count != 1 else ""
         raise DataError(
             f"params has shape {values.shape}, but there are {width} parameter(s){each}"
         )
     if isinstance(params, list | tuple):  # in which the array has made NaN of any None
         for place, value in enumerate(np.array(params, object).flat):
-            if value is None:
-                raise _no_value(names[place % width])
-    return values if values.ndim == 2 else values[None]
+            if value is None and place % values.shape[-1] < width:
+                raise _no_value(names[place % values.shape[-1]])
+    return values[:, :width] if values.ndim == 2 else values[None]
 
 
 def to_scalar(value: object, name: str, count: int) -> Scalar:

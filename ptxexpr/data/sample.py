@@ -14,6 +14,8 @@ from ptxexpr.ir import Integers
 from ptxexpr.ops.machine import FORMATS
 from ptxexpr.ptx.tiles import interleave
 
+_SMALLEST, _LARGEST = 1e-140, 1e140
+
 
 class Sample:
     """Every row has some weight. Needs `with device:` to be made, if there is a device."""
@@ -52,6 +54,11 @@ class Sample:
             level = self.y[weights.argmax()]
             level += np.sum(weights * (self.y - level)) / self.mass
             rest = self.y - level
+            if (size := abs(rest).max()) and not _SMALLEST < size < _LARGEST:
+                raise DataError(
+                    f"y varies by {size:.3g}, which is too large or too small to square in "
+                    "float64; rescale it"
+                )
             left = np.sum(weights * rest)
             return (
                 float(level),

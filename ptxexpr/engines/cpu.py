@@ -25,7 +25,7 @@ _LEAST_WORK, _MOST_WORK = 500_000, 20_000_000
 # Totals are taken over segments that depend on the rows alone, and not on the number of threads.
 _LEAST_SPAN, _MOST_SEGMENTS = 16384, 64
 
-_NOTHING, _UNSCALED = np.zeros(0), np.array([[1.0, 0.0]])
+_NOTHING, _UNSCALED = np.zeros(0), np.array([[1.0, 0.0, 0.0]])
 _kernels: dict[np.dtype[Any], Callable[..., None]] = {}
 
 

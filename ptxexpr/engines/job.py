@@ -112,6 +112,6 @@ class Request(NamedTuple):
     reduction: Reduction
     targets: Targets
     setting: float = 0.0
-    # For `rescale`: (formulas, 2) of slopes and centres, and the targets' level.
+    # For `rescale`: (formulas, 3) of slopes, centres and rests, and the targets' level.
     scaling: NDArray[np.float64] | None = None
     level: float = 0.0

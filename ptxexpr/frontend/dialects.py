@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ptxexpr.errors import OptionError
 from ptxexpr.ir import CODE, MACRO
-from ptxexpr.ops.table import OPS
+from ptxexpr.ops.table import OP, OPS
 
 # Before an operator's name, this means the table's own in every dialect.
 PLAIN_PREFIX = "plain_"
@@ -55,7 +55,8 @@ class Dialect:
             function = Function(op.name, CODE[op.name], op.arity, op.variadic, op.default)
             functions |= dict.fromkeys([*op.spellings, PLAIN_PREFIX + op.name], function)
         for code, (name, *operands) in enumerate(self.signatures, MACRO):
-            functions[name] = Function(name, code, len(operands))
+            spellings = OP[name].spellings if name in OP else [name]
+            functions |= dict.fromkeys(spellings, Function(name, code, len(operands)))
         return functions | {name: functions[meant] for name, meant in self.synonyms.items()}
 
     def of_sign(self, name: str) -> Function:
@@ -143,6 +144,13 @@ _OTHERS = (
             "le(a, b)": "where(a <= b, 1, -1)",
             "gt(a, b)": "where(a > b, 1, -1)",
             "ge(a, b)": "where(a >= b, 1, -1)",
+            "eq(a, b)": "where(a == b, 1, -1)",
+            "ne(a, b)": "where(a != b, 1, -1)",
+            "and(a, b)": "where(a > 0 and b > 0, 1, -1)",
+            "or(a, b)": "where(a > 0 or b > 0, 1, -1)",
+            "xor(a, b)": "where(xor(a > 0, b > 0), 1, -1)",
+            "not(x)": "where(x > 0, -1, 1)",
+            "where(a, b, c)": "where(a > 0, b, c)",
             "loose_div(a, b)": "a/" + _GUARDED.format("b"),
             "loose_inv(x)": "1/" + _GUARDED.format("x"),
             "loose_log(x)": "where(x == 0, -1e9, log(abs(x)))",

@@ -53,6 +53,11 @@ def _expression(nodes: Sequence[Node], names: Sequence[Expr]) -> Expr:
 
 def _raw(kind: Expr, *arguments: Expr) -> Expr:
     """Even with evaluate=False, many classes examine their arguments, or rewrite them."""
+    if kind in (sympy.Add, sympy.Mul, sympy.Pow):  # whose printers fail at a bare NaN
+        arguments = tuple(sympy.UnevaluatedExpr(x) if x is sympy.nan else x for x in arguments)
+    if kind is sympy.Xor:  # which holds a set of its arguments, and so could not have one twice
+        a, b = arguments
+        return _raw(sympy.And, _raw(sympy.Or, a, b), _raw(sympy.Not, _raw(sympy.And, a, b)))
     if kind in (sympy.Add, sympy.Mul):
         return kind._from_args(arguments, is_commutative=True)
     expr = sympy.Basic.__new__(kind, *arguments)
@@ -78,9 +83,11 @@ def _quotient(a: Expr, b: Expr) -> Expr:
 
 
 def _floordiv(a: Expr, b: Expr) -> Expr:
-    nearly = _quotient(_raw(sympy.Add, a, _negated(_raw(sympy.Mod, a, b))), b)
+    rest = _raw(sympy.Mod, a, b)
+    nearly = _quotient(_raw(sympy.Add, a, _negated(rest)), b)
     rounded = _raw(sympy.floor, _raw(sympy.Add, nearly, sympy.S.Half))
-    return _choice(_raw(sympy.Eq, b, sympy.S.Zero), _quotient(a, b), rounded)
+    whole = _choice(_raw(sympy.Eq, _raw(sympy.Abs, rest), sympy.oo), sympy.S.NegativeOne, rounded)
+    return _choice(_raw(sympy.Eq, b, sympy.S.Zero), _quotient(a, b), whole)
 
 
 _SPECIAL: dict[str, Callable[..., Expr]] = {
@@ -89,7 +96,10 @@ _SPECIAL: dict[str, Callable[..., Expr]] = {
     "div": _quotient,
     "floordiv": _floordiv,
     "sqrt": lambda x: _raw(sympy.Pow, x, sympy.S.Half),
-    "logbase": lambda x, base: _raw(sympy.log, x, base),
+    "logbase": lambda x, base: _quotient(_raw(sympy.log, x), _raw(sympy.log, base)),
+    "cbrt": lambda x: _raw(
+        sympy.Mul, _raw(sympy.sign, x), _raw(sympy.Pow, _raw(sympy.Abs, x), sympy.Rational(1, 3))
+    ),
     "re": lambda x: x,
 }
 

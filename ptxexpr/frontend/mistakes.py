@@ -1,5 +1,6 @@
 """Puts the parser's mistakes into words, and points at their place in the text."""
 
+import functools
 import unicodedata
 
 from ptxexpr.errors import FormulaError, PtxExprError, did_you_mean
@@ -58,6 +59,7 @@ def explain(
     return _pointing(text, at, message)
 
 
+@functools.lru_cache(maxsize=256)
 def advice_on(name: str, dialect: Dialect) -> str:
     """A clause about a function that the dialect lacks, or ""."""
     if others := [repr(each.name) for each in DIALECTS.values() if name in each.functions]:

@@ -63,7 +63,7 @@ _STRENGTH, _CODE, _ARITY = range(3)
 _TOKEN, _HEIGHT = _CODE, _ARITY
 # What `Parser.counts` holds. The last two are for a mistake: its token, and a fact about it.
 _BASE, _NODES, _VALUES, _WAITING, _BRACKETS, _AT, _FACT = range(7)
-_NEG, _RE, _AND, _WHERE = (CODE[name] for name in ("neg", "re", "and", "where"))
+_NEG, _RE = CODE["neg"], CODE["re"]
 
 
 class Parser(NamedTuple):
@@ -75,6 +75,8 @@ class Parser(NamedTuple):
     values: NDArray[np.int32]  # the stacks, each with room for a formula's tokens
     waiting: NDArray[np.int32]
     counts: Integers
+    choice: int  # the dialect's codes for `where` and `and`
+    conjunction: int
 
 
 @Loop
@@ -198,7 +200,7 @@ def _close(p: Parser, word: int) -> int:
         result = _node(p, LITERAL, 0, 0, 0, math.nan)
         while counts[_VALUES] > first:
             condition = _pop(p)
-            result = _node(p, _WHERE, condition, _pop(p), result, 0.0)
+            result = _node(p, p.choice, condition, _pop(p), result, 0.0)
         _push(p, result)
     elif bracket == _CALL and not _call(p, p.tokens[opening - 1, WORD], first, count):
         counts[_AT], counts[_FACT] = opening - 1, count
@@ -252,7 +254,7 @@ def _reduce(p: Parser, weakest: int) -> None:
             while strength == COMPARISON == waiting[counts[_WAITING], _STRENGTH]:
                 first, last = _pop(p), first
                 link = _node(p, waiting[counts[_WAITING], _CODE], first, last, 0, 0.0)
-                result = _node(p, _AND, link, result, 0, 0.0)
+                result = _node(p, p.conjunction, link, result, 0, 0.0)
                 counts[_WAITING] -= 1
         _push(p, result)
 

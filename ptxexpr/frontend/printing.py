@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from ptxexpr.errors import FormulaError
 from ptxexpr.frontend import words
 from ptxexpr.frontend.dialects import PLAIN_PREFIX, Dialect
+from ptxexpr.frontend.scanner import scan
 from ptxexpr.frontend.source import Source
 from ptxexpr.ir import CODE, MACRO, MAX_NODES, NUMBER, VARIABLE, Node, too_large
 from ptxexpr.ops.table import OPS, TEXT_CONSTANTS
@@ -25,6 +26,7 @@ class _Printer:
         self._names = [_name(name, source) for name in source.program.variables]
         self._functions = [_function(op.name, dialect) for op in OPS]
         self._functions += [""] * (MACRO - len(OPS)) + [name for name, *_ in dialect.signatures]
+        self._functions[dialect.functions["not"].code] = "Not"  # as `not` is a sign
         self._signs = {
             dialect.of_sign(name).code: (strength, signs.split()[0])
             for name, strength, signs in words.INFIX
@@ -72,16 +74,14 @@ class _Printer:
 
 
 def _function(name: str, dialect: Dialect) -> str:
-    if dialect.functions[name].code != CODE[name]:
-        return PLAIN_PREFIX + name
-    return "Not" if name == "not" else name
+    return name if dialect.functions[name].code == CODE[name] else PLAIN_PREFIX + name
 
 
 def _name(name: str, source: Source) -> str:
     if "`" in name:
         raise FormulaError(f"the name {name!r} holds a backtick, and text has no way to write it")
     shadowed = name in TEXT_CONSTANTS and name not in source.constants
-    plain = words.meaning(name, source.dialect).kind == words.NAME
+    plain = name in scan([name]).words and words.meaning(name, source.dialect).kind == words.NAME
     return name if plain and not shadowed else f"`{name}`"
 
 

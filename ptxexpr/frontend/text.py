@@ -37,6 +37,8 @@ def parse(texts: Sequence[str], dialect: Dialect) -> Source:
         np.empty(longest, np.int32),
         np.empty((longest + 1, 3), np.int32),
         np.zeros(7, np.int64),
+        dialect.functions["where"].code,
+        dialect.functions["and"].code,
     )
     mistakes = np.zeros((len(texts), 3), np.int64)
     parser.parse.over(count)(state, tokens.starts, mistakes)

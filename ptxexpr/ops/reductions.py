@@ -25,9 +25,14 @@ class Reduction:
         return total + term if weight is None else fma(weight, term, total)
 
 
-def rescale(p: Real, y: Real, slope: Real, centre: Real, level: Real) -> tuple[Real, Real]:
-    """A prediction and its target under linear scaling. Both lose their offsets first."""
-    return (p - centre) * slope, y - level
+def rescale(
+    p: Real, y: Real, slope: Real, centre: Real, rest: Real, level: Real
+) -> tuple[Real, Real]:
+    """A prediction and its target under linear scaling.
+
+    Both lose their large offsets first, and `rest` is the small one that is then left.
+    """
+    return fma(p - centre, slope, rest), y - level
 
 
 def _square(x: Real) -> Real:

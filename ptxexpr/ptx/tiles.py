@@ -40,7 +40,7 @@ _TASKS = {
     "plain_rows": U64,  # the first rows, which can be stored as vectors or need no weights
 }
 _TOTALS = {"targets": POINTER, "weights": POINTER, "setting": F64}  # see `interleave`
-_SCALING = {"scaling": POINTER, "level": F64}  # a slope and a centre for each formula
+_SCALING = {"scaling": POINTER, "level": F64}  # see `rescale`
 
 
 class Variant(NamedTuple):
@@ -166,8 +166,9 @@ class Frame:
 
         scaling = []
         if self.variant.scaled:
-            line = k.load_vector(F64, 2, k.element(k.param("scaling"), formula, 2 * F64.size))
-            scaling = list(map(real, [*line, k.param("level")]))
+            line = k.element(k.param("scaling"), formula, 3 * F64.size)
+            own = (k.load(F64, line, place * F64.size) for place in range(3))
+            scaling = list(map(real, [*own, k.param("level")]))
         weights = [None] * self.lanes if unweighted or reduction.largest else load("weights")
         sums, setting = list(map(real, totals)), real(k.param("setting"))
         for prediction, y, weight in zip(predictions, load("targets"), weights, strict=True):
