@@ -81,7 +81,11 @@ def test_operator_on_constants(name, monkeypatch):
     if name == "pow":  # a constant half power of -inf is NaN, as of any negative number
         halves = (arguments[0] == -np.inf) & (np.modf(abs(arguments[1]))[0] == 0.5)
         assert np.isnan(result[halves]).all()
-        result[halves] = expected.nearest[halves]
+        roots = (arguments[0] == 0) & (
+            arguments[1] == 0.5
+        )  # which are sqrt, and keep a zero's sign
+        assert result[roots].tobytes() == arguments[0][roots].tobytes()
+        result[halves | roots] = expected.nearest[halves | roots]
     check(
         result, arguments, expected, REFERENCES[name].ulps[1], signed_zeros=name not in EITHER_ZERO
     )
