@@ -44,14 +44,22 @@ class Work:
     def dataset(self, rows: int, dtype: str = "float32", **options: Any) -> px.Dataset:
         return px.Dataset(*workloads.table(rows, dtype), **options)
 
-    def check(self, losses: np.ndarray, rows: int, tolerance: float = 1e-3) -> None:
-        """Against float64. In float32 a formula with a pole among the rows may differ."""
-        x, y = (each.astype(np.float64) for each in workloads.table(rows))
+    def check(self, losses: np.ndarray, rows: int) -> None:
+        """Against NumPy, on the formulas without a pole: those for which its dtypes agree."""
+        x, y = workloads.table(rows)
         with np.errstate(all="ignore"):
-            errors = [workloads.reference(tree, x) - y for tree in self.trees[:_CHECKED]]
-            expected = np.nan_to_num(np.mean(np.square(errors), axis=1), nan=np.inf, posinf=np.inf)
-        if np.isclose(losses[:_CHECKED], expected, tolerance).mean() < 0.7:
-            raise AssertionError(f"wrong losses: {losses[:_CHECKED]}, not {expected}")
+            single, double = (
+                np.array(
+                    [
+                        np.mean((workloads.reference(tree, table) - y.astype(float)) ** 2)
+                        for tree in self.trees[:_CHECKED]
+                    ]
+                )
+                for table in (x, x.astype(float))
+            )
+            tame = abs(single - double) < 1e-7 * double
+        assert tame.sum() >= 10
+        np.testing.assert_allclose(losses[:_CHECKED][tame], double[tame], rtol=1e-3)
 
     def time(self, call: Callable[[], object], repeats: int) -> float:
         return median_seconds(call, 1 if self.quick else repeats)
@@ -153,12 +161,7 @@ def cpu(work: Work) -> Iterator[Row]:
         "score, float64": work.time(partial(px.score, work.population, data, dtype="float64"), 3),
     }
     x, y = workloads.table(rows)
-    work.check(
-        np.nan_to_num(
-            np.mean((out[:_CHECKED] - y.astype(float)) ** 2, 1), nan=np.inf, posinf=np.inf
-        ),
-        rows,
-    )
+    work.check(np.mean((out[:_CHECKED] - y.astype(float)) ** 2, axis=1), rows)
     peer = None
     if operon := installed("pyoperon"):
         x = np.asfortranarray(x)  # which the peer reads in place

@@ -12,6 +12,7 @@ from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate, download, to_device
 from ptxexpr.engines import packing
 from ptxexpr.engines.job import Job, Request
+from ptxexpr.ptx.builder import WARP
 from ptxexpr.ptx.layout import VECTOR_BYTES
 from ptxexpr.ptx.tiles import PADDING, MergeKernel, Variant
 from ptxexpr.strided import View, address_of
@@ -107,7 +108,8 @@ def _launch(
 ) -> None:
     assert job.table
     (array, rows), (lines, width) = job.table, job.parameters.shape
-    tasks, pitch = run.formulas * math.ceil(rows / span), width if lines > 1 else 0
+    tasks = run.formulas * math.ceil(rows / (span * run.kernel.block_threads // WARP))
+    pitch = width if lines > 1 else 0
     own = parameters.address + run.first * pitch * _DOUBLE.itemsize if parameters else 0
     first = (
         run.formulas,

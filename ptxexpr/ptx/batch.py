@@ -5,10 +5,14 @@ from functools import partial
 from typing import NamedTuple
 
 from ptxexpr.ir import Node, Program
-from ptxexpr.ptx.machine import Lanes, spread
+from ptxexpr.ptx.machine import Lanes, PtxMachine, spread
 from ptxexpr.ptx.module import Module
+from ptxexpr.ptx.straight import StraightMachine
 from ptxexpr.ptx.tiles import Frame, Variant
 from ptxexpr.ptx.types import F64, U32, Value, immediate
+
+# A multiprocessor's instruction cache holds only a formula or two, so its warps must share them.
+_WARPS, _MOST_REGISTERS = 16, 128
 
 
 class BatchKernel(NamedTuple):
@@ -17,26 +21,39 @@ class BatchKernel(NamedTuple):
     variant: Variant
 
     def generate(self, arch: str) -> Module:
-        frame = Frame("batch", self.variant, vectors=1)
-        k, machine = frame.k, frame.machine
-
-        def compute(nodes: Sequence[Node], result: Lanes) -> None:
-            value = machine.formula(
-                self.program,
-                nodes,
-                lambda variable: frame.column(immediate(U32, self.places[variable])),
-                lambda parameter: frame.scalar(frame.parameters, parameter * F64.size),
-            )
-            for variable, lane in zip(result, spread(value, frame.lanes), strict=True):
-                k.assign(variable, lane)
+        frame = Frame("batch", self.variant, 1, _WARPS)
+        k = frame.k
 
         def begin(formula: Value) -> Callable[[], Lanes]:
             def predict() -> Lanes:
-                result = tuple(k.register(machine.real) for _ in range(frame.lanes))
-                k.switch(formula, [partial(compute, n, result) for n in self.program.formulas()])
+                result = tuple(k.register(frame.machine.real) for _ in range(frame.lanes))
+                cases = [partial(self._case, frame, n, result) for n in self.program.formulas()]
+                k.switch(formula, cases)
                 return result
 
             return predict
 
         frame.run(begin)
-        return k.finish(arch)
+        return k.finish(arch, _MOST_REGISTERS)
+
+    def _case(self, frame: Frame, nodes: Sequence[Node], result: Lanes) -> None:
+        """A thread's rows together; and again one at a time, if any needs a rare path."""
+        k, machine = frame.k, StraightMachine(frame.k, self.variant.format, self.variant.fast)
+
+        def compute(machine: PtxMachine, lane: Value | None) -> Lanes:
+            return machine.formula(
+                self.program,
+                nodes,
+                lambda variable: frame.column(immediate(U32, self.places[variable]), lane),
+                lambda parameter: frame.scalar(frame.parameters, parameter * F64.size),
+            )
+
+        def assign(values: Lanes) -> None:
+            for variable, value in zip(result, values, strict=True):
+                k.assign(variable, value)
+
+        assign(spread(compute(machine, None), frame.lanes))
+        if machine.doubt is not None:
+            lanes = immediate(U32, 0), immediate(U32, frame.lanes)
+            with k.when(machine.doubt), k.loop(*lanes, 1, unroll=False) as lane:
+                assign(result[1:] + compute(frame.machine, lane))

@@ -25,8 +25,6 @@ _VECTORS = 2
 SLOT_BYTES = _VECTORS * WARP_BYTES
 _WORD_BYTES = 8
 _LOCAL_BYTES = 256  # more than the operands take, as ptxas would put a small array in registers
-# A longer function takes a thread's rows in two turns of a loop, to spare the instruction cache.
-_MOST_TO_UNROLL = 16
 _DIV = CODE["div"]
 _MOST_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
 
@@ -48,7 +46,7 @@ class InterpreterKernel(NamedTuple):
     complete: bool  # whether it has every operator
 
     def generate(self, arch: str) -> Module:
-        frame = Frame("interpreter", self.variant, _VECTORS, _PARAMETERS)
+        frame = Frame("interpreter", self.variant, _VECTORS, 1, _PARAMETERS)
         frame.run(_Generator(frame, range(len(OPS)) if self.complete else _COMMON).begin)
         return frame.k.finish(arch, None if self.complete else _MOST_REGISTERS)
 
@@ -62,7 +60,7 @@ class _Generator:
     def __init__(self, frame: Frame, codes: Collection[int]) -> None:
         self._frame, self._codes = frame, codes
         self._k = k = frame.k
-        far = k.index(k.param("far"), k.cvt(U64, frame.warp), k.param("far_bytes"))
+        far = k.index(k.param("far"), k.cvt(U64, frame.block), k.param("far_bytes"))
         self._lanes = k.reserve(LOCAL, _LOCAL_BYTES)
         self._slots = {
             kind: k.element(base, frame.lane, VECTOR_BYTES)
@@ -130,32 +128,23 @@ class _Generator:
         k.switch(k.cvt(U32, code), cases)
 
     def _operate(self, code: int, *operands: Lanes) -> None:
-        k, accumulator = self._k, self._accumulator
-        k.comment(OPS[code].name)
-        listing = _listing(code, self._frame.variant)
-        if any(line.startswith("call") for line in listing):
-            self._assign(accumulator, self._lane_by_lane(code, operands))
-        elif len(operands) > 1 or len(listing) <= _MOST_TO_UNROLL:
-            self._assign(accumulator, self._together(code, operands))
-        else:
-            half = len(accumulator) // 2
-            with k.loop(immediate(U32, 0), immediate(U32, 2), 1, unroll=False):
-                result = self._together(code, [accumulator[:half]])
-                self._assign(accumulator, accumulator[half:] + result)
-
-    def _together(self, code: int, operands: Sequence[Lanes]) -> Lanes:
         k, variant = self._k, self._frame.variant
+        k.comment(OPS[code].name)
+        if _calls_library(code, variant):
+            self._assign(self._accumulator, self._lane_by_lane(code, operands))
+            return
         machine = StraightMachine(k, variant.format, variant.fast)
-        result = tuple(map(k.variable, machine.operate(code, *operands)))
+        result = machine.operate(code, *operands)
         if machine.doubt is not None:
+            result = tuple(map(k.variable, result))
             with k.when(machine.doubt):
                 self._assign(result, self._lane_by_lane(code, operands))
-        return result
+        self._assign(self._accumulator, result)
 
     def _lane_by_lane(self, code: int, operands: Sequence[Lanes]) -> Lanes:
         """Through local memory. Were the lanes alive across a call, they would take the few
         registers that survive one, and push the program counter out of its own."""
-        k, machine, lanes = self._k, self._frame.machine, max(map(len, operands))
+        k, machine, lanes = self._k, self._frame.machine, self._frame.lanes
         size = machine.real.size
         for number, lane in enumerate(x for operand in operands for x in spread(operand, lanes)):
             k.store(self._lanes, lane, offset=number * size)
@@ -193,9 +182,9 @@ class _Generator:
             self._k.assign(variable, value)
 
 
-def _listing(code: int, variant: Variant) -> list[str]:
-    """An operator's instructions for one row, without its rare paths."""
+def _calls_library(code: int, variant: Variant) -> bool:
+    """Whether an operator does so even off its rare paths."""
     k = Builder("probe", Signature({}))
     machine = OptimisticMachine(k, variant.format, variant.fast)
     machine.operate(code, *[machine.constant(1)] * OPS[code].arity)
-    return k.listing()
+    return any(line.startswith("call") for line in k.listing())

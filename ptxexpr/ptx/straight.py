@@ -2,7 +2,7 @@
 
 For `div.rn` and `sqrt.rn`, ptxas refines an approximation and then branches on the operands' range,
 once for each row. These are the same refinements, which round correctly, with one test for all the
-rows. That halves the code, and the interpreter's busy handlers must fit in a 32 KB cache.
+rows. That halves the code, of which the busy part must fit in a 32 KB cache.
 """
 
 import functools

@@ -28,7 +28,7 @@ WARP_BYTES = WARP * VECTOR_BYTES
 
 _TASKS = {
     "count": U32,  # of formulas
-    "tasks": U32,
+    "tasks": U32,  # counted by the block
     "rows": U64,
     "span": U64,  # of a segment, in rows
     "table": POINTER,
@@ -61,14 +61,15 @@ def interleave(values: NDArray[np.float64], fmt: Format) -> NDArray[np.float64]:
 
 class Frame:
     def __init__(
-        self, entry: str, variant: Variant, vectors: int, extra: Mapping[str, Type] = {}
+        self, entry: str, variant: Variant, vectors: int, warps: int, extra: Mapping[str, Type] = {}
     ) -> None:
-        """`vectors` is how many a thread has of each value. `extra` are the last parameters."""
+        """`vectors` is how many a thread has of each value. A block's `warps` take one formula
+        over neighbouring segments. `extra` are the last parameters."""
         parameters = _TASKS | (_TOTALS if variant.reduction else {})
         parameters |= _SCALING if variant.scaled else {}
-        self.k = k = Builder(entry, Signature(parameters | dict(extra)), threads=WARP)
+        self.k = k = Builder(entry, Signature(parameters | dict(extra)), threads=warps * WARP)
         self.machine = PtxMachine(k, variant.format, variant.fast)
-        self.lane, self.warp = k.special("tid.x"), k.special("ctaid.x")
+        self.lane, self.block, self._warps = _lane(k), k.special("ctaid.x"), warps
         self.variant, self._vectors, self._real = variant, vectors, self.machine.real
         self._width = VECTOR_BYTES // self._real.size
         self.lanes = vectors * self._width
@@ -77,9 +78,11 @@ class Frame:
     def run(self, begin: Callable[[Value], Callable[[], Lanes]]) -> None:
         """`begin(formula)` starts a task, and gives what computes a tile's predictions."""
         k, reduction = self.k, self.variant.reduction
-        with k.loop(self.warp, k.param("tasks"), k.special("nctaid.x")) as task:
+        with k.loop(self.block, k.param("tasks"), k.special("nctaid.x")) as task:
             segment = k.div(task, k.param("count"))
             formula = k.sub(task, k.mul(segment, k.param("count")))
+            if self._warps > 1:
+                segment = k.mad(segment, self._warps, k.div(k.special("tid.x"), WARP))
             place = k.mul(k.cvt(U64, formula), k.cvt(U64, k.param("parameters_pitch")))
             self.parameters = k.index(k.param("parameters"), place, F64.size)
             predict = begin(formula)
@@ -102,7 +105,8 @@ class Frame:
                 assert reduction
                 line = k.cvt(U64, k.mad(formula, len(totals), number))
                 place = k.mad(line, k.param("out_pitch"), k.cvt(U64, segment))
-                _publish(k, reduction, total, k.index(k.param("out"), place, F64.size))
+                with k.when(k.compare("lt", first, stop)):  # a block's last warps may have no rows
+                    _publish(k, reduction, total, k.index(k.param("out"), place, F64.size))
 
     def load(self, address: Value, *, read_only: bool = True) -> Lanes:
         """A thread's part of a tile, whose first vector is at this address."""
@@ -118,11 +122,13 @@ class Frame:
             vector = value[number * self._width : (number + 1) * self._width]
             self.k.store(address, *vector, offset=number * WARP_BYTES)
 
-    def column(self, place: Value) -> Lanes:
-        k = self.k
-        return self.load(
-            k.element(self._tile, k.mul(place, k.param("pitch")), PADDING * self._real.size)
-        )
+    def column(self, place: Value, lane: Value | None = None) -> Lanes:
+        """All of the thread's rows, or just one from its first vector."""
+        k, size = self.k, self._real.size
+        address = k.element(self._tile, k.mul(place, k.param("pitch")), PADDING * size)
+        if lane is None:
+            return self.load(address)
+        return (k.load(self._real, k.element(address, lane, size)),)
 
     def scalar(self, address: Value, offset: int = 0) -> Value:
         """A parameter or a literal, which is a float64 in memory."""
@@ -195,10 +201,14 @@ class MergeKernel(NamedTuple):
         return k.finish(arch)
 
 
+def _lane(k: Builder) -> Value:
+    return k.logic("and", k.special("tid.x"), WARP - 1)
+
+
 def _publish(k: Builder, reduction: Reduction, total: Value, address: Value) -> None:
     """Stores the total of a warp's totals."""
     machine = PtxMachine(k, FLOAT64)
     for distance in 16, 8, 4, 2, 1:
         [total] = machine.run(reduction.merge, (total,), (k.exchange(total, distance),))
-    with k.when(k.compare("eq", k.special("tid.x"), 0)):
+    with k.when(k.compare("eq", _lane(k), 0)):
         k.store(address, total)
