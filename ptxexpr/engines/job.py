@@ -7,14 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import Integers, Program, join, shares
-from ptxexpr.jit.threads import spread
+from ptxexpr.ir import Integers, Program
 from ptxexpr.ops.machine import Format
 from ptxexpr.ops.reductions import Reduction
-from ptxexpr.passes.bytecode import Bytecode, assemble
-from ptxexpr.passes.expand import expand
+from ptxexpr.passes.bytecode import Bytecode
+from ptxexpr.passes.encode import encode, simplified
 from ptxexpr.passes.resolve import Resolver
-from ptxexpr.passes.simplify import simplify
 from ptxexpr.ptx.cost import compile_costs
 from ptxexpr.recent import Recent
 from ptxexpr.strided import Array, Shape
@@ -42,12 +40,7 @@ class Plan:
     @cached_property
     def program(self) -> Program:
         """Simplified."""
-        if self.count == 1:
-            return self._simplified(self._source)
-        parts = self._in_parts(self._simplified)
-        return Program(
-            join([part.nodes for part in parts]), parts[0].variables, parts[0].parameters
-        )
+        return simplified(self._source, self._resolver)
 
     @cached_property
     def compile_costs(self) -> Integers:
@@ -55,13 +48,7 @@ class Plan:
 
     def bytecode(self, places: Places) -> Bytecode:
         """For a table that has the variables in these columns."""
-
-        def encode() -> Bytecode:
-            if self.count == 1:
-                return assemble(self.program, places)
-            return Bytecode.join(self._in_parts(lambda p: assemble(self._simplified(p), places)))
-
-        return self.keep(places, encode)
+        return self.keep(places, lambda: encode(self._source, self._resolver, places))
 
     def keep(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something that is to last as long as the plan, such as its code on a device."""
@@ -69,13 +56,6 @@ class Plan:
         if kept is None:
             self._kept.put(key, kept := make())
         return kept
-
-    def _simplified(self, part: Program) -> Program:
-        return simplify(expand(self._resolver(part)))
-
-    def _in_parts(self, work: Callable[[Program], T]) -> list[T]:
-        source = self._source
-        return spread(work, [source.between(*share) for share in shares(source.nodes.starts)])
 
 
 class Table(NamedTuple):

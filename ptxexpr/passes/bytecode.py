@@ -124,31 +124,44 @@ class Bytecode(NamedTuple):
 _LAST_USE, _KIND, _OPERAND, _FREE = range(4)
 
 
+class Assembly(NamedTuple):
+    columns: Integers  # of each variable
+    opcodes: NDArray[np.uint8]
+    facts: NDArray[np.int32]
+    words: NDArray[np.int32]
+    literals: NDArray[np.float64]  # the same memory as `words`
+    starts: Integers
+    counts: Integers
+
+    @staticmethod
+    def room_for(nodes: int, formulas: int, places: Sequence[int]) -> "Assembly":
+        # At most a store, a long instruction and its operands for each node.
+        words = np.empty(((2 + MAX_ARITY) * nodes + 1, 2), np.int32)
+        return Assembly(
+            np.array(places, np.int64),
+            _OPCODES,
+            np.empty((nodes, _FREE + 1), np.int32),
+            words,
+            words.view(np.float64),
+            np.empty(formulas, np.int64),
+            zeros(len(ARITY), np.int64),
+        )
+
+    def finish(self, size: int, slots: int) -> Bytecode:
+        return Bytecode(self.words[:size], self.starts, self.counts, slots)
+
+
 def assemble(program: Program, places: Sequence[int] | None = None) -> Bytecode:
     """`program` must be simplified. `places` are its variables' columns, by default 0, 1, ..."""
-    columns = np.array(range(len(program.variables)) if places is None else places, np.int64)
-    # At most a store, a long instruction and its operands for each node.
-    words = np.empty(((2 + MAX_ARITY) * program.size + 1, 2), np.int32)
-    starts, counts = np.empty(len(program), np.int64), zeros(len(ARITY), np.int64)
-    facts = np.empty((program.size, _FREE + 1), np.int32)
-    size, slots = _assemble.over(program.size)(
-        program.nodes, columns, _OPCODES, facts, words, words.view(np.float64), starts, counts
-    )
-    return Bytecode(words[:size], starts, counts, slots)
+    places = range(len(program.variables)) if places is None else places
+    assembly = Assembly.room_for(program.size, len(program), places)
+    return assembly.finish(*_assemble.over(program.size)(program.nodes, assembly))
 
 
-@Loop
-def _assemble(
-    nodes: Nodes,
-    columns: Integers,
-    opcodes: NDArray[np.uint8],
-    facts: NDArray[np.int32],
-    words: NDArray[np.int32],
-    literals: NDArray[np.float64],  # the same memory as `words`
-    starts: Integers,
-    counts: Integers,
-) -> tuple[int, int]:
+@helper
+def assemble_into(nodes: Nodes, assembly: Assembly) -> tuple[int, int]:
     """Returns the number of words and of slots."""
+    columns, opcodes, facts, words, literals, starts, counts = assembly
     size = most_slots = 0
     for formula in range(len(starts)):
         start, length = nodes.starts[formula], nodes.starts[formula + 1] - nodes.starts[formula]
@@ -193,6 +206,9 @@ def _assemble(
         size = _write(words, size, END, 0)
         most_slots = max(most_slots, slots)
     return _write(words, size, END, 0), most_slots
+
+
+_assemble = Loop(assemble_into)
 
 
 @helper

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.ir import LITERAL, NUMBER, PARAMETER, VARIABLE, Nodes, Program
-from ptxexpr.jit.loops import Loop
+from ptxexpr.jit.loops import Loop, helper
 from ptxexpr.ops.table import TEXT_CONSTANTS
 
 
@@ -17,6 +18,13 @@ class Role(Enum):
     CONSTANT = LITERAL
 
     __hash__ = object.__hash__  # Enum's own is Python code, and roles are hashed on every call
+
+
+class Resolution(NamedTuple):
+    codes: NDArray[np.uint8]  # of each name's leaf
+    values: NDArray[np.float64]
+    first_free: int  # the first NUMBER's parameter, or -1 if they are literals
+    out: Nodes
 
 
 class Resolver:
@@ -43,18 +51,19 @@ class Resolver:
         self._values = np.array(values, np.float64)
 
     def __call__(self, program: Program) -> Program:
+        resolution = self.room_for(program)
+        _resolve.over(program.size)(program.nodes, resolution)
+        return Program(resolution.out, self.variables, self.parameters, program.macros)
+
+    def room_for(self, program: Program) -> Resolution:
         codes, operands, values, starts = program.nodes
-        nodes = Nodes(np.empty_like(codes), operands, np.empty_like(values), starts)
-        _resolve.over(program.size)(
-            program.nodes, self._codes, self._values, self._first_free, nodes
-        )
-        return Program(nodes, self.variables, self.parameters, program.macros)
+        out = Nodes(np.empty_like(codes), operands, np.empty_like(values), starts)
+        return Resolution(self._codes, self._values, self._first_free, out)
 
 
-@Loop
-def _resolve(
-    nodes: Nodes, codes: NDArray[np.uint8], values: NDArray[np.float64], first_free: int, out: Nodes
-) -> None:
+@helper
+def resolve_into(nodes: Nodes, resolution: Resolution) -> None:
+    codes, values, first_free, out = resolution
     for formula in range(len(nodes.starts) - 1):
         free = first_free
         for at in range(nodes.starts[formula], nodes.starts[formula + 1]):
@@ -66,3 +75,6 @@ def _resolve(
             elif code == NUMBER:
                 code, value, free = PARAMETER, free, free + 1
             out.codes[at], out.values[at] = code, value
+
+
+_resolve = Loop(resolve_into)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.ir import ARITY, CODE, LITERAL, VARIABLE, Integers, Node, Nodes, Program, join
-from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.jit.loops import Loop, helper, zeros
 from ptxexpr.ops.machine import Machine, Primitive
 from ptxexpr.ops.powers import LARGEST_EXPONENT, SHORT_EXPONENTS, multiply_out
 from ptxexpr.passes.graph import OP, SIZE, A, Graph, apply, clear, schedule, share
@@ -25,7 +25,7 @@ _SHORT = tuple(map(float, SHORT_EXPONENTS))
 # A power can become this many nodes. Once a formula is very large, the long ones call pow.
 _LONGEST_POWER = 128
 _MOST_NODES_TO_EXPAND = 200_000
-_USUAL_NODES = 250  # of a formula, for which there is room at the first try
+_USUAL_NODES = 750  # of a formula, for which there is room at the first try
 
 
 class _Powers(NamedTuple):
@@ -71,36 +71,47 @@ def _powers_for(keys: list[int]) -> _Powers:
 _powers = _powers_for([])
 
 
+class Simplification(NamedTuple):
+    powers: _Powers
+    wanted: NDArray[np.bool_]  # set, by key, for the powers that it lacked
+    graph: Graph
+    moved: Integers  # the graph's node for each of the formula's, and then of a power's
+    out: Nodes
+
+    @staticmethod
+    def room_for(program: Program, room: int = 1) -> "Simplification":
+        longest = min(program.size, _USUAL_NODES) if room == 1 else program.longest()
+        graph, powers = Graph.room_for(room * (longest + 2 * _LONGEST_POWER)), _powers
+        return Simplification(
+            powers,
+            zeros(len(powers.places), np.bool_),
+            graph,
+            np.empty(len(graph.values) + _LONGEST_POWER, np.int64),
+            Nodes.room_for(room * program.size + len(graph.values), len(program)),
+        )
+
+    def lacks_powers(self) -> bool:
+        return 1 in self.wanted.tobytes()
+
+
 def simplify(program: Program) -> Program:
     """`program` must be resolved, and have no macros."""
     global _powers
-    powers, size = _powers, program.size
-    run, room, longest = _simplify.over(size), 1, min(size, _USUAL_NODES)
+    run, room = _simplify.over(program.size), 1
     while True:
-        graph = Graph.room_for(room * (longest + 2 * _LONGEST_POWER))
-        out = Nodes.room_for(room * size + len(graph.values), len(program))
-        scratch = np.empty(len(graph.values) + _LONGEST_POWER, np.int64)
-        wanted = bytearray(len(powers.places))
-        fits = run(program.nodes, powers, np.frombuffer(wanted, np.bool_), graph, scratch, out)
-        if 1 in wanted:
-            keys = np.flatnonzero(np.array(wanted) | (powers.places >= 0))
-            powers = _powers = _powers_for(keys.tolist())
+        attempt = Simplification.room_for(program, room)
+        fits = run(program.nodes, attempt)
+        if attempt.lacks_powers():
+            _powers = _powers_for(np.flatnonzero(attempt.wanted | (_powers.places >= 0)).tolist())
         elif fits:
-            return program.with_nodes(out.trimmed())
-        if not fits:
-            room, longest = 2 * room, program.longest()
+            return program.with_nodes(attempt.out.trimmed())
+        room *= 1 if fits else 2
 
 
-@Loop
-def _simplify(
-    nodes: Nodes,
-    powers: _Powers,
-    wanted: NDArray[np.bool_],  # set for the powers that it lacked
-    graph: Graph,
-    moved: Integers,  # the graph's node for each of the formula's, and then of a power's
-    out: Nodes,
-) -> bool:
+@helper
+def simplify_into(nodes: Nodes, simplification: Simplification) -> bool:
     """Returns whether there was room."""
+    powers, wanted, graph, moved, out = simplification
     for formula in range(len(nodes.starts) - 1):
         start, stop = nodes.starts[formula], nodes.starts[formula + 1]
         clear(graph)
@@ -123,6 +134,9 @@ def _simplify(
             return False
         out.starts[formula + 1] = done + schedule(graph, moved[stop - start - 1], moved, out, done)
     return True
+
+
+_simplify = Loop(simplify_into)
 
 
 @helper
