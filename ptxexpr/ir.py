@@ -25,7 +25,7 @@ MAX_NODES = 2_000_000
 MAX_NAMES = 100_000
 MAX_ARITY = 3
 # Fewer nodes than this do not repay waking a thread.
-_NODES_FOR_A_THREAD = 32_000
+_NODES_FOR_A_THREAD = 20_000
 
 # A node's code is an operator's place in the table, or a kind of leaf, or MACRO plus a macro's
 # place in its program. A NUMBER is a float as a formula wrote it, which `passes.resolve` makes a
