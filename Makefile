@@ -24,6 +24,7 @@ test: $(VENV)/installed-dev-$(TEST_CUDA)
 bench: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/python -m benchmarks.single
 	$(BIN)/python -m benchmarks.population
+	$(BIN)/python -m benchmarks.runtime
 
 clean:
 	rm -rf $(VENV) build dist .mypy_cache .pytest_cache .ruff_cache

@@ -4,10 +4,8 @@ Times are the median wall clock of whole calls, until the losses are on the host
 times rows, counted on the trees as they are written. Results are checked before they are timed.
 """
 
-import argparse
 import gc
 import os
-import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -18,7 +16,7 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import forms, workloads
-from benchmarks.harness import installed, median_seconds, print_table, processor, seconds
+from benchmarks.harness import installed, median_seconds, memory_in_use, run_scenarios, seconds
 from ptxexpr.cuda import discovery
 from ptxexpr.jit.threads import thread_count
 
@@ -207,31 +205,8 @@ def memory(work: Work) -> Iterator[Row]:
         px.score(px.Population.from_prefix(chosen, new, lengths[members], operators), data)
         if generation in (last // 10, last // 2, last):
             gc.collect()
-            status = Path("/proc/self/status").read_text()
-            resident = int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) / 1e3
-            used = 0
-            if work.gpu:
-                with work.gpu:
-                    free, total = work.gpu.driver.cuMemGetInfo()
-                used = total - free
-            yield f"{generation:,}", f"{resident:.0f}", f"{used / 1e6:.0f}"
-
-
-def main() -> None:
-    scenarios = {each.__name__: each for each in (gpu, host, cpu, evolved, memory)}
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--quick", action="store_true", help="small sizes, for correctness only")
-    parser.add_argument("--only", default=",".join(scenarios), help="some of %(default)s")
-    args = parser.parse_args()
-    work = Work(args.quick)
-    machine = f"{processor()}; {work.gpu.name if work.gpu else 'no GPU'}"
-    for name in args.only.split(","):
-        if name == "gpu" and not work.gpu:
-            print("skipped: there is no GPU")
-            continue
-        rows = scenarios[name](work)
-        print_table(f"{name}: {machine}", [str(title) for title in next(rows)], rows)
+            yield f"{generation:,}", *memory_in_use(work.gpu)
 
 
 if __name__ == "__main__":
-    main()
+    run_scenarios([gpu, host, cpu, evolved, memory], Work, need_a_gpu=[gpu])

@@ -15,9 +15,15 @@ import sympy
 
 import ptxexpr as px
 from benchmarks import workloads
-from benchmarks.harness import installed, median_seconds, print_table, processor, seconds
+from benchmarks.harness import (
+    device_peak,
+    installed,
+    median_seconds,
+    print_table,
+    processor,
+    seconds,
+)
 from ptxexpr.cuda import discovery
-from ptxexpr.cuda.memory import allocate
 from ptxexpr.jit.threads import thread_count
 
 Contenders = Iterator[tuple[str, Callable[[], Any]]]
@@ -108,20 +114,6 @@ def copy_bandwidth(cupy: Any, source: Any, repeats: int) -> float:
     return 2 * source.nbytes / float(np.median(times))
 
 
-def memory_taken(call: Callable[[], Any]) -> int:
-    """The most device memory that a call has allocated at once."""
-    device = discovery.SYSTEM.device(0)
-    api = device.driver.bindings
-    peak = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
-    pool = device.allocator.pool
-    with device:
-        held = allocate(device, (1,), np.dtype(np.uint8))  # displaces the allocator's spare block
-        device.synchronize()
-        device.driver.cuMemPoolSetAttribute(pool, peak, api.cuuint64_t(0))
-        call()
-        return int(device.driver.cuMemPoolGetAttribute(pool, peak)) - held.shape[0]
-
-
 def gpu(rows: int, repeats: int) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if (device := discovery.SYSTEM.default_device()) is None:
@@ -146,7 +138,9 @@ def gpu(rows: int, repeats: int) -> None:
             read = workloads.COLUMNS if name == ON_A_TABLE else len(columns)
             speed = 4 * rows * (read + 1) / median_seconds(call, repeats)
             warm.setdefault(name, []).append(f"{speed / 1e12:.2f} ({speed / ceiling:.1%})")
-        extra.append(memory_taken(partial(px.evaluate, text, columns)) - 4 * rows)
+        with device_peak(device) as peak:
+            px.evaluate(text, columns)
+        extra.append(peak[0] - 4 * rows)
 
     header = ["", *workloads.SINGLE]
     title = f"{device.name}, {rows:,} rows, TB/s (share of a device copy's {ceiling / 1e12:.2f})"

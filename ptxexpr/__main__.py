@@ -1,4 +1,4 @@
-"""The command line: `python -m ptxexpr ptx FORMULA`."""
+"""The command line: `python -m ptxexpr ptx FORMULA` and `python -m ptxexpr info`."""
 
 import argparse
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ptxexpr import PtxExprError, to_ptx
 from ptxexpr.ptx.targets import DEFAULT_ARCH
+from ptxexpr.report import report
 
 
 def _names(text: str) -> list[str]:
@@ -15,6 +16,7 @@ def _names(text: str) -> list[str]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m ptxexpr")
     commands = parser.add_subparsers(dest="command", required=True)
+    info = commands.add_parser("info", help="show versions and devices, and run a self-test")
     ptx = commands.add_parser("ptx", help="print a formula's PTX; needs no GPU", add_help=False)
     ptx.add_argument("formula", nargs="?", help="such as 'x*sin(y)', or - to read standard input")
     ptx.add_argument("--help", action="help", help="show this message")
@@ -27,6 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # argparse takes a formula such as -x**2 for an option that it does not know.
     args, unknown = parser.parse_known_args(argv)
+    if args.command == "info":
+        if unknown:
+            info.error(f"it takes no arguments, but found {unknown}")
+        return 0 if report() else 1
     formulas = unknown if args.formula is None else [args.formula, *unknown]
     if formulas == ["-h"]:
         ptx.print_help()

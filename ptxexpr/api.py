@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 from numpy.typing import DTypeLike
 
 from ptxexpr import frontend, losses, options, scoring
+from ptxexpr.calls import calling
+from ptxexpr.cuda import streams
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.data.params import named_params
 from ptxexpr.errors import OptionError, host_memory, listing
@@ -41,6 +43,9 @@ def evaluate(
     engine: Engine = "auto",
     fast_math: bool = False,
     out: object = None,
+    stream: object = None,
+    memory_budget: float | None = None,
+    progress: bool = False,
 ) -> Any:
     """A formula's value on every row of the data; or many formulas', as (formulas, rows).
 
@@ -62,6 +67,11 @@ def evaluate(
             not. "auto" compiles once the rows or the calls repay it. The results are the same.
         fast_math: Use the GPU's approximate float32 instructions.
         out: An array of the result's shape and dtype to fill and return.
+        stream: A CUDA stream to run on, after the work that is queued there. The call still
+            returns only once its result is complete.
+        memory_budget: The most bytes to work in on the device, besides the result. The rows go in
+            chunks that fit. By default the limit is the memory that is free.
+        progress: Show a progress bar.
 
     Returns:
         A NumPy array for host data, and a `DeviceArray` for device data.
@@ -84,13 +94,15 @@ def evaluate(
         settings = Settings.of(dtype, device, engine, fast)
         formulas, batch = _read(expr, variables, parameters, dialect)
         if batch:
-            with host_memory():
+            with calling(settings, "evaluate", stream, memory_budget, progress) as settings:
                 outcome = formulas.evaluate(data, params, variables, settings, out, batch=True)
             return public(outcome.result, out)
         formula = CompiledFormula.__new__(CompiledFormula)._adopt(formulas, settings)
         if formulas.source.program.size <= _LARGEST_REMEMBERED:
             _remembered.put(key, (formula, expr))
-    return formula(data, params=params, out=out)
+    return formula(
+        data, params=params, out=out, stream=stream, memory_budget=memory_budget, progress=progress
+    )
 
 
 class Scaled(NamedTuple):
@@ -119,6 +131,9 @@ def score(
     engine: Engine = "auto",
     fast_math: bool = False,
     out: object = None,
+    stream: object = None,
+    memory_budget: float | None = None,
+    progress: bool = False,
 ) -> Any:
     """Each formula's score against a Dataset's y, in float64. No predictions are stored.
 
@@ -133,7 +148,8 @@ def score(
         rows: A minibatch: a slice, indices or a mask.
         delta: Where "huber" turns from squares to sizes. The default is 1.
 
-    The other arguments are those of `evaluate`. `dtype` and `device` default to the Dataset's.
+    The other arguments are those of `evaluate`. `dtype`, `device` and `memory_budget` default to
+    the Dataset's.
     """
     settings = Settings.of(dtype, device, engine, fast_math)
     scales = options.check_flag(linear_scaling, "linear_scaling")
@@ -142,7 +158,7 @@ def score(
     chosen = losses.check_loss(loss, delta, scales)
     variables = options.check_names(variables, "variables")
     read, batch = _read(formulas, variables, options.check_parameters(parameters), dialect)
-    with host_memory():
+    with calling(settings, "score", stream, memory_budget, progress) as settings:
         scorer = scoring.Scorer(read, data, params, variables, settings, rows, out, batch=batch)
         scores, *line = losses.scores(scorer, chosen)
         result = scorer.deliver(scores, out)
@@ -196,21 +212,38 @@ class CompiledFormula:
         self._shortcuts: Recent[Hashable, Shortcut] = Recent(MOST_VARIANTS)
         return self
 
-    def __call__(self, data: object, *, params: object = None, out: object = None) -> Any:
+    def __call__(
+        self,
+        data: object,
+        *,
+        params: object = None,
+        out: object = None,
+        stream: object = None,
+        memory_budget: float | None = None,
+        progress: bool = False,
+    ) -> Any:
         """As `evaluate`. The first call with each dtype and memory layout builds a kernel."""
+        if stream is not None:
+            with streams.using(stream):
+                return self(
+                    data, params=params, out=out, memory_budget=memory_budget, progress=progress
+                )
         formulas, inputs = self._formulas, None
-        if formulas.parameters != "constants":
+        if formulas.parameters != "constants" and memory_budget is None and progress is False:
             params = named_params(params, formulas.named, 1)
             inputs = survey(self._names, data, params, out)
             shortcut = inputs and self._shortcuts.get(inputs.key)
             if inputs and shortcut and (result := shortcut.run(inputs, out)) is not None:
                 return result
-        with host_memory():
+        with calling(self._settings, "evaluate", None, memory_budget, progress) as settings:
             result, job, device = formulas.evaluate(
-                data, params, formulas.variables, self._settings, out, batch=False
+                data, params, formulas.variables, settings, out, batch=False
             )
-        engine = self._settings.engine
-        if inputs and device and (found := Shortcut.of(device, job, engine, result, inputs)):
+        if (
+            inputs
+            and device
+            and (found := Shortcut.of(device, job, settings.engine, result, inputs))
+        ):
             self._shortcuts.put(inputs.key, found)
         return public(result, out)
 
@@ -225,7 +258,7 @@ class CompiledFormula:
 
     def __getstate__(self) -> dict[str, Any]:
         """Not the expression, which sympy would evaluate anew when it is unpickled."""
-        fmt, place, engine, fast = self._settings
+        fmt, place, engine, fast, *_ = self._settings
         return {
             "formula": stored.dump(self._formulas.source),
             "variables": self._formulas.variables,

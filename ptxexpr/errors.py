@@ -38,6 +38,14 @@ class DeviceError(PtxExprError, RuntimeError):
     """The GPU is unavailable, or a CUDA call failed."""
 
 
+class DeviceLostError(DeviceError):
+    """A fault has ended this process's use of the GPU."""
+
+
+class ClosedError(PtxExprError, ValueError):
+    """An array or a Dataset was used after `close()`."""
+
+
 class LinkError(DeviceError):
     """A module did not compile or link. The message holds the log and the lines it names."""
 

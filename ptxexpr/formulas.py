@@ -1,31 +1,40 @@
 """Formulas with their declared names: what a `CompiledFormula` and a `Population` both hold."""
 
-from functools import cached_property
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.cuda import discovery
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.device import Device
 from ptxexpr.data.binding import bind, check_out
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.data.params import is_named, named_params, stack, to_matrix
+from ptxexpr.data.store import Store
+from ptxexpr.data.tables import open_table
 from ptxexpr.engines import results
-from ptxexpr.engines.dispatch import choose_device, predict
+from ptxexpr.engines.dispatch import choose_device
 from ptxexpr.engines.job import Job, Plan
+from ptxexpr.engines.predictions import predict
 from ptxexpr.errors import DataError, did_you_mean
+from ptxexpr.forks import lazy
 from ptxexpr.frontend.source import Source
 from ptxexpr.ir import Integers
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.options import Parameters, Settings
 from ptxexpr.passes.resolve import Resolver, Role
 from ptxexpr.recent import Recent
-from ptxexpr.strided import Array, View
+from ptxexpr.strided import Array, View, as_one_line
 
 # Formulas keep this many plans, for the different data that they meet.
 MOST_VARIANTS = 16
+
+
+class Bound(NamedTuple):
+    job: Job
+    home: int | None  # the GPU that the data came from
+    store: Store | None  # if it is a Dataset
 
 
 class Outcome(NamedTuple):
@@ -45,7 +54,7 @@ class Formulas:
         self.reused = False
         self._plans: Recent[tuple[Role, ...], Plan] = Recent(MOST_VARIANTS)
 
-    @cached_property
+    @lazy
     def constants(self) -> tuple[NDArray[np.float64], Integers]:
         """Those that are parameters, as `Source.numbers` gives them."""
         if self.parameters == "constants":
@@ -76,23 +85,36 @@ class Formulas:
 
     def job(
         self, data: object, params: object, variables: tuple[str, ...] | None, settings: Settings
-    ) -> tuple[Job, int | None]:
-        """With the GPU that the data came from. A Dataset must be under these settings already."""
+    ) -> Bound:
         free = None
         if self.parameters == "constants":
             free, params = self._free(params)
-        if isinstance(data, Dataset):
-            data._check_variables(variables)
         given = named_params(params, self.named, self.count)
-        bound = bind(self.source, data, given, self.variables if variables is None else variables)
-
-        plan, home = self.plan(bound.roles), bound.home
-        fmt, places, table = settings.format or bound.format, plan.in_order, None
+        store, opener = None, partial(open_table, data)
         if isinstance(data, Dataset):
-            fmt, places, table, home = data._format, bound.places, data._table, data._home
-        parameters = stack(bound.parameters, free, self.count)
-        fast = settings.fast and fmt is FLOAT32
-        return Job(plan, fmt, bound.shape, bound.columns, places, parameters, fast, table), home
+            store = data._open().under(settings)
+            data._header.check(variables)
+            opener = partial(data._header.open, store.columns())
+        bound = bind(self.source, opener, given, self.variables if variables is None else variables)
+
+        plan, fmt = (
+            self.plan(bound.roles),
+            store.format if store else settings.format or bound.format,
+        )
+        table = store.table if store else None
+        job = Job(
+            plan,
+            fmt,
+            bound.shape,
+            bound.columns,
+            bound.places if table else plan.in_order,
+            stack(bound.parameters, free, self.count),
+            settings.fast and fmt is FLOAT32,
+            table,
+            settings.budget or (store.budget if store else None),
+            settings.progress,
+        )
+        return Bound(job, data._home if isinstance(data, Dataset) else bound.home, store)
 
     def _free(self, params: Any) -> tuple[NDArray[Any], object]:
         """The constants' values, and what is left of `params` for parameters with names."""
@@ -115,19 +137,20 @@ class Formulas:
         *,
         batch: bool,
     ) -> Outcome:
-        if isinstance(data, Dataset):
-            data = data._under(settings)
-        job, home = self.job(data, params, variables, settings)
+        job, home, store = self.job(data, params, variables, settings)
         shape = (self.count, *job.shape) if batch else job.shape
-        target = None if out is None else check_out(out, shape, job.format, home)
-        if isinstance(data, Dataset):
-            device = data._device
-            check_reach(target, device)
+        result = None if out is None else check_out(out, shape, job.format, home)
+        if store:
+            device = store.device
+            check_reach(result, device)
         else:
-            home = target.device if isinstance(target, View) else home
-            device = choose_device(settings.place, home)
-        result = predict(job, device, settings.engine, shape, target)
-        return Outcome(results.deliver(result, target, home), job, device)
+            device = choose_device(
+                settings.place, result.device if isinstance(result, View) else home
+            )
+        if result is None:
+            result = results.empty(shape, job.format.dtype, home)
+        predict(job, device, settings.engine, result if batch else as_one_line(result))
+        return Outcome(result, job, device)
 
 
 def check_reach(out: Array | None, device: Device | None) -> None:
@@ -140,5 +163,5 @@ def public(result: Array, out: object = None) -> object:
     if out is not None:
         return out
     if isinstance(result, View):
-        return DeviceArray(discovery.SYSTEM.device(result.device), result)
+        return DeviceArray(result)
     return result

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -17,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.errors import LimitError
+from ptxexpr.forks import lazy
 from ptxexpr.jit.loops import helper, zeros
 from ptxexpr.jit.threads import thread_count
 from ptxexpr.ops.table import OPS
@@ -143,7 +143,7 @@ class Program:
         codes, operands, values = (np.take(array, places, axis=0) for array in self.nodes[:3])
         return self.with_nodes(Nodes(codes, operands, values, starts))
 
-    @cached_property
+    @lazy
     def _contents(self) -> tuple[object, ...]:
         data = b"".join(array.tobytes() for array in self.nodes)
         return self.size, data, self.variables, self.parameters, self.macros

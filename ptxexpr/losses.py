@@ -77,7 +77,7 @@ def check_loss(name: object, delta: object, scaled: bool) -> Loss:
 def scores(scorer: Scorer, loss: Loss) -> tuple[Floats, ...]:
     """The scores; and under linear scaling, the slopes and the intercepts."""
     sample = scorer.sample
-    request = Request(loss.reduction, sample.targets, loss.setting)
+    request = Request(loss.reduction, loss.setting)
     if loss.reduction is LOGISTIC and not 0 <= sample.bounds[0] <= sample.bounds[1] <= 1:
         raise DataError(
             "log_loss needs y from 0 to 1, but it goes from {} to {}".format(*sample.bounds)
@@ -121,7 +121,7 @@ def _fit_line(scorer: Scorer) -> _Line:
     doubtful = np.ones(len(centre), np.bool_)
     for number in range(_MOST_PASSES):
         scaling = np.stack([scale, centre, np.zeros_like(scale)], axis=1)
-        request = Request(MOMENTS, sample.targets, 0.0, scaling, level)
+        request = Request(MOMENTS, 0.0, scaling, level)
         np.copyto(totals, scorer.total(request, again=number > 0), where=doubtful[:, None])
         sums, squares, products, sizes = totals.T
         shift, size = sums / mass, sizes / mass

@@ -9,6 +9,8 @@ import numpy as np
 
 from ptxexpr.errors import InputTypeError, OptionError
 from ptxexpr.ops.machine import FORMATS, Format
+from ptxexpr.progress import SILENT, Progress
+from ptxexpr.scalars import is_real, to_float
 
 Engine: TypeAlias = Literal["auto", "compiled", "interpreted"]
 Parameters: TypeAlias = tuple[str, ...] | Literal["constants"] | None
@@ -33,9 +35,13 @@ class Settings(NamedTuple):
     place: Place | None
     engine: Engine
     fast: bool
+    budget: int | None = None
+    progress: Progress = SILENT
 
     @staticmethod
-    def of(dtype: object, device: object, engine: Engine, fast_math: object) -> "Settings":
+    def of(
+        dtype: object, device: object, engine: Engine = "auto", fast_math: object = False
+    ) -> "Settings":
         fast = check_flag(fast_math, "fast_math")
         return Settings(check_dtype(dtype), check_device(device), check_engine(engine), fast)
 
@@ -61,6 +67,14 @@ def check_flag(value: object, keyword: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise OptionError(f"{keyword} must be True or False, not {value!r}")
     return bool(value)
+
+
+def check_budget(budget: object) -> int | None:
+    if budget is None:
+        return None
+    if isinstance(budget, bool) or not (is_real(budget) and 1 <= to_float(budget) < 2**63):
+        raise OptionError(f"memory_budget must be a number of bytes, such as 2e9, not {budget!r}")
+    return int(to_float(budget))
 
 
 def check_parameters(parameters: object) -> Parameters:

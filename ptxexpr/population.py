@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr import frontend, options
+from ptxexpr import forks, frontend, options
 from ptxexpr.data.params import on_host
 from ptxexpr.data.sample import to_places
 from ptxexpr.errors import (
@@ -167,15 +167,14 @@ class Population:
 
     def to_sympy(self, index: int | None = None) -> Any:
         """A list of expressions, or one formula's. They are unevaluated; `.doit()` simplifies."""
-        from ptxexpr.frontend.exporting import to_sympy
-
         if index is not None:
             return self[self._member(index)].to_sympy()[0]
         formulas = self._formulas
         constants = formulas.source.constants.difference(
             formulas.variables or (), formulas.named or ()
         )
-        return list(to_sympy(expand(formulas.source.program), constants))
+        exporting = forks.load("ptxexpr.frontend.exporting")
+        return list(exporting.to_sympy(expand(formulas.source.program), constants))
 
     def __getstate__(self) -> dict[str, Any]:
         return {

@@ -5,15 +5,19 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr.boxes import Box
 from ptxexpr.data.binding import check_out
 from ptxexpr.data.dataset import Dataset
-from ptxexpr.engines import dispatch, results
+from ptxexpr.engines import results
 from ptxexpr.engines.job import Request, Table
 from ptxexpr.engines.packing import columns_of
+from ptxexpr.engines.predictions import predict
+from ptxexpr.engines.totals import total
 from ptxexpr.errors import InputTypeError
 from ptxexpr.formulas import Formulas, check_reach, public
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.options import Settings
+from ptxexpr.progress import SILENT
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -36,32 +40,47 @@ class Scorer:
         if not isinstance(data, Dataset):
             kind = type(data).__name__
             raise InputTypeError(f"the data must be a px.Dataset(X, y), with targets, not a {kind}")
-        data = data._under(settings)
-        job, self._home = formulas.job(data, params, variables, settings)
-        self._device, self._engine = data._device, settings.engine
+        job, self._home, store = formulas.job(data, params, variables, settings)
+        assert store
+        self._device, self._engine = store.device, settings.engine
         self._shape = (formulas.count,) if batch else ()
         self._out = None if out is None else check_out(out, self._shape, FLOAT64, self._home)
         check_reach(self._out, self._device)
-        self.sample = sample = data._sample(rows)
-        self._job = job._replace(shape=(sample.table.rows,), table=sample.table)
+        self.sample = sample = store.sample(rows, job.budget)
+        if (table := sample.table) and (table is not job.table or len(job.shape) > 1):
+            columns = columns_of(table, (table.rows,), job.places)
+            job = job._replace(shape=(table.rows,), columns=columns, table=table)
+        elif not table:
+            job = job._replace(places=job.plan.in_order, table=None)
+        self._job = job._replace(budget=job.budget - sample.size) if job.budget else job
 
     def first_row(self) -> Floats:
         """Each formula's prediction there."""
-        job, table = self._job, Table(self.sample.table.array, 1)
-        columns = columns_of(table, (1,), job.places)
-        job = job._replace(shape=(1,), columns=columns, table=table)
-        values = dispatch.predict(job, self._device, "interpreted", (job.plan.count,), None)
-        return np.asarray(results.deliver(values, None, None), np.float64)
+        job, values = self._job, np.empty((self._job.plan.count, 1), self._job.format.dtype)
+        if job.table:
+            table = Table(job.table.array, 1)
+            job = job._replace(shape=(1,), columns=columns_of(table, (1,), job.places), table=table)
+        else:
+            places = self.sample.observed.places
+            corner = np.unravel_index(0 if places is None else places[0], job.shape)
+            job = job.part(Box(tuple(map(int, corner)), (1,) * len(corner), 0))
+        lines = values.reshape(len(values), *job.shape)
+        predict(job._replace(progress=SILENT), self._device, "interpreted", lines)
+        return values[:, 0].astype(np.float64)
 
     def total(self, request: Request, *, again: bool = False) -> Floats:
         """`again` is for a pass that is seldom needed, and so is not worth a compile."""
         if not self._job.plan.count:
             return np.empty((0, request.reduction.count))
         engine = "interpreted" if again else self._engine
-        return dispatch.total(self._job, self._device, engine, request)
+        return total(self._job, self._device, engine, request, self.sample.observed)
 
     def deliver(self, values: Floats, out: object = None) -> Any:
         """A number for each formula, as the caller gets them."""
-        target = None if out is None else self._out
-        result = public(results.deliver(values.reshape(self._shape), target, self._home), out)
-        return result[()] if isinstance(result, np.ndarray) and out is None else result
+        values, result = values.reshape(self._shape), None if out is None else self._out
+        if result is None and self._home is None:
+            return values[()]
+        if result is None:
+            result = results.empty(self._shape, values.dtype, self._home)
+        results.copy(values, result)
+        return public(result, out)

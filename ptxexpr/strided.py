@@ -1,6 +1,7 @@
 """Strided arrays in host or device memory, and the geometry that all engines share."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,6 +33,19 @@ Array: TypeAlias = NDArray[Any] | View
 
 def address_of(array: Array) -> int:
     return array.address if isinstance(array, View) else array.ctypes.data
+
+
+def bytes_at(address: int, size: int, owner: object = None) -> NDArray[np.uint8]:
+    """Host memory as an array, which keeps `owner` alive."""
+    interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def as_one_line(array: Array) -> Array:
+    """With a new first axis."""
+    if isinstance(array, View):
+        return array._replace(shape=(1, *array.shape), strides=(0, *array.strides))
+    return array[None]
 
 
 def dense_strides(shape: Shape, itemsize: int) -> Shape:

@@ -2,6 +2,8 @@ import functools
 import importlib.util
 import math
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +44,18 @@ def pytest_runtest_setup(item):
 def lacking(reason):
     """Ends a GPU test that this machine cannot run."""
     (pytest.fail if os.environ.get("PTXEXPR_REQUIRE_GPU") == "1" else pytest.skip)(reason)
+
+
+def python(*arguments, stdin=None, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        input=stdin,
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
 
 
 def simplified(*texts):

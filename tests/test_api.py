@@ -1,10 +1,7 @@
 """Parameters, options, `out`, threads, processes and the command line."""
 
 import copy
-import os
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,21 +11,9 @@ import sympy
 from numpy.testing import assert_array_equal
 
 import ptxexpr as px
-from tests.conftest import ROOT
+from tests.conftest import python
 
 X = np.arange(1.0, 6.0)
-
-
-def python(*arguments, stdin=None, **environment):
-    return subprocess.run(
-        [sys.executable, *arguments],
-        input=stdin,
-        cwd=ROOT,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
 
 
 def test_parameters(evaluate):
@@ -147,24 +132,6 @@ def test_threads_share_a_formula(hardware):
         results = list(pool.map(lambda k: f(x, params={"k": k}), range(32)))
     for k, result in enumerate(results):
         assert_array_equal(result, k * x + 1)
-
-
-FORK = """
-import os, sys, numpy as np, ptxexpr as px
-x = np.arange(3e6)
-px.evaluate("2*x", x, device=sys.argv[1])
-if os.fork() == 0:
-    try:
-        print((px.evaluate("3*x", x, device=sys.argv[1]) == 3*x).all(), flush=True)
-    except px.PtxExprError as error:
-        print(error, flush=True)
-    os._exit(0)
-os.wait()
-"""
-
-
-def test_a_forked_child_works_or_says_why_not(hardware):
-    assert {"cpu": "True", "cuda": "'spawn'"}[hardware] in python("-c", FORK, hardware).stdout
 
 
 def test_import_and_to_ptx_load_no_driver_and_nothing_slow():

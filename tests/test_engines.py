@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import forms, workloads
-from ptxexpr.engines import choice, compiled, packing, tiled
+from ptxexpr.engines import choice, chunks, compiled, tiled
 from ptxexpr.ops.table import OPS
 from tests.foreign import Foreign
 
@@ -27,7 +27,7 @@ def test_a_first_call_is_interpreted_and_reuse_compiles(emulator):
 
 def test_many_rows_or_px_compile_compile_at_once(emulator, monkeypatch):
     assert_array_equal(px.compile("2*x")(X), 2 * X)
-    monkeypatch.setattr(choice, "CHUNK_BYTES", X.nbytes - 1)
+    monkeypatch.setattr(choice, "STAYING_BYTES", X.nbytes - 1)
     assert_array_equal(px.evaluate("3*x", X), 3 * X)
     assert kernels(emulator) == ["formula", "formula"]
 
@@ -112,12 +112,14 @@ def test_a_wide_table(score):
 
 def test_work_in_several_launches_batches_and_chunks(where, monkeypatch):
     monkeypatch.setattr(tiled, "_MOST_TASKS", 4)
-    monkeypatch.setattr(compiled, "_MOST_FORMULAS", 2)
-    monkeypatch.setattr(packing, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(compiled, "MOST_IN_A_BATCH", 2)
+    monkeypatch.setattr(chunks, "CROSSING_BYTES", 4096)
     x, k = np.arange(1100.0), np.arange(1.0, 6.0)
     population = px.Population([f"k*x + {i}" for i in range(5)], parameters=["k"])
     expected = k[:, None] * x + np.arange(5)[:, None]
-    assert_array_equal(px.evaluate(population, x, params=k[:, None], **where), expected)
+    assert_array_equal(
+        px.evaluate(population, x, params=k[:, None], memory_budget=1e9, **where), expected
+    )
     data = px.Dataset(x, 2 * x, device=where["device"])
     losses = px.score(population, data, params=k[:, None], **where)
     assert_allclose(losses, np.mean((expected - 2 * x) ** 2, axis=1))

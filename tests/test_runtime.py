@@ -1,11 +1,8 @@
 """Devices, device arrays, linking and the caches."""
 
-import ctypes
 import dataclasses
 import gc
 import pickle
-import types
-import warnings
 
 import numpy as np
 import pytest
@@ -24,13 +21,6 @@ from tests.emulator.driver import EmulatedBindings
 from tests.foreign import Foreign
 
 X = np.arange(1.0, 38.0)
-
-
-class Interface:
-    """Hides all of an array but its `__cuda_array_interface__`."""
-
-    def __init__(self, array):
-        self.__cuda_array_interface__ = array.__cuda_array_interface__
 
 
 def test_device_data_gives_a_device_array(device, dtype):
@@ -106,57 +96,6 @@ def test_unusable_device_array(overrides, message, device):
         px.evaluate("x", {"x": Foreign(device, X, **overrides)})
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("library", ["cupy", "torch", "jax"])
-def test_other_libraries_arrays(library, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    module, table = pytest.importorskip(library), np.arange(40, dtype="f4").reshape(10, 4)
-    there, back = {
-        "cupy": lambda: (module.asarray, lambda a: module.from_dlpack(a).get()),
-        "torch": lambda: (lambda a: module.tensor(a).cuda(), lambda a: module.from_dlpack(a).cpu()),
-        "jax": lambda: (module.device_put, module.numpy.from_dlpack),
-    }[library]()
-    x = there(table)
-    assert_array_equal(back(px.evaluate("x1*x3", x)), table[:, 1] * table[:, 3])
-    assert_array_equal(back(px.evaluate("a - b", {"a": x.T, "b": x[:, 2]})), table.T - table[:, 2])
-    assert_array_equal(px.evaluate("x", there(table[:, 1] > 9)).to_numpy(), table[:, 1] > 9)
-
-
-@pytest.mark.gpu
-def test_a_producer_on_another_stream_is_waited_for():
-    torch = pytest.importorskip("torch")
-    f, x = px.compile("x + 1"), torch.zeros(1000, device="cuda")
-    f(x)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        x.fill_(0)
-        torch.cuda._sleep(200_000_000)
-        x.fill_(4)
-        assert_array_equal(f(x).to_numpy(), np.full(1000, 5))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("wrap", [lambda x: x, Interface], ids=["cupy", "interface"])
-def test_a_cupy_producer_on_another_stream_is_waited_for(wrap, cupy):
-    late = cupy.ElementwiseKernel(
-        "", "float32 x", "long long t = clock64(); while (clock64() - t < 200000000); x = 4"
-    )
-    f, x = px.compile("x + 1"), cupy.zeros(1000, "f4")
-    f(wrap(x))
-    with cupy.cuda.Stream(non_blocking=True):
-        late(x)
-        assert_array_equal(f(wrap(x)).to_numpy(), np.full(1000, 5))
-    assert px.evaluate("x", wrap(x[:0])).shape == (0,)
-
-
-@pytest.mark.gpu
-def test_the_callers_context_is_left_as_it_was():
-    driver = discovery.SYSTEM.driver()
-    before = int(driver.cuCtxGetCurrent())
-    px.evaluate("x + 1", X, device="cuda")
-    assert int(driver.cuCtxGetCurrent()) == before
-
-
 def test_parameters_and_scalars_change_without_a_compile(emulator):
     for k in range(3):
         assert_array_equal(px.evaluate("k*x + c", {"x": X, "c": k}, params={"k": k}), k * X + k)
@@ -169,9 +108,9 @@ def test_only_the_inputs_and_the_output_take_device_memory(emulator):
     assert emulator.calls["cuMemAllocFromPoolAsync"] == 2
     pointer, address = result.ptr, int(result.ptr)
     del result, table
-    assert address in emulator.memory.blocks
+    assert address in emulator.memory.live
     del pointer
-    assert len(emulator.memory.blocks) == 1  # the allocator's spare
+    assert len(emulator.memory.live) == 1  # the allocator's spare
     assert not emulator.contexts
 
 
@@ -191,13 +130,13 @@ def test_a_gpu_without_memory_pools(monkeypatch):
     monkeypatch.setattr(discovery, "SYSTEM", discovery.System(Driver(bindings)))
     assert_array_equal(px.evaluate("2*x", X, engine="compiled"), 2 * X)
     assert bindings.calls["cuMemAlloc"] == 2
-    assert len(bindings.memory.blocks) == 1  # the allocator's spare
+    assert len(bindings.memory.live) == 1  # the allocator's spare
 
 
 def test_out_of_memory_gives_the_sizes_and_the_next_call_works(device):
     x = np.ones(10**6)
     with pytest.raises(MemoryError, match="8,000,000,000,000 bytes on cuda:0") as caught:
-        px.evaluate("x + y", {"x": x, "y": x[:, None]}, device="cuda")
+        px.evaluate("x + y", {"x": Foreign(device, x), "y": x[:, None]})
     assert isinstance(caught.value, px.PtxExprError)
     assert_array_equal(px.evaluate("2*x", X, device="cuda"), 2 * X)
 
@@ -209,7 +148,7 @@ def test_out_of_memory_gives_the_sizes_and_the_next_call_works(device):
         "cuDevicePrimaryCtxRetain",
         "cuCtxPushCurrent",
         "cuMemAllocFromPoolAsync",
-        "cuMemcpyHtoD",
+        "cuMemcpyHtoDAsync",
         "cuLinkCreate",
         "cuLinkAddData",
         "cuLinkComplete",
@@ -218,7 +157,7 @@ def test_out_of_memory_gives_the_sizes_and_the_next_call_works(device):
         "cuLaunchKernel",
         "cuOccupancyMaxPotentialBlockSize",
         "cuStreamSynchronize",
-        "cuMemcpyDtoH",
+        "cuMemcpyDtoHAsync",
     ],
 )
 @pytest.mark.parametrize("engine", ["compiled", "interpreted"])
@@ -227,7 +166,7 @@ def test_every_failure_is_reported_and_leaks_nothing(call, engine, emulator):
     with pytest.raises(px.PtxExprError, match=f"{call} failed with CUDA_ERROR_UNKNOWN"):
         px.evaluate(["2*x"], X, device="cuda", engine=engine)
     gc.collect()
-    assert len(emulator.memory.blocks) <= 1  # the allocator's spare
+    assert len(emulator.memory.live) <= 1  # the allocator's spare
     assert not emulator.contexts
     emulator.failures.clear()
     assert_array_equal(px.evaluate("2*x", X, device="cuda"), 2 * X)
@@ -323,41 +262,3 @@ def test_a_device_by_number(emulator):
         px.evaluate("x", X, device="cuda:2")
     with pytest.raises(px.PtxExprError, match="data is on cuda:0, not on cuda:1"):
         px.evaluate("x", Foreign(discovery.SYSTEM.device(0), X), device="cuda:1")
-
-
-@pytest.fixture
-def no_driver(monkeypatch):
-    def missing(name):
-        raise OSError(f"{name}: cannot open shared object file")
-
-    monkeypatch.setattr(discovery, "SYSTEM", discovery.System())
-    monkeypatch.setattr(discovery, "ctypes", types.SimpleNamespace(CDLL=missing, **POINTERS))
-    monkeypatch.setattr(discovery, "_DEVICE_FILE", "/no/such/file")
-
-
-POINTERS = {"c_int": ctypes.c_int, "byref": lambda value: value}
-
-
-def test_without_a_gpu_the_cpu_is_silent_and_a_named_device_fails(no_driver):
-    with warnings.catch_warnings(action="error"):
-        assert_array_equal(px.evaluate("2*x", X), 2 * X)
-    with pytest.raises(px.PtxExprError, match="no NVIDIA driver"):
-        px.evaluate("2*x", X, device="cuda")
-
-
-@pytest.mark.parametrize(
-    ("version", "cure"), [(11080, "release 525"), (12040, r"\[cu12\] extra"), (13000, r"\[cu13\]")]
-)
-def test_an_unusable_gpu_warns_once_with_the_cure(version, cure, no_driver, monkeypatch):
-    def absent(name):
-        raise ModuleNotFoundError(f"No module named {name!r}")
-
-    library = types.SimpleNamespace(
-        cuDriverGetVersion=lambda into: setattr(into, "value", version), cuInit=lambda flags: 0
-    )
-    discovery.ctypes.CDLL = lambda name: library
-    monkeypatch.setattr(discovery, "importlib", types.SimpleNamespace(import_module=absent))
-    with pytest.warns(RuntimeWarning, match=cure) as caught:
-        for _ in range(2):
-            assert_array_equal(px.evaluate("2*x", X), 2 * X)
-    assert len(caught) == 1

@@ -1,6 +1,5 @@
 """Datasets and scores, against their definitions in long double."""
 
-import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -164,7 +163,7 @@ def test_new_params_cost_one_upload(emulator):
     result = px.score(population, data, params=[[2, 0], [0, 3]])
     assert_allclose(result, [defined("mse", p, y) for p in (2 * table[:, 0], table[:, 1] + 3)])
     calls = emulator.calls - before
-    assert (calls["cuMemcpyHtoD"], calls["cuLaunchKernel"], calls["cuLinkCreate"]) == (1, 1, 0)
+    assert (calls["cuMemcpyHtoDAsync"], calls["cuLaunchKernel"], calls["cuLinkCreate"]) == (1, 1, 0)
 
 
 def test_a_dataset_is_a_copy_that_evaluate_also_takes(where):
@@ -184,8 +183,6 @@ def test_a_dataset_is_a_copy_that_evaluate_also_takes(where):
     assert_array_equal(single, frame["x1"].to_numpy("f4") - 3, strict=True)
     with pytest.raises(px.PtxExprError, match="'label' holds text"):
         px.evaluate("label", px.Dataset(frame, device=where["device"]))
-    with pytest.raises(px.PtxExprError, match="cannot be pickled"):
-        pickle.dumps(data)
 
 
 def test_device_data_gives_device_scores(device):
@@ -254,5 +251,5 @@ def test_a_generation_leaves_nothing_behind(emulator):
         codes = weakref.ref(population._formulas.source.program)
         del population
         assert codes() is None
-        held.append(len(emulator.memory.blocks))
+        held.append(len(emulator.memory.live))
     assert held[1:] == held[1:2] * 4

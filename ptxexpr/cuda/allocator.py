@@ -1,64 +1,104 @@
 """Untyped device memory, from a pool where the GPU has pools."""
 
-import contextlib
+from collections.abc import Callable
 from typing import Any
 
-from ptxexpr.cuda.driver import STREAM, Driver
+from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import OutOfMemoryError
+
+# The default stream, under the number that the driver and both array protocols give it.
+LEGACY_STREAM = 1
 
 # The share of the GPU's memory that we may hold on to once it is free. Mapping memory anew for
 # each result would take longer than computing the result.
 _KEPT_SHARE = 1 / 16
+# Of the free memory, left for the driver's kernels and stacks, and for the pool's rounding.
+_HEADROOM = 256 * 2**20
 
 
 class Allocator:
-    """Every method but `keep` needs the device's context to be current."""
+    """Allocates and frees in the order of `stream()`. All but `keep` need a current context."""
 
-    def __init__(self, driver: Driver, ordinal: int, memory: int, *, pooled: bool) -> None:
-        self._driver, self._ordinal, self._memory = driver, ordinal, memory
+    def __init__(
+        self, driver: Driver, ordinal: int, memory: int, stream: Callable[[], int], *, pooled: bool
+    ) -> None:
+        self._driver, self._ordinal, self._memory, self._stream = driver, ordinal, memory, stream
         self._most_kept = int(memory * _KEPT_SHARE)
-        self._stream = driver.bindings.CUstream(STREAM)
-        # The size and address of a freed block. A loop's next result takes it with no driver call.
+        # The size and address of a block freed on the default stream. A loop's next result there
+        # takes it with no driver call.
         self._spare: list[tuple[int, int]] = []
         self.pool = self._create_pool() if pooled else None
 
     def allocate(self, size: int) -> int:
-        try:
-            spare_size, address = self._spare.pop()
-        except IndexError:
-            return self._allocate(size)
-        if spare_size == size:
-            return address
-        self.free(spare_size, address)
+        if spare := self._take_spare():
+            if spare[0] == size and self._stream() == LEGACY_STREAM:
+                return spare[1]
+            self._free_on(LEGACY_STREAM, *spare)
         return self._allocate(size)
 
     def keep(self, size: int, address: int) -> bool:
         """Takes a block back as the spare. If it says no, the block must be freed."""
-        if self._spare or size > self._most_kept:
+        if self._spare or size > self._most_kept or self._stream() != LEGACY_STREAM:
             return False
         self._spare.append((size, address))
         return True
 
     def free(self, size: int, address: int) -> None:
+        self._free_on(self._stream(), size, address)
+
+    def give_back(self) -> None:
+        """All that we hold and do not use."""
+        if spare := self._take_spare():
+            self._free_on(LEGACY_STREAM, *spare)
+        self._driver.cuCtxSynchronize()
+        if self.pool is not None:
+            self._driver.cuMemPoolTrimTo(self.pool, 0)
+
+    def room(self, wanted: int) -> int:
+        """How many of these bytes are to be had."""
+        idle = self.statistic("RESERVED_MEM_CURRENT") - self.statistic("USED_MEM_CURRENT")
+        if wanted <= idle:
+            return wanted
+        free: int = self._driver.cuMemGetInfo()[0]
+        spare = sum(size for size, _ in self._spare[:])
+        return min(wanted, idle + spare + max(free - _HEADROOM, free // 2))
+
+    def statistic(self, name: str) -> int:
+        """One of the pool's, in bytes."""
         if self.pool is None:
-            self._driver.cuMemFree(address)
-        else:
-            self._driver.cuMemFreeAsync(address, self._stream)
-            if size > self._most_kept:  # a pool only gives memory back at a synchronise
-                self._driver.cuStreamSynchronize(self._stream)
+            return 0
+        attribute = getattr(self._driver.bindings.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}")
+        return int(self._driver.cuMemPoolGetAttribute(self.pool, attribute))
 
     def _allocate(self, size: int) -> int:
         driver = self._driver
-        if size <= self._memory:
-            with contextlib.suppress(OutOfMemoryError):
+        for _ in range(2 if size <= self._memory else 0):
+            try:
                 if self.pool is None:
                     return int(driver.cuMemAlloc(size))
-                return int(driver.cuMemAllocFromPoolAsync(size, self.pool, self._stream))
+                return int(driver.cuMemAllocFromPoolAsync(size, self.pool, self._stream()))
+            except OutOfMemoryError:
+                self.give_back()
         available, total = driver.cuMemGetInfo()
         raise OutOfMemoryError(
             f"cannot allocate {size:,} bytes on cuda:{self._ordinal}, which has {available:,} of "
-            f"{total:,} free; evaluate fewer rows at a time, or pass device='cpu'"
+            f"{total:,} free; free some arrays, pass a host array as out=, or set memory_budget="
         )
+
+    def _take_spare(self) -> tuple[int, int] | None:
+        try:
+            return self._spare.pop() if self._spare else None
+        except IndexError:  # another thread was first
+            return None
+
+    def _free_on(self, stream: int, size: int, address: int) -> None:
+        if self.pool is None:
+            self._driver.cuCtxSynchronize()  # as a queued kernel may still use it
+            self._driver.cuMemFree(address)
+        else:
+            self._driver.cuMemFreeAsync(address, stream)
+            if size > self._most_kept:  # a pool only gives memory back at a synchronise
+                self._driver.cuStreamSynchronize(stream)
 
     def _create_pool(self) -> Any:
         """A pool of our own, since the default one's settings belong to the whole process."""

@@ -1,30 +1,83 @@
-"""The array that holds a result on the GPU."""
+"""An array in GPU memory: a result of ours, or memory that C code allocated."""
 
+import ctypes
 import math
+import operator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.memory import CuPtr, to_host
-from ptxexpr.errors import InputTypeError
-from ptxexpr.strided import Shape, View
+from ptxexpr import forks, options
+from ptxexpr.cuda import discovery, streams
+from ptxexpr.cuda.copies import to_host
+from ptxexpr.cuda.memory import CuPtr, ForeignPtr
+from ptxexpr.cuda.pointers import allocation_of
+from ptxexpr.errors import ClosedError, DataError, InputTypeError, OptionError, host_memory
+from ptxexpr.strided import STORAGE, Shape, View, dense_strides
 
 DLPACK_CUDA = 2
+_LABEL = "the DeviceArray"
 
 
 class DeviceArray:
     """A C-ordered array in GPU memory, as `evaluate` returns for device data.
 
-    It can be passed back in as data or as `out`. Other libraries take it without a copy, through
-    their `from_dlpack`.
+    It can be passed back in as data or as `out`. Other libraries take it without a copy, and
+    their views keep its memory alive.
     """
 
-    __slots__ = ("__weakref__", "_device", "_view")
+    __slots__ = ("__weakref__", "_lent", "_view")
 
-    def __init__(self, device: Device, view: View) -> None:
-        self._device, self._view = device, view
+    def __init__(self, view: View) -> None:
+        if type(view) is not View:
+            raise InputTypeError("a DeviceArray comes from a call or from DeviceArray.from_pointer")
+        self._view = view  # whose owner is a CuPtr, or None once it is closed
+
+    @classmethod
+    def from_pointer(
+        cls,
+        address: object,
+        shape: object,
+        dtype: DTypeLike,
+        owner: object = None,
+        *,
+        device: str | None = None,
+    ) -> "DeviceArray":
+        """Wraps C-ordered device memory that other code allocated. It is never freed here.
+
+        Args:
+            address: An integer or a ctypes pointer, as from cudaMalloc.
+            shape: A length, or a tuple of them.
+            dtype: A float, integer or boolean type.
+            owner: Anything. It is kept alive for as long as the array or a view of it is.
+            device: Such as "cuda:1", to refuse memory on any other GPU.
+
+        Raises:
+            PtxExprError: If the pointer is null, misaligned, freed, of the host or of another
+                device, or its allocation is too small for the shape.
+        """
+        start, lengths, element = _to_address(address), _to_shape(shape), _to_dtype(dtype)
+        place = options.check_device(device) or options.Place("cuda")
+        if place.kind == "cpu":
+            raise OptionError("a DeviceArray is on a GPU; np.ctypeslib.as_array wraps host memory")
+        size, allocation, ordinal = math.prod(lengths) * element.itemsize, None, place.ordinal or 0
+        if size:
+            allocation = allocation_of(start, start + size, "the pointer")
+            if allocation.pinned:
+                raise DataError(f"the pointer {start:#x} is to pinned host memory, not to a GPU's")
+            if start % element.itemsize:
+                raise DataError(
+                    f"the pointer {start:#x} is misaligned: {element} needs a multiple of "
+                    f"{element.itemsize}"
+                )
+            if place.ordinal not in (None, ordinal := allocation.device):
+                raise DataError(f"the pointer is on another device: cuda:{ordinal}, not {place}")
+        view = View(
+            start, element, lengths, dense_strides(lengths, element.itemsize), ordinal, None
+        )
+        pointer = ForeignPtr(discovery.SYSTEM.device(ordinal), view, allocation, (owner, address))
+        return cls(view._replace(owner=pointer))
 
     @property
     def shape(self) -> Shape:
@@ -48,40 +101,59 @@ class DeviceArray:
 
     @property
     def ptr(self) -> CuPtr:
-        """The pointer that owns the memory."""
-        assert isinstance(self._view.owner, CuPtr)
-        return self._view.owner
+        """The pointer, which keeps the memory alive."""
+        _, pointer = self._open(_LABEL)
+        pointer._shared = True
+        return pointer
 
     def to_numpy(self) -> NDArray[Any]:
         """A copy on the host."""
-        with self._device:
-            return to_host(self._device, self._view)
+        view, pointer = self._settled()
+        with host_memory(), pointer._device:
+            return to_host(pointer._device, view)
+
+    def close(self) -> None:
+        """Lets go of the memory, which is freed once no view or pointer has it either."""
+        self._view = self._view._replace(owner=None)
+
+    def __enter__(self) -> "DeviceArray":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
+        view, pointer = self._settled()
+        # A view that is made from this holds the array itself, and must outlast `close`.
+        self._lent, pointer._shared = pointer, True
         return {
             "version": 3,
-            "shape": self.shape,
-            "typestr": self.dtype.str,
-            "data": (self._view.address if self.size else 0, False),
+            "shape": view.shape,
+            "typestr": view.dtype.str,
+            "data": (view.address if self.size else 0, False),
             "strides": None,
             "stream": None,  # every call that writes an array waits for its kernel
         }
 
     def __dlpack__(self, **options: Any) -> object:
-        from cuda.core.utils import StridedMemoryView
-
-        with self._device:
-            return StridedMemoryView.from_cuda_array_interface(self, -1).__dlpack__(**options)
+        view, pointer = self._open(_LABEL)
+        exporter = forks.load("cuda.core.utils").StridedMemoryView
+        with pointer._device:
+            return exporter.from_cuda_array_interface(DeviceArray(view), -1).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self._view.device
+
+    def __jax_array__(self) -> Any:
+        """JAX would otherwise take the interface, and not keep the array alive."""
+        return forks.load("jax.dlpack").from_dlpack(self)
 
     def __array__(self, *_: object, **__: object) -> NDArray[Any]:
         raise InputTypeError("a DeviceArray is in GPU memory; copy it with .to_numpy()")
 
     def __reduce__(self) -> Any:
-        return self.ptr.__reduce__()  # which refuses
+        return self._open(_LABEL)[1].__reduce__()  # which refuses
 
     def __len__(self) -> int:
         if not self.shape:
@@ -89,4 +161,54 @@ class DeviceArray:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+        state = ", closed" if self._view.owner is None else ""
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r}{state})"
+
+    def _open(self, label: str) -> tuple[View, CuPtr]:
+        """Holding these keeps the memory, even if another thread closes the array."""
+        view = self._view
+        if not isinstance(pointer := view.owner, CuPtr):
+            raise ClosedError(f"{label} was closed, and its memory is gone")
+        pointer._check(label)
+        return view, pointer
+
+    def _settled(self) -> tuple[View, CuPtr]:
+        view, pointer = self._open(_LABEL)
+        if pointer._shared:
+            streams.wait_for_all(view.device)
+        return view, pointer
+
+
+def _to_address(address: Any) -> int:
+    if isinstance(address, ctypes.c_void_p | ctypes._Pointer):
+        address = ctypes.cast(address, ctypes.c_void_p).value
+    if address is None:  # as ctypes gives a null pointer
+        return 0
+    if isinstance(address, CuPtr) or type(address).__name__ == "CUdeviceptr":
+        return int(address)
+    if isinstance(address, bool) or not isinstance(address, int | np.integer):
+        kind = type(address).__name__
+        raise InputTypeError(f"the address must be an integer or a ctypes pointer, not a {kind}")
+    if not 0 <= address < 2**63:
+        raise DataError(
+            f"{address:#x} is no address; if ctypes returned it, set the function's restype to "
+            "ctypes.c_void_p"
+        )
+    return int(address)
+
+
+def _to_shape(shape: Any) -> Shape:
+    try:
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise InputTypeError(f"shape must be a length or a tuple of them, not {shape!r}") from None
+    if min(lengths, default=0) < 0:
+        raise DataError(f"the shape {lengths} has a negative length")
+    return lengths
+
+
+def _to_dtype(dtype: Any) -> np.dtype[Any]:
+    try:
+        return STORAGE[STORAGE.index(np.dtype(object if dtype is None else dtype))]
+    except (SyntaxError, TypeError, ValueError):
+        raise OptionError(f"dtype must be a float, integer or boolean, not {dtype!r}") from None

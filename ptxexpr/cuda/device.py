@@ -1,16 +1,24 @@
 """A GPU and its primary context, which we share with CuPy, PyTorch and JAX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from ptxexpr.cuda import nvrtc
-from ptxexpr.cuda.allocator import Allocator
-from ptxexpr.cuda.driver import FORKED, STREAM, Driver
-from ptxexpr.errors import DeviceError
+from ptxexpr.cuda.allocator import LEGACY_STREAM, Allocator
+from ptxexpr.cuda.driver import Driver
+from ptxexpr.errors import DeviceError, PtxExprError
 from ptxexpr.ptx.targets import OLDEST_CAPABILITY
+
+_NON_BLOCKING = 1
 
 
 class Device:
-    """Driver calls belong inside `with device:`, which restores the caller's context after."""
+    """Driver calls belong inside `with device:`, which restores the caller's context after.
+
+    A thread's copies, launches and frees are all queued on `stream()`. Whatever another thread
+    may come to use must be waited for before it is shared.
+    """
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
         count = driver.cuDeviceGetCount()
@@ -28,30 +36,56 @@ class Device:
             raise DeviceError(f"{self.name} has compute capability {major}.{minor}; 6.0 is needed")
         nvrtc.check_support(self.capability)
         self.driver_version: int = driver.cuDriverGetVersion()
-        self.stream = driver.bindings.CUstream(STREAM)
-        self._context = driver.cuDevicePrimaryCtxRetain(self._handle)
+        self._stream = ContextVar("stream", default=LEGACY_STREAM)
+        self.stream: Callable[[], int] = self._stream.get
+        self._idle_streams: list[int] = []
+        self.context = driver.cuDevicePrimaryCtxRetain(self._handle)
         with self:
             memory = driver.cuDeviceTotalMem(self._handle)
             pooled = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
-            self.allocator = Allocator(driver, ordinal, memory, pooled=pooled)
+            self.allocator = Allocator(driver, ordinal, memory, self.stream, pooled=pooled)
 
     def __enter__(self) -> None:
-        if self.driver.forked:
-            raise DeviceError(FORKED)
-        self.driver.cuCtxPushCurrent(self._context)
+        if not self.driver.usable:
+            raise self.driver.refusal()
+        self.driver.cuCtxPushCurrent(self.context)
 
     def __exit__(self, *_: object) -> None:
-        self.driver.cuCtxPopCurrent()
+        self.driver.bindings.cuCtxPopCurrent()  # unchecked, so as not to hide an error on its way
 
     def synchronize(self) -> None:
-        self.driver.cuStreamSynchronize(self.stream)
+        self.driver.cuStreamSynchronize(self.stream())
+
+    @contextmanager
+    def on(self, stream: int) -> Iterator[None]:
+        """Queues this thread's work on a stream. However it ends, none is left there."""
+        token = self._stream.set(stream)
+        try:
+            yield
+        finally:
+            self._stream.reset(token)
+            self.release(self.driver.cuStreamSynchronize, stream)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """`with device:`, on a stream that no other thread has and that waits for no other."""
+        with self:
+            try:
+                stream = self._idle_streams.pop()
+            except IndexError:
+                stream = int(self.driver.cuStreamCreate(_NON_BLOCKING))
+            try:
+                with self.on(stream):
+                    yield
+            finally:
+                self._idle_streams.append(stream)
 
     def release(self, call: Callable[..., object], *arguments: object) -> None:
         """Makes a driver call for a finaliser. If the context is lost, so is the resource."""
         try:
             with self:
                 call(*arguments)
-        except DeviceError:
+        except PtxExprError:
             return
 
     def _attribute(self, name: str) -> int:

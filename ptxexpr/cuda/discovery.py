@@ -4,13 +4,14 @@ import ctypes
 import importlib
 import os
 import sys
-import threading
 import warnings
 
+from ptxexpr import forks
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.driver import FORKED, Driver, DriverError
-from ptxexpr.errors import DeviceError, OutOfMemoryError
+from ptxexpr.cuda.driver import Driver, DriverError
+from ptxexpr.errors import DeviceError, DeviceLostError, OutOfMemoryError
 
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _DEVICE_FILE = "/dev/nvidiactl"
 
 
@@ -24,20 +25,20 @@ class System:
     def __init__(self, driver: Driver | None = None) -> None:
         self._driver = driver
         self._devices: dict[int, Device] = {}
-        self._lock = threading.Lock()
         self._has_default = True
 
     def driver(self) -> Driver:
         if self._driver is None:
-            self._driver = _load_driver()
-        if self._driver.forked:
-            raise DeviceError(FORKED)
+            with forks.SETUP:
+                self._driver = self._driver or _load_driver()
+        if not self._driver.usable:
+            raise self._driver.refusal()
         return self._driver
 
     def device(self, ordinal: int) -> Device:
         driver = self.driver()
         if ordinal not in self._devices:
-            with self._lock:
+            with forks.SETUP:
                 if ordinal not in self._devices:
                     self._devices[ordinal] = Device(driver, ordinal)
         return self._devices[ordinal]
@@ -47,6 +48,8 @@ class System:
         if self._has_default:
             try:
                 return self.device(0)
+            except DeviceLostError:
+                raise
             except NoGpuError:
                 self._has_default = False
             except (DeviceError, OutOfMemoryError) as error:
@@ -59,20 +62,27 @@ class System:
 SYSTEM = System()
 
 
+def cuda_version(library: ctypes.CDLL) -> int:
+    """That the driver's library is for, such as 12040; 0 if it will not say."""
+    version = ctypes.c_int()
+    return 0 if library.cuDriverGetVersion(ctypes.byref(version)) else version.value
+
+
 def _load_driver() -> Driver:
     try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        library = ctypes.CDLL(LIBRARY)
     except OSError as error:
         if os.path.exists(_DEVICE_FILE):
             raise DeviceError(
                 f"the driver's library did not load ({error}); reinstall the NVIDIA driver"
             ) from None
-        raise NoGpuError("no NVIDIA driver is installed; install one, or use the CPU") from None
+        raise NoGpuError(
+            "no NVIDIA driver is installed; for a GPU, install release 525 or later"
+        ) from None
 
-    version = ctypes.c_int()
-    if library.cuDriverGetVersion(ctypes.byref(version)) or version.value < 12000:
+    if (version := cuda_version(library)) < 12000:
         raise DeviceError("the NVIDIA driver is too old; install release 525 or later")
-    extra = "cu13" if version.value >= 13000 else "cu12"
+    extra = "cu13" if version >= 13000 else "cu12"
     try:
         bindings = importlib.import_module("cuda.bindings.driver")
         importlib.import_module("cuda.core.utils")
@@ -80,9 +90,9 @@ def _load_driver() -> Driver:
         if library.cuInit(0) == 100:  # CUDA_ERROR_NO_DEVICE
             raise NoGpuError("the NVIDIA driver sees no GPU") from None
         raise DeviceError(f"{error}; install ptxexpr with its [{extra}] extra") from None
-    if version.value // 1000 < bindings.CUDA_VERSION // 1000:
+    if version // 1000 < bindings.CUDA_VERSION // 1000:
         raise DeviceError(
-            f"the driver is for CUDA {version.value // 1000}, which is older than cuda-bindings; "
+            f"the driver is for CUDA {version // 1000}, which is older than cuda-bindings; "
             f"update the driver, or install ptxexpr with its [{extra}] extra"
         )
 

@@ -1,16 +1,17 @@
 """The driver API, with every return code checked."""
 
-import os
 from typing import Any
 
-from ptxexpr.errors import DeviceError, OutOfMemoryError
+from ptxexpr import forks
+from ptxexpr.errors import DeviceError, DeviceLostError, OutOfMemoryError
 
-# The legacy default stream, under the number that the driver and both array protocols give it.
-STREAM = 1
-FORKED = (
+_FORKED = (
     "CUDA does not work in a process forked after its parent used it; start workers with "
     "multiprocessing's 'spawn' method, or use host data and device='cpu'"
 )
+_RESTART = "The process must be restarted to use the GPU again; device='cpu' still works"
+# The errors after which every call fails, by their numbers in cuda.h.
+_STICKY = frozenset({214, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 911})
 
 
 class DriverError(DeviceError):
@@ -24,9 +25,15 @@ class Driver:
 
     def __init__(self, bindings: Any) -> None:
         self.bindings = bindings
-        self.forked = False  # whether this process inherited the driver, and must not call it
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
+        self.usable = True
+        self._fault: str | None = None  # the call that first met a sticky error
+        forks.in_child(lambda: vars(self).update(usable=False, _fault=None))
+
+    def refusal(self) -> DeviceError:
+        """Why it is not `usable`."""
+        if self._fault is None:
+            return DeviceError(_FORKED)
+        return DeviceLostError(f"the GPU was lost earlier, when {self._fault}. {_RESTART}")
 
     def __getattr__(self, name: str) -> Any:
         function = getattr(self.bindings, name)
@@ -41,10 +48,18 @@ class Driver:
         return checked
 
     def _error(self, call: str, status: Any) -> Exception:
+        if not self.usable:
+            return self.refusal()
         failed, description = self.bindings.cuGetErrorString(status)
         message = f"{call} failed with {status.name}" + (
             "" if failed else f": {description.decode()}"
         )
+        if status in _STICKY:
+            self._fault, self.usable = message, False
+            return DeviceLostError(
+                f"{message}. A kernel of any library in this process can cause that, and it ends "
+                f"all their work on the GPU. {_RESTART}"
+            )
         if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
             return OutOfMemoryError(message)
         error = DriverError(message)

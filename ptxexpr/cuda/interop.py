@@ -4,83 +4,111 @@ import functools
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ptxexpr.cuda import discovery
+from ptxexpr import forks
+from ptxexpr.cuda import discovery, streams
 from ptxexpr.cuda.array import DLPACK_CUDA, DeviceArray
-from ptxexpr.cuda.driver import STREAM, DriverError
-from ptxexpr.errors import DataError, InputTypeError
-from ptxexpr.strided import STORAGE, Shape, View, dense_strides
+from ptxexpr.cuda.pointers import allocation_of
+from ptxexpr.errors import DataError, InputTypeError, PtxExprError
+from ptxexpr.strided import STORAGE, Shape, View, dense_strides, extent
 
+# Given the GPU, it waits until the array is filled.
+Wait: TypeAlias = Callable[[int], None]
 # All that there is to an array but its address: the element type as `np.dtype` takes it, the
-# shape, the strides in bytes (None if dense), the GPU, and whether it is read-only.
-Form: TypeAlias = tuple[Any, Shape, Shape | None, int, bool]
+# shape, the strides in bytes (None if dense), the GPU, whether it is read-only, and its `Wait`.
+Form: TypeAlias = tuple[Any, Shape, Shape | None, int, bool, Wait | None]
 # The address, the form, and what keeps the memory alive.
 Loan: TypeAlias = tuple[int, Form, object]
+Lender: TypeAlias = Callable[[Any, str], Loan | None]
 
 _DLPACK_MANAGED = 13
 
 
-def lend(value: object, label: str) -> Loan | None:
-    """A device array as its library describes it, ordered after the work that fills it.
-
-    None for anything else. This is on the path of every call, so the checks are left to `borrow`.
-    """
-    return _protocol(type(value))(value, label)  # type: ignore[arg-type]
-
-
 def borrow(value: object, label: str) -> View | None:
-    """A checked view of a device array; None for anything else."""
-    if (loan := lend(value, label)) is None:
+    """A checked view of a device array, after the work that fills it; None for anything else."""
+    if (loan := lender(type(value))(value, label)) is None:
         return None
-    address, (element, shape, strides, device, read_only), owner = loan
-    try:
-        dtype = np.dtype(element)
-    except TypeError:
-        raise InputTypeError(f"{label} holds {element}, which NumPy does not know") from None
-    if dtype not in STORAGE:
-        raise InputTypeError(
-            f"{label} holds {dtype}; on the GPU a column must be a float16, float32, float64, "
-            "integer or boolean array"
-        )
+    address, (element, shape, strides, device, read_only, wait), owner = loan
+    dtype = _to_dtype(element, label)
     strides = strides or dense_strides(shape, dtype.itemsize)
     if math.gcd(address, *strides) % dtype.itemsize:
         raise DataError(f"{label} is not aligned to its {dtype} elements; pass a copy")
+    if wait:
+        wait(device)
     return View(address, dtype, shape, strides, device, owner, not read_only)
 
 
-@functools.lru_cache(maxsize=64)
-def _protocol(kind: type) -> Callable[[Any, str], Loan | None]:
+def _lender(kind: type) -> Lender:
+    """What describes arrays of this type. It is on the path of every call, so it checks little."""
     if issubclass(kind, DeviceArray):
         return _own
     if issubclass(kind, np.ndarray):
         return lambda value, label: None
     if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
-        return functools.partial(_from_cupy, cupy.cuda.get_current_stream)
-    return _from_dlpack if hasattr(kind, "__dlpack_device__") else _from_interface
+        return _cupy_lender(cupy)
+    if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
+        return _torch_lender(torch)
+    if not hasattr(kind, "__dlpack_device__"):
+        return _from_interface
+    # JAX's arrays must never change, though their capsules do not say so.
+    immutable = kind.__module__.partition(".")[0] in ("jax", "jaxlib")
+    return functools.partial(_from_dlpack, immutable=immutable)
+
+
+lender: Callable[[type], Lender] = functools.lru_cache(maxsize=64)(_lender)
 
 
 def _own(value: DeviceArray, label: str) -> Loan:
-    view = value._view
-    return view.address, (view.dtype, view.shape, None, view.device, False), view.owner
+    (address, dtype, shape, _, device, *_), pointer = value._open(label)
+    wait = streams.wait_for_all if pointer._shared else None
+    return address, (dtype, shape, None, device, False, wait), pointer
 
 
-def _from_cupy(current_stream: Callable[[int], Any], value: Any, label: str) -> Loan:
-    """Directly: its DLPack export garbles negative strides, and its interface is slow to build."""
-    memory = value.data
-    ordinal = memory.device_id
-    if stream := current_stream(ordinal).ptr:
-        _wait_for(stream, ordinal)
-    strides = None if value.flags.c_contiguous else value.strides
-    return memory.ptr, (value.dtype, value.shape, strides, ordinal, False), value
+def _cupy_lender(cupy: Any) -> Lender:
+    """Its DLPack export garbles negative strides, and its interface is slow to build."""
+
+    def wait(ordinal: int) -> None:
+        streams.wait_for(cupy.cuda.get_current_stream(ordinal).ptr, ordinal)
+
+    def lend(value: Any, label: str) -> Loan:
+        memory, strides = value.data, None if value._c_contiguous else value.strides
+        return memory.ptr, (value.dtype, value.shape, strides, memory.device_id, False, wait), value
+
+    return lend
 
 
-def _from_dlpack(value: Any, label: str) -> Loan | None:
+def _torch_lender(torch: Any) -> Lender:
+    """For plain tensors, as DLPack takes several times as long as a small kernel."""
+    dtypes = {getattr(torch, dtype.name, None): dtype for dtype in STORAGE}
+
+    def wait(ordinal: int) -> None:
+        streams.wait_for(torch.cuda.current_stream(ordinal).cuda_stream, ordinal)
+
+    def lend(value: Any, label: str) -> Loan | None:
+        try:
+            if value.is_cuda and not (value.requires_grad or value.is_neg()):
+                dtype, address, strides = dtypes[value.dtype], value.data_ptr(), None
+                if not value.is_contiguous():
+                    strides = tuple([step * dtype.itemsize for step in value.stride()])
+                form = dtype, tuple(value.shape), strides, value.get_device(), False, wait
+                if value.untyped_storage().nbytes() or 0 in form[1]:
+                    return address, form, value
+                raise DataError(f"{label} is a tensor whose storage was freed")
+        except (KeyError, RuntimeError):  # sparse, say, or of a type that only PyTorch has
+            pass
+        return _from_dlpack(value, label)
+
+    return lend
+
+
+def _from_dlpack(value: Any, label: str, *, immutable: bool = False) -> Loan | None:
     try:
         kind, ordinal = value.__dlpack_device__()
-    except (BufferError, TypeError, ValueError):  # a host array that DLPack cannot describe
+    except (BufferError, RuntimeError, TypeError, ValueError):  # it may yet be a host array
         return None
     if kind not in (DLPACK_CUDA, _DLPACK_MANAGED):
         return None
@@ -88,50 +116,62 @@ def _from_dlpack(value: Any, label: str) -> Loan | None:
         raise InputTypeError(f"{label} is negated lazily; pass its .resolve_neg()")
     device = discovery.SYSTEM.device(ordinal)
     try:
-        with device:
-            memory = _memory_view().from_dlpack(value, STREAM)
+        with device:  # the producer makes our stream wait for its own
+            importer = forks.load("cuda.core.utils").StridedMemoryView
+            memory = importer.from_dlpack(value, device.stream())
         dtype, steps = memory.dtype, memory.strides
         strides = None
         if steps and steps != dense_strides(memory.shape, 1):
             strides = tuple([step * dtype.itemsize for step in steps])
+    except PtxExprError:
+        raise
     except (BufferError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
         raise InputTypeError(f"{label} cannot be read through DLPack: {error}") from error
-    return memory.ptr, (dtype, memory.shape, strides, ordinal, memory.readonly), (memory, value)
+    form = dtype, memory.shape, strides, ordinal, immutable or memory.readonly, None
+    return memory.ptr, form, (memory, value)
 
 
-@functools.cache
-def _memory_view() -> Any:
-    from cuda.core.utils import StridedMemoryView
+@dataclass(frozen=True)
+class _Producer:
+    """A `Wait` that equals any other for the same stream."""
 
-    return StridedMemoryView
+    stream: int
+
+    def __call__(self, ordinal: int) -> None:
+        streams.wait_for(self.stream, ordinal)
 
 
 def _from_interface(value: Any, label: str) -> Loan | None:
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
         return None
+    try:
+        (address, read_only), element = interface["data"], interface["typestr"]
+        address, shape = int(address or 0), tuple(map(int, interface["shape"]))
+        given, stream = interface.get("strides"), interface.get("stream")
+        strides = None if given is None else tuple(map(int, given))
+        if min((address, *shape)) < 0 or (strides is not None and len(strides) != len(shape)):
+            raise ValueError("its address, shape and strides make no array")
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputTypeError(f"{label} has a broken __cuda_array_interface__: {error!r}") from None
     if interface.get("mask") is not None:
         raise InputTypeError(f"{label} is masked; fill the masked elements first")
-    address, read_only = interface["data"]
-    shape, strides = tuple(interface["shape"]), interface.get("strides")
-    ordinal = 0 if 0 in shape else _holder(address, label)
-    if (stream := interface.get("stream")) not in (None, STREAM):
-        _wait_for(stream, ordinal)
-    form = interface["typestr"], shape, strides and tuple(strides), ordinal, read_only
-    return address, form, value
+    dtype, ordinal = _to_dtype(element, label), 0
+    if 0 not in shape:  # anyone can write an interface, so the driver is asked
+        view = View(address, dtype, shape, strides or dense_strides(shape, dtype.itemsize), 0, None)
+        ordinal = allocation_of(*extent(view), label).device
+    wait = None if stream is None else _Producer(streams.handle_of(stream))
+    return address, (dtype, shape, strides, ordinal, bool(read_only), wait), value
 
 
-def _wait_for(stream: int, ordinal: int) -> None:
-    device = discovery.SYSTEM.device(ordinal)
-    with device:
-        device.driver.cuStreamSynchronize(stream)
-
-
-def _holder(address: int, label: str) -> int:
-    """The GPU whose memory this is."""
-    driver = discovery.SYSTEM.driver()
-    attribute = driver.bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+def _to_dtype(element: Any, label: str) -> np.dtype[Any]:
     try:
-        return int(driver.cuPointerGetAttribute(attribute, address))
-    except DriverError:
-        raise DataError(f"{label} points to {address:#x}, which is not device memory") from None
+        dtype: np.dtype[Any] = np.dtype(element)
+    except TypeError:
+        raise InputTypeError(f"{label} holds {element}, which NumPy does not know") from None
+    if dtype not in STORAGE:
+        raise InputTypeError(
+            f"{label} holds {dtype}; on the GPU a column must be a float16, float32, float64, "
+            "integer or boolean array"
+        )
+    return dtype

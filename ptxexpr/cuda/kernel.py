@@ -1,6 +1,5 @@
 """A linked module, loaded on a device and ready to launch."""
 
-import ctypes
 import functools
 import struct
 import weakref
@@ -9,11 +8,12 @@ from typing import Protocol
 
 import numpy as np
 
+from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.linker import link
-from ptxexpr.cuda.memory import to_device
 from ptxexpr.ptx.module import Module
 from ptxexpr.ptx.targets import arch_for
+from ptxexpr.strided import address_of
 
 MOST_KERNELS = 256
 _MOST_BLOCK_THREADS = 256
@@ -37,30 +37,34 @@ class Kernel:
         )
         self.resident_blocks: int = blocks  # as many as the GPU runs at once
         self.block_threads: int = module.threads or threads
+        self._idle_extras: list[tuple[memoryview, int]] = []
 
     def blocks_for(self, threads: int, most: int) -> int:
         return max(1, min(-(-threads // self.block_threads), most))
 
-    def run(self, blocks: int, arguments: Sequence[float]) -> None:
-        """Launches the kernel and waits for it, so that its inputs can then be let go."""
-        self.launch(blocks, arguments)
-        self._device.synchronize()
-
     def launch(self, blocks: int, arguments: Sequence[float]) -> None:
         """Does not wait. Our own memory may be let go at once, as it is freed in stream order."""
-        device = self._device
-        packed = self._signature.pack(arguments)
+        device, packed = self._device, self._signature.pack(arguments)
         if self._signature.indirect:
             block = to_device(device, np.frombuffer(packed, np.uint8))
             packed = struct.pack("Q", block.address)
-
-        extra = (ctypes.c_char * (_EXTRA.size + len(packed)))()
-        start = ctypes.addressof(extra)
-        data = start + _EXTRA.size
-        extra.raw = _EXTRA.pack(1, data, 2, data - 8, 0, len(packed)) + packed
+        try:
+            room, start = extra = self._idle_extras.pop()
+        except IndexError:
+            room, start = extra = _new_extra(len(packed))
+        room[:] = packed
         device.driver.cuLaunchKernel(
-            self._function, blocks, 1, 1, self.block_threads, 1, 1, 0, device.stream, 0, start
+            self._function, blocks, 1, 1, self.block_threads, 1, 1, 0, device.stream(), 0, start
         )
+        self._idle_extras.append(extra)
+
+
+def _new_extra(size: int) -> tuple[memoryview, int]:
+    """Room for a launch's arguments, and the address of the `extra` that points to them."""
+    memory = np.empty(_EXTRA.size + size, np.uint8)
+    start = address_of(memory)
+    _EXTRA.pack_into(memory.data, 0, 1, start + _EXTRA.size, 2, start + _EXTRA.size - 8, 0, size)
+    return memory.data[_EXTRA.size :], start
 
 
 class Generator(Hashable, Protocol):

@@ -1,4 +1,4 @@
-"""Owned device memory, and copies to and from the host. All need `with device:`."""
+"""Device memory, with its owner."""
 
 import math
 import sys
@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ptxexpr.cuda.device import Device
-from ptxexpr.errors import InputTypeError
-from ptxexpr.strided import Shape, View, dense_strides, extent
+from ptxexpr.cuda.pointers import Allocation, allocation_of
+from ptxexpr.errors import DataError, InputTypeError
+from ptxexpr.strided import Shape, View, dense_strides
 
 
 class CuPtr:
@@ -19,17 +19,21 @@ class CuPtr:
     Its type keeps it apart from a host address; `int(ptr)` gives the bare number for C code.
     """
 
-    __slots__ = ("__weakref__", "_address", "_device", "_dtype", "_size")
+    __slots__ = ("__weakref__", "_address", "_device", "_dtype", "_shared", "_size")
 
     def __init__(self, device: Device, dtype: np.dtype[Any], count: int) -> None:
-        self._device, self._dtype, self._size = device, dtype, max(count, 1) * dtype.itemsize
+        self._device, self._dtype, self._size = device, dtype, (count or 1) * dtype.itemsize
+        self._shared = False  # whether other code has the address, to use on streams of its own
         self._address = 0  # for `__del__`, should the next line fail
         self._address = device.allocator.allocate(self._size)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        allocator = self._device.allocator
-        if self._address and not exiting() and not allocator.keep(self._size, self._address):
-            self._device.release(allocator.free, self._size, self._address)
+        if self._address and not exiting():
+            device = self._device
+            if self._shared:  # as cudaFree does, and for the same reason
+                device.release(device.driver.cuCtxSynchronize)
+            if not device.allocator.keep(self._size, self._address):
+                device.release(device.allocator.free, self._size, self._address)
 
     @property
     def address(self) -> int:
@@ -51,38 +55,41 @@ class CuPtr:
         place = f"{self._address:#x} on cuda:{self._device.ordinal}"
         return f"<CuPtr to {self._dtype} at {place}>"
 
+    def _check(self, label: str) -> None:
+        """That the memory is still there."""
+
+
+class ForeignPtr(CuPtr):
+    """To memory that other code allocated, and may free at any time."""
+
+    __slots__ = ("_allocation", "_owner")
+
+    def __init__(
+        self, device: Device, view: View, allocation: Allocation | None, owner: object
+    ) -> None:
+        self._device, self._dtype, self._address = device, view.dtype, view.address
+        self._size, self._shared = math.prod(view.shape) * view.dtype.itemsize, True
+        self._allocation, self._owner = allocation, owner
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """It is not ours to free."""
+
+    def _check(self, label: str) -> None:
+        if self._allocation is None:  # there are no elements
+            return
+        try:
+            now = allocation_of(self._address, self._address + self._size, label)
+        except DataError:
+            now = None
+        if now != self._allocation:
+            raise DataError(
+                f"{label} is at {self._address:#x}, which was freed after from_pointer wrapped "
+                "it; pass what keeps it alive as owner="
+            )
+
 
 def allocate(device: Device, shape: Shape, dtype: np.dtype[Any]) -> View:
-    """A new dense array, whose owner is a `CuPtr`."""
+    """A new dense array, whose owner is a `CuPtr`. Needs `with device:`."""
     pointer = CuPtr(device, dtype, math.prod(shape))
     strides = dense_strides(shape, dtype.itemsize)
-    return View(pointer.address, dtype, shape, strides, device.ordinal, pointer)
-
-
-def to_device(device: Device, array: NDArray[Any]) -> View:
-    """A dense copy of a host array."""
-    array = np.asarray(array, order="C")
-    view = allocate(device, array.shape, array.dtype)
-    upload(device, view.address, array.ctypes.data, array.nbytes)
-    return view
-
-
-def upload(device: Device, to: int, host_address: int, size: int) -> None:
-    if size:
-        device.driver.cuMemcpyHtoD(to, host_address, size)
-
-
-def download(device: Device, into: NDArray[Any], address: int) -> None:
-    """Fills a contiguous host array."""
-    if into.size:
-        device.driver.cuMemcpyDtoH(into.ctypes.data, address, into.nbytes)
-
-
-def to_host(device: Device, view: View) -> NDArray[Any]:
-    """A copy with the same strides."""
-    if 0 in view.shape:
-        return np.empty(view.shape, view.dtype)
-    low, high = extent(view)
-    data = np.empty(high - low, np.uint8)
-    download(device, data, low)
-    return np.ndarray(view.shape, view.dtype, data, view.address - low, view.strides)
+    return View(pointer._address, dtype, shape, strides, device.ordinal, pointer)

@@ -4,10 +4,10 @@ libdevice's licence does not let us ship code derived from it, so nothing of it 
 """
 
 import functools
-import importlib
 import re
 from typing import Any
 
+from ptxexpr import forks
 from ptxexpr.errors import DeviceError, LinkError
 from ptxexpr.ptx.module import Import
 from ptxexpr.ptx.types import F32
@@ -18,7 +18,7 @@ _SUBSTITUTES = {"erfcf": "[](double x) { return erfc(x); }"}
 
 
 def _call(name: str, *arguments: object) -> Any:
-    status, *results = getattr(importlib.import_module("cuda.bindings.nvrtc"), name)(*arguments)
+    status, *results = getattr(forks.load("cuda.bindings.nvrtc"), name)(*arguments)
     if status:
         raise DeviceError(f"{name} failed with {status.name}")
     return results[0] if len(results) == 1 else tuple(results)

@@ -1,6 +1,6 @@
 """Binds formulas' names to columns, parameters and constants, and checks `out`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import NamedTuple
 
@@ -8,10 +8,9 @@ import numpy as np
 
 from ptxexpr.cuda.interop import borrow
 from ptxexpr.data.columns import to_column
-from ptxexpr.data.dataset import Dataset
 from ptxexpr.data.layout import broadcast, format_of, home_of
 from ptxexpr.data.params import Scalar, to_scalar
-from ptxexpr.data.tables import Naming, Table, open_table
+from ptxexpr.data.tables import Naming, Table
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError, did_you_mean, listing
 from ptxexpr.frontend.source import Source
 from ptxexpr.ops.machine import Format
@@ -33,13 +32,15 @@ class Binding(NamedTuple):
 
 
 def bind(
-    source: Source, data: object, given: Mapping[str, object], variables: tuple[str, ...] | None
+    source: Source,
+    opener: Callable[[Naming], Table],
+    given: Mapping[str, object],
+    variables: tuple[str, ...] | None,
 ) -> Binding:
     """`given` is what `named_params` returns."""
     names = source.program.variables
     unbound = [name for name in names if name not in given]
-    naming = Naming(variables, source.dialect, unbound, source.constants)
-    table = data._open(naming) if isinstance(data, Dataset) else open_table(data, naming)
+    table = opener(Naming(variables, source.dialect, unbound, source.constants))
 
     roles: list[Role] = []
     columns: list[Array] = []

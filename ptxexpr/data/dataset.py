@@ -1,34 +1,34 @@
 """Data that stays where the engines can read it, from call to call."""
 
-import contextlib
-import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ptxexpr import options
-from ptxexpr.cuda.device import Device
-from ptxexpr.data.columns import to_column
-from ptxexpr.data.layout import broadcast, format_of, home_of
-from ptxexpr.data.sample import Sample, to_places
-from ptxexpr.data.tables import Named, Naming, Numbered, Table, open_table
+from ptxexpr.calls import calling
+from ptxexpr.data import header
+from ptxexpr.data.header import Header
+from ptxexpr.data.layout import format_of, home_of
+from ptxexpr.data.params import on_host
+from ptxexpr.data.store import Store
 from ptxexpr.engines.dispatch import choose_device
-from ptxexpr.engines.packing import columns_of, pack
 from ptxexpr.engines.transfer import fetched
-from ptxexpr.errors import DataError, InputTypeError, PtxExprError, host_memory
-from ptxexpr.frontend.dialects import PLAIN
-from ptxexpr.ops.machine import Format
+from ptxexpr.errors import ClosedError, DataError, InputTypeError, host_memory
+from ptxexpr.frontend.stored import too_new
 from ptxexpr.options import Names, Settings
 from ptxexpr.strided import Array, Shape, View
 
-_STAND_IN = np.array(np.nan, np.float32)  # for a column that holds no numbers, to keep the places
+_VERSION = 1
 
 
 class Dataset:
     """A copy of X, y and weights that stays on the device. Threads may share it.
+
+    If X is too large for the device or the budget it is not copied, but `streamed`: every call
+    reads it where it lies, a chunk at a time.
 
     Args:
         X: The columns, in any form that `evaluate` takes.
@@ -39,7 +39,11 @@ class Dataset:
             Targets and weights are always kept in float64.
         device: "cpu", "cuda" or "cuda:1". By default where X is; for host data, the GPU if one
             is usable.
+        memory_budget: The most bytes of that device's memory for the copy and a call together.
+        stream, progress: As for `evaluate`, while the copy is made.
     """
+
+    _store: Store | None  # None once it is closed
 
     def __init__(
         self,
@@ -50,157 +54,131 @@ class Dataset:
         variables: Names = None,
         dtype: DTypeLike | None = None,
         device: str | None = None,
+        stream: object = None,
+        memory_budget: float | None = None,
+        progress: bool = False,
     ) -> None:
-        fmt, place = options.check_dtype(dtype), options.check_device(device)
-        self._variables = options.check_names(variables, "variables")
-        with host_memory():
-            table = open_table(X, Naming(self._variables, PLAIN))
-            self._labels = table.labels if isinstance(table, Named) else None
-            self._ordered, self._flat = table.ordered, isinstance(table, Numbered) and table.flat
-            self._refusals: dict[int, PtxExprError] = {}
-            columns, typed = self._read(table)
-            self._shape = broadcast(table.shapes(), [c for c in columns if c.shape]) or (1,)
-            self._y = None if y is None else _per_row(y, "y", self._shape)
-            self._weights = None if weights is None else _per_row(weights, "weights", self._shape)
-            _check_targets(self._y, self._weights)
-            self._home = home_of(typed)
-            self._place(choose_device(place, self._home), fmt or format_of(typed), columns)
+        asked, names = Settings.of(dtype, device), options.check_names(variables, "variables")
+        with calling(asked, "Dataset", stream, memory_budget, progress) as settings:
+            self._header, columns, typed = header.read(X, names)
+            shape, self._home = self._header.shape, home_of(typed)
+            y = None if y is None else _per_row(y, "y", shape)
+            weights = None if weights is None else _per_row(weights, "weights", shape)
+            _check_targets(y, weights)
+            settings = settings._replace(format=settings.format or format_of(typed))
+            self._fill(_reader(X, self._header, columns), y, weights, settings)
 
     def __len__(self) -> int:
         """The number of rows."""
-        return self._table.rows
+        return math.prod(self._header.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._format.dtype
+        return self._open().format.dtype
 
     @property
     def device(self) -> str:
-        return "cpu" if self._device is None else f"cuda:{self._device.ordinal}"
+        device = self._open().device
+        return "cpu" if device is None else f"cuda:{device.ordinal}"
+
+    @property
+    def streamed(self) -> bool:
+        """Whether calls read X itself, and so see changes to it, rather than a copy."""
+        return self._open().table is None
+
+    def close(self) -> None:
+        """Frees its memory, once any call that is using it has ended."""
+        self._store = None
+
+    def __enter__(self) -> "Dataset":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
-        size = f"{len(self):,} rows and {len(self._columns):,} columns"
-        return f"<Dataset of {size}, {self.dtype}, on {self.device}>"
+        if (store := self._store) is None:
+            return "<Dataset, closed>"
+        size = f"{len(self):,} rows and {store.width:,} columns"
+        where = f"{'streamed to' if self.streamed else 'on'} {self.device}"
+        return f"<Dataset of {size}, {self.dtype}, {where}>"
 
-    def __reduce__(self) -> Any:
-        raise InputTypeError("a Dataset cannot be pickled or copied; make another from the arrays")
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values and host arrays. A worker that gets it places them anew."""
+        store, (shape, variables, labels, ordered, flat, refusals) = self._open(), self._header
+        with host_memory():
+            columns = [fetched(c) if isinstance(c, View) else c for c in store.columns()]
+        return {
+            "version": _VERSION,
+            "header": (shape, variables, labels, ordered, flat),
+            "refusals": {i: (isinstance(e, TypeError), str(e)) for i, e in refusals.items()},
+            "columns": columns,
+            "targets": (store.y, store.weights),
+            "options": self._options,
+        }
 
-    def _read(self, table: Table) -> tuple[list[Array], list[Array]]:
-        """The columns, and those that have a say in the dtype."""
-        columns, typed = [], []
-        for place in range(len(table)):
-            try:
-                value = table[place]
-                column = to_column(
-                    value, f"column {self._labels[place] if self._labels else place!r}"
-                )
-            except (DataError, InputTypeError) as error:
-                self._refusals[place] = error.with_traceback(None)
-                value, column = None, _STAND_IN
-            columns.append(column)
-            if column.shape or hasattr(value, "dtype") or isinstance(column, View):
-                typed.append(column)
-        if columns and len(self._refusals) == len(columns):
-            raise self._refusals[0]
-        return columns, typed
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _VERSION:
+            raise too_new()
+        (dtype, device, budget), columns = state["options"], state["columns"]
+        refusals = {
+            place: (InputTypeError if of_type else DataError)(message)
+            for place, (of_type, message) in state["refusals"].items()
+        }
+        self._header, self._home = Header._make([*state["header"], refusals]), None
+        y, weights = state["targets"]
+        with calling(Settings.of(dtype, device), "Dataset", None, budget, False) as settings:
+            self._fill(lambda: columns, y, weights, settings)
 
-    def _place(self, device: Device | None, fmt: Format, columns: list[Array]) -> None:
-        self._device, self._format = device, fmt
-        with device or contextlib.nullcontext():
-            self._table = pack(device, columns, self._shape, fmt)
-            if device:
-                device.synchronize()  # so that the caller may change the arrays
-        self._columns = columns_of(self._table, self._shape, range(len(columns)))
-        self._whole: Sample | None = None
-        self._other: Dataset | None = None
-
-    def _under(self, settings: Settings) -> "Dataset":
-        """The same data in the dtype and on the device that a call names. One such copy is kept."""
-        fmt, device = settings.format or self._format, self._device
-        if settings.place:
-            device = choose_device(settings.place, device.ordinal if device else None)
-        for each in self, self._other:
-            if each is not None and each._format is fmt and each._device is device:
-                return each
-        other = Dataset.__new__(Dataset)
-        other.__dict__ = copy.copy(self.__dict__)
-        other._place(device, fmt, self._columns)
-        self._other = other
-        return other
-
-    def _check_variables(self, variables: tuple[str, ...] | None) -> None:
-        if variables and self._variables and variables != self._variables:
-            raise DataError(
-                f"variables is {list(variables)}, but the Dataset's columns are already named "
-                f"{list(self._variables)}"
-            )
-
-    def _open(self, naming: Naming) -> Table:
-        columns = _Columns(self._columns, self._refusals)
-        if self._labels is not None:
-            return _Labelled(columns, self._labels, self._shape, ordered=self._ordered)
-        naming = naming._replace(variables=self._variables or naming.variables)
-        return Numbered(columns, self._shape, naming, flat=self._flat)
-
-    def _sample(self, rows: object) -> Sample:
-        """For `rows=`."""
-        if rows is None and self._whole is not None:
-            return self._whole
-        y, weights, table = self._y, self._weights, self._table
-        if y is None:
-            raise DataError("the Dataset has no y to score against; make it as Dataset(X, y)")
-        places = None if rows is None else to_places(rows, len(self), "rows")
-        if weights is not None and not (chosen := weights[... if places is None else places]).all():
-            places = chosen.nonzero()[0] if places is None else places[chosen != 0]
-        if not len(y if places is None else places):
-            raise DataError("there is no row of nonzero weight to score")
-
-        with self._device or contextlib.nullcontext():
-            if places is not None:
-                table = pack(self._device, self._columns, self._shape, self._format, places)
-                y, weights = y[places], None if weights is None else weights[places]
-            sample = Sample(self._device, table, y, weights)
-        if rows is None:
-            self._whole = sample
-        return sample
-
-
-class _Columns:
-    def __init__(self, columns: list[Array], refusals: dict[int, PtxExprError]) -> None:
-        self._columns, self._refusals = columns, refusals
-
-    def __len__(self) -> int:
-        return len(self._columns)
-
-    def __getitem__(self, place: int) -> Array:
-        if place in self._refusals:
-            raise copy.copy(self._refusals[place])
-        return self._columns[place]
-
-
-class _Labelled(Named):
-    def __init__(
-        self, columns: _Columns, labels: list[str | None], shape: Shape, *, ordered: bool
+    def _fill(
+        self,
+        read: Callable[[], Sequence[Array]],
+        y: NDArray[np.float64] | None,
+        weights: NDArray[np.float64] | None,
+        settings: Settings,
     ) -> None:
-        super().__init__(columns, labels)
-        self._shape, self.ordered = shape, ordered
+        fmt, place, budget = settings.format, settings.place, settings.budget
+        assert fmt
+        self._options = fmt.dtype.name, place and str(place), budget
+        device, shape = choose_device(place, self._home), self._header.shape
+        store = Store(read, shape, y, weights, fmt, device, budget, settings.progress)
+        self._store = store
 
-    def __getitem__(self, place: int) -> Any:
-        return self._data[place]
+    def _open(self) -> Store:
+        """Holding it keeps the memory, even if another thread closes the Dataset."""
+        if (store := self._store) is None:
+            raise ClosedError("the Dataset was closed, and its memory is gone; make another")
+        return store
 
-    def shapes(self) -> Iterable[tuple[str, Shape]]:
-        return [("the data", self._shape)]
+
+def _reader(data: object, known: Header, columns: list[Array]) -> Callable[[], Sequence[Array]]:
+    """Device arrays are borrowed anew each time: they may be closed, or still being filled."""
+    if not any(isinstance(column, View) for column in columns):
+        return lambda: columns
+    data, unused = dict(data) if isinstance(data, Mapping) else data, [columns]
+    forms = [(column.shape, isinstance(column, View)) for column in columns]
+
+    def read() -> list[Array]:
+        if unused:  # the first call, which the constructor makes
+            return unused.pop()
+        now, fresh, _ = header.read(data, known.variables)
+        for place in now.refusals.keys() - known.refusals.keys():
+            raise now.refusals[place]
+        if [(column.shape, isinstance(column, View)) for column in fresh] != forms:
+            raise DataError("X has changed its shape since the Dataset that streams it was made")
+        return fresh
+
+    return read
 
 
 def _per_row(values: object, label: str, shape: Shape) -> NDArray[np.float64]:
     """A flat copy on the host."""
-    array = to_column(values, label)
+    array = on_host(values, label)
     if array.shape not in (shape, (*shape, 1)):
         rows = f"{shape[0]} rows" if len(shape) == 1 else f"the shape {shape}"
         raise DataError(f"{label} has the shape {array.shape}, but X has {rows}")
-    on_host = fetched(array) if isinstance(array, View) else array
     with np.errstate(all="ignore"):
-        return on_host.astype(np.float64, order="C").reshape(math.prod(shape))
+        return array.astype(np.float64, order="C").reshape(math.prod(shape))
 
 
 def _check_targets(y: NDArray[np.float64] | None, weights: NDArray[np.float64] | None) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.data.columns import to_column
+from ptxexpr.engines.transfer import fetched
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.options import name_of
 from ptxexpr.scalars import to_float
@@ -89,10 +90,9 @@ def stack(scalars: Sequence[Scalar], free: NDArray[Any] | None, count: int) -> N
 
 
 def on_host(value: object, label: str) -> NDArray[Any]:
+    """For arrays that the host must check or arrange, and that are small beside the data."""
     array = to_column(value, label)
-    if isinstance(array, View):
-        raise InputTypeError(f"{label} is in device memory; pass it from the host")
-    return array
+    return fetched(array) if isinstance(array, View) else array
 
 
 def _no_value(name: object) -> DataError:

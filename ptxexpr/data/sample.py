@@ -1,49 +1,36 @@
 """The rows that a score is taken over, and what the losses need to know of their targets."""
 
-from functools import cached_property
-
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.memory import to_device
 from ptxexpr.data.params import on_host
-from ptxexpr.engines.job import Table, Targets
+from ptxexpr.engines.job import Table
+from ptxexpr.engines.targets import Observed
 from ptxexpr.errors import DataError, InputTypeError
+from ptxexpr.forks import lazy
 from ptxexpr.ir import Integers
-from ptxexpr.ops.machine import FORMATS
-from ptxexpr.ptx.tiles import interleave
 
 _SMALLEST, _LARGEST = 1e-140, 1e140
 
 
 class Sample:
-    """Every row has some weight. Needs `with device:` to be made, if there is a device."""
+    """Every row has some weight."""
 
     def __init__(
-        self,
-        device: Device | None,
-        table: Table,
-        y: NDArray[np.float64],
-        weights: NDArray[np.float64] | None,
+        self, y: NDArray[np.float64], weights: NDArray[np.float64] | None, places: Integers | None
     ) -> None:
-        self.table, self.y, rows = table, y, table.rows
-        lines = np.zeros((2, table.array.shape[1]))
-        lines[0, :rows], lines[0, rows:] = y, y[-1]
-        # Scaled exactly, so that no weight makes a total overflow or vanish.
-        lines[1, :rows] = 1 if weights is None else np.ldexp(weights, -np.frexp(weights.max())[1])
-        self._weights = lines[1, :rows]
-        self.mass = float(rows if weights is None else self._weights.sum())
+        if (
+            weights is not None
+        ):  # scaled exactly, so that no weight makes a total overflow or vanish
+            weights = np.ldexp(weights, -np.frexp(weights.max())[1])
+        self.y, self.observed = y, Observed(y, weights, places)
+        self._weights = np.broadcast_to(1.0, y.shape) if weights is None else weights
+        self.mass = float(len(y) if weights is None else weights.sum())
+        # Once it is resident: a table of just these rows, and the bytes that this has taken.
+        self.table: Table | None = None
+        self.size = 0
 
-        plain_rows = rows if weights is None else 0
-        if device is None:
-            self.targets = Targets(lines[0], lines[1], plain_rows)
-        else:
-            both = to_device(device, interleave(lines, FORMATS[table.array.dtype]))
-            second = both._replace(address=both.address + both.strides[0])
-            self.targets = Targets(both, second, plain_rows)
-
-    @cached_property
+    @lazy
     def moments(self) -> tuple[float, float, float]:
         """A level at the targets' mean; the sum of what is left of them; their sum of squares.
 
@@ -66,7 +53,7 @@ class Sample:
                 float(np.sum(weights * rest * rest) - left**2 / self.mass),
             )
 
-    @cached_property
+    @lazy
     def bounds(self) -> tuple[float, float]:
         return float(self.y.min()), float(self.y.max())
 

@@ -4,8 +4,8 @@ import math
 import os
 from collections.abc import Hashable
 
+from ptxexpr.engines.chunks import STAYING_BYTES
 from ptxexpr.engines.job import Job, Plan, Request
-from ptxexpr.engines.packing import CHUNK_BYTES
 from ptxexpr.errors import LimitError
 from ptxexpr.options import Engine
 
@@ -37,9 +37,9 @@ def should_compile(job: Job, engine: Engine, request: Request | None = None) -> 
 
     rows, words = math.prod(job.shape), len(plan.bytecode(job.places).words)
     lost = math.inf if plan.reused else rows * words * _WORD
-    if plan.count == 1 and job.table is None:
+    if plan.count == 1 and job.table is None and request is None:
         copied = rows * len(job.columns) * job.format.dtype.itemsize
-        lost += _CALL + copied * _COPIED_BYTE if copied <= CHUNK_BYTES else math.inf
+        lost += _CALL + copied * _COPIED_BYTE if copied <= STAYING_BYTES else math.inf
     plan.forgone[kind] = plan.forgone.get(kind, 0) + lost
     budget = plan.forgone[kind] * (_HORIZON if plan.count == 1 else 1)
     # Counting instructions takes time too, so first count each word as one.

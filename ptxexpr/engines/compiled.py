@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
 from ptxexpr.engines.job import Job, Plan
-from ptxexpr.engines.tiled import Piece
+from ptxexpr.engines.tiled import MOST_IN_A_BATCH, Piece
 from ptxexpr.jit.threads import spread
 from ptxexpr.ptx.batch import BatchKernel
 from ptxexpr.ptx.formula import FormulaKernel, most_lanes
@@ -18,7 +18,7 @@ from ptxexpr.ptx.tiles import Variant
 from ptxexpr.strided import View, collapse
 
 # Of a batch. Larger ones take longer to compile for each formula, and smaller ones to launch.
-_MOST_FORMULAS, _MOST_INSTRUCTIONS = 32, 12_000
+_MOST_INSTRUCTIONS = 12_000
 # The grid is this many times what the GPU runs at once, so that blocks that finish early are
 # replaced and no multiprocessor idles at the end.
 _WAVES = 128
@@ -40,7 +40,7 @@ def _batches(plan: Plan) -> list[tuple[int, int]]:
     batches, first, instructions = [], 0, 0
     for formula, cost in enumerate(plan.compile_costs.tolist()):
         instructions += cost
-        if formula - first == _MOST_FORMULAS or (formula and instructions > _MOST_INSTRUCTIONS):
+        if formula - first == MOST_IN_A_BATCH or (formula and instructions > _MOST_INSTRUCTIONS):
             batches.append((first, formula))
             first, instructions = formula, cost
     return [*batches, (first, plan.count)]
@@ -49,7 +49,9 @@ def _batches(plan: Plan) -> list[tuple[int, int]]:
 def run(device: Device, job: Job, columns: Sequence[View], out: View) -> None:
     """Fills `out`, which may have any strides, with one formula's predictions."""
     views = [*columns, out]
-    Launch(device, job, views).run([view.address for view in views], job.parameters[0].tolist())
+    launch = Launch(device, job, views)
+    launch.start([view.address for view in views], job.parameters[0].tolist())
+    device.synchronize()
 
 
 class Launch:
@@ -66,7 +68,7 @@ class Launch:
         self._pointers = [access.first for access in layout.accesses]
         self._format = job.format
 
-    def run(self, addresses: Sequence[int], parameters: Sequence[float]) -> None:
-        pointers = [addresses[i] for i in self._pointers]
-        scalars = map(self._format.clamp, parameters)
-        self._kernel.run(self._blocks, (*self._geometry, *pointers, *scalars))
+    def start(self, addresses: Sequence[int], parameters: Sequence[float]) -> None:
+        pointers = map(addresses.__getitem__, self._pointers)
+        scalars = parameters and map(self._format.clamp, parameters)
+        self._kernel.launch(self._blocks, (*self._geometry, *pointers, *scalars))

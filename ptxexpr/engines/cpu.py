@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.cpu import kernel
-from ptxexpr.engines.job import Job, Request
+from ptxexpr.engines.job import Job, Request, Targets
 from ptxexpr.ir import MAX_ARITY
 from ptxexpr.jit.compiler import compile_for
 from ptxexpr.jit.machine import VECTOR_BYTES
@@ -30,17 +30,17 @@ _kernels: dict[np.dtype[Any], Callable[..., None]] = {}
 
 
 def predict(job: Job, columns: Sequence[NDArray[Any]], out: NDArray[Any]) -> None:
-    """Fills a dense `out` from aligned host columns of the job's dtype."""
-    pitch = out.nbytes // job.plan.count
+    """Fills a dense line of `out` for each formula, from aligned columns of the job's dtype."""
+    pitch = out.strides[0]
     sink = kernel.Sink(address_of(out), pitch, -1, _NOTHING, _NOTHING, 0, 0.0, 0.0, _UNSCALED)
     _run(job, columns, sink, None)
 
 
-def total(job: Job, request: Request) -> NDArray[np.float64]:
+def total(job: Job, request: Request, placed: Targets) -> NDArray[np.float64]:
     """(formulas, totals), over the job's table."""
     assert job.table
     (array, rows), reduction = job.table, request.reduction
-    targets, weights, plain_rows = request.targets
+    targets, weights, plain_rows = placed
     assert isinstance(array, np.ndarray)
     assert isinstance(targets, np.ndarray) and isinstance(weights, np.ndarray)
     rows += -rows % (VECTOR_BYTES // array.itemsize)
@@ -88,7 +88,7 @@ def _run(job: Job, columns: Sequence[NDArray[Any]], sink: kernel.Sink, span: int
     work = min(max(rows * length * plan.count / (4 * thread_count()), _LEAST_WORK), _MOST_WORK)
     group = min(math.ceil(work / length / min(span or 8 * block, rows)), plan.count)
     span = span or math.ceil(work / length / group / block) * block
-    groups = math.ceil(plan.count / group)
+    groups, unpadded = math.ceil(plan.count / group), job.table.rows if job.table else rows
 
     def evaluate(tasks: Iterator[int]) -> None:
         memory, addresses = _blocks([MAX_ARITY + 1, *sizes], dtype)
@@ -103,6 +103,7 @@ def _run(job: Job, columns: Sequence[NDArray[Any]], sink: kernel.Sink, span: int
             formulas = number * group, min((number + 1) * group, plan.count)
             part = segment * span, min((segment + 1) * span, rows)
             _kernel(*arguments, scratch, block, formulas, part, segment)
+            job.progress.advance((formulas[1] - formulas[0]) * (min(part[1], unpadded) - part[0]))
 
     share(evaluate, range(groups * math.ceil(rows / span)))
 

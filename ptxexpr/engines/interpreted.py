@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
-from ptxexpr.cuda.memory import allocate, to_device
+from ptxexpr.cuda.memory import allocate
 from ptxexpr.engines.job import Job
 from ptxexpr.engines.tiled import Piece
 from ptxexpr.passes.bytecode import NEAR_SLOTS, Bytecode
@@ -16,7 +17,7 @@ from ptxexpr.ptx.tiles import PADDING, Variant
 from ptxexpr.strided import View
 
 # Each warp of the grid has far slots of its own, so formulas that need any get a smaller grid.
-_MOST_FAR_BYTES, _MOST_FAR_BLOCKS = 256 * 2**20, 16384
+_MOST_FAR_BLOCKS = 16384
 
 
 class _Resident(NamedTuple):
@@ -32,8 +33,7 @@ def pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
     piece = Piece(load(device, InterpreterKernel(variant, code.complete)), 0, plan.count)
     far = code.words  # as any pointer will do where there are no far slots
     if code.far_bytes:
-        tasks = plan.count * math.ceil(math.prod(job.shape) / PADDING)
-        blocks = max(1, min(_MOST_FAR_BYTES // code.far_bytes, _MOST_FAR_BLOCKS, tasks))
+        blocks = _far_blocks(job, code.far_bytes)
         far = allocate(device, (blocks, code.far_bytes), np.dtype(np.uint8))
         piece = piece._replace(most_blocks=blocks)
 
@@ -44,10 +44,28 @@ def pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
     return [piece._replace(arguments=arguments)]
 
 
+def code_bytes(job: Job) -> int:
+    code = job.plan.bytecode(job.places)
+    return code.words.nbytes + code.starts.nbytes
+
+
+def bytes_for(job: Job) -> int:
+    """What `pieces` takes besides the code."""
+    size = _far_bytes(job.plan.bytecode(job.places))
+    return size and size * _far_blocks(job, size)
+
+
+def _far_bytes(code: Bytecode) -> int:
+    return max(code.slots - NEAR_SLOTS, 0) * SLOT_BYTES
+
+
+def _far_blocks(job: Job, size: int) -> int:
+    tasks = job.plan.count * math.ceil(math.prod(job.shape) / PADDING)
+    return max(1, min(job.scratch // size, _MOST_FAR_BLOCKS, tasks))
+
+
 def _upload(device: Device, code: Bytecode) -> _Resident:
-    return _Resident(
-        to_device(device, code.words),
-        to_device(device, code.starts),
-        needs_complete(code.counts.nonzero()[0].tolist()),
-        max(code.slots - NEAR_SLOTS, 0) * SLOT_BYTES,
-    )
+    words, starts = to_device(device, code.words), to_device(device, code.starts)
+    complete = needs_complete(code.counts.nonzero()[0].tolist())
+    device.synchronize()  # as other streams will read it
+    return _Resident(words, starts, complete, _far_bytes(code))

@@ -1,18 +1,20 @@
 """What an engine is given."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr.boxes import Box, stretched
+from ptxexpr.forks import lazy
 from ptxexpr.ir import Integers, Program
 from ptxexpr.ops.machine import Format
 from ptxexpr.ops.reductions import Reduction
 from ptxexpr.passes.bytecode import Bytecode
 from ptxexpr.passes.encode import encode, simplified
 from ptxexpr.passes.resolve import Resolver
+from ptxexpr.progress import SILENT, Progress
 from ptxexpr.ptx.cost import compile_costs
 from ptxexpr.recent import Recent
 from ptxexpr.strided import Array, Shape
@@ -21,6 +23,7 @@ T = TypeVar("T")
 Places = tuple[int, ...]
 
 _MOST_KEPT = 32
+SCRATCH_BYTES = 256 * 2**20
 
 
 class Plan:
@@ -29,7 +32,7 @@ class Plan:
     def __init__(self, source: Program, resolver: Resolver, *, reused: bool = False) -> None:
         self._source, self._resolver = source, resolver
         self._kept: Recent[Hashable, Any] = Recent(_MOST_KEPT)
-        self.count = len(source)
+        self.count, self.nodes = len(source), source.size
         self.in_order = tuple(range(len(resolver.variables)))
         # For `choice`: whether many calls are promised; and by the kind of kernel, the seconds that
         # compiling would have saved so far, and whether it was done.
@@ -37,12 +40,12 @@ class Plan:
         self.forgone: dict[Hashable, float] = {}
         self.compiled: set[Hashable] = set()
 
-    @cached_property
+    @lazy
     def program(self) -> Program:
         """Simplified."""
         return simplified(self._source, self._resolver)
 
-    @cached_property
+    @lazy
     def compile_costs(self) -> Integers:
         return compile_costs(self.program, self.bytecode(self.in_order).slots)
 
@@ -76,6 +79,18 @@ class Job(NamedTuple):
     parameters: NDArray[np.float64]  # (formulas or 1, parameters), dense
     fast: bool = False
     table: Table | None = None  # that holds the columns, if one does already
+    budget: int | None = None  # of memory where it runs, in bytes
+    progress: Progress = SILENT
+    scratch: int = SCRATCH_BYTES  # the most for partial totals, and as much for far slots
+
+    def part(self, box: Box) -> "Job":
+        """For some of the rows."""
+        if box.shape == self.shape:
+            return self
+        columns = [box.of(stretched(column, self.shape)) for column in self.columns]
+        return self._replace(
+            shape=box.shape, columns=columns, places=self.plan.in_order, table=None
+        )
 
 
 class Targets(NamedTuple):
@@ -90,7 +105,6 @@ class Request(NamedTuple):
     """Totals to take over a job's table."""
 
     reduction: Reduction
-    targets: Targets
     setting: float = 0.0
     # For `rescale`: (formulas, 3) of slopes, centres and rests, and the targets' level.
     scaling: NDArray[np.float64] | None = None

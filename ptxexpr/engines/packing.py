@@ -1,32 +1,47 @@
 """Copies columns into a `Table`, on the host or on a GPU."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr.boxes import Box, Boxes, stretched
+from ptxexpr.cuda import discovery
+from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
-from ptxexpr.cuda.memory import allocate, to_device
-from ptxexpr.engines import transfer
-from ptxexpr.engines.job import Job, Table
+from ptxexpr.cuda.memory import allocate
+from ptxexpr.engines import chunks, transfer
+from ptxexpr.engines.job import Table
 from ptxexpr.ir import Integers
-from ptxexpr.ops.machine import Format
+from ptxexpr.jit.threads import spread
+from ptxexpr.ops.machine import FORMATS, Format
+from ptxexpr.progress import Progress
 from ptxexpr.ptx.gather import GatherKernel, describe
 from ptxexpr.ptx.tiles import PADDING
 from ptxexpr.strided import Array, Shape, View, address_of, collapse, dense_strides
 
-# The most that a call copies at a time of data that is not in a table yet.
-CHUNK_BYTES = 256 * 2**20
 # So few elements are sooner arranged by the host than by a kernel.
 _FEW = 50_000
+# The host copies this many rows of every column at a time, while a row-major table's are in cache.
+_HOST_ROWS = 65536
 _CACHE_LINE = 64
 
 
 def padded(rows: int) -> int:
     return rows + -rows % PADDING
+
+
+def bytes_for(columns: int, rows: int, fmt: Format) -> int:
+    return columns * padded(rows) * fmt.dtype.itemsize
+
+
+def bytes_to_take(columns: Sequence[Array], rows: int) -> int:
+    """The most that `pack` takes besides its table, if it has this many indices."""
+    return 8 * (len(columns) + 1) * padded(rows) + len(columns) * transfer.COLUMN_SLACK
 
 
 def pack(
@@ -37,28 +52,64 @@ def pack(
     indices: Integers | None = None,
 ) -> Table:
     """A table of all the rows, or of those at `indices`. Needs `with device:`, if there is one."""
+    views = [column for column in columns if isinstance(column, View)]
+    if indices is not None and not (device and views and len(views) == len(columns)):
+        columns, shape, indices = _taken(columns, shape, fmt, indices), (len(indices),), None
     rows = math.prod(shape) if indices is None else len(indices)
+    if device is None or not rows or (rows * len(columns) <= _FEW and not views):
+        array = _empty_on_host(len(columns), rows, fmt)
+        _copy_on_host(columns, Box((0,) * len(shape), shape, 0), Table(array, rows))
+        return Table(array if device is None else to_device(device, array), rows)
+    table = Table(allocate(device, (len(columns), padded(rows)), fmt.dtype), rows)
+    _gather(device, transfer.device_columns(device, columns, fmt.dtype), shape, table, 0, indices)
+    return table
+
+
+def pack_in_chunks(
+    device: Device | None,
+    columns: Sequence[Array],
+    shape: Shape,
+    fmt: Format,
+    budget: int | None,
+    progress: Progress,
+) -> Table:
+    """As `pack`, for data of any size. The table is complete when it returns."""
+    rows = math.prod(shape)
+    progress.expect(rows * len(columns))
+    with device or contextlib.nullcontext():
+        if rows * len(columns) <= _FEW and (budget is None or not rows * len(columns)):
+            table = pack(device, columns, shape, fmt)
+            if device:
+                device.synchronize()
+            progress.advance(rows * len(columns))
+            return table
+
+    def part(box: Box) -> list[Array]:
+        return [box.of(stretched(column, shape)) for column in columns]
+
+    def need(lengths: Shape, _: int) -> int:
+        moved = part(Box((0,) * len(shape), lengths, 0))
+        moved = moved if device else [column for column in moved if isinstance(column, View)]
+        return transfer.bytes_for(device, moved, fmt.dtype)
+
+    def work(box: Box) -> None:
+        if device is None:
+            _copy_on_host(part(box), box, table)
+        else:
+            views = transfer.device_columns(device, part(box), fmt.dtype)
+            _gather(device, views, box.shape, table, box.first)
+        progress.advance(box.size * len(columns))
+
+    size = bytes_for(len(columns), rows, fmt)
+    crosses = not all(isinstance(column, View) for column in columns)
+    schedule = chunks.schedule(device, shape, need, budget, crosses=crosses, shared=size)
     if device is None:
-        return Table(_on_host(columns, shape, fmt, rows, indices), rows)
-    if not rows or (rows * len(columns) <= _FEW and not any(type(c) is View for c in columns)):
-        return Table(to_device(device, _on_host(columns, shape, fmt, rows, indices)), rows)
-    views = transfer.device_columns(device, columns, fmt.dtype)
-    return _on_device(device, views, shape, fmt, 0, rows, indices)
-
-
-def in_chunks(device: Device, job: Job) -> Iterator[tuple[int, Table]]:
-    """Tables that cover a job's rows, each with its first row."""
-    rows, row_bytes = math.prod(job.shape), max(len(job.columns), 1) * job.format.dtype.itemsize
-    step = max(CHUNK_BYTES // row_bytes // PADDING, 1) * PADDING
-    if job.table or rows <= step:
-        yield 0, job.table or pack(device, job.columns, job.shape, job.format)
-        return
-    views = transfer.device_columns(device, job.columns, job.format.dtype)
-    for row in range(0, rows, step):
-        yield (
-            row,
-            _on_device(device, views, job.shape, job.format, row, min(step, rows - row), None),
-        )
+        table = Table(_empty_on_host(len(columns), rows, fmt), rows)
+    else:
+        with device:
+            table = Table(allocate(device, (len(columns), padded(rows)), fmt.dtype), rows)
+    schedule.run(device, work)
+    return table
 
 
 def columns_of(table: Table, shape: Shape, places: Iterable[int]) -> list[Array]:
@@ -70,37 +121,63 @@ def columns_of(table: Table, shape: Shape, places: Iterable[int]) -> list[Array]
     return [first._replace(address=array.address + place * array.strides[0]) for place in places]
 
 
-def _on_host(
-    columns: Sequence[Array], shape: Shape, fmt: Format, rows: int, indices: Integers | None
-) -> NDArray[Any]:
-    size, itemsize = len(columns) * padded(rows), fmt.dtype.itemsize
+def _taken(columns: Sequence[Array], shape: Shape, fmt: Format, indices: Integers) -> list[Array]:
+    """Each column at these rows, on the side of the bus where it is."""
+    index = np.unravel_index(indices, shape) if len(shape) > 1 else indices
+    views = {i: column for i, column in enumerate(columns) if isinstance(column, View)}
+    taken: dict[int, Array] = {}
+    if views:
+        device = discovery.SYSTEM.device(next(iter(views.values())).device)
+        with device:
+            table = pack(device, list(views.values()), shape, fmt, indices)
+        taken = dict(zip(views, columns_of(table, indices.shape, range(len(views))), strict=True))
+    return [
+        taken[i] if isinstance(column, View) else np.broadcast_to(column, shape)[index]
+        for i, column in enumerate(columns)
+    ]
+
+
+def _empty_on_host(columns: int, rows: int, fmt: Format) -> NDArray[Any]:
+    size, itemsize = columns * padded(rows), fmt.dtype.itemsize
     memory = np.empty(size + _CACHE_LINE // itemsize, fmt.dtype)
     skip = -address_of(memory) % _CACHE_LINE // itemsize
-    array = memory[skip : skip + size].reshape(len(columns), padded(rows))
-    for line, column in zip(array, transfer.host_columns(columns, fmt.dtype), strict=True):
-        if indices is None:
-            line[:rows].reshape(shape)[...] = column
-        else:
-            line[:rows] = np.broadcast_to(column, shape).reshape(-1)[indices]
-    array[:, rows:] = array[:, rows - 1 : rows]
-    return array
+    return memory[skip : skip + size].reshape(columns, padded(rows))
 
 
-def _on_device(
+def _copy_on_host(columns: Sequence[Array], box: Box, table: Table) -> None:
+    """Into the table's rows of this box; and its padding, if they are the last."""
+    array, rows = table
+    assert isinstance(array, np.ndarray)
+    sources = [transfer.fetched(c) if isinstance(c, View) else c for c in columns]
+    lines = array[:, box.first : box.first + box.size].reshape(len(columns), *box.shape)
+
+    def copy(part: Box) -> None:
+        whole, where = part.shape == box.shape, part.slices or ...
+        with np.errstate(all="ignore"):
+            for i, source in enumerate(sources):
+                lines[i, ...][where] = source if whole else part.of(stretched(source, box.shape))
+
+    spread(copy, list(Boxes(box.shape, _HOST_ROWS)))
+    if box.first + box.size == rows:
+        array[:, rows:] = array[:, rows - 1 : rows]
+
+
+def _gather(
     device: Device,
     views: Sequence[View],
     shape: Shape,
-    fmt: Format,
+    table: Table,
     first: int,
-    rows: int,
-    indices: Integers | None,
-) -> Table:
+    indices: Integers | None = None,
+) -> None:
+    """Into the table's rows from `first` on; and its padding, if they are the last."""
+    array, rows = table.array, math.prod(shape) if indices is None else len(indices)
+    pitch, start = array.shape[1], address_of(array) + first * array.dtype.itemsize
+    filled = pitch - first if first + rows == table.rows else rows
     lengths, strides = collapse(shape, views)
-    array = allocate(device, (len(views), padded(rows)), fmt.dtype)
     geometry = to_device(device, describe(views, lengths, strides))
     chosen = geometry if indices is None else to_device(device, indices)
-    kernel = load(device, GatherKernel(fmt))
-    arguments = array.address, padded(rows), rows, first, chosen.address, int(indices is not None)
-    blocks = kernel.blocks_for(padded(rows), 16 * kernel.resident_blocks)
+    kernel = load(device, GatherKernel(FORMATS[array.dtype]))
+    arguments = start, pitch, filled, rows, chosen.address, int(indices is not None)
+    blocks = kernel.blocks_for(filled, 16 * kernel.resident_blocks)
     kernel.launch(blocks, (*arguments, len(views), len(lengths), geometry.address))
-    return Table(array, rows)

@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr.cuda.copies import download, to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
-from ptxexpr.cuda.memory import allocate, download, to_device
-from ptxexpr.engines import packing
-from ptxexpr.engines.job import Job, Request
+from ptxexpr.cuda.memory import allocate
+from ptxexpr.engines.job import Job, Request, Targets
 from ptxexpr.ptx.builder import WARP
 from ptxexpr.ptx.layout import VECTOR_BYTES
 from ptxexpr.ptx.tiles import PADDING, MergeKernel, Variant
@@ -22,6 +22,9 @@ from ptxexpr.strided import View, address_of
 _SPAN, _MOST_SEGMENTS = 1024, 8192
 # Of one launch. This bounds the memory for the segments' totals, at 32 MB for each total.
 _MOST_TASKS = 2**22
+# And in nodes × rows, which take about a tenth of a second. Between launches Ctrl-C is seen.
+_MOST_WORK = 4 * 10**11
+MOST_IN_A_BATCH = 32  # of the formulas of a kernel that cannot be launched for just some of them
 _TASKS_TO_FILL_A_GPU = 8192
 _DOUBLE = np.dtype(np.float64)
 
@@ -41,58 +44,92 @@ GpuEngine: TypeAlias = Callable[[Device, Job, Variant], Sequence[Piece]]
 
 
 def predict(device: Device, job: Job, engine: GpuEngine, out: View) -> None:
-    """Fills a dense `out`."""
-    rows, size = math.prod(job.shape), job.format.dtype.itemsize
+    """Fills a dense line of `out` for each formula, from the job's table."""
+    assert job.table
+    rows, step = job.table.rows, out.strides[0] if job.plan.count > 1 else 0
     pieces, parameters = (
         engine(device, job, Variant(job.format, job.fast)),
         _parameters(device, job),
     )
-    aligned = out.address % VECTOR_BYTES == 0 and (
-        job.plan.count == 1 or rows * size % VECTOR_BYTES == 0
-    )
-    for row, table in packing.in_chunks(device, job):
-        few = job.plan.count * table.rows < _TASKS_TO_FILL_A_GPU * _SPAN
-        span = PADDING if few else _span(table.rows)
-        for run in _runs(pieces, math.ceil(table.rows / span)):
-            address = out.address + (run.first * rows + row) * size
-            arguments = address, rows, table.rows if aligned else 0
-            _launch(job._replace(table=table), run, span, parameters, arguments)
-    device.synchronize()
+    aligned = math.gcd(out.address, step) % VECTOR_BYTES == 0
+    span = PADDING if job.plan.count * rows < _TASKS_TO_FILL_A_GPU * _SPAN else _span(rows)
+    for run in _paced(device, job, pieces, _MOST_TASKS // math.ceil(rows / span)):
+        arguments = out.address + run.first * step, step // out.dtype.itemsize, rows * aligned
+        _launch(job, run, span, parameters, arguments)
 
 
-def total(device: Device, job: Job, engine: GpuEngine, request: Request) -> NDArray[np.float64]:
+def total(
+    device: Device, job: Job, engine: GpuEngine, request: Request, placed: Targets
+) -> NDArray[np.float64]:
     """(formulas, totals), over the job's table."""
     assert job.table
-    reduction, (targets, weights, plain_rows), setting, scaling, level = request
+    reduction, setting, scaling, level = request
     pieces = engine(device, job, Variant(job.format, job.fast, reduction, scaling is not None))
     parameters, span = _parameters(device, job), _span(job.table.rows)
     lines = None if scaling is None else to_device(device, scaling)
     segments = math.ceil(job.table.rows / span)
     totals = np.empty((job.plan.count, reduction.count))
     out = allocate(device, totals.shape, _DOUBLE)
-    for run in _runs(pieces, segments):
+    size = _partial_bytes(job, request)
+    parts = allocate(device, (size // _DOUBLE.itemsize,), _DOUBLE) if size else None
+    for run in _paced(device, job, pieces, _most_formulas(job, request, segments)):
         address, count = out.address + run.first * out.strides[0], run.formulas * reduction.count
-        parts = allocate(device, (count, segments), _DOUBLE) if segments > 1 else None
-        arguments = [parts.address if parts else address, segments, plain_rows]
-        arguments += address_of(targets), address_of(weights)
+        arguments = [parts.address if parts else address, segments, placed.plain_rows]
+        arguments += address_of(placed.values), address_of(placed.weights)
         last = (lines.address + run.first * lines.strides[0], level) if lines else ()
         _launch(job, run, span, parameters, [*arguments, setting, *last])
         if parts:
             load(device, MergeKernel(reduction)).launch(count, (segments, parts.address, address))
-    download(device, totals, out.address)
+    download(device, out.address, totals)
     return totals
+
+
+def bytes_for(job: Job, request: Request | None) -> int:
+    """The device memory that `total` takes, or without a request `predict`."""
+    if request is None:
+        return job.parameters.nbytes
+    size = job.parameters.nbytes + (0 if request.scaling is None else request.scaling.nbytes)
+    totals = job.plan.count * request.reduction.count * _DOUBLE.itemsize
+    return size + totals + _partial_bytes(job, request)
 
 
 def _span(rows: int) -> int:
     return _SPAN * math.ceil(rows / (_SPAN * _MOST_SEGMENTS))
 
 
+def _most_formulas(job: Job, request: Request, segments: int) -> int:
+    """Of a launch."""
+    tasks = min(job.scratch // (request.reduction.count * _DOUBLE.itemsize), _MOST_TASKS)
+    return max(tasks // segments, 1)
+
+
+def _partial_bytes(job: Job, request: Request) -> int:
+    rows = math.prod(job.shape)
+    if (segments := math.ceil(rows / _span(rows))) == 1:
+        return 0
+    formulas = min(max(_most_formulas(job, request, segments), MOST_IN_A_BATCH), job.plan.count)
+    return formulas * request.reduction.count * segments * _DOUBLE.itemsize
+
+
 def _parameters(device: Device, job: Job) -> View | None:
     return to_device(device, job.parameters) if job.parameters.size else None
 
 
-def _runs(pieces: Sequence[Piece], segments: int) -> Iterator[Piece]:
-    most = max(_MOST_TASKS // segments, 1)
+def _paced(device: Device, job: Job, pieces: Sequence[Piece], most: int) -> Iterator[Piece]:
+    """Runs of up to `most` formulas to launch. It waits for them now and then, and at the end."""
+    rows = math.prod(job.shape)
+    at_a_time = max(_MOST_WORK * job.plan.count // (job.plan.nodes * rows), 1)
+    queued = 0
+    for run in _runs(pieces, max(min(most, at_a_time), 1)):
+        yield run
+        queued += run.formulas
+        if 2 * queued >= at_a_time or run.first + run.formulas == job.plan.count:
+            device.synchronize()
+            job.progress.advance(queued * rows)
+            queued = 0
+
+
+def _runs(pieces: Sequence[Piece], most: int) -> Iterator[Piece]:
     for piece in pieces:
         if piece.formulas <= most or piece.arguments is None:
             yield piece

@@ -1,20 +1,33 @@
 """Brings columns to where an engine runs."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.cuda import discovery
+from ptxexpr.cuda.copies import Pair, to_host, upload
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.memory import allocate, to_device, to_host, upload
+from ptxexpr.cuda.memory import allocate
 from ptxexpr.ptx.layout import VECTOR_BYTES
-from ptxexpr.strided import STORAGE, Array, View, address_of, extent
+from ptxexpr.strided import STORAGE, Array, Shape, View, address_of, bytes_at, dense_strides, extent
 
+# For a column's alignment, and for what describes it to a kernel.
+COLUMN_SLACK = 1024
 # Gathering a strided column on the host costs about as much as sending this many times its bytes.
 _MOST_WASTE = 4
+_ALIGNMENT = 256
 _BYTE = np.dtype(np.uint8)
+
+
+class _Region(NamedTuple):
+    """Host memory that goes up as it lies, with the numbers of the columns that are in it."""
+
+    low: int
+    high: int
+    members: list[int]
 
 
 def host_columns(columns: Sequence[Array], dtype: np.dtype[Any]) -> list[NDArray[Any]]:
@@ -28,25 +41,47 @@ def device_columns(device: Device, columns: Sequence[Array], dtype: np.dtype[Any
     if len(views) == len(columns):
         return list(views.values())
     hosted = {
-        i: column if column.dtype in STORAGE and column.flags.aligned else _converted(column, dtype)
+        i: column if _is_readable(column) else _converted(column, dtype)
         for i, column in enumerate(columns)
         if not isinstance(column, View)
     }
+    # Where in one block each copy goes, and each column with what strides.
+    copies: list[Pair] = []
+    places: dict[int, tuple[int, Shape]] = {}
+    size = 0
     for low, high, members in _regions(hosted):
-        if high - low > _MOST_WASTE * sum(hosted[i].nbytes for i in members):
-            views |= {i: to_device(device, hosted[i]) for i in members}
-            continue
         # A lone column starts a vector. A table keeps its place in one, and so its alignment.
-        skip = low % VECTOR_BYTES if len(members) > 1 else 0
-        region = allocate(device, (skip + high - low,), _BYTE)
-        upload(device, region.address + skip, low, high - low)
-        for i in members:
-            column = hosted[i]
-            address = region.address + skip + address_of(column) - low
-            views[i] = View(
-                address, column.dtype, column.shape, column.strides, device.ordinal, region
-            )
+        size += low % VECTOR_BYTES if len(members) > 1 else 0
+        copies.append((size, bytes_at(low, high - low, hosted[members[0]])))
+        places |= {i: (size + address_of(hosted[i]) - low, hosted[i].strides) for i in members}
+        size = _aligned(size + high - low)
+    for i in hosted.keys() - places.keys():
+        copies.append((size, column := hosted[i]))
+        places[i] = size, dense_strides(column.shape, column.itemsize)
+        size = _aligned(size + column.nbytes)
+
+    block = allocate(device, (size,), _BYTE)
+    upload(device, [(block.address + offset, array) for offset, array in copies])
+    for i, (offset, strides) in places.items():
+        column, address = hosted[i], block.address + offset
+        views[i] = View(address, column.dtype, column.shape, strides, device.ordinal, block)
     return [views[i] for i in range(len(columns))]
+
+
+def bytes_for(device: Device | None, columns: Sequence[Array], dtype: np.dtype[Any]) -> int:
+    """The most that `device_columns` takes on a GPU, or `host_columns` without one."""
+    if device is None:
+        foreign = [c for c in columns if c.dtype != dtype or not _is_readable(c)]
+        extents = [extent(column) for column in columns if isinstance(column, View)]
+        size = sum(math.prod(column.shape) for column in foreign) * dtype.itemsize
+        return size + sum(high - low for low, high in extents)
+    hosted = {i: c for i, c in enumerate(columns) if not isinstance(c, View)}
+    size = len(columns) * COLUMN_SLACK
+    for low, high, members in _regions({i: c for i, c in hosted.items() if _is_readable(c)}):
+        size += high - low
+        for i in members:
+            del hosted[i]
+    return size + sum(c.size * (c if _is_readable(c) else dtype).itemsize for c in hosted.values())
 
 
 def fetched(view: View) -> NDArray[Any]:
@@ -54,6 +89,15 @@ def fetched(view: View) -> NDArray[Any]:
     device = discovery.SYSTEM.device(view.device)
     with device:
         return to_host(device, view)
+
+
+def _is_readable(column: Array) -> bool:
+    """By a kernel, as it is."""
+    return isinstance(column, View) or (column.dtype in STORAGE and column.flags.aligned)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -64,14 +108,19 @@ def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         return np.broadcast_to(distinct.astype(dtype), array.shape)
 
 
-def _regions(arrays: dict[int, NDArray[Any]]) -> list[tuple[int, int, list[int]]]:
-    """The stretches of memory that the arrays cover, each with the arrays that lie in it."""
-    regions: list[tuple[int, int, list[int]]] = []
-    for (low, high), i in sorted((extent(array), i) for i, array in arrays.items()):
+def _regions(arrays: dict[int, NDArray[Any]]) -> Iterator[_Region]:
+    """The stretches of memory that are worth sending whole.
+
+    Only arrays with the same strides share one, so every chunk of them has the same regions.
+    """
+    regions: list[_Region] = []
+    for strides, (low, high), i in sorted((a.strides, extent(a), i) for i, a in arrays.items()):
         members: list[int] = []
-        if regions and low < regions[-1][1]:
+        if regions and low < regions[-1].high and arrays[regions[-1].members[0]].strides == strides:
             low, reach, members = regions.pop()
             high = max(high, reach)
         members.append(i)
-        regions.append((low, high, members))
-    return regions
+        regions.append(_Region(low, high, members))
+    for region in regions:
+        if region.high - region.low <= _MOST_WASTE * sum(arrays[i].nbytes for i in region.members):
+            yield region

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ptxexpr import forks
 from ptxexpr.errors import InputTypeError
 from ptxexpr.frontend.dialects import PLAIN, Dialect
 from ptxexpr.frontend.source import Errors, Source, concatenate
@@ -42,9 +43,8 @@ def read_all(formulas: Sequence[object], dialect: Dialect) -> Source:
 
 
 def _convert(expressions: Sequence[Any], dialect: Dialect) -> Source:
-    from ptxexpr.frontend.symbolic import convert
-
-    return convert(expressions, dialect)
+    source: Source = forks.load("ptxexpr.frontend.symbolic").convert(expressions, dialect)
+    return source
 
 
 def _rest(formulas: Sequence[Any], dialect: Dialect) -> Source:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ptxexpr.errors import OptionError
+from ptxexpr.forks import lazy
 from ptxexpr.ir import CODE, MACRO
 from ptxexpr.ops.table import OP, OPS
 
@@ -43,12 +44,12 @@ class Dialect:
         """The column of an array that this name means, if any."""
         return _place(self, name)
 
-    @functools.cached_property
+    @lazy
     def signatures(self) -> list[list[str]]:
         """The name and then the operands of each definition."""
         return [re.findall(r"\w+", signature) for signature in self.definitions]
 
-    @functools.cached_property
+    @lazy
     def functions(self) -> dict[str, Function]:
         functions: dict[str, Function] = {}
         for op in OPS:

@@ -14,16 +14,18 @@ from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import lower_builtin, register_jitable, type_callable
 
+from ptxexpr import forks
 from ptxexpr.jit.loops import HELPERS
 
 # Loops allocate nothing, so they can do without counting references to their arrays.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _registered: set[object] = set()
+forks.LOCKS.append(global_compiler_lock)  # which the program's own use of Numba also takes
 
 
 def compile_for(function: Any, arguments: Sequence[object]) -> Callable[..., Any]:
     """`function` as native code that releases the GIL, for arguments of these types only."""
-    with global_compiler_lock:
+    with forks.SETUP, global_compiler_lock:
         return _compile(function, tuple(map(numba.typeof, arguments)))
 
 

@@ -14,6 +14,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ptxexpr import forks
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -59,9 +61,7 @@ class Loop(Generic[P, R]):
 
     def _run_native(self, *arguments: Any, **_: Any) -> R:
         if self._native is None:
-            from ptxexpr.jit.compiler import compile_for
-
-            self._native = compile_for(self._function, arguments)
+            self._native = forks.load("ptxexpr.jit.compiler").compile_for(self._function, arguments)
         return self._native(*arguments)
 
 

@@ -8,19 +8,22 @@ import collections
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from ptxexpr import forks
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
+@functools.cache
 def thread_count() -> int:
-    """NUMBA_NUM_THREADS, which by default is every core that this process may use."""
-    import numba
-
-    return int(numba.config.NUMBA_NUM_THREADS)
+    """As Numba counts them, without the time that importing it takes."""
+    if (given := os.environ.get("NUMBA_NUM_THREADS", "")).isdecimal() and int(given):
+        return int(given)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
@@ -28,25 +31,23 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_count(), thread_name_prefix="ptxexpr")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the threads
+forks.in_child(_pool.cache_clear)  # a child has none of the threads
 
 
-def share(work: Callable[[Iterator[int]], None], starts: range) -> None:
-    """Calls `work` on several threads, this one among them. Each start goes to just one."""
-    queue = iter(starts)
-    helpers = []
+def share(work: Callable[[Iterator[int]], None], starts: range, most: int | None = None) -> None:
+    """Calls `work` on up to `most` threads, this one among them. Each start goes to just one."""
+    queue, helpers = iter(starts), []
+    held = [work]  # which a task that was cancelled, and is still in line, must not keep alive
     try:
         # Once the interpreter is shutting down there are no new threads, and this one does it all.
         with contextlib.suppress(RuntimeError):
-            for _ in range(min(thread_count(), len(starts)) - 1):
-                helpers.append(_pool().submit(work, queue))
+            for _ in range(min(thread_count(), most or len(starts), len(starts)) - 1):
+                helpers.append(_pool().submit(lambda: held[0](queue)))
         work(queue)
     finally:
-        # After an interrupt, take the rest away. The arrays must outlive the helpers that began.
-        collections.deque(queue, maxlen=0)
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
+        collections.deque(queue, maxlen=0)  # after an interrupt, takes the rest away
+        started = _end(helpers)
+        held.clear()
     for helper in started:
         helper.result()
 
@@ -58,3 +59,43 @@ def spread(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     results: dict[int, R] = {}
     share(lambda places: results.update((i, function(items[i])) for i in places), range(len(items)))
     return [results[i] for i in range(len(items))]
+
+
+def pipeline(
+    function: Callable[[T], R], items: Iterable[T], collect: Callable[[R], object], threads: int
+) -> None:
+    """`collect(function(item))` for each item in order, with the functions on threads of their own.
+
+    This thread only waits and collects, so Ctrl-C never strikes in the middle of an item.
+    """
+    pending: collections.deque[Future[R]] = collections.deque()
+
+    def catch_up(ahead: int) -> None:
+        while len(pending) > ahead:
+            collect(pending[0].result())
+            pending.popleft()
+
+    with ThreadPoolExecutor(threads, thread_name_prefix="ptxexpr") as pool:
+        try:
+            for item in items:
+                try:
+                    pending.append(pool.submit(function, item))
+                except RuntimeError:  # the interpreter is shutting down
+                    catch_up(0)
+                    collect(function(item))
+                catch_up(threads)
+            catch_up(0)
+        finally:
+            _end(pending)
+            pending.clear()  # or an error's frames, and their memory, would be in a cycle
+
+
+def _end(tasks: Iterable[Future[Any]]) -> list[Future[Any]]:
+    """Those that began, once they are done: the memory that they use must outlive them."""
+    started = [task for task in tasks if not task.cancel()]
+    try:
+        wait(started)
+    except KeyboardInterrupt:
+        _end(started)
+        raise
+    return started

@@ -4,8 +4,8 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
+from ptxexpr.forks import lazy
 from ptxexpr.ops import approximations as approx
 from ptxexpr.ops import compositions as comp
 from ptxexpr.ops import polynomials as poly
@@ -25,7 +25,7 @@ class Op:
     fast: Callable[..., Real] | None = None  # in place of `lower` under fast_math
     doc: str = ""
 
-    @cached_property
+    @lazy
     def arity(self) -> int:
         return len(inspect.signature(self.lower).parameters)
 

@@ -16,11 +16,11 @@ from ptxexpr.strided import STORAGE, Shape, View
 
 _SIGNATURE = Signature(
     {
-        "table": POINTER,
-        "padded": U64,  # the length of its columns
+        "table": POINTER,  # to the first row to fill
+        "pitch": U64,  # of its columns
+        "filled": U64,  # the rows, and any padding after them
         "rows": U64,
-        "first": U64,  # the row to begin at,
-        "indices": POINTER,  # or the rows to take
+        "indices": POINTER,  # of the rows to take, if not all
         "indexed": U32,
         "columns": U64,
         "axes": U64,
@@ -44,15 +44,15 @@ class GatherKernel(NamedTuple):
 
     def generate(self, arch: str) -> Module:
         k = Builder("gather", _SIGNATURE)
-        machine, padded, axes = PtxMachine(k, self.format), k.param("padded"), k.param("axes")
+        machine, pitch, axes = PtxMachine(k, self.format), k.param("pitch"), k.param("axes")
 
         def convert(storage: np.dtype[Any], address: Value, target: Value) -> None:
             k.store(target, machine.convert(k.load(TYPES[storage], address), storage))
 
         thread, threads = k.grid()
-        with k.loop(thread, padded, threads) as place:
+        with k.loop(thread, k.param("filled"), threads) as place:
             last = k.min(place, k.sub(k.param("rows"), 1))
-            row = k.variable(k.add(k.param("first"), last))
+            row = k.variable(last)
             with k.when(k.compare("ne", k.param("indexed"), 0)):
                 k.assign(row, k.load(U64, k.index(k.param("indices"), last, 8)))
             with k.loop(immediate(U64, 0), k.param("columns"), 1) as column:
@@ -65,7 +65,7 @@ class GatherKernel(NamedTuple):
                     k.assign(address, k.index(address, k.rem(rest, length), stride))
                     k.assign(rest, k.div(rest, length))
                 source = k.index(address, rest, k.load(S64, k.index(line, k.sub(axes, 1), 8)))
-                target = k.index(k.param("table"), k.mad(column, padded, place), machine.real.size)
+                target = k.index(k.param("table"), k.mad(column, pitch, place), machine.real.size)
                 cases = [partial(convert, storage, source, target) for storage in STORAGE]
                 k.switch(k.load(U32, end, 8), cases)
         return k.finish(arch)

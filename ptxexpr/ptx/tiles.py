@@ -10,7 +10,7 @@ the tile's length. That is why both engines' totals have the same bits.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,11 +52,14 @@ class Variant(NamedTuple):
     scaled: bool = False
 
 
-def interleave(values: NDArray[np.float64], fmt: Format) -> NDArray[np.float64]:
-    """Padded targets or weights, in the order in which a warp loads them whole lines at a time."""
+def interleave(values: NDArray[np.float64], fmt: Format) -> NDArray[Any]:
+    """Padded targets or weights, in the order in which a warp loads them whole lines at a time.
+
+    It is a view, whose elements may be pairs of them.
+    """
     if fmt is not FLOAT32:
         return values
-    return values.reshape(-1, WARP, 2, 2).transpose(0, 2, 1, 3).reshape(values.shape)
+    return values.view(np.complex128).reshape(-1, WARP, 2).transpose(0, 2, 1)
 
 
 class Frame:

@@ -1,4 +1,8 @@
-"""Stands in for `cuda.bindings.driver`: its "cubin" is the PTX text, which the executor runs."""
+"""Stands in for `cuda.bindings.driver`: its "cubin" is the PTX text, which the executor runs.
+
+Every stream is as slow as it may be: its work is done only when something waits for that stream.
+So a missing wait gives a stale value or a `Fault`.
+"""
 
 import collections
 import ctypes
@@ -11,12 +15,18 @@ from cuda.bindings import driver as real
 from tests.emulator.executor import Program
 from tests.emulator.memory import Fault, Memory
 
+LEGACY = 1
 OK = real.CUresult.CUDA_SUCCESS
+NEED_A_CONTEXT = "cuMem", "cuLink", "cuMod", "cuLaunch", "cuCtxSync", "cuStreamSync", "cuStreamCre"
 
 
 class EmulatedBindings:
-    def __init__(self, *, pools=True, capability=(9, 0)):
-        self.memory = Memory(capacity=2**30)
+    def __init__(self, *, pools=True, capability=(9, 0), capacity=2**30):
+        self.memory = Memory(capacity)
+        self.queues = {LEGACY: collections.deque()}  # by stream
+        self.launched_on = []
+        self.pinned = {}  # address -> buffer
+        self.moved = collections.Counter()  # bytes, by the call
         self.calls = collections.Counter()
         self.failures = {}  # a call's name -> the status that it returns instead of running
         self.link_log = ""
@@ -28,6 +38,7 @@ class EmulatedBindings:
         }
         self._thread = threading.local()
         self._lock = threading.RLock()
+        self._streams = {}  # handle -> (its context, the memory that it points to)
 
     @property
     def contexts(self):
@@ -39,7 +50,7 @@ class EmulatedBindings:
         method = getattr(type(self), f"_{name}")
 
         def call(*arguments):
-            if name.startswith(("cuMem", "cuLink", "cuMod", "cuLaunch")) and not self.contexts:
+            if name.startswith(NEED_A_CONTEXT) and not self.contexts:
                 raise Fault(f"{name} without a current context")
             with self._lock:
                 self.calls[name] += 1
@@ -64,7 +75,8 @@ class EmulatedBindings:
     def _cuDeviceGet(self, ordinal):
         return ordinal
 
-    _cuDevicePrimaryCtxRetain = _cuDeviceGet
+    def _cuDevicePrimaryCtxRetain(self, device):
+        return 100 + device
 
     def _cuDeviceGetName(self, size, device):
         return b"NumPy".ljust(size, b"\0")
@@ -81,10 +93,42 @@ class EmulatedBindings:
     def _cuCtxPopCurrent(self):
         return self.contexts.pop()
 
-    def _cuStreamSynchronize(self, *_):
+    def _cuCtxGetCurrent(self):
+        return self.contexts[-1] if self.contexts else 0
+
+    def _cuCtxGetDevice(self):
+        return self.contexts[-1] % 100
+
+    def _cuCtxSynchronize(self):
+        for stream in list(self.queues):
+            self._cuStreamSynchronize(stream)
+
+    def _cuStreamCreate(self, flags):
+        memory = ctypes.c_int()
+        self._streams[handle := ctypes.addressof(memory)] = self.contexts[-1], memory
+        self.queues[handle] = collections.deque()
+        return handle
+
+    def _cuStreamGetCtx(self, stream):
+        return self.contexts[-1] if stream < 3 else self._streams[stream][0]
+
+    def _cuStreamSynchronize(self, stream):
+        queue = self.queues[LEGACY if stream < 3 else stream]
+        while queue:
+            queue.popleft()()
+
+    def _cuMemPoolSetAttribute(self, pool, attribute, value):
+        self.memory.peak = 0
+
+    def _cuMemPoolTrimTo(self, *_):
         pass
 
-    _cuMemPoolSetAttribute = _cuStreamSynchronize
+    def _cuMemPoolGetAttribute(self, pool, attribute):
+        return self.memory.peak if attribute.name.endswith("HIGH") else self.memory.used
+
+    def _cuMemsetD32Async(self, address, bits, count, stream):
+        data = struct.pack("I", bits) * count
+        self.queues[stream].append(lambda: self.memory.copy_in(address, data))
 
     def _cuMemPoolCreate(self, properties):
         return object()
@@ -92,28 +136,58 @@ class EmulatedBindings:
     def _cuMemGetInfo(self):
         return self.memory.capacity - self.memory.used, self.memory.capacity
 
-    def _cuMemAlloc(self, size, *_):
+    def _cuMemAlloc(self, size, pool=None, stream=None):
         if self.memory.used + size > self.memory.capacity:
             return real.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-        return self.memory.allocate(size)
+        if stream is None:
+            return self.memory.allocate(size, self._cuCtxGetDevice())
+        address = self.memory.reserve(size, self._cuCtxGetDevice())
+        self.queues[stream].append(lambda: self.memory.map(address, size))
+        return address
 
-    def _cuMemFree(self, address, *_):
-        self.memory.free(address)
+    _cuMemAllocFromPoolAsync = _cuMemAlloc
 
-    _cuMemAllocFromPoolAsync, _cuMemFreeAsync = _cuMemAlloc, _cuMemFree
+    def _cuMemFree(self, address):
+        del self.memory.live[address], self.memory.blocks[address]
 
-    def _cuMemcpyHtoD(self, to, host, size):
-        self.memory.copy_in(to, ctypes.string_at(host, size))
+    def _cuMemFreeAsync(self, address, stream):
+        del self.memory.live[address]
+        self.queues[stream].append(lambda: self.memory.blocks.pop(address))
 
-    def _cuMemcpyDtoH(self, host, address, size):
-        ctypes.memmove(host, self.memory.copy_out(address, size), size)
+    def _cuMemHostAlloc(self, size, flags):
+        buffer = ctypes.create_string_buffer(size)
+        self.pinned[ctypes.addressof(buffer)] = buffer
+        return ctypes.addressof(buffer)
 
-    def _cuPointerGetAttribute(self, attribute, address):
-        try:
-            self.memory.find(address, 1)
-        except Fault:
-            return real.CUresult.CUDA_ERROR_INVALID_VALUE
-        return 0
+    def _cuMemFreeHost(self, address):
+        self._cuCtxSynchronize()
+        del self.pinned[address]
+
+    def _cuMemcpyHtoDAsync(self, to, host, size, stream):
+        """Ordinary memory is read at once, and pinned memory only when the copy's turn comes."""
+        self.moved["up"] += size
+        early = None if host in self.pinned else ctypes.string_at(host, size)
+        self.queues[stream].append(
+            lambda: self.memory.copy_in(to, early or ctypes.string_at(host, size))
+        )
+
+    def _cuMemcpyDtoHAsync(self, host, address, size, stream):
+        self.moved["down"] += size
+        self.queues[stream].append(
+            lambda: ctypes.memmove(host, self.memory.copy_out(address, size), size)
+        )
+        if host not in self.pinned:
+            self._cuStreamSynchronize(stream)
+
+    def _cuPointerGetAttributes(self, count, attributes, address):
+        known = {"DEVICE_ORDINAL": -2}
+        live = {start: (size, device, 2) for start, (size, device) in self.memory.live.items()}
+        live |= {start: (len(buffer), 0, 1) for start, buffer in self.pinned.items()}
+        for start, (size, device, kind) in live.items():
+            if start <= address < start + size:
+                known = {"MEMORY_TYPE": kind, "DEVICE_ORDINAL": device, "CONTEXT": 100 + device}
+                known |= {"RANGE_START_ADDR": start, "RANGE_SIZE": size, "BUFFER_ID": start}
+        return [known.get(a.name.removeprefix("CU_POINTER_ATTRIBUTE_"), 0) for a in attributes]
 
     def _cuLinkCreate(self, count, options, values):
         log = values[options.index(real.CUjit_option.CU_JIT_ERROR_LOG_BUFFER)]
@@ -157,4 +231,6 @@ class EmulatedBindings:
         pointer_tag, data, size_tag, size, end = struct.unpack("5Q", ctypes.string_at(extra, 40))
         assert (pointer_tag, size_tag, end, gy, gz, by, bz) == (1, 2, 0, 1, 1, 1, 1)
         arguments = ctypes.string_at(data, ctypes.c_size_t.from_address(size).value)
-        self.modules[function].launch(self.memory, blocks, threads, arguments)
+        program = self.modules[function]
+        self.launched_on.append(stream)
+        self.queues[stream].append(lambda: program.launch(self.memory, blocks, threads, arguments))

@@ -10,21 +10,29 @@ class Fault(AssertionError):
 class Memory:
     def __init__(self, capacity):
         self.capacity = capacity
-        self.blocks = {}  # address -> (bytes, which of them were written)
+        # As the host has asked, address -> (size, device); and the most that they came to.
+        self.live, self.peak = {}, 0
+        # As the streams have got, address -> (bytes, which of them were written).
+        self.blocks = {}
         self._next = 1 << 40  # beyond 32 bits, so that a truncated pointer faults
 
     @property
     def used(self):
-        return sum(len(data) for data, _ in list(self.blocks.values()))
+        return sum(size for size, _ in list(self.live.values()))
 
-    def allocate(self, size):
-        address = self._next
-        self._next += size + 4096 - size % 256
-        self.blocks[address] = np.zeros(size, np.uint8), np.zeros(size, bool)
+    def allocate(self, size, device=0):
+        self.map(address := self.reserve(size, device), size)
         return address
 
-    def free(self, address):
-        del self.blocks[address]
+    def reserve(self, size, device):
+        address = self._next
+        self._next += size + 4096 - size % 256
+        self.live[address] = size, device
+        self.peak = max(self.peak, self.used)
+        return address
+
+    def map(self, address, size):
+        self.blocks[address] = np.zeros(size, np.uint8), np.zeros(size, bool)
 
     def find(self, address, size):
         for base, (data, written) in list(self.blocks.items()):

@@ -1,0 +1,127 @@
+"""Where a Dataset's numbers are: in a table on its device, or wherever the caller has them."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.boxes import stretched
+from ptxexpr.cuda.device import Device
+from ptxexpr.data.sample import Sample, to_places
+from ptxexpr.engines import chunks, packing, targets
+from ptxexpr.engines.dispatch import choose_device
+from ptxexpr.engines.job import SCRATCH_BYTES, Table
+from ptxexpr.errors import DataError
+from ptxexpr.ir import Integers
+from ptxexpr.ops.machine import Format
+from ptxexpr.options import Settings
+from ptxexpr.progress import SILENT, Progress
+from ptxexpr.strided import Array, Shape
+
+Floats: TypeAlias = NDArray[np.float64]
+
+
+class Store:
+    """Resident if that leaves room to work in, and otherwise streamed. Threads may share it."""
+
+    def __init__(
+        self,
+        read: Callable[[], Sequence[Array]],
+        shape: Shape,
+        y: Floats | None,
+        weights: Floats | None,
+        fmt: Format,
+        device: Device | None,
+        budget: int | None,
+        progress: Progress = SILENT,
+        *,
+        may_copy: bool = True,
+    ) -> None:
+        """`read` gives the columns as they are now. A streamed store calls it for every use."""
+        self.shape, self.rows, self.format, self.device = shape, math.prod(shape), fmt, device
+        self.y, self.weights, self.budget = y, weights, budget  # that is left for the calls
+        self.table: Table | None = None
+        self._read = read
+        self._other: Store | None = None
+
+        columns = read()
+        self.width = len(columns)
+        self._whole = self._choose(None)
+        size = packing.bytes_for(self.width, self.rows, fmt)
+        if may_copy and self._fits(size + self._bytes_for(self._whole), budget):
+            self.table = packing.pack_in_chunks(device, columns, shape, fmt, budget, progress)
+            own = packing.columns_of(self.table, shape, range(self.width))
+            self._read = lambda: own
+            if self._whole:
+                size += self._bytes_for(self._whole)
+                self._place(self._whole)
+            self.budget = None if budget is None else budget - size
+
+    def columns(self) -> Sequence[Array]:
+        """Each has the whole shape."""
+        columns = self._read()
+        return columns if self.table else [stretched(column, self.shape) for column in columns]
+
+    def under(self, settings: Settings) -> "Store":
+        """The same data in the dtype and on the device that a call names. One such copy is kept."""
+        fmt, device = settings.format or self.format, self.device
+        if settings.place:
+            device = choose_device(settings.place, device.ordinal if device else None)
+        for each in self, self._other:
+            if each and each.format is fmt and each.device is device:
+                return each
+        may_copy = self.table is not None and self.budget is None and settings.budget is None
+        arrays = self._read, self.shape, self.y, self.weights
+        self._other = other = Store(*arrays, fmt, device, self.budget, may_copy=may_copy)
+        return other
+
+    def sample(self, rows: object, budget: int | None) -> Sample:
+        """For `rows=`."""
+        if self.y is None:
+            raise DataError("the Dataset has no y to score against; make it as Dataset(X, y)")
+        sample = self._whole if rows is None else self._choose(to_places(rows, self.rows, "rows"))
+        if sample is None:
+            raise DataError("there is no row of nonzero weight to score")
+        if rows is not None and self.table and self._fits(size := self._bytes_for(sample), budget):
+            self._place(sample)
+            sample.size = size
+        return sample
+
+    def _choose(self, places: Integers | None) -> Sample | None:
+        """Those of these rows that have weight, if any have."""
+        y, weights = self.y, self.weights
+        if y is None:
+            return None
+        if weights is not None and not (chosen := weights[... if places is None else places]).all():
+            places = chosen.nonzero()[0] if places is None else places[chosen != 0]
+        if places is not None:
+            y, weights = y[places], None if weights is None else weights[places]
+        return Sample(y, weights, places) if len(y) else None
+
+    def _bytes_for(self, sample: Sample | None) -> int:
+        if sample is None:
+            return 0
+        rows = len(sample.y)
+        if sample.observed.places is None:
+            return targets.bytes_for(rows)
+        copies = packing.bytes_for(self.width, rows, self.format) * (1 if self.device else 2)
+        return targets.bytes_for(rows) + copies + 8 * rows
+
+    def _fits(self, size: int, budget: int | None) -> bool:
+        """With as much again to work in, or as much as a call can use."""
+        return chunks.fits(self.device, budget, size + min(size, 2 * SCRATCH_BYTES))
+
+    def _place(self, sample: Sample) -> None:
+        y, weights, places, _ = sample.observed
+        sample.table = self.table
+        with self.device or contextlib.nullcontext():
+            if places is not None:
+                columns = self.columns()
+                sample.table = packing.pack(self.device, columns, self.shape, self.format, places)
+            placed = targets.place(self.device, self.format, y, weights)
+            if self.device and sample is self._whole:
+                self.device.synchronize()  # as other streams will read it
+        sample.observed = targets.Observed(y, weights, None, placed)

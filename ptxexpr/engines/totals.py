@@ -1,0 +1,109 @@
+"""Takes a job's totals over a sample of its rows, on any engine and in chunks where need be."""
+
+import contextlib
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr import forks
+from ptxexpr.boxes import Box
+from ptxexpr.cuda.device import Device
+from ptxexpr.engines import chunks, compiled, interpreted, packing, targets, tiled, transfer
+from ptxexpr.engines.choice import should_compile
+from ptxexpr.engines.job import Job, Request, Targets
+from ptxexpr.engines.targets import Observed
+from ptxexpr.options import Engine
+from ptxexpr.ptx.tiles import PADDING
+from ptxexpr.strided import Shape
+
+
+def total(
+    job: Job, device: Device | None, engine: Engine, request: Request, observed: Observed
+) -> NDArray[np.float64]:
+    """(formulas, totals), on the host. There must be a row or more."""
+    rows, reduction = len(observed.y), request.reduction
+    job.progress.expect(job.plan.count * rows)
+    compiles = device is not None and should_compile(job._replace(shape=(rows,)), engine, request)
+
+    def run(part: Job, placed: Targets) -> NDArray[np.float64]:
+        if device is None:
+            cpu = forks.load("ptxexpr.engines.cpu")  # Numba is slow to import
+            return np.asarray(cpu.total(part, request, placed))
+        pieces = compiled.pieces if compiles else interpreted.pieces
+        return tiled.total(device, part, pieces, request, placed)
+
+    if observed.placed and job.budget is None:
+        with device or contextlib.nullcontext():
+            return run(job, observed.placed)
+
+    schedule = _schedule(job, device, compiles, request, observed)
+    job = job._replace(scratch=schedule.scratch)
+    totals = np.zeros((job.plan.count, reduction.count))
+
+    def work(box: Box) -> NDArray[np.float64]:
+        if observed.placed and box.size == rows:
+            return run(job, observed.placed)
+        some = observed.between(box.first, box.first + box.size)
+        part = _packed(job, device, box, observed)
+        return run(part, targets.place(device, job.format, some.y, some.weights))
+
+    def merge(part: NDArray[np.float64]) -> None:
+        with np.errstate(all="ignore"):
+            (np.maximum if reduction.largest else np.add)(totals, part, out=totals)
+
+    schedule.run(device, work, merge)
+    return totals
+
+
+def _packed(job: Job, device: Device | None, box: Box, observed: Observed) -> Job:
+    """The job over a box of the observed rows, in a table of their own. Needs `with device:`."""
+    run = _as_run(job, box, observed)
+    if run is not None:
+        table = packing.pack(device, job.part(run).columns, box.shape, job.format)
+    else:
+        first, stop = box.first, box.first + box.size
+        chosen = np.arange(first, stop) if observed.places is None else observed.places[first:stop]
+        table = packing.pack(device, job.columns, job.shape, job.format, chosen)
+    places = job.plan.in_order
+    columns = packing.columns_of(table, box.shape, places)
+    return job._replace(shape=box.shape, columns=columns, places=places, table=table)
+
+
+def _as_run(job: Job, box: Box, observed: Observed) -> Box | None:
+    """The same rows as a box of the job's, if they are neighbours there."""
+    if len(job.shape) > 1 or observed.places is None:
+        return None if len(job.shape) > 1 else box
+    chosen = observed.places[box.slices]
+    return Box((int(chosen[0]),), box.shape, 0) if (np.diff(chosen) == 1).all() else None
+
+
+def _schedule(
+    job: Job, device: Device | None, compiles: bool, request: Request, observed: Observed
+) -> chunks.Schedule:
+    rows, interprets = len(observed.y), device is not None and not compiles
+
+    def need(shape: Shape, scratch: int) -> int:
+        part, length = job._replace(shape=shape, scratch=scratch), math.prod(shape)
+        size = tiled.bytes_for(part, request) if device else 0
+        size += interpreted.bytes_for(part) if interprets else 0
+        if observed.placed and length == rows:
+            return size
+        table = packing.bytes_for(len(job.columns), length, job.format)
+        copies = 0
+        if len(job.shape) == 1:
+            columns = job.part(Box((0,), (min(length, job.shape[0]),), 0)).columns
+            copies = transfer.bytes_for(device, columns, job.format.dtype)
+        if len(job.shape) > 1 or observed.places is not None:
+            copies = max(copies, packing.bytes_to_take(job.columns, length))
+        return size + table + copies + targets.bytes_for(length)
+
+    return chunks.schedule(
+        device,
+        (rows,),
+        need,
+        job.budget,
+        crosses=True,
+        shared=interpreted.code_bytes(job) if interprets else 0,
+        fewest_rows=PADDING,
+    )

@@ -1,0 +1,63 @@
+"""Keeps a forked child from inheriting a lock whose holder it does not inherit.
+
+Imports, compiles and the opening of a GPU all hold locks for a long time. They happen inside
+`with SETUP:`, and a fork waits for them to end.
+"""
+
+# These two take locks of their own at a fork. Imported first, they do so only after our wait.
+import concurrent.futures.thread  # noqa: F401
+import functools
+import importlib
+import logging  # noqa: F401
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+SETUP = threading.RLock()
+# What a fork waits for, in the order in which a thread may take them.
+LOCKS: list[Any] = [SETUP]
+_held: list[Any] = []
+
+
+@functools.cache
+def load(name: str) -> Any:
+    """A module that is too slow to import for those who may not need it."""
+    with SETUP:
+        return importlib.import_module(name)
+
+
+def in_child(call: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=call)
+
+
+class lazy(Generic[T]):
+    """`functools.cached_property` without the lock that it has in Python 3.11."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: object, _: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value
+
+
+def _acquire() -> None:
+    for lock in LOCKS:
+        lock.acquire()
+        _held.append(lock)
+
+
+def _release() -> None:
+    held, _held[:] = _held[::-1], []
+    for lock in held:
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_acquire, after_in_parent=_release, after_in_child=_release)

@@ -1,0 +1,37 @@
+"""How far a call has got, counted in values: formulas times rows."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ptxexpr import forks
+
+
+class Progress:
+    """Any thread may report to it. Without a bar it does nothing."""
+
+    def __init__(self, bar: Any = None) -> None:
+        self._bar, self._lock = bar, threading.Lock()
+
+    def expect(self, values: int) -> None:
+        """At the start of each pass over the rows."""
+        if self._bar is not None:
+            with self._lock:
+                self._bar.total += values
+                self._bar.refresh()
+
+    def advance(self, values: int) -> None:
+        if self._bar is not None:
+            with self._lock:
+                self._bar.update(values)
+
+
+SILENT = Progress()
+
+
+@contextmanager
+def shown(label: str) -> Iterator[Progress]:
+    tqdm = forks.load("tqdm.auto").tqdm
+    with tqdm(desc=label, total=0, unit=" values", unit_scale=True) as bar:
+        yield Progress(bar)

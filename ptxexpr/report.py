@@ -1,0 +1,144 @@
+"""What `python -m ptxexpr info` says of this machine."""
+
+import ctypes
+import importlib.metadata
+import os
+import platform
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+import ptxexpr as px
+from ptxexpr.cuda import cache, discovery, nvrtc
+from ptxexpr.jit.threads import thread_count
+from ptxexpr.options import Engine
+
+Lines: TypeAlias = Iterator[tuple[str, str]]
+
+_PACKAGES = "numpy", "numba", "sympy", "tqdm", "cuda-bindings", "cuda-core"
+_SEARCH = "LD_LIBRARY_PATH, the ld.so cache and the system's library folders"
+_LABEL_WIDTH = 20
+
+
+def report() -> bool:
+    """Prints it. Returns False if a GPU is present but unusable, or if a self-test fails."""
+    usable, reason, well = _choice()
+    failures: list[str] = []
+    sections: dict[str, Iterable[tuple[str, str]]] = {
+        "Versions": _versions(),
+        "Libraries": _libraries(),
+        "Devices": [*_devices(), ("default", reason)],
+        "Cache": _cache(),
+        "Self-test": _self_tests(usable, failures),
+    }
+    for title, lines in sections.items():
+        print(title)
+        for label, text in lines:
+            indented = text.replace("\n", "\n  " + " " * _LABEL_WIDTH)
+            print(f"  {label:{_LABEL_WIDTH}}{indented}", flush=True)
+    return well and not failures
+
+
+def _choice() -> tuple[bool, str, bool]:
+    """Whether host data goes to a GPU, why, and whether that is as it should be."""
+    try:
+        discovery.SYSTEM.device(0)
+    except discovery.NoGpuError as error:
+        return False, f"cpu, because {error}", True
+    except px.PtxExprError as error:
+        return False, f"cpu, because the GPU is unusable: {error}", False
+    return True, "cuda:0, the first GPU; device data is computed where it is", True
+
+
+def _versions() -> Lines:
+    yield "ptxexpr", f"{px.__version__} in {Path(px.__file__).parent}"
+    yield "Python", f"{platform.python_version()} on {platform.platform()}"
+    for name in _PACKAGES:
+        try:
+            yield name, importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            extra = "; a GPU needs the [cu12] or [cu13] extra" if name.startswith("cuda") else ""
+            yield name, f"not installed{extra}"
+
+
+def _libraries() -> Lines:
+    try:
+        version = discovery.cuda_version(ctypes.CDLL(discovery.LIBRARY))
+        yield "driver", f"for CUDA {version // 1000}.{version % 1000 // 10}, {_place('libcuda.so')}"
+    except OSError as error:
+        search = "PATH" if sys.platform == "win32" else _SEARCH
+        paths = os.environ.get("LD_LIBRARY_PATH") or "not set"
+        yield "driver", f"not found: {error}\nsought in {search}\nLD_LIBRARY_PATH is {paths}"
+    try:
+        yield "NVRTC", "{}.{}, {}".format(*nvrtc.version(), _place("libnvrtc.so"))
+    except px.PtxExprError as error:
+        yield "NVRTC", f"{error}\nsought in site-packages, CONDA_PREFIX, {_SEARCH}, and CUDA_HOME"
+
+
+def _place(library: str) -> str:
+    """Of a library that is loaded."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text().splitlines() if maps.exists() else []
+    return next((line.split(maxsplit=5)[-1] for line in lines if f"/{library}" in line), "loaded")
+
+
+def _devices() -> Lines:
+    yield "cpu", f"{platform.machine()}, {thread_count()} thread(s)"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        yield "visible", f"CUDA_VISIBLE_DEVICES is {visible!r}"
+    try:
+        count = discovery.SYSTEM.driver().cuDeviceGetCount()
+    except px.PtxExprError:  # which the default's line explains
+        return
+    for ordinal in range(count):
+        try:
+            with (device := discovery.SYSTEM.device(ordinal)):
+                free, total = device.driver.cuMemGetInfo()
+            memory = f"{free / 1e9:.1f} of {total / 1e9:.1f} GB free"
+            yield f"cuda:{ordinal}", f"{device.name}, sm_{device.capability}, {memory}"
+        except px.PtxExprError as error:
+            yield f"cuda:{ordinal}", f"unusable: {error}"
+
+
+def _cache() -> Lines:
+    try:
+        folder, most = cache.settings()
+        sizes = [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        state = f"{len(sizes):,} file(s), {sum(sizes) / 2**20:.1f} of {most // 2**20:,} MB"
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            state += "; not writable, so every process compiles anew. Set PTXEXPR_CACHE_DIR"
+        yield "kernels", f"{folder}\n{state if most else 'turned off by PTXEXPR_CACHE_MB'}"
+    except (OSError, px.PtxExprError) as error:
+        yield "kernels", f"unusable: {error}"
+    yield "host code", os.environ.get("NUMBA_CACHE_DIR") or "the package's __pycache__ folders"
+
+
+def _self_tests(gpu: bool, failures: list[str]) -> Lines:
+    tests = {"cpu": partial(_self_test, "cpu", "auto")}
+    if gpu:
+        tests["cuda:0 compiled"] = partial(_self_test, "cuda:0", "compiled")
+        tests["cuda:0 interpreted"] = partial(_self_test, "cuda:0", "interpreted")
+    for label, test in tests.items():
+        start = time.perf_counter()
+        try:
+            test()
+            yield label, f"passed in {time.perf_counter() - start:.1f} s"
+        except Exception as error:  # whatever it is, saying so is the point
+            failures.append(label)
+            yield label, f"FAILED: {type(error).__name__}: {str(error).strip()}"
+
+
+def _self_test(device: str, engine: Engine) -> None:
+    """Against NumPy. `atan` comes from the math library, and so needs NVRTC and the linker."""
+    x, formula = np.linspace(1, 9, 1000), "atan(x)*sin(x) + 1/x"
+    expected = np.arctan(x) * np.sin(x) + 1 / x
+    result = px.evaluate(formula, x, device=device, engine=engine)
+    np.testing.assert_allclose(result, expected, atol=1e-14, rtol=0)
+    loss = px.score(formula, px.Dataset(x, x, device=device), engine=engine)
+    np.testing.assert_allclose(loss, np.mean((expected - x) ** 2), rtol=1e-12)
