@@ -11,7 +11,7 @@ from ptxexpr.cuda import streams
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.data.params import named_params
 from ptxexpr.errors import OptionError, host_memory, listing
-from ptxexpr.formulas import MOST_VARIANTS, Formulas, public
+from ptxexpr.formulas import Formulas, public
 from ptxexpr.frontend import stored
 from ptxexpr.frontend.dialects import check_dialect
 from ptxexpr.frontend.source import Source
@@ -22,7 +22,7 @@ from ptxexpr.ptx.formula import FormulaKernel, most_lanes
 from ptxexpr.ptx.layout import Layout
 from ptxexpr.ptx.targets import DEFAULT_ARCH, ptx_version
 from ptxexpr.recent import Recent
-from ptxexpr.shortcut import Shortcut, survey
+from ptxexpr.shortcut import Shortcuts
 
 # `evaluate` remembers so many formulas, of up to so many nodes.
 _MOST_REMEMBERED, _LARGEST_REMEMBERED = 256, 2000
@@ -208,8 +208,7 @@ class CompiledFormula:
 
     def _adopt(self, formulas: Formulas, settings: Settings) -> "CompiledFormula":
         self._formulas, self._settings = formulas, settings
-        self._names = frozenset(formulas.source.program.variables)
-        self._shortcuts: Recent[Hashable, Shortcut] = Recent(MOST_VARIANTS)
+        self._shortcuts = Shortcuts(formulas.source.program.variables)
         return self
 
     def __call__(
@@ -231,20 +230,15 @@ class CompiledFormula:
         formulas, inputs = self._formulas, None
         if formulas.parameters != "constants" and memory_budget is None and progress is False:
             params = named_params(params, formulas.named, 1)
-            inputs = survey(self._names, data, params, out)
-            shortcut = inputs and self._shortcuts.get(inputs.key)
-            if inputs and shortcut and (result := shortcut.run(inputs, out)) is not None:
+            result, inputs = self._shortcuts.run(data, params, out)
+            if result is not None:
                 return result
         with calling(self._settings, "evaluate", None, memory_budget, progress) as settings:
             result, job, device = formulas.evaluate(
                 data, params, formulas.variables, settings, out, batch=False
             )
-        if (
-            inputs
-            and device
-            and (found := Shortcut.of(device, job, settings.engine, result, inputs))
-        ):
-            self._shortcuts.put(inputs.key, found)
+        if inputs and device:
+            self._shortcuts.learn(inputs, device, job, settings.engine, result)
         return public(result, out)
 
     @property

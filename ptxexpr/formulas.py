@@ -28,7 +28,7 @@ from ptxexpr.recent import Recent
 from ptxexpr.strided import Array, View, as_one_line
 
 # Formulas keep this many plans, for the different data that they meet.
-MOST_VARIANTS = 16
+_MOST_VARIANTS = 16
 
 
 class Bound(NamedTuple):
@@ -52,7 +52,7 @@ class Formulas:
         self.named = parameters if isinstance(parameters, tuple) else None
         self.count = len(source.program)
         self.reused = False
-        self._plans: Recent[tuple[Role, ...], Plan] = Recent(MOST_VARIANTS)
+        self._plans: Recent[tuple[Role, ...], Plan] = Recent(_MOST_VARIANTS)
 
     @lazy
     def constants(self) -> tuple[NDArray[np.float64], Integers]:

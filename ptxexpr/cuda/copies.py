@@ -4,6 +4,8 @@ The driver copies ordinary memory through a buffer of its own, on one thread and
 the bus's speed. So large copies go in pieces through our pinned buffers, on several threads.
 """
 
+from __future__ import annotations
+
 import collections
 import functools
 import weakref

@@ -3,8 +3,9 @@
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +25,10 @@ Form: TypeAlias = tuple[Any, Shape, Shape | None, int, bool, Wait | None]
 # The address, the form, and what keeps the memory alive.
 Loan: TypeAlias = tuple[int, Form, object]
 Lender: TypeAlias = Callable[[Any, str], Loan | None]
+
+# For types whose loans follow from plain attributes: what gets an array's address, and what gets
+# all that its form depends on. `lender` fills it, and they run with no Python code.
+GETTERS: dict[type, tuple[Callable[[Any], int], Callable[[Any], Hashable]]] = {}
 
 _DLPACK_MANAGED = 13
 
@@ -49,6 +54,8 @@ def _lender(kind: type) -> Lender:
     if issubclass(kind, np.ndarray):
         return lambda value, label: None
     if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+        form = attrgetter("dtype", "shape", "strides", "data.device_id")
+        GETTERS[cupy.ndarray] = attrgetter("data.ptr"), form
         return _cupy_lender(cupy)
     if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
         return _torch_lender(torch)
@@ -75,7 +82,7 @@ def _cupy_lender(cupy: Any) -> Lender:
         streams.wait_for(cupy.cuda.get_current_stream(ordinal).ptr, ordinal)
 
     def lend(value: Any, label: str) -> Loan:
-        memory, strides = value.data, None if value._c_contiguous else value.strides
+        memory, strides = value.data, None if value.flags.c_contiguous else value.strides
         return memory.ptr, (value.dtype, value.shape, strides, memory.device_id, False, wait), value
 
     return lend

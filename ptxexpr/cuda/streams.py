@@ -37,6 +37,8 @@ def using(stream: object) -> Iterator[None]:
 
 def wait_for(stream: int, ordinal: int) -> None:
     """Until the work on another library's stream is done, unless ours is to follow it there."""
+    if not stream and GIVEN.get() is None:
+        return
     device = discovery.SYSTEM.device(ordinal)
     if (stream or LEGACY_STREAM) != device.stream():
         with device:

@@ -24,7 +24,7 @@ def is_named(params: object) -> bool:
 
 def named_params(params: Any, parameters: tuple[str, ...] | None, count: int) -> dict[str, object]:
     """Each parameter's value for `count` formulas; None for one that is declared and has none."""
-    given: dict[str, object] = dict.fromkeys(parameters or ())
+    given: dict[str, object] = dict.fromkeys(parameters) if parameters else {}
     if params is None:
         return given
     if is_named(params):

@@ -4,6 +4,8 @@ Chunks that cross the bus go in several lanes, each a thread with a stream of it
 chunk's upload overlaps another's kernel and a third's download.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import math

@@ -3,6 +3,8 @@
 One formula gets a kernel that reads its columns where they lie. Many are packed into batches.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 
@@ -48,9 +50,10 @@ def _batches(plan: Plan) -> list[tuple[int, int]]:
 
 def run(device: Device, job: Job, columns: Sequence[View], out: View) -> None:
     """Fills `out`, which may have any strides, with one formula's predictions."""
-    views = [*columns, out]
-    launch = Launch(device, job, views)
-    launch.start([view.address for view in views], job.parameters[0].tolist())
+    launch = Launch(device, job, [*columns, out])
+    launch.start(
+        [columns[i].address for i in launch.loaded], out.address, job.parameters[0].tolist()
+    )
     device.synchronize()
 
 
@@ -65,10 +68,9 @@ class Launch:
         self._kernel = kernel = load(device, generator)
         self._blocks = kernel.blocks_for(-(-rows // layout.lanes), _WAVES * kernel.resident_blocks)
         self._geometry = generator.geometry(lengths, strides)
-        self._pointers = [access.first for access in layout.accesses]
+        self.loaded = [access.first for access in layout.accesses[:-1]]  # the columns pointed to
         self._format = job.format
 
-    def start(self, addresses: Sequence[int], parameters: Sequence[float]) -> None:
-        pointers = map(addresses.__getitem__, self._pointers)
+    def start(self, pointers: Sequence[int], out: int, parameters: Sequence[float]) -> None:
         scalars = parameters and map(self._format.clamp, parameters)
-        self._kernel.launch(self._blocks, (*self._geometry, *pointers, *scalars))
+        self._kernel.launch(self._blocks, (*self._geometry, *pointers, out, *scalars))

@@ -1,5 +1,7 @@
 """The CPU engine."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

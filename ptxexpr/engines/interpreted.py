@@ -1,5 +1,7 @@
 """The GPU engine that runs any formulas through one kernel."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

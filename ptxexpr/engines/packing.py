@@ -1,5 +1,7 @@
 """Copies columns into a `Table`, on the host or on a GPU."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Iterable, Sequence

@@ -1,5 +1,7 @@
 """Fills an array with a job's predictions, on any engine and in chunks where need be."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Takes a job's totals over a sample of its rows, on any engine and in chunks where need be."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 
