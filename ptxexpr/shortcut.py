@@ -61,7 +61,7 @@ class Shortcuts:
         if len(kinds := {*map(type, arrays)}) == 1 and (
             getters := GETTERS.get(kind := kinds.pop())
         ):
-            values = [*map(getters[0], arrays)]
+            values: list[Any] = [*map(getters[0], arrays)]
             if not math.gcd(*values) % VECTOR_BYTES:
                 quick = kind, *entries, *map(getters[1], arrays), *params
                 if shortcut := self._known.get(quick):

@@ -43,6 +43,9 @@ STORE = LOAD + len(KINDS) - NEAR  # so that STORE + NEAR follows the last load
 LONG = STORE + FAR - 1  # and LONG + 2 the last store
 SHORT = LONG + MAX_ARITY + 1
 
+# For a node: a store, a long instruction and its operands.
+MOST_WORDS = 2 + MAX_ARITY
+
 _ADD, _MUL = CODE["add"], CODE["mul"]
 _ARITY = tuple(ARITY)
 
@@ -134,9 +137,9 @@ class Assembly(NamedTuple):
     counts: Integers
 
     @staticmethod
-    def room_for(nodes: int, formulas: int, places: Sequence[int]) -> "Assembly":
-        # At most a store, a long instruction and its operands for each node.
-        words = np.empty(((2 + MAX_ARITY) * nodes + 1, 2), np.int32)
+    def room_for(nodes: int, formulas: int, places: Sequence[int], more: int = 0) -> "Assembly":
+        """For so many nodes at a time, and for `more` words."""
+        words = np.empty((MOST_WORDS * nodes + more + 2, 2), np.int32)
         return Assembly(
             np.array(places, np.int64),
             _OPCODES,

@@ -24,7 +24,8 @@ class Resolution(NamedTuple):
     codes: NDArray[np.uint8]  # of each name's leaf
     values: NDArray[np.float64]
     first_free: int  # the first NUMBER's parameter, or -1 if they are literals
-    out: Nodes
+    out_codes: NDArray[np.uint8]  # of each node
+    out_values: NDArray[np.float64]
 
 
 class Resolver:
@@ -51,19 +52,19 @@ class Resolver:
         self._values = np.array(values, np.float64)
 
     def __call__(self, program: Program) -> Program:
-        resolution = self.room_for(program)
+        resolution = self.room_for(program.size)
         _resolve.over(program.size)(program.nodes, resolution)
-        return Program(resolution.out, self.variables, self.parameters, program.macros)
+        nodes = program.nodes._replace(codes=resolution.out_codes, values=resolution.out_values)
+        return Program(nodes, self.variables, self.parameters, program.macros)
 
-    def room_for(self, program: Program) -> Resolution:
-        codes, operands, values, starts = program.nodes
-        out = Nodes(np.empty_like(codes), operands, np.empty_like(values), starts)
-        return Resolution(self._codes, self._values, self._first_free, out)
+    def room_for(self, nodes: int) -> Resolution:
+        out = np.empty(nodes, np.uint8), np.empty(nodes, np.float64)
+        return Resolution(self._codes, self._values, self._first_free, *out)
 
 
 @helper
 def resolve_into(nodes: Nodes, resolution: Resolution) -> None:
-    codes, values, first_free, out = resolution
+    codes, values, first_free, out_codes, out_values = resolution
     for formula in range(len(nodes.starts) - 1):
         free = first_free
         for at in range(nodes.starts[formula], nodes.starts[formula + 1]):
@@ -74,7 +75,7 @@ def resolve_into(nodes: Nodes, resolution: Resolution) -> None:
                 code = LITERAL
             elif code == NUMBER:
                 code, value, free = PARAMETER, free, free + 1
-            out.codes[at], out.values[at] = code, value
+            out_codes[at], out_values[at] = code, value
 
 
 _resolve = Loop(resolve_into)

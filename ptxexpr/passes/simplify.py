@@ -25,7 +25,6 @@ _SHORT = tuple(map(float, SHORT_EXPONENTS))
 # A power can become this many nodes. Once a formula is very large, the long ones call pow.
 _LONGEST_POWER = 128
 _MOST_NODES_TO_EXPAND = 200_000
-_USUAL_NODES = 750  # of a formula, for which there is room at the first try
 
 
 class _Powers(NamedTuple):
@@ -79,15 +78,14 @@ class Simplification(NamedTuple):
     out: Nodes
 
     @staticmethod
-    def room_for(program: Program, room: int = 1) -> "Simplification":
-        longest = min(program.size, _USUAL_NODES) if room == 1 else program.longest()
+    def room_for(longest: int, nodes: int, formulas: int, room: int = 1) -> "Simplification":
         graph, powers = Graph.room_for(room * (longest + 2 * _LONGEST_POWER)), _powers
         return Simplification(
             powers,
             zeros(len(powers.places), np.bool_),
             graph,
             np.empty(len(graph.values) + _LONGEST_POWER, np.int64),
-            Nodes.room_for(room * program.size + len(graph.values), len(program)),
+            Nodes.room_for(room * nodes + len(graph.values), formulas),
         )
 
     def lacks_powers(self) -> bool:
@@ -99,7 +97,7 @@ def simplify(program: Program) -> Program:
     global _powers
     run, room = _simplify.over(program.size), 1
     while True:
-        attempt = Simplification.room_for(program, room)
+        attempt = Simplification.room_for(program.longest(), program.size, len(program), room)
         fits = run(program.nodes, attempt)
         if attempt.lacks_powers():
             _powers = _powers_for(np.flatnonzero(attempt.wanted | (_powers.places >= 0)).tolist())
