@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import itertools
 import platform
 import re
 import statistics
@@ -95,5 +96,5 @@ def processor() -> str:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """As Markdown."""
     print(f"\n{title}\n")
-    for row in header, ["---"] * len(header), *rows:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)

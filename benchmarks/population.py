@@ -34,6 +34,7 @@ class Work:
         self.nodes = int(self.arrays[2].sum())
         self.population = px.Population.from_prefix(*self.arrays)
         self.gpu = discovery.SYSTEM.default_device()
+        self._expected: dict[int, list[np.ndarray]] = {}
 
     @cached_property
     def expressions(self) -> list[Any]:
@@ -43,21 +44,24 @@ class Work:
         return px.Dataset(*workloads.table(rows, dtype), **options)
 
     def check(self, losses: np.ndarray, rows: int) -> None:
-        """Against NumPy, on the formulas without a pole: those for which its dtypes agree."""
-        x, y = workloads.table(rows)
+        """Against NumPy in float64, on the formulas that have no pole near a row."""
+        if rows not in self._expected:
+            x, y = (array.astype(float) for array in workloads.table(rows))
+            with np.errstate(all="ignore"):
+                self._expected[rows] = [
+                    np.array(
+                        [
+                            np.mean((workloads.reference(t, table) - y) ** 2)
+                            for t in self.trees[:_CHECKED]
+                        ]
+                    )
+                    for table in (x, x * (1 + 1e-6 * np.arange(1, 1 + workloads.COLUMNS)))
+                ]
+        exact, nudged = self._expected[rows]
         with np.errstate(all="ignore"):
-            single, double = (
-                np.array(
-                    [
-                        np.mean((workloads.reference(tree, table) - y.astype(float)) ** 2)
-                        for tree in self.trees[:_CHECKED]
-                    ]
-                )
-                for table in (x, x.astype(float))
-            )
-            tame = abs(single - double) < 1e-7 * double
+            tame = abs(nudged - exact) < 1e-4 * exact
         assert tame.sum() >= 10
-        np.testing.assert_allclose(losses[:_CHECKED][tame], double[tame], rtol=1e-3)
+        np.testing.assert_allclose(losses[:_CHECKED][tame], exact[tame], rtol=1e-3)
 
     def time(self, call: Callable[[], object], repeats: int) -> float:
         return median_seconds(call, 1 if self.quick else repeats)

@@ -4,6 +4,7 @@ Times are the median wall clock of whole calls. Results are checked against NumP
 """
 
 import gc
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -30,14 +31,15 @@ WAVES = workloads.SINGLE["waves"]
 
 def waves(rows: int) -> tuple[Any, dict[str, Any], Any]:
     """A row-major table of 7 columns, those as separate arrays, and the result in float64."""
-    table = workloads.table(rows)[0][:, :7].copy()
-    columns = dict(zip(names_in(WAVES), table.T.copy(), strict=True))
-    return table, columns, as_python(WAVES, np)(*table.T.astype(float))
+    part = workloads.table(min(rows, 10**6))[0][:, :7]
+    times, expected = rows // len(part), as_python(WAVES, np)(*part.T.astype(float))
+    columns = dict(zip(names_in(WAVES), np.tile(part.T.copy(), times), strict=True))
+    return np.tile(part.copy(), (times, 1)), columns, np.tile(expected, times)
 
 
 def bus(quick: bool) -> Rows:
     """`waves` from host arrays to a host array."""
-    sizes = [1000] if quick else [100_000, 1_000_000, 20_000_000]
+    sizes = [1000] if quick else [100_000, 1_000_000, 10_000_000]
     yield "ms", *(f"{rows:,} rows" for rows in sizes)
     cupy, numexpr = installed("cupy"), installed("numexpr")
     fused = cupy and cupy.fuse(kernel_name="waves")(as_python(WAVES, cupy))
@@ -62,7 +64,7 @@ def bus(quick: bool) -> Rows:
         table, columns, expected = waves(rows)
         for name, call in contenders(table, columns):
             check(name, call(), expected, np)
-            time = median_seconds(call, 1 if quick else 51 if rows < 10**7 else 3)
+            time = median_seconds(call, 1 if quick else 31 if rows < 10**7 else 3)
             cells.setdefault(name, []).append(f"{1e3 * time:.2f}")
     yield from ([name, *row] for name, row in cells.items())
 
@@ -80,6 +82,8 @@ def calls(quick: bool) -> Rows:
         arrays = list(columns.values())
         yield "ptxexpr, CuPy columns", lambda: f(columns)
         yield "cupy.fuse, the same", lambda: (fused(*arrays), wait())[0]
+        turns = itertools.cycle([columns, {name: c.copy() for name, c in columns.items()}])
+        yield "ptxexpr, other CuPy columns each call", lambda: f(next(turns))
         yield "ptxexpr, CuPy table", lambda: f(table)
         if torch:
             tensors = {name: torch.from_dlpack(column) for name, column in columns.items()}

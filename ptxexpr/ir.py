@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ptxexpr.errors import LimitError
 from ptxexpr.forks import lazy
-from ptxexpr.jit.loops import helper, zeros
+from ptxexpr.jit.loops import helper
 from ptxexpr.jit.threads import thread_count
 from ptxexpr.ops.table import OPS
 
@@ -25,7 +25,7 @@ MAX_NODES = 2_000_000
 MAX_NAMES = 100_000
 MAX_ARITY = 3
 # Fewer nodes than this do not repay waking a thread.
-_NODES_FOR_A_THREAD = 20_000
+_NODES_FOR_A_THREAD = 15_000
 
 # A node's code is an operator's place in the table, or a kind of leaf, or MACRO plus a macro's
 # place in its program. A NUMBER is a float as a formula wrote it, which `passes.resolve` makes a
@@ -53,7 +53,7 @@ class Nodes(NamedTuple):
             np.empty(nodes, np.uint8),
             np.empty((nodes, MAX_ARITY), np.int32),
             np.empty(nodes, np.float64),
-            zeros(formulas + 1, np.int64),
+            np.zeros(formulas + 1, np.int64),
         )
 
     def trimmed(self) -> Nodes:

@@ -5,8 +5,11 @@ depends only on the data's key. So a call whose key was seen before needs just i
 parameters. Anything out of the ordinary has no key, and takes the full path every time.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,12 +42,24 @@ class Inputs(NamedTuple):
     loans: list[Loan]  # of those that are arrays in use
 
 
+class _Last(NamedTuple):
+    """A call that went by its `_quick_key`, on the same arrays as the one before."""
+
+    objects: Hashable
+    key: Hashable
+    shortcut: _Shortcut
+    pointers: list[int]
+    watches: list[object]
+
+
 class Shortcuts:
-    """Those of one formula."""
+    """Those of one formula. From the slowest to read, a key is a survey's, a quick one, or ids."""
 
     def __init__(self, names: Collection[str]) -> None:
         self._names = frozenset(names)
         self._known: Recent[Hashable, _Shortcut] = Recent(_MOST_KEYS)
+        self._objects: Hashable = None  # of the latest call
+        self._last: _Last | None = None
 
     def run(
         self, data: object, params: Mapping[str, object], out: object
@@ -53,20 +68,32 @@ class Shortcuts:
         entries = data if type(data) is dict else {_TABLE: data}
         if out is not None:
             entries = {**entries, _OUT: out}
-        if params and not _SCALARS.issuperset(map(type, params.values())):
+        numbers = [*params.values()] if params else ()
+        if numbers and not _SCALARS.issuperset(map(type, numbers)):
             return None, None
 
-        # Aligned arrays of one type with `GETTERS` have a second key, which is sooner read.
-        arrays, quick = [*entries.values()], None
-        if len(kinds := {*map(type, arrays)}) == 1 and (
-            getters := GETTERS.get(kind := kinds.pop())
-        ):
-            values: list[Any] = [*map(getters[0], arrays)]
-            if not math.gcd(*values) % VECTOR_BYTES:
-                quick = kind, *entries, *map(getters[1], arrays), *params
+        arrays = [*entries.values()]
+        objects, last = (*map(id, arrays), *params), self._last
+        if last and last.objects == objects and out is None:
+            # The same arrays are the same memory, which is safe to read. Whether they are also to
+            # be read in the same way is checked while the kernel runs.
+            call = entries, arrays, params
+            result = last.shortcut.launch(last.pointers, [*arrays, *numbers], None, last.key, call)
+            if result is not None:
+                return result, None
+            self._last = None
+
+        quick = None
+        if len(kinds := {*map(type, arrays)}) == 1 and (getters := GETTERS.get(kinds.pop())):
+            addresses = [*map(getters.address, arrays)]
+            if not math.gcd(*addresses) % VECTOR_BYTES:
+                quick = _quick_key(entries, arrays, params)
                 if shortcut := self._known.get(quick):
-                    values += params.values()
-                    return shortcut.run(values, out), None
+                    if objects == self._objects and out is None:
+                        pointers, watches = shortcut.pointers(addresses), self._watch(arrays)
+                        self._last = _Last(objects, quick, shortcut, pointers, watches)
+                    self._objects = objects
+                    return shortcut.run([*addresses, *numbers], out), None
 
         inputs = self._survey(entries, params)
         if not (inputs and (shortcut := self._known.get(inputs.key))):
@@ -84,6 +111,16 @@ class Shortcuts:
             return
         if was_compiled(job, engine) and is_direct(as_one_line(result), columns):
             self._known.put(inputs.key, _Shortcut(device, job, columns, result, inputs))
+
+    def _watch(self, arrays: list[Any]) -> list[object]:
+        """Once one of them is gone, its id may be another's."""
+        owner = weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if shortcuts := owner():
+                shortcuts._last = None
+
+        return [weakref.ref(array, forget) for array in arrays]
 
     def _survey(self, entries: dict[Any, Any], params: Mapping[str, object]) -> Inputs | None:
         key: list[object] = []
@@ -113,6 +150,12 @@ class Shortcuts:
         return Inputs((*key, None, *params), [*names, *params], [*values, *params.values()], loans)
 
 
+def _quick_key(entries: Iterable[object], arrays: list[Any], params: Iterable[str]) -> Hashable:
+    """A second key, which is sooner read, for aligned arrays of one type that has `Getters`."""
+    kind: Any = type(arrays[0])
+    return kind, *entries, *map(GETTERS[kind].form, arrays), *params
+
+
 class _Shortcut:
     def __init__(
         self, device: Device, job: Job, columns: Sequence[View], result: View, inputs: Inputs
@@ -136,25 +179,40 @@ class _Shortcut:
             self._launch = compiled.Launch(device, job, [*columns, result])
         self._pointers = [offsets[column] for column in self._launch.loaded]
 
+    def pointers(self, values: Sequence[Any]) -> list[int]:
+        return [values[place] + offset for place, offset in self._pointers]
+
     def run(self, values: Sequence[Any], out: object) -> Any:
         """The call's result; or None, with nothing done, if `out` may overlap a column."""
-        device = self._device
         if out is not None:
             start = values[self._out]
             stop = start + self._count * self._dtype.itemsize
             for place, low, high in self._extents:
                 if values[place] + low < stop and start < values[place] + high:
                     return None
-        pointers = [values[place] + offset for place, offset in self._pointers]
+        return self.launch(self.pointers(values), values, out)
+
+    def launch(
+        self,
+        pointers: list[int],
+        values: Sequence[Any],
+        out: object,
+        key: Hashable = None,
+        call: Any = None,
+    ) -> Any:
+        """The call's result; or None if it is given a quick `key` that `call` turns out to lack."""
+        device = self._device
         parameters = [to_float(values[i]) for i in self._parameters] if self._parameters else ()
         for wait in self._waits:
             wait(device.ordinal)
         with device:
             if out is None:
                 pointer = CuPtr(device, self._dtype, self._count)
-                start = pointer._address
+            start = pointer._address if out is None else values[self._out]
             self._launch.start(pointers, start, parameters)
             try:  # while the kernel runs
+                if key and _quick_key(*call) != key:
+                    return None
                 return DeviceArray(View(start, *self._result, pointer)) if out is None else out
             finally:
                 device.synchronize()

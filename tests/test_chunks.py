@@ -235,7 +235,7 @@ def test_memory_mapped_files_in_and_out(hardware, tmp_path):
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(copies, "_LEAST_STAGED", 1000)
-    monkeypatch.setattr(copies, "_LEAST_PIECE", 3000)
+    monkeypatch.setattr(copies, "_SLOT_BYTES", 3008)
     monkeypatch.setattr(chunks, "CROSSING_BYTES", 60_000)
 
 

@@ -72,7 +72,10 @@ def test_as_out_and_changed_in_place(library):
     f(x, out=out[:, 1])
     assert_array_equal(library.get(out), np.outer(TABLE[:, 0], [0, 2, 0, 0]))
     for value in 1, 2, 3:
-        x[3] = value
+        if library.name == "numba.cuda":
+            x.copy_to_device(np.full(10, value, "f4"))
+        else:
+            x[3] = value
         assert f(x).to_numpy()[3] == 2 * value
 
 
@@ -161,14 +164,17 @@ def test_tensors_that_cannot_be_read_as_they_lie():
     x, emptied = torch.ones(4, device="cuda"), torch.ones(4, device="cuda")
     emptied.untyped_storage().resize_(0)
     for tensor, message in [
-        (x.clone().requires_grad_(), "detach"),
         (torch.complex(x, x).conj().imag, "negated lazily"),
         (x.bfloat16(), "bfloat16"),
-        (x.to_sparse(), "DLPack"),
-        (emptied, "storage was freed"),
+        (x.to_sparse(), "not a plain strided"),
+        (emptied, "storage has no memory"),
     ]:
         with pytest.raises(px.PtxExprError, match=message):
             px.evaluate("x", {"x": tensor})
+    learnt = torch.nn.Parameter(3 * x)
+    assert px.evaluate("2*x", learnt).to_numpy().tolist() == [6] * 4
+    with pytest.raises(px.PtxExprError, match="out is read-only"):
+        px.evaluate("2*x", x, out=learnt)
     assert px.evaluate("2*x", torch.ones(2).pin_memory()).tolist() == [2, 2]
 
 

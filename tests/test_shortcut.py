@@ -29,14 +29,14 @@ class Plain(Foreign):
 
 @pytest.fixture(params=[Foreign, Plain])
 def put(request, device, monkeypatch):
-    getters = attrgetter("data.ptr"), attrgetter("dtype", "shape", "strides")
+    getters = interop.Getters(attrgetter("data.ptr"), attrgetter("dtype", "shape", "strides"))
     monkeypatch.setitem(interop.GETTERS, Plain, getters)
     return functools.partial(request.param, device)
 
 
 def repeat(f, data, expected, **options):
-    """After the first call, once by each key."""
-    for _ in range(3):
+    """After the first call, once by each key and once by the arrays' ids."""
+    for _ in range(5):
         assert_array_equal(f(data, **options).to_numpy(), expected, strict=True)
 
 
@@ -83,6 +83,17 @@ def test_arrays_alone_may_change_their_order_type_and_alignment(put):
         for where in np.s_[:20], np.s_[1:21], np.s_[::2], np.s_[4:24]:
             part = put(X, lambda a, where=where: a[where])
             repeat(f, {"x": part, "y": put(X[:20])}, X[where] - k * X[:20], **options)
+
+
+def test_the_same_array_may_change_its_form_and_another_take_its_id(put):
+    f, x = px.compile("2*x"), put(X)
+    repeat(f, {"x": x}, 2 * X)
+    x.shape = x.__cuda_array_interface__["shape"] = 4, 10
+    repeat(f, {"x": x}, 2 * X.reshape(4, 10))
+    for k in range(5):
+        del x
+        x = put(k * X)
+        repeat(f, {"x": x}, 2 * k * X)
 
 
 @pytest.mark.gpu

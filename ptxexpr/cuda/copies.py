@@ -9,8 +9,8 @@ from __future__ import annotations
 import collections
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +19,23 @@ from ptxexpr.boxes import Boxes
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.errors import OutOfMemoryError
-from ptxexpr.jit.threads import share
+from ptxexpr.jit import crew
 from ptxexpr.strided import View, address_of, bytes_at, extent
 
 # A device address, and the host array whose elements lie there in C order.
 Pair: TypeAlias = tuple[int, NDArray[Any]]
 
-# From `python -m benchmarks.runtime`: less than this is not worth waking a thread for.
-_LEAST_STAGED, _LEAST_PIECE = 2**21, 2**19
-_BUFFER_BYTES, _MOST_BUFFERS, _MOST_THREADS = 2**22, 24, 8
+# Less than this is sooner copied by the driver than by threads that must be woken.
+_LEAST_STAGED = 3 * 2**20
+# A buffer has a slot for each piece that is under way.
+_SLOT_BYTES, _SLOTS, _MOST_BUFFERS = 2**22, 8, 4
+
+
+class _Piece(NamedTuple):
+    address: int  # on the device
+    array: NDArray[Any]
+    staged: NDArray[Any]  # a slot, in the array's shape
+    pinned: int  # and its address
 
 
 def to_device(device: Device, array: NDArray[Any]) -> View:
@@ -49,68 +57,73 @@ def to_host(device: Device, view: View) -> NDArray[Any]:
 
 def upload(device: Device, pairs: Sequence[Pair]) -> None:
     """Queues the copies. Arrays may be let go at once, but for any that the caller has pinned."""
-    driver, stream = device.driver, device.stream()
-    if sum(array.nbytes for _, array in pairs) < _LEAST_STAGED:
-        for address, array in pairs:
-            if array.size:
-                dense = np.ascontiguousarray(array)
-                driver.cuMemcpyHtoDAsync(address, address_of(dense), dense.nbytes, stream)
-        return
+    copy, stream = device.driver.cuMemcpyHtoDAsync, device.stream()
+    staging = sum(array.nbytes for _, array in pairs) >= _LEAST_STAGED
+    large = []
+    for address, array in pairs:
+        if staging and array.nbytes >= _LEAST_STAGED // _SLOTS:
+            large.append((address, array))
+        elif array.size:
+            dense = np.ascontiguousarray(array)
+            copy(address, address_of(dense), dense.nbytes, stream)
 
-    def move(address: int, piece: NDArray[Any], staged: NDArray[Any], pinned: int) -> None:
-        np.copyto(staged, piece)
-        driver.cuMemcpyHtoDAsync(address, pinned, piece.nbytes, stream)
-        driver.cuStreamSynchronize(stream)
+    def send(workers: crew.Crew, pieces: Sequence[_Piece]) -> None:
+        tickets = [workers.copy(piece.staged, piece.array) for piece in pieces]
+        for ticket, (address, array, _, pinned) in zip(tickets, pieces, strict=True):
+            workers.wait(ticket)
+            copy(address, pinned, array.nbytes, stream)
+        device.synchronize()
 
-    _stage(device, pairs, move)
+    if large:
+        _stage(device, large, send)
 
 
 def download(device: Device, address: int, array: NDArray[Any]) -> None:
     """Fills a host array of any strides, and waits for that."""
-    driver, stream = device.driver, device.stream()
 
-    def move(address: int, piece: NDArray[Any], staged: NDArray[Any], start: int) -> None:
+    def fetch(start: int, address: int, size: int) -> None:
         try:
-            driver.cuMemcpyDtoHAsync(start, address, piece.nbytes, stream)
+            device.driver.cuMemcpyDtoHAsync(start, address, size, device.stream())
         finally:
-            driver.cuStreamSynchronize(stream)
-        if staged is not piece:
-            np.copyto(piece, staged)
+            device.synchronize()
+
+    def receive(workers: crew.Crew, pieces: Sequence[_Piece]) -> None:
+        for address, part, staged, pinned in pieces:
+            fetch(pinned, address, part.nbytes)
+            workers.copy(part, staged)
+        workers.wait()
 
     if array.nbytes >= _LEAST_STAGED:
-        _stage(device, [(address, array)], move)
+        _stage(device, [(address, array)], receive)
     elif array.size:
         dense = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-        move(address, array, dense, address_of(dense))
+        fetch(address_of(dense), address, dense.nbytes)
+        if dense is not array:
+            np.copyto(array, dense)
 
 
 def _stage(
-    device: Device,
-    pairs: Sequence[Pair],
-    move: Callable[[int, NDArray[Any], NDArray[Any], int], None],
+    device: Device, pairs: Sequence[Pair], move: Callable[[crew.Crew, Sequence[_Piece]], None]
 ) -> None:
-    """Calls `move` for each piece, with a buffer of its shape and that buffer's address."""
-    total = sum(array.nbytes for _, array in pairs)
-    size = min(max(total // (2 * _MOST_THREADS) + 64, _LEAST_PIECE), _BUFFER_BYTES)
-    pieces: list[Pair] = []
-    for address, array in pairs:
-        array = np.atleast_1d(array)
-        for box in Boxes(array.shape, size // array.itemsize):
-            pieces.append((address + box.first * array.itemsize, array[box.slices]))
+    """Calls `move` with a bufferful of pieces at a time."""
     idle = _idle_buffers(device)
-
-    def work(places: Iterator[int]) -> None:
-        with device:
-            try:
-                buffer = idle.pop()
-            except IndexError:
-                buffer = _new_buffer(device)
-            start = address_of(buffer)
-            for address, piece in map(pieces.__getitem__, places):
-                move(address, piece, np.ndarray(piece.shape, piece.dtype, buffer), start)
-            idle.append(buffer)  # and not after an error, when a copy may still be under way
-
-    share(work, range(len(pieces)), _MOST_THREADS)
+    try:
+        buffer = idle.pop()
+    except IndexError:
+        buffer = _new_buffer(device)
+    start, pieces = address_of(buffer), list[_Piece]()
+    with crew.hired() as workers:
+        for address, array in pairs:
+            array = np.atleast_1d(array)
+            for box in Boxes(array.shape, _SLOT_BYTES // array.itemsize):
+                if len(pieces) == _SLOTS:
+                    move(workers, pieces)
+                    pieces = []
+                offset, there = len(pieces) * _SLOT_BYTES, address + box.first * array.itemsize
+                staged = np.ndarray(box.shape, array.dtype, buffer, offset)
+                pieces.append(_Piece(there, array[box.slices], staged, start + offset))
+        move(workers, pieces)
+    idle.append(buffer)  # and not after an error, when a copy may still be under way
 
 
 @functools.cache
@@ -119,10 +132,11 @@ def _idle_buffers(device: Device) -> collections.deque[NDArray[np.uint8]]:
 
 
 def _new_buffer(device: Device) -> NDArray[np.uint8]:
+    size = _SLOTS * _SLOT_BYTES
     try:
-        address = int(device.driver.cuMemHostAlloc(_BUFFER_BYTES, 0))
+        address = int(device.driver.cuMemHostAlloc(size, 0))
     except OutOfMemoryError:  # no more can be pinned, which only costs time
-        return np.empty(_BUFFER_BYTES, np.uint8)
-    buffer = bytes_at(address, _BUFFER_BYTES)
+        return np.empty(size, np.uint8)
+    buffer = bytes_at(address, size)
     weakref.finalize(buffer, device.release, device.driver.cuMemFreeHost, address).atexit = False
     return buffer

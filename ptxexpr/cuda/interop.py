@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,10 +26,15 @@ Form: TypeAlias = tuple[Any, Shape, Shape | None, int, bool, Wait | None]
 Loan: TypeAlias = tuple[int, Form, object]
 Lender: TypeAlias = Callable[[Any, str], Loan | None]
 
-# For types whose loans follow from plain attributes: what gets an array's address, and what gets
-# all that its form depends on. `lender` fills it, and they run with no Python code.
-GETTERS: dict[type, tuple[Callable[[Any], int], Callable[[Any], Hashable]]] = {}
 
+class Getters(NamedTuple):
+    """Read an array with no Python code. It must have the same memory for as long as it lives."""
+
+    address: Callable[[Any], int]
+    form: Callable[[Any], Hashable]  # all that its `Form` depends on
+
+
+GETTERS: dict[type, Getters] = {}  # which `lender` fills
 _DLPACK_MANAGED = 13
 
 
@@ -55,9 +60,9 @@ def _lender(kind: type) -> Lender:
         return lambda value, label: None
     if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
         form = attrgetter("dtype", "shape", "strides", "data.device_id")
-        GETTERS[cupy.ndarray] = attrgetter("data.ptr"), form
+        GETTERS[cupy.ndarray] = Getters(attrgetter("data.ptr"), form)
         return _cupy_lender(cupy)
-    if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
         return _torch_lender(torch)
     if not hasattr(kind, "__dlpack_device__"):
         return _from_interface
@@ -89,25 +94,32 @@ def _cupy_lender(cupy: Any) -> Lender:
 
 
 def _torch_lender(torch: Any) -> Lender:
-    """For plain tensors, as DLPack takes several times as long as a small kernel."""
+    """DLPack takes several times as long as a small kernel, and drops a lazy negation."""
     dtypes = {getattr(torch, dtype.name, None): dtype for dtype in STORAGE}
 
     def wait(ordinal: int) -> None:
         streams.wait_for(torch.cuda.current_stream(ordinal).cuda_stream, ordinal)
 
     def lend(value: Any, label: str) -> Loan | None:
+        if not value.is_cuda:
+            return None
+        if value.is_neg():
+            raise InputTypeError(f"{label} is negated lazily; pass its .resolve_neg()")
+        if (dtype := dtypes.get(value.dtype)) is None:
+            raise _unreadable(value.dtype, label)
         try:
-            if value.is_cuda and not (value.requires_grad or value.is_neg()):
-                dtype, address, strides = dtypes[value.dtype], value.data_ptr(), None
-                if not value.is_contiguous():
-                    strides = tuple([step * dtype.itemsize for step in value.stride()])
-                form = dtype, tuple(value.shape), strides, value.get_device(), False, wait
-                if value.untyped_storage().nbytes() or 0 in form[1]:
-                    return address, form, value
-                raise DataError(f"{label} is a tensor whose storage was freed")
-        except (KeyError, RuntimeError):  # sparse, say, or of a type that only PyTorch has
-            pass
-        return _from_dlpack(value, label)
+            address, shape, strides = value.data_ptr(), tuple(value.shape), None
+            if not value.is_contiguous():
+                strides = tuple([step * dtype.itemsize for step in value.stride()])
+            if not (value.untyped_storage().data_ptr() or 0 in shape):
+                raise RuntimeError("its storage has no memory")
+        except RuntimeError as error:  # sparse, say
+            raise InputTypeError(f"{label} is not a plain strided tensor: {error}") from None
+        return (
+            address,
+            (dtype, shape, strides, value.get_device(), value.requires_grad, wait),
+            value,
+        )
 
     return lend
 
@@ -119,8 +131,6 @@ def _from_dlpack(value: Any, label: str, *, immutable: bool = False) -> Loan | N
         return None
     if kind not in (DLPACK_CUDA, _DLPACK_MANAGED):
         return None
-    if getattr(value, "is_neg", bool)():  # PyTorch's lazy negation, which DLPack would drop
-        raise InputTypeError(f"{label} is negated lazily; pass its .resolve_neg()")
     device = discovery.SYSTEM.device(ordinal)
     try:
         with device:  # the producer makes our stream wait for its own
@@ -177,8 +187,12 @@ def _to_dtype(element: Any, label: str) -> np.dtype[Any]:
     except TypeError:
         raise InputTypeError(f"{label} holds {element}, which NumPy does not know") from None
     if dtype not in STORAGE:
-        raise InputTypeError(
-            f"{label} holds {dtype}; on the GPU a column must be a float16, float32, float64, "
-            "integer or boolean array"
-        )
+        raise _unreadable(dtype, label)
     return dtype
+
+
+def _unreadable(dtype: object, label: str) -> InputTypeError:
+    return InputTypeError(
+        f"{label} holds {dtype}; on the GPU a column must be a float16, float32, float64, "
+        "integer or boolean array"
+    )

@@ -15,9 +15,9 @@ MOST_TO_COMPILE = 30_000
 
 # In seconds, from `python -m benchmarks.engines`. docs/performance.md has its tables.
 _KERNEL, _INSTRUCTION = 0.07, 1e-4  # to compile one formula
-_WRITING, _LINKING = 2e-5, 2e-4  # an instruction of a batch; linking is shared by the cores
+_WRITING, _LINKING = 4e-5, 2e-4  # an instruction of a batch; linking is shared by the cores
 _CALL, _COPIED_BYTE = 1.6e-4, 1e-12  # what interpreting adds for data that is in no table
-_WORD = 5e-14  # and for each word of bytecode and row
+_WORD = 1.5e-14  # and for each word of bytecode and row
 _CORES = os.cpu_count() or 1
 # One formula's kernel is cheap and stays on disk, so it is made on the promise of this many times
 # the work so far. A population's can take minutes, and must have been repaid already.

@@ -73,7 +73,10 @@ def schedule(
 ) -> Schedule:
     """`shared` bytes serve all the chunks. Those of a 1-D shape are multiples of `PADDING` rows,
     unless `fewest_rows` allows less and the memory demands it."""
-    need = functools.cache(need)
+    need, crosses = functools.cache(need), crosses and device is not None
+    size, usual = need(shape, SCRATCH_BYTES), CROSSING_BYTES if crosses else STAYING_BYTES
+    if size <= usual and fits(device, budget, shared + size):
+        return Schedule(Boxes(shape, math.prod(shape)), 1, SCRATCH_BYTES)
 
     def cost(boxes: Boxes, scratch: int) -> int:
         return max(need(boxes[0].shape, scratch), need(boxes[-1].shape, scratch))
@@ -84,9 +87,7 @@ def schedule(
             rows = max(rows - rows % PADDING if rows > PADDING else rows, fewest)
         return boxes
 
-    crosses = crosses and device is not None
-    usual = (CROSSING_BYTES if crosses else STAYING_BYTES) + cost(Boxes(shape, PADDING), 0)
-    boxes = largest(usual, 0, math.prod(shape), PADDING)
+    boxes = largest(usual + cost(Boxes(shape, PADDING), 0), 0, math.prod(shape), PADDING)
     lanes = _lanes(boxes, crosses)
     wanted = shared + lanes * cost(boxes, SCRATCH_BYTES)
     if (memory := _room(device, budget, wanted)) == wanted:

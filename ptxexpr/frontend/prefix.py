@@ -30,7 +30,6 @@ from ptxexpr.ir import (
     too_large,
 )
 from ptxexpr.jit.loops import Loop
-from ptxexpr.jit.threads import spread
 
 # The codes of leaves in a caller's arrays. They are public, and so can never change.
 VARIABLE_CODE, CONSTANT_CODE = -1, -2
@@ -65,13 +64,12 @@ def convert(
     sizes.cumsum(out=out.starts[1:])
     codes, longest = np.array(table, np.uint8), int(sizes.max(initial=0))
     used, mistakes = np.zeros(columns, np.bool_), np.zeros((len(sizes), 2), np.int64)
-    run = _convert.over(len(out.codes))
 
-    def work(share: tuple[int, int]) -> None:
-        stack = np.empty((longest, _OPERANDS + MAX_ARITY), np.int32)
-        run(prefix, codes, arity, *share, stack, np.empty(longest, np.int32), out, used, mistakes)
+    def prepare(share: tuple[int, int]) -> tuple[Any, ...]:
+        room = np.empty((longest, _OPERANDS + MAX_ARITY), np.int32), np.empty(longest, np.int32)
+        return prefix, codes, arity, *share, *room, out, used, mistakes
 
-    spread(work, shares(out.starts))
+    _convert.each(len(out.codes), shares(out.starts), prepare)
     return out, used.nonzero()[0].tolist(), mistakes
 
 

@@ -10,15 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import lower_builtin, register_jitable, type_callable
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
 from ptxexpr import forks
+from ptxexpr.jit.crew import Task
 from ptxexpr.jit.loops import HELPERS
+from ptxexpr.strided import address_of
 
 # Loops allocate nothing, so they can do without counting references to their arrays.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 _registered: set[object] = set()
 forks.LOCKS.append(global_compiler_lock)  # which the program's own use of Numba also takes
 
@@ -29,30 +33,83 @@ def compile_for(function: Any, arguments: Sequence[object]) -> Callable[..., Any
         return _compile(function, tuple(map(numba.typeof, arguments)))
 
 
+def compile_task(function: Any, arguments: tuple[object, ...]) -> Callable[[Any], tuple[Task, Any]]:
+    """Gives what makes a call with such arguments a `Task`, and the memory that it must keep."""
+    with forks.SETUP, global_compiler_lock:
+        return _compile_task(function, numba.typeof(arguments))
+
+
 @functools.cache
 def _compile(function: Any, signature: tuple[Any, ...]) -> Callable[..., Any]:
+    jit = functools.partial(numba.njit, [signature], nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
+    compiled: Callable[..., Any] = _cached(jit, function, signature, function.__globals__)
+    return compiled
+
+
+@functools.cache
+def _compile_task(function: Any, kind: Any) -> Callable[[Any], tuple[Task, Any]]:
+    """The arguments cross to the task's thread as the bytes of their native tuple."""
+    _register(function, None)
+    context, word = cpu_target.target_context, numba.int64
+    native = context.get_value_type(kind)
+
+    @intrinsic  # type: ignore[untyped-decorator]
+    def load(_: Any, address: Any) -> Any:
+        return kind(word), lambda _, b, __, values: b.load(b.inttoptr(*values, native.as_pointer()))
+
+    scope = {"__name__": __name__, "_load": load, "_function": function}
+    jit = functools.partial(numba.cfunc, numba.void(word, word, word), **_OPTIONS)
+    entry, store = (
+        _cached(jit, _entry, (function.__qualname__, kind), scope),
+        _compile(_put, (word, kind)),
+    )
+    words = -(-context.get_abi_sizeof(native) // 8)
+
+    def make(arguments: tuple[object, ...]) -> tuple[Task, Any]:
+        memory = np.empty(words, np.int64)
+        store(address := address_of(memory), arguments)
+        return Task(entry.address, address), (memory, arguments, entry)
+
+    return make
+
+
+def _entry(address: int, _: int, __: int) -> None:
+    _function(*_load(address))  # type: ignore[name-defined]  # noqa: F821
+
+
+def _put(address: int, arguments: Any) -> None:
+    _store(address, arguments)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _store(_: Any, address: Any, arguments: Any) -> Any:
+    def emit(_: Any, b: Any, __: Any, values: Any) -> None:
+        b.store(values[1], b.inttoptr(values[0], values[1].type.as_pointer()))
+
+    return numba.void(address, arguments), emit
+
+
+def _cached(jit: Callable[..., Any], function: Any, variant: object, scope: dict[str, Any]) -> Any:
     for each in HELPERS.keys() - _registered:
         _register(each, HELPERS[each])
     # Numba notices changes to the function's own file only, and two processes that add different
-    # signatures to one entry can mix them up. So each version and signature gets its own name.
-    digest = hashlib.sha256(_sources() + repr(signature).encode()).hexdigest()[:24]
-    named = types.FunctionType(function.__code__, function.__globals__)
+    # signatures to one entry can mix them up. So each version and variant gets its own name.
+    digest = hashlib.sha256(_sources() + repr(variant).encode()).hexdigest()[:24]
+    named = types.FunctionType(function.__code__, scope)
     named.__qualname__ = f"{function.__name__}_{digest}"
-    jit = functools.partial(numba.njit, [signature], nogil=True, **_OPTIONS)
     try:
-        compiled: Callable[..., Any] = jit(cache=True)(named)
+        return jit(cache=True)(named)
     except Exception:  # a cache that is damaged, or has nowhere to go, fails in many ways
         with contextlib.suppress(Exception):
             FunctionCache(named).flush()  # so that the next process starts a sound one
-        compiled = jit(cache=False)(named)
-    return compiled
+        return jit(cache=False)(named)
 
 
 def _register(function: Callable[..., Any], emit: Callable[..., Any] | None) -> None:
     _registered.add(function)
     if emit is None:
         # Not Numba's inline="always": it drops stores through a raw pointer as dead code.
-        register_jitable(forceinline=True, **_OPTIONS)(function)
+        register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
         return
 
     def typer(*_: Any) -> Any:

@@ -8,16 +8,19 @@ the arrays and asks for their `len`: Python is handed memoryviews, whose element
 numbers. Both ways must give the same bits, and the tests run both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from ptxexpr import forks
+from ptxexpr.jit import crew
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
+A = TypeVar("A", bound=tuple[Any, ...])
 
 # Functions that loops call, each with what writes its LLVM IR if its own code is not to be used.
 HELPERS: dict[Callable[..., Any], Callable[..., Any] | None] = {}
@@ -49,12 +52,30 @@ class Loop(Generic[P, R]):
     def __init__(self, function: Callable[P, R]) -> None:
         self._function: Callable[..., R] = function
         self._native: Callable[..., R] | None = None
+        self._task: Callable[[Any], tuple[crew.Task, object]] | None = None
 
     def over(self, work: int) -> Callable[P, R]:
         """The function to call for this many nodes or characters."""
-        global _work_done
-        _work_done += work
-        return self._run_native if _work_done > _PATIENCE else self._run_python
+        return self._run_native if _is_worth_compiling(work) else self._run_python
+
+    def each(self, work: int, items: Sequence[T], prepare: Callable[[T], A]) -> list[A]:
+        """Makes a call for each item, on several threads, and gives their prepared arguments.
+
+        What the loop returns is lost, so it must write its results to those.
+        """
+        calls, native = [], _is_worth_compiling(work)
+        with crew.hired() if native and len(items) > 1 else nullcontext(crew.Crew()) as workers:
+            for item in items:
+                calls.append(arguments := prepare(item))
+                if not native:
+                    self._run_python(*arguments)
+                    continue
+                if self._task is None:
+                    compiler = forks.load("ptxexpr.jit.compiler")
+                    self._task = compiler.compile_task(self._function, arguments)
+                task, memory = self._task(arguments)
+                workers.post([task], memory)
+        return calls
 
     def _run_python(self, *arguments: Any, **_: Any) -> R:
         return self._function(*map(_for_python, arguments))
@@ -65,9 +86,10 @@ class Loop(Generic[P, R]):
         return self._native(*arguments)
 
 
-def zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Unlike NumPy's, it keeps the GIL, which takes longer to get back from other threads."""
-    return np.frombuffer(bytearray(count * np.dtype(dtype).itemsize), dtype)
+def _is_worth_compiling(work: int) -> bool:
+    global _work_done
+    _work_done += work
+    return _work_done > _PATIENCE
 
 
 def _for_python(argument: Any) -> Any:

@@ -34,14 +34,14 @@ def _pool() -> ThreadPoolExecutor:
 forks.in_child(_pool.cache_clear)  # a child has none of the threads
 
 
-def share(work: Callable[[Iterator[int]], None], starts: range, most: int | None = None) -> None:
-    """Calls `work` on up to `most` threads, this one among them. Each start goes to just one."""
+def share(work: Callable[[Iterator[int]], None], starts: range) -> None:
+    """Calls `work` on several threads, this one among them. Each start goes to just one."""
     queue, helpers = iter(starts), []
     held = [work]  # which a task that was cancelled, and is still in line, must not keep alive
     try:
         # Once the interpreter is shutting down there are no new threads, and this one does it all.
         with contextlib.suppress(RuntimeError):
-            for _ in range(min(thread_count(), most or len(starts), len(starts)) - 1):
+            for _ in range(min(thread_count(), len(starts)) - 1):
                 helpers.append(_pool().submit(lambda: held[0](queue)))
         work(queue)
     finally:

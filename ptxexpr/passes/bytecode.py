@@ -28,7 +28,7 @@ from ptxexpr.ir import (
     Nodes,
     Program,
 )
-from ptxexpr.jit.loops import Loop, helper, zeros
+from ptxexpr.jit.loops import Loop, helper
 from ptxexpr.ops.table import OPS
 
 # The kinds of operand. A SCALAR of 0 or more is a parameter; a negative one is a literal, counted
@@ -147,7 +147,7 @@ class Assembly(NamedTuple):
             words,
             words.view(np.float64),
             np.empty(formulas, np.int64),
-            zeros(len(ARITY), np.int64),
+            np.zeros(len(ARITY), np.int64),
         )
 
     def finish(self, size: int, slots: int) -> Bytecode:

@@ -1,13 +1,14 @@
 """Source to bytecode: every pass in turn, and for a large population on several threads."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ptxexpr.ir import Integers, Nodes, Program, shares
-from ptxexpr.jit.loops import Loop, zeros
-from ptxexpr.jit.threads import spread
+from ptxexpr.jit.loops import Loop
 from ptxexpr.passes.bytecode import MOST_WORDS, Assembly, Bytecode, assemble, assemble_into
 from ptxexpr.passes.expand import expand
 from ptxexpr.passes.resolve import Resolution, Resolver, resolve_into
@@ -17,58 +18,64 @@ from ptxexpr.passes.simplify import Simplification, simplify, simplify_into
 _USUAL_WORDS, _GROWTH = 2, 500
 
 
+class _Work(NamedTuple):
+    nodes: Nodes
+    first: int  # of the formulas, which are as many as `assembly` has room for
+    resolution: Resolution
+    simplification: Simplification
+    assembly: Assembly
+    ends: Integers  # 0, and the length of the formula in hand
+    made: Integers  # the number of words, which is 0 if there was no room, and of slots
+
+
 def simplified(source: Program, resolver: Resolver) -> Program:
     return simplify(resolver(expand(source)))
 
 
 def encode(source: Program, resolver: Resolver, places: Sequence[int]) -> Bytecode:
     """`places` are the variables' columns."""
-    parts = [source.between(*share) for share in shares(source.nodes.starts)]
-    return Bytecode.join(spread(partial(_encode_part, resolver, places), parts))
+    program = expand(source)
+    longest, starts = program.longest(), program.nodes.starts
 
+    def prepare(share: tuple[int, int]) -> _Work:
+        first, stop = share
+        simplification = Simplification.room_for(longest + _GROWTH, longest, 1)
+        words = _USUAL_WORDS * int(starts[stop] - starts[first] + stop - first)
+        assembly = Assembly.room_for(len(simplification.out.codes), stop - first, places, words)
+        ends, made = np.zeros((2, 2), np.int64)
+        return _Work(
+            program.nodes, first, resolver.room_for(longest), simplification, assembly, ends, made
+        )
 
-def _encode_part(resolver: Resolver, places: Sequence[int], source: Program) -> Bytecode:
-    """In one loop, as each return from one makes a thread queue for the GIL."""
-    part = expand(source)
-    longest = part.longest()
-    simplification = Simplification.room_for(longest + _GROWTH, longest, 1)
-    nodes = len(simplification.out.codes)
-    assembly = Assembly.room_for(nodes, len(part), places, _USUAL_WORDS * (part.size + len(part)))
-    size, slots = _encode.over(part.size)(
-        part.nodes, resolver.room_for(longest), simplification, assembly, zeros(2, np.int64)
-    )
-    if size and not simplification.lacks_powers():
-        return assembly.finish(size, slots)
-    return assemble(simplified(part, resolver), places)
+    def finish(work: _Work) -> Bytecode:
+        if work.made[0] and not work.simplification.lacks_powers():
+            return work.assembly.finish(*work.made.tolist())
+        part = program.between(work.first, work.first + len(work.assembly.starts))
+        return assemble(simplified(part, resolver), places)
+
+    calls = _encode.each(program.size, shares(starts), lambda share: (prepare(share),))
+    return Bytecode.join([finish(work) for (work,) in calls])
 
 
 @Loop
-def _encode(
-    nodes: Nodes,
-    resolution: Resolution,
-    simplification: Simplification,
-    assembly: Assembly,
-    ends: Integers,  # 0, and the length of the formula in hand
-) -> tuple[int, int]:
-    """As `assemble_into`; or no words, if there was no room.
-
-    Each formula goes through every pass before the next, so the passes' memory stays in cache.
-    """
+def _encode(work: _Work) -> None:
+    """Each formula goes through every pass before the next, so their memory stays in cache."""
+    nodes, base, resolution, simplification, assembly, ends, made = work
     columns, opcodes, facts, words, literals, starts, counts = assembly
     size = most_slots = 0
     for formula in range(len(starts)):
-        first, stop = nodes.starts[formula], nodes.starts[formula + 1]
+        first, stop = nodes.starts[base + formula], nodes.starts[base + formula + 1]
         ends[1], operands = stop - first, nodes.operands[first:stop]
         written = Nodes(nodes.codes[first:stop], operands, nodes.values[first:stop], ends)
         resolve_into(written, resolution)
         resolved = Nodes(resolution.out_codes, operands, resolution.out_values, ends)
         if not simplify_into(resolved, simplification):
-            return 0, 0
+            return
         if size + MOST_WORDS * simplification.out.starts[1] + 2 > len(words):
-            return 0, 0
+            return
         start = starts[formula : formula + 1]
         rest = Assembly(columns, opcodes, facts, words[size:], literals[size:], start, counts)
         length, slots = assemble_into(simplification.out, rest)
         starts[formula] += size
         size, most_slots = size + length - 1, max(most_slots, slots)  # over the closing word
-    return size + 1 if size else 0, most_slots
+    made[0], made[1] = size + 1 if size else 0, most_slots

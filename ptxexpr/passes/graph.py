@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.ir import ARITY, CODE, LITERAL, Integers, Nodes, put
-from ptxexpr.jit.loops import helper, zeros
+from ptxexpr.jit.loops import helper
 from ptxexpr.passes.fold import fold
 
 _ADD, _MUL = CODE["add"], CODE["mul"]
@@ -33,8 +33,8 @@ class Graph(NamedTuple):
             np.empty((nodes, _PLACE + 1), np.int32),
             values,
             values.view(np.int64),
-            zeros(2 << nodes.bit_length(), np.int64),
-            zeros(2, np.int64),
+            np.zeros(2 << nodes.bit_length(), np.int64),
+            np.zeros(2, np.int64),
         )
 
 

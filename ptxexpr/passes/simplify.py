@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.ir import ARITY, CODE, LITERAL, VARIABLE, Integers, Node, Nodes, Program, join
-from ptxexpr.jit.loops import Loop, helper, zeros
+from ptxexpr.jit.loops import Loop, helper
 from ptxexpr.ops.machine import Machine, Primitive
 from ptxexpr.ops.powers import LARGEST_EXPONENT, SHORT_EXPONENTS, multiply_out
 from ptxexpr.passes.graph import OP, SIZE, A, Graph, apply, clear, schedule, share
@@ -82,7 +82,7 @@ class Simplification(NamedTuple):
         graph, powers = Graph.room_for(room * (longest + 2 * _LONGEST_POWER)), _powers
         return Simplification(
             powers,
-            zeros(len(powers.places), np.bool_),
+            np.zeros(len(powers.places), np.bool_),
             graph,
             np.empty(len(graph.values) + _LONGEST_POWER, np.int64),
             Nodes.room_for(room * nodes + len(graph.values), formulas),

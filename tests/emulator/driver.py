@@ -159,6 +159,9 @@ class EmulatedBindings:
         self.pinned[ctypes.addressof(buffer)] = buffer
         return ctypes.addressof(buffer)
 
+    def _is_pinned(self, address):
+        return any(0 <= address - start < len(buffer) for start, buffer in self.pinned.items())
+
     def _cuMemFreeHost(self, address):
         self._cuCtxSynchronize()
         del self.pinned[address]
@@ -166,7 +169,7 @@ class EmulatedBindings:
     def _cuMemcpyHtoDAsync(self, to, host, size, stream):
         """Ordinary memory is read at once, and pinned memory only when the copy's turn comes."""
         self.moved["up"] += size
-        early = None if host in self.pinned else ctypes.string_at(host, size)
+        early = None if self._is_pinned(host) else ctypes.string_at(host, size)
         self.queues[stream].append(
             lambda: self.memory.copy_in(to, early or ctypes.string_at(host, size))
         )
@@ -176,7 +179,7 @@ class EmulatedBindings:
         self.queues[stream].append(
             lambda: ctypes.memmove(host, self.memory.copy_out(address, size), size)
         )
-        if host not in self.pinned:
+        if not self._is_pinned(host):
             self._cuStreamSynchronize(stream)
 
     def _cuPointerGetAttributes(self, count, attributes, address):
