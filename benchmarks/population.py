@@ -21,7 +21,7 @@ from ptxexpr.cuda import discovery
 from ptxexpr.jit.threads import thread_count
 
 Row = Sequence[object]
-_CHECKED = 50
+_CHECKED, _DISTINCT_ROWS = 50, 131_072
 
 
 class Work:
@@ -41,11 +41,13 @@ class Work:
         return [forms.expression(tree) for tree in self.trees[:2000]]
 
     def dataset(self, rows: int, dtype: str = "float32", **options: Any) -> px.Dataset:
-        return px.Dataset(*workloads.table(rows, dtype), **options)
+        """Beyond `_DISTINCT_ROWS` they repeat, so that NumPy can check the losses in a second."""
+        x, y = workloads.table(min(rows, _DISTINCT_ROWS), dtype)
+        return px.Dataset(np.resize(x, (rows, x.shape[1])), np.resize(y, rows), **options)
 
     def check(self, losses: np.ndarray, rows: int) -> None:
         """Against NumPy in float64, on the formulas that have no pole near a row."""
-        if rows not in self._expected:
+        if (rows := min(rows, _DISTINCT_ROWS)) not in self._expected:
             x, y = (array.astype(float) for array in workloads.table(rows))
             with np.errstate(all="ignore"):
                 self._expected[rows] = [
