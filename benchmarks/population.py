@@ -46,24 +46,20 @@ class Work:
         return px.Dataset(np.resize(x, (rows, x.shape[1])), np.resize(y, rows), **options)
 
     def check(self, losses: np.ndarray, rows: int) -> None:
-        """Against NumPy in float64, on the formulas that have no pole near a row."""
+        """Against NumPy in float64, on the formulas whose values a nudge to X hardly moves."""
         if (rows := min(rows, _DISTINCT_ROWS)) not in self._expected:
             x, y = (array.astype(float) for array in workloads.table(rows))
             with np.errstate(all="ignore"):
-                self._expected[rows] = [
-                    np.array(
-                        [
-                            np.mean((workloads.reference(t, table) - y) ** 2)
-                            for t in self.trees[:_CHECKED]
-                        ]
-                    )
+                exact, nudged = (
+                    np.array([workloads.reference(tree, table) for tree in self.trees[:_CHECKED]])
                     for table in (x, x * (1 + 1e-6 * np.arange(1, 1 + workloads.COLUMNS)))
-                ]
-        exact, nudged = self._expected[rows]
-        with np.errstate(all="ignore"):
-            tame = abs(nudged - exact) < 1e-4 * exact
+                )
+                expected = np.mean((exact - y) ** 2, axis=1)
+                tame = np.mean((exact - nudged) ** 2, axis=1) < 1e-8 * expected
+            self._expected[rows] = [expected, tame]
+        expected, tame = self._expected[rows]
         assert tame.sum() >= 10
-        np.testing.assert_allclose(losses[:_CHECKED][tame], exact[tame], rtol=1e-3)
+        np.testing.assert_allclose(losses[:_CHECKED][tame], expected[tame], rtol=1e-3)
 
     def time(self, call: Callable[[], object], repeats: int) -> float:
         return median_seconds(call, 1 if self.quick else repeats)

@@ -26,7 +26,7 @@ from ptxexpr.strided import View, address_of, bytes_at, extent
 Pair: TypeAlias = tuple[int, NDArray[Any]]
 
 # Less than this is sooner copied by the driver than by threads that must be woken.
-_LEAST_STAGED = 3 * 2**20
+_LEAST_STAGED = 6 * 2**20
 # A buffer has a slot for each piece that is under way.
 _SLOT_BYTES, _SLOTS, _MOST_BUFFERS = 2**22, 8, 4
 

@@ -25,6 +25,9 @@ _POSTED, _TAKEN, _FINISHED, _RING = 8, 16, 24, 32
 _RING_TASKS, _TASK_WORDS = 256, 8
 _MOST_CREWS = 4  # callers beyond so many at once work alone
 _COPY_TASKS = 8
+# A helper that was woken looks for more tasks so many times before it sleeps again. That takes
+# about as long as waking it would: some tenths of a millisecond.
+_POLLS = 2000
 
 _TASK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 
@@ -203,9 +206,18 @@ def _write() -> Any:
             call(function, b.add(x, b.mul(time, x_step)), b.add(y, b.mul(time, y_step)), z)
         b.store_atomic(word(1), task.done, "release", 8)
 
+    def take_or_yield(crew: Any) -> None:
+        with b.if_else(succeeds("sem_trywait", crew)) as (then, otherwise):
+            with then:
+                take(crew)
+            with otherwise:
+                succeeds("sched_yield")
+
     crew, _, _ = begin("serve")
     with counting(word(0), word(2**63 - 1)), b.if_then(succeeds("sem_wait", crew)):
         take(crew)
+        with counting(word(0), word(_POLLS)):
+            take_or_yield(crew)
     b.ret_void()
 
     crew, count, _ = begin("post")
@@ -222,11 +234,7 @@ def _write() -> Any:
         idle, end = b.append_basic_block(), b.append_basic_block()
         b.cbranch(b.trunc(done, ir.IntType(1)), end, idle)
         b.position_at_end(idle)
-        with b.if_else(succeeds("sem_trywait", crew)) as (then, otherwise):
-            with then:
-                take(crew)
-            with otherwise:
-                succeeds("sched_yield")
+        take_or_yield(crew)
         b.branch(again)
         b.position_at_end(end)
         b.store(b.add(number, word(1)), at(crew, _FINISHED))
