@@ -98,6 +98,7 @@ def gpu(work: Work) -> Iterator[Row]:
 
     data, operations = work.dataset(1024), work.nodes * 1024
     free = px.Population.from_prefix(*work.arrays, parameters="constants")
+    work.check(px.score(free, data, params=free.constants), 1024)
     batch = np.random.default_rng(0).choice(131_072, 1024)
     for label, call in {
         "new params": partial(px.score, free, data, params=free.constants),

@@ -71,13 +71,16 @@ def test_samples_run_and_links_resolve(page):
     for sample in SAMPLE.findall(text):
         if "import cupy" not in sample:
             exec(sample, scope)
-    for target in re.findall(r"\]\(([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        titles = re.findall(
+            r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text("utf-8")
+        )
+        assert anchor in ["", *(title.lower().replace(" ", "-") for title in titles)], anchor
 
 
 @pytest.mark.gpu
 def test_the_gpu_sample_runs(cupy):
-    page, scope = (ROOT / "docs" / "gpu.md").read_text(encoding="utf-8"), {}
+    page, scope = (ROOT / "docs" / "device-arrays.md").read_text(encoding="utf-8"), {}
     exec(*SAMPLE.findall(page), scope)
     x = scope["X"]
     cupy.testing.assert_allclose(cupy.asarray(scope["result"]), x[:, 0] * cupy.sin(x[:, 1]), 1e-6)
@@ -97,6 +100,7 @@ def test_imports_run_one_way():
 
 def test_the_benchmarks_run_and_check_their_results():
     assert "| score |" in run(sys.executable, "-m", "benchmarks.population", "--quick")
+    assert run(sys.executable, "-m", "benchmarks.runtime", "--quick")
     assert "| ptxexpr |" in run(sys.executable, "-m", "benchmarks.single", "--quick", "--only=cpu")
 
 
