@@ -1,7 +1,7 @@
 """Keeps a forked child from inheriting a lock whose holder it does not inherit.
 
 Imports, compiles and the opening of a GPU all hold locks for a long time. They happen inside
-`with SETUP:`, and a fork waits for them to end.
+`with setup():`, and a fork waits for them to end.
 """
 
 # These two take locks of their own at a fork. Imported first, they do so only after our wait.
@@ -11,21 +11,31 @@ import importlib
 import logging  # noqa: F401
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
+
+from ptxexpr import interrupts
 
 T = TypeVar("T")
 
-SETUP = threading.RLock()
+_SETUP = threading.RLock()
 # What a fork waits for, in the order in which a thread may take them.
-LOCKS: list[Any] = [SETUP]
+LOCKS: list[Any] = [_SETUP]
 _held: list[Any] = []
+
+
+@contextmanager
+def setup() -> Iterator[None]:
+    """Ctrl-C waits for it too, as an import that was cut short cannot be made again."""
+    with _SETUP, interrupts.deferred():
+        yield
 
 
 @functools.cache
 def load(name: str) -> Any:
     """A module that is too slow to import for those who may not need it."""
-    with SETUP:
+    with setup():
         return importlib.import_module(name)
 
 

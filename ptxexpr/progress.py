@@ -1,5 +1,6 @@
 """How far a call has got, counted in values: formulas times rows."""
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,15 @@ SILENT = Progress()
 
 @contextmanager
 def shown(label: str) -> Iterator[Progress]:
-    tqdm = forks.load("tqdm.auto").tqdm
-    with tqdm(desc=label, total=0, unit=" values", unit_scale=True) as bar:
+    with _bar_class()(desc=label, total=0, unit=" values", unit_scale=True) as bar:
         yield Progress(bar)
+
+
+@functools.cache
+def _bar_class() -> Any:
+    """tqdm's own lock is shared with forked children, and making it fixes the start method."""
+    members = {"_lock": threading.RLock(), "monitor_interval": 0}
+    return type("Bar", (forks.load("tqdm.auto").tqdm,), members)
+
+
+forks.in_child(_bar_class.cache_clear)

@@ -16,7 +16,7 @@ from benchmarks.harness import device_peak
 from ptxexpr import progress
 from ptxexpr.boxes import Boxes
 from ptxexpr.cuda import copies, discovery
-from ptxexpr.engines import chunks, tiled
+from ptxexpr.engines import chunks, tiled, transfer
 from ptxexpr.losses import LOSSES
 from tests.foreign import Foreign
 
@@ -115,6 +115,47 @@ def test_out_may_overlap_the_data_in_chunks(target, where):
         assert_array_equal(table[target], wanted)
 
 
+def test_columns_of_a_table_are_filled_from_its_others_within_the_budget(device):
+    table = Foreign(device, TABLE)
+    out = Foreign(device, TABLE, lambda a: a[:, 3:5].T)
+    out.__cuda_array_interface__["data"] = table.column(3).__cuda_array_interface__["data"]
+    with within(BUDGET, {"device": "cuda"}):
+        px.evaluate(FORMULAS, table, out=out, memory_budget=BUDGET)
+    assert_array_equal(table.base()[:, 3:5].T, EXPECTED)
+
+
+def test_an_out_that_overlaps_itself():
+    out = np.lib.stride_tricks.as_strided(np.zeros(9), (2, 5), (8, 8))
+    with pytest.raises(px.PtxExprError, match="share memory"):
+        px.evaluate(["x", "-x"], np.ones(5), out=out)
+
+
+@pytest.mark.parametrize("budget", [None, BUDGET])
+def test_a_dataset_that_was_rounded_is_not_widened(budget):
+    data = px.Dataset(TABLE + np.float64(1e-9), dtype="f4", device="cpu", memory_budget=budget)
+    with pytest.raises(px.PtxExprError, match="rounded its data to float32"):
+        px.evaluate("x0", data, dtype="f8")
+
+
+def test_a_streamed_dataset_converts_its_columns_anew():
+    columns = {"a": np.ones(9000), "b": np.ones(9000, object)}
+    data = px.Dataset(columns, device="cpu", memory_budget=BUDGET)
+    columns["a"][:] = columns["b"][:] = 5
+    assert (px.evaluate("a + b", data) == 10).all()
+    columns["a"].resize((9000, 1))
+    with pytest.raises(px.PtxExprError, match="changed its shape"):
+        px.evaluate("a + b", data)
+
+
+def test_a_column_of_a_wide_device_table_comes_down_alone(device, monkeypatch):
+    monkeypatch.setattr(transfer, "_LEAST_GATHERED", 0)
+    table, moved = Foreign(device, TABLE), getattr(device.driver.bindings, "moved", {"down": 0})
+    before = moved["down"]
+    result = px.evaluate("x2", table, device="cpu", out=np.empty_like(B))
+    assert_array_equal(result, B)
+    assert moved["down"] - before <= B.nbytes
+
+
 def test_a_budget_too_small_for_one_chunk(where):
     out = np.zeros(len(TABLE), "f8")
     with pytest.raises(MemoryError, match=r"smallest chunk takes [\d,]+ bytes .* leaves 5;"):
@@ -190,7 +231,8 @@ def test_a_dataset_and_its_calls_share_the_budget(where):
 def test_without_a_budget_the_free_memory_is_the_limit(emulator):
     emulator.memory.capacity = 2 * BUDGET
     assert_array_equal(px.evaluate(FORMULAS, TABLE), EXPECTED)
-    data = px.Dataset(TABLE, B)
+    with pytest.warns(UserWarning, match="streams it and will see any change"):
+        data = px.Dataset(TABLE, B)
     assert data.streamed
     assert_allclose(px.score(FORMULAS, data), ((EXPECTED - B.astype(float)) ** 2).mean(1))
 
@@ -312,7 +354,7 @@ def test_ctrl_c_stops_between_chunks_and_the_next_call_works(call, where, monkey
         if len(done) == 2:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         if len(done) >= 2:
-            assert handled.wait(60)
+            handled.wait(0.1)  # so that other threads do not finish it all first
 
     before = signal.signal(signal.SIGINT, handler)
     try:
@@ -320,7 +362,7 @@ def test_ctrl_c_stops_between_chunks_and_the_next_call_works(call, where, monkey
             patch.setattr(progress.Progress, "advance", advance)
             function(formulas, data, **where)
     finally:
-        signal.signal(signal.SIGINT, before)
+        assert signal.signal(signal.SIGINT, before) is handler
     assert sum(done) < len(formulas) * rows
     expected = EXPECTED[:, :rows].astype(float)
     expected = expected if function is px.evaluate else ((expected - B[:rows]) ** 2).mean(1)

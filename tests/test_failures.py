@@ -160,6 +160,55 @@ def test_a_forked_child_works_or_says_why_not(when, hardware):
     assert by_default == parent == "True"
 
 
+INTERRUPTS = """
+import os, signal, sys, threading, time, numpy as np, ptxexpr as px
+from ptxexpr.jit import crew
+x, device = np.arange(3e6, dtype="f4"), "cpu"
+prefix = [[0, px.VARIABLE, px.CONSTANT]] * 40_000, [[0, 0, 2]] * 40_000, [3] * 40_000, ["mul"]
+prefix = *map(np.array, prefix[:3]), prefix[3]
+
+def work():
+    assert px.evaluate("2*x", x, device=device, dtype="f8", memory_budget=2e7)[-1] == 2 * x[-1]
+    assert px.evaluate(px.Population.from_prefix(*prefix), x[4:5], device=device)[-1] == 8
+
+def interrupt(ready):
+    while not ready():
+        time.sleep(0.001)
+    os.kill(os.getpid(), signal.SIGINT)
+
+def interrupted(ready):
+    try:
+        threading.Thread(target=interrupt, args=[ready]).start()
+        for _ in range(20):
+            work()
+        time.sleep(9)
+    except KeyboardInterrupt:
+        return True
+
+assert interrupted(lambda: "numba.core" in sys.modules)  # in the middle of its import
+work()
+for delay in np.linspace(0.003, 0.05, 20):
+    assert interrupted(lambda stop=time.time() + delay: time.time() > stop)
+work()
+assert len(crew._idle) == len(crew._made)
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+"""
+
+
+def test_ctrl_c_at_any_time_leaves_the_library_usable():
+    done = python("-c", INTERRUPTS)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_progress_bar_takes_no_lock_that_processes_share():
+    code = """if True:
+        import multiprocessing, ptxexpr as px
+        px.evaluate("x", [1.0], device="cpu", progress=True)
+        multiprocessing.set_start_method("spawn")  # which making such a lock would forbid
+    """
+    assert python("-c", code).returncode == 0
+
+
 def test_spawned_and_joblib_workers(hardware):
     population, x = px.Population(["x + 1", "2*x", "x"]), np.arange(3e5)
     data, expected = px.Dataset(x, x, device=hardware), [[1], [np.mean(x**2)], [0]]

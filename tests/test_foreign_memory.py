@@ -36,7 +36,12 @@ def free(device, address):
 
 def test_it_is_read_written_and_never_freed(device):
     address = malloc(device)
-    for given in address, np.uint64(address), ctypes.cast(address, ctypes.POINTER(ctypes.c_float)):
+    for given in (
+        address,
+        np.uint64(address),
+        ctypes.c_uint64(address),
+        ctypes.cast(address, ctypes.POINTER(ctypes.c_float)),
+    ):
         table = from_pointer(given, (250, 4), "float32")
         assert (int(table.ptr), table.ptr.dtype, table.device) == (address, "f4", "cuda:0")
         assert_array_equal(px.evaluate("x1 + x3", table).to_numpy(), X[1::4] + X[3::4])
@@ -76,7 +81,8 @@ def test_each_bad_pointer_is_refused_by_name(device):
         ((address + 4, 4, "f8"), "misaligned"),
         ((address, 1001, "f4"), "too small .* 4,004 bytes.* only 4,000"),
         ((address + 4, (10, 100), "f4"), "too small .* only 3,996"),
-        ((address, (2**40, 2**40), "f4"), "too small"),
+        ((address, (2**20, 2**20), "f4"), "too small"),
+        ((address, (0, 2**70), "f4"), "no array can have"),
         ((-1_207_959_552, 4, "f4"), "restype"),
         ((2**64, 4, "f4"), "no address"),
         ((float(address), 4, "f4"), "not a float"),
@@ -128,6 +134,15 @@ def test_use_after_free_or_close_is_an_error(use, device):
     with pytest.raises(px.PtxExprError, match="was freed after from_pointer"):
         USES[use](foreign, f)
     free(device, again)
+
+
+def test_a_pointer_to_a_result_that_is_gone(emulator):
+    x = Foreign(discovery.SYSTEM.device(0), X)
+    result = px.evaluate("x", x)
+    stale = from_pointer(int(result.ptr), 1000, "f4")
+    del result
+    with pytest.raises(px.PtxExprError, match="was freed"):
+        stale.to_numpy()
 
 
 def test_an_interface_is_checked_like_a_pointer(device):

@@ -110,6 +110,7 @@ def test_only_the_inputs_and_the_output_take_device_memory(emulator):
     del result, table
     assert address in emulator.memory.live
     del pointer
+    assert address not in emulator.memory.live
     assert len(emulator.memory.live) == 1  # the allocator's spare
     assert not emulator.contexts
 
@@ -121,7 +122,7 @@ def test_a_freed_result_is_reused_and_a_live_one_never(device):
         f(x, params={"k": -1})
         kept.append(f(x, params={"k": k}))
     assert_array_equal([each.to_numpy() for each in kept], np.outer(range(6), X))
-    addresses = {int(f(x, params={"k": k}).ptr) for k in range(3)}
+    addresses = {f(x, params={"k": k})._view.address for k in range(3)}
     assert len(addresses) == 1
 
 

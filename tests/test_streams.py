@@ -105,6 +105,14 @@ def test_a_result_that_another_stream_is_writing(device):
             assert_array_equal(read(result), ZEROS + value)
 
 
+def test_a_result_that_the_default_stream_is_writing(device):
+    stream, x = new_stream(device), Foreign(device, ZEROS)
+    result = px.DeviceArray.from_pointer(x.__cuda_array_interface__["data"][0], 300, "f4", x)
+    for value in 2, 4:
+        x.fill_slowly(1, value)
+        assert CALLS["compiled"](result, stream=stream) == value + 1
+
+
 def test_memory_is_not_reused_while_another_stream_reads_it(device):
     stream, f, x = new_stream(device), px.compile("x + k"), Foreign(device, ZEROS)
     with device:
@@ -141,6 +149,8 @@ def test_every_form_of_stream(device):
         (True, "not a bool"),
         (1.0, "float"),
         (3, "0x3 is not"),
+        (types.SimpleNamespace(__cuda_stream__=lambda: (0, 12345)), "0x3039 is not"),
+        (types.SimpleNamespace(__cuda_stream__=lambda: None), "not a SimpleNamespace"),
         (-1, "is not"),
     ],
 )

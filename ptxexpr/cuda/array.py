@@ -96,6 +96,10 @@ class DeviceArray:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def device(self) -> str:
         return f"cuda:{self._view.device}"
 
@@ -113,7 +117,11 @@ class DeviceArray:
             return to_host(pointer._device, view)
 
     def close(self) -> None:
-        """Lets go of the memory, which is freed once no view or pointer has it either."""
+        """Lets go of the memory, which is freed once no view or pointer has it either.
+
+        Views made from `__cuda_array_interface__` cannot be counted, so once that has been read,
+        the memory lasts as long as this object.
+        """
         self._view = self._view._replace(owner=None)
 
     def __enter__(self) -> "DeviceArray":
@@ -182,6 +190,8 @@ class DeviceArray:
 def _to_address(address: Any) -> int:
     if isinstance(address, ctypes.c_void_p | ctypes._Pointer):
         address = ctypes.cast(address, ctypes.c_void_p).value
+    if isinstance(address, ctypes.c_uint64 | ctypes.c_int64):
+        address = address.value
     if address is None:  # as ctypes gives a null pointer
         return 0
     if isinstance(address, CuPtr) or type(address).__name__ == "CUdeviceptr":
@@ -204,6 +214,8 @@ def _to_shape(shape: Any) -> Shape:
         raise InputTypeError(f"shape must be a length or a tuple of them, not {shape!r}") from None
     if min(lengths, default=0) < 0:
         raise DataError(f"the shape {lengths} has a negative length")
+    if len(lengths) > 64 or math.prod(filter(None, lengths)) >= 2**60:  # as for NumPy
+        raise DataError(f"no array can have the shape {lengths}")
     return lengths
 
 

@@ -29,7 +29,7 @@ class System:
 
     def driver(self) -> Driver:
         if self._driver is None:
-            with forks.SETUP:
+            with forks.setup():
                 self._driver = self._driver or _load_driver()
         if not self._driver.usable:
             raise self._driver.refusal()
@@ -38,7 +38,7 @@ class System:
     def device(self, ordinal: int) -> Device:
         driver = self.driver()
         if ordinal not in self._devices:
-            with forks.SETUP:
+            with forks.setup():
                 if ordinal not in self._devices:
                     self._devices[ordinal] = Device(driver, ordinal)
         return self._devices[ordinal]

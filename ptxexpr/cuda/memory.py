@@ -32,7 +32,7 @@ class CuPtr:
             device = self._device
             if self._shared:  # as cudaFree does, and for the same reason
                 device.release(device.driver.cuCtxSynchronize)
-            if not device.allocator.keep(self._size, self._address):
+            if self._shared or not device.allocator.keep(self._size, self._address):
                 device.release(device.allocator.free, self._size, self._address)
 
     @property

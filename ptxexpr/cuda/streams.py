@@ -46,10 +46,13 @@ def wait_for(stream: int, ordinal: int) -> None:
 
 
 def wait_for_all(ordinal: int) -> None:
-    """For memory that others may fill on any stream, unless the caller has said which."""
+    """For memory that others may fill on any stream. If the caller has named one, only that and
+    the default stream count."""
     device = discovery.SYSTEM.device(ordinal)
-    if GIVEN.get() is not device:
-        with device:
+    with device:
+        if GIVEN.get() is device:
+            device.driver.cuStreamSynchronize(LEGACY_STREAM)
+        else:
             device.driver.cuCtxSynchronize()
 
 
@@ -72,25 +75,29 @@ def _find(stream: object) -> tuple[Device, int] | None:
     return device, handle
 
 
-def handle_of(stream: Any) -> int:
-    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
-        return int((protocol() if callable(protocol) else protocol)[1])
-    for name in "cuda_stream", "handle":  # PyTorch's and Numba's, before they had the protocol
-        if hasattr(stream, name) and hasattr(stream, "synchronize"):
-            return _checked(getattr(stream, name))
-    if hasattr(stream, "ptr") and hasattr(stream, "wait_event"):  # CuPy's likewise
-        return _checked(stream.ptr)
-    if type(stream) is int or type(stream).__name__ in ("c_void_p", "CUstream", "cudaStream_t"):
-        return _checked(stream)
-    raise InputTypeError(
-        "stream must be a stream of CuPy, PyTorch, Numba or cuda.core, or a cudaStream_t as an "
-        f"integer, not a {type(stream).__name__}"
-    )
-
-
-def _checked(value: Any) -> int:
+def handle_of(stream: object) -> int:
     """A handle points into the driver's memory, and the driver follows it without a check."""
-    handle = int(getattr(value, "value", value) or 0)
-    if handle not in _DEFAULT_STREAMS and not (0 < handle < 2**64 and is_readable(handle)):
+    try:
+        value = _value_of(stream)
+        handle = int(getattr(value, "value", value) or 0)
+    except (LookupError, TypeError, ValueError):
+        raise InputTypeError(
+            "stream must be a stream of CuPy, PyTorch, Numba or cuda.core, or a cudaStream_t as an "
+            f"integer, not a {type(stream).__name__}"
+        ) from None
+    if handle not in _DEFAULT_STREAMS and not (0 < handle < 2**63 and is_readable(handle)):
         raise OptionError(f"stream={handle:#x} is not the handle of a stream")
     return handle
+
+
+def _value_of(stream: Any) -> Any:
+    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+        return (protocol() if callable(protocol) else protocol)[1]
+    for name in "cuda_stream", "handle":  # PyTorch's and Numba's, before they had the protocol
+        if hasattr(stream, name) and hasattr(stream, "synchronize"):
+            return getattr(stream, name)
+    if hasattr(stream, "ptr") and hasattr(stream, "wait_event"):  # CuPy's likewise
+        return stream.ptr
+    if type(stream) is int or type(stream).__name__ in ("c_void_p", "CUstream", "cudaStream_t"):
+        return stream
+    raise TypeError

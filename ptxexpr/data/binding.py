@@ -89,10 +89,11 @@ def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array
         raise DataError(f"out holds {array.dtype}, but the result is {fmt.dtype}; see dtype=")
     if not (array.writable if isinstance(array, View) else array.flags.writeable):
         raise DataError("out is read-only")
-    if 0 not in shape and any(
-        n > 1 and not step for n, step in zip(shape, array.strides, strict=True)
-    ):
-        raise DataError("out is a broadcast view, whose elements share memory")
+    reach = 0 if 0 in shape else array.dtype.itemsize
+    for step, length in sorted(zip(map(abs, array.strides), shape, strict=True)) if reach else ():
+        if length > 1 and step < reach:
+            raise DataError("out is a broadcast view or the like, whose elements share memory")
+        reach += (length - 1) * step
     if isinstance(array, View) and home not in (None, array.device):
         raise DataError(f"out is on cuda:{array.device}, but the data is on cuda:{home}")
     return array if isinstance(array, View) else np.asarray(array)

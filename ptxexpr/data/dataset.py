@@ -1,6 +1,7 @@
 """Data that stays where the engines can read it, from call to call."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ class Dataset:
         device: "cpu", "cuda" or "cuda:1". By default where X is; for host data, the GPU if one
             is usable.
         memory_budget: The most bytes of that device's memory for the copy and a call together.
+            The host's copy of y and weights comes on top.
         stream, progress: As for `evaluate`, while the copy is made.
     """
 
@@ -67,6 +69,12 @@ class Dataset:
             _check_targets(y, weights)
             settings = settings._replace(format=settings.format or format_of(typed))
             self._fill(_reader(X, self._header, columns), y, weights, settings)
+        if self.streamed and memory_budget is None:
+            warnings.warn(
+                f"X is too large to copy to {self.device}, so the Dataset streams it and will see "
+                "any change to it; pass memory_budget= to say that this is meant",
+                stacklevel=2,
+            )
 
     def __len__(self) -> int:
         """The number of rows."""
@@ -152,11 +160,9 @@ class Dataset:
 
 
 def _reader(data: object, known: Header, columns: list[Array]) -> Callable[[], Sequence[Array]]:
-    """Device arrays are borrowed anew each time: they may be closed, or still being filled."""
-    if not any(isinstance(column, View) for column in columns):
-        return lambda: columns
+    """Reads anew each time: a column may be a stale conversion, or closed, or being filled."""
     data, unused = dict(data) if isinstance(data, Mapping) else data, [columns]
-    forms = [(column.shape, isinstance(column, View)) for column in columns]
+    sides = [type(column) is View for column in columns]
 
     def read() -> list[Array]:
         if unused:  # the first call, which the constructor makes
@@ -164,8 +170,10 @@ def _reader(data: object, known: Header, columns: list[Array]) -> Callable[[], S
         now, fresh, _ = header.read(data, known.variables)
         for place in now.refusals.keys() - known.refusals.keys():
             raise now.refusals[place]
-        if [(column.shape, isinstance(column, View)) for column in fresh] != forms:
-            raise DataError("X has changed its shape since the Dataset that streams it was made")
+        if now[:-1] != known[:-1] or [type(column) is View for column in fresh] != sides:
+            raise DataError(
+                "X has changed its shape or names since the Dataset that streams it was made"
+            )
         return fresh
 
     return read

@@ -14,9 +14,9 @@ from ptxexpr.data.sample import Sample, to_places
 from ptxexpr.engines import chunks, packing, targets
 from ptxexpr.engines.dispatch import choose_device
 from ptxexpr.engines.job import SCRATCH_BYTES, Table
-from ptxexpr.errors import DataError
+from ptxexpr.errors import DataError, OptionError
 from ptxexpr.ir import Integers
-from ptxexpr.ops.machine import Format
+from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.options import Settings
 from ptxexpr.progress import SILENT, Progress
 from ptxexpr.strided import Array, Shape
@@ -49,6 +49,7 @@ class Store:
 
         columns = read()
         self.width = len(columns)
+        self._narrowed = fmt is FLOAT32 and not all(map(_is_single, columns))
         self._whole = self._choose(None)
         size = packing.bytes_for(self.width, self.rows, fmt)
         if may_copy and self._fits(size + self._bytes_for(self._whole), budget):
@@ -73,6 +74,10 @@ class Store:
         for each in self, self._other:
             if each and each.format is fmt and each.device is device:
                 return each
+        if self._narrowed and fmt is not FLOAT32:
+            raise OptionError(
+                "the Dataset has rounded its data to float32; make another for float64"
+            )
         may_copy = self.table is not None and self.budget is None and settings.budget is None
         arrays = self._read, self.shape, self.y, self.weights
         self._other = other = Store(*arrays, fmt, device, self.budget, may_copy=may_copy)
@@ -125,3 +130,11 @@ class Store:
             if self.device and sample is self._whole:
                 self.device.synchronize()  # as other streams will read it
         sample.observed = targets.Observed(y, weights, None, placed)
+
+
+def _is_single(column: Array) -> bool:
+    """Whether float32 holds it exactly."""
+    if isinstance(column, np.ndarray) and not column.shape:
+        with np.errstate(all="ignore"):
+            return np.array_equal(column.astype(np.float32), column, equal_nan=True)
+    return np.can_cast(column.dtype, np.float32)

@@ -10,11 +10,13 @@ import contextlib
 import functools
 import math
 import os
+import re
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
 
+from ptxexpr import interrupts
 from ptxexpr.boxes import Box, Boxes
 from ptxexpr.cuda.device import Device
 from ptxexpr.engines.job import SCRATCH_BYTES
@@ -51,14 +53,16 @@ class Schedule(NamedTuple):
             with device.aside():
                 return work(box)
 
-        with device or contextlib.nullcontext():
-            # The first goes alone: it links the kernels and uploads the code for them all.
-            for box in islice(self.boxes, None if self.lanes == 1 else 1):
-                collect(work(box))
-                if device:
-                    device.synchronize()
-        if self.lanes > 1:
-            pipeline(in_lane, islice(self.boxes, 1, None), collect, self.lanes)
+        with interrupts.deferred() if len(self.boxes) > 1 else contextlib.nullcontext():
+            with device or contextlib.nullcontext():
+                # The first goes alone: it links the kernels and uploads the code for them all.
+                for box in islice(self.boxes, None if self.lanes == 1 else 1):
+                    collect(work(box))
+                    if device:
+                        device.synchronize()
+                    interrupts.check()
+            if self.lanes > 1:
+                pipeline(in_lane, islice(self.boxes, 1, None), collect, self.lanes)
 
 
 def schedule(
@@ -115,13 +119,21 @@ def _room(device: Device | None, budget: int | None, wanted: int) -> int:
     """How many of these bytes a call may take."""
     wanted = wanted if budget is None else min(wanted, budget)
     if device is None:
-        return min(wanted, _host_memory() // 2)
+        return min(wanted, _host_memory() // 2, _available() if wanted > STAYING_BYTES else wanted)
     with device:
         return device.allocator.room(wanted)
 
 
 def _lanes(boxes: Boxes, crosses: bool) -> int:
     return max(min(len(boxes) - 1, _LANES), 1) if crosses else 1
+
+
+def _available() -> int:
+    """On the host, with a margin."""
+    with contextlib.suppress(OSError, ValueError):
+        [kilobytes] = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+        return int(kilobytes) * 1024 * 3 // 4
+    return _host_memory()
 
 
 @functools.cache

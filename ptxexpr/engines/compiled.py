@@ -5,14 +5,20 @@ One formula gets a kernel that reads its columns where they lie. Many are packed
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
 from ptxexpr.engines.job import Job, Plan
 from ptxexpr.engines.tiled import MOST_IN_A_BATCH, Piece
+from ptxexpr.ir import VARIABLE, Program
 from ptxexpr.jit.threads import spread
+from ptxexpr.ops.machine import FORMATS
+from ptxexpr.passes.resolve import Resolver, Role
 from ptxexpr.ptx.batch import BatchKernel
 from ptxexpr.ptx.formula import FormulaKernel, most_lanes
 from ptxexpr.ptx.layout import Layout
@@ -55,6 +61,18 @@ def run(device: Device, job: Job, columns: Sequence[View], out: View) -> None:
         [columns[i].address for i in launch.loaded], out.address, job.parameters[0].tolist()
     )
     device.synchronize()
+
+
+def copy(device: Device, source: View, target: View) -> None:
+    """Between arrays of floats, with any strides."""
+    job = Job(_identity(), FORMATS[source.dtype], source.shape, [source], (0,), np.empty((1, 0)))
+    run(device, job, [source], target)
+
+
+@functools.cache
+def _identity() -> Plan:
+    names = ["result"]
+    return Plan(Program.of([[(VARIABLE, (), 0)]], names), Resolver(names, [Role.VARIABLE]))
 
 
 class Launch:

@@ -15,7 +15,7 @@ from ptxexpr.engines import chunks, compiled, interpreted, packing, results, til
 from ptxexpr.engines.choice import should_compile
 from ptxexpr.engines.job import Job
 from ptxexpr.options import Engine
-from ptxexpr.strided import Array, Shape, View, address_of, is_dense, may_overlap
+from ptxexpr.strided import Array, Shape, View, extent, is_dense, may_overlap
 
 # A job with so few values in all is not worth measuring, if there is this much room for each.
 _FEW_VALUES, _AMPLE_BYTES = 2**19, 64
@@ -110,11 +110,11 @@ def _is_row_for_row(out: Array, columns: Sequence[Array]) -> bool:
     """Whether writing a row of `out` can change no other row of the columns."""
     line = _line(out)
     steps = [abs(step) for n, step in zip(line.shape, line.strides, strict=True) if n > 1]
+    row = Box((0,) * len(line.shape), (1,) * len(line.shape), 0)
     for column in columns:
         if may_overlap(out, [column]):
             column = stretched(column, line.shape)
-            reach = abs(address_of(column) - address_of(line))
-            reach += max(column.dtype.itemsize, line.dtype.itemsize)
-            if out.shape[0] > 1 or column.strides != line.strides or reach > min(steps):
+            ends = *extent(row.of(out)), *extent(row.of(column))
+            if column.strides != line.strides or max(ends) - min(ends) > min(steps):
                 return False
     return True

@@ -1,6 +1,5 @@
 """Makes room for results, and brings them to where the caller wants them."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,6 @@ from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import download, to_device, upload
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.engines import compiled
-from ptxexpr.engines.job import Job, Plan
-from ptxexpr.ir import VARIABLE, Program
-from ptxexpr.ops.machine import FORMATS
-from ptxexpr.passes.resolve import Resolver, Role
 from ptxexpr.strided import Array, Shape, View, is_dense
 
 
@@ -40,17 +35,10 @@ def copy(source: Array, target: Array) -> None:
                 device.synchronize()
                 return
             view = source if isinstance(source, View) else to_device(device, source)
-            job = Job(_identity(), FORMATS[view.dtype], view.shape, [view], (0,), np.empty((1, 0)))
-            compiled.run(device, job, [view], target)
+            compiled.copy(device, view, target)
     elif isinstance(source, View):
         device = discovery.SYSTEM.device(source.device)
         with device:
             download(device, source.address, target)
     else:
         np.copyto(target, source)
-
-
-@functools.cache
-def _identity() -> Plan:
-    names = ["result"]
-    return Plan(Program.of([[(VARIABLE, (), 0)]], names), Resolver(names, [Role.VARIABLE]))

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr import interrupts
 from ptxexpr.cuda.copies import download, to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
@@ -126,6 +127,7 @@ def _paced(device: Device, job: Job, pieces: Sequence[Piece], most: int) -> Iter
         if 2 * queued >= at_a_time or run.first + run.formulas == job.plan.count:
             device.synchronize()
             job.progress.advance(queued * rows)
+            interrupts.check()
             queued = 0
 
 

@@ -11,6 +11,8 @@ from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import Pair, to_host, upload
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate
+from ptxexpr.engines import compiled
+from ptxexpr.ops.machine import FORMATS
 from ptxexpr.ptx.layout import VECTOR_BYTES
 from ptxexpr.strided import STORAGE, Array, Shape, View, address_of, bytes_at, dense_strides, extent
 
@@ -18,6 +20,7 @@ from ptxexpr.strided import STORAGE, Array, Shape, View, address_of, bytes_at, d
 COLUMN_SLACK = 1024
 # Gathering a strided column on the host costs about as much as sending this many times its bytes.
 _MOST_WASTE = 4
+_LEAST_GATHERED = 2**22  # on the GPU, in bytes that a download would otherwise waste
 _ALIGNMENT = 256
 _BYTE = np.dtype(np.uint8)
 
@@ -87,7 +90,12 @@ def bytes_for(device: Device | None, columns: Sequence[Array], dtype: np.dtype[A
 def fetched(view: View) -> NDArray[Any]:
     """A copy on the host."""
     device = discovery.SYSTEM.device(view.device)
+    size = math.prod(view.shape) * view.dtype.itemsize
+    low, high = extent(view)
     with device:
+        if size and view.dtype in FORMATS and high - low > _MOST_WASTE * size + _LEAST_GATHERED:
+            scattered, view = view, allocate(device, view.shape, view.dtype)
+            compiled.copy(device, scattered, view)
         return to_host(device, view)
 
 

@@ -29,13 +29,13 @@ forks.LOCKS.append(global_compiler_lock)  # which the program's own use of Numba
 
 def compile_for(function: Any, arguments: Sequence[object]) -> Callable[..., Any]:
     """`function` as native code that releases the GIL, for arguments of these types only."""
-    with forks.SETUP, global_compiler_lock:
+    with forks.setup(), global_compiler_lock:
         return _compile(function, tuple(map(numba.typeof, arguments)))
 
 
 def compile_task(function: Any, arguments: tuple[object, ...]) -> Callable[[Any], tuple[Task, Any]]:
     """Gives what makes a call with such arguments a `Task`, and the memory that it must keep."""
-    with forks.SETUP, global_compiler_lock:
+    with forks.setup(), global_compiler_lock:
         return _compile_task(function, numba.typeof(arguments))
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr import forks
+from ptxexpr import forks, interrupts
 from ptxexpr.jit.threads import thread_count
 from ptxexpr.strided import address_of, collapse
 
@@ -121,19 +121,22 @@ forks.in_child(_made.clear)
 @contextlib.contextmanager
 def hired() -> Iterator[Crew]:
     """A crew, all of whose tasks are done by the end."""
-    try:
-        crew = _idle.pop()
-    except IndexError:
-        if sys.platform != "linux" or len(_made) >= _MOST_CREWS:
-            crew = Crew()
-        else:
-            _made.append(crew := _Helped())
-    try:
-        yield crew
-    finally:
-        crew.wait()
-        if isinstance(crew, _Helped):
-            _idle.append(crew)
+    with interrupts.deferred():
+        try:
+            crew = _idle.pop()
+        except IndexError:
+            if sys.platform != "linux" or len(_made) >= _MOST_CREWS:
+                crew = Crew()
+            else:
+                _made.append(crew := _Helped())
+        try:
+            yield crew
+        finally:
+            try:
+                crew.wait()
+            finally:
+                if isinstance(crew, _Helped):
+                    _idle.append(crew)
 
 
 class _Code(NamedTuple):
@@ -146,7 +149,7 @@ class _Code(NamedTuple):
 
 @functools.cache
 def _code() -> _Code:
-    with forks.SETUP:
+    with forks.setup():
         llvm, names = forks.load("llvmlite.binding"), ("serve", "post", "wait")
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from ptxexpr import forks
+from ptxexpr import forks, interrupts
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,17 +37,27 @@ forks.in_child(_pool.cache_clear)  # a child has none of the threads
 def share(work: Callable[[Iterator[int]], None], starts: range) -> None:
     """Calls `work` on several threads, this one among them. Each start goes to just one."""
     queue, helpers = iter(starts), []
-    held = [work]  # which a task that was cancelled, and is still in line, must not keep alive
-    try:
-        # Once the interpreter is shutting down there are no new threads, and this one does it all.
-        with contextlib.suppress(RuntimeError):
-            for _ in range(min(thread_count(), len(starts)) - 1):
-                helpers.append(_pool().submit(lambda: held[0](queue)))
+    if len(starts) < 2:
         work(queue)
-    finally:
-        collections.deque(queue, maxlen=0)  # after an interrupt, takes the rest away
-        started = _end(helpers)
-        held.clear()
+        return
+
+    def own() -> Iterator[int]:
+        for start in queue:
+            interrupts.check()
+            yield start
+
+    held = [work]  # which a task that was cancelled, and is still in line, must not keep alive
+    with interrupts.deferred():
+        try:
+            # Once the interpreter is shutting down there are no new threads, and this one does all.
+            with contextlib.suppress(RuntimeError):
+                for _ in range(min(thread_count(), len(starts)) - 1):
+                    helpers.append(_pool().submit(lambda: held[0](queue)))
+            work(own())
+        finally:
+            collections.deque(queue, maxlen=0)  # after an interrupt, takes the rest away
+            started = _end(helpers)
+            held.clear()
     for helper in started:
         helper.result()
 
@@ -64,18 +74,16 @@ def spread(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 def pipeline(
     function: Callable[[T], R], items: Iterable[T], collect: Callable[[R], object], threads: int
 ) -> None:
-    """`collect(function(item))` for each item in order, with the functions on threads of their own.
-
-    This thread only waits and collects, so Ctrl-C never strikes in the middle of an item.
-    """
+    """`collect(function(item))` for each item in order, with `function` on other threads."""
     pending: collections.deque[Future[R]] = collections.deque()
 
     def catch_up(ahead: int) -> None:
         while len(pending) > ahead:
             collect(pending[0].result())
             pending.popleft()
+            interrupts.check()
 
-    with ThreadPoolExecutor(threads, thread_name_prefix="ptxexpr") as pool:
+    with interrupts.deferred(), ThreadPoolExecutor(threads, thread_name_prefix="ptxexpr") as pool:
         try:
             for item in items:
                 try:
