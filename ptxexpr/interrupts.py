@@ -5,66 +5,66 @@ or a thread pool's lock held, and in a finaliser it is simply dropped.
 """
 
 import ctypes
+import importlib
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
 
+# The module `signal` wraps this one in enumerations, which take 10 µs a call.
+signal = importlib.import_module("_signal")
+
+# An alarm too, since searches use one to raise a timeout.
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGALRM") if hasattr(signal, name)]
+_LIBC = ctypes.CDLL(None) if os.name == "posix" else None
 _ACTION_BYTES = 256  # more than any struct sigaction
-# The program's own handler, bound to the signal that it is yet to be told of.
+
+# The program's own handlers, bound to the signals that they are yet to be told of.
 _pending: list[Callable[[], object]] = []
-_deferring = False
+_deferring: list[None] = []
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
     """Inside, Ctrl-C takes effect at `check`, or else at the end. A second one does at once."""
-    global _deferring
-    if _deferring or not _is_main() or not callable(theirs := signal.getsignal(signal.SIGINT)):
-        yield
-        return
-
-    def ours(number: int, frame: FrameType | None) -> None:
-        if _pending:
-            check()
-        else:
-            _pending.append(lambda: theirs(number, frame))
-
-    restore = _saved_action()
-    try:
-        signal.signal(signal.SIGINT, ours)
-    except ValueError:  # a subinterpreter, which gets no signals
+    if _deferring or not _is_main():
         yield
         return
     try:
-        _deferring = True
-        yield
+        with ExitStack() as undo:
+            for number in _SIGNALS:
+                if callable(theirs := signal.getsignal(number)):
+                    _intercept(number, theirs, undo)
+            undo.callback(_deferring.clear)
+            _deferring.append(None)
+            yield
     finally:
-        _deferring = False
-        signal.signal(signal.SIGINT, theirs)
-        restore()
         check()
 
 
 def check() -> None:
     if _pending and _is_main():
-        _pending.pop()()
+        handlers, _pending[:] = _pending[:], []
+        for handler in handlers:
+            handler()
+
+
+def _intercept(number: int, theirs: Callable[..., Any], undo: ExitStack) -> None:
+    def ours(*arguments: object) -> None:
+        _pending.append(partial(theirs, *arguments))
+        if len(_pending) > 1 or not _deferring:
+            check()
+
+    if _LIBC:  # libraries such as polars put a C handler first, which `signal.signal` drops
+        action = ctypes.create_string_buffer(_ACTION_BYTES)
+        _LIBC.sigaction(number, None, action)
+        undo.callback(_LIBC.sigaction, number, action, None)
+    with suppress(ValueError):  # in a subinterpreter, which gets no signals
+        signal.signal(number, ours)
+        undo.callback(signal.signal, number, theirs)
 
 
 def _is_main() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def _saved_action() -> Callable[[], object]:
-    """Libraries such as polars put a C handler before Python's, which `signal.signal` drops."""
-    if os.name != "posix":
-        return lambda: None
-    action = ctypes.create_string_buffer(_ACTION_BYTES)
-    _LIBC.sigaction(signal.SIGINT, None, action)
-    return lambda: _LIBC.sigaction(signal.SIGINT, action, None)
-
-
-if os.name == "posix":
-    _LIBC = ctypes.CDLL(None)

@@ -121,22 +121,22 @@ forks.in_child(_made.clear)
 @contextlib.contextmanager
 def hired() -> Iterator[Crew]:
     """A crew, all of whose tasks are done by the end."""
-    with interrupts.deferred():
+    if not _idle and len(_made) < _MOST_CREWS and sys.platform == "linux":
+        with interrupts.deferred():
+            _made.append(new := _Helped())
+            _idle.append(new)
+    try:
+        crew = _idle.pop()
+    except IndexError:
+        crew = Crew()
+    try:
+        yield crew
+    finally:
         try:
-            crew = _idle.pop()
-        except IndexError:
-            if sys.platform != "linux" or len(_made) >= _MOST_CREWS:
-                crew = Crew()
-            else:
-                _made.append(crew := _Helped())
-        try:
-            yield crew
+            crew.wait()
         finally:
-            try:
-                crew.wait()
-            finally:
-                if isinstance(crew, _Helped):
-                    _idle.append(crew)
+            if isinstance(crew, _Helped):
+                _idle.append(crew)
 
 
 class _Code(NamedTuple):
