@@ -1,7 +1,7 @@
 """Takes the rows a chunk at a time, so that a call fits in its memory.
 
-Chunks that cross the bus go in several lanes, each a thread with a stream of its own, so that one
-chunk's upload overlaps another's kernel and a third's download.
+Chunks that cross the bus go in two lanes, each a thread with a stream of its own, so that one
+chunk's upload overlaps another's kernel and download. A third lane was no faster.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ R = TypeVar("R")
 Need: TypeAlias = Callable[[Shape, int], int]
 
 # What a chunk takes where memory is no limit: one that crosses the bus, and one that does not.
-CROSSING_BYTES, STAYING_BYTES = 32 * 2**20, 256 * 2**20
-_LANES = 3
+CROSSING_BYTES, STAYING_BYTES = 64 * 2**20, 256 * 2**20
+_LANES = 2
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
