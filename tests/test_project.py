@@ -75,7 +75,8 @@ def test_samples_run_and_links_resolve(page):
         titles = re.findall(
             r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text("utf-8")
         )
-        assert anchor in ["", *(title.lower().replace(" ", "-") for title in titles)], anchor
+        anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+        assert anchor in ["", *anchors], anchor
 
 
 @pytest.mark.gpu
