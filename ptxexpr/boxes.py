@@ -14,6 +14,10 @@ class Box(NamedTuple):
     shape: Shape
     first: int  # the corner's place in C order
 
+    @staticmethod
+    def at_origin(shape: Shape) -> "Box":
+        return Box((0,) * len(shape), shape, 0)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

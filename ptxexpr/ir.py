@@ -37,6 +37,7 @@ ARITY = bytes([*(op.arity for op in OPS), 0, 0, 0, 0])
 # A code, the operands, and a leaf's value: a number, or the place of a name.
 Node: TypeAlias = tuple[int, tuple[int, ...], float]
 Integers: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float64]
 
 
 class Nodes(NamedTuple):

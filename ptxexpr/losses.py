@@ -9,9 +9,10 @@ import numpy as np
 from ptxexpr.data.sample import Sample
 from ptxexpr.engines.job import Request
 from ptxexpr.errors import DataError, OptionError
+from ptxexpr.ir import Floats
 from ptxexpr.ops.reductions import HUBER, LARGEST, LOGISTIC, MOMENTS, SIZES, SQUARES, Reduction
 from ptxexpr.scalars import is_real, to_float
-from ptxexpr.scoring import Floats, Scorer
+from ptxexpr.scoring import Scorer
 
 # A difference of totals is trusted while it is at least this share of them, and so has 10 digits.
 _LEAST_SHARE = 1e-5

@@ -1,9 +1,8 @@
 """Runs the passes that a score takes."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ptxexpr.boxes import Box
 from ptxexpr.data.binding import check_out
@@ -15,11 +14,10 @@ from ptxexpr.engines.predictions import predict
 from ptxexpr.engines.totals import total
 from ptxexpr.errors import InputTypeError
 from ptxexpr.formulas import Formulas, check_reach, public
+from ptxexpr.ir import Floats
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.options import Settings
 from ptxexpr.progress import SILENT
-
-Floats: TypeAlias = NDArray[np.float64]
 
 
 class Scorer:

@@ -1,27 +1,22 @@
 """Where a Dataset's numbers are: in a table on its device, or wherever the caller has them."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ptxexpr.boxes import stretched
-from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.device import Device, entered
 from ptxexpr.data.sample import Sample, to_places
 from ptxexpr.engines import chunks, packing, targets
 from ptxexpr.engines.dispatch import choose_device
 from ptxexpr.engines.job import SCRATCH_BYTES, Table
 from ptxexpr.errors import DataError, OptionError
-from ptxexpr.ir import Integers
+from ptxexpr.ir import Floats, Integers
 from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.options import Settings
 from ptxexpr.progress import SILENT, Progress
 from ptxexpr.strided import Array, Shape
-
-Floats: TypeAlias = NDArray[np.float64]
 
 
 class Store:
@@ -122,7 +117,7 @@ class Store:
     def _place(self, sample: Sample) -> None:
         y, weights, places, _ = sample.observed
         sample.table = self.table
-        with self.device or contextlib.nullcontext():
+        with entered(self.device):
             if places is not None:
                 columns = self.columns()
                 sample.table = packing.pack(self.device, columns, self.shape, self.format, places)

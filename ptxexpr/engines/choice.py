@@ -1,12 +1,12 @@
 """Whether the GPU compiles a job or interprets it. The results have the same bits either way."""
 
 import math
-import os
 from collections.abc import Hashable
 
 from ptxexpr.engines.chunks import STAYING_BYTES
 from ptxexpr.engines.job import Job, Plan, Request
 from ptxexpr.errors import LimitError
+from ptxexpr.jit.threads import thread_count
 from ptxexpr.options import Engine
 
 # In instructions, as `compile_costs` counts them.
@@ -18,7 +18,6 @@ _KERNEL, _INSTRUCTION = 0.07, 1e-4  # to compile one formula
 _WRITING, _LINKING = 4e-5, 2e-4  # an instruction of a batch; linking is shared by the cores
 _CALL, _COPIED_BYTE = 1.6e-4, 1e-12  # what interpreting adds for data that is in no table
 _WORD = 1.5e-14  # and for each word of bytecode and row
-_CORES = os.cpu_count() or 1
 # One formula's kernel is cheap and stays on disk, so it is made on the promise of this many times
 # the work so far. A population's can take minutes, and must have been repaid already.
 _HORIZON = 10
@@ -63,7 +62,7 @@ def _kind(job: Job, request: Request | None) -> Hashable:
 def _compile_seconds(plan: Plan, instructions: int) -> float:
     if plan.count == 1:
         return _KERNEL + instructions * _INSTRUCTION
-    return _KERNEL + instructions * (_WRITING + _LINKING / _CORES)
+    return _KERNEL + instructions * (_WRITING + _LINKING / thread_count())
 
 
 def _check_sizes(plan: Plan) -> None:

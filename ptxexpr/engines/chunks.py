@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from ptxexpr import interrupts
 from ptxexpr.boxes import Box, Boxes
-from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.device import Device, entered
 from ptxexpr.engines.job import SCRATCH_BYTES
 from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.jit.threads import pipeline
@@ -54,7 +54,7 @@ class Schedule(NamedTuple):
                 return work(box)
 
         with interrupts.deferred() if len(self.boxes) > 1 else contextlib.nullcontext():
-            with device or contextlib.nullcontext():
+            with entered(device):
                 # The first goes alone: it links the kernels and uploads the code for them all.
                 for box in islice(self.boxes, None if self.lanes == 1 else 1):
                     collect(work(box))

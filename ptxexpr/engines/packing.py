@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from ptxexpr.boxes import Box, Boxes, stretched
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import to_device
-from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.device import Device, entered
 from ptxexpr.cuda.kernel import load
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.engines import chunks, transfer
@@ -60,7 +59,7 @@ def pack(
     rows = math.prod(shape) if indices is None else len(indices)
     if device is None or not rows or (rows * len(columns) <= _FEW and not views):
         array = _empty_on_host(len(columns), rows, fmt)
-        _copy_on_host(columns, Box((0,) * len(shape), shape, 0), Table(array, rows))
+        _copy_on_host(columns, Box.at_origin(shape), Table(array, rows))
         return Table(array if device is None else to_device(device, array), rows)
     table = Table(allocate(device, (len(columns), padded(rows)), fmt.dtype), rows)
     _gather(device, transfer.device_columns(device, columns, fmt.dtype), shape, table, 0, indices)
@@ -78,7 +77,7 @@ def pack_in_chunks(
     """As `pack`, for data of any size. The table is complete when it returns."""
     rows = math.prod(shape)
     progress.expect(rows * len(columns))
-    with device or contextlib.nullcontext():
+    with entered(device):
         if rows * len(columns) <= _FEW and (budget is None or not rows * len(columns)):
             table = pack(device, columns, shape, fmt)
             if device:
@@ -90,7 +89,7 @@ def pack_in_chunks(
         return [box.of(stretched(column, shape)) for column in columns]
 
     def need(lengths: Shape, _: int) -> int:
-        moved = part(Box((0,) * len(shape), lengths, 0))
+        moved = part(Box.at_origin(lengths))
         moved = moved if device else [column for column in moved if isinstance(column, View)]
         return transfer.bytes_for(device, moved, fmt.dtype)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from ptxexpr import forks
 from ptxexpr.boxes import Box, stretched
-from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.device import Device, entered
 from ptxexpr.engines import chunks, compiled, interpreted, packing, results, tiled, transfer
 from ptxexpr.engines.choice import should_compile
 from ptxexpr.engines.job import Job
@@ -44,7 +43,7 @@ def _predict(job: Job, device: Device | None, compiles: bool, out: Array) -> Non
         and values < _FEW_VALUES
         and chunks.fits(device, None, values * _AMPLE_BYTES)
     ):
-        with device or contextlib.nullcontext():
+        with entered(device):
             _fill(job, device, compiles, out, direct)
         return
 
@@ -85,7 +84,7 @@ def _schedule(
     in_tiles = interprets or (compiles and job.plan.count > 1)
 
     def need(shape: Shape, scratch: int) -> int:
-        part = job.part(Box((0,) * len(shape), shape, 0))._replace(scratch=scratch)
+        part = job.part(Box.at_origin(shape))._replace(scratch=scratch)
         size = transfer.bytes_for(device, part.columns, dtype)
         size += 0 if direct else job.plan.count * math.prod(shape) * dtype.itemsize
         if in_tiles and part.table is None:
@@ -110,7 +109,7 @@ def _is_row_for_row(out: Array, columns: Sequence[Array]) -> bool:
     """Whether writing a row of `out` can change no other row of the columns."""
     line = _line(out)
     steps = [abs(step) for n, step in zip(line.shape, line.strides, strict=True) if n > 1]
-    row = Box((0,) * len(line.shape), (1,) * len(line.shape), 0)
+    row = Box.at_origin((1,) * len(line.shape))
     for column in columns:
         if may_overlap(out, [column]):
             column = stretched(column, line.shape)

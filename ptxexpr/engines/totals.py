@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from ptxexpr import forks
 from ptxexpr.boxes import Box
-from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.device import Device, entered
 from ptxexpr.engines import chunks, compiled, interpreted, packing, targets, tiled, transfer
 from ptxexpr.engines.choice import should_compile
 from ptxexpr.engines.job import Job, Request, Targets
@@ -36,7 +35,7 @@ def total(
         return tiled.total(device, part, pieces, request, placed)
 
     if observed.placed and job.budget is None:
-        with device or contextlib.nullcontext():
+        with entered(device):
             return run(job, observed.placed)
 
     schedule = _schedule(job, device, compiles, request, observed)
@@ -94,7 +93,7 @@ def _schedule(
         table = packing.bytes_for(len(job.columns), length, job.format)
         copies = 0
         if len(job.shape) == 1:
-            columns = job.part(Box((0,), (min(length, job.shape[0]),), 0)).columns
+            columns = job.part(Box.at_origin((min(length, job.shape[0]),))).columns
             copies = transfer.bytes_for(device, columns, job.format.dtype)
         if len(job.shape) > 1 or observed.places is not None:
             copies = max(copies, packing.bytes_to_take(job.columns, length))
