@@ -1,6 +1,16 @@
 """Evaluate sympy expressions and formula strings on NVIDIA GPUs, or on the CPU without one."""
 
-from ptxexpr.api import CompiledFormula, compile, evaluate, score, to_ptx
+from ptxexpr.api import (
+    CompiledFormula,
+    FitResult,
+    compile,
+    evaluate,
+    fit,
+    gradient,
+    jacobian,
+    score,
+    to_ptx,
+)
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.memory import CuPtr
 from ptxexpr.data.dataset import Dataset
@@ -8,6 +18,7 @@ from ptxexpr.errors import PtxExprError
 from ptxexpr.frontend.prefix import CONSTANT_CODE as CONSTANT
 from ptxexpr.frontend.prefix import VARIABLE_CODE as VARIABLE
 from ptxexpr.population import Population
+from ptxexpr.solver import FitStatus
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,10 +28,15 @@ __all__ = [
     "CuPtr",
     "Dataset",
     "DeviceArray",
+    "FitResult",
+    "FitStatus",
     "Population",
     "PtxExprError",
     "compile",
     "evaluate",
+    "fit",
+    "gradient",
+    "jacobian",
     "score",
     "to_ptx",
 ]

@@ -1,5 +1,7 @@
 """Formulas with their declared names: what a `CompiledFormula` and a `Population` both hold."""
 
+import math
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,9 +12,9 @@ from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.device import Device
 from ptxexpr.data.binding import bind, check_out
 from ptxexpr.data.dataset import Dataset
-from ptxexpr.data.params import is_named, named_params, stack, to_matrix
+from ptxexpr.data.params import is_named, named_params, stack, to_matrix, to_scalar
 from ptxexpr.data.store import Store
-from ptxexpr.data.tables import open_table
+from ptxexpr.data.tables import Table, open_table
 from ptxexpr.engines import results
 from ptxexpr.engines.dispatch import choose_device
 from ptxexpr.engines.job import Job, Plan
@@ -20,7 +22,7 @@ from ptxexpr.engines.predictions import predict
 from ptxexpr.errors import DataError, did_you_mean
 from ptxexpr.forks import lazy
 from ptxexpr.frontend.source import Source
-from ptxexpr.ir import Integers
+from ptxexpr.ir import Floats, Integers
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.options import Parameters, Settings
 from ptxexpr.passes.resolve import Resolver, Role
@@ -31,28 +33,100 @@ from ptxexpr.strided import Array, View, as_one_line
 _MOST_VARIANTS = 16
 
 
-class Bound(NamedTuple):
-    job: Job
-    home: int | None  # the GPU that the data came from
-    store: Store | None  # if it is a Dataset
-
-
 class Outcome(NamedTuple):
     result: Array
     job: Job
     device: Device | None
 
 
+class Bound(NamedTuple):
+    job: Job
+    home: int | None  # the GPU that the data came from
+    store: Store | None  # if it is a Dataset
+    table: Table
+    given: Collection[str]  # the names in `params` and `parameters`
+
+    def fill(self, settings: Settings, out: object, *, batch: bool) -> Outcome:
+        """With the predictions, or the derivatives if that is what the job is for."""
+        job, home, store, *_ = self
+        shape = (job.plan.count, *job.shape, *job.tail)[0 if batch else 1 :]
+        result = None if out is None else check_out(out, shape, job.format, home)
+        if store:
+            device = store.device
+            check_reach(result, device)
+        else:
+            device = choose_device(
+                settings.place, result.device if isinstance(result, View) else home
+            )
+        if result is None:
+            result = results.empty(shape, job.format.dtype, home)
+        predict(job, device, settings.engine, result if batch else as_one_line(result))
+        return Outcome(result, job, device)
+
+
 class Formulas:
     def __init__(
         self, source: Source, variables: tuple[str, ...] | None, parameters: Parameters
     ) -> None:
-        self.source = source.with_fixed_exponents() if parameters == "constants" else source
-        self.variables, self.parameters = variables, parameters
+        self.source, self.variables, self.parameters = source, variables, parameters
         self.named = parameters if isinstance(parameters, tuple) else None
         self.count = len(source.program)
         self.reused = False
         self._plans: Recent[tuple[Role, ...], Plan] = Recent(_MOST_VARIANTS)
+        self._declared: Recent[Parameters, Formulas] = Recent(_MOST_VARIANTS)
+
+    @staticmethod
+    def declare(
+        source: Source, variables: tuple[str, ...] | None, parameters: Parameters
+    ) -> "Formulas":
+        """From formulas as they were written. Which numbers are constants is settled here."""
+        source = source.with_fixed_exponents() if parameters == "constants" else source
+        return Formulas(source, variables, parameters)
+
+    def with_parameters(self, params: object) -> "Formulas":
+        """If none are declared, they are the keys of `params`, or else the constants."""
+        if self.parameters is not None:
+            return self
+        names = tuple(named_params(params, None, self.count)) if is_named(params) else ()
+        parameters: Parameters = names or "constants"
+        declared = self._declared.get(parameters)
+        if declared is None:
+            declared = Formulas.declare(self.source, self.variables, parameters)
+            self._declared.put(parameters, declared)
+        return declared
+
+    @property
+    def width(self) -> int:
+        """The number of declared parameters."""
+        return self.constants[0].shape[1] if self.named is None else len(self.named)
+
+    def values(self, params: object) -> Floats:
+        """Of the declared parameters: (formulas, width). One that no formula uses may be NaN."""
+        if self.named is None:
+            return np.broadcast_to(
+                stack([], self._free(params)[0], self.count), (self.count, self.width)
+            )
+        given, used = (
+            named_params(params, self.named, self.count),
+            set(self.source.program.variables),
+        )
+        scalars = [
+            math.nan
+            if given[name] is None and name not in used
+            else to_scalar(given[name], name, self.count)
+            for name in self.named
+        ]
+        return np.broadcast_to(stack(scalars, None, self.count), (self.count, self.width))
+
+    def holding(self, params: object) -> "Formulas":
+        """With the declared parameters' values written in as numbers."""
+        free = self.with_parameters(params)
+        if free.named is None:
+            source = free.source.with_numbers(free.values(params))
+            return Formulas(source, self.variables, self.parameters)
+        return Formulas(
+            free.source.with_values(free.named, free.values(params)), self.variables, None
+        )
 
     @lazy
     def constants(self) -> tuple[NDArray[np.float64], Integers]:
@@ -114,7 +188,8 @@ class Formulas:
             settings.budget or (store.budget if store else None),
             settings.progress,
         )
-        return Bound(job, data._home if isinstance(data, Dataset) else bound.home, store)
+        home = data._home if isinstance(data, Dataset) else bound.home
+        return Bound(job, home, store, bound.table, given)
 
     def _free(self, params: Any) -> tuple[NDArray[Any], object]:
         """The constants' values, and what is left of `params` for parameters with names."""
@@ -126,31 +201,6 @@ class Formulas:
         for name in named_params(params, None, self.count).keys() - self.source.program.variables:
             raise DataError(f"no formula uses {name!r}; constants have no names, so pass an array")
         return written, params
-
-    def evaluate(
-        self,
-        data: object,
-        params: object,
-        variables: tuple[str, ...] | None,
-        settings: Settings,
-        out: object,
-        *,
-        batch: bool,
-    ) -> Outcome:
-        job, home, store = self.job(data, params, variables, settings)
-        shape = (self.count, *job.shape) if batch else job.shape
-        result = None if out is None else check_out(out, shape, job.format, home)
-        if store:
-            device = store.device
-            check_reach(result, device)
-        else:
-            device = choose_device(
-                settings.place, result.device if isinstance(result, View) else home
-            )
-        if result is None:
-            result = results.empty(shape, job.format.dtype, home)
-        predict(job, device, settings.engine, result if batch else as_one_line(result))
-        return Outcome(result, job, device)
 
 
 def check_reach(out: Array | None, device: Device | None) -> None:

@@ -19,7 +19,7 @@ from ptxexpr.errors import LimitError
 from ptxexpr.forks import lazy
 from ptxexpr.jit.loops import helper
 from ptxexpr.jit.threads import thread_count
-from ptxexpr.ops.table import OPS
+from ptxexpr.ops.table import ALL_OPS
 
 MAX_NODES = 2_000_000
 MAX_NAMES = 100_000
@@ -29,10 +29,11 @@ _NODES_FOR_A_THREAD = 15_000
 
 # A node's code is an operator's place in the table, or a kind of leaf, or MACRO plus a macro's
 # place in its program. A NUMBER is a float as a formula wrote it, which `passes.resolve` makes a
-# literal or a parameter. Codes change with the table, so they must never be stored.
-VARIABLE, PARAMETER, LITERAL, NUMBER, MACRO = range(len(OPS), len(OPS) + 5)
-CODE = {op.name: code for code, op in enumerate(OPS)}
-ARITY = bytes([*(op.arity for op in OPS), 0, 0, 0, 0])
+# literal or a parameter. A formula with several results has an OUTPUT for each, whose value is its
+# number, and ends with one. Codes change with the table, so they must never be stored.
+VARIABLE, PARAMETER, LITERAL, NUMBER, OUTPUT, MACRO = range(len(ALL_OPS), len(ALL_OPS) + 6)
+CODE = {op.name: code for code, op in enumerate(ALL_OPS)}
+ARITY = bytes([*(op.arity for op in ALL_OPS), 0, 0, 0, 0, 1])
 
 # A code, the operands, and a leaf's value: a number, or the place of a name.
 Node: TypeAlias = tuple[int, tuple[int, ...], float]
@@ -170,7 +171,9 @@ class Program:
             return f"variable {self.variables[int(value)]!a}"
         if code == PARAMETER:
             return f"parameter {self.parameters[int(value)]!a}"
-        name = OPS[code].name if code < MACRO else self.macros[code - MACRO].name
+        if code == OUTPUT:
+            return f"output {int(value)} is %{operands[0]}"
+        name = ALL_OPS[code].name if code < MACRO else self.macros[code - MACRO].name
         return f"{name} {', '.join(f'%{operand}' for operand in operands)}"
 
 
@@ -188,10 +191,13 @@ def join(parts: Sequence[Nodes]) -> Nodes:
     )
 
 
-def shares(starts: Integers) -> list[tuple[int, int]]:
-    """Runs of formulas with about equally many nodes, one for each thread that is worth waking."""
+def shares(starts: Integers, effort: int = 1) -> list[tuple[int, int]]:
+    """Runs of formulas with about equally many nodes, one for each thread that is worth waking.
+
+    `effort` is how many times the usual work a node takes.
+    """
     formulas, nodes = len(starts) - 1, int(starts[-1])
-    if (count := min(nodes // _NODES_FOR_A_THREAD, formulas)) < 2:
+    if (count := min(effort * nodes // _NODES_FOR_A_THREAD, formulas)) < 2:
         return [(0, formulas)]
     count = min(count, thread_count())
     cuts = np.searchsorted(starts, np.arange(1, count) * nodes // count).tolist()

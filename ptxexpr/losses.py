@@ -24,6 +24,7 @@ _MOST_PASSES = 4
 class Loss(NamedTuple):
     reduction: Reduction
     finish: Callable[[Floats, Sample], Floats]  # of the total
+    d: Callable[[Floats, Sample], Floats | float] | None = None  # its derivative, from the score
     worst: float = np.inf
     setting: float = 1.0
     scaled: bool = False
@@ -38,15 +39,28 @@ def _r2(squares: Floats, sample: Sample) -> Floats:
     return 1 - squares / spread if spread else np.where(squares == 0, 1, 0 * squares)
 
 
+def _d_mean(_: Floats, sample: Sample) -> float:
+    return 1 / sample.mass
+
+
+def _d_rmse(score: Floats, sample: Sample) -> Floats:
+    return np.where(score > 0, 0.5 / sample.mass / score, 0)
+
+
+def _d_r2(score: Floats, sample: Sample) -> float:
+    _, _, spread = sample.moments
+    return -1 / spread if spread else 0
+
+
 LOSSES = {
-    "mse": Loss(SQUARES, _mean),
-    "rmse": Loss(SQUARES, lambda total, sample: np.sqrt(_mean(total, sample))),
-    "mae": Loss(SIZES, _mean),
+    "mse": Loss(SQUARES, _mean, _d_mean),
+    "rmse": Loss(SQUARES, lambda total, sample: np.sqrt(_mean(total, sample)), _d_rmse),
+    "mae": Loss(SIZES, _mean, _d_mean),
     "max": Loss(LARGEST, lambda total, _: total),
-    "huber": Loss(HUBER, _mean),
-    "r2": Loss(SQUARES, _r2, worst=-np.inf),
+    "huber": Loss(HUBER, _mean, _d_mean),
+    "r2": Loss(SQUARES, _r2, _d_r2, worst=-np.inf),
     "pearson": Loss(MOMENTS, lambda correlation, _: correlation, worst=-np.inf),
-    "log_loss": Loss(LOGISTIC, _mean),
+    "log_loss": Loss(LOGISTIC, _mean, _d_mean),
 }
 
 
@@ -58,6 +72,7 @@ class _Line(NamedTuple):
     rest: Floats  # the line's value there, less the targets' level
     correlation: Floats
     squares: Floats  # of the residuals
+    norm: Floats  # what makes the correlation of the two's sum of products; or 0
 
 
 def check_loss(name: object, delta: object, scaled: bool) -> Loss:
@@ -75,8 +90,43 @@ def check_loss(name: object, delta: object, scaled: bool) -> Loss:
     return loss._replace(scaled=True) if scaled else loss
 
 
+def check_smooth(loss: Loss) -> None:
+    """That it has a gradient here."""
+    if loss.reduction is LARGEST:
+        raise OptionError("loss='max' has no gradient here; take the worst row of px.jacobian")
+    if loss.scaled and loss.reduction not in (SQUARES, MOMENTS):
+        raise OptionError(
+            "under linear_scaling only 'mse', 'rmse', 'r2' and 'pearson' have a gradient, as the "
+            "line is the best one for those alone"
+        )
+
+
 def scores(scorer: Scorer, loss: Loss) -> tuple[Floats, ...]:
     """The scores; and under linear scaling, the slopes and the intercepts."""
+    values, request, line = _scores(scorer, loss)
+    if line is None:
+        return (values,)
+    with np.errstate(all="ignore"):
+        return values, line.slope, request.level - line.slope * line.centre + line.rest
+
+
+def chain_rule(scorer: Scorer, loss: Loss) -> tuple[Floats, Request, Floats]:
+    """The scores; and a total whose gradient, times a factor for each formula, is theirs.
+
+    The line is held still, as it is at its best, where moving it changes nothing.
+    """
+    values, request, line = _scores(scorer, loss)
+    with np.errstate(all="ignore"):
+        if loss.d:
+            factors = loss.d(values, scorer.sample) * (line.slope if line else 1.0)
+        else:  # the correlation grows as the residuals about the line shrink
+            assert line
+            request = request._replace(reduction=SQUARES)
+            factors = -0.5 * line.norm * (np.sign(line.correlation) if loss.scaled else 1)
+    return values, request, np.where(np.isfinite(values), factors, np.nan)
+
+
+def _scores(scorer: Scorer, loss: Loss) -> tuple[Floats, Request, _Line | None]:
     sample = scorer.sample
     request = Request(loss.reduction, loss.setting)
     if loss.reduction is LOGISTIC and not 0 <= sample.bounds[0] <= sample.bounds[1] <= 1:
@@ -85,7 +135,7 @@ def scores(scorer: Scorer, loss: Loss) -> tuple[Floats, ...]:
         )
     with np.errstate(all="ignore"):
         if not loss.scaled and loss.reduction is not MOMENTS:
-            return (_finished(scorer.total(request)[:, 0], loss, sample),)
+            return _finished(scorer.total(request)[:, 0], loss, sample), request, None
 
         line, (level, _, spread) = _fit_line(scorer), sample.moments
         request = request._replace(scaling=np.stack(line[:3], axis=1), level=level)
@@ -97,11 +147,7 @@ def scores(scorer: Scorer, loss: Loss) -> tuple[Floats, ...]:
             total = np.where(close, scorer.total(request, again=True)[:, 0], line.squares)
         else:
             total = line.squares
-        return (
-            _finished(total, loss, sample),
-            line.slope,
-            level - line.slope * line.centre + line.rest,
-        )
+        return _finished(total, loss, sample), request, line
 
 
 def _finished(total: Floats, loss: Loss, sample: Sample) -> Floats:
@@ -137,13 +183,13 @@ def _fit_line(scorer: Scorer) -> _Line:
     # Formulas that are constant get a level line, and those that are not finite get NaN.
     covariation, zero = products - shift * left, 0 * variation
     slope = np.where(variation > 0, covariation / variation, zero)
-    correlation = np.where(
-        (variation > 0) & (spread > 0), covariation / np.sqrt(variation) / np.sqrt(spread), zero
-    )
+    varies = (variation > 0) & (spread > 0)
+    correlation = np.where(varies, covariation / np.sqrt(variation) / np.sqrt(spread), zero)
     return _Line(
         slope * scale,
         centre,
         left / mass - slope * shift,
         np.clip(correlation, -1, 1),
         spread - slope * covariation,
+        np.where(varies, scale / np.sqrt(variation) / np.sqrt(spread), zero),
     )

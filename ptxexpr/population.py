@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr import forks, frontend, options
-from ptxexpr.data.params import on_host
+from ptxexpr.data.params import is_named, named_params, on_host
 from ptxexpr.data.sample import to_places
 from ptxexpr.errors import (
     DataError,
@@ -159,6 +159,20 @@ class Population:
         """How many of `constants` each formula has."""
         return self._formulas.constants[1].copy()
 
+    def with_params(self, params: object) -> "Population":
+        """The formulas with these values of their parameters written in as numbers.
+
+        The parameters are those that `fit` takes, and `params` is in any form that it does.
+        """
+        formulas = self._formulas
+        if is_named(params):
+            named = formulas.with_parameters(params).named or ()
+            for name in named_params(params, None, len(self)).keys() - named:
+                if name in formulas.source.program.variables:
+                    raise DataError(f"{name!r} is not among the population's parameters")
+        with host_memory():
+            return self._of(formulas.holding(params))
+
     def to_text(self, index: int | None = None) -> Any:
         """A list of strings, or one formula's. In this dialect they read as the same values."""
         if index is not None:
@@ -197,7 +211,7 @@ class Population:
         parameters: Parameters,
         errors: Errors,
     ) -> "Population":
-        self._formulas = Formulas(source, variables, parameters)
+        self._formulas = Formulas.declare(source, variables, parameters)
         unknown: dict[int, PtxExprError] = {}
         for name in source.program.variables if variables is not None else ():
             try:
@@ -209,13 +223,17 @@ class Population:
             first = min(source.errors)
             raise type(source.errors[first])(f"formula {first}: {source.errors[first]}")
         if unknown:
-            self._formulas = Formulas(source, variables, parameters)
+            self._formulas = Formulas.declare(source, variables, parameters)
         return self
 
+    @classmethod
+    def _of(cls, formulas: Formulas) -> "Population":
+        population = cls.__new__(cls)
+        population._formulas = formulas
+        return population
+
     def _with(self, source: Source) -> "Population":
-        other = type(self).__new__(type(self))
-        other._formulas = Formulas(source, self._formulas.variables, self._formulas.parameters)
-        return other
+        return self._of(Formulas(source, self._formulas.variables, self._formulas.parameters))
 
     def _member(self, index: int | np.integer[Any]) -> int:
         if isinstance(index, bool) or not isinstance(index, int | np.integer):

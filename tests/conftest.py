@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
-from ptxexpr import api
+from ptxexpr.api import evaluation
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError
@@ -80,7 +80,7 @@ def cupy():
 @pytest.fixture(autouse=True)
 def no_remembered_formulas(monkeypatch):
     """They hold kernels of whichever GPU, real or emulated, an earlier test had."""
-    monkeypatch.setattr(api, "_remembered", Recent(api._MOST_REMEMBERED))
+    monkeypatch.setattr(evaluation, "_remembered", Recent(evaluation._MOST_REMEMBERED))
 
 
 @functools.cache

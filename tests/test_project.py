@@ -17,9 +17,9 @@ from tests.reference import REFERENCES, ROUNDED
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLE = re.compile(r"(?ms)^```python\n(.*?)^```")
 # Each may import only from itself and those before it.
-LAYERS = """errors interrupts forks progress scalars recent strided boxes ops jit ir options
-frontend passes ptx cuda cpu engines calls data shortcut formulas population scoring losses api
-__init__ report __main__"""
+LAYERS = """errors interrupts forks progress scalars recent strided boxes ops jit ir products solver
+options frontend passes ptx cuda cpu engines calls data shortcut formulas population scoring losses
+derivatives fitting api __init__ report __main__"""
 
 
 def run(*command, cwd=ROOT, **environment):

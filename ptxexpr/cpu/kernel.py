@@ -61,6 +61,7 @@ class Scratch(NamedTuple):
     copies: Integers  # where each column is copied to, when it cannot be read in place
     homes: Integers  # where each column's current rows are
     scalars: NDArray[Any]  # begins with a vector for each operand and for the accumulator
+    wide: int  # the address of any blocks of float64 that the sink needs
 
 
 def run(
@@ -78,26 +79,17 @@ def run(
     lanes = VECTOR_BYTES // size
     row, stop = rows
     while row < stop:
-        # Whole vectors of contiguous rows are read and written where they lie.
-        count = min(block, stop - row)
-        whole = count >= lanes
-        count -= count % lanes * whole
-        for i in range(len(columns.addresses)):
-            if whole and len(columns.lengths) == 1 and columns.strides[i, 0] == size:
-                scratch.homes[i] = columns.addresses[i] + row * size
-            else:
-                scratch.homes[i] = scratch.copies[i]
-                _gather(columns, i, row, count, pointer(scratch.copies[i], like), like)
-
+        count = fetch_rows(columns, scratch, row, min(block, stop - row))
+        whole = count >= lanes  # and so written where they lie
         for formula in range(formulas[0], formulas[1]):
             destination = sink.out + formula * sink.pitch + row * size
             direct = destination if whole and sink.reduction < 0 else 0
-            home, step = _formula(code, formula, scratch, (count + lanes - 1) // lanes, direct)
+            home, step = interpret(code, formula, scratch, (count + lanes - 1) // lanes, direct)
             if sink.reduction >= 0:
                 target = sink.out + (segment * len(code.starts) + formula) * sink.pitch
                 targets, weights = (
-                    _address(sink.targets) + 8 * row,
-                    _address(sink.weights) + 8 * row,
+                    address(sink.targets) + 8 * row,
+                    address(sink.weights) + 8 * row,
                 )
                 sources = home, step, targets, 1, weights, int(row + count > sink.plain_rows)
                 line = sink.scaling[min(formula, len(sink.scaling) - 1)]
@@ -110,7 +102,26 @@ def run(
 
 
 @helper
-def _formula(
+def fetch_rows(columns: Columns, scratch: Scratch, row: int, count: int) -> int:
+    """Finds the columns a home for up to so many rows, and returns how many it took.
+
+    Whole vectors of contiguous rows are read where they lie.
+    """
+    like = scratch.scalars
+    lanes = VECTOR_BYTES // like.itemsize
+    whole = count >= lanes
+    count -= count % lanes * whole
+    for i in range(len(columns.addresses)):
+        if whole and len(columns.lengths) == 1 and columns.strides[i, 0] == like.itemsize:
+            scratch.homes[i] = columns.addresses[i] + row * like.itemsize
+        else:
+            scratch.homes[i] = scratch.copies[i]
+            _gather(columns, i, row, count, pointer(scratch.copies[i], like), like)
+    return count
+
+
+@helper
+def interpret(
     code: Code, formula: int, scratch: Scratch, vectors: int, direct: int
 ) -> tuple[int, int]:
     """The address and the step of a formula's value. Its last operator writes to `direct`."""
@@ -161,10 +172,10 @@ def _fetch(
     if kind != SCALAR:
         return scratch.blocks[operand + NEAR_SLOTS * (kind == FAR)], 1
     if operand < 0:
-        value = pointer(_address(code.words), code.parameters)[code.starts[formula] + operand]
+        value = pointer(address(code.words), code.parameters)[code.starts[formula] + operand]
     else:
         value = code.parameters[min(formula, len(code.parameters) - 1), operand]
-    vector = _address(scratch.scalars) + place * VECTOR_BYTES
+    vector = address(scratch.scalars) + place * VECTOR_BYTES
     for lane in range(VECTOR_BYTES // scratch.scalars.itemsize):
         pointer(vector, scratch.scalars)[lane] = value
     return vector, 0
@@ -188,5 +199,5 @@ def _gather(columns: Columns, i: int, row: int, count: int, target: Any, like: A
 
 
 @helper
-def _address(array: NDArray[Any]) -> Any:
+def address(array: NDArray[Any]) -> Any:
     return np.int64(array.ctypes.data)

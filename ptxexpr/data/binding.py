@@ -29,6 +29,7 @@ class Binding(NamedTuple):
     shape: Shape
     format: Format  # that the data calls for
     home: int | None  # the GPU that has the columns, or None for the host
+    table: Table
 
 
 def bind(
@@ -48,7 +49,7 @@ def bind(
     scalars: list[Scalar] = []
     typed: list[Array] = []  # the values that have a say in the dtype
     for name in names:
-        place = _find(name, table, source)
+        place = find(name, table, source)
         if name in given:
             if place is not None:
                 raise DataError(f"{name!r} is both a column of the data and a parameter")
@@ -74,9 +75,8 @@ def bind(
     shape = broadcast(table.shapes(), columns)
     if not columns:  # the formula is the same on every row, so the rest of the data decides
         typed += _usable_columns(table)
-    return Binding(
-        tuple(roles), columns, tuple(places), scalars, shape, format_of(typed), home_of(typed)
-    )
+    fmt, home = format_of(typed), home_of(typed)
+    return Binding(tuple(roles), columns, tuple(places), scalars, shape, fmt, home, table)
 
 
 def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array:
@@ -99,7 +99,8 @@ def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array
     return array if isinstance(array, View) else np.asarray(array)
 
 
-def _find(name: str, table: Table, source: Source) -> int | None:
+def find(name: str, table: Table, source: Source) -> int | None:
+    """The place of the column that a name in the formulas means."""
     place = table.find(name)
     if not (table.ordered and name in source.numbered):
         return place

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.cpu import kernel
-from ptxexpr.engines.job import Job, Request, Targets
-from ptxexpr.ir import MAX_ARITY
+from ptxexpr.cpu import derivatives, kernel
+from ptxexpr.engines.job import Job, Question, Request, Targets
+from ptxexpr.ir import MAX_ARITY, Integers
 from ptxexpr.jit.compiler import compile_for
 from ptxexpr.jit.machine import VECTOR_BYTES
 from ptxexpr.jit.threads import share, thread_count
 from ptxexpr.ops.reductions import REDUCTIONS
+from ptxexpr.products import NORMAL, PRODUCTS, Members
 from ptxexpr.strided import address_of, collapse
+
+_Sink: TypeAlias = kernel.Sink | derivatives.Sink
 
 # A block is long enough to hide the cost of dispatch, unless all the blocks would then leave L2.
 _BLOCK_BYTES = 4096
@@ -26,52 +29,105 @@ _ALL_BLOCKS_BYTES = 512 * 1024
 _LEAST_WORK, _MOST_WORK = 500_000, 20_000_000
 # Totals are taken over segments that depend on the rows alone, and not on the number of threads.
 _LEAST_SPAN, _MOST_SEGMENTS = 16384, 64
+# Derivatives keep many values alive, so their blocks are shorter. Only an enormous formula shortens
+# them further, as that changes how the other formulas' products are rounded.
+_DERIVATIVE_BLOCKS = 2048, 32 * 2**20
 
 _NOTHING, _UNSCALED = np.zeros(0), np.array([[1.0, 0.0, 0.0]])
-_kernels: dict[np.dtype[Any], Callable[..., None]] = {}
+_NO_OUTPUTS = np.zeros((0, 0), np.int32)
+_NOBODY = Members.of(NORMAL, np.arange(0), np.arange(0), _UNSCALED, _UNSCALED)
+_kernels: dict[tuple[object, np.dtype[Any]], Callable[..., None]] = {}
 
 
 def predict(job: Job, columns: Sequence[NDArray[Any]], out: NDArray[Any]) -> None:
     """Fills a dense line of `out` for each formula, from aligned columns of the job's dtype."""
-    pitch = out.strides[0]
-    sink = kernel.Sink(address_of(out), pitch, -1, _NOTHING, _NOTHING, 0, 0.0, 0.0, _UNSCALED)
-    _run(job, columns, sink, None)
+    start, pitch, unused = address_of(out), out.strides[0], (_NOTHING, _NOTHING, 0, 0.0, 0.0)
+    if job.plan.wrt:
+        outputs = job.outputs(on_gpu=False)
+        _run(job, columns, derivatives.Sink(start, pitch, outputs, -1, _NOBODY, *unused), None)
+    else:
+        _run(job, columns, kernel.Sink(start, pitch, -1, *unused, _UNSCALED), None)
 
 
 def total(job: Job, request: Request, placed: Targets) -> NDArray[np.float64]:
     """(formulas, totals), over the job's table."""
-    assert job.table
-    (array, rows), reduction = job.table, request.reduction
-    targets, weights, plain_rows = placed
-    assert isinstance(array, np.ndarray)
-    assert isinstance(targets, np.ndarray) and isinstance(weights, np.ndarray)
-    rows += -rows % (VECTOR_BYTES // array.itemsize)
-    span = _LEAST_SPAN * math.ceil(rows / (_LEAST_SPAN * _MOST_SEGMENTS))
-    parts = np.zeros((math.ceil(rows / span), job.plan.count, reduction.count))
+    reduction, setting, scaling, level = request
+    parts = np.zeros((segments(job), job.plan.count, reduction.count))
     sink = kernel.Sink(
         address_of(parts),
         parts.itemsize * reduction.count,
         REDUCTIONS.index(reduction),
-        targets,
-        weights,
-        plain_rows,
-        float(request.setting),
-        float(request.level),
-        _UNSCALED if request.scaling is None else request.scaling,
+        *_on_host(placed),
+        float(setting),
+        float(level),
+        _UNSCALED if scaling is None else scaling,
     )
-    _run(job._replace(shape=(rows,)), [array[place, :rows] for place in job.places], sink, span)
+    _run_table(job, sink)
     with np.errstate(all="ignore"):
         totals: NDArray[np.float64] = parts.max(0) if reduction.largest else parts.sum(0)
     return totals
 
 
-def _run(job: Job, columns: Sequence[NDArray[Any]], sink: kernel.Sink, span: int | None) -> None:
-    """`span` is the length of a segment, if that is not free."""
+def products(job: Job, question: Question, placed: Targets) -> NDArray[np.float64]:
+    """The members' sums, over the job's table."""
+    kind, members, setting, level = question
+    parts = np.zeros((segments(job), members.offsets[-1]))
+    sink = derivatives.Sink(
+        address_of(parts),
+        parts.strides[0],
+        _NO_OUTPUTS,
+        PRODUCTS.index(kind),
+        members,
+        *_on_host(placed),
+        float(setting),
+        float(level),
+    )
+    _run_table(job._replace(parameters=members.parameters), sink, members.formulas)
+    with np.errstate(all="ignore"):
+        sums: NDArray[np.float64] = parts.sum(0)
+    return sums
+
+
+def _on_host(placed: Targets) -> tuple[NDArray[np.float64], NDArray[np.float64], int]:
+    targets, weights, plain_rows = placed
+    assert isinstance(targets, np.ndarray) and isinstance(weights, np.ndarray)
+    return targets, weights, plain_rows
+
+
+def _rows_and_span(job: Job) -> tuple[int, int]:
+    """Of the job's table, with the padding that fills a vector; and of a segment of it."""
+    rows = math.prod(job.shape)
+    rows += -rows % (VECTOR_BYTES // job.format.dtype.itemsize)
+    return rows, _LEAST_SPAN * math.ceil(rows / (_LEAST_SPAN * _MOST_SEGMENTS))
+
+
+def segments(job: Job) -> int:
+    rows, span = _rows_and_span(job)
+    return math.ceil(rows / span)
+
+
+def _run_table(job: Job, sink: _Sink, members: Integers | None = None) -> None:
+    assert job.table
+    array, (rows, span) = job.table.array, _rows_and_span(job)
+    assert isinstance(array, np.ndarray)
+    columns = [array[place, :rows] for place in job.places]
+    _run(job._replace(shape=(rows,)), columns, sink, span, members)
+
+
+def _run(
+    job: Job,
+    columns: Sequence[NDArray[Any]],
+    sink: _Sink,
+    span: int | None,
+    members: Integers | None = None,
+) -> None:
+    """`span` is the length of a segment, if that is not free. `members` are the formulas to run."""
     plan, dtype, rows = job.plan, job.format.dtype, math.prod(job.shape)
     code = plan.bytecode(plan.in_order)
+    starts = code.starts if members is None else code.starts[members]
     lengths, strides = collapse(job.shape, columns)
     arguments = (
-        kernel.Code(code.words, code.starts, job.parameters),
+        kernel.Code(code.words, starts, job.parameters),
         kernel.Columns(
             np.array([address_of(column) for column in columns], np.int64),
             np.array(strides, np.int64).reshape(len(columns), len(lengths)),
@@ -81,40 +137,44 @@ def _run(job: Job, columns: Sequence[NDArray[Any]], sink: kernel.Sink, span: int
     )
     # A contiguous column is copied only for its last rows, which do not fill a vector.
     copied = [steps != (dtype.itemsize,) for steps in strides]
-    fitting = _ALL_BLOCKS_BYTES // (code.slots + 1 + sum(copied))
-    vectors = max(1, min(_BLOCK_BYTES, fitting) // VECTOR_BYTES)
+    longest, together = _DERIVATIVE_BLOCKS if plan.wrt else (_BLOCK_BYTES, _ALL_BLOCKS_BYTES)
+    vectors = max(1, min(longest, together // (code.slots + 1 + sum(copied))) // VECTOR_BYTES)
     block = vectors * VECTOR_BYTES // dtype.itemsize
-    sizes = [vectors] * (code.slots + 1) + [vectors if each else 1 for each in copied]
+    wide = derivatives.WIDE_BLOCKS * 8 * block // VECTOR_BYTES if plan.wrt else 0
+    sizes = [MAX_ARITY + 1, wide, *[vectors] * (code.slots + 1)]
+    sizes += [vectors if each else 1 for each in copied]
 
-    length = len(code.words) / plan.count + len(columns) / plan.count
-    work = min(max(rows * length * plan.count / (4 * thread_count()), _LEAST_WORK), _MOST_WORK)
-    group = min(math.ceil(work / length / min(span or 8 * block, rows)), plan.count)
+    count, length = len(starts), (len(code.words) + len(columns)) / plan.count
+    work = min(max(rows * length * count / (4 * thread_count()), _LEAST_WORK), _MOST_WORK)
+    group = min(math.ceil(work / length / min(span or 8 * block, rows)), count)
     span = span or math.ceil(work / length / group / block) * block
-    groups, unpadded = math.ceil(plan.count / group), job.table.rows if job.table else rows
+    groups, unpadded = math.ceil(count / group), job.table.rows if job.table else rows
+    function = derivatives.run if plan.wrt else kernel.run
 
     def evaluate(tasks: Iterator[int]) -> None:
-        memory, addresses = _blocks([MAX_ARITY + 1, *sizes], dtype)
+        memory, addresses = _blocks(sizes, dtype)
         scratch = kernel.Scratch(
-            addresses[1 : code.slots + 2],
-            addresses[code.slots + 2 :],
+            addresses[2 : code.slots + 3],
+            addresses[code.slots + 3 :],
             np.empty(len(columns), np.int64),
             memory,
+            addresses.item(1),
         )
         for task in tasks:
             segment, number = divmod(task, groups)
-            formulas = number * group, min((number + 1) * group, plan.count)
+            formulas = number * group, min((number + 1) * group, count)
             part = segment * span, min((segment + 1) * span, rows)
-            _kernel(*arguments, scratch, block, formulas, part, segment)
+            _call(function, *arguments, scratch, block, formulas, part, segment)
             job.progress.advance((formulas[1] - formulas[0]) * (min(part[1], unpadded) - part[0]))
 
     share(evaluate, range(groups * math.ceil(rows / span)))
 
 
-def _kernel(*arguments: Any) -> None:
-    dtype = arguments[3].scalars.dtype
-    if dtype not in _kernels:
-        _kernels[dtype] = compile_for(kernel.run, arguments)
-    _kernels[dtype](*arguments)
+def _call(function: object, *arguments: Any) -> None:
+    key = function, arguments[3].scalars.dtype
+    if key not in _kernels:
+        _kernels[key] = compile_for(function, arguments)
+    _kernels[key](*arguments)
 
 
 def _blocks(sizes: Sequence[int], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:

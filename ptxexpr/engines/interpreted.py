@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.kernel import load
+from ptxexpr.cuda.kernel import Generator, load
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.engines.job import Job
 from ptxexpr.engines.tiled import Piece
@@ -30,20 +32,24 @@ class _Resident(NamedTuple):
 
 
 def pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
-    plan = job.plan
-    code = plan.keep((device, job.places), lambda: _upload(device, plan.bytecode(job.places)))
-    piece = Piece(load(device, InterpreterKernel(variant, code.complete)), 0, plan.count)
+    return [piece(device, job, partial(InterpreterKernel, variant), job.plan.count)]
+
+
+def piece(device: Device, job: Job, kernel: Callable[[bool], Generator], count: int) -> Piece:
+    """`kernel` is told whether it must have every operator. It will run `count` formulas."""
+    code = job.plan.keep((device, job.places), lambda: _upload(device, job))
+    whole = Piece(load(device, kernel(code.complete)), 0, count)
     far = code.words  # as any pointer will do where there are no far slots
     if code.far_bytes:
-        blocks = _far_blocks(job, code.far_bytes)
+        blocks = _far_blocks(job, code.far_bytes, count)
         far = allocate(device, (blocks, code.far_bytes), np.dtype(np.uint8))
-        piece = piece._replace(most_blocks=blocks)
+        whole = whole._replace(most_blocks=blocks)
 
     def arguments(first: int) -> tuple[int, ...]:
         starts = code.starts.address + first * code.starts.dtype.itemsize
         return code.words.address, starts, far.address, code.far_bytes
 
-    return [piece._replace(arguments=arguments)]
+    return whole._replace(arguments=arguments)
 
 
 def code_bytes(job: Job) -> int:
@@ -51,23 +57,24 @@ def code_bytes(job: Job) -> int:
     return code.words.nbytes + code.starts.nbytes
 
 
-def bytes_for(job: Job) -> int:
-    """What `pieces` takes besides the code."""
+def bytes_for(job: Job, count: int | None = None) -> int:
+    """What a piece takes besides the code; by default one for all of the plan's formulas."""
     size = _far_bytes(job.plan.bytecode(job.places))
-    return size and size * _far_blocks(job, size)
+    return size and size * _far_blocks(job, size, count or job.plan.count)
 
 
 def _far_bytes(code: Bytecode) -> int:
     return max(code.slots - NEAR_SLOTS, 0) * SLOT_BYTES
 
 
-def _far_blocks(job: Job, size: int) -> int:
-    tasks = job.plan.count * math.ceil(math.prod(job.shape) / PADDING)
+def _far_blocks(job: Job, size: int, count: int) -> int:
+    tasks = count * math.ceil(math.prod(job.shape) / PADDING)
     return max(1, min(job.scratch // size, _MOST_FAR_BLOCKS, tasks))
 
 
-def _upload(device: Device, code: Bytecode) -> _Resident:
+def _upload(device: Device, job: Job) -> _Resident:
+    code = job.plan.bytecode(job.places)
     words, starts = to_device(device, code.words), to_device(device, code.starts)
-    complete = needs_complete(code.counts.nonzero()[0].tolist())
+    complete = needs_complete(code.counts.nonzero()[0].tolist(), differentiated=bool(job.plan.wrt))
     device.synchronize()  # as other streams will read it
     return _Resident(words, starts, complete, _far_bytes(code))

@@ -12,8 +12,10 @@ from ptxexpr.ir import Integers, Program
 from ptxexpr.ops.machine import Format
 from ptxexpr.ops.reductions import Reduction
 from ptxexpr.passes.bytecode import Bytecode
-from ptxexpr.passes.encode import encode, simplified
+from ptxexpr.passes.differentiate import Wrt
+from ptxexpr.passes.encode import Encoding, encode, simplified
 from ptxexpr.passes.resolve import Resolver
+from ptxexpr.products import Members, Products
 from ptxexpr.progress import SILENT, Progress
 from ptxexpr.ptx.cost import compile_costs
 from ptxexpr.recent import Recent
@@ -29,8 +31,11 @@ SCRATCH_BYTES = 256 * 2**20
 class Plan:
     """Formulas whose names have their roles, with what is derived from them on first use."""
 
-    def __init__(self, source: Program, resolver: Resolver, *, reused: bool = False) -> None:
-        self._source, self._resolver = source, resolver
+    def __init__(
+        self, source: Program, resolver: Resolver, wrt: Wrt | None = None, *, reused: bool = False
+    ) -> None:
+        """With `wrt` the bytecode is that of their derivatives, which are never compiled."""
+        self._source, self.resolver, self.wrt = source, resolver, wrt
         self._kept: Recent[Hashable, Any] = Recent(_MOST_KEPT)
         self.count, self.nodes = len(source), source.size
         self.in_order = tuple(range(len(resolver.variables)))
@@ -43,7 +48,7 @@ class Plan:
     @lazy
     def program(self) -> Program:
         """Simplified."""
-        return simplified(self._source, self._resolver)
+        return simplified(self._source, self.resolver)
 
     @lazy
     def compile_costs(self) -> Integers:
@@ -51,7 +56,13 @@ class Plan:
 
     def bytecode(self, places: Places) -> Bytecode:
         """For a table that has the variables in these columns."""
-        return self.keep(places, lambda: encode(self._source, self._resolver, places))
+        return self.encoding(places).code
+
+    def encoding(self, places: Places) -> Encoding:
+        return self.keep(places, lambda: encode(self._source, self.resolver, places, self.wrt))
+
+    def differentiated(self, wrt: Wrt) -> "Plan":
+        return self.keep(wrt, lambda: Plan(self._source, self.resolver, wrt))
 
     def keep(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something that is to last as long as the plan, such as its code on a device."""
@@ -83,6 +94,15 @@ class Job(NamedTuple):
     progress: Progress = SILENT
     scratch: int = SCRATCH_BYTES  # the most for partial totals, and as much for far slots
 
+    @property
+    def tail(self) -> Shape:
+        """The shape of a formula's result for one row."""
+        return (self.plan.wrt.width,) if self.plan.wrt else ()
+
+    def outputs(self, *, on_gpu: bool) -> NDArray[np.int32]:
+        """Of a differentiated plan, from the encoding that the engine there needs anyway."""
+        return self.plan.encoding(self.places if on_gpu else self.plan.in_order).outputs
+
     def part(self, box: Box) -> "Job":
         """For some of the rows."""
         if box.shape == self.shape:
@@ -108,4 +128,13 @@ class Request(NamedTuple):
     setting: float = 0.0
     # For `rescale`: (formulas, 3) of slopes, centres and rests, and the targets' level.
     scaling: NDArray[np.float64] | None = None
+    level: float = 0.0
+
+
+class Question(NamedTuple):
+    """Products to take over a job's table, with a differentiated plan."""
+
+    products: Products
+    members: Members
+    setting: float = 0.0
     level: float = 0.0

@@ -10,7 +10,16 @@ import numpy as np
 from ptxexpr import forks
 from ptxexpr.boxes import Box, stretched
 from ptxexpr.cuda.device import Device, entered
-from ptxexpr.engines import chunks, compiled, interpreted, packing, results, tiled, transfer
+from ptxexpr.engines import (
+    chunks,
+    compiled,
+    derivatives,
+    interpreted,
+    packing,
+    results,
+    tiled,
+    transfer,
+)
 from ptxexpr.engines.choice import should_compile
 from ptxexpr.engines.job import Job
 from ptxexpr.options import Engine
@@ -21,10 +30,11 @@ _FEW_VALUES, _AMPLE_BYTES = 2**19, 64
 
 
 def predict(job: Job, device: Device | None, engine: Engine, out: Array) -> None:
-    """`out` is (formulas, *job.shape), on either side of the bus and with any strides."""
+    """`out` is (formulas, *job.shape, *job.tail), on either side of the bus, with any strides."""
     if 0 not in out.shape:
-        job.progress.expect(math.prod(out.shape))
-        _predict(job, device, device is not None and should_compile(job, engine), out)
+        job.progress.expect(job.plan.count * math.prod(job.shape))
+        compiles = device is not None and not job.plan.wrt and should_compile(job, engine)
+        _predict(job, device, compiles, out)
 
 
 def is_direct(out: Array, columns: Sequence[Array]) -> bool:
@@ -40,6 +50,7 @@ def _predict(job: Job, device: Device | None, compiles: bool, out: Array) -> Non
     values = math.prod(job.shape) * (job.plan.count + len(job.columns))
     if (
         job.budget is None
+        and not job.plan.wrt
         and values < _FEW_VALUES
         and chunks.fits(device, None, values * _AMPLE_BYTES)
     ):
@@ -48,13 +59,18 @@ def _predict(job: Job, device: Device | None, compiles: bool, out: Array) -> Non
         return
 
     schedule = _schedule(job, device, compiles, direct, out)
-    if len(schedule.boxes) > 1 and not _is_row_for_row(out, job.columns):
+    if len(schedule.boxes) > 1 and not _is_row_for_row(job, out):
         whole = results.empty(out.shape, out.dtype, out.device if isinstance(out, View) else None)
         _predict(job, device, compiles, whole)
         results.copy(whole, out)
         return
     job = job._replace(scratch=schedule.scratch)
-    schedule.run(device, lambda box: _fill(job.part(box), device, compiles, box.of(out), direct))
+
+    def fill(box: Box) -> None:
+        longer = Box((*box.corner, *[0] * len(job.tail)), (*box.shape, *job.tail), box.first)
+        _fill(job.part(box), device, compiles, longer.of(out), direct)
+
+    schedule.run(device, fill)
 
 
 def _fill(job: Job, device: Device | None, compiles: bool, out: Array, direct: bool) -> None:
@@ -72,6 +88,7 @@ def _fill(job: Job, device: Device | None, compiles: bool, out: Array, direct: b
         assert isinstance(near, View)
         table = job.table or packing.pack(device, job.columns, job.shape, job.format)
         pieces = compiled.pieces if compiles else interpreted.pieces
+        pieces = derivatives.jacobian_pieces if job.plan.wrt else pieces
         tiled.predict(device, job._replace(table=table), pieces, near)
     if not direct:
         results.copy(near, out)
@@ -86,11 +103,11 @@ def _schedule(
     def need(shape: Shape, scratch: int) -> int:
         part = job.part(Box.at_origin(shape))._replace(scratch=scratch)
         size = transfer.bytes_for(device, part.columns, dtype)
-        size += 0 if direct else job.plan.count * math.prod(shape) * dtype.itemsize
+        size += 0 if direct else job.plan.count * math.prod(shape + job.tail) * dtype.itemsize
         if in_tiles and part.table is None:
             size += packing.bytes_for(len(job.columns), math.prod(shape), job.format)
         if device:
-            size += tiled.bytes_for(part, None)
+            size += tiled.bytes_for(part, None) + derivatives.jacobian_bytes(part)
         return size + (interpreted.bytes_for(part) if interprets else 0)
 
     crosses = any(isinstance(array, np.ndarray) for array in (*job.columns, out))
@@ -105,9 +122,11 @@ def _line(out: Array) -> Array:
     return out[0, ...]
 
 
-def _is_row_for_row(out: Array, columns: Sequence[Array]) -> bool:
+def _is_row_for_row(job: Job, out: Array) -> bool:
     """Whether writing a row of `out` can change no other row of the columns."""
-    line = _line(out)
+    line, columns = _line(out), job.columns
+    if job.tail:
+        return not may_overlap(out, columns)
     steps = [abs(step) for n, step in zip(line.shape, line.strides, strict=True) if n > 1]
     row = Box.at_origin((1,) * len(line.shape))
     for column in columns:

@@ -22,9 +22,9 @@ from ptxexpr.strided import View, address_of
 # formula's totals do not depend on the GPU or on the other formulas.
 _SPAN, _MOST_SEGMENTS = 1024, 8192
 # Of one launch. This bounds the memory for the segments' totals, at 32 MB for each total.
-_MOST_TASKS = 2**22
+MOST_TASKS = 2**22
 # And in nodes × rows, which take about a tenth of a second. Between launches Ctrl-C is seen.
-_MOST_WORK = 4 * 10**11
+MOST_WORK = 4 * 10**11
 MOST_IN_A_BATCH = 32  # of the formulas of a kernel that cannot be launched for just some of them
 _TASKS_TO_FILL_A_GPU = 8192
 _DOUBLE = np.dtype(np.float64)
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     kernel: Kernel
     first: int
     formulas: int
-    most_blocks: int = _MOST_TASKS
+    most_blocks: int = MOST_TASKS
     # Given a run's first formula, the kernel's last arguments. Without them it has one run.
     arguments: Callable[[int], Sequence[int]] | None = None
 
@@ -53,10 +53,10 @@ def predict(device: Device, job: Job, engine: GpuEngine, out: View) -> None:
         _parameters(device, job),
     )
     aligned = math.gcd(out.address, step) % VECTOR_BYTES == 0
-    span = PADDING if job.plan.count * rows < _TASKS_TO_FILL_A_GPU * _SPAN else _span(rows)
-    for run in _paced(device, job, pieces, _MOST_TASKS // math.ceil(rows / span)):
+    span = PADDING if job.plan.count * rows < _TASKS_TO_FILL_A_GPU * _SPAN else span_of(rows)
+    for run in _paced(device, job, pieces, MOST_TASKS // math.ceil(rows / span)):
         arguments = out.address + run.first * step, step // out.dtype.itemsize, rows * aligned
-        _launch(job, run, span, parameters, arguments)
+        launch(job, run, span, parameters, arguments)
 
 
 def total(
@@ -66,7 +66,7 @@ def total(
     assert job.table
     reduction, setting, scaling, level = request
     pieces = engine(device, job, Variant(job.format, job.fast, reduction, scaling is not None))
-    parameters, span = _parameters(device, job), _span(job.table.rows)
+    parameters, span = _parameters(device, job), span_of(job.table.rows)
     lines = None if scaling is None else to_device(device, scaling)
     segments = math.ceil(job.table.rows / span)
     totals = np.empty((job.plan.count, reduction.count))
@@ -78,7 +78,7 @@ def total(
         arguments = [parts.address if parts else address, segments, placed.plain_rows]
         arguments += address_of(placed.values), address_of(placed.weights)
         last = (lines.address + run.first * lines.strides[0], level) if lines else ()
-        _launch(job, run, span, parameters, [*arguments, setting, *last])
+        launch(job, run, span, parameters, [*arguments, setting, *last])
         if parts:
             load(device, MergeKernel(reduction)).launch(count, (segments, parts.address, address))
     download(device, out.address, totals)
@@ -94,19 +94,19 @@ def bytes_for(job: Job, request: Request | None) -> int:
     return size + totals + _partial_bytes(job, request)
 
 
-def _span(rows: int) -> int:
-    return _SPAN * math.ceil(rows / (_SPAN * _MOST_SEGMENTS))
+def span_of(rows: int, most_segments: int = _MOST_SEGMENTS) -> int:
+    return _SPAN * math.ceil(rows / (_SPAN * most_segments))
 
 
 def _most_formulas(job: Job, request: Request, segments: int) -> int:
     """Of a launch."""
-    tasks = min(job.scratch // (request.reduction.count * _DOUBLE.itemsize), _MOST_TASKS)
+    tasks = min(job.scratch // (request.reduction.count * _DOUBLE.itemsize), MOST_TASKS)
     return max(tasks // segments, 1)
 
 
 def _partial_bytes(job: Job, request: Request) -> int:
     rows = math.prod(job.shape)
-    if (segments := math.ceil(rows / _span(rows))) == 1:
+    if (segments := math.ceil(rows / span_of(rows))) == 1:
         return 0
     formulas = min(max(_most_formulas(job, request, segments), MOST_IN_A_BATCH), job.plan.count)
     return formulas * request.reduction.count * segments * _DOUBLE.itemsize
@@ -119,7 +119,7 @@ def _parameters(device: Device, job: Job) -> View | None:
 def _paced(device: Device, job: Job, pieces: Sequence[Piece], most: int) -> Iterator[Piece]:
     """Runs of up to `most` formulas to launch. It waits for them now and then, and at the end."""
     rows = math.prod(job.shape)
-    at_a_time = max(_MOST_WORK * job.plan.count // (job.plan.nodes * rows), 1)
+    at_a_time = max(MOST_WORK * job.plan.count // (job.plan.nodes * rows), 1)
     queued = 0
     for run in _runs(pieces, max(min(most, at_a_time), 1)):
         yield run
@@ -142,7 +142,7 @@ def _runs(pieces: Sequence[Piece], most: int) -> Iterator[Piece]:
             )
 
 
-def _launch(
+def launch(
     job: Job, run: Piece, span: int, parameters: View | None, arguments: Sequence[float]
 ) -> None:
     assert job.table

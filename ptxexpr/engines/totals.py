@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ptxexpr import forks
 from ptxexpr.boxes import Box
@@ -14,47 +15,66 @@ from ptxexpr.engines import chunks, compiled, interpreted, packing, targets, til
 from ptxexpr.engines.choice import should_compile
 from ptxexpr.engines.job import Job, Request, Targets
 from ptxexpr.engines.targets import Observed
+from ptxexpr.ir import Floats
 from ptxexpr.options import Engine
 from ptxexpr.ptx.tiles import PADDING
 from ptxexpr.strided import Shape
 
 
+class Pass(NamedTuple):
+    """What to do with each chunk of the rows."""
+
+    run: Callable[[Job, Targets], Floats]  # inside `with device:`
+    need: Callable[[Job], int]  # the bytes that this takes
+    interprets: bool  # and whether the bytecode on the GPU comes on top
+    merge: Callable[[Floats, Floats], Floats] = np.add
+
+
 def total(
     job: Job, device: Device | None, engine: Engine, request: Request, observed: Observed
-) -> NDArray[np.float64]:
+) -> Floats:
     """(formulas, totals), on the host. There must be a row or more."""
     rows, reduction = len(observed.y), request.reduction
     job.progress.expect(job.plan.count * rows)
     compiles = device is not None and should_compile(job._replace(shape=(rows,)), engine, request)
 
-    def run(part: Job, placed: Targets) -> NDArray[np.float64]:
+    def run(part: Job, placed: Targets) -> Floats:
         if device is None:
             cpu = forks.load("ptxexpr.engines.cpu")  # Numba is slow to import
             return np.asarray(cpu.total(part, request, placed))
         pieces = compiled.pieces if compiles else interpreted.pieces
         return tiled.total(device, part, pieces, request, placed)
 
+    def need(part: Job) -> int:
+        size = tiled.bytes_for(part, request) if device else 0
+        return size + (interpreted.bytes_for(part) if interprets else 0)
+
+    interprets = device is not None and not compiles
+    merge = np.maximum if reduction.largest else np.add
+    return in_chunks(job, device, observed, Pass(run, need, interprets, merge))
+
+
+def in_chunks(job: Job, device: Device | None, observed: Observed, work: Pass) -> Floats:
     if observed.placed and job.budget is None:
         with entered(device):
-            return run(job, observed.placed)
+            return work.run(job, observed.placed)
 
-    schedule = _schedule(job, device, compiles, request, observed)
+    schedule, totals = _schedule(job, device, observed, work), list[Floats]()
     job = job._replace(scratch=schedule.scratch)
-    totals = np.zeros((job.plan.count, reduction.count))
 
-    def work(box: Box) -> NDArray[np.float64]:
-        if observed.placed and box.size == rows:
-            return run(job, observed.placed)
+    def run(box: Box) -> Floats:
+        if observed.placed and box.size == len(observed.y):
+            return work.run(job, observed.placed)
         some = observed.between(box.first, box.first + box.size)
         part = _packed(job, device, box, observed)
-        return run(part, targets.place(device, job.format, some.y, some.weights))
+        return work.run(part, targets.place(device, job.format, some.y, some.weights))
 
-    def merge(part: NDArray[np.float64]) -> None:
+    def merge(part: Floats) -> None:
         with np.errstate(all="ignore"):
-            (np.maximum if reduction.largest else np.add)(totals, part, out=totals)
+            totals[:] = [work.merge(totals[0], part) if totals else part]
 
-    schedule.run(device, work, merge)
-    return totals
+    schedule.run(device, run, merge)
+    return totals[0]
 
 
 def _packed(job: Job, device: Device | None, box: Box, observed: Observed) -> Job:
@@ -79,15 +99,11 @@ def _as_run(job: Job, box: Box, observed: Observed) -> Box | None:
     return Box((int(chosen[0]),), box.shape, 0) if (np.diff(chosen) == 1).all() else None
 
 
-def _schedule(
-    job: Job, device: Device | None, compiles: bool, request: Request, observed: Observed
-) -> chunks.Schedule:
-    rows, interprets = len(observed.y), device is not None and not compiles
+def _schedule(job: Job, device: Device | None, observed: Observed, work: Pass) -> chunks.Schedule:
+    rows = len(observed.y)
 
     def need(shape: Shape, scratch: int) -> int:
-        part, length = job._replace(shape=shape, scratch=scratch), math.prod(shape)
-        size = tiled.bytes_for(part, request) if device else 0
-        size += interpreted.bytes_for(part) if interprets else 0
+        size, length = work.need(job._replace(shape=shape, scratch=scratch)), math.prod(shape)
         if observed.placed and length == rows:
             return size
         table = packing.bytes_for(len(job.columns), length, job.format)
@@ -105,6 +121,6 @@ def _schedule(
         need,
         job.budget,
         crosses=True,
-        shared=interpreted.code_bytes(job) if interprets else 0,
+        shared=interpreted.code_bytes(job) if work.interprets else 0,
         fewest_rows=PADDING,
     )

@@ -15,9 +15,11 @@ from ptxexpr.ir import (
     CODE,
     LITERAL,
     MACRO,
+    MAX_ARITY,
     MAX_NAMES,
     NUMBER,
     VARIABLE,
+    Floats,
     Integers,
     Nodes,
     Program,
@@ -86,6 +88,41 @@ class Source(NamedTuple):
         table = np.zeros((len(counts), counts.max(initial=0)))
         table[np.arange(table.shape[1]) < counts[:, None]] = values[places]
         return table, counts
+
+    def with_numbers(self, table: Floats) -> "Source":
+        """With other NUMBERs, in the form in which `numbers` gives them."""
+        nodes = self.program.nodes
+        places, values = (nodes.codes == NUMBER).nonzero()[0], nodes.values.copy()
+        counts = np.diff(np.searchsorted(places, nodes.starts))
+        values[places] = table[np.arange(table.shape[1]) < counts[:, None]]
+        return self._replace(program=self.program.with_nodes(nodes._replace(values=values)))
+
+    def with_values(self, names: Sequence[str], table: Floats) -> "Source":
+        """With NUMBERs in place of these names, from a line of the table for each formula."""
+        program, known = self.program, {name: column for column, name in enumerate(names)}
+        codes, operands, values, starts = program.nodes
+        places = (codes == VARIABLE).nonzero()[0]
+        columns = np.array([known.get(name, -1) for name in program.variables], np.intp)
+        columns = columns[values[places].astype(np.intp)]
+        places, codes, values = places[columns >= 0], codes.copy(), values.copy()
+        codes[places], values[places] = NUMBER, table[program.owners(places), columns[columns >= 0]]
+        program = program.with_nodes(Nodes(codes, operands, values, starts))
+        return self._replace(program=program).take(np.arange(len(program)))
+
+    def with_lines(self, slopes: Floats, intercepts: Floats) -> "Source":
+        """Each formula times a NUMBER, plus another."""
+        (codes, operands, values, starts), sizes = self.program.nodes, self.program.sizes()
+        added = np.zeros((len(sizes), 4, MAX_ARITY), np.int32)
+        added[:, 1::2, :2] = sizes[:, None, None] + np.array([[-1, 0], [1, 2]])
+        numbers, ends = np.zeros((len(sizes), 4)), starts[1:].repeat(4)
+        numbers[:, 0], numbers[:, 2] = slopes, intercepts
+        nodes = Nodes(
+            np.insert(codes, ends, np.tile([NUMBER, CODE["mul"], NUMBER, CODE["add"]], len(sizes))),
+            np.insert(operands, ends, added.reshape(-1, MAX_ARITY), axis=0),
+            np.insert(values, ends, numbers.ravel()),
+            starts + 4 * np.arange(len(starts)),
+        )
+        return self._replace(program=self.program.with_nodes(nodes))
 
 
 def name_variables(nodes: Nodes, labels: Sequence[str]) -> tuple[Nodes, tuple[str, ...], list[int]]:

@@ -127,5 +127,6 @@ def _sources() -> bytes:
     """A digest of all that native code is generated from."""
     package = Path(__file__).parent.parent
     layers = "ops", "jit", "frontend", "passes", "cpu"
-    files = [package / "ir.py", *(f for name in layers for f in (package / name).glob("*.py"))]
+    files = [package / f"{name}.py" for name in ("ir", "products", "solver")]
+    files += [file for name in layers for file in (package / name).glob("*.py")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).digest()

@@ -6,7 +6,7 @@ A prediction that is not finite must make some total so, which is how it is noti
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ptxexpr.ops.compositions import maximum
+from ptxexpr.ops.compositions import maximum, sign
 from ptxexpr.ops.machine import Real, fma, where
 from ptxexpr.ops.polynomials import exp, log
 
@@ -17,6 +17,7 @@ class Reduction:
     terms: Callable[[Real, Real, Real], Sequence[Real]]  # of a prediction, a target and a setting
     count: int = 1
     largest: bool = False  # whether a total is the largest term, and not the weighted sum
+    d: Callable[[Real, Real, Real], Real] | None = None  # its one term's, by the prediction
 
     def merge(self, total: Real, term: Real, weight: Real | None = None) -> Real:
         """Totals start at 0. A weight of 1 gives the same bits as none."""
@@ -52,11 +53,26 @@ def _logistic(logit: Real, y: Real) -> Real:
     return fma(logit, where(logit > 0, 1 - y, -y), log1p)
 
 
-SQUARES = Reduction("squares", lambda p, y, _: [_square(p - y)])
-SIZES = Reduction("sizes", lambda p, y, _: [abs(p - y)])
+def _clipped(x: Real, limit: Real) -> Real:
+    return where(x > limit, limit, where(x < -limit, -limit, x))
+
+
+def _logistic_slope(logit: Real, y: Real, _: Real) -> Real:
+    """σ - y, from whichever of σ and 1 - σ is small."""
+    decay = exp(-abs(logit))
+    small = decay / (1 + decay)
+    return where(logit > 0, 1 - y - small, small - y)
+
+
+SQUARES = Reduction("squares", lambda p, y, _: [_square(p - y)], d=lambda p, y, _: 2 * (p - y))
+SIZES = Reduction("sizes", lambda p, y, _: [abs(p - y)], d=lambda p, y, _: sign(p - y))
 LARGEST = Reduction("largest", lambda p, y, _: [abs(p - y)], largest=True)
-HUBER = Reduction("huber", lambda p, y, delta: [_huber(abs(p - y), delta)])
-LOGISTIC = Reduction("logistic", lambda p, y, _: [_logistic(p, y)])
+HUBER = Reduction(
+    "huber",
+    lambda p, y, delta: [_huber(abs(p - y), delta)],
+    d=lambda p, y, delta: _clipped(p - y, delta),
+)
+LOGISTIC = Reduction("logistic", lambda p, y, _: [_logistic(p, y)], d=_logistic_slope)
 MOMENTS = Reduction("moments", lambda p, y, _: [p, p * p, p * y, abs(p)], count=4)
 
 REDUCTIONS = SQUARES, SIZES, LARGEST, HUBER, LOGISTIC, MOMENTS

@@ -1,1 +1,1 @@
-"""Passes over the IR: `expand` macros, `resolve` leaves, `simplify`, and assemble `bytecode`."""
+"""Passes over the IR: `expand` macros, `resolve`, `differentiate`, `simplify`, `bytecode`."""

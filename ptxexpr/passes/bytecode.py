@@ -8,10 +8,12 @@ accumulator, and a leaf is fused into its user, so most values never touch memor
 - A long one is `LONG + arity`, with the operator's code as its operand. A `LOAD + kind` word
   follows for each of the operator's operands.
 
-A formula's literals, as float64, are the words before its first instruction.
+A formula's literals, as float64, are the words before its first instruction. A formula with
+OUTPUTs leaves each in the far slot of its number.
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from ptxexpr.ir import (
     CODE,
     LITERAL,
     MAX_ARITY,
+    OUTPUT,
     PARAMETER,
     VARIABLE,
     Integers,
@@ -29,7 +32,7 @@ from ptxexpr.ir import (
     Program,
 )
 from ptxexpr.jit.loops import Loop, helper
-from ptxexpr.ops.table import OPS
+from ptxexpr.ops.table import ALL_OPS
 
 # The kinds of operand. A SCALAR of 0 or more is a parameter; a negative one is a literal, counted
 # in words from the formula's first instruction. The first slots are NEAR, and the GPU keeps them
@@ -46,7 +49,8 @@ SHORT = LONG + MAX_ARITY + 1
 # For a node: a store, a long instruction and its operands.
 MOST_WORDS = 2 + MAX_ARITY
 
-_ADD, _MUL = CODE["add"], CODE["mul"]
+_MUL = CODE["mul"]
+_COMMUTATIVE = CODE["add"], _MUL, CODE["times"]
 _ARITY = tuple(ARITY)
 
 
@@ -56,23 +60,27 @@ class Form(NamedTuple):
 
 
 def _forms() -> list[Form]:
-    forms = [Form(code, (ACCUMULATOR,)) for code, op in enumerate(OPS) if op.arity == 1]
+    forms = [Form(code, (ACCUMULATOR,)) for code, op in enumerate(ALL_OPS) if op.arity == 1]
     forms.append(Form(_MUL, (ACCUMULATOR, ACCUMULATOR)))
-    for code in map(CODE.__getitem__, ["add", "sub", "mul", "div", "min", "max", "gt", "eq"]):
-        for kind in COLUMN, SCALAR, NEAR:
-            forms.append(Form(code, (ACCUMULATOR, kind)))
-            if code not in (_ADD, _MUL):
-                forms.append(Form(code, (kind, ACCUMULATOR)))
+    binary = [
+        CODE[name] for name in ("add", "sub", "mul", "div", "times", "min", "max", "gt", "eq")
+    ]
+    # Few formulas need far slots, but their derivatives do, and mostly for arithmetic.
+    for code, kind in [*product(binary, [COLUMN, SCALAR, NEAR]), *product(binary[:5], [FAR])]:
+        forms.append(Form(code, (ACCUMULATOR, kind)))
+        if code not in _COMMUTATIVE:
+            forms.append(Form(code, (kind, ACCUMULATOR)))
     return forms
 
 
 FORMS = tuple(_forms())  # from the opcode SHORT on
 # By code and the kinds of the first and the last operand; 0 where there is no short form.
-_OPCODES = np.zeros((len(OPS), len(KINDS), len(KINDS)), np.uint8)
+_OPCODES = np.zeros((len(ARITY), len(KINDS), len(KINDS)), np.uint8)
 for _opcode, (_code, _kinds) in enumerate(FORMS, SHORT):
     _OPCODES[_code, _kinds[0], _kinds[-1]] = _opcode
-    if _code in (_ADD, _MUL):
+    if _code in _COMMUTATIVE:
         _OPCODES[_code, _kinds[-1], _kinds[0]] = _opcode
+_OPCODES[OUTPUT] = _OPCODES[CODE["re"]]  # which copies a value that has a home already
 
 
 class Bytecode(NamedTuple):
@@ -118,7 +126,7 @@ class Bytecode(NamedTuple):
                 move, kind = ("load", opcode - LOAD) if loads else ("store", opcode - STORE)
                 lines.append(f"{move} {show(kind, operand)}")
                 continue
-            lines.append(f"{OPS[code].name} {', '.join(shown)}")
+            lines.append(f"{ALL_OPS[code].name} {', '.join(shown)}")
         return "\n".join(lines)
 
 
@@ -168,16 +176,18 @@ def assemble_into(nodes: Nodes, assembly: Assembly) -> tuple[int, int]:
     size = most_slots = 0
     for formula in range(len(starts)):
         start, length = nodes.starts[formula], nodes.starts[formula + 1] - nodes.starts[formula]
+        outputs = 0
         for i in range(length):
-            code, value = nodes.codes[start + i], nodes.values[start + i]
+            code, facts[i, _LAST_USE] = nodes.codes[start + i], i
             counts[code] += 1
             size += code == LITERAL
+            outputs += code == OUTPUT
             for j in range(_ARITY[code]):
                 facts[nodes.operands[start + i, j], _LAST_USE] = i
         starts[formula] = size
 
         held = -1  # the node that the accumulator has
-        slots = free = literal = 0
+        slots = free = literal = 0  # the outputs' slots are not counted here
         for i in range(length):
             code, value = nodes.codes[start + i], nodes.values[start + i]
             if code == VARIABLE:
@@ -188,26 +198,33 @@ def assemble_into(nodes: Nodes, assembly: Assembly) -> tuple[int, int]:
                 literal -= 1
                 literals[starts[formula] + literal, 0] = value
                 facts[i, _KIND], facts[i, _OPERAND] = SCALAR, literal
+            elif code == OUTPUT and nodes.operands[start + i, 0] == held:
+                size = _write(words, size, STORE + FAR, int(value))
+                facts[held, _KIND], facts[held, _OPERAND] = FAR, int(value)
+                facts[held, _LAST_USE], held = length, i
             else:
                 if held >= 0 and facts[held, _LAST_USE] > i:
                     slot = facts[free - 1, _FREE] if free else slots
                     slots, free = max(slots, slot + 1), max(free - 1, 0)
-                    kind, operand = (NEAR, slot) if slot < NEAR_SLOTS else (FAR, slot - NEAR_SLOTS)
+                    kind = NEAR if slot < NEAR_SLOTS else FAR
+                    operand = slot if kind == NEAR else slot - NEAR_SLOTS + outputs
                     facts[held, _KIND], facts[held, _OPERAND] = kind, operand
                     size = _write(words, size, STORE + kind, operand)
                 size = _operate(nodes, start + i, held, opcodes, facts, words, size)
+                if code == OUTPUT:
+                    size = _write(words, size, STORE + FAR, int(value))
                 for j in range(_ARITY[code]):
                     used = nodes.operands[start + i, j]
                     if facts[used, _LAST_USE] == i and facts[used, _KIND] >= NEAR:
                         far = facts[used, _KIND] == FAR
-                        facts[free, _FREE] = facts[used, _OPERAND] + NEAR_SLOTS * far
+                        facts[free, _FREE] = facts[used, _OPERAND] + (NEAR_SLOTS - outputs) * far
                         facts[used, _KIND] = ACCUMULATOR  # so that it is freed only once
                         free += 1
                 held, facts[i, _KIND], facts[i, _OPERAND] = i, ACCUMULATOR, 0
         if held < 0:
             size = _write(words, size, LOAD + facts[0, _KIND], facts[0, _OPERAND])
         size = _write(words, size, END, 0)
-        most_slots = max(most_slots, slots)
+        most_slots = max(most_slots, max(slots, NEAR_SLOTS) + outputs if outputs else slots)
     return _write(words, size, END, 0), most_slots
 
 

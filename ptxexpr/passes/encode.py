@@ -6,10 +6,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ptxexpr.ir import Integers, Nodes, Program, shares
 from ptxexpr.jit.loops import Loop
 from ptxexpr.passes.bytecode import MOST_WORDS, Assembly, Bytecode, assemble, assemble_into
+from ptxexpr.passes.differentiate import (
+    USUAL_GROWTH,
+    Differentiation,
+    Wrt,
+    differentiate,
+    differentiate_into,
+)
 from ptxexpr.passes.expand import expand
 from ptxexpr.passes.resolve import Resolution, Resolver, resolve_into
 from ptxexpr.passes.simplify import Simplification, simplify, simplify_into
@@ -18,10 +26,17 @@ from ptxexpr.passes.simplify import Simplification, simplify, simplify_into
 _USUAL_WORDS, _GROWTH = 2, 500
 
 
+class Encoding(NamedTuple):
+    code: Bytecode
+    outputs: NDArray[np.int32]  # as `Differentiation` has them
+
+
 class _Work(NamedTuple):
     nodes: Nodes
     first: int  # of the formulas, which are as many as `assembly` has room for
     resolution: Resolution
+    differentiation: Differentiation
+    differentiated: Nodes  # its first formula, with read-only operands as a program's are
     simplification: Simplification
     assembly: Assembly
     ends: Integers  # 0, and the length of the formula in hand
@@ -32,35 +47,43 @@ def simplified(source: Program, resolver: Resolver) -> Program:
     return simplify(resolver(expand(source)))
 
 
-def encode(source: Program, resolver: Resolver, places: Sequence[int]) -> Bytecode:
+def encode(
+    source: Program, resolver: Resolver, places: Sequence[int], wrt: Wrt | None = None
+) -> Encoding:
     """`places` are the variables' columns."""
-    program = expand(source)
+    program, growth = expand(source), USUAL_GROWTH if wrt else 1
     longest, starts = program.longest(), program.nodes.starts
+    outputs = np.empty((len(program), wrt.width if wrt else 0), np.int32)
 
     def prepare(share: tuple[int, int]) -> _Work:
         first, stop = share
-        simplification = Simplification.room_for(longest + _GROWTH, longest, 1)
-        words = _USUAL_WORDS * int(starts[stop] - starts[first] + stop - first)
+        most, lines = growth * longest, outputs[first:stop]
+        differentiation = Differentiation.room_for(wrt, longest, most + _GROWTH, lines)
+        simplification = Simplification.room_for(most + _GROWTH, most, 1)
+        words = _USUAL_WORDS * growth * int(starts[stop] - starts[first] + stop - first)
         assembly = Assembly.room_for(len(simplification.out.codes), stop - first, places, words)
-        ends, made = np.zeros((2, 2), np.int64)
-        return _Work(
-            program.nodes, first, resolver.room_for(longest), simplification, assembly, ends, made
-        )
+        out = differentiation.out
+        alias = out._replace(operands=out.operands.view(), starts=out.starts[:2])
+        alias.operands.setflags(write=False)
+        passes = resolver.room_for(longest), differentiation, alias, simplification, assembly
+        return _Work(program.nodes, first, *passes, *np.zeros((2, 2), np.int64))
 
     def finish(work: _Work) -> Bytecode:
         if work.made[0] and not work.simplification.lacks_powers():
             return work.assembly.finish(*work.made.tolist())
-        part = program.between(work.first, work.first + len(work.assembly.starts))
-        return assemble(simplified(part, resolver), places)
+        part = resolver(program.between(work.first, work.first + len(work.assembly.starts)))
+        part = differentiate(part, wrt, work.differentiation.outputs) if wrt else part
+        return assemble(simplify(part), places)
 
-    calls = _encode.each(program.size, shares(starts), lambda share: (prepare(share),))
-    return Bytecode.join([finish(work) for (work,) in calls])
+    calls = _encode.each(growth * program.size, shares(starts, growth), lambda s: (prepare(s),))
+    return Encoding(Bytecode.join([finish(work) for (work,) in calls]), outputs)
 
 
 @Loop
 def _encode(work: _Work) -> None:
     """Each formula goes through every pass before the next, so their memory stays in cache."""
-    nodes, base, resolution, simplification, assembly, ends, made = work
+    nodes, base, resolution, differentiation, differentiated, simplification, assembly = work[:-2]
+    ends, made = work.ends, work.made
     columns, opcodes, facts, words, literals, starts, counts = assembly
     size = most_slots = 0
     for formula in range(len(starts)):
@@ -69,6 +92,10 @@ def _encode(work: _Work) -> None:
         written = Nodes(nodes.codes[first:stop], operands, nodes.values[first:stop], ends)
         resolve_into(written, resolution)
         resolved = Nodes(resolution.out_codes, operands, resolution.out_values, ends)
+        if len(differentiation.out.codes):
+            if not differentiate_into(resolved, differentiation, formula):
+                return
+            resolved = differentiated
         if not simplify_into(resolved, simplification):
             return
         if size + MOST_WORDS * simplification.out.starts[1] + 2 > len(words):

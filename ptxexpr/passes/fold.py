@@ -14,7 +14,7 @@ import numpy as np
 
 from ptxexpr.jit.loops import emitted_by
 from ptxexpr.ops.machine import FLOAT64, Machine, Primitive
-from ptxexpr.ops.table import OPS
+from ptxexpr.ops.table import ALL_OPS
 
 _OPERATORS: dict[Primitive, Callable[..., Any]] = {
     "add": operator.add,
@@ -77,7 +77,7 @@ def _emit(b: Any, code: Any, *operands: Any) -> Any:
     vectors = [native.spread(operand) for operand in operands]
     result = cgutils.alloca_once(b, native.vector)
     with native.switch(code) as case:
-        for number, op in enumerate(OPS):
+        for number, op in enumerate(ALL_OPS):
             with case(number):
                 b.store(_Emitter(native).run(op.lower, *vectors[: op.arity]), result)
     return b.bitcast(b.load(result), native.real)
@@ -86,6 +86,6 @@ def _emit(b: Any, code: Any, *operands: Any) -> Any:
 @emitted_by(_emit)
 def fold(code: int, a: float, b: float, c: float) -> float:
     """Operands beyond the operator's arity are ignored."""
-    op = OPS[code]
+    op = ALL_OPS[code]
     with np.errstate(all="ignore"):
         return float(_Folder().run(op.lower, *(a, b, c)[: op.arity]))

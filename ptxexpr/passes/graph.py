@@ -95,12 +95,13 @@ def apply(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
 
 
 @helper
-def schedule(graph: Graph, root: int, stack: Integers, out: Nodes, start: int) -> int:
+def schedule(graph: Graph, root: int, stack: Integers, out: Nodes, start: int, size: int) -> int:
     """Writes the nodes that `root` needs, depth first and with the needier operand first.
 
-    That keeps few values alive at once. Returns how many nodes there were.
+    That keeps few values alive at once. They follow the `size` nodes of earlier roots, and the new
+    size is returned.
     """
-    nodes, size, depth = graph.nodes, 0, 0
+    nodes, depth = graph.nodes, 0
     stack[0] = root
     while depth >= 0:
         node, waiting, need = stack[depth], -1, -1

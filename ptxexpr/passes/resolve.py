@@ -45,7 +45,7 @@ class Resolver:
                 group = variables if role is Role.VARIABLE else parameters
                 values.append(len(group))
                 group.append(name)
-        self.variables = tuple(variables)
+        self.roles, self.variables = tuple(roles), tuple(variables)
         self.parameters = (*parameters, *(f"constant {i}" for i in range(free)))
         self._first_free = len(parameters) if free else -1
         self._codes = np.array([role._value_ for role in roles], np.uint8)

@@ -11,15 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import ARITY, CODE, LITERAL, VARIABLE, Integers, Node, Nodes, Program, join
+from ptxexpr.ir import ARITY, CODE, LITERAL, OUTPUT, Integers, Nodes, Program, join
 from ptxexpr.jit.loops import Loop, helper
-from ptxexpr.ops.machine import Machine, Primitive
 from ptxexpr.ops.powers import LARGEST_EXPONENT, SHORT_EXPONENTS, multiply_out
 from ptxexpr.passes.graph import OP, SIZE, A, Graph, apply, clear, schedule, share
+from ptxexpr.passes.tracing import trace
 
 _ADD, _SUB, _MUL, _DIV, _NEG = (CODE[name] for name in ("add", "sub", "mul", "div", "neg"))
 _POW, _EXP, _RE, _WHERE = (CODE[name] for name in ("pow", "exp", "re", "where"))
 _LOG, _LOG2, _LOG10, _LOGBASE = (CODE[name] for name in ("log", "log2", "log10", "logbase"))
+_TIMES = CODE["times"]
 _ARITY = tuple(ARITY)
 _SHORT = tuple(map(float, SHORT_EXPONENTS))
 # A power can become this many nodes. Once a formula is very large, the long ones call pow.
@@ -34,30 +35,11 @@ class _Powers(NamedTuple):
     places: NDArray[np.int32]  # by key: 2·(exponent + LARGEST_EXPONENT). -1 if not among them.
 
 
-class _Tracer(Machine[int]):
-    """Writes the IR of code such as `multiply_out`."""
-
-    def __init__(self) -> None:
-        self.nodes: list[Node] = [(VARIABLE, (), 0)]
-
-    def constant(self, value: float) -> int:
-        self.nodes.append((LITERAL, (), value))
-        return len(self.nodes) - 1
-
-    def primitive(self, name: Primitive, *operands: int) -> int:
-        return self.library(name, *operands)
-
-    def library(self, name: str, *operands: int) -> int:
-        self.nodes.append((CODE[name], operands, 0))
-        return len(self.nodes) - 1
-
-
 @functools.cache
 def _power(key: int) -> Nodes:
-    tracer = _Tracer()
-    result = tracer.run(lambda x: multiply_out(x, key / 2 - LARGEST_EXPONENT), 0)
-    assert result < _LONGEST_POWER
-    return Program.of([tracer.nodes[: result + 1]], ["x"]).nodes
+    [nodes] = trace(lambda x: multiply_out(x, key / 2 - LARGEST_EXPONENT), 1)
+    assert len(nodes) <= _LONGEST_POWER
+    return Program.of([nodes], ["x"]).nodes
 
 
 def _powers_for(keys: list[int]) -> _Powers:
@@ -119,7 +101,9 @@ def simplify_into(nodes: Nodes, simplification: Simplification) -> bool:
             code = int(nodes.codes[at])
             a, b, c = _operands(nodes, at, moved, 0)
             node = -1
-            if code == _POW:
+            if code == OUTPUT:
+                node = share(graph, code, a, b, c, nodes.values[at])
+            elif code == _POW:
                 node = _multiply_out(graph, a, b, powers, wanted, moved, stop - start)
             if node < 0:
                 if a >= 0:
@@ -130,7 +114,11 @@ def simplify_into(nodes: Nodes, simplification: Simplification) -> bool:
         done = out.starts[formula]
         if done + graph.counts[SIZE] > len(out.codes):
             return False
-        out.starts[formula + 1] = done + schedule(graph, moved[stop - start - 1], moved, out, done)
+        root, size = moved[stop - start - 1], 0
+        for node in range(root if nodes.codes[stop - 1] == OUTPUT else 0):
+            if graph.nodes[node, OP] == OUTPUT:
+                size = schedule(graph, node, moved, out, done, size)
+        out.starts[formula + 1] = done + schedule(graph, root, moved, out, done, size)
     return True
 
 
@@ -157,6 +145,12 @@ def _known(graph: Graph, node: int) -> float:
 def _rewrite(graph: Graph, code: int, a: int, b: int, c: int) -> tuple[int, int, int]:
     """A cheaper or more accurate operation, or the same one. `re` of a node is that node."""
     nodes, left, right = graph.nodes, _known(graph, a), _known(graph, b)
+    if code == _TIMES and (_is_ordinary(left) or _is_ordinary(right)):
+        code = _MUL
+    if code == _TIMES and _NEG in (nodes[a, OP], nodes[b, OP]):  # outwards, where signs cancel
+        flips = (nodes[a, OP] == _NEG) != (nodes[b, OP] == _NEG)
+        product = apply(graph, code, _unsigned(graph, a), _unsigned(graph, b), -1, 0.0)
+        return _NEG if flips else _RE, product, -1
     if code == _DIV and _has_exact_reciprocal(right):
         code, right = _MUL, 1 / right
         b = share(graph, LITERAL, -1, -1, -1, right)
@@ -184,9 +178,19 @@ def _rewrite(graph: Graph, code: int, a: int, b: int, c: int) -> tuple[int, int,
 
 
 @helper
+def _unsigned(graph: Graph, node: int) -> int:
+    return int(graph.nodes[node, A]) if graph.nodes[node, OP] == _NEG else node
+
+
+@helper
+def _is_ordinary(value: float) -> bool:
+    """Whether this and its reciprocal are normal numbers in float32."""
+    return 2.0**-126 <= abs(value) < 2.0**125
+
+
+@helper
 def _has_exact_reciprocal(value: float) -> bool:
-    """Whether this is a power of two that float32 holds along with its reciprocal."""
-    return 2.0**-126 <= abs(value) < 2.0**125 and math.frexp(abs(value))[0] == 0.5
+    return _is_ordinary(value) and math.frexp(abs(value))[0] == 0.5
 
 
 @helper

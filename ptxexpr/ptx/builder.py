@@ -117,6 +117,10 @@ class Builder:
         ]
         return self._define(F64, "mov.b64", _braced(others))
 
+    def synchronize_warp(self) -> None:
+        """After this a thread sees what the rest of its warp stored before."""
+        self._emit("bar.warp.sync", "0xffffffff")
+
     # Memory
 
     def cvta(self, pointer: Value) -> Value:
@@ -226,12 +230,13 @@ class Builder:
 
     def cvt(self, to: Type, x: Value) -> Value:
         """The nearest float to any number, or an integer in another width."""
-        of, _ = _alike((*_NUMBER, "storage") if to.kind == "float" else ("integer",), x)
-        if to.kind not in _NUMBER:
-            raise TypeError(f"cannot convert to a {to.kind}")
+        of, _ = _alike((*_NUMBER, "storage"), x)
+        whole = to.kind in ("integer", "storage") and not to.name.startswith("f")
+        if not (to.kind == "float" or (whole and not of.name.startswith("f"))):
+            raise TypeError(f"cannot convert a .{of.name} to {to.kind} .{to.name}")
         if of is to:
             return x
-        exact = to.kind == "integer" or (of.name.startswith("f") and of.size < to.size)
+        exact = whole or (of.name.startswith("f") and of.size < to.size)
         return self._define(to, f"cvt{'' if exact else '.rn'}.{to.name}.{of.name}", x)
 
     def bitcast(self, to: Type, x: Value) -> Value:
@@ -291,6 +296,17 @@ class Builder:
         self._place(top)
         yield partial(self._emit, "bra.uni", f"{top}_end")
         self._emit("bra.uni", top)
+        self._place(f"{top}_end")
+
+    @contextmanager
+    def block(self, *, repeat: bool = False) -> Iterator[Case]:
+        """Gives the jump to its end, which threads may take apart. It may repeat until they do."""
+        top = self._label("block")
+        if repeat:
+            self._place(top)
+        yield partial(self._emit, "bra", f"{top}_end")
+        if repeat:
+            self._emit("bra", top)
         self._place(f"{top}_end")
 
     def switch(self, index: Value, cases: Sequence[Case | None]) -> None:

@@ -5,12 +5,12 @@ rows in its accumulator to pay for it. Each handler is the operator's own loweri
 this kernel and a compiled one give the same bits.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from ptxexpr.ir import CODE, MAX_ARITY
-from ptxexpr.ops.table import OPS
+from ptxexpr.ops.table import ALL_OPS, OPS
 from ptxexpr.passes import bytecode
 from ptxexpr.passes.bytecode import ACCUMULATOR, COLUMN, FAR, KINDS, NEAR, NEAR_SLOTS, SCALAR
 from ptxexpr.ptx.builder import Builder, Case
@@ -19,7 +19,7 @@ from ptxexpr.ptx.machine import Lanes, OptimisticMachine, spread
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.straight import StraightMachine
 from ptxexpr.ptx.tiles import WARP_BYTES, Frame, Variant
-from ptxexpr.ptx.types import LOCAL, POINTER, S32, S64, SHARED, U32, U64, Value, immediate
+from ptxexpr.ptx.types import LOCAL, POINTER, S32, S64, SHARED, U32, U64, Type, Value, immediate
 
 _VECTORS = 2
 SLOT_BYTES = _VECTORS * WARP_BYTES
@@ -33,6 +33,7 @@ _MOST_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
 _COMMON_NAMES = """add sub mul div neg fma pow sqrt exp log log2 log10 sin cos tan tanh
 abs sign floor ceil frac min max heaviside lt le gt ge eq ne and or not where"""
 _COMMON = frozenset(CODE[name] for name in _COMMON_NAMES.split())
+_FOR_DERIVATIVES = frozenset(CODE[name] for name in ("re", "times", "chain"))
 _PARAMETERS = {
     "words": POINTER,
     "starts": POINTER,
@@ -46,26 +47,38 @@ class InterpreterKernel(NamedTuple):
     complete: bool  # whether it has every operator
 
     def generate(self, arch: str) -> Module:
-        frame = Frame("interpreter", self.variant, _VECTORS, 1, _PARAMETERS)
-        frame.run(_Generator(frame, range(len(OPS)) if self.complete else _COMMON).begin)
-        return frame.k.finish(arch, None if self.complete else _MOST_REGISTERS)
+        own = frame("interpreter", self.variant)
+        own.run(Interpreter(own, self.complete).begin)
+        return own.k.finish(arch, None if self.complete else _MOST_REGISTERS)
 
 
-def needs_complete(codes: Collection[int]) -> bool:
+def frame(entry: str, variant: Variant, extra: Mapping[str, Type] = {}) -> Frame:
+    """For a kernel around an `Interpreter`. The `extra` parameters come before its own."""
+    return Frame(entry, variant, _VECTORS, 1, {**extra, **_PARAMETERS})
+
+
+def needs_complete(codes: Collection[int], *, differentiated: bool) -> bool:
     """Whether nodes with these codes are beyond the smaller kernel."""
-    return any(code < len(OPS) and code not in _COMMON for code in codes)
+    known = _codes(False, differentiated)
+    return any(code < len(ALL_OPS) and code not in known for code in codes)
 
 
-class _Generator:
-    def __init__(self, frame: Frame, codes: Collection[int]) -> None:
-        self._frame, self._codes = frame, codes
+def _codes(complete: bool, differentiated: bool) -> frozenset[int]:
+    codes = frozenset(range(len(OPS))) if complete else _COMMON
+    return codes | _FOR_DERIVATIVES if differentiated else codes
+
+
+class Interpreter:
+    def __init__(self, frame: Frame, complete: bool, *, differentiated: bool = False) -> None:
+        self._frame, self._codes = frame, _codes(complete, differentiated)
         self._k = k = frame.k
-        far = k.index(k.param("far"), k.cvt(U64, frame.block), k.param("far_bytes"))
+        self.far = k.index(k.param("far"), k.cvt(U64, frame.block), k.param("far_bytes"))
         self._lanes = k.reserve(LOCAL, _LOCAL_BYTES)
-        self._slots = {
-            kind: k.element(base, frame.lane, VECTOR_BYTES)
-            for kind, base in {NEAR: k.reserve(SHARED, NEAR_SLOTS * SLOT_BYTES), FAR: far}.items()
-        }
+        bases = {NEAR: k.reserve(SHARED, NEAR_SLOTS * SLOT_BYTES), FAR: self.far}
+        self._slots = {kind: k.element(at, frame.lane, VECTOR_BYTES) for kind, at in bases.items()}
+
+    def output(self, number: Value) -> Lanes:
+        return self._fetch(FAR, number)
 
     def begin(self, formula: Value) -> Callable[[], Lanes]:
         k = self._k
@@ -123,13 +136,13 @@ class _Generator:
             partial(self._operate, number, *operands)
             if op.arity == arity and number in self._codes
             else None
-            for number, op in enumerate(OPS)
+            for number, op in enumerate(ALL_OPS)
         ]
         k.switch(k.cvt(U32, code), cases)
 
     def _operate(self, code: int, *operands: Lanes) -> None:
         k, variant = self._k, self._frame.variant
-        k.comment(OPS[code].name)
+        k.comment(ALL_OPS[code].name)
         if _calls_library(code, variant):
             self._assign(self._accumulator, self._lane_by_lane(code, operands))
             return
@@ -186,5 +199,5 @@ def _calls_library(code: int, variant: Variant) -> bool:
     """Whether an operator does so even off its rare paths."""
     k = Builder("probe", Signature({}))
     machine = OptimisticMachine(k, variant.format, variant.fast)
-    machine.operate(code, *[machine.constant(1)] * OPS[code].arity)
+    machine.operate(code, *[machine.constant(1)] * ALL_OPS[code].arity)
     return any(line.startswith("call") for line in k.listing())

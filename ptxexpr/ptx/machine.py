@@ -10,7 +10,7 @@ import numpy as np
 from ptxexpr.ir import LITERAL, PARAMETER, VARIABLE, Node, Program
 from ptxexpr.ops.approximations import Instruction
 from ptxexpr.ops.machine import BitPrimitive, Format, NativeMachine, Primitive
-from ptxexpr.ops.table import OPS
+from ptxexpr.ops.table import ALL_OPS
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.types import F32, TYPES, U32, U64, Value, immediate
 
@@ -85,7 +85,7 @@ class PtxMachine(NativeMachine[Lanes]):
         return _each(partial(self._k.approximate, name), x)
 
     def operate(self, code: int, *operands: Lanes) -> Lanes:
-        op = OPS[code]
+        op = ALL_OPS[code]
         return self.run(op.fast if self._fast and op.fast else op.lower, *operands)
 
     def formula(
@@ -106,7 +106,7 @@ class PtxMachine(NativeMachine[Lanes]):
                 values.append((parameter(int(value)),))
             elif code == VARIABLE:
                 values.append(column(int(value)))
-            elif self._fast and OPS[code].fast:
+            elif self._fast and ALL_OPS[code].fast:
                 # ptxas would fold or join approximations, which the interpreter runs one by one.
                 hidden = (_each(self._k.opaque, values[i]) for i in operands)
                 values.append(_each(self._k.opaque, self.operate(code, *hidden)))

@@ -9,7 +9,8 @@ last. A thread has 16 bytes in every 512 of a tile, and so meets its rows in the
 the tile's length. That is why both engines' totals have the same bits.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ _TASKS = {
     "out_pitch": U64,  # of its last axis but one, in elements
     "plain_rows": U64,  # the first rows, which can be stored as vectors or need no weights
 }
-_TOTALS = {"targets": POINTER, "weights": POINTER, "setting": F64}  # see `interleave`
+TOTALS = {"targets": POINTER, "weights": POINTER, "setting": F64}  # see `interleave`
 _SCALING = {"scaling": POINTER, "level": F64}  # see `rescale`
 
 
@@ -62,13 +63,20 @@ def interleave(values: NDArray[np.float64], fmt: Format) -> NDArray[Any]:
     return values.view(np.complex128).reshape(-1, WARP, 2).transpose(0, 2, 1)
 
 
+class Task(NamedTuple):
+    formula: Value
+    segment: Value
+    first: Value  # of the segment's rows
+    stop: Value
+
+
 class Frame:
     def __init__(
         self, entry: str, variant: Variant, vectors: int, warps: int, extra: Mapping[str, Type] = {}
     ) -> None:
         """`vectors` is how many a thread has of each value. A block's `warps` take one formula
         over neighbouring segments. `extra` are the last parameters."""
-        parameters = _TASKS | (_TOTALS if variant.reduction else {})
+        parameters = _TASKS | (TOTALS if variant.reduction else {})
         parameters |= _SCALING if variant.scaled else {}
         self.k = k = Builder(entry, Signature(parameters | dict(extra)), threads=warps * WARP)
         self.machine = PtxMachine(k, variant.format, variant.fast)
@@ -78,9 +86,10 @@ class Frame:
         self.lanes = vectors * self._width
         self._wide = PtxMachine(k, FLOAT64)
 
-    def run(self, begin: Callable[[Value], Callable[[], Lanes]]) -> None:
-        """`begin(formula)` starts a task, and gives what computes a tile's predictions."""
-        k, reduction = self.k, self.variant.reduction
+    @contextmanager
+    def tasks(self) -> Iterator[Task]:
+        """The loop over a block's tasks."""
+        k = self.k
         with k.loop(self.block, k.param("tasks"), k.special("nctaid.x")) as task:
             segment = k.div(task, k.param("count"))
             formula = k.sub(task, k.mul(segment, k.param("count")))
@@ -88,16 +97,29 @@ class Frame:
                 segment = k.mad(segment, self._warps, k.div(k.special("tid.x"), WARP))
             place = k.mul(k.cvt(U64, formula), k.cvt(U64, k.param("parameters_pitch")))
             self.parameters = k.index(k.param("parameters"), place, F64.size)
+            first = k.mul(k.cvt(U64, segment), k.param("span"))
+            yield Task(
+                formula, segment, first, k.min(k.add(first, k.param("span")), k.param("rows"))
+            )
+
+    @contextmanager
+    def tiles(self, task: Task) -> Iterator[Value]:
+        """The loop over a task's tiles, which gives the first row of each."""
+        with self.k.loop(task.first, task.stop, self.lanes * WARP) as row:
+            self._tile = self._own(self.k.param("table"), row, self._real)
+            yield row
+
+    def run(self, begin: Callable[[Value], Callable[[], Lanes]]) -> None:
+        """`begin(formula)` starts a task, and gives what computes a tile's predictions."""
+        k, reduction = self.k, self.variant.reduction
+        with self.tasks() as task:
+            formula, segment, first, stop = task
             predict = begin(formula)
             totals = [
                 k.variable(immediate(F64, 0)) for _ in range(reduction.count if reduction else 0)
             ]
-            first = k.mul(k.cvt(U64, segment), k.param("span"))
-            stop = k.min(k.add(first, k.param("span")), k.param("rows"))
-            with k.loop(first, stop, self.lanes * WARP) as row:
-                self._tile = self._own(k.param("table"), row, self._real)
-                predictions = spread(predict(), self.lanes)
-                plain = k.compare("le", k.add(row, self.lanes * WARP), k.param("plain_rows"))
+            with self.tiles(task) as row:
+                predictions, plain = spread(predict(), self.lanes), self.is_plain(row)
                 for is_plain in True, False:
                     with k.when(plain if is_plain else k.logic("not", plain)):
                         if reduction:
@@ -110,6 +132,23 @@ class Frame:
                 place = k.mad(line, k.param("out_pitch"), k.cvt(U64, segment))
                 with k.when(k.compare("lt", first, stop)):  # a block's last warps may have no rows
                     _publish(k, reduction, total, k.index(k.param("out"), place, F64.size))
+
+    def is_plain(self, row: Value) -> Value:
+        """Whether the tile that begins here has only plain rows."""
+        return self.k.compare("le", self.k.add(row, self.lanes * WARP), self.k.param("plain_rows"))
+
+    def per_row(self, name: str, row: Value) -> Lanes:
+        """The thread's "targets" or "weights"."""
+        k = self.k
+        address = self._own(k.param(name), row, F64)
+        pairs = range(0, self.lanes // 2 * WARP_BYTES, WARP_BYTES)
+        return tuple(x for offset in pairs for x in k.load_vector(F64, 2, address, offset))
+
+    def line(self, name: str, formula: Value) -> list[Value]:
+        """The numbers that `rescale` takes. All but the level are in the parameter of that name."""
+        k = self.k
+        line = k.element(k.param(name), formula, 3 * F64.size)
+        return [*(k.load(F64, line, place * F64.size) for place in range(3)), k.param("level")]
 
     def load(self, address: Value, *, read_only: bool = True) -> Lanes:
         """A thread's part of a tile, whose first vector is at this address."""
@@ -169,15 +208,9 @@ class Frame:
             return Real(self._wide, (value,))
 
         def load(name: str) -> list[Real]:
-            address = self._own(k.param(name), row, F64)
-            pairs = range(0, self.lanes // 2 * WARP_BYTES, WARP_BYTES)
-            return [real(x) for offset in pairs for x in k.load_vector(F64, 2, address, offset)]
+            return list(map(real, self.per_row(name, row)))
 
-        scaling = []
-        if self.variant.scaled:
-            line = k.element(k.param("scaling"), formula, 3 * F64.size)
-            own = (k.load(F64, line, place * F64.size) for place in range(3))
-            scaling = list(map(real, [*own, k.param("level")]))
+        scaling = list(map(real, self.line("scaling", formula))) if self.variant.scaled else []
         weights = [None] * self.lanes if unweighted or reduction.largest else load("weights")
         sums, setting = list(map(real, totals)), real(k.param("setting"))
         for prediction, y, weight in zip(predictions, load("targets"), weights, strict=True):
@@ -208,10 +241,15 @@ def _lane(k: Builder) -> Value:
     return k.logic("and", k.special("tid.x"), WARP - 1)
 
 
-def _publish(k: Builder, reduction: Reduction, total: Value, address: Value) -> None:
-    """Stores the total of a warp's totals."""
+def across_warp(k: Builder, reduction: Reduction, total: Value) -> Value:
+    """The total of a warp's totals."""
     machine = PtxMachine(k, FLOAT64)
     for distance in 16, 8, 4, 2, 1:
         [total] = machine.run(reduction.merge, (total,), (k.exchange(total, distance),))
+    return total
+
+
+def _publish(k: Builder, reduction: Reduction, total: Value, address: Value) -> None:
+    total = across_warp(k, reduction, total)
     with k.when(k.compare("eq", _lane(k), 0)):
         k.store(address, total)

@@ -211,6 +211,8 @@ class _Grid:
         target, *sources = operands
         if opcode == "call":
             return self._call(*operands)
+        if opcode == "bar.warp.sync":
+            return self._check_whole_warps(target)
         dtype = _TYPES[suffix]
         if name.startswith(("ld.", "st.")) and name != "ld.param":
             return self._access(name, dtype, operands)
@@ -230,8 +232,8 @@ class _Grid:
             a, b = (self._read(source, dtype).astype(wide) for source in sources[:2])
             result = a * b + self._read(sources[2], wide)
         elif name == "shfl.sync.bfly":
-            if sources[2:] != ["31", "0xffffffff"] or (np.bincount(self.active // 32) % 32).any():
-                raise Fault("a shuffle without its whole warp")
+            assert sources[2] == "31"
+            self._check_whole_warps(sources[3])
             result = self._read(sources[0], dtype)[np.arange(len(self.active)) ^ int(sources[1])]
         elif name.startswith("setp."):
             result = _COMPARISONS[name[5:]](*(self._read(source, dtype) for source in sources))
@@ -246,6 +248,10 @@ class _Grid:
             function = (_FLOAT if dtype.kind == "f" else _INTEGER)[name]
             result = function(*(self._read(source, dtype) for source in sources)).astype(dtype)
         return self._write(target, result)
+
+    def _check_whole_warps(self, mask):
+        if mask != "0xffffffff" or (np.bincount(self.active // 32) % 32).any():
+            raise Fault("a shuffle or a barrier without its whole warp")
 
     def _repack(self, *registers):
         """Between a 64-bit register and two halves."""

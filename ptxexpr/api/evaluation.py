@@ -1,23 +1,22 @@
-"""The public functions."""
+"""`evaluate`, `compile` and `to_ptx`."""
 
 from collections.abc import Hashable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
-from ptxexpr import frontend, losses, options, scoring
+from ptxexpr import frontend, options
+from ptxexpr.api.reading import read
 from ptxexpr.calls import calling
 from ptxexpr.cuda import streams
-from ptxexpr.data.dataset import Dataset
 from ptxexpr.data.params import named_params
-from ptxexpr.errors import OptionError, host_memory, listing
+from ptxexpr.errors import listing
 from ptxexpr.formulas import Formulas, public
 from ptxexpr.frontend import stored
 from ptxexpr.frontend.dialects import check_dialect
 from ptxexpr.frontend.source import Source
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.options import Engine, Names, Settings
-from ptxexpr.population import Population, is_batch
 from ptxexpr.ptx.formula import FormulaKernel, most_lanes
 from ptxexpr.ptx.layout import Layout
 from ptxexpr.ptx.targets import DEFAULT_ARCH, ptx_version
@@ -92,10 +91,12 @@ def evaluate(
         formula = None
     if formula is None:
         settings = Settings.of(dtype, device, engine, fast)
-        formulas, batch = _read(expr, variables, parameters, dialect)
+        formulas, batch = read(expr, variables, parameters, dialect)
         if batch:
             with calling(settings, "evaluate", stream, memory_budget, progress) as settings:
-                outcome = formulas.evaluate(data, params, variables, settings, out, batch=True)
+                outcome = formulas.job(data, params, variables, settings).fill(
+                    settings, out, batch=True
+                )
             return public(outcome.result, out)
         formula = CompiledFormula.__new__(CompiledFormula)._adopt(formulas, settings)
         if formulas.source.program.size <= _LARGEST_REMEMBERED:
@@ -103,86 +104,6 @@ def evaluate(
     return formula(
         data, params=params, out=out, stream=stream, memory_budget=memory_budget, progress=progress
     )
-
-
-class Scaled(NamedTuple):
-    """The scores of slope·formula + intercept, and those two: NaN for a non-finite formula."""
-
-    score: Any
-    slope: Any
-    intercept: Any
-
-
-def score(
-    formulas: object,
-    data: Dataset,
-    *,
-    loss: str = "mse",
-    params: object = None,
-    linear_scaling: bool = False,
-    return_scaling: bool = False,
-    rows: object = None,
-    delta: float | None = None,
-    variables: Names = None,
-    parameters: Names | Literal["constants"] = None,
-    dialect: str | None = None,
-    dtype: DTypeLike | None = None,
-    device: str | None = None,
-    engine: Engine = "auto",
-    fast_math: bool = False,
-    out: object = None,
-    stream: object = None,
-    memory_budget: float | None = None,
-    progress: bool = False,
-) -> Any:
-    """Each formula's score against a Dataset's y, in float64. No predictions are stored.
-
-    Args:
-        formulas: A `Population` or a list of formulas; or one formula, for one number.
-        data: A `Dataset` that has a y.
-        loss: "mse", "rmse", "mae", "max", "huber" or "log_loss", for which lower is better and a
-            formula that is not finite on every row gets +inf. Or "r2" or "pearson", for which
-            higher is better and it gets -inf. "log_loss" reads a formula as a logit.
-        linear_scaling: Score slope·formula + intercept, with each formula's least-squares line.
-        return_scaling: With `linear_scaling`, return the named tuple (score, slope, intercept).
-        rows: A minibatch: a slice, indices or a mask.
-        delta: Where "huber" turns from squares to sizes. The default is 1.
-
-    The other arguments are those of `evaluate`. `dtype`, `device` and `memory_budget` default to
-    the Dataset's.
-    """
-    settings = Settings.of(dtype, device, engine, fast_math)
-    scales = options.check_flag(linear_scaling, "linear_scaling")
-    if options.check_flag(return_scaling, "return_scaling") and not scales:
-        raise OptionError("return_scaling needs linear_scaling=True")
-    chosen = losses.check_loss(loss, delta, scales)
-    variables = options.check_names(variables, "variables")
-    read, batch = _read(formulas, variables, options.check_parameters(parameters), dialect)
-    with calling(settings, "score", stream, memory_budget, progress) as settings:
-        scorer = scoring.Scorer(read, data, params, variables, settings, rows, out, batch=batch)
-        scores, *line = losses.scores(scorer, chosen)
-        result = scorer.deliver(scores, out)
-        return Scaled(result, *map(scorer.deliver, line)) if return_scaling else result
-
-
-def _read(
-    expr: Any,
-    variables: tuple[str, ...] | None,
-    parameters: options.Parameters,
-    dialect: str | None,
-) -> tuple[Formulas, bool]:
-    """The formulas, and whether the result has an axis for them."""
-    if isinstance(expr, Population):
-        formulas = expr._formulas
-        if parameters not in (None, formulas.parameters):
-            raise OptionError("a Population has its parameters; declare them when it is made")
-        if dialect is not None and check_dialect(dialect) is not formulas.source.dialect:
-            raise OptionError("a Population has its dialect; name it when it is made")
-        return formulas, True
-    if is_batch(expr):
-        return Population(expr, parameters=parameters, dialect=dialect)._formulas, True
-    with host_memory():
-        return Formulas(frontend.read(expr, check_dialect(dialect)), variables, parameters), False
 
 
 class CompiledFormula:
@@ -203,7 +124,7 @@ class CompiledFormula:
         declared = options.check_names(variables, "variables"), options.check_parameters(parameters)
         settings = Settings.of(dtype, device, engine, fast_math)
         source = expr if isinstance(expr, Source) else frontend.read(expr, check_dialect(dialect))
-        self._adopt(Formulas(source, *declared), settings)
+        self._adopt(Formulas.declare(source, *declared), settings)
         self._formulas.reused = True
 
     def _adopt(self, formulas: Formulas, settings: Settings) -> "CompiledFormula":
@@ -234,9 +155,8 @@ class CompiledFormula:
             if result is not None:
                 return result
         with calling(self._settings, "evaluate", None, memory_budget, progress) as settings:
-            result, job, device = formulas.evaluate(
-                data, params, formulas.variables, settings, out, batch=False
-            )
+            bound = formulas.job(data, params, formulas.variables, settings)
+            result, job, device = bound.fill(settings, out, batch=False)
         if inputs and device:
             self._shortcuts.learn(inputs, device, job, settings.engine, result)
         return public(result, out)

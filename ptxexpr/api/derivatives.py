@@ -1,0 +1,107 @@
+"""`jacobian` and `gradient`."""
+
+from typing import Any, Literal
+
+from numpy.typing import DTypeLike
+
+from ptxexpr import derivatives, losses, options
+from ptxexpr.api.reading import read
+from ptxexpr.calls import calling
+from ptxexpr.data.dataset import Dataset
+from ptxexpr.formulas import public
+from ptxexpr.options import Engine, Names, Settings
+from ptxexpr.scoring import Scorer
+
+
+def jacobian(
+    formulas: object,
+    data: object,
+    *,
+    wrt: Names | Literal["parameters", "variables"] = "parameters",
+    params: object = None,
+    variables: Names = None,
+    parameters: Names | Literal["constants"] = None,
+    dialect: str | None = None,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    engine: Engine = "auto",
+    fast_math: bool = False,
+    out: object = None,
+    stream: object = None,
+    memory_budget: float | None = None,
+    progress: bool = False,
+) -> Any:
+    """Each formula's derivatives on every row, as (formulas, rows, k); for one formula, (rows, k).
+
+    Args:
+        formulas: A `Population` or a list of formulas; or one formula.
+        data: In any form that `evaluate` takes.
+        wrt: "parameters", in the order of `params`. If none are declared they are the keys of
+            `params`, or else the formulas' constants. "variables", in the order of `variables`, or
+            else of all the data's columns. Or a list of names of either kind.
+
+    The other arguments are those of `evaluate`, but derivatives are interpreted under any `engine`.
+    A derivative by something that a formula lacks is 0.
+    """
+    settings, by = Settings.of(dtype, device, engine, fast_math), derivatives.check_wrt(wrt)
+    variables = options.check_names(variables, "variables")
+    held, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
+    with calling(settings, "jacobian", stream, memory_budget, progress) as settings:
+        held = held.with_parameters(params) if by == "parameters" else held
+        bound = held.job(data, params, variables, settings)
+        if by == "parameters":
+            job = derivatives.by_parameters(held, bound.job)
+        elif (names := by if isinstance(by, tuple) else variables or held.variables) is not None:
+            job = derivatives.by_names(held, bound, names)
+        else:
+            job = derivatives.by_columns(held, bound)
+        return public(bound._replace(job=job).fill(settings, out, batch=batch).result, out)
+
+
+def gradient(
+    formulas: object,
+    data: Dataset,
+    *,
+    loss: str = "mse",
+    params: object = None,
+    linear_scaling: bool = False,
+    return_score: bool = False,
+    rows: object = None,
+    delta: float | None = None,
+    variables: Names = None,
+    parameters: Names | Literal["constants"] = None,
+    dialect: str | None = None,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    engine: Engine = "auto",
+    fast_math: bool = False,
+    out: object = None,
+    stream: object = None,
+    memory_budget: float | None = None,
+    progress: bool = False,
+) -> Any:
+    """The derivatives of each formula's score by its parameters, as (formulas, k) in float64.
+
+    They are summed over the rows where those are, and no Jacobian is stored. A formula whose score
+    is not finite has NaN for each of its parameters.
+
+    Args:
+        loss: As for `score`, but not "max".
+        linear_scaling: With "mse", "rmse", "r2" or "pearson". The line follows the parameters.
+        return_score: Return (score, gradient), as optimisers want them. `out` is for the gradient.
+
+    The other arguments are those of `score`, and the parameters are those of `jacobian`.
+    """
+    settings = Settings.of(dtype, device, engine, fast_math)._replace(engine="interpreted")
+    both = options.check_flag(return_score, "return_score")
+    chosen = losses.check_loss(loss, delta, options.check_flag(linear_scaling, "linear_scaling"))
+    losses.check_smooth(chosen)
+    variables = options.check_names(variables, "variables")
+    held, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
+    with calling(settings, "gradient", stream, memory_budget, progress) as settings:
+        held = held.with_parameters(params)
+        arguments = held, data, params, variables, settings, rows, out
+        scorer = Scorer(*arguments, batch=batch, tail=(held.width,))
+        scores, request, factors = losses.chain_rule(scorer, chosen)
+        result = scorer.deliver(derivatives.gradient(held, scorer, request, factors), out)
+        return (scorer.deliver(scores), result) if both else result

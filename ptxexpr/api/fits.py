@@ -1,0 +1,138 @@
+"""`fit` and its result."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ptxexpr import fitting, options
+from ptxexpr.api.reading import read
+from ptxexpr.calls import calling
+from ptxexpr.data.dataset import Dataset
+from ptxexpr.data.params import on_host
+from ptxexpr.errors import host_memory
+from ptxexpr.forks import lazy
+from ptxexpr.formulas import Formulas
+from ptxexpr.frontend.stored import too_new
+from ptxexpr.ir import Floats
+from ptxexpr.options import Engine, Names, Settings
+from ptxexpr.population import Population
+from ptxexpr.scoring import Scorer
+from ptxexpr.solver import FitStatus
+
+_VERSION = 1
+_FIELDS = "params", "loss", "status", "iterations", "slope", "intercept", "population"
+
+
+class FitResult:
+    """What `fit` found. Its arrays have a line for each formula, unless it was given just one.
+
+    Attributes:
+        params: The fitted values in float64, as `params=` takes them.
+        loss: The weighted mean squared error there, as `score` gives it.
+        status: Why the fit ended, as the int8 codes of `FitStatus`.
+        iterations: How many steps it tried.
+        slope, intercept: Under linear scaling, the line through the predictions. Else None.
+    """
+
+    params: Any
+    loss: Any
+    status: Any
+    iterations: Any
+    slope: Any = None
+    intercept: Any = None
+    _model: Callable[[], Formulas]
+
+    @lazy
+    def population(self) -> Population:
+        """The formulas with their fitted values in them, and any line, so that they predict y."""
+        with host_memory():
+            return Population._of(self._model())
+
+    def __repr__(self) -> str:
+        if isinstance(self.status, FitStatus):
+            return f"<FitResult: {self.status.name} at {self.params}, loss {self.loss:.6g}>"
+        counts = np.bincount(on_host(self.status, "status")).tolist()
+        ends = (f"{n:,} {FitStatus(code).name}" for code, n in enumerate(counts) if n)
+        return f"<FitResult: {', '.join(ends) or 'no formulas'}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": _VERSION, "fields": {name: getattr(self, name) for name in _FIELDS}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _VERSION:
+            raise too_new()
+        vars(self).update(state["fields"])
+
+
+def fit(
+    formulas: object,
+    data: Dataset,
+    *,
+    params: object = None,
+    iterations: int = 10,
+    restarts: int = 0,
+    tolerance: float | None = None,
+    seed: int | np.random.Generator | None = None,
+    linear_scaling: bool = False,
+    rows: object = None,
+    variables: Names = None,
+    parameters: Names | Literal["constants"] = None,
+    dialect: str | None = None,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    engine: Engine = "auto",
+    fast_math: bool = False,
+    out: object = None,
+    stream: object = None,
+    memory_budget: float | None = None,
+    progress: bool = False,
+) -> FitResult:
+    """Fits every formula's parameters to a Dataset's y by least squares, all at once.
+
+    Args:
+        formulas: A `Population` or a list of formulas; or one formula.
+        data: A `Dataset` that has a y.
+        params: Where to start. By default constants start as written, and named parameters at 1.
+            If no parameters are declared, the keys of a mapping are fitted, or else the constants.
+        iterations: The most Levenberg-Marquardt steps to try. Each is one pass over the rows.
+        restarts: So many more fits of each formula, from random starts. The best is kept.
+        tolerance: A fit ends once no step promises to lower its loss by this share. The default is
+            1e-7 in float32 and 1e-15 in float64.
+        seed: For the restarts.
+        linear_scaling: Fit slope·formula + intercept, with the least-squares line at every step.
+        out: For the result's `params`.
+
+    The other arguments are those of `score`, but a fit is interpreted under any `engine`. No
+    formula's result is worse than its start, and none depends on the other formulas.
+    """
+    settings = Settings.of(dtype, device, engine, fast_math)._replace(engine="interpreted")
+    scaled = options.check_flag(linear_scaling, "linear_scaling")
+    recipe = fitting.Recipe.of(iterations, restarts, tolerance, seed, scaled)
+    variables = options.check_names(variables, "variables")
+    written, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
+    with calling(settings, "fit", stream, memory_budget, progress) as settings:
+        free = written.with_parameters(params)
+        given = np.ones(free.width) if params is None and free.named else params
+        arguments = free, data, given, variables, settings, rows, out
+        scorer = Scorer(*arguments, batch=batch, tail=(free.width,))
+        values, (loss, *line), status, steps = fitting.fit(written, free, scorer, given, recipe)
+
+        result = FitResult()
+        result._model = partial(_model, free if free.named is not None else written, values, line)
+        result.params, result.loss = scorer.deliver(values.copy(), out), scorer.deliver(loss)
+        result.status = scorer.deliver(status) if batch else FitStatus(status[0])
+        result.iterations = scorer.deliver(steps) if batch else int(steps[0])
+        if scaled:
+            result.slope, result.intercept = (scorer.deliver(each.copy()) for each in line)
+        return result
+
+
+def _model(formulas: Formulas, values: Floats, line: list[Floats]) -> Formulas:
+    held = formulas.holding(values)
+    if not line:
+        return held
+    slopes, intercepts = np.where(np.isnan(line), [[1], [0]], line)
+    return Formulas(held.source.with_lines(slopes, intercepts), held.variables, held.parameters)

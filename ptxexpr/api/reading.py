@@ -1,0 +1,30 @@
+"""Every form in which a public function takes its formulas."""
+
+from typing import Any
+
+from ptxexpr import frontend, options
+from ptxexpr.errors import OptionError, host_memory
+from ptxexpr.formulas import Formulas
+from ptxexpr.frontend.dialects import check_dialect
+from ptxexpr.population import Population, is_batch
+
+
+def read(
+    expr: Any,
+    variables: tuple[str, ...] | None,
+    parameters: options.Parameters,
+    dialect: str | None,
+) -> tuple[Formulas, bool]:
+    """The formulas, and whether the result has an axis for them."""
+    if isinstance(expr, Population):
+        formulas = expr._formulas
+        if parameters not in (None, formulas.parameters):
+            raise OptionError("a Population has its parameters; declare them when it is made")
+        if dialect is not None and check_dialect(dialect) is not formulas.source.dialect:
+            raise OptionError("a Population has its dialect; name it when it is made")
+        return formulas, True
+    if is_batch(expr):
+        return Population(expr, parameters=parameters, dialect=dialect)._formulas, True
+    with host_memory():
+        source = frontend.read(expr, check_dialect(dialect))
+        return Formulas.declare(source, variables, parameters), False

@@ -1,0 +1,101 @@
+"""The Numba kernel for differentiated formulas: it stores their outputs, or totals products."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.cpu.intrinsics import columns_of, dot, pointer, weigh
+from ptxexpr.cpu.kernel import Code, Columns, Scratch, address, fetch_rows, interpret
+from ptxexpr.ir import Floats
+from ptxexpr.jit.loops import helper
+from ptxexpr.jit.machine import VECTOR_BYTES
+from ptxexpr.passes.bytecode import NEAR_SLOTS
+from ptxexpr.products import PRODUCTS, Members
+
+_COUNTS = tuple(each.count for each in PRODUCTS)
+_WHOLE = tuple(each.whole for each in PRODUCTS)
+# Blocks of float64 to work in, after the scalars: a weighted column, and those of the products.
+WIDE_BLOCKS = 1 + max(_COUNTS)
+
+
+class Sink(NamedTuple):
+    out: int  # the address of (formulas, rows, columns) of derivatives, or of (segments, sums)
+    pitch: int  # of its first axis, in bytes
+    outputs: NDArray[np.int32]  # for derivatives: the output of each formula and column
+    products: int  # a place in PRODUCTS, or -1 for derivatives. The rest is for products.
+    members: Members
+    targets: Floats
+    weights: Floats
+    plain_rows: int  # the first rows, whose weights are all 1
+    setting: float
+    level: float
+
+
+def run(
+    code: Code,
+    columns: Columns,
+    sink: Sink,
+    scratch: Scratch,
+    block: int,
+    formulas: tuple[int, int],
+    rows: tuple[int, int],
+    segment: int,
+) -> None:
+    lanes = VECTOR_BYTES // scratch.scalars.itemsize
+    row, stop = rows
+    while row < stop:
+        count = fetch_rows(columns, scratch, row, min(block, stop - row))
+        for formula in range(formulas[0], formulas[1]):
+            if sink.products >= 0 and sink.members.status[formula]:
+                continue
+            interpret(code, formula, scratch, (count + lanes - 1) // lanes, 0)
+            if sink.products >= 0:
+                _total(sink, scratch, formula, row, count, sink.out + segment * sink.pitch)
+            else:
+                _store(sink, scratch, formula, row, count)
+        row += count
+
+
+@helper
+def _store(sink: Sink, scratch: Scratch, formula: int, row: int, count: int) -> None:
+    like, width = scratch.scalars, sink.outputs.shape[1]
+    target = pointer(sink.out + formula * sink.pitch + row * width * like.itemsize, like)
+    for i in range(count * width):
+        target[i] = 0
+    for column in range(width):
+        if sink.outputs[formula, column]:
+            source = pointer(scratch.blocks[NEAR_SLOTS + sink.outputs[formula, column]], like)
+            for i in range(count):
+                target[i * width + column] = source[i]
+
+
+@helper
+def _total(sink: Sink, scratch: Scratch, member: int, row: int, count: int, out: int) -> None:
+    narrow, wide, members = scratch.scalars, sink.targets, sink.members
+    outputs, width, line = (
+        scratch.blocks[NEAR_SLOTS:],
+        members.widths[member],
+        members.lines[member],
+    )
+    weighted, pitch = scratch.wide, 8 * count
+    weights = address(sink.weights) + 8 * row, int(row + count > sink.plain_rows)
+    sources = outputs[0], 1, address(sink.targets) + 8 * row, 1
+    numbers = sink.setting, line[0], line[1], line[2], sink.level
+    columns_of(sink.products, count, weighted + pitch, sources, numbers, narrow)
+
+    sums: Any = pointer(out, wide)
+    at, lines = members.offsets[member], width + _COUNTS[sink.products]
+    for i in range(0 if _WHOLE[sink.products] else lines - 1, lines):
+        if i < width:
+            weigh(count, weighted, (outputs[1 + i], 1, *weights), narrow)
+        else:
+            weigh(count, weighted, (weighted + (1 + i - width) * pitch, 1, *weights), wide)
+        for j in range(i + 1):
+            if j < width:
+                sums[at + j] += dot(count, (weighted, 1, outputs[1 + j], 1), narrow)
+            else:
+                sums[at + j] += dot(
+                    count, (weighted, 1, weighted + (1 + j - width) * pitch, 1), wide
+                )
+        at += i + 1

@@ -1,0 +1,86 @@
+"""Says which column each name's derivative goes to, and takes Jacobians and gradients."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ptxexpr import options
+from ptxexpr.data.binding import find
+from ptxexpr.engines.derivatives import products
+from ptxexpr.engines.job import Job, Question, Request
+from ptxexpr.errors import DataError, OptionError, did_you_mean
+from ptxexpr.formulas import Bound, Formulas
+from ptxexpr.ir import Floats
+from ptxexpr.passes.differentiate import Wrt
+from ptxexpr.products import GRADIENTS, Members
+from ptxexpr.scoring import Scorer
+
+
+def check_wrt(wrt: object) -> str | tuple[str, ...]:
+    if isinstance(wrt, str) and wrt in ("parameters", "variables"):
+        return wrt
+    if wrt is None or options.name_of(wrt) is not None:
+        raise OptionError(f"wrt must be 'parameters', 'variables' or a list of names, not {wrt!r}")
+    return options.check_names(wrt, "wrt") or ()
+
+
+def by_parameters(formulas: Formulas, job: Job, *, strict: bool = True) -> Job:
+    """In the order of `params`. `formulas` must have declared them."""
+    resolver, width = job.plan.resolver, formulas.width
+    if formulas.named is None:  # the constants come last
+        parameters = *[-1] * (len(resolver.parameters) - width), *range(width)
+    else:
+        columns = {name: column for column, name in enumerate(formulas.named)}
+        parameters = tuple(columns.get(name, -1) for name in resolver.parameters)
+    wrt = Wrt((-1,) * len(resolver.variables), parameters, width, strict)
+    return job._replace(plan=job.plan.differentiated(wrt))
+
+
+def by_columns(formulas: Formulas, bound: Bound) -> Job:
+    """In the order of the data."""
+    table = bound.table
+    return _by(formulas, bound.job, lambda name: find(name, table, formulas.source), len(table))
+
+
+def by_names(formulas: Formulas, bound: Bound, names: tuple[str, ...]) -> Job:
+    resolver = bound.job.plan.resolver
+    known = {*resolver.variables, *resolver.parameters, *bound.given}
+    for name in names:
+        if name not in known and bound.table.find(name) is None:
+            advice = did_you_mean(name, known)
+            raise DataError(f"{name!r} is neither a column nor a parameter{advice}")
+    columns = {name: column for column, name in enumerate(names)}
+    return _by(formulas, bound.job, columns.get, len(names))
+
+
+def _by(formulas: Formulas, job: Job, column_of: Callable[[str], int | None], width: int) -> Job:
+    def columns(names: tuple[str, ...]) -> tuple[int, ...]:
+        return tuple(-1 if (column := column_of(name)) is None else column for name in names)
+
+    resolver = job.plan.resolver
+    free = formulas.constants[0].shape[1]
+    named = resolver.parameters[: len(resolver.parameters) - free]
+    wrt = Wrt(columns(resolver.variables), (*columns(named), *[-1] * free), width)
+    return job._replace(plan=job.plan.differentiated(wrt))
+
+
+def gradient(formulas: Formulas, scorer: Scorer, request: Request, factors: Floats) -> Floats:
+    """Of each formula's total, as `GRADIENTS` has it, times its factor: (formulas, parameters)."""
+    result = np.zeros((formulas.count, formulas.width))
+    if not result.size:
+        return result
+    job, count = by_parameters(formulas, scorer.job), formulas.count
+    occurs, kind = job.outputs(on_gpu=scorer.device is not None) > 0, GRADIENTS[request.reduction]
+    members = Members.of(
+        kind,
+        np.arange(count),
+        occurs.sum(1),
+        np.array(np.broadcast_to(job.parameters, (count, job.parameters.shape[1])), order="C"),
+        np.tile([1.0, 0, 0], (count, 1)) if request.scaling is None else request.scaling,
+    )
+    job.progress.expect(count * len(scorer.sample.y))
+    question = Question(kind, members, request.setting, request.level)
+    sums = products(job, scorer.device, question, scorer.sample.observed)
+    with np.errstate(all="ignore"):
+        result[occurs] = np.delete(sums, members.offsets[1:] - 1) * factors.repeat(members.widths)
+    return result

@@ -1,0 +1,167 @@
+"""Launches the kernels of `ptx.derivatives`, and takes products on any engine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ptxexpr import forks, interrupts
+from ptxexpr.cuda.copies import download, to_device
+from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.kernel import load
+from ptxexpr.cuda.memory import allocate
+from ptxexpr.engines import interpreted, tiled
+from ptxexpr.engines.job import Job, Question, Targets
+from ptxexpr.engines.targets import Observed
+from ptxexpr.engines.tiled import Piece
+from ptxexpr.engines.totals import Pass, in_chunks
+from ptxexpr.ir import Floats
+from ptxexpr.ops.reductions import SQUARES
+from ptxexpr.ptx.derivatives import JacobianKernel, ProductsKernel
+from ptxexpr.ptx.tiles import MergeKernel, Variant
+from ptxexpr.strided import View, address_of
+
+# A formula has many sums, so there are fewer segments than for a score, and at most this many
+# bytes of the segments' sums at a time, unless one formula needs more.
+_MOST_SEGMENTS, _PARTIAL_BYTES = 2048, 32 * 2**20
+# A sum takes about as long as so many nodes do, when they are only evaluated.
+_NODES_FOR_A_SUM = 2
+_DOUBLE = np.dtype(np.float64)
+
+
+def jacobian_pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
+    kernel = partial(JacobianKernel, variant.format, variant.fast)
+    piece = interpreted.piece(device, job, kernel, job.plan.count)
+    outputs = to_device(device, job.outputs(on_gpu=True))
+
+    def arguments(first: int) -> Sequence[int]:
+        assert piece.arguments
+        return _from(outputs, first), outputs.shape[1], *piece.arguments(first)
+
+    return [piece._replace(arguments=arguments)]
+
+
+def jacobian_bytes(job: Job) -> int:
+    """What `jacobian_pieces` takes beyond `interpreted.pieces`."""
+    return job.outputs(on_gpu=True).nbytes if job.plan.wrt else 0
+
+
+def products(job: Job, device: Device | None, question: Question, observed: Observed) -> Floats:
+    """The members' sums, on the host. There must be a member and a row, or more."""
+    members = question.members
+
+    def run(part: Job, placed: Targets) -> Floats:
+        if device is None:
+            return np.asarray(forks.load("ptxexpr.engines.cpu").products(part, question, placed))
+        there, sums = [to_device(device, array) for array in members], np.empty(members.offsets[-1])
+        out = allocate(device, sums.shape, _DOUBLE)
+        if members.status.any():  # so that no sum is left unwritten
+            device.driver.cuMemsetD32Async(out.address, 0, 2 * len(sums), device.stream())
+        Totalling(device, part, question, placed, there, out).queue()
+        download(device, out.address, sums)
+        return sums
+
+    def need(part: Job) -> int:
+        sums = _DOUBLE.itemsize * int(members.offsets[-1])
+        if device is None:
+            return sums * (1 + int(forks.load("ptxexpr.engines.cpu").segments(part)))
+        return sums + sum(array.nbytes for array in members) + bytes_for(part, question)
+
+    return in_chunks(job, device, observed, Pass(run, need, device is not None))
+
+
+def bytes_for(job: Job, question: Question) -> int:
+    """The device memory that a `Totalling` takes."""
+    members = question.members
+    size = interpreted.bytes_for(job, len(members.formulas))
+    return size + _partial_sums(job, question) * _DOUBLE.itemsize
+
+
+class Totalling:
+    """Products over a job's table, as often as they are wanted. Needs `with device:`."""
+
+    def __init__(
+        self,
+        device: Device,
+        job: Job,
+        question: Question,
+        placed: Targets,
+        members: Sequence[View],
+        out: View,
+    ) -> None:
+        """`members` are the question's arrays on the device, and `out` gets their sums."""
+        kernel = partial(ProductsKernel, job.format, job.fast, question.products)
+        self._piece = interpreted.piece(device, job, kernel, len(question.members.formulas))
+        self._device, self._question, self._placed = device, question, placed
+        self._job = job._replace(parameters=question.members.parameters)
+        self._members, self._out = members, out
+        self._runs = list(_runs(job, question))
+        self._parts = None
+        if size := _partial_sums(job, question):
+            self._parts = allocate(device, (size,), _DOUBLE)
+            device.driver.cuMemsetD32Async(self._parts.address, 0, 2 * size, device.stream())
+
+    def queue(self) -> None:
+        """It does not wait for the last run of members."""
+        device, job, placed, parts = self._device, self._job, self._placed, self._parts
+        _, members, setting, level = self._question
+        formulas, widths, offsets, status, parameters, lines = self._members
+        rows, (span, segments) = math.prod(job.shape), _segments(job)
+        assert self._piece.arguments
+        code = self._piece.arguments(0)  # as the kernel looks each member's formula up
+        for first, stop in self._runs:
+            if first:
+                device.synchronize()
+                interrupts.check()
+            out = _from(self._out, int(members.offsets[first]))
+            arguments: list[Any] = [parts.address if parts else out, segments, placed.plain_rows]
+            arguments += address_of(placed.values), address_of(placed.weights), setting, level
+            arguments += (
+                _from(array, first) for array in (formulas, widths, offsets, status, lines)
+            )
+            run = self._piece._replace(first=first, formulas=stop - first, arguments=None)
+            tiled.launch(job, run, span, parameters, [*arguments, *code])
+            if parts:
+                sums = int(members.offsets[stop] - members.offsets[first])
+                load(device, MergeKernel(SQUARES)).launch(sums, (segments, parts.address, out))
+            job.progress.advance((stop - first) * rows)
+
+
+def _from(array: View, first: int) -> int:
+    return array.address + first * array.strides[0]
+
+
+def _segments(job: Job) -> tuple[int, int]:
+    """Their length and their number."""
+    rows = math.prod(job.shape)
+    span = tiled.span_of(rows, _MOST_SEGMENTS)
+    return span, math.ceil(rows / span)
+
+
+def _runs(job: Job, question: Question) -> Iterator[tuple[int, int]]:
+    """Runs of members whose segments' sums fit, and that take about a tenth of a second."""
+    offsets, (_, segments) = question.members.offsets, _segments(job)
+    count, nodes = len(offsets) - 1, len(job.plan.bytecode(job.places).words) / job.plan.count
+    effort = math.prod(job.shape) * (_NODES_FOR_A_SUM + nodes * count / int(offsets[-1]))
+    most = min(tiled.MOST_WORK / effort, tiled.MOST_TASKS / segments)
+    if segments > 1:
+        most = min(most, min(job.scratch, _PARTIAL_BYTES) / (segments * _DOUBLE.itemsize))
+    cuts = [0]
+    while cuts[-1] < count:
+        fitting = np.searchsorted(offsets, offsets[cuts[-1]] + int(most), "right") - 1
+        cuts.append(max(int(fitting), cuts[-1] + 1))
+    return pairwise(cuts)
+
+
+def _partial_sums(job: Job, question: Question) -> int:
+    offsets, (_, segments) = question.members.offsets, _segments(job)
+    if segments == 1:
+        return 0
+    return segments * max(
+        int(offsets[stop] - offsets[first]) for first, stop in _runs(job, question)
+    )

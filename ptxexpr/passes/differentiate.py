@@ -1,0 +1,258 @@
+"""Reverse-mode differentiation: a formula becomes one with OUTPUTs, its value and its derivatives.
+
+A node's adjoint is the derivative of the result by that node. Each operator hands its own adjoint
+down to its operands, times the table's partial derivatives, and only along paths that end at
+something wanted. It runs before `simplify`, so that a power is still one operator.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.errors import FormulaError
+from ptxexpr.ir import (
+    ARITY,
+    CODE,
+    LITERAL,
+    MAX_ARITY,
+    OUTPUT,
+    PARAMETER,
+    VARIABLE,
+    Integers,
+    Node,
+    Nodes,
+    Program,
+    put,
+)
+from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.ops.table import ALL_OPS, OPS, Op
+from ptxexpr.passes.tracing import trace
+
+_ADD, _MUL, _TIMES, _CHAIN = (CODE[name] for name in ("add", "mul", "times", "chain"))
+_ARITY = tuple(ARITY)
+# There is room at the first try for so many nodes for each one written.
+USUAL_GROWTH = 6
+_LONGEST_PARTIAL = 128
+
+
+class Wrt(NamedTuple):
+    """What to differentiate by: each variable's and each parameter's column, or -1."""
+
+    variables: tuple[int, ...]
+    parameters: tuple[int, ...]
+    width: int  # the number of columns
+    # Whether to multiply with `chain`, which is never wrong, or with `times`, which is faster and
+    # never doubts. That suits a fit, which checks each step by its loss.
+    strict: bool = True
+
+
+class _Rules(NamedTuple):
+    """By MAX_ARITY·code + the operand's place."""
+
+    partials: Nodes  # whose variable 0 is the result, and the rest the operands. Empty for 0.
+    varies: Integers  # a bit for each operand that the partial changes smoothly with
+
+
+class Differentiation(NamedTuple):
+    rules: _Rules
+    columns: Integers  # of the variables, and then of the parameters
+    first_parameter: int
+    strict: bool
+    facts: Integers  # (nodes, 2)
+    moved: Integers  # where each node of a partial has gone
+    totals: Integers  # the node for each column's derivative
+    outputs: NDArray[np.int32]  # (formulas, columns): which OUTPUT each is; 0 if it does not occur
+    out: Nodes
+
+    @staticmethod
+    def room_for(
+        wrt: Wrt | None, longest: int, nodes: int, outputs: NDArray[np.int32]
+    ) -> "Differentiation":
+        """Without `wrt` it has no room, and is only there to have the type."""
+        variables, parameters, width, strict = wrt or Wrt((), (), 0)
+        return Differentiation(
+            _rules(OPS if wrt else ()),
+            np.array([*variables, *parameters], np.int64),
+            len(variables),
+            strict,
+            np.empty((longest, 2), np.int64),
+            np.empty(_LONGEST_PARTIAL, np.int64),
+            np.empty(width, np.int64),
+            outputs,
+            Nodes.room_for(nodes + 2 * _LONGEST_PARTIAL if wrt else 0, len(outputs)),
+        )
+
+
+# What is known of each node: a bit for each column that it varies with, and its adjoint or -1.
+# Columns share the bits, which at worst makes `chain` doubt a zero.
+_COLUMNS, _ADJOINT = range(2)
+_BITS = 63
+_ABSENT, _ZERO = -2, -1  # in `totals`
+
+
+def _partials(op: Op) -> list[list[Node]]:
+    if op.d is None:
+        raise FormulaError(f"the operator {op.name!r} has no rule for its derivative")
+    return [[] if each == [(LITERAL, (), 0)] else each for each in trace(op.d, 1 + op.arity)]
+
+
+@functools.cache
+def _rules(ops: tuple[Op, ...]) -> _Rules:
+    partials = [[*_partials(op), [], []][:MAX_ARITY] for op in ops]
+
+    def varies(nodes: list[Node]) -> int:
+        bits: list[int] = []
+        for code, operands, value in nodes:
+            own = 0 if code != VARIABLE else 1 << int(value) - 1 if value else 2**MAX_ARITY - 1
+            for place, operand in enumerate(operands):
+                jumps = code < len(ops) and not partials[code][place]
+                own |= 0 if jumps else bits[operand]
+            bits.append(own)
+        return bits[-1] if bits else 0
+
+    flat = [each for own in partials for each in own]
+    flat += [[]] * (MAX_ARITY * len(ALL_OPS) - len(flat))
+    assert max(map(len, flat)) <= _LONGEST_PARTIAL
+    return _Rules(Program.of(flat, ()).nodes, np.array([varies(each) for each in flat], np.int64))
+
+
+def differentiate(program: Program, wrt: Wrt, outputs: NDArray[np.int32]) -> Program:
+    """`program` must be resolved, and have no macros. It fills `outputs`."""
+    run, room = _differentiate.over(program.size), USUAL_GROWTH * program.size
+    while True:
+        attempt = Differentiation.room_for(wrt, program.longest(), room, outputs)
+        if run(program.nodes, attempt, 0):
+            return program.with_nodes(attempt.out.trimmed())
+        room *= 2
+
+
+@helper
+def differentiate_into(nodes: Nodes, work: Differentiation, first: int) -> bool:
+    """`first` is the first formula's line of the outputs. Returns whether there was room."""
+    rules, facts, totals, out = work.rules, work.facts, work.totals, work.out
+    for formula in range(len(nodes.starts) - 1):
+        start, base = nodes.starts[formula], out.starts[formula]
+        length = nodes.starts[formula + 1] - start
+        room = len(out.codes) - base - _LONGEST_PARTIAL - 2 * MAX_ARITY
+        if length >= room:
+            return False
+        for column in range(len(totals)):
+            totals[column] = _ABSENT
+
+        for i in range(length):
+            code, columns = int(nodes.codes[start + i]), 0
+            put(out, base + i, code, 0, 0, 0, nodes.values[start + i])
+            for j in range(_ARITY[code]):
+                out.operands[base + i, j] = nodes.operands[start + i, j]
+                if _has_partial(rules, code, j):
+                    columns |= facts[nodes.operands[start + i, j], _COLUMNS]
+            column = _column(work, base + i)
+            if column >= 0:
+                columns, totals[column] = 1 << column % _BITS, _ZERO
+            facts[i, _COLUMNS], facts[i, _ADJOINT] = columns, -1
+
+        one = length
+        size = _emit(out, base, one, LITERAL, 0, 0, 0, 1.0)
+        facts[length - 1, _ADJOINT] = one
+        for i in range(length - 1, -1, -1):
+            code, adjoint = int(out.codes[base + i]), facts[i, _ADJOINT]
+            if adjoint < 0:
+                continue
+            if size >= room:
+                return False
+            column = _column(work, base + i)
+            if column >= 0:
+                totals[column], size = _add(out, base, size, totals[column], adjoint)
+            for j in range(_ARITY[code]):
+                operand = out.operands[base + i, j]
+                if facts[operand, _COLUMNS] and _has_partial(rules, code, j):
+                    if size >= room:
+                        return False
+                    term, size = _hand_down(work, base, size, one, i, j)
+                    facts[operand, _ADJOINT], size = _add(
+                        out, base, size, facts[operand, _ADJOINT], term
+                    )
+
+        zero, number = size, 0
+        size = _emit(out, base, zero, LITERAL, 0, 0, 0, 0.0)
+        size = _emit(out, base, size, OUTPUT, length - 1, 0, 0, 0.0)
+        for column in range(len(totals)):
+            work.outputs[first + formula, column] = 0
+            if totals[column] != _ABSENT:
+                if size >= room:
+                    return False
+                total, number = zero if totals[column] == _ZERO else totals[column], number + 1
+                if work.strict:  # as -0 was only a mark
+                    total, size = _add(out, base, size, total, zero)
+                size = _emit(out, base, size, OUTPUT, total, 0, 0, float(number))
+                work.outputs[first + formula, column] = number
+        out.starts[formula + 1] = base + size
+    return True
+
+
+_differentiate = Loop(differentiate_into)
+
+
+@helper
+def _hand_down(
+    work: Differentiation, base: int, size: int, one: int, node: int, place: int
+) -> tuple[int, int]:
+    """A node's adjoint times its partial by one operand; and the new size."""
+    (partials, varies), facts, moved, out = work.rules, work.facts, work.moved, work.out
+    code, adjoint = int(out.codes[base + node]), int(facts[node, _ADJOINT])
+    rule = MAX_ARITY * code + place
+    first, stop = partials.starts[rule], partials.starts[rule + 1]
+    if stop - first == 1 and partials.codes[first] == LITERAL and partials.values[first] == 1:
+        return adjoint, size
+
+    for at in range(first, stop):
+        own, value = int(partials.codes[at]), partials.values[at]
+        if own == VARIABLE:
+            moved[at - first] = out.operands[base + node, int(value) - 1] if value else node
+            continue
+        moved[at - first] = size
+        size = _emit(out, base, size, own, 0, 0, 0, value)
+        for j in range(_ARITY[own]):
+            out.operands[base + size - 1, j] = moved[partials.operands[at, j]]
+    partial = moved[stop - first - 1]
+    if not work.strict:
+        return size, _emit(out, base, size, _TIMES, adjoint, partial, 0, 0.0)
+
+    # The product of the operands that move along with this one, and that the partial follows.
+    moving, columns = one, facts[out.operands[base + node, place], _COLUMNS]
+    for j in range(_ARITY[code]):
+        operand = out.operands[base + node, j]
+        if varies[rule] >> j & 1 and facts[operand, _COLUMNS] & columns:
+            moving, size = size, _emit(out, base, size, _MUL, moving, operand, 0, 0.0)
+    return size, _emit(out, base, size, _CHAIN, adjoint, partial, moving, 0.0)
+
+
+@helper
+def _has_partial(rules: _Rules, code: int, place: int) -> bool:
+    starts, rule = rules.partials.starts, MAX_ARITY * code + place
+    return bool(starts[rule + 1] > starts[rule])
+
+
+@helper
+def _column(work: Differentiation, at: int) -> int:
+    """Of a leaf that is wanted, and -1 for any other node."""
+    code = work.out.codes[at]
+    if code not in (VARIABLE, PARAMETER):
+        return -1
+    return int(work.columns[int(work.out.values[at]) + work.first_parameter * (code == PARAMETER)])
+
+
+@helper
+def _add(out: Nodes, base: int, size: int, total: int, term: int) -> tuple[int, int]:
+    """The new total, which is negative before its first term; and the new size."""
+    if total < 0:
+        return term, size
+    return size, _emit(out, base, size, _ADD, total, term, 0, 0.0)
+
+
+@helper
+def _emit(out: Nodes, base: int, size: int, code: int, a: int, b: int, c: int, value: float) -> int:
+    put(out, base + size, code, a, b, c, value)
+    return size + 1

@@ -1,0 +1,154 @@
+"""The interpreter for differentiated formulas: it stores their outputs, or totals products.
+
+A warp finds the outputs of a tile in its far slots, where they lie in the order of the rows.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ptxexpr.ops.machine import FLOAT64, Format, Real
+from ptxexpr.ops.reductions import SQUARES
+from ptxexpr.products import Products
+from ptxexpr.ptx import interpreter
+from ptxexpr.ptx.builder import WARP
+from ptxexpr.ptx.interpreter import SLOT_BYTES, Interpreter
+from ptxexpr.ptx.machine import Lanes, PtxMachine, spread
+from ptxexpr.ptx.module import Module
+from ptxexpr.ptx.tiles import TOTALS, Frame, Variant, across_warp
+from ptxexpr.ptx.types import F64, POINTER, S32, TYPES, U32, U64, Value, immediate
+
+_MOST_REGISTERS = 80
+_STATUS = TYPES[np.dtype(np.int8)]
+
+
+class JacobianKernel(NamedTuple):
+    """Its `out` is (formulas, rows, width)."""
+
+    format: Format
+    fast: bool
+    complete: bool
+
+    def generate(self, arch: str) -> Module:
+        own = {"outputs": POINTER, "width": U32}  # see `Differentiation.outputs`
+        frame = interpreter.frame("jacobian", Variant(self.format, self.fast), own)
+        k, machine = frame.k, Interpreter(frame, self.complete, differentiated=True)
+        with frame.tasks() as task:
+            run = machine.begin(task.formula)
+            with frame.tiles(task) as row:
+                run()
+                k.synchronize_warp()
+                self._store(frame, machine.far, task.formula, row)
+                k.synchronize_warp()
+        return k.finish(arch, None if self.complete else _MOST_REGISTERS)
+
+    def _store(self, frame: Frame, slots: Value, formula: Value, row: Value) -> None:
+        """Neighbouring threads write neighbouring elements, so each reads other threads' rows."""
+        k, real = frame.k, frame.machine.real
+        width, formula = k.param("width"), k.cvt(U64, formula)
+        outputs = k.index(k.param("outputs"), k.mul(formula, k.cvt(U64, width)), S32.size)
+        first = k.mad(row, k.cvt(U64, width), k.mul(formula, k.param("out_pitch")))
+        out = k.index(k.param("out"), first, real.size)
+        rows = k.cvt(U32, k.min(k.sub(k.param("rows"), row), frame.lanes * WARP))
+        with k.loop(frame.lane, k.mul(rows, width), WARP) as element:
+            own_row = k.div(element, width)
+            column = k.sub(element, k.mul(own_row, width))
+            output = k.load(U32, k.element(outputs, column, U32.size))
+            slot = k.element(slots, output, SLOT_BYTES)
+            value = k.load(real, k.element(slot, own_row, real.size), read_only=False)
+            value = k.select(k.compare("eq", output, 0), immediate(real, 0), value)
+            k.store(k.element(out, element, real.size), value)
+
+
+class ProductsKernel(NamedTuple):
+    """Its tasks are `Members`, and its `out` is (sums, segments), from the first one's sums on."""
+
+    format: Format
+    fast: bool
+    products: Products
+    complete: bool
+
+    def generate(self, arch: str) -> Module:
+        own = dict.fromkeys(["formulas", "widths", "offsets", "status", "lines"], POINTER)
+        variant = Variant(self.format, self.fast)
+        frame = interpreter.frame("products", variant, TOTALS | {"level": F64} | own)
+        k, machine = frame.k, Interpreter(frame, self.complete, differentiated=True)
+
+        def field(name: str, member: Value) -> Value:
+            return k.load(U64, k.element(k.param(name), member, U64.size))
+
+        with frame.tasks() as task:
+            status = k.load(_STATUS, k.element(k.param("status"), task.formula, _STATUS.size))
+            with k.when(k.compare("eq", k.cvt(S32, status), 0)):
+                run = machine.begin(k.cvt(U32, field("formulas", task.formula)))
+                with frame.tiles(task) as row:
+                    run()
+                    skipped = k.sub(field("offsets", task.formula), k.load(U64, k.param("offsets")))
+                    place = k.mad(skipped, k.param("out_pitch"), k.cvt(U64, task.segment))
+                    out = k.index(k.param("out"), place, F64.size)
+                    sums = _Sums(frame, machine, out, row, k.compare("ne", row, task.first))
+                    width = k.cvt(U32, field("widths", task.formula))
+                    sums.take(self.products, task.formula, width)
+        return k.finish(arch, None if self.complete else _MOST_REGISTERS)
+
+
+class _Sums:
+    """Adds one tile's products to a segment's sums, in a fixed order."""
+
+    def __init__(
+        self, frame: Frame, machine: Interpreter, out: Value, row: Value, begun: Value
+    ) -> None:
+        self._frame, self._machine, self._k = frame, machine, frame.k
+        self._wide = PtxMachine(frame.k, FLOAT64)
+        self._out, self._row, self._begun = out, row, begun
+
+    def take(self, products: Products, member: Value, width: Value) -> None:
+        """The last lines go first, as their columns fill many registers."""
+        k, frame, zero = self._k, self._frame, immediate(U32, 0)
+        setting, *line = (
+            Real(self._wide, (x,)) for x in (k.param("setting"), *frame.line("lines", member))
+        )
+        p = Real(self._wide, self._output(zero))
+        y = Real(self._wide, frame.per_row("targets", self._row))
+        columns = [column.handle for column in products.columns(p, y, setting, line)]
+
+        triangle = k.shift("shr", k.mad(width, width, width), 1) if products.whole else zero
+        self._next = k.variable(self._sum(triangle))
+        for number, column in enumerate(columns, 1):
+            weighted = self._line(column, width)
+            for other in columns[:number]:
+                self._add(weighted, other)
+        if products.whole:
+            k.assign(self._next, self._out)
+            with k.loop(immediate(U32, 1), k.add(width, 1), 1, unroll=False) as output:
+                self._line(self._output(output), output)
+
+    def _line(self, column: Lanes, derivatives: Value) -> Lanes:
+        """Adds a column's products with the first derivatives, and gives it with its weights."""
+        k, frame = self._k, self._frame
+        weighted = tuple(map(k.variable, spread(column, frame.lanes)))
+        with k.when(k.logic("not", frame.is_plain(self._row))):
+            for lane, weight in zip(weighted, frame.per_row("weights", self._row), strict=True):
+                k.assign(lane, k.mul(lane, weight))
+        with k.loop(immediate(U32, 1), k.add(derivatives, 1), 1, unroll=False) as number:
+            self._add(weighted, self._output(number))
+        return weighted
+
+    def _add(self, weighted: Sequence[Value], column: Lanes) -> None:
+        k, total = self._k, immediate(F64, 0)
+        for a, b in zip(weighted, spread(column, len(weighted)), strict=True):
+            total = k.mad(a, b, total)
+        total = k.variable(across_warp(k, SQUARES, total))
+        with k.when(k.compare("eq", self._frame.lane, 0)):
+            with k.when(self._begun):
+                k.assign(total, k.add(k.load(F64, self._next, read_only=False), total))
+            k.store(self._next, total)
+        k.assign(self._next, k.index(self._next, k.param("out_pitch"), F64.size))
+
+    def _sum(self, number: Value) -> Value:
+        k = self._k
+        return k.index(self._out, k.mul(k.cvt(U64, number), k.param("out_pitch")), F64.size)
+
+    def _output(self, number: Value) -> Lanes:
+        return tuple(self._k.cvt(F64, lane) for lane in self._machine.output(number))

@@ -1,0 +1,311 @@
+"""Levenberg-Marquardt for one formula, from the sums that the engines give it.
+
+It is the trust-region form: a step minimises the linear model within a radius, which follows how
+well the model has predicted so far. Each call judges one trial and proposes the next.
+
+This is a loop's helper, which Numba compiles for the CPU and `ptx.loops` for the GPU. Matrices
+are lower triangles, a line after a line.
+"""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.ir import Floats
+from ptxexpr.jit.loops import helper
+from ptxexpr.products import Members
+
+
+class FitStatus(IntEnum):
+    """Why a formula's fit ended."""
+
+    ITERATION_LIMIT = 0
+    CONVERGED = 1
+    NO_PARAMETERS = 2
+    NOT_FINITE = 3
+    NO_DERIVATIVE = 4
+    TOO_MANY_PARAMETERS = 5
+
+
+_CONVERGED, _NOT_FINITE = FitStatus.CONVERGED.value, FitStatus.NOT_FINITE.value
+_NO_DERIVATIVE = FitStatus.NO_DERIVATIVE.value
+
+# A member's facts. The length, the damping and the predicted gain are those of its trial step.
+LOSS, TRIALS, _RADIUS, _LENGTH, _DAMPING, _PREDICTED = range(6)
+_HAS_LINE, _BY_EFFECT, _UNDEFINED, FACTS = range(6, 10)  # and these are 0 or 1
+# Its line of `Solver.room`: a vector for each of these.
+_SCALES, _STEP, _SPARE, VECTORS = range(4)
+
+# A step that gains less than this share of what was predicted shrinks the radius, by this factor;
+_POOR, _SHRINK = 0.25, 0.3
+# and one that gains more than this share grows it. The closer to linear it was, the more so.
+_GOOD, _LEAST_GROWTH, _MOST_GROWTH = 0.75, 2.0, 1e6
+_SLACK, _MOST_SOLVES = 0.1, 10  # in finding the damping whose step is as long as the radius
+_ROUNDING = 1e-15  # of a sum, beside its size
+
+
+class Solver(NamedTuple):
+    members: Members  # with their trial parameters and lines
+    sums: Floats  # at those. They are changed.
+    places: NDArray[np.int32]  # (members, derivatives): each one's among the parameters
+    best: Floats  # in the same shape: their values so far
+    facts: Floats  # (members, FACTS), all 0 at the start
+    kept: Floats  # as long as `sums`: JᵀJ and then Jᵀr, at the best values
+    factor: Floats  # likewise: of the damped JᵀJ, by Cholesky, with its diagonal inverted
+    room: Floats  # (members, VECTORS·derivatives)
+    tolerance: float
+    noise: float  # the share of a diagonal element that rounding in the derivatives may stand for
+    narrow: bool  # whether the parameters are used as float32
+    scaled: bool  # whether the sums are `SCALED_NORMAL`
+
+
+class _Own(NamedTuple):
+    """A member's part of each array."""
+
+    width: int
+    trial: Floats
+    places: NDArray[np.int32]
+    best: Floats
+    facts: Floats
+    kept: Floats
+    factor: Floats
+    scales: Floats  # a step's squared length is the sum of these times its squares
+    step: Floats
+    spare: Floats
+
+
+def advance_all(first: int, stop: int, solver: Solver) -> None:
+    for member in range(first, stop):
+        advance(member, solver)
+
+
+@helper
+def advance(member: int, solver: Solver) -> None:
+    members = solver.members
+    if members.status[member] != 0:
+        return
+    width, offset, room = members.widths[member], members.offsets[member], solver.room[member]
+    own = _Own(
+        width,
+        members.parameters[member],
+        solver.places[member],
+        solver.best[member],
+        solver.facts[member],
+        solver.kept[offset:],
+        solver.factor[offset:],
+        room[_SCALES * width :],
+        room[_STEP * width :],
+        room[_SPARE * width :],
+    )
+    sums, facts, line = solver.sums[offset:], own.facts, members.lines[member]
+    last = width + 2 if solver.scaled else width  # the residuals' line
+    for i in range(width):
+        own.spare[i] = solver.noise * sums[_at(i, i)]
+    slope = centre = rest = 1.0
+    if solver.scaled:
+        slope, centre, rest = _take_out_line(sums, width, line)
+        if facts[_HAS_LINE] == 0:  # the first pass only finds one that is near enough
+            facts[_HAS_LINE] = 1
+            line[0], line[1], line[2] = slope, centre, rest
+            return
+
+    loss, is_first = sums[_at(last, last)], facts[TRIALS] == 0
+    facts[TRIALS] += 1
+    if is_first and not math.isfinite(loss):
+        facts[LOSS] = math.inf
+        members.status[member] = _NOT_FINITE
+        return
+    if is_first:
+        facts[_RADIUS] = math.sqrt(width)
+    else:
+        _resize(facts, loss)
+    if is_first or loss < facts[LOSS]:
+        facts[LOSS] = loss
+        _accept(own, sums, last, slope)
+        line[0], line[1], line[2] = slope, centre, rest
+    if not _propose(own, solver.tolerance, solver.narrow):
+        members.status[member] = _NO_DERIVATIVE if facts[_UNDEFINED] != 0 else _CONVERGED
+
+
+@helper
+def _take_out_line(sums: Floats, width: int, line: Floats) -> tuple[float, float, float]:
+    """Leaves the sums of what the best line through the predictions cannot fit, and gives it.
+
+    So the slope and the intercept are always at their best, and need no steps: this is variable
+    projection, with Kaufman's Jacobian. The residuals were taken from `line`, which is near.
+    """
+    ones, predictions, residuals = width, width + 1, width + 2
+    shift = sums[_at(predictions, ones)] / sums[_at(ones, ones)]
+    slope, rest = line[0], line[2] + line[0] * shift
+    rest -= sums[_at(residuals, ones)] / sums[_at(ones, ones)]
+    doubt = _ROUNDING * sums[_at(residuals, residuals)]
+    least_spread = _ROUNDING * sums[_at(predictions, predictions)]
+    for pivot in range(ones, residuals):
+        size = sums[_at(pivot, pivot)]
+        if pivot == predictions:
+            if not size > least_spread:  # they are constant
+                break
+            change = sums[_at(residuals, predictions)] / size
+            slope -= change
+            doubt += change * least_spread * change
+        for i in range(residuals + 1):
+            share = sums[_at(max(i, pivot), min(i, pivot))] / size
+            for j in range(i + 1 if i != pivot else 0):
+                if j != pivot:
+                    sums[_at(i, j)] -= share * sums[_at(max(j, pivot), min(j, pivot))]
+    # So that no trial wins by the rounding of a difference.
+    sums[_at(residuals, residuals)] = abs(sums[_at(residuals, residuals)]) + doubt
+    return slope, line[1] + shift, rest
+
+
+@helper
+def _resize(facts: Floats, loss: float) -> None:
+    gained = (facts[LOSS] - loss) / facts[_PREDICTED]
+    if not gained >= _POOR:
+        facts[_RADIUS] = _SHRINK * min(facts[_LENGTH], facts[_RADIUS])
+    elif gained > _GOOD:
+        growth = min(max(_SLACK / abs(1 - gained), _LEAST_GROWTH), _MOST_GROWTH)
+        facts[_RADIUS] = max(facts[_RADIUS], growth * facts[_LENGTH])
+
+
+@helper
+def _accept(own: _Own, sums: Floats, last: int, slope: float) -> None:
+    """`own.spare` has each derivative's noise. One that is lost in it, or not finite, becomes 0.
+
+    The noise joins the diagonal, so redundant parameters leave the matrix positive definite.
+    """
+    own.facts[_UNDEFINED] = 0
+    for i in range(own.width):
+        own.best[i] = own.trial[own.places[i]]
+        line, kept, noise = sums[_at(i, 0) :], own.kept[_at(i, 0) :], own.spare[i]
+        size = slope * (line[i] + noise) * slope
+        if not math.isfinite(size):
+            own.facts[_UNDEFINED] = 1
+        usable = math.isfinite(size) and line[i] > noise
+        for j in range(i):
+            kept[j] = slope * line[j] * slope if usable and own.kept[_at(j, j)] > 0 else 0.0
+        kept[i] = size if usable else 0.0
+        own.kept[_at(own.width, i)] = slope * sums[_at(last, i)] if usable else 0.0
+
+
+@helper
+def _propose(own: _Own, tolerance: float, narrow: bool) -> bool:
+    """Sets the next trial, and returns whether there is one that is worth making.
+
+    At first a parameter's change is measured against its size, or against 1 if it is smaller. If
+    the radius then leaves nothing to gain, some parameter may be far touchier than its size says,
+    and hold back the rest. So from then on a change is measured by its effect on the residuals.
+    """
+    facts = own.facts
+    while True:
+        for i in range(own.width):
+            if facts[_BY_EFFECT] != 0:
+                own.scales[i] = max(own.scales[i], own.kept[_at(i, i)])
+            else:
+                inverse = 1 / max(abs(own.best[i]), 1.0)
+                own.scales[i] = inverse * inverse
+        _find_step(own)
+        if facts[_PREDICTED] > tolerance * facts[LOSS] and _move(own, narrow):
+            return True
+        if facts[_DAMPING] == 0 or facts[_BY_EFFECT] != 0:
+            return False
+        facts[_BY_EFFECT] = 1
+        facts[_DAMPING] = 0
+        facts[_RADIUS] = _SLACK * math.sqrt(facts[LOSS])
+        for i in range(own.width):
+            own.scales[i] = 0
+
+
+@helper
+def _find_step(own: _Own) -> None:
+    """With no damping if that is short enough; or else by Newton's method on 1/length (Moré)."""
+    facts, radius = own.facts, own.facts[_RADIUS]
+    earlier, damping, least = facts[_DAMPING], 0.0, 0.0
+    for _ in range(_MOST_SOLVES):
+        _factorise(own, damping)
+        gain, square = _solve(own)
+        length = math.sqrt(square)
+        facts[_PREDICTED] = gain + damping * square
+        facts[_LENGTH] = length
+        facts[_DAMPING] = damping
+        if length <= (1 + _SLACK) * radius and (damping == 0 or length >= (1 - _SLACK) * radius):
+            return
+        for i in range(own.width):
+            own.spare[i] = own.scales[i] * own.step[i] / length
+        better = damping + (length - radius) / radius / _forwards(own, own.spare)
+        if damping == 0:  # from below, it never goes too far
+            least, better = better, earlier
+        damping = better if better > least else least
+
+
+@helper
+def _factorise(own: _Own, damping: float) -> None:
+    """A parameter whose pivot is lost in rounding gets an inverse of 0, and so takes no step."""
+    for i in range(own.width):
+        kept, line = own.kept[_at(i, 0) :], own.factor[_at(i, 0) :]
+        pivot = kept[i] + damping * own.scales[i]
+        for j in range(i):
+            other, rest = own.factor[_at(j, 0) :], kept[j]
+            for m in range(j):
+                rest -= line[m] * other[m]
+            rest *= other[j]
+            line[j] = rest
+            pivot -= rest * rest
+        line[i] = 1 / math.sqrt(pivot) if pivot > _ROUNDING * kept[i] > 0 else 0.0
+
+
+@helper
+def _solve(own: _Own) -> tuple[float, float]:
+    """Fills `own.step`. Returns its product with -Jᵀr, and its squared length."""
+    step, square = own.step, 0.0
+    for i in range(own.width):
+        step[i] = -own.kept[_at(own.width, i)]
+    gain = _forwards(own, step)
+    for i in range(own.width - 1, -1, -1):
+        line = own.factor[_at(i, 0) :]
+        change = step[i] * line[i]
+        step[i] = change
+        square += own.scales[i] * change * change
+        for j in range(i):
+            step[j] -= line[j] * change
+    return gain, square
+
+
+@helper
+def _forwards(own: _Own, vector: Floats) -> float:
+    """Divides a vector by the factor, in place, and returns its sum of squares."""
+    squares = 0.0
+    for i in range(own.width):
+        line, rest = own.factor[_at(i, 0) :], vector[i]
+        for j in range(i):
+            rest -= line[j] * vector[j]
+        rest *= line[i]
+        vector[i] = rest
+        squares += rest * rest
+    return squares
+
+
+@helper
+def _move(own: _Own, narrow: bool) -> bool:
+    """Takes the step from the best values to the trial's. Returns whether any of them changed."""
+    moved = False
+    for i in range(own.width):
+        old = own.best[i]
+        new = _rounded(old + own.step[i], narrow)
+        changes = math.isfinite(new) and new != _rounded(old, narrow)
+        own.trial[own.places[i]] = new if changes else old
+        moved = moved or changes
+    return moved
+
+
+@helper
+def _rounded(value: float, narrow: bool) -> float:
+    return float(np.float32(value)) if narrow else value
+
+
+@helper
+def _at(line: int, column: int) -> int:
+    return line * (line + 1) // 2 + column
