@@ -41,8 +41,9 @@ _SCALES, _STEP, _SPARE, VECTORS = range(4)
 
 # A step that gains less than this share of what was predicted shrinks the radius, by this factor;
 _POOR, _SHRINK = 0.25, 0.3
-# and one that gains more than this share grows it. The closer to linear it was, the more so.
-_GOOD, _LEAST_GROWTH, _MOST_GROWTH = 0.75, 2.0, 1e6
+# and one that gains more than this share grows it, to where the model should be this far off.
+_GOOD, _BEND, _LEAST_GROWTH, _MOST_GROWTH = 0.75, 0.1, 2.0, 1e6
+_FRESH_RADIUS = 0.1  # beside the residuals, once steps are measured by their effect
 _SLACK, _MOST_SOLVES = 0.1, 10  # in finding the damping whose step is as long as the radius
 _ROUNDING = 1e-15  # of a sum, beside its size
 
@@ -119,7 +120,7 @@ def advance(member: int, solver: Solver) -> None:
         members.status[member] = _NOT_FINITE
         return
     if is_first:
-        facts[_RADIUS] = math.sqrt(width)
+        _begin(own)
     else:
         _resize(facts, loss)
     if is_first or loss < facts[LOSS]:
@@ -162,12 +163,23 @@ def _take_out_line(sums: Floats, width: int, line: Floats) -> tuple[float, float
 
 
 @helper
+def _begin(own: _Own) -> None:
+    """The first step may be as long as the start is."""
+    square = 0.0
+    for i in range(own.width):
+        value = own.trial[own.places[i]]
+        own.scales[i] = 1
+        square += value * value
+    own.facts[_RADIUS] = math.sqrt(square) if square > 1 else 1.0
+
+
+@helper
 def _resize(facts: Floats, loss: float) -> None:
     gained = (facts[LOSS] - loss) / facts[_PREDICTED]
     if not gained >= _POOR:
         facts[_RADIUS] = _SHRINK * min(facts[_LENGTH], facts[_RADIUS])
     elif gained > _GOOD:
-        growth = min(max(_SLACK / abs(1 - gained), _LEAST_GROWTH), _MOST_GROWTH)
+        growth = min(max(_BEND / abs(1 - gained), _LEAST_GROWTH), _MOST_GROWTH)
         facts[_RADIUS] = max(facts[_RADIUS], growth * facts[_LENGTH])
 
 
@@ -195,18 +207,15 @@ def _accept(own: _Own, sums: Floats, last: int, slope: float) -> None:
 def _propose(own: _Own, tolerance: float, narrow: bool) -> bool:
     """Sets the next trial, and returns whether there is one that is worth making.
 
-    At first a parameter's change is measured against its size, or against 1 if it is smaller. If
-    the radius then leaves nothing to gain, some parameter may be far touchier than its size says,
-    and hold back the rest. So from then on a change is measured by its effect on the residuals.
+    At first all parameters' changes are measured alike, which finds the better minima. If the
+    radius then leaves nothing to gain, some parameter may be far touchier than the rest, and hold
+    them back. So from then on a change is measured by its effect on the residuals.
     """
     facts = own.facts
     while True:
-        for i in range(own.width):
-            if facts[_BY_EFFECT] != 0:
+        if facts[_BY_EFFECT] != 0:
+            for i in range(own.width):
                 own.scales[i] = max(own.scales[i], own.kept[_at(i, i)])
-            else:
-                inverse = 1 / max(abs(own.best[i]), 1.0)
-                own.scales[i] = inverse * inverse
         _find_step(own)
         if facts[_PREDICTED] > tolerance * facts[LOSS] and _move(own, narrow):
             return True
@@ -214,7 +223,7 @@ def _propose(own: _Own, tolerance: float, narrow: bool) -> bool:
             return False
         facts[_BY_EFFECT] = 1
         facts[_DAMPING] = 0
-        facts[_RADIUS] = _SLACK * math.sqrt(facts[LOSS])
+        facts[_RADIUS] = _FRESH_RADIUS * math.sqrt(facts[LOSS])
         for i in range(own.width):
             own.scales[i] = 0
 
