@@ -24,6 +24,7 @@ test: $(VENV)/installed-dev-$(TEST_CUDA)
 bench: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/python -m benchmarks.single
 	$(BIN)/python -m benchmarks.population
+	$(BIN)/python -m benchmarks.fitting
 	$(BIN)/python -m benchmarks.runtime
 
 clean:

@@ -1,7 +1,7 @@
-"""The standard trees in the forms that searches hold them in."""
+"""The standard trees in the forms that searches hold them in, and as SciPy fits them."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,5 +33,33 @@ def expression(tree: Tree) -> Any:
 
     op, *children = tree
     if op in ("x", "c"):
-        return sympy.Symbol(f"x{children[0]}") if op == "x" else sympy.Float(children[0])
+        return sympy.Symbol(f"x{children[0]}") if op == "x" else sympy.sympify(children[0])
     return (_SIGNS.get(op) or getattr(sympy, op))(*map(expression, children))
+
+
+def constants(tree: Tree) -> list[float]:
+    return [node[1] for node in workloads.prefix(tree) if node[0] == "c"]
+
+
+def with_constants(tree: Tree, values: Iterator[Any]) -> Tree:
+    """With the next of these in place of each constant, from the left."""
+    op, *children = tree
+    if op in ("x", "c"):
+        return tree if op == "x" else ("c", next(values))
+    return (op, *(with_constants(child, values) for child in children))
+
+
+def least_squares(tree: Tree, x: np.ndarray, y: np.ndarray, method: str = "trf") -> float:
+    """The mean squared error at which SciPy's defaults converge; NaN if it cannot start."""
+    from scipy import optimize
+
+    def residuals(values: np.ndarray) -> np.ndarray:
+        return workloads.reference(with_constants(tree, iter(values)), x) - y
+
+    with np.errstate(all="ignore"):
+        if not ((start := constants(tree)) and np.isfinite(residuals(start)).all()):
+            return np.nan
+        try:
+            return 2 * optimize.least_squares(residuals, start, method=method).cost / len(y)
+        except ValueError:  # a difference quotient was not finite
+            return np.nan

@@ -1,7 +1,8 @@
 """Scoring whole populations: `python -m benchmarks.population [--quick] [--only=gpu,host,...]`.
 
 Times are the median wall clock of whole calls, until the losses are on the host. GPops are nodes
-times rows, counted on the trees as they are written. Results are checked before they are timed.
+times rows, counted on the trees as they are written. Scores of the standard population over all
+the rows are checked before they are timed; only the tests check the other paths.
 """
 
 import gc

@@ -11,7 +11,7 @@ from ptxexpr import losses
 from ptxexpr.derivatives import by_parameters
 from ptxexpr.engines import descent
 from ptxexpr.engines.job import Job, Question
-from ptxexpr.errors import OptionError
+from ptxexpr.errors import DataError, OptionError
 from ptxexpr.formulas import Formulas
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
@@ -66,7 +66,9 @@ def fit(written: Formulas, free: Formulas, scorer: Scorer, params: object, recip
     them, so that the caller finds the same bits, and never a result that is worse than its start.
     """
     job, start = scorer.job, free.values(params)
-    loss = losses.check_loss("mse", None, recipe.scaled)
+    loss, used = losses.check_loss("mse", None, recipe.scaled), job.plan.resolver.parameters
+    if written.parameters is None and free.named and not used and free.count:
+        raise DataError(f"no formula uses {free.named[0]!r} or another key of params, to fit")
 
     def scores(values: Floats) -> tuple[Floats, ...]:
         if free is written or free.named is not None:

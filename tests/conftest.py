@@ -131,6 +131,14 @@ def score(where):
     return call
 
 
+@pytest.fixture(params=["cpu", *GPUS])
+def place(request, monkeypatch):
+    """A `device=` for work that is always interpreted."""
+    if request.param == "emulated":
+        monkeypatch.setattr(discovery, "SYSTEM", _shared_emulator())
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def hardware(request):
     """A `device=` for work that is too large to emulate."""

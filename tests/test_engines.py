@@ -111,7 +111,7 @@ def test_a_wide_table(score):
 
 
 def test_work_in_several_launches_batches_and_chunks(where, monkeypatch):
-    monkeypatch.setattr(tiled, "_MOST_TASKS", 4)
+    monkeypatch.setattr(tiled, "MOST_TASKS", 4)
     monkeypatch.setattr(compiled, "MOST_IN_A_BATCH", 2)
     monkeypatch.setattr(chunks, "CROSSING_BYTES", 4096)
     x, k = np.arange(1100.0), np.arange(1.0, 6.0)

@@ -101,6 +101,7 @@ def test_imports_run_one_way():
 
 def test_the_benchmarks_run_and_check_their_results():
     assert "| score |" in run(sys.executable, "-m", "benchmarks.population", "--quick")
+    assert "| ptxexpr, " in run(sys.executable, "-m", "benchmarks.fitting", "--quick")
     assert run(sys.executable, "-m", "benchmarks.runtime", "--quick")
     assert "| ptxexpr |" in run(sys.executable, "-m", "benchmarks.single", "--quick", "--only=cpu")
 

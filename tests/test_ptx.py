@@ -13,16 +13,20 @@ import pytest
 import sympy
 
 import ptxexpr as px
+from ptxexpr import solver
 from ptxexpr.cuda import nvrtc
 from ptxexpr.ops.machine import FLOAT32, FORMATS
 from ptxexpr.ops.reductions import LARGEST, LOGISTIC, MOMENTS
 from ptxexpr.ops.table import OPS
+from ptxexpr.products import SCALED_NORMAL, Members
 from ptxexpr.ptx.batch import BatchKernel
 from ptxexpr.ptx.builder import Builder
+from ptxexpr.ptx.derivatives import JacobianKernel, ProductsKernel
 from ptxexpr.ptx.formula import FormulaKernel
 from ptxexpr.ptx.gather import GatherKernel
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.layout import Access, Layout
+from ptxexpr.ptx.loops import LoopKernel
 from ptxexpr.ptx.module import Signature
 from ptxexpr.ptx.targets import ARCHITECTURES
 from ptxexpr.ptx.tiles import MergeKernel, Variant
@@ -130,6 +134,16 @@ def run(*command):
     return done.stdout
 
 
+def solver_on_a_gpu():
+    def view(dtype, axes):
+        return View(0, np.dtype(dtype), (1,) * axes, (8,) * axes, 0, None)
+
+    whole, flat, table = view("i8", 1), view("f8", 1), view("f8", 2)
+    members = Members(whole, whole, whole, view("i1", 1), table, table)
+    arrays = flat, view("i4", 2), table, table, flat, flat, table
+    return solver.Solver(members, *arrays, 0.0, 0.0, True, True)
+
+
 @functools.cache
 def kernels(dtype):
     """Between them, every operator and every kind of access."""
@@ -152,6 +166,9 @@ def kernels(dtype):
         *(InterpreterKernel(variant, False) for variant in variants[:2]),
         InterpreterKernel(variants[2], True),
         BatchKernel(simplified("sin(x)*y", "x**y", "2"), (3, 0), variants[1]),
+        JacobianKernel(fmt, False, False),
+        ProductsKernel(fmt, False, SCALED_NORMAL, False),
+        LoopKernel.of(solver.advance, solver_on_a_gpu())[0],
         GatherKernel(fmt),
         MergeKernel(LARGEST),
         FormulaKernel(everything, fmt, Layout.dense(2, dtype, lanes=1)),

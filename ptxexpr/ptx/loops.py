@@ -187,6 +187,8 @@ class _Call(ast.NodeVisitor):
     @contextmanager
     def _loop(self, node: ast.For | ast.While, goes_on: Callable[[], Value]) -> Iterator[None]:
         """Gives the start of each round."""
+        if node.orelse:
+            self.generic_visit(node)
         with self._k.block(repeat=True) as leave:
             with self._k.when(self._k.logic("not", goes_on())):
                 leave()
