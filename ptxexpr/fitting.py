@@ -15,7 +15,7 @@ from ptxexpr.errors import DataError, OptionError
 from ptxexpr.formulas import Formulas
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
-from ptxexpr.products import NORMAL, SCALED_NORMAL, Members
+from ptxexpr.products import NORMAL, SCALED_NORMAL, Members, Products
 from ptxexpr.scalars import is_real, to_float
 from ptxexpr.scoring import Scorer
 from ptxexpr.solver import FitStatus
@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
     iterations: int
     restarts: int
     tolerance: float | None
-    rng: np.random.Generator | None  # if there are restarts
+    rng: "np.random.Generator | None"  # if there are restarts, as it is slow to import
     scaled: bool
 
     @staticmethod
@@ -51,6 +51,16 @@ class Recipe(NamedTuple):
             ) from None
         return Recipe(steps, draws, None if tolerance is None else to_float(tolerance), rng, scaled)
 
+    def draw(self) -> Floats:
+        """What each restart multiplies a formula's first parameter by, its second, and so on.
+
+        All formulas have the same factors, so that a fit depends on neither place nor company. A
+        quarter of them are negative, and one in sixteen is beyond 10.
+        """
+        if not (self.restarts and self.rng):
+            return np.empty((0, MOST_PARAMETERS))
+        return 1 + self.rng.standard_cauchy((self.restarts, MOST_PARAMETERS))
+
 
 class Fits(NamedTuple):
     values: Floats  # (formulas, parameters)
@@ -65,75 +75,78 @@ def fit(written: Formulas, free: Formulas, scorer: Scorer, params: object, recip
     The solver's own losses only steer it. The start and the end are judged as `score` would judge
     them, so that the caller finds the same bits, and never a result that is worse than its start.
     """
-    job, start = scorer.job, free.values(params)
-    loss, used = losses.check_loss("mse", None, recipe.scaled), job.plan.resolver.parameters
-    if written.parameters is None and free.named and not used and free.count:
+    job, loss = scorer.job, losses.check_loss("mse", None, recipe.scaled)
+    if written.parameters is None and free.named and free.count and not job.parameters.size:
         raise DataError(f"no formula uses {free.named[0]!r} or another key of params, to fit")
+    derived = by_parameters(free, job, strict=False)
+    start = np.broadcast_to(job.parameters, (free.count, job.parameters.shape[1]))
+    end, status, iterations = _descend(derived, scorer, start, recipe)
 
-    def scores(values: Floats) -> tuple[Floats, ...]:
-        if free is written or free.named is not None:
-            return losses.scores(scorer.under(job.plan, _among(job, free, values)), loss)
-        # Constants that were not declared are folded, in float64, and so round otherwise.
-        fixed = written if values is start and params is None else written.holding(values)
-        plan = fixed.plan(job.plan.resolver.roles)
-        return losses.scores(scorer.under(plan, job.parameters[:1, :0]), loss)
-
-    values, status, iterations = _descend(free, scorer, start, recipe)
-    before, after = scores(start), scores(values)
-    no_better = ~(after[0] < before[0])
-    values[no_better] = start[no_better]
-    final = tuple(np.where(no_better, *pair) for pair in zip(before, after, strict=True))
+    if free is written or free.named is not None:
+        before, after = scorer, scorer.under(job.plan, end)
+    else:  # `score` folds constants that were not declared, in float64, which rounds otherwise
+        first = written if params is None else written.holding(params)
+        plans = (each.plan(job.plan.resolver.roles) for each in (first, written.holding(end)))
+        before, after = (scorer.under(plan, np.empty((1, 0))) for plan in plans)
+    starting, ending = losses.scores(before, loss), losses.scores(after, loss)
+    no_better = ~(ending[0] < starting[0])
+    end[no_better] = start[no_better]
+    scores = tuple(np.where(no_better, *pair) for pair in zip(starting, ending, strict=True))
     status[status == FitStatus.NOT_FINITE] = FitStatus.NO_DERIVATIVE  # if only its sums were not
-    status[final[0] == math.inf] = FitStatus.NOT_FINITE
-    return Fits(values, final, status, iterations)
+    status[scores[0] == math.inf] = FitStatus.NOT_FINITE
+
+    if free.named is None:
+        return Fits(end[:, end.shape[1] - free.width :], scores, status, iterations)
+    values, columns = free.values(params).copy(), _columns(derived)
+    values[:, columns[columns >= 0]] = end[:, columns >= 0]
+    return Fits(values, scores, status, iterations)
 
 
 def _descend(
-    formulas: Formulas, scorer: Scorer, start: Floats, recipe: Recipe
+    job: Job, scorer: Scorer, start: Floats, recipe: Recipe
 ) -> tuple[Floats, NDArray[np.int8], Integers]:
+    """The job's parameters at the end of each formula's best fit; its status; its iterations."""
     count, sample, starts = len(start), scorer.sample, 1 + recipe.restarts
-    values, iterations = start.copy(), np.zeros(count, np.int64)
-    status = np.full(count, FitStatus.NO_PARAMETERS, np.int8)
-    if not start.size:
-        return values, status, iterations
+    end, iterations = start.copy(), np.zeros(count, np.int64)
+    status, least = np.full(count, FitStatus.NO_PARAMETERS, np.int8), np.full(count, math.nan)
+    if not (start.size and _columns(job).max() >= 0):
+        return end, status, iterations
 
-    job = by_parameters(formulas, scorer.job, strict=False)
-    occurs = job.outputs(on_gpu=scorer.device is not None) > 0
-    widths = occurs.sum(1)
+    outputs = job.outputs(on_gpu=scorer.device is not None)
+    widths = np.count_nonzero(outputs, axis=1)
     status[widths > MOST_PARAMETERS] = FitStatus.TOO_MANY_PARAMETERS
     # The widest go first: a warp's solves are then alike, and a pass ends with its shortest tasks.
     chosen = np.flatnonzero((widths > 0) & (widths <= MOST_PARAMETERS))
     chosen = chosen[np.argsort(-widths[chosen].astype(np.int16), kind="stable")]
-    columns, places = _columns(occurs, widths), _places(job)
-    factors = 1 + recipe.rng.standard_cauchy((starts - 1, MOST_PARAMETERS)) if recipe.rng else None
+    factors = recipe.draw()
 
     products = SCALED_NORMAL if recipe.scaled else NORMAL
     level = sample.moments[0] if recipe.scaled else 0.0
     tolerance = _TOLERANCES[job.format] if recipe.tolerance is None else recipe.tolerance
-    passes, least = 1 + recipe.scaled + recipe.iterations, np.full(count, math.nan)
+    effort, passes = (
+        descent.Effort(recipe.iterations, tolerance),
+        descent.passes(products, recipe.iterations),
+    )
     job.progress.expect(passes * len(chosen) * starts * len(sample.y))
-    sizes = descent.bytes_for(products, widths[chosen], job.parameters.shape[1])
-    for numbers in _groups(sizes, starts, min(_GROUP_BYTES, (job.budget or 2**62) // 4)):
+    for numbers in _groups(job, products, widths[chosen], starts):
         own, restart = chosen[numbers // starts], numbers % starts
-        own_columns = columns[own, : widths[own[0]]]
-        parameters = job.parameters[own if len(job.parameters) > 1 else 0 * own]
+        parameters = start.take(own, axis=0)
+        if recipe.restarts:
+            columns = _columns(job)
+            _scatter(parameters, outputs[own][:, columns] * (columns >= 0), restart, factors)
         members = Members.of(products, own, widths[own], parameters, np.zeros((len(own), 3)))
-        if factors is not None:
-            _scatter(members, places[own_columns], restart, factors)
         question = Question(products, members, level=level)
-        ended = descent.descend(
-            job, scorer.device, question, sample.observed, places[own_columns], passes, tolerance
-        )
+        ended = descent.descend(job, scorer.device, question, sample.observed, effort)
 
-        ranked = ended.losses * np.where(restart, 1 + _HANDICAP, 1)
-        best = _least_of_each(own, ranked) if recipe.restarts else np.arange(len(own))
-        best = best[~(least[own[best]] <= ranked[best])]  # which an earlier group may have had
-        winners, real = own[best], np.arange(own_columns.shape[1]) < widths[own[best], None]
-        lines = winners.repeat(widths[winners])
-        values[lines, own_columns[best][real]] = ended.best[best][real]
-        least[winners], status[winners] = ranked[best], ended.status[best]
-        iterations[winners] = ended.iterations[best]
-    return values, status, iterations
+        best: Integers | slice = slice(None)
+        if recipe.restarts:
+            ranks = ended.losses * np.where(restart, 1 + _HANDICAP, 1)
+            best = _least_of_each(own, ranks)
+            best = best[~(least[own[best]] <= ranks[best])]  # as an earlier group may have had
+            least[own[best]] = ranks[best]
+        end[own[best]], status[own[best]] = parameters[best], members.status[best]
+        iterations[own[best]] = ended.iterations[best]
+    return end, status, iterations
 
 
 def _check_count(value: object, keyword: str) -> int:
@@ -144,52 +157,31 @@ def _check_count(value: object, keyword: str) -> int:
     return int(value)
 
 
-def _columns(occurs: NDArray[np.bool_], widths: Integers) -> NDArray[np.int32]:
-    """For each formula, the columns that occur in it, padded with 0."""
-    columns = np.zeros((len(widths), widths.max()), np.int32)
-    columns[np.arange(columns.shape[1]) < widths[:, None]] = occurs.nonzero()[1]
-    return columns
-
-
-def _places(job: Job) -> NDArray[np.int32]:
-    """Of each column among the job's parameters; 0 if no formula has it."""
+def _columns(job: Job) -> Integers:
+    """Of each of the job's parameters among those that are fitted, or -1."""
     assert job.plan.wrt
-    columns, places = np.array(job.plan.wrt.parameters), np.zeros(job.plan.wrt.width, np.int32)
-    wanted = np.flatnonzero(columns >= 0)
-    places[columns[wanted].astype(int)] = wanted
-    return places
+    return np.array(job.plan.wrt.parameters, np.int64)
 
 
-def _among(job: Job, formulas: Formulas, values: Floats) -> Floats:
-    """The job's parameters, with these values for those that are fitted."""
-    plan = by_parameters(formulas, job, strict=False).plan
-    assert plan.wrt
-    columns = np.array(plan.wrt.parameters, int)
-    if not values.size:
-        return job.parameters
-    return np.ascontiguousarray(np.where(columns >= 0, values[:, columns], job.parameters))
-
-
-def _groups(sizes: Integers, starts: int, most: int) -> Iterator[Integers]:
-    """Runs of members, who are counted through each formula's starts. The sizes descend."""
-    first, count = 0, len(sizes) * starts
+def _groups(job: Job, products: Products, widths: Integers, starts: int) -> Iterator[Integers]:
+    """Runs of members, who are counted through each formula's starts. The widths descend."""
+    first, count, most = 0, len(widths) * starts, min(_GROUP_BYTES, (job.budget or 2**62) // 4)
     while first < count:
-        stop = min(first + max(most // int(sizes[first // starts]), 1), count)
+        size = descent.bytes_for(products, widths[first // starts], job.parameters.shape[1])
+        stop = min(first + max(most // size, 1), count)
         yield np.arange(first, stop)
         first = stop
 
 
 def _scatter(
-    members: Members, places: NDArray[np.int32], restart: Integers, factors: Floats
+    parameters: Floats, outputs: NDArray[np.int32], restart: Integers, factors: Floats
 ) -> None:
-    """Moves the restarts from the given start. All formulas have the same factors, so that a
-    formula's fit does not depend on its place or its company."""
-    moves = (np.arange(places.shape[1]) < members.widths[:, None]) & (restart > 0)[:, None]
-    member, number = moves.nonzero()
-    values = members.parameters[member, places[moves]]
+    """Moves the restarts away from the given start. `outputs` is in the parameters' shape."""
+    moves = (outputs > 0) & (restart > 0)[:, None]
+    values = parameters[moves]
     values[(values == 0) | ~np.isfinite(values)] = 1
     with np.errstate(over="ignore"):
-        members.parameters[member, places[moves]] = values * factors[restart[member] - 1, number]
+        parameters[moves] = values * factors[restart.repeat(moves.sum(1)) - 1, outputs[moves] - 1]
 
 
 def _least_of_each(formulas: Integers, ranks: Floats) -> Integers:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import Floats
+from ptxexpr.ir import Floats, Integers
 from ptxexpr.jit.loops import helper
 from ptxexpr.products import Members
 
@@ -33,30 +33,40 @@ class FitStatus(IntEnum):
 _CONVERGED, _NOT_FINITE = FitStatus.CONVERGED.value, FitStatus.NOT_FINITE.value
 _NO_DERIVATIVE = FitStatus.NO_DERIVATIVE.value
 
-# A member's facts. The length, the damping and the predicted gain are those of its trial step.
-LOSS, TRIALS, _RADIUS, _LENGTH, _DAMPING, _PREDICTED = range(6)
-_HAS_LINE, _BY_EFFECT, _UNDEFINED, FACTS = range(6, 10)  # and these are 0 or 1
-# Its line of `Solver.room`: a vector for each of these.
-_SCALES, _STEP, _SPARE, VECTORS = range(4)
+# A member's line of `Solver.tally`: its least loss, from infinity; and its trials, the start among
+# them, from 0. Under linear scaling they are counted from -1, as one pass must first find a line.
+LOSS, TRIALS = range(2)
+# Its line of `Scratch.room` has these facts, of which the last two are 0 or 1; and then vectors.
+_RADIUS, _LENGTH, _DAMPING, _PREDICTED, _BY_EFFECT, _UNDEFINED, FACTS = range(7)
+_BEST, _SCALES, _STEP, _SPARE, VECTORS = range(5)
 
 # A step that gains less than this share of what was predicted shrinks the radius, by this factor;
 _POOR, _SHRINK = 0.25, 0.3
 # and one that gains more than this share grows it, to where the model should be this far off.
 _GOOD, _BEND, _LEAST_GROWTH, _MOST_GROWTH = 0.75, 0.1, 2.0, 1e6
 _FRESH_RADIUS = 0.1  # beside the residuals, once steps are measured by their effect
-_SLACK, _MOST_SOLVES = 0.1, 10  # in finding the damping whose step is as long as the radius
+_SLACK, _MOST_SOLVES = 0.25, 10  # in finding the damping whose step is as long as the radius
 _ROUNDING = 1e-15  # of a sum, beside its size
 
 
-class Solver(NamedTuple):
-    members: Members  # with their trial parameters and lines
-    sums: Floats  # at those. They are changed.
-    places: NDArray[np.int32]  # (members, derivatives): each one's among the parameters
-    best: Floats  # in the same shape: their values so far
-    facts: Floats  # (members, FACTS), all 0 at the start
-    kept: Floats  # as long as `sums`: JᵀJ and then Jᵀr, at the best values
+class Scratch(NamedTuple):
+    """What needs no first values."""
+
+    sums: Floats  # at the trial parameters, from an engine. They are changed.
+    kept: Floats  # as long: JᵀJ and then Jᵀr, at the best parameters
     factor: Floats  # likewise: of the damped JᵀJ, by Cholesky, with its diagonal inverted
-    room: Floats  # (members, VECTORS·derivatives)
+    places: NDArray[np.int32]  # (members, derivatives): each one's among the parameters
+    room: Floats  # (members, FACTS + VECTORS·derivatives)
+
+
+class Solver(NamedTuple):
+    members: Members  # with their trial parameters, which end as their best, and their lines
+    tally: Floats  # (members, 2)
+    outputs: NDArray[np.int32]  # as `Differentiation` has them
+    columns: Integers  # of the parameters there, as `Wrt` has them
+    scratch: Scratch
+    parameters: int  # how many columns there are
+    iterations: int
     tolerance: float
     noise: float  # the share of a diagonal element that rounding in the derivatives may stand for
     narrow: bool  # whether the parameters are used as float32
@@ -68,11 +78,12 @@ class _Own(NamedTuple):
 
     width: int
     trial: Floats
-    places: NDArray[np.int32]
-    best: Floats
-    facts: Floats
+    tally: Floats
     kept: Floats
     factor: Floats
+    places: NDArray[np.int32]
+    facts: Floats  # the length, the damping and the predicted gain are those of the trial's step
+    best: Floats
     scales: Floats  # a step's squared length is the sum of these times its squares
     step: Floats
     spare: Floats
@@ -88,47 +99,57 @@ def advance(member: int, solver: Solver) -> None:
     members = solver.members
     if members.status[member] != 0:
         return
-    width, offset, room = members.widths[member], members.offsets[member], solver.room[member]
-    own = _Own(
-        width,
-        members.parameters[member],
-        solver.places[member],
-        solver.best[member],
-        solver.facts[member],
-        solver.kept[offset:],
-        solver.factor[offset:],
-        room[_SCALES * width :],
-        room[_STEP * width :],
-        room[_SPARE * width :],
-    )
-    sums, facts, line = solver.sums[offset:], own.facts, members.lines[member]
-    last = width + 2 if solver.scaled else width  # the residuals' line
-    for i in range(width):
+    own, line = _part(solver, member), members.lines[member]
+    sums, tally = solver.scratch.sums[members.offsets[member] :], own.tally
+    for i in range(own.width):
         own.spare[i] = solver.noise * sums[_at(i, i)]
-    slope = centre = rest = 1.0
+    slope, centre, rest, last = 1.0, 0.0, 0.0, own.width  # the last line is the residuals'
     if solver.scaled:
-        slope, centre, rest = _take_out_line(sums, width, line)
-        if facts[_HAS_LINE] == 0:  # the first pass only finds one that is near enough
-            facts[_HAS_LINE] = 1
-            line[0], line[1], line[2] = slope, centre, rest
-            return
+        slope, centre, rest = _take_out_line(sums, own.width, line)
+        last += 2
 
-    loss, is_first = sums[_at(last, last)], facts[TRIALS] == 0
-    facts[TRIALS] += 1
-    if is_first and not math.isfinite(loss):
-        facts[LOSS] = math.inf
+    loss, trials = sums[_at(last, last)], tally[TRIALS]
+    tally[TRIALS] += 1
+    if trials <= 0 and not math.isfinite(loss):
         members.status[member] = _NOT_FINITE
         return
-    if is_first:
-        _begin(own)
-    else:
-        _resize(facts, loss)
-    if is_first or loss < facts[LOSS]:
-        facts[LOSS] = loss
-        _accept(own, sums, last, slope)
+    if trials <= 0 or loss < tally[LOSS]:
         line[0], line[1], line[2] = slope, centre, rest
-    if not _propose(own, solver.tolerance, solver.narrow):
-        members.status[member] = _NO_DERIVATIVE if facts[_UNDEFINED] != 0 else _CONVERGED
+    if trials < 0:
+        return
+    if trials == 0:
+        _begin(own, solver, members.formulas[member])
+    else:
+        _resize(own.facts, tally[LOSS] - loss)
+    if loss < tally[LOSS]:
+        tally[LOSS] = loss
+        _accept(own, sums, last, slope)
+
+    goes_on = _propose(own, solver.tolerance, solver.narrow)
+    if not goes_on:
+        members.status[member] = _NO_DERIVATIVE if own.facts[_UNDEFINED] != 0 else _CONVERGED
+    if not goes_on or trials == solver.iterations:
+        for i in range(own.width):
+            own.trial[own.places[i]] = own.best[i]
+
+
+@helper
+def _part(solver: Solver, member: int) -> _Own:
+    members, scratch = solver.members, solver.scratch
+    width, offset, room = members.widths[member], members.offsets[member], scratch.room[member]
+    return _Own(
+        width,
+        members.parameters[member],
+        solver.tally[member],
+        scratch.kept[offset:],
+        scratch.factor[offset:],
+        scratch.places[member],
+        room,
+        room[FACTS + _BEST * width :],
+        room[FACTS + _SCALES * width :],
+        room[FACTS + _STEP * width :],
+        room[FACTS + _SPARE * width :],
+    )
 
 
 @helper
@@ -163,19 +184,22 @@ def _take_out_line(sums: Floats, width: int, line: Floats) -> tuple[float, float
 
 
 @helper
-def _begin(own: _Own) -> None:
-    """The first step may be as long as the start is."""
+def _begin(own: _Own, solver: Solver, formula: int) -> None:
+    for place in range(solver.parameters):
+        if solver.columns[place] >= 0 and solver.outputs[formula, solver.columns[place]] > 0:
+            own.places[solver.outputs[formula, solver.columns[place]] - 1] = place
+    for fact in range(FACTS):
+        own.facts[fact] = 0
     square = 0.0
     for i in range(own.width):
-        value = own.trial[own.places[i]]
         own.scales[i] = 1
-        square += value * value
-    own.facts[_RADIUS] = math.sqrt(square) if square > 1 else 1.0
+        square += own.trial[own.places[i]] * own.trial[own.places[i]]
+    own.facts[_RADIUS] = math.sqrt(square) if square > 1 else 1.0  # as far as the start is from 0
 
 
 @helper
-def _resize(facts: Floats, loss: float) -> None:
-    gained = (facts[LOSS] - loss) / facts[_PREDICTED]
+def _resize(facts: Floats, gain: float) -> None:
+    gained = gain / facts[_PREDICTED]
     if not gained >= _POOR:
         facts[_RADIUS] = _SHRINK * min(facts[_LENGTH], facts[_RADIUS])
     elif gained > _GOOD:
@@ -217,83 +241,79 @@ def _propose(own: _Own, tolerance: float, narrow: bool) -> bool:
             for i in range(own.width):
                 own.scales[i] = max(own.scales[i], own.kept[_at(i, i)])
         _find_step(own)
-        if facts[_PREDICTED] > tolerance * facts[LOSS] and _move(own, narrow):
+        if facts[_PREDICTED] > tolerance * own.tally[LOSS] and _move(own, narrow):
             return True
         if facts[_DAMPING] == 0 or facts[_BY_EFFECT] != 0:
             return False
         facts[_BY_EFFECT] = 1
         facts[_DAMPING] = 0
-        facts[_RADIUS] = _FRESH_RADIUS * math.sqrt(facts[LOSS])
+        facts[_RADIUS] = _FRESH_RADIUS * math.sqrt(own.tally[LOSS])
         for i in range(own.width):
             own.scales[i] = 0
 
 
 @helper
 def _find_step(own: _Own) -> None:
-    """With no damping if that is short enough; or else by Newton's method on 1/length (Moré)."""
-    facts, radius = own.facts, own.facts[_RADIUS]
-    earlier, damping, least = facts[_DAMPING], 0.0, 0.0
+    """Seeks the damping whose step is as long as the radius, or 0 if even that step is shorter.
+
+    This is Newton's method on 1/length (Hebden, Moré), from the last step's damping.
+    """
+    facts, radius, damping = own.facts, own.facts[_RADIUS], own.facts[_DAMPING]
     for _ in range(_MOST_SOLVES):
         _factorise(own, damping)
         gain, square = _solve(own)
         length = math.sqrt(square)
-        facts[_PREDICTED] = gain + damping * square
-        facts[_LENGTH] = length
-        facts[_DAMPING] = damping
+        facts[_LENGTH], facts[_DAMPING], facts[_PREDICTED] = (
+            length,
+            damping,
+            gain + damping * square,
+        )
         if length <= (1 + _SLACK) * radius and (damping == 0 or length >= (1 - _SLACK) * radius):
             return
+        inverse = 1 / length
         for i in range(own.width):
-            own.spare[i] = own.scales[i] * own.step[i] / length
-        better = damping + (length - radius) / radius / _forwards(own, own.spare)
-        if damping == 0:  # from below, it never goes too far
-            least, better = better, earlier
-        damping = better if better > least else least
+            own.spare[i] = own.scales[i] * own.step[i] * inverse
+        damping += (length - radius) / radius / _divide(own.factor, own.spare, own.spare, own.width)
+        damping = damping if damping > 0 else 0.0
 
 
 @helper
 def _factorise(own: _Own, damping: float) -> None:
     """A parameter whose pivot is lost in rounding gets an inverse of 0, and so takes no step."""
+    kept, line = own.kept, own.factor
     for i in range(own.width):
-        kept, line = own.kept[_at(i, 0) :], own.factor[_at(i, 0) :]
-        pivot = kept[i] + damping * own.scales[i]
-        for j in range(i):
-            other, rest = own.factor[_at(j, 0) :], kept[j]
-            for m in range(j):
-                rest -= line[m] * other[m]
-            rest *= other[j]
-            line[j] = rest
-            pivot -= rest * rest
+        pivot = kept[i] + damping * own.scales[i] - _divide(own.factor, kept, line, i)
         line[i] = 1 / math.sqrt(pivot) if pivot > _ROUNDING * kept[i] > 0 else 0.0
+        kept, line = kept[i + 1 :], line[i + 1 :]
 
 
 @helper
 def _solve(own: _Own) -> tuple[float, float]:
     """Fills `own.step`. Returns its product with -Jᵀr, and its squared length."""
     step, square = own.step, 0.0
-    for i in range(own.width):
-        step[i] = -own.kept[_at(own.width, i)]
-    gain = _forwards(own, step)
+    gain = _divide(own.factor, own.kept[_at(own.width, 0) :], step, own.width)
     for i in range(own.width - 1, -1, -1):
         line = own.factor[_at(i, 0) :]
-        change = step[i] * line[i]
+        change = -step[i] * line[i]
         step[i] = change
         square += own.scales[i] * change * change
         for j in range(i):
-            step[j] -= line[j] * change
+            step[j] += line[j] * change
     return gain, square
 
 
 @helper
-def _forwards(own: _Own, vector: Floats) -> float:
-    """Divides a vector by the factor, in place, and returns its sum of squares."""
+def _divide(factor: Floats, vector: Floats, out: Floats, count: int) -> float:
+    """Substitutes forwards through so many lines, and returns the result's sum of squares."""
     squares = 0.0
-    for i in range(own.width):
-        line, rest = own.factor[_at(i, 0) :], vector[i]
+    for i in range(count):
+        rest = vector[i]
         for j in range(i):
-            rest -= line[j] * vector[j]
-        rest *= line[i]
-        vector[i] = rest
+            rest -= factor[j] * out[j]
+        rest *= factor[i]
+        out[i] = rest
         squares += rest * rest
+        factor = factor[i + 1 :]
     return squares
 
 

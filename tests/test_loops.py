@@ -65,7 +65,8 @@ def test_the_subset(device, monkeypatch):
     with device:
         there = map_leaves(lambda x: to_device(device, x) if np.ndim(x) else x, work)
         kernel, arguments = LoopKernel.of(everything, there)
-        load(device, kernel).launch(2, (len(table), *arguments))
+        loaded = load(device, kernel)
+        loaded.launch(1 + loaded.blocks_for(len(table), 99), (len(table), *arguments))
         results = [to_host(device, view) for view in (there.out, there.small)]
     with np.errstate(all="ignore"):
         for i in range(len(table)):

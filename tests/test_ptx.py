@@ -140,8 +140,9 @@ def solver_on_a_gpu():
 
     whole, flat, table = view("i8", 1), view("f8", 1), view("f8", 2)
     members = Members(whole, whole, whole, view("i1", 1), table, table)
-    arrays = flat, view("i4", 2), table, table, flat, flat, table
-    return solver.Solver(members, *arrays, 0.0, 0.0, True, True)
+    numbers = view("i4", 2)
+    scratch = solver.Scratch(flat, flat, flat, numbers, table)
+    return solver.Solver(members, table, numbers, whole, scratch, 1, 1, 0.0, 0.0, True, True)
 
 
 @functools.cache

@@ -75,7 +75,7 @@ def fit(
     iterations: int = 10,
     restarts: int = 0,
     tolerance: float | None = None,
-    seed: int | np.random.Generator | None = None,
+    seed: "int | np.random.Generator | None" = None,
     linear_scaling: bool = False,
     rows: object = None,
     variables: Names = None,

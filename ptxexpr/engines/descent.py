@@ -7,11 +7,11 @@ Otherwise the sums are merged on the host, and the solver runs there.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ptxexpr import forks, interrupts, solver
 from ptxexpr.cuda.copies import download, to_device
@@ -25,7 +25,6 @@ from ptxexpr.ir import Floats, Integers
 from ptxexpr.jit.threads import share
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.products import SCALED_NORMAL, Products
-from ptxexpr.ptx.builder import WARP
 from ptxexpr.ptx.loops import LoopKernel, map_leaves
 from ptxexpr.solver import Solver
 
@@ -34,55 +33,62 @@ _NOISE = {FLOAT32: 1e-10, FLOAT64: 1e-14}
 _MEMBERS_FOR_A_THREAD = 256
 
 
+class Effort(NamedTuple):
+    iterations: int
+    tolerance: float
+
+
 class Descent(NamedTuple):
     """For each member."""
 
-    best: Floats  # (members, derivatives)
     losses: Floats  # by the solver's own sums
-    status: NDArray[np.int8]
     iterations: Integers
 
 
-def bytes_for(products: Products, widths: Integers, parameters: int) -> Integers:
+def passes(products: Products, iterations: int) -> int:
+    """The most that are made over the rows."""
+    return iterations + 1 + (products is SCALED_NORMAL)
+
+
+def bytes_for(products: Products, width: int, parameters: int) -> int:
     """What the solver takes for each member, among members that are no wider."""
-    vectors = (2 + solver.VECTORS) * widths
-    sizes: Integers = 8 * (3 * products.sizes(widths) + vectors + parameters + solver.FACTS + 7)
-    return sizes
+    triangles = 3 * int(products.sizes(np.array(width)))
+    return 8 * (triangles + (1 + solver.VECTORS) * width + solver.FACTS + parameters + 9)
 
 
 def descend(
-    job: Job,
-    device: Device | None,
-    question: Question,
-    observed: Observed,
-    places: NDArray[np.int32],
-    passes: int,
-    tolerance: float,
+    job: Job, device: Device | None, question: Question, observed: Observed, effort: Effort
 ) -> Descent:
-    """The members' parameters are their starts, and are changed. `places` is as in `Solver`."""
-    members = question.members
-    count, sums = len(places), int(members.offsets[-1])
+    """It changes the members' parameters from their starts to their ends, and their statuses."""
+    assert job.plan.wrt
+    members, scaled = question.members, question.products is SCALED_NORMAL
+    count, width = len(members.formulas), int(members.widths.max())
+    sums, most = int(members.offsets[-1]), passes(question.products, effort.iterations)
     state = Solver(
         members,
-        np.empty(sums),
-        places,
-        np.take_along_axis(members.parameters, places, 1),
-        np.zeros((count, solver.FACTS)),
-        np.empty(sums),
-        np.empty(sums),
-        np.empty((count, solver.VECTORS * places.shape[1])),
-        tolerance,
+        np.tile([math.inf, -1.0 if scaled else 0.0], (count, 1)),
+        job.outputs(on_gpu=device is not None),
+        np.array(job.plan.wrt.parameters, np.int64),
+        solver.Scratch(
+            np.empty(sums),
+            np.empty(sums),
+            np.empty(sums),
+            np.empty((count, width), np.int32),
+            np.empty((count, solver.FACTS + solver.VECTORS * width)),
+        ),
+        members.parameters.shape[1],
+        *effort,
         _NOISE[job.format],
         job.format is FLOAT32,
-        question.products is SCALED_NORMAL,
+        scaled,
     )
 
     def repeat(step: Callable[[], None]) -> None:
-        for done in range(1, passes + 1):
+        for done in range(1, most + 1):
             step()
             interrupts.check()
             if members.status.all():
-                job.progress.advance((passes - done) * count * len(observed.y))
+                job.progress.advance((most - done) * count * len(observed.y))
                 break
 
     resident = device and observed.placed and _resident(job, device, question, state)
@@ -91,14 +97,14 @@ def descend(
             _on_gpu(resident, device, question, observed, state, repeat)
     else:
         repeat(functools.partial(_step_on_host, job, device, question, observed, state))
-    losses, trials = state.facts[:, solver.LOSS], state.facts[:, solver.TRIALS].astype(np.int64)
-    return Descent(state.best, losses, members.status, np.maximum(trials - 1, 0))
+    iterations = np.maximum(state.tally[:, solver.TRIALS] - 1, 0).astype(np.int64)
+    return Descent(state.tally[:, solver.LOSS], iterations)
 
 
 def _resident(job: Job, device: Device, question: Question, state: Solver) -> Job | None:
     """The job with what scratch there is room for beside the solver, if there is room."""
-    size = sum(array.nbytes for array in (*state.members, *state) if isinstance(array, np.ndarray))
-    size += interpreted.code_bytes(job)
+    arrays = *state.members, state.tally, state.outputs, state.columns, *state.scratch
+    size = sum(array.nbytes for array in arrays) + interpreted.code_bytes(job)
     for scratch in job.scratch, job.scratch // 16, job.scratch // 256:
         job = job._replace(scratch=scratch)
         if chunks.fits(device, job.budget, size + derivatives.bytes_for(job, question)):
@@ -117,33 +123,34 @@ def _on_gpu(
     def place(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray):
             return leaf
-        if any(leaf is unset for unset in (state.sums, state.kept, state.factor, state.room)):
+        if any(leaf is unset for unset in state.scratch):
             return allocate(device, leaf.shape, leaf.dtype)
         return to_device(device, leaf)
 
     assert observed.placed
-    there, count = map_leaves(place, state), len(state.best)
+    there, count = map_leaves(place, state), len(state.tally)
     totalling = derivatives.Totalling(
-        device, job, question, observed.placed, there.members, there.sums
+        device, job, question, observed.placed, there.members, there.scratch.sums
     )
     generator, arguments = LoopKernel.of(solver.advance, there)
     kernel = load(device, generator)
 
     def step() -> None:
         totalling.queue()
-        kernel.launch(-(-count // WARP), (count, *arguments))
+        kernel.launch(kernel.blocks_for(count, count), (count, *arguments))
         download(device, there.members.status.address, state.members.status)
 
     repeat(step)
-    download(device, there.best.address, state.best)
-    download(device, there.facts.address, state.facts)
+    download(device, there.members.parameters.address, state.members.parameters)
+    download(device, there.tally.address, state.tally)
 
 
 def _step_on_host(
     job: Job, device: Device | None, question: Question, observed: Observed, state: Solver
 ) -> None:
-    state = state._replace(sums=derivatives.products(job, device, question, observed))
-    count = len(state.best)
+    sums = derivatives.products(job, device, question, observed)
+    state = state._replace(scratch=state.scratch._replace(sums=sums))
+    count = len(state.tally)
 
     def advance(firsts: Iterator[int]) -> None:
         for first in firsts:

@@ -304,6 +304,7 @@ class Builder:
         top = self._label("block")
         if repeat:
             self._place(top)
+            self._emit('.pragma "nounroll"')
         yield partial(self._emit, "bra", f"{top}_end")
         if repeat:
             self._emit("bra", top)

@@ -24,10 +24,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ptxexpr.jit.loops import HELPERS
-from ptxexpr.ptx.builder import WARP, Builder, Case
+from ptxexpr.ptx.builder import Builder, Case
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import F32, F64, POINTER, PRED, S64, TYPES, U64, Type, Value, immediate
 from ptxexpr.strided import View
+
+# Of a block. Fewer than a warp, as each thread goes its own way and waits for the others' ways.
+_THREADS = 8
 
 
 class _Form(NamedTuple):
@@ -67,7 +70,7 @@ class LoopKernel(NamedTuple):
         types: list[Type] = []
         map_leaves(lambda form: types.extend(_parameters(form)), self.form)
         parameters = {"count": U64} | {f"argument{i}": of for i, of in enumerate(types)}
-        k, numbers = Builder(self.function.__name__, Signature(parameters), WARP), count()
+        k, numbers = Builder(self.function.__name__, Signature(parameters), _THREADS), count()
 
         def receive(form: _Form) -> Value | _Array:
             first, *pitch = (k.param(f"argument{next(numbers)}") for _ in _parameters(form))
