@@ -113,7 +113,7 @@ def _descend(
         return end, status, iterations
 
     outputs = job.outputs(on_gpu=scorer.device is not None)
-    widths = np.count_nonzero(outputs, axis=1)
+    widths = np.einsum("ij->i", outputs > 0, dtype=np.int64)  # a sum, but faster over a short axis
     status[widths > MOST_PARAMETERS] = FitStatus.TOO_MANY_PARAMETERS
     # The widest go first: a warp's solves are then alike, and a pass ends with its shortest tasks.
     chosen = np.flatnonzero((widths > 0) & (widths <= MOST_PARAMETERS))

@@ -44,3 +44,8 @@ def test_more_tasks_than_the_ring_holds_from_more_callers_than_crews():
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(work, range(16)))
+
+
+def test_concatenate():
+    parts = [np.arange(2 * n, dtype=np.int32).reshape(n, 2) + n for n in (100_000, 0, 3, 70_001)]
+    assert np.array_equal(crew.concatenate(parts), np.concatenate(parts))

@@ -8,6 +8,7 @@ in a small native loop, where they wait on a semaphore that counts the tasks in 
 import contextlib
 import ctypes
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,7 @@ from ptxexpr.strided import address_of, collapse
 _POSTED, _TAKEN, _FINISHED, _RING = 8, 16, 24, 32
 _RING_TASKS, _TASK_WORDS = 256, 8
 _MOST_CREWS = 4  # callers beyond so many at once work alone
-_COPY_TASKS = 8
+_COPY_TASKS, _LEAST_SHARED_BYTES = 8, 2**20
 # A helper that was woken looks for more tasks so many times before it sleeps again. That takes
 # about as long as waking it would: some tenths of a millisecond.
 _POLLS = 2000
@@ -137,6 +138,20 @@ def hired() -> Iterator[Crew]:
         finally:
             if isinstance(crew, _Helped):
                 _idle.append(crew)
+
+
+def concatenate(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Of C-ordered arrays of one dtype, with a thread for each if they are large."""
+    if sum(part.nbytes for part in parts) < _LEAST_SHARED_BYTES or sys.platform != "linux":
+        return np.concatenate(parts)
+    whole = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
+    places = itertools.accumulate((part.nbytes for part in parts), initial=address_of(whole))
+    with hired() as workers:
+        for place, part in zip(places, parts, strict=False):
+            workers.post(
+                [Task(_code().memcpy, place, address_of(part), part.nbytes)], (whole, part)
+            )
+    return whole
 
 
 class _Code(NamedTuple):

@@ -31,6 +31,7 @@ from ptxexpr.ir import (
     Nodes,
     Program,
 )
+from ptxexpr.jit import crew
 from ptxexpr.jit.loops import Loop, helper
 from ptxexpr.ops.table import ALL_OPS
 
@@ -95,7 +96,7 @@ class Bytecode(NamedTuple):
             return parts[0]
         offsets = np.cumsum([0, *(len(part.words) for part in parts)]).tolist()
         return Bytecode(
-            np.concatenate([part.words for part in parts]),
+            crew.concatenate([part.words for part in parts]),
             np.concatenate([part.starts + at for part, at in zip(parts, offsets, strict=False)]),
             np.sum([part.counts for part in parts], axis=0),
             max(part.slots for part in parts),

@@ -218,6 +218,8 @@ def _hand_down(
             out.operands[base + size - 1, j] = moved[partials.operands[at, j]]
     partial = moved[stop - first - 1]
     if not work.strict:
+        if adjoint == one:
+            return int(partial), size
         return size, _emit(out, base, size, _TIMES, adjoint, partial, 0, 0.0)
 
     # The product of the operands that move along with this one, and that the partial follows.

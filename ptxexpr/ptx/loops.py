@@ -30,7 +30,7 @@ from ptxexpr.ptx.types import F32, F64, POINTER, PRED, S64, TYPES, U64, Type, Va
 from ptxexpr.strided import View
 
 # Of a block. Fewer than a warp, as each thread goes its own way and waits for the others' ways.
-_THREADS = 8
+_THREADS = 4
 
 
 class _Form(NamedTuple):
