@@ -43,14 +43,23 @@ def by_columns(formulas: Formulas, bound: Bound) -> Job:
 
 
 def by_names(formulas: Formulas, bound: Bound, names: tuple[str, ...]) -> Job:
-    resolver = bound.job.plan.resolver
-    known = {*resolver.variables, *resolver.parameters, *bound.given}
-    for name in names:
-        if name not in known and bound.table.find(name) is None:
-            advice = did_you_mean(name, known)
+    """A column may have another name in the formulas, as x0 is the first in a prefix array."""
+    table, by_place, by_name = bound.table, dict[int, int](), dict[str, int]()
+    for column, name in enumerate(names):
+        if (place := find(name, table, formulas.source)) is not None:
+            if by_place.setdefault(place, column) != column:
+                raise DataError(f"{name!r} and {names[by_place[place]]!r} are the same column")
+        elif name in bound.given:
+            by_name[name] = column
+        else:
+            advice = did_you_mean(name, [*bound.given, *bound.job.plan.resolver.variables])
             raise DataError(f"{name!r} is neither a column nor a parameter{advice}")
-    columns = {name: column for column, name in enumerate(names)}
-    return _by(formulas, bound.job, columns.get, len(names))
+
+    def column_of(name: str) -> int | None:
+        place = find(name, table, formulas.source)
+        return by_name.get(name) if place is None else by_place.get(place)
+
+    return _by(formulas, bound.job, column_of, len(names))
 
 
 def _by(formulas: Formulas, job: Job, column_of: Callable[[str], int | None], width: int) -> Job:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +68,7 @@ class Fits(NamedTuple):
     scores: tuple[Floats, ...]  # as `losses.scores` gives them
     status: NDArray[np.int8]
     iterations: Integers
+    held: tuple[list[str], Floats]  # the names that were held still, and each formula's values
 
 
 def fit(written: Formulas, free: Formulas, scorer: Scorer, params: object, recipe: Recipe) -> Fits:
@@ -95,11 +97,14 @@ def fit(written: Formulas, free: Formulas, scorer: Scorer, params: object, recip
     status[status == FitStatus.NOT_FINITE] = FitStatus.NO_DERIVATIVE  # if only its sums were not
     status[scores[0] == math.inf] = FitStatus.NOT_FINITE
 
+    columns = _columns(derived)
     if free.named is None:
-        return Fits(end[:, end.shape[1] - free.width :], scores, status, iterations)
-    values, columns = free.values(params).copy(), _columns(derived)
-    values[:, columns[columns >= 0]] = end[:, columns >= 0]
-    return Fits(values, scores, status, iterations)
+        values = end[:, end.shape[1] - free.width :]
+    else:
+        values = free.values(params).copy()
+        values[:, columns[columns >= 0]] = end[:, columns >= 0]
+    names = list(compress(job.plan.resolver.parameters, columns < 0))
+    return Fits(values, scores, status, iterations, (names, end[:, columns < 0]))
 
 
 def _descend(
@@ -123,10 +128,8 @@ def _descend(
     products = SCALED_NORMAL if recipe.scaled else NORMAL
     level = sample.moments[0] if recipe.scaled else 0.0
     tolerance = _TOLERANCES[job.format] if recipe.tolerance is None else recipe.tolerance
-    effort, passes = (
-        descent.Effort(recipe.iterations, tolerance),
-        descent.passes(products, recipe.iterations),
-    )
+    effort = descent.Effort(recipe.iterations, tolerance, sample.squares)
+    passes = descent.passes(products, recipe.iterations)
     job.progress.expect(passes * len(chosen) * starts * len(sample.y))
     for numbers in _groups(job, products, widths[chosen], starts):
         own, restart = chosen[numbers // starts], numbers % starts

@@ -103,30 +103,23 @@ class Formulas:
     def values(self, params: object) -> Floats:
         """Of the declared parameters: (formulas, width). One that no formula uses may be NaN."""
         if self.named is None:
-            return np.broadcast_to(
-                stack([], self._free(params)[0], self.count), (self.count, self.width)
+            matrix = stack([], self._free(params)[0], self.count)
+        else:
+            given = named_params(params, self.named, self.count)
+            for name in given.keys() - self.source.program.variables:
+                given[name] = math.nan if given[name] is None else given[name]
+            matrix = stack(
+                [to_scalar(given[n], n, self.count) for n in self.named], None, self.count
             )
-        given, used = (
-            named_params(params, self.named, self.count),
-            set(self.source.program.variables),
-        )
-        scalars = [
-            math.nan
-            if given[name] is None and name not in used
-            else to_scalar(given[name], name, self.count)
-            for name in self.named
-        ]
-        return np.broadcast_to(stack(scalars, None, self.count), (self.count, self.width))
+        return np.broadcast_to(matrix, (self.count, self.width))
 
     def holding(self, params: object) -> "Formulas":
-        """With the declared parameters' values written in as numbers."""
+        """With the parameters' values written in as numbers."""
         free = self.with_parameters(params)
+        values = free.values(params)
         if free.named is None:
-            source = free.source.with_numbers(free.values(params))
-            return Formulas(source, self.variables, self.parameters)
-        return Formulas(
-            free.source.with_values(free.named, free.values(params)), self.variables, None
-        )
+            return Formulas(free.source.with_numbers(values), self.variables, self.parameters)
+        return Formulas(free.source.with_values(free.named, values), self.variables, None)
 
     @lazy
     def constants(self) -> tuple[NDArray[np.float64], Integers]:

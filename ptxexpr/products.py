@@ -50,6 +50,8 @@ SCALED_NORMAL = Products(_with_line, count=3)
 GRADIENTS = {reduction: _gradient(reduction) for reduction in REDUCTIONS if reduction.d}
 PRODUCTS = NORMAL, SCALED_NORMAL, *GRADIENTS.values()
 
+WANTED = 1  # a member's status
+
 
 class Members(NamedTuple):
     """Formulas to take products for. One may be there many times, with other parameters."""
@@ -57,7 +59,7 @@ class Members(NamedTuple):
     formulas: Integers  # their places in the plan
     widths: Integers  # how many derivatives each has
     offsets: Integers  # of each one's sums among them all, and last their number
-    status: NDArray[np.int8]  # any but 0 is passed over, and its sums are then undefined
+    status: NDArray[np.int8]  # any but WANTED is passed over, and its sums are then undefined
     parameters: Floats  # (members, parameters)
     lines: Floats  # (members, 3), for `rescale`
 
@@ -66,5 +68,5 @@ class Members(NamedTuple):
         products: Products, formulas: Integers, widths: Integers, parameters: Floats, lines: Floats
     ) -> "Members":
         offsets = np.concatenate([[0], np.cumsum(products.sizes(widths))])
-        status = np.zeros(len(formulas), np.int8)
+        status = np.full(len(formulas), WANTED, np.int8)
         return Members(formulas, widths, offsets, status, parameters, lines)

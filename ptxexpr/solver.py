@@ -16,28 +16,29 @@ from numpy.typing import NDArray
 
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.jit.loops import helper
-from ptxexpr.products import Members
+from ptxexpr.products import WANTED, Members
 
 
 class FitStatus(IntEnum):
     """Why a formula's fit ended."""
 
-    ITERATION_LIMIT = 0
-    CONVERGED = 1
-    NO_PARAMETERS = 2
-    NOT_FINITE = 3
-    NO_DERIVATIVE = 4
+    CONVERGED = 0
+    ITERATION_LIMIT = WANTED  # which is what it has for as long as it runs
+    STALLED = 2
+    NO_DERIVATIVE = 3
+    NO_PARAMETERS = 4
     TOO_MANY_PARAMETERS = 5
+    NOT_FINITE = 6
 
 
-_CONVERGED, _NOT_FINITE = FitStatus.CONVERGED.value, FitStatus.NOT_FINITE.value
-_NO_DERIVATIVE = FitStatus.NO_DERIVATIVE.value
+_CONVERGED, _STALLED = FitStatus.CONVERGED.value, FitStatus.STALLED.value
+_NO_DERIVATIVE, _NOT_FINITE = FitStatus.NO_DERIVATIVE.value, FitStatus.NOT_FINITE.value
 
 # A member's line of `Solver.tally`: its least loss, from infinity; and its trials, the start among
 # them, from 0. Under linear scaling they are counted from -1, as one pass must first find a line.
 LOSS, TRIALS = range(2)
 # Its line of `Scratch.room` has these facts, of which the last two are 0 or 1; and then vectors.
-_RADIUS, _LENGTH, _DAMPING, _PREDICTED, _BY_EFFECT, _UNDEFINED, FACTS = range(7)
+_RADIUS, _LENGTH, _DAMPING, _PREDICTED, _STEEPEST, _BY_EFFECT, _UNDEFINED, FACTS = range(8)
 _BEST, _SCALES, _STEP, _SPARE, VECTORS = range(5)
 
 # A step that gains less than this share of what was predicted shrinks the radius, by this factor;
@@ -46,6 +47,10 @@ _POOR, _SHRINK = 0.25, 0.3
 _GOOD, _BEND, _LEAST_GROWTH, _MOST_GROWTH = 0.75, 0.1, 2.0, 1e6
 _FRESH_RADIUS = 0.1  # beside the residuals, once steps are measured by their effect
 _SLACK, _MOST_SOLVES = 0.25, 10  # in finding the damping whose step is as long as the radius
+# A fit that can go no further has still converged, if no parameter alone promises this share of
+# its loss, besides what so many roundings of the predictions account for.
+_NEARLY_LEVEL, _ROUNDINGS = 1e-6, 16
+_EPSILON, _NARROW_EPSILON = 2.0**-52, 2.0**-23
 _ROUNDING = 1e-15  # of a sum, beside its size
 
 
@@ -68,6 +73,7 @@ class Solver(NamedTuple):
     parameters: int  # how many columns there are
     iterations: int
     tolerance: float
+    targets: float  # their weighted sum of squares
     noise: float  # the share of a diagonal element that rounding in the derivatives may stand for
     narrow: bool  # whether the parameters are used as float32
     scaled: bool  # whether the sums are `SCALED_NORMAL`
@@ -97,7 +103,7 @@ def advance_all(first: int, stop: int, solver: Solver) -> None:
 @helper
 def advance(member: int, solver: Solver) -> None:
     members = solver.members
-    if members.status[member] != 0:
+    if members.status[member] != WANTED:
         return
     own, line = _part(solver, member), members.lines[member]
     sums, tally = solver.scratch.sums[members.offsets[member] :], own.tally
@@ -127,7 +133,7 @@ def advance(member: int, solver: Solver) -> None:
 
     goes_on = _propose(own, solver.tolerance, solver.narrow)
     if not goes_on:
-        members.status[member] = _NO_DERIVATIVE if own.facts[_UNDEFINED] != 0 else _CONVERGED
+        members.status[member] = _verdict(own, solver)
     if not goes_on or trials == solver.iterations:
         for i in range(own.width):
             own.trial[own.places[i]] = own.best[i]
@@ -168,7 +174,8 @@ def _take_out_line(sums: Floats, width: int, line: Floats) -> tuple[float, float
     for pivot in range(ones, residuals):
         size = sums[_at(pivot, pivot)]
         if pivot == predictions:
-            if not size > least_spread:  # they are constant
+            if not size > least_spread:  # they are constant, and a slope of 0 would keep them so
+                slope = 1.0
                 break
             change = sums[_at(residuals, predictions)] / size
             slope -= change
@@ -213,7 +220,7 @@ def _accept(own: _Own, sums: Floats, last: int, slope: float) -> None:
 
     The noise joins the diagonal, so redundant parameters leave the matrix positive definite.
     """
-    own.facts[_UNDEFINED] = 0
+    own.facts[_UNDEFINED], own.facts[_STEEPEST] = 0, 0
     for i in range(own.width):
         own.best[i] = own.trial[own.places[i]]
         line, kept, noise = sums[_at(i, 0) :], own.kept[_at(i, 0) :], own.spare[i]
@@ -224,7 +231,10 @@ def _accept(own: _Own, sums: Floats, last: int, slope: float) -> None:
         for j in range(i):
             kept[j] = slope * line[j] * slope if usable and own.kept[_at(j, j)] > 0 else 0.0
         kept[i] = size if usable else 0.0
-        own.kept[_at(own.width, i)] = slope * sums[_at(last, i)] if usable else 0.0
+        pull = slope * sums[_at(last, i)] if usable else 0.0
+        own.kept[_at(own.width, i)] = pull
+        if kept[i] > 0:  # what this parameter alone promises to gain
+            own.facts[_STEEPEST] = max(own.facts[_STEEPEST], pull / size * pull)
 
 
 @helper
@@ -241,7 +251,10 @@ def _propose(own: _Own, tolerance: float, narrow: bool) -> bool:
             for i in range(own.width):
                 own.scales[i] = max(own.scales[i], own.kept[_at(i, i)])
         _find_step(own)
-        if facts[_PREDICTED] > tolerance * own.tally[LOSS] and _move(own, narrow):
+        # A step that promises little only because it is short is no sign of having arrived.
+        cramped = facts[_DAMPING] > 0 and facts[_STEEPEST] > tolerance * own.tally[LOSS]
+        least = min(tolerance, _ROUNDING) if cramped else tolerance
+        if facts[_PREDICTED] > least * own.tally[LOSS] and _move(own, narrow):
             return True
         if facts[_DAMPING] == 0 or facts[_BY_EFFECT] != 0:
             return False
@@ -250,6 +263,20 @@ def _propose(own: _Own, tolerance: float, narrow: bool) -> bool:
         facts[_RADIUS] = _FRESH_RADIUS * math.sqrt(own.tally[LOSS])
         for i in range(own.width):
             own.scales[i] = 0
+
+
+@helper
+def _verdict(own: _Own, solver: Solver) -> int:
+    """The status of a fit that has no step left."""
+    if own.facts[_UNDEFINED] != 0:
+        return _NO_DERIVATIVE
+    squares, loss = solver.targets, own.tally[LOSS]
+    for i in range(own.width):
+        if own.kept[_at(i, i)] > 0:
+            squares += own.best[i] * own.kept[_at(i, i)] * own.best[i]
+    rounding = _ROUNDINGS * (_NARROW_EPSILON if solver.narrow else _EPSILON) * math.sqrt(squares)
+    level = max(solver.tolerance, _NEARLY_LEVEL) * loss + rounding * math.sqrt(loss)
+    return _CONVERGED if own.facts[_STEEPEST] <= level else _STALLED
 
 
 @helper

@@ -114,6 +114,13 @@ def test_what_carries_no_change_cannot_spoil_a_derivative(dtype, place):
     assert not np.signbit(result).any()
 
 
+def test_a_divisor_whose_square_is_out_of_range(dtype, place):
+    x = np.linspace(0.4, 0.95, 12, dtype=dtype) * np.log(np.finfo(dtype).max)
+    texts = ["log(1/(1 + exp(a*x)))", "log(1/exp(-a*x))"]
+    result = px.jacobian(texts, {"x": x}, params={"a": 1}, device=place)
+    assert_allclose(result[..., 0], [-x, x], rtol=8 * np.finfo(dtype).eps)
+
+
 def test_protected_operators_where_they_protect(place):
     texts = ["div(a, X0) + a", "log(a*X0)", "inv(a*X0)", "sqrt(a*X0)", "sqrt(a*(X0 - X0))"]
     result = px.jacobian(texts, [[0.0]], params={"a": 2}, dialect="gplearn", device=place)
@@ -140,6 +147,13 @@ def test_the_order_of_the_columns():
     assert px.jacobian("5*x2", np.ones((1, 4)), wrt="variables").tolist() == [[0, 0, 5, 0]]
     prefix = px.Population.from_prefix([[px.VARIABLE]], [[2]], [1], [])
     assert px.jacobian(prefix, frame, wrt="variables").tolist() == [[[0, 0, 1]]]
+    assert px.jacobian(prefix, frame, wrt=["u", "v"]).tolist() == [[[1, 0]]]
+    assert px.jacobian(prefix, frame, wrt=["x2"]).tolist() == [[[1]]]
+    named = px.jacobian(prefix, np.ones((1, 3)), variables=["a", "b", "c"], wrt="variables")
+    assert named.tolist() == [[[0, 0, 1]]]
+    assert px.jacobian("x + x0", [[1]], dialect="esr", wrt=["x"]).tolist() == [[2]]
+    with pytest.raises(px.PtxExprError, match="'x2' and 'u' are the same column"):
+        px.jacobian(prefix, frame, wrt=["u", "x2"])
 
 
 def test_which_parameters_are_meant():

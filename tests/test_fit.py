@@ -124,6 +124,36 @@ def test_answers_far_from_the_start(size, dtype, hardware):
     assert_allclose(result.params / [size, 1 / size], by_scipy(decay, [1, 1])[0], rtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [(1e9, {"dtype": "float32"}), (1e4, {"tolerance": 1e-3}), (1e12, {})],
+    ids=str,
+)
+def test_a_short_step_that_gains_little_is_not_the_end(size, options, hardware):
+    for text, power in ("1.0*(t + 1)**1.1", (T + 1) ** 2), ("1.0*exp(1.5*t)", np.exp(2 * T)):
+        data = px.Dataset(T, size * power, device=hardware)
+        result = px.fit(text, data, iterations=1000, **options)
+        assert_allclose(result.params, [size, 2], rtol=1e-5)
+        assert result.status is FitStatus.CONVERGED
+
+
+def test_a_fit_that_cannot_go_on_says_so(hardware):
+    """One at the edge of its domain, and one whose every possible gain is lost in rounding."""
+    edge = px.fit(
+        "sqrt(t - a)", px.Dataset(T, -T, device=hardware), params={"a": -1}, iterations=500
+    )
+    assert_allclose(edge.params, [T.min()])
+    assert edge.status in (FitStatus.STALLED, FitStatus.NO_DERIVATIVE)
+    lost = px.fit("1.0*exp(-1.0*t)", px.Dataset(T, 1e25 * DECAY, device=hardware), iterations=500)
+    assert lost.status is FitStatus.STALLED
+
+
+def test_linear_scaling_from_a_constant_start(hardware):
+    data = px.Dataset(T, 1 + 2 * np.exp(-0.7 * T), device=hardware)
+    result = px.fit("exp(b*t)", data, params={"b": 0}, linear_scaling=True, iterations=50)
+    assert_allclose([*result.params, result.slope, result.intercept], [-0.7, 2, 1], rtol=1e-9)
+
+
 def test_statuses_and_company(place):
     texts = ["1.0*exp(-1.0*t)", "t", "log(-1.0*t)", "1/(t - t)", "t +", "(-t)**2.0 + (-t)**(2.0*1)"]
     population = px.Population(texts, parameters="constants", errors="nan")
@@ -213,6 +243,16 @@ def test_the_fitted_population():
     assert stored.population.to_text() == result.population.to_text()
     assert_array_equal(stored.loss, result.loss)
     assert repr(stored) == "<FitResult: 2 CONVERGED>"
+
+    assert stored.parameters == ("a", "b")
+
+    for text, free, params in (
+        ("a*E*t*t", ["a"], {"a": 1, "E": 30}),
+        ("1.0*E*t*t", "constants", {"E": 30}),
+    ):
+        held = px.fit(text, data, parameters=free, params=params).population
+        assert_allclose(px.evaluate(held, {"t": [2]}), [[12]])
+    assert_allclose(held.constants, [[0.1]])
 
     # An exponent that lands on a whole number is still a constant.
     whole = px.Population(["1.5*t**1.5"], parameters="constants").with_params([3, 2])

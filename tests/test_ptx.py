@@ -142,7 +142,7 @@ def solver_on_a_gpu():
     members = Members(whole, whole, whole, view("i1", 1), table, table)
     numbers = view("i4", 2)
     scratch = solver.Scratch(flat, flat, flat, numbers, table)
-    return solver.Solver(members, table, numbers, whole, scratch, 1, 1, 0.0, 0.0, True, True)
+    return solver.Solver(members, table, numbers, whole, scratch, 1, 1, 0.0, 0.0, 0.0, True, True)
 
 
 @functools.cache

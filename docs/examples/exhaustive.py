@@ -3,7 +3,8 @@
     python exhaustive.py [table.csv] [--size 7]
 
 The table has a line of names, and its last column is the target. Without one, the data is
-2.5·exp(-0.8·x) with noise.
+2.5·exp(-0.8·x) with noise. A size that has no room for a useful constant may do worse than a
+smaller one.
 """
 
 import argparse

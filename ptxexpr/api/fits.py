@@ -16,21 +16,21 @@ from ptxexpr.errors import host_memory
 from ptxexpr.forks import lazy
 from ptxexpr.formulas import Formulas
 from ptxexpr.frontend.stored import too_new
-from ptxexpr.ir import Floats
-from ptxexpr.options import Engine, Names, Settings
+from ptxexpr.ir import LITERAL
+from ptxexpr.options import Engine, Names, Parameters, Settings
 from ptxexpr.population import Population
 from ptxexpr.scoring import Scorer
 from ptxexpr.solver import FitStatus
 
 _VERSION = 1
-_FIELDS = "params", "loss", "status", "iterations", "slope", "intercept", "population"
 
 
 class FitResult:
     """What `fit` found. Its arrays have a line for each formula, unless it was given just one.
 
     Attributes:
-        params: The fitted values in float64, as `params=` takes them.
+        params: The fitted values in float64, in the order of `parameters`.
+        parameters: The names that were fitted, or "constants".
         loss: The weighted mean squared error there, as `score` gives it.
         status: Why the fit ended, as the int8 codes of `FitStatus`.
         iterations: How many steps it tried.
@@ -38,12 +38,17 @@ class FitResult:
     """
 
     params: Any
+    parameters: Parameters
     loss: Any
     status: Any
     iterations: Any
-    slope: Any = None
-    intercept: Any = None
+    slope: Any
+    intercept: Any
     _model: Callable[[], Formulas]
+
+    def __init__(self, model: Callable[[], Formulas], /, **fields: Any) -> None:
+        """Only for `fit`."""
+        vars(self).update(fields, _model=model)
 
     @lazy
     def population(self) -> Population:
@@ -59,7 +64,8 @@ class FitResult:
         return f"<FitResult: {', '.join(ends) or 'no formulas'}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _VERSION, "fields": {name: getattr(self, name) for name in _FIELDS}}
+        fields = {name: value for name, value in vars(self).items() if name != "_model"}
+        return {"version": _VERSION, "fields": fields | {"population": self.population}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _VERSION:
@@ -118,21 +124,24 @@ def fit(
         given = np.ones(free.width) if params is None and free.named else params
         arguments = free, data, given, variables, settings, rows, out
         scorer = Scorer(*arguments, batch=batch, tail=(free.width,))
-        values, (loss, *line), status, steps = fitting.fit(written, free, scorer, given, recipe)
+        fits = fitting.fit(written, free, scorer, given, recipe)
+        loss, *line = fits.scores
+        slope, intercept = [scorer.deliver(each.copy()) for each in line] or [None, None]
+        return FitResult(
+            partial(_model, written if free.named is None else free, fits),
+            params=scorer.deliver(fits.values.copy(), out),
+            parameters=free.parameters,
+            loss=scorer.deliver(loss),
+            status=scorer.deliver(fits.status) if batch else FitStatus(fits.status[0]),
+            iterations=scorer.deliver(fits.iterations) if batch else int(fits.iterations[0]),
+            slope=slope,
+            intercept=intercept,
+        )
 
-        result = FitResult()
-        result._model = partial(_model, free if free.named is not None else written, values, line)
-        result.params, result.loss = scorer.deliver(values.copy(), out), scorer.deliver(loss)
-        result.status = scorer.deliver(status) if batch else FitStatus(status[0])
-        result.iterations = scorer.deliver(steps) if batch else int(steps[0])
-        if scaled:
-            result.slope, result.intercept = (scorer.deliver(each.copy()) for each in line)
-        return result
 
-
-def _model(formulas: Formulas, values: Floats, line: list[Floats]) -> Formulas:
-    held = formulas.holding(values)
-    if not line:
-        return held
-    slopes, intercepts = np.where(np.isnan(line), [[1], [0]], line)
-    return Formulas(held.source.with_lines(slopes, intercepts), held.variables, held.parameters)
+def _model(formulas: Formulas, fits: fitting.Fits) -> Formulas:
+    fitted, (_, *line), (names, values) = formulas.holding(fits.values), fits.scores, fits.held
+    source = fitted.source.with_values(names, values, LITERAL) if names else fitted.source
+    if line:  # which is NaN for a formula that is not finite
+        source = source.with_lines(*np.where(np.isnan(line), [[1], [0]], line))
+    return Formulas(source, fitted.variables, fitted.parameters)

@@ -11,7 +11,7 @@ from ptxexpr.ir import Floats
 from ptxexpr.jit.loops import helper
 from ptxexpr.jit.machine import VECTOR_BYTES
 from ptxexpr.passes.bytecode import NEAR_SLOTS
-from ptxexpr.products import PRODUCTS, Members
+from ptxexpr.products import PRODUCTS, WANTED, Members
 
 _COUNTS = tuple(each.count for each in PRODUCTS)
 _WHOLE = tuple(each.whole for each in PRODUCTS)
@@ -47,7 +47,7 @@ def run(
     while row < stop:
         count = fetch_rows(columns, scratch, row, min(block, stop - row))
         for formula in range(formulas[0], formulas[1]):
-            if sink.products >= 0 and sink.members.status[formula]:
+            if sink.products >= 0 and sink.members.status[formula] != WANTED:
                 continue
             interpret(code, formula, scratch, (count + lanes - 1) // lanes, 0)
             if sink.products >= 0:

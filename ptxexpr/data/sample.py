@@ -54,6 +54,12 @@ class Sample:
             )
 
     @lazy
+    def squares(self) -> float:
+        """The targets' weighted sum of them."""
+        with np.errstate(all="ignore"):
+            return float(np.einsum("i,i,i", self._weights, self.y, self.y))
+
+    @lazy
     def bounds(self) -> tuple[float, float]:
         return float(self.y.min()), float(self.y.max())
 

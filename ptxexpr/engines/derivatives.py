@@ -22,6 +22,7 @@ from ptxexpr.engines.tiled import Piece
 from ptxexpr.engines.totals import Pass, in_chunks
 from ptxexpr.ir import Floats
 from ptxexpr.ops.reductions import SQUARES
+from ptxexpr.products import WANTED
 from ptxexpr.ptx.derivatives import JacobianKernel, ProductsKernel
 from ptxexpr.ptx.tiles import MergeKernel, Variant
 from ptxexpr.strided import View, address_of
@@ -60,7 +61,7 @@ def products(job: Job, device: Device | None, question: Question, observed: Obse
             return np.asarray(forks.load("ptxexpr.engines.cpu").products(part, question, placed))
         there, sums = [to_device(device, array) for array in members], np.empty(members.offsets[-1])
         out = allocate(device, sums.shape, _DOUBLE)
-        if members.status.any():  # so that no sum is left unwritten
+        if (members.status != WANTED).any():  # so that no sum is left unwritten
             device.driver.cuMemsetD32Async(out.address, 0, 2 * len(sums), device.stream())
         Totalling(device, part, question, placed, there, out).queue()
         download(device, out.address, sums)

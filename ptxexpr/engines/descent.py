@@ -24,7 +24,7 @@ from ptxexpr.engines.targets import Observed
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.jit.threads import share
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
-from ptxexpr.products import SCALED_NORMAL, Products
+from ptxexpr.products import SCALED_NORMAL, WANTED, Products
 from ptxexpr.ptx.loops import LoopKernel, map_leaves
 from ptxexpr.solver import Solver
 
@@ -34,8 +34,11 @@ _MEMBERS_FOR_A_THREAD = 256
 
 
 class Effort(NamedTuple):
+    """As in `Solver`."""
+
     iterations: int
     tolerance: float
+    targets: float
 
 
 class Descent(NamedTuple):
@@ -87,7 +90,7 @@ def descend(
         for done in range(1, most + 1):
             step()
             interrupts.check()
-            if members.status.all():
+            if WANTED not in members.status:
                 job.progress.advance((most - done) * count * len(observed.y))
                 break
 

@@ -97,15 +97,15 @@ class Source(NamedTuple):
         values[places] = table[np.arange(table.shape[1]) < counts[:, None]]
         return self._replace(program=self.program.with_nodes(nodes._replace(values=values)))
 
-    def with_values(self, names: Sequence[str], table: Floats) -> "Source":
-        """With NUMBERs in place of these names, from a line of the table for each formula."""
+    def with_values(self, names: Sequence[str], table: Floats, code: int = NUMBER) -> "Source":
+        """With numbers in place of these names, from a line of the table for each formula."""
         program, known = self.program, {name: column for column, name in enumerate(names)}
         codes, operands, values, starts = program.nodes
         places = (codes == VARIABLE).nonzero()[0]
         columns = np.array([known.get(name, -1) for name in program.variables], np.intp)
         columns = columns[values[places].astype(np.intp)]
         places, codes, values = places[columns >= 0], codes.copy(), values.copy()
-        codes[places], values[places] = NUMBER, table[program.owners(places), columns[columns >= 0]]
+        codes[places], values[places] = code, table[program.owners(places), columns[columns >= 0]]
         program = program.with_nodes(Nodes(codes, operands, values, starts))
         return self._replace(program=program).take(np.arange(len(program)))
 

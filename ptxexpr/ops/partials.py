@@ -9,6 +9,7 @@ outside its operator's domain, and 0 where the operator levels off at an infinit
 
 import functools
 import math
+from typing import NamedTuple
 
 from ptxexpr.ops.machine import Real, call, copysign, floor, isnan, sqrt, where
 
@@ -17,6 +18,13 @@ _DIGAMMA = 1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12
 _FAR_ENOUGH = 10
 # The Taylor series of sinc'(x)/x in x², highest power first. The next term is 8e-19 at 1.
 _SINC = tuple((-1) ** n * 2 * n / math.factorial(2 * n + 1) for n in range(9, 0, -1))
+
+
+class Factors(NamedTuple):
+    """A partial derivative that joins the chain a factor at a time, as it alone could underflow."""
+
+    first: Real
+    second: Real
 
 
 def times(a: Real, b: Real) -> Real:

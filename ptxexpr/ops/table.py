@@ -11,7 +11,7 @@ from ptxexpr.ops import compositions as comp
 from ptxexpr.ops import partials
 from ptxexpr.ops import polynomials as poly
 from ptxexpr.ops.machine import Flag, Operand, Real, call, ceil, floor, fma, isnan, sqrt, where
-from ptxexpr.ops.partials import defined, square
+from ptxexpr.ops.partials import Factors, defined, square
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Op:
     fast: Callable[..., Real] | None = None  # in place of `lower` under fast_math
     doc: str = ""
     # Of the result and then the operands: the partial derivative by each. See `ops.partials`.
-    d: Callable[..., Operand | tuple[Operand, ...]] | None = None
+    d: Callable[..., Operand | tuple[Operand | Factors, ...]] | None = None
 
     @lazy
     def arity(self) -> int:
@@ -57,7 +57,7 @@ OPS = (
     Op("sub", lambda a, b: a - b, doc="`a - b`", d=lambda y, a, b: (1, -1)),
     Op("mul", lambda a, b: a * b, "Mul", variadic=True, doc="`a * b`", d=lambda y, a, b: (b, a)),
     Op("div", lambda a, b: a / b, fast=approx.div, doc="`a / b`",
-       d=lambda y, a, b: (1 / b, -(y / b))),
+       d=lambda y, a, b: (1 / b, Factors(-y, 1 / b))),
     Op("neg", lambda x: -x, doc="`-x`", d=lambda y, x: -1),
     Op("fma", fma, "fma", doc="a·b + c, rounded once", d=lambda y, a, b, c: (b, a, 1)),
     Op("mod", comp.mod, "Mod", doc="`a % b`. Exact, with the sign of b; NaN for b = 0",

@@ -27,6 +27,7 @@ from ptxexpr.ir import (
     put,
 )
 from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.ops.machine import Operand, Real
 from ptxexpr.ops.table import ALL_OPS, OPS, Op
 from ptxexpr.passes.tracing import trace
 
@@ -34,7 +35,8 @@ _ADD, _MUL, _TIMES, _CHAIN = (CODE[name] for name in ("add", "mul", "times", "ch
 _ARITY = tuple(ARITY)
 # There is room at the first try for so many nodes for each one written.
 USUAL_GROWTH = 6
-_LONGEST_PARTIAL = 128
+# Of the nodes for one operand: in its partial, and in joining that to the chain.
+_LONGEST_PARTIAL, _MOST_LINKS = 128, 2 * (MAX_ARITY + 1) + 2
 
 
 class Wrt(NamedTuple):
@@ -49,7 +51,7 @@ class Wrt(NamedTuple):
 
 
 class _Rules(NamedTuple):
-    """By MAX_ARITY·code + the operand's place."""
+    """By `_rule`, and the next for the second factor of a partial that has one."""
 
     partials: Nodes  # whose variable 0 is the result, and the rest the operands. Empty for 0.
     varies: Integers  # a bit for each operand that the partial changes smoothly with
@@ -93,28 +95,36 @@ _ABSENT, _ZERO = -2, -1  # in `totals`
 
 
 def _partials(op: Op) -> list[list[Node]]:
-    if op.d is None:
+    """Two factors for each of MAX_ARITY operands."""
+    if (rule := op.d) is None:
         raise FormulaError(f"the operator {op.name!r} has no rule for its derivative")
-    return [[] if each == [(LITERAL, (), 0)] else each for each in trace(op.d, 1 + op.arity)]
+
+    def factors(*arguments: Real) -> tuple[Operand, ...]:
+        result = rule(*arguments)
+        partials = [*(result if isinstance(result, tuple) else [result]), 0, 0][:MAX_ARITY]
+        return tuple(
+            x for each in partials for x in (each if isinstance(each, tuple) else (each, 0))
+        )
+
+    return [[] if each == [(LITERAL, (), 0)] else each for each in trace(factors, 1 + op.arity)]
 
 
 @functools.cache
 def _rules(ops: tuple[Op, ...]) -> _Rules:
-    partials = [[*_partials(op), [], []][:MAX_ARITY] for op in ops]
+    flat = [each for op in ops for each in _partials(op)]
+    flat += [[]] * (_rule(len(ALL_OPS), 0) - len(flat))
+    assert all(sum(map(len, flat[i : i + 2])) <= _LONGEST_PARTIAL for i in range(0, len(flat), 2))
 
     def varies(nodes: list[Node]) -> int:
         bits: list[int] = []
         for code, operands, value in nodes:
             own = 0 if code != VARIABLE else 1 << int(value) - 1 if value else 2**MAX_ARITY - 1
             for place, operand in enumerate(operands):
-                jumps = code < len(ops) and not partials[code][place]
+                jumps = code < len(ops) and not flat[_rule(code, place)]
                 own |= 0 if jumps else bits[operand]
             bits.append(own)
         return bits[-1] if bits else 0
 
-    flat = [each for own in partials for each in own]
-    flat += [[]] * (MAX_ARITY * len(ALL_OPS) - len(flat))
-    assert max(map(len, flat)) <= _LONGEST_PARTIAL
     return _Rules(Program.of(flat, ()).nodes, np.array([varies(each) for each in flat], np.int64))
 
 
@@ -135,7 +145,7 @@ def differentiate_into(nodes: Nodes, work: Differentiation, first: int) -> bool:
     for formula in range(len(nodes.starts) - 1):
         start, base = nodes.starts[formula], out.starts[formula]
         length = nodes.starts[formula + 1] - start
-        room = len(out.codes) - base - _LONGEST_PARTIAL - 2 * MAX_ARITY
+        room = len(out.codes) - base - _LONGEST_PARTIAL - _MOST_LINKS
         if length >= room:
             return False
         for column in range(len(totals)):
@@ -170,7 +180,9 @@ def differentiate_into(nodes: Nodes, work: Differentiation, first: int) -> bool:
                 if facts[operand, _COLUMNS] and _has_partial(rules, code, j):
                     if size >= room:
                         return False
-                    term, size = _hand_down(work, base, size, one, i, j)
+                    term = adjoint
+                    for rule in range(_rule(code, j), _rule(code, j + 1)):
+                        term, size = _multiply(work, base, size, term, rule, i, operand, one)
                     facts[operand, _ADJOINT], size = _add(
                         out, base, size, facts[operand, _ADJOINT], term
                     )
@@ -196,15 +208,20 @@ _differentiate = Loop(differentiate_into)
 
 
 @helper
-def _hand_down(
-    work: Differentiation, base: int, size: int, one: int, node: int, place: int
+def _multiply(
+    work: Differentiation,
+    base: int,
+    size: int,
+    adjoint: int,
+    rule: int,
+    node: int,
+    operand: int,
+    one: int,
 ) -> tuple[int, int]:
-    """A node's adjoint times its partial by one operand; and the new size."""
+    """An adjoint times a factor of a node's partial by an operand; and the new size."""
     (partials, varies), facts, moved, out = work.rules, work.facts, work.moved, work.out
-    code, adjoint = int(out.codes[base + node]), int(facts[node, _ADJOINT])
-    rule = MAX_ARITY * code + place
     first, stop = partials.starts[rule], partials.starts[rule + 1]
-    if stop - first == 1 and partials.codes[first] == LITERAL and partials.values[first] == 1:
+    if stop == first or (partials.codes[stop - 1] == LITERAL and partials.values[stop - 1] == 1):
         return adjoint, size
 
     for at in range(first, stop):
@@ -223,17 +240,22 @@ def _hand_down(
         return size, _emit(out, base, size, _TIMES, adjoint, partial, 0, 0.0)
 
     # The product of the operands that move along with this one, and that the partial follows.
-    moving, columns = one, facts[out.operands[base + node, place], _COLUMNS]
-    for j in range(_ARITY[code]):
-        operand = out.operands[base + node, j]
-        if varies[rule] >> j & 1 and facts[operand, _COLUMNS] & columns:
-            moving, size = size, _emit(out, base, size, _MUL, moving, operand, 0, 0.0)
+    moving = one
+    for j in range(_ARITY[out.codes[base + node]]):
+        other = out.operands[base + node, j]
+        if varies[rule] >> j & 1 and facts[other, _COLUMNS] & facts[operand, _COLUMNS]:
+            moving, size = size, _emit(out, base, size, _MUL, moving, other, 0, 0.0)
     return size, _emit(out, base, size, _CHAIN, adjoint, partial, moving, 0.0)
 
 
 @helper
+def _rule(code: int, place: int) -> int:
+    return 2 * (MAX_ARITY * code + place)
+
+
+@helper
 def _has_partial(rules: _Rules, code: int, place: int) -> bool:
-    starts, rule = rules.partials.starts, MAX_ARITY * code + place
+    starts, rule = rules.partials.starts, _rule(code, place)
     return bool(starts[rule + 1] > starts[rule])
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ptxexpr.ops.machine import FLOAT64, Format, Real
 from ptxexpr.ops.reductions import SQUARES
-from ptxexpr.products import Products
+from ptxexpr.products import WANTED, Products
 from ptxexpr.ptx import interpreter
 from ptxexpr.ptx.builder import WARP
 from ptxexpr.ptx.interpreter import SLOT_BYTES, Interpreter
@@ -80,7 +80,7 @@ class ProductsKernel(NamedTuple):
 
         with frame.tasks() as task:
             status = k.load(_STATUS, k.element(k.param("status"), task.formula, _STATUS.size))
-            with k.when(k.compare("eq", k.cvt(S32, status), 0)):
+            with k.when(k.compare("eq", k.cvt(S32, status), WANTED)):
                 run = machine.begin(k.cvt(U32, field("formulas", task.formula)))
                 with frame.tiles(task) as row:
                     run()

@@ -344,6 +344,8 @@ class _Call(ast.NodeVisitor):
     def _index(self, array: _Array, index: Any) -> _Array:
         """The array from that element on; or that line of one with two axes."""
         for place in index if type(index) is tuple else [index]:
+            if isinstance(place, int) and place < 0:
+                raise TypeError(f"{self._function.__name__}: cannot index from the end")
             stride = array.pitch or array.of.size
             address = self._k.index(array.address, self._k.cvt(U64, self._value(place)), stride)
             array = _Array(address, array.of, None)
