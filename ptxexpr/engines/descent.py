@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxexpr import forks, interrupts, solver
+from ptxexpr import interrupts, solver
 from ptxexpr.cuda.copies import download, to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
@@ -22,6 +22,7 @@ from ptxexpr.engines import chunks, derivatives, interpreted
 from ptxexpr.engines.job import Job, Question
 from ptxexpr.engines.targets import Observed
 from ptxexpr.ir import Floats, Integers
+from ptxexpr.jit.loops import Loop
 from ptxexpr.jit.threads import share
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.products import SCALED_NORMAL, WANTED, Products
@@ -30,7 +31,7 @@ from ptxexpr.solver import Solver
 
 # In float32 it is well above the square of the rounding, as few derivatives are rounded just once.
 _NOISE = {FLOAT32: 1e-10, FLOAT64: 1e-14}
-_MEMBERS_FOR_A_THREAD = 256
+_ADVANCE, _MEMBERS_FOR_A_THREAD = Loop(solver.advance_all), 256
 
 
 class Effort(NamedTuple):
@@ -157,16 +158,6 @@ def _step_on_host(
 
     def advance(firsts: Iterator[int]) -> None:
         for first in firsts:
-            _advance_all(first, min(first + _MEMBERS_FOR_A_THREAD, count), state)
+            _ADVANCE.run_native(first, min(first + _MEMBERS_FOR_A_THREAD, count), state)
 
     share(advance, range(0, count, _MEMBERS_FOR_A_THREAD))
-
-
-def _advance_all(*arguments: Any) -> None:
-    if not _native:
-        compiler = forks.load("ptxexpr.jit.compiler")  # Numba is slow to import
-        _native.append(compiler.compile_for(solver.advance_all, arguments))
-    _native[0](*arguments)
-
-
-_native: list[Callable[..., None]] = []

@@ -56,7 +56,7 @@ class Loop(Generic[P, R]):
 
     def over(self, work: int) -> Callable[P, R]:
         """The function to call for this many nodes or characters."""
-        return self._run_native if _is_worth_compiling(work) else self._run_python
+        return self.run_native if _is_worth_compiling(work) else self._run_python
 
     def each(self, work: int, items: Sequence[T], prepare: Callable[[T], A]) -> list[A]:
         """Makes a call for each item, on several threads, and gives their prepared arguments.
@@ -80,7 +80,8 @@ class Loop(Generic[P, R]):
     def _run_python(self, *arguments: Any, **_: Any) -> R:
         return self._function(*map(_for_python, arguments))
 
-    def _run_native(self, *arguments: Any, **_: Any) -> R:
+    def run_native(self, *arguments: Any, **_: Any) -> R:
+        """However little the work is."""
         if self._native is None:
             self._native = forks.load("ptxexpr.jit.compiler").compile_for(self._function, arguments)
         return self._native(*arguments)
