@@ -72,7 +72,7 @@ class _Line(NamedTuple):
     rest: Floats  # the line's value there, less the targets' level
     correlation: Floats
     squares: Floats  # of the residuals
-    norm: Floats  # what makes the correlation of the two's sum of products; or 0
+    deviation: Floats  # the root of the predictions' sum of squares about their mean
 
 
 def check_loss(name: object, delta: object, scaled: bool) -> Loss:
@@ -122,7 +122,9 @@ def chain_rule(scorer: Scorer, loss: Loss) -> tuple[Floats, Request, Floats]:
         else:  # the correlation grows as the residuals about the line shrink
             assert line
             request = request._replace(reduction=SQUARES)
-            factors = -0.5 * line.norm * (np.sign(line.correlation) if loss.scaled else 1)
+            sizes = line.deviation * np.sqrt(scorer.sample.moments[2])
+            signs = np.sign(line.correlation) if loss.scaled else 1
+            factors = np.where(sizes > 0, -0.5 * signs / sizes, 0)
     return values, request, np.where(np.isfinite(values), factors, np.nan)
 
 
@@ -183,13 +185,13 @@ def _fit_line(scorer: Scorer) -> _Line:
     # Formulas that are constant get a level line, and those that are not finite get NaN.
     covariation, zero = products - shift * left, 0 * variation
     slope = np.where(variation > 0, covariation / variation, zero)
-    varies = (variation > 0) & (spread > 0)
-    correlation = np.where(varies, covariation / np.sqrt(variation) / np.sqrt(spread), zero)
+    root, varies = np.sqrt(variation), (variation > 0) & (spread > 0)
+    correlation = np.where(varies, covariation / root / np.sqrt(spread), zero)
     return _Line(
         slope * scale,
         centre,
         left / mass - slope * shift,
         np.clip(correlation, -1, 1),
         spread - slope * covariation,
-        np.where(varies, scale / np.sqrt(variation) / np.sqrt(spread), zero),
+        root / scale,
     )

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import re
 import signal
 
 import numpy as np
@@ -388,3 +389,9 @@ def test_the_exhaustive_search_reads_a_csv(tmp_path):
     best = search(tmp_path / "a.csv", "--size", "5")
     assert list(best) == [1, 2, 3, 4, 5]
     assert_allclose(px.evaluate(best[5][1], table, variables=["E", "r (m)"]), columns[:, 2], 1e-4)
+
+
+def test_the_statuses_have_their_documented_codes():
+    page = (ROOT / "docs" / "fitting.md").read_text(encoding="utf-8")
+    listed = re.findall(r"(?m)^\| `([A-Z_]+)` \| (\d) \|", page)
+    assert listed == [(status.name, str(status.value)) for status in FitStatus]

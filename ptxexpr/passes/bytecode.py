@@ -66,7 +66,8 @@ def _forms() -> list[Form]:
     binary = [
         CODE[name] for name in ("add", "sub", "mul", "div", "times", "min", "max", "gt", "eq")
     ]
-    # Few formulas need far slots, but their derivatives do, and mostly for arithmetic.
+    # Those with a far slot are only for formulas with OUTPUTs. Others seldom need one, and the
+    # kernel that scores them is 6% slower for having the handlers.
     for code, kind in [*product(binary, [COLUMN, SCALAR, NEAR]), *product(binary[:5], [FAR])]:
         forms.append(Form(code, (ACCUMULATOR, kind)))
         if code not in _COMMUTATIVE:
@@ -211,7 +212,7 @@ def assemble_into(nodes: Nodes, assembly: Assembly) -> tuple[int, int]:
                     operand = slot if kind == NEAR else slot - NEAR_SLOTS + outputs
                     facts[held, _KIND], facts[held, _OPERAND] = kind, operand
                     size = _write(words, size, STORE + kind, operand)
-                size = _operate(nodes, start + i, held, opcodes, facts, words, size)
+                size = _operate(nodes, start + i, held, outputs > 0, opcodes, facts, words, size)
                 if code == OUTPUT:
                     size = _write(words, size, STORE + FAR, int(value))
                 for j in range(_ARITY[code]):
@@ -237,6 +238,7 @@ def _operate(
     nodes: Nodes,
     at: int,
     held: int,
+    has_outputs: bool,
     opcodes: NDArray[np.uint8],
     facts: NDArray[np.int32],
     words: NDArray[np.int32],
@@ -253,7 +255,7 @@ def _operate(
         opcode = (
             opcodes[code, ACCUMULATOR, kind] if a == first else opcodes[code, kind, ACCUMULATOR]
         )
-        if opcode:
+        if opcode and (kind != FAR or has_outputs):
             if first != held:
                 size = _write(words, size, LOAD + facts[a, _KIND], facts[a, _OPERAND])
             return _write(words, size, opcode, facts[other, _OPERAND])

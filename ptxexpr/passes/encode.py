@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -57,15 +58,12 @@ def encode(
 
     def prepare(share: tuple[int, int]) -> _Work:
         first, stop = share
-        most, lines = growth * longest, outputs[first:stop]
-        differentiation = Differentiation.room_for(wrt, longest, most + _GROWTH, lines)
+        most = growth * longest
+        derived = _room_for(wrt, longest, outputs[first:stop]) if wrt else _no_room()
         simplification = Simplification.room_for(most + _GROWTH, most, 1)
         words = _USUAL_WORDS * growth * int(starts[stop] - starts[first] + stop - first)
         assembly = Assembly.room_for(len(simplification.out.codes), stop - first, places, words)
-        out = differentiation.out
-        alias = out._replace(operands=out.operands.view(), starts=out.starts[:2])
-        alias.operands.setflags(write=False)
-        passes = resolver.room_for(longest), differentiation, alias, simplification, assembly
+        passes = resolver.room_for(longest), *derived, simplification, assembly
         return _Work(program.nodes, first, *passes, *np.zeros((2, 2), np.int64))
 
     def finish(work: _Work) -> Bytecode:
@@ -77,6 +75,21 @@ def encode(
 
     calls = _encode.each(growth * program.size, shares(starts, growth), lambda s: (prepare(s),))
     return Encoding(Bytecode.join([finish(work) for (work,) in calls]), outputs)
+
+
+def _room_for(
+    wrt: Wrt | None, longest: int, outputs: NDArray[np.int32]
+) -> tuple[Differentiation, Nodes]:
+    """As `_Work` has them."""
+    work = Differentiation.room_for(wrt, longest, USUAL_GROWTH * longest + _GROWTH, outputs)
+    first = work.out._replace(operands=work.out.operands.view(), starts=work.out.starts[:2])
+    first.operands.setflags(write=False)
+    return work, first
+
+
+@functools.cache
+def _no_room() -> tuple[Differentiation, Nodes]:
+    return _room_for(None, 0, np.empty((0, 0), np.int32))
 
 
 @Loop

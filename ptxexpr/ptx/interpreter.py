@@ -72,6 +72,7 @@ class Interpreter:
     def __init__(self, frame: Frame, complete: bool, *, differentiated: bool = False) -> None:
         self._frame, self._codes = frame, _codes(complete, differentiated)
         self._k = k = frame.k
+        self._differentiated = differentiated
         self.far = k.index(k.param("far"), k.cvt(U64, frame.block), k.param("far_bytes"))
         self._lanes = k.reserve(LOCAL, _LOCAL_BYTES)
         bases = {NEAR: k.reserve(SHARED, NEAR_SLOTS * SLOT_BYTES), FAR: self.far}
@@ -104,7 +105,7 @@ class Interpreter:
             for arity in range(2, MAX_ARITY + 1):
                 cases[bytecode.LONG + arity] = partial(self._long, arity, operand)
             for number, form in enumerate(bytecode.FORMS, bytecode.SHORT):
-                if form.code in self._codes:
+                if form.code in self._codes and (self._differentiated or FAR not in form.kinds):
                     cases[number] = partial(self._short, form, operand)
             k.switch(opcode, [cases.get(number) for number in range(max(cases) + 1)])
         return self._accumulator
