@@ -26,14 +26,8 @@ def check_wrt(wrt: object) -> str | tuple[str, ...]:
 
 def by_parameters(formulas: Formulas, job: Job, *, strict: bool = True) -> Job:
     """In the order of `params`. `formulas` must have declared them."""
-    resolver, width = job.plan.resolver, formulas.width
-    if formulas.named is None:  # the constants come last
-        parameters = *[-1] * (len(resolver.parameters) - width), *range(width)
-    else:
-        columns = {name: column for column, name in enumerate(formulas.named)}
-        parameters = tuple(columns.get(name, -1) for name in resolver.parameters)
-    wrt = Wrt((-1,) * len(resolver.variables), parameters, width, strict)
-    return job._replace(plan=job.plan.differentiated(wrt))
+    columns = {name: column for column, name in enumerate(formulas.named or ())}
+    return _by(formulas, job, columns.get, formulas.width, constants=True, strict=strict)
 
 
 def by_columns(formulas: Formulas, bound: Bound) -> Job:
@@ -62,14 +56,24 @@ def by_names(formulas: Formulas, bound: Bound, names: tuple[str, ...]) -> Job:
     return _by(formulas, bound.job, column_of, len(names))
 
 
-def _by(formulas: Formulas, job: Job, column_of: Callable[[str], int | None], width: int) -> Job:
+def _by(
+    formulas: Formulas,
+    job: Job,
+    column_of: Callable[[str], int | None],
+    width: int,
+    *,
+    constants: bool = False,
+    strict: bool = True,
+) -> Job:
+    """`constants` is whether those that are parameters are wanted. They have no names."""
+
     def columns(names: tuple[str, ...]) -> tuple[int, ...]:
         return tuple(-1 if (column := column_of(name)) is None else column for name in names)
 
-    resolver = job.plan.resolver
-    free = formulas.constants[0].shape[1]
+    resolver, free = job.plan.resolver, formulas.constants[0].shape[1]
     named = resolver.parameters[: len(resolver.parameters) - free]
-    wrt = Wrt(columns(resolver.variables), (*columns(named), *[-1] * free), width)
+    parameters = *columns(named), *(range(free) if constants else [-1] * free)
+    wrt = Wrt(columns(resolver.variables), parameters, width, strict)
     return job._replace(plan=job.plan.differentiated(wrt))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -80,7 +80,7 @@ def bytes_for(job: Job, question: Question) -> int:
     """The device memory that a `Totalling` takes."""
     members = question.members
     size = interpreted.bytes_for(job, len(members.formulas))
-    return size + _partial_sums(job, question) * _DOUBLE.itemsize
+    return size + _partial_sums(job, question, _runs(job, question)) * _DOUBLE.itemsize
 
 
 class Totalling:
@@ -103,7 +103,7 @@ class Totalling:
         self._members, self._out = members, out
         self._runs = list(_runs(job, question))
         self._parts = None
-        if size := _partial_sums(job, question):
+        if size := _partial_sums(job, question, self._runs):
             self._parts = allocate(device, (size,), _DOUBLE)
             device.driver.cuMemsetD32Async(self._parts.address, 0, 2 * size, device.stream())
 
@@ -159,10 +159,8 @@ def _runs(job: Job, question: Question) -> Iterator[tuple[int, int]]:
     return pairwise(cuts)
 
 
-def _partial_sums(job: Job, question: Question) -> int:
+def _partial_sums(job: Job, question: Question, runs: Iterable[tuple[int, int]]) -> int:
     offsets, (_, segments) = question.members.offsets, _segments(job)
     if segments == 1:
         return 0
-    return segments * max(
-        int(offsets[stop] - offsets[first]) for first, stop in _runs(job, question)
-    )
+    return segments * max(int(offsets[stop] - offsets[first]) for first, stop in runs)

@@ -80,22 +80,26 @@ class Source(NamedTuple):
         codes[exponents[whole]] = LITERAL
         return self._replace(program=replace(program, nodes=Nodes(codes, operands, values, starts)))
 
-    def numbers(self) -> tuple[NDArray[np.float64], Integers]:
+    def numbers(self) -> tuple[Floats, Integers]:
         """Each formula's NUMBERs as a row that is padded with 0, and how many it has."""
-        codes, _, values, starts = self.program.nodes
-        places = (codes == NUMBER).nonzero()[0]
-        counts = np.diff(np.searchsorted(places, starts))
-        table = np.zeros((len(counts), counts.max(initial=0)))
-        table[np.arange(table.shape[1]) < counts[:, None]] = values[places]
+        places, counts, filled = self._find_numbers()
+        table = np.zeros(filled.shape)
+        table[filled] = self.program.nodes.values[places]
         return table, counts
 
     def with_numbers(self, table: Floats) -> "Source":
         """With other NUMBERs, in the form in which `numbers` gives them."""
-        nodes = self.program.nodes
-        places, values = (nodes.codes == NUMBER).nonzero()[0], nodes.values.copy()
-        counts = np.diff(np.searchsorted(places, nodes.starts))
-        values[places] = table[np.arange(table.shape[1]) < counts[:, None]]
+        nodes, (places, _, filled) = self.program.nodes, self._find_numbers()
+        values = nodes.values.copy()
+        values[places] = table[filled]
         return self._replace(program=self.program.with_nodes(nodes._replace(values=values)))
+
+    def _find_numbers(self) -> tuple[Integers, Integers, NDArray[np.bool_]]:
+        """Their nodes; how many each formula has; and which elements of their table they fill."""
+        codes, _, _, starts = self.program.nodes
+        places = (codes == NUMBER).nonzero()[0]
+        counts = np.diff(np.searchsorted(places, starts))
+        return places, counts, np.arange(counts.max(initial=0)) < counts[:, None]
 
     def with_values(self, names: Sequence[str], table: Floats, code: int = NUMBER) -> "Source":
         """With numbers in place of these names, from a line of the table for each formula."""

@@ -253,6 +253,15 @@ def where(flag: Flag, yes: Operand, no: Operand) -> Real:
     return _real("where", flag, yes, no)
 
 
+def square(x: Real) -> Real:
+    return x * x
+
+
+def clamp(x: Real, limit: Operand) -> Real:
+    """To between -limit and limit. It passes NaN on."""
+    return where(x > limit, limit, where(x < -limit, -limit, x))
+
+
 def isnan(x: Real) -> Flag:
     return x != x
 

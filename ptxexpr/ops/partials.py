@@ -11,7 +11,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from ptxexpr.ops.machine import Real, call, copysign, floor, isnan, sqrt, where
+from ptxexpr.ops.machine import Real, call, copysign, floor, isnan, sqrt, square, where
 
 # B(2n)/2n for n = 7 down to 1, with Bernoulli's numbers. The next term is 4e-17 at `_FAR_ENOUGH`.
 _DIGAMMA = 1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12
@@ -120,10 +120,6 @@ def larger(a: Real, b: Real) -> tuple[Real, Real]:
 def branches(condition: Real) -> tuple[float, Real, Real]:
     otherwise = call("eq", condition, 0)
     return 0, 1 - otherwise, otherwise
-
-
-def square(x: Real) -> Real:
-    return x * x
 
 
 def _polynomial(x: Real, coefficients: tuple[float, ...]) -> Real:

@@ -20,6 +20,7 @@ from ptxexpr.ops.machine import (
     NativeMachine,
     Real,
     call,
+    clamp,
     copysign,
     fma,
     patch,
@@ -143,10 +144,6 @@ def _reduce(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
     return Bits.of(shifted), x
 
 
-def _clamped(x: Real, limit: float) -> Real:
-    return where(x > limit, limit, where(x < -limit, -limit, x))
-
-
 def _exponential(k: Bits, r: Real, fmt: Format) -> Real:
     """2^k·e^r, for |r| ≤ log(2)/2."""
     near_one = fma(_horner(r, _EXP[fmt]), r * r, r) + 1
@@ -159,12 +156,12 @@ def _exponential(k: Bits, r: Real, fmt: Format) -> Real:
 
 @_inline(lambda x: call("exp", x))
 def exp(x: Real, fmt: Format) -> Real:
-    return _exponential(*_reduce(_clamped(x, _EXP_RANGE[fmt]), _LN2[fmt], fmt), fmt)
+    return _exponential(*_reduce(clamp(x, _EXP_RANGE[fmt]), _LN2[fmt], fmt), fmt)
 
 
 @_inline(lambda x: call("exp2", x))
 def exp2(x: Real, fmt: Format) -> Real:
-    k, r = _reduce(_clamped(x, _EXP_RANGE[fmt] / math.log(2)), (1,), fmt)
+    k, r = _reduce(clamp(x, _EXP_RANGE[fmt] / math.log(2)), (1,), fmt)
     high, low = _LN2[fmt]
     return _exponential(k, fma(r, high, r * low), fmt)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ptxexpr.ops.compositions import maximum, sign
-from ptxexpr.ops.machine import Real, fma, where
+from ptxexpr.ops.machine import Real, clamp, fma, square, where
 from ptxexpr.ops.polynomials import exp, log
 
 
@@ -36,10 +36,6 @@ def rescale(
     return fma(p - centre, slope, rest), y - level
 
 
-def _square(x: Real) -> Real:
-    return x * x
-
-
 def _huber(size: Real, delta: Real) -> Real:
     near = where(size > delta, delta, size)
     return near * fma(near, -0.5, size)
@@ -53,10 +49,6 @@ def _logistic(logit: Real, y: Real) -> Real:
     return fma(logit, where(logit > 0, 1 - y, -y), log1p)
 
 
-def _clipped(x: Real, limit: Real) -> Real:
-    return where(x > limit, limit, where(x < -limit, -limit, x))
-
-
 def _logistic_slope(logit: Real, y: Real, _: Real) -> Real:
     """σ - y, from whichever of σ and 1 - σ is small."""
     decay = exp(-abs(logit))
@@ -64,13 +56,13 @@ def _logistic_slope(logit: Real, y: Real, _: Real) -> Real:
     return where(logit > 0, 1 - y - small, small - y)
 
 
-SQUARES = Reduction("squares", lambda p, y, _: [_square(p - y)], d=lambda p, y, _: 2 * (p - y))
+SQUARES = Reduction("squares", lambda p, y, _: [square(p - y)], d=lambda p, y, _: 2 * (p - y))
 SIZES = Reduction("sizes", lambda p, y, _: [abs(p - y)], d=lambda p, y, _: sign(p - y))
 LARGEST = Reduction("largest", lambda p, y, _: [abs(p - y)], largest=True)
 HUBER = Reduction(
     "huber",
     lambda p, y, delta: [_huber(abs(p - y), delta)],
-    d=lambda p, y, delta: _clipped(p - y, delta),
+    d=lambda p, y, delta: clamp(p - y, delta),
 )
 LOGISTIC = Reduction("logistic", lambda p, y, _: [_logistic(p, y)], d=_logistic_slope)
 MOMENTS = Reduction("moments", lambda p, y, _: [p, p * p, p * y, abs(p)], count=4)

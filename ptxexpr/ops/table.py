@@ -10,8 +10,20 @@ from ptxexpr.ops import approximations as approx
 from ptxexpr.ops import compositions as comp
 from ptxexpr.ops import partials
 from ptxexpr.ops import polynomials as poly
-from ptxexpr.ops.machine import Flag, Operand, Real, call, ceil, floor, fma, isnan, sqrt, where
-from ptxexpr.ops.partials import Factors, defined, square
+from ptxexpr.ops.machine import (
+    Flag,
+    Operand,
+    Real,
+    call,
+    ceil,
+    floor,
+    fma,
+    isnan,
+    sqrt,
+    square,
+    where,
+)
+from ptxexpr.ops.partials import Factors, defined
 
 
 @dataclass(frozen=True, eq=False)
