@@ -14,6 +14,7 @@ from ptxexpr.api import (
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.memory import CuPtr
 from ptxexpr.data.dataset import Dataset
+from ptxexpr.dialect import Dialect
 from ptxexpr.errors import PtxExprError
 from ptxexpr.frontend.prefix import CONSTANT_CODE as CONSTANT
 from ptxexpr.frontend.prefix import VARIABLE_CODE as VARIABLE
@@ -28,6 +29,7 @@ __all__ = [
     "CuPtr",
     "Dataset",
     "DeviceArray",
+    "Dialect",
     "FitResult",
     "FitStatus",
     "Population",

@@ -6,13 +6,13 @@ import numpy as np
 
 from ptxexpr import options
 from ptxexpr.data.binding import find
-from ptxexpr.engines.derivatives import products
 from ptxexpr.engines.job import Job, Question, Request
 from ptxexpr.errors import DataError, OptionError, did_you_mean
 from ptxexpr.formulas import Bound, Formulas
 from ptxexpr.ir import Floats
+from ptxexpr.ops.reductions import UNSCALED
 from ptxexpr.passes.differentiate import Wrt
-from ptxexpr.products import GRADIENTS, Members
+from ptxexpr.products import Members, Products
 from ptxexpr.scoring import Scorer
 
 
@@ -78,22 +78,22 @@ def _by(
 
 
 def gradient(formulas: Formulas, scorer: Scorer, request: Request, factors: Floats) -> Floats:
-    """Of each formula's total, as `GRADIENTS` has it, times its factor: (formulas, parameters)."""
+    """Of each formula's total, as `Products` has it, times its factor: (formulas, parameters)."""
     result = np.zeros((formulas.count, formulas.width))
     if not result.size:
         return result
     job, count = by_parameters(formulas, scorer.job), formulas.count
-    occurs, kind = job.outputs(on_gpu=scorer.device is not None) > 0, GRADIENTS[request.reduction]
+    derived = scorer.under(job.plan, job.parameters)
+    occurs, kind = derived.outputs() > 0, Products(gradient=request.reduction)
     members = Members.of(
         kind,
         np.arange(count),
         occurs.sum(1),
         np.array(np.broadcast_to(job.parameters, (count, job.parameters.shape[1])), order="C"),
-        np.tile([1.0, 0, 0], (count, 1)) if request.scaling is None else request.scaling,
+        np.tile(UNSCALED, (count, 1)) if request.scaling is None else request.scaling,
     )
-    job.progress.expect(count * len(scorer.sample.y))
-    question = Question(kind, members, request.setting, request.level)
-    sums = products(job, scorer.device, question, scorer.sample.observed)
+    job.progress.expect(count * scorer.sample.rows)
+    sums = derived.products(Question(kind, members, request.setting))
     with np.errstate(all="ignore"):
         result[occurs] = np.delete(sums, members.offsets[1:] - 1) * factors.repeat(members.widths)
     return result

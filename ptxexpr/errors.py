@@ -42,6 +42,10 @@ class DeviceLostError(DeviceError):
     """A fault has ended this process's use of the GPU."""
 
 
+class ClusterError(PtxExprError, RuntimeError):
+    """A Dask worker cannot give the results that the client would."""
+
+
 class ClosedError(PtxExprError, ValueError):
     """An array or a Dataset was used after `close()`."""
 

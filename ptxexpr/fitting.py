@@ -16,7 +16,8 @@ from ptxexpr.errors import DataError, OptionError
 from ptxexpr.formulas import Formulas
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
-from ptxexpr.products import NORMAL, SCALED_NORMAL, Members, Products
+from ptxexpr.options import check_count
+from ptxexpr.products import Members, Products
 from ptxexpr.scalars import is_real, to_float
 from ptxexpr.scoring import Scorer
 from ptxexpr.solver import FitStatus
@@ -25,16 +26,17 @@ from ptxexpr.solver import FitStatus
 MOST_PARAMETERS = 128
 _TOLERANCES = {FLOAT32: 1e-7, FLOAT64: 1e-15}
 _GROUP_BYTES = 64 * 2**20
-_MOST_REPEATS = 10**9
 # A restart must beat the given start's fit by this share, which is more than rounding.
 _HANDICAP = 1e-6
 
 
 class Recipe(NamedTuple):
     iterations: int
-    restarts: int
     tolerance: float | None
-    rng: "np.random.Generator | None"  # if there are restarts, as it is slow to import
+    # What each restart multiplies a formula's first parameter by, its second, and so on. All
+    # formulas have the same factors, so that a fit depends on neither place nor company. A quarter
+    # of them are negative, and one in sixteen is beyond 10.
+    factors: Floats
     scaled: bool
 
     @staticmethod
@@ -43,24 +45,20 @@ class Recipe(NamedTuple):
     ) -> "Recipe":
         if tolerance is not None and not (is_real(tolerance) and 0 <= to_float(tolerance) < 1):
             raise OptionError(f"tolerance must be a number from 0 to below 1, not {tolerance!r}")
-        steps, draws = _check_count(iterations, "iterations"), _check_count(restarts, "restarts")
-        try:
+        steps, draws = check_count(iterations, "iterations"), check_count(restarts, "restarts")
+        try:  # NumPy's generators are slow to import
             rng = np.random.default_rng(seed) if draws or seed is not None else None
         except (TypeError, ValueError):
             raise OptionError(
                 f"seed must be an integer from 0 or a NumPy Generator, not {seed!r}"
             ) from None
-        return Recipe(steps, draws, None if tolerance is None else to_float(tolerance), rng, scaled)
+        shape = draws, MOST_PARAMETERS
+        factors = 1 + rng.standard_cauchy(shape) if rng else np.empty(shape)
+        return Recipe(steps, None if tolerance is None else to_float(tolerance), factors, scaled)
 
-    def draw(self) -> Floats:
-        """What each restart multiplies a formula's first parameter by, its second, and so on.
-
-        All formulas have the same factors, so that a fit depends on neither place nor company. A
-        quarter of them are negative, and one in sixteen is beyond 10.
-        """
-        if not (self.restarts and self.rng):
-            return np.empty((0, MOST_PARAMETERS))
-        return 1 + self.rng.standard_cauchy((self.restarts, MOST_PARAMETERS))
+    @property
+    def restarts(self) -> int:
+        return len(self.factors)
 
 
 class Fits(NamedTuple):
@@ -71,7 +69,7 @@ class Fits(NamedTuple):
     held: tuple[list[str], Floats]  # the names that were held still, and each formula's values
 
 
-def fit(written: Formulas, free: Formulas, scorer: Scorer, params: object, recipe: Recipe) -> Fits:
+def fit(recipe: Recipe, scorer: Scorer, params: object, free: Formulas, written: Formulas) -> Fits:
     """`free` is `written` with its parameters declared. The scorer has bound it to `params`.
 
     The solver's own losses only steer it. The start and the end are judged as `score` would judge
@@ -82,9 +80,9 @@ def fit(written: Formulas, free: Formulas, scorer: Scorer, params: object, recip
         raise DataError(f"no formula uses {free.named[0]!r} or another key of params, to fit")
     derived = by_parameters(free, job, strict=False)
     start = np.broadcast_to(job.parameters, (free.count, job.parameters.shape[1]))
-    end, status, iterations = _descend(derived, scorer, start, recipe)
+    end, status, iterations = _descend(scorer.under(derived.plan, start), recipe)
 
-    if free is written or free.named is not None:
+    if written.parameters is not None or free.named is not None:
         before, after = scorer, scorer.under(job.plan, end)
     else:  # `score` folds constants that were not declared, in float64, which rounds otherwise
         first = written if params is None else written.holding(params)
@@ -107,39 +105,36 @@ def fit(written: Formulas, free: Formulas, scorer: Scorer, params: object, recip
     return Fits(values, scores, status, iterations, (names, end[:, columns < 0]))
 
 
-def _descend(
-    job: Job, scorer: Scorer, start: Floats, recipe: Recipe
-) -> tuple[Floats, NDArray[np.int8], Integers]:
+def _descend(scorer: Scorer, recipe: Recipe) -> tuple[Floats, NDArray[np.int8], Integers]:
     """The job's parameters at the end of each formula's best fit; its status; its iterations."""
+    job, start = scorer.job, scorer.job.parameters
     count, sample, starts = len(start), scorer.sample, 1 + recipe.restarts
     end, iterations = start.copy(), np.zeros(count, np.int64)
     status, least = np.full(count, FitStatus.NO_PARAMETERS, np.int8), np.full(count, math.nan)
     if not (start.size and _columns(job).max() >= 0):
         return end, status, iterations
 
-    outputs = job.outputs(on_gpu=scorer.device is not None)
+    outputs = scorer.outputs()
     widths = np.einsum("ij->i", outputs > 0, dtype=np.int64)  # a sum, but faster over a short axis
     status[widths > MOST_PARAMETERS] = FitStatus.TOO_MANY_PARAMETERS
     # The widest go first: a warp's solves are then alike, and a pass ends with its shortest tasks.
     chosen = np.flatnonzero((widths > 0) & (widths <= MOST_PARAMETERS))
     chosen = chosen[np.argsort(-widths[chosen].astype(np.int16), kind="stable")]
-    factors = recipe.draw()
 
-    products = SCALED_NORMAL if recipe.scaled else NORMAL
-    level = sample.moments[0] if recipe.scaled else 0.0
+    products = Products(recipe.scaled)
+    line = 0.0, 0.0, 0.0, float(sample.moments.level) if recipe.scaled else 0.0
     tolerance = _TOLERANCES[job.format] if recipe.tolerance is None else recipe.tolerance
-    effort = descent.Effort(recipe.iterations, tolerance, sample.squares)
+    effort = descent.Effort(recipe.iterations, tolerance, float(sample.squares))
     passes = descent.passes(products, recipe.iterations)
-    job.progress.expect(passes * len(chosen) * starts * len(sample.y))
+    job.progress.expect(passes * len(chosen) * starts * sample.rows)
     for numbers in _groups(job, products, widths[chosen], starts):
         own, restart = chosen[numbers // starts], numbers % starts
         parameters = start.take(own, axis=0)
         if recipe.restarts:
             columns = _columns(job)
-            _scatter(parameters, outputs[own][:, columns] * (columns >= 0), restart, factors)
-        members = Members.of(products, own, widths[own], parameters, np.zeros((len(own), 3)))
-        question = Question(products, members, level=level)
-        ended = descent.descend(job, scorer.device, question, sample.observed, effort)
+            _scatter(parameters, outputs[own][:, columns] * (columns >= 0), restart, recipe.factors)
+        members = Members.of(products, own, widths[own], parameters, np.tile(line, (len(own), 1)))
+        ended = scorer.descend(Question(products, members), effort)
 
         best: Integers | slice = slice(None)
         if recipe.restarts:
@@ -150,14 +145,6 @@ def _descend(
         end[own[best]], status[own[best]] = parameters[best], members.status[best]
         iterations[own[best]] = ended.iterations[best]
     return end, status, iterations
-
-
-def _check_count(value: object, keyword: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise OptionError(f"{keyword} must be an integer, not {value!r}")
-    if not 0 <= value <= _MOST_REPEATS:
-        raise OptionError(f"{keyword} must be from 0 to {_MOST_REPEATS:,}, not {value}")
-    return int(value)
 
 
 def _columns(job: Job) -> Integers:

@@ -17,13 +17,13 @@ from ptxexpr.data.store import Store
 from ptxexpr.data.tables import Table, open_table
 from ptxexpr.engines import results
 from ptxexpr.engines.dispatch import choose_device
-from ptxexpr.engines.job import Job, Plan
+from ptxexpr.engines.job import Job, Places, Plan
 from ptxexpr.engines.predictions import predict
 from ptxexpr.errors import DataError, did_you_mean
 from ptxexpr.forks import lazy
+from ptxexpr.frontend import stored
 from ptxexpr.frontend.source import Source
 from ptxexpr.ir import Floats, Integers
-from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.options import Parameters, Settings
 from ptxexpr.passes.resolve import Resolver, Role
 from ptxexpr.recent import Recent
@@ -45,6 +45,7 @@ class Bound(NamedTuple):
     store: Store | None  # if it is a Dataset
     table: Table
     given: Collection[str]  # the names in `params` and `parameters`
+    places: Places  # of the job's columns in the data
 
     def fill(self, settings: Settings, out: object, *, batch: bool) -> Outcome:
         """With the predictions, or the derivatives if that is what the job is for."""
@@ -82,6 +83,14 @@ class Formulas:
         """From formulas as they were written. Which numbers are constants is settled here."""
         source = source.with_fixed_exponents() if parameters == "constants" else source
         return Formulas(source, variables, parameters)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, (stored.dump(self.source), self.variables, self.parameters)
+
+    def between(self, first: int, stop: int) -> "Formulas":
+        """A run of them. It keeps all the names, so that it takes the same arguments."""
+        source = self.source._replace(program=self.source.program.between(first, stop), errors={})
+        return Formulas(source, self.variables, self.parameters)
 
     def with_parameters(self, params: object) -> "Formulas":
         """If none are declared, they are the keys of `params`, or else the constants."""
@@ -164,25 +173,14 @@ class Formulas:
             opener = partial(data._header.open, store.columns())
         bound = bind(self.source, opener, given, self.variables if variables is None else variables)
 
-        plan, fmt = (
-            self.plan(bound.roles),
-            store.format if store else settings.format or bound.format,
-        )
-        table = store.table if store else None
-        job = Job(
-            plan,
-            fmt,
-            bound.shape,
-            bound.columns,
-            bound.places if table else plan.in_order,
-            stack(bound.parameters, free, self.count),
-            settings.fast and fmt is FLOAT32,
-            table,
-            settings.budget or (store.budget if store else None),
-            settings.progress,
-        )
+        plan, parameters = self.plan(bound.roles), stack(bound.parameters, free, self.count)
+        if store:
+            job = store.job(plan, bound.columns, bound.places, parameters, settings)
+        else:
+            fmt = settings.format or bound.format
+            job = Job.of(plan, fmt, bound.shape, bound.columns, parameters, settings)
         home = data._home if isinstance(data, Dataset) else bound.home
-        return Bound(job, home, store, bound.table, given)
+        return Bound(job, home, store, bound.table, given, bound.places)
 
     def _free(self, params: Any) -> tuple[NDArray[Any], object]:
         """The constants' values, and what is left of `params` for parameters with names."""
@@ -194,6 +192,12 @@ class Formulas:
         for name in named_params(params, None, self.count).keys() - self.source.program.variables:
             raise DataError(f"no formula uses {name!r}; constants have no names, so pass an array")
         return written, params
+
+
+def _load(
+    state: dict[str, Any], variables: tuple[str, ...] | None, declared: Parameters
+) -> Formulas:
+    return Formulas(stored.load(state), variables, declared)
 
 
 def check_reach(out: Array | None, device: Device | None) -> None:

@@ -78,6 +78,12 @@ class Macro(NamedTuple):
     name: str
     body: Program
 
+    def exponents(self) -> set[int]:
+        """The operands that it raises something to."""
+        [nodes] = self.body.formulas()
+        raised = (nodes[operands[1]] for code, operands, _ in nodes if code == CODE["pow"])
+        return {int(value) for code, _, value in raised if code == VARIABLE}
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -91,6 +97,9 @@ class Program:
     def __post_init__(self) -> None:
         for array in self.nodes:
             array.setflags(write=False)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Program, (self.nodes, self.variables, self.parameters, self.macros)
 
     @staticmethod
     def of(formulas: Sequence[Sequence[Node]], variables: Sequence[str]) -> Program:
@@ -199,9 +208,13 @@ def shares(starts: Integers, effort: int = 1) -> list[tuple[int, int]]:
     formulas, nodes = len(starts) - 1, int(starts[-1])
     if (count := min(effort * nodes // _NODES_FOR_A_THREAD, formulas)) < 2:
         return [(0, formulas)]
-    count = min(count, thread_count())
-    cuts = np.searchsorted(starts, np.arange(1, count) * nodes // count).tolist()
-    return list(pairwise(sorted({0, *cuts, formulas})))
+    return even_runs(starts, min(count, thread_count()))
+
+
+def even_runs(starts: Integers, most: int) -> list[tuple[int, int]]:
+    """Runs of formulas with about equally many nodes. No formulas are one empty run."""
+    cuts = np.searchsorted(starts, np.arange(1, most) * starts[-1] // most).tolist()
+    return list(pairwise(sorted({0, *cuts, len(starts) - 1}))) or [(0, 0)]
 
 
 def too_large(what: str = "nodes") -> LimitError:

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptxexpr.data.sample import Sample
+from ptxexpr import terms
+from ptxexpr.data.sample import Summary
 from ptxexpr.engines.job import Request
-from ptxexpr.errors import DataError, OptionError
+from ptxexpr.errors import DataError, OptionError, PtxExprError
+from ptxexpr.frontend.dialects import PLAIN, Vocabulary
 from ptxexpr.ir import Floats
 from ptxexpr.ops.reductions import HUBER, LARGEST, LOGISTIC, MOMENTS, SIZES, SQUARES, Reduction
 from ptxexpr.scalars import is_real, to_float
@@ -23,49 +25,57 @@ _MOST_PASSES = 4
 
 class Loss(NamedTuple):
     reduction: Reduction
-    finish: Callable[[Floats, Sample], Floats]  # of the total
-    d: Callable[[Floats, Sample], Floats | float] | None = None  # its derivative, from the score
+    finish: Callable[[Floats, Summary], Floats]  # of the total
+    d: Callable[[Floats, Summary], Floats | float] | None = None  # its derivative, from the score
     worst: float = np.inf
     setting: float = 1.0
     scaled: bool = False
+    absolute: bool = False  # whether under scaling it needs the values, and not just their gap
 
 
-def _mean(total: Floats, sample: Sample) -> Floats:
+def _mean(total: Floats, sample: Summary) -> Floats:
     return total / sample.mass
 
 
-def _r2(squares: Floats, sample: Sample) -> Floats:
-    _, _, spread = sample.moments
-    return 1 - squares / spread if spread else np.where(squares == 0, 1, 0 * squares)
+def _root_mean(total: Floats, sample: Summary) -> Floats:
+    return np.sqrt(_mean(total, sample))
 
 
-def _d_mean(_: Floats, sample: Sample) -> float:
+def _itself(total: Floats, _: Summary) -> Floats:
+    return total
+
+
+def _r2(squares: Floats, sample: Summary) -> Floats:
+    spread = sample.moments.spread
+    return np.where(spread != 0, 1 - squares / spread, np.where(squares == 0, 1, 0 * squares))
+
+
+def _d_mean(_: Floats, sample: Summary) -> float:
     return 1 / sample.mass
 
 
-def _d_rmse(score: Floats, sample: Sample) -> Floats:
+def _d_rmse(score: Floats, sample: Summary) -> Floats:
     return np.where(score > 0, 0.5 / sample.mass / score, 0)
 
 
-def _d_r2(score: Floats, sample: Sample) -> float:
-    _, _, spread = sample.moments
-    return -1 / spread if spread else 0
+def _d_r2(score: Floats, sample: Summary) -> Floats | float:
+    return -1 / spread if (spread := sample.moments.spread) else 0
 
 
 LOSSES = {
     "mse": Loss(SQUARES, _mean, _d_mean),
-    "rmse": Loss(SQUARES, lambda total, sample: np.sqrt(_mean(total, sample)), _d_rmse),
+    "rmse": Loss(SQUARES, _root_mean, _d_rmse),
     "mae": Loss(SIZES, _mean, _d_mean),
-    "max": Loss(LARGEST, lambda total, _: total),
+    "max": Loss(LARGEST, _itself),
     "huber": Loss(HUBER, _mean, _d_mean),
     "r2": Loss(SQUARES, _r2, _d_r2, worst=-np.inf),
-    "pearson": Loss(MOMENTS, lambda correlation, _: correlation, worst=-np.inf),
+    "pearson": Loss(MOMENTS, _itself, worst=-np.inf),
     "log_loss": Loss(LOGISTIC, _mean, _d_mean),
 }
 
 
 class _Line(NamedTuple):
-    """The least-squares line from each formula's predictions to the targets."""
+    """The least-squares line from each formula's predictions to each target."""
 
     slope: Floats
     centre: Floats  # near the predictions' mean
@@ -75,10 +85,8 @@ class _Line(NamedTuple):
     deviation: Floats  # the root of the predictions' sum of squares about their mean
 
 
-def check_loss(name: object, delta: object, scaled: bool) -> Loss:
-    if not (isinstance(name, str) and name in LOSSES):
-        raise OptionError(f"loss must be one of {', '.join(map(repr, LOSSES))}, not {name!r}")
-    loss = LOSSES[name]
+def check_loss(name: object, delta: object, scaled: bool, dialect: Vocabulary = PLAIN) -> Loss:
+    loss = LOSSES[name] if isinstance(name, str) and name in LOSSES else _custom(name, dialect)
     if scaled and loss.reduction is LOGISTIC:
         raise OptionError("linear_scaling fits a line to y by least squares, which a logit is not")
     if delta is not None:
@@ -88,6 +96,19 @@ def check_loss(name: object, delta: object, scaled: bool) -> Loss:
             raise OptionError(f"delta must be a finite number above 0, not {delta!r}")
         loss = loss._replace(setting=to_float(delta))
     return loss._replace(scaled=True) if scaled else loss
+
+
+def _custom(formula: object, dialect: Vocabulary) -> Loss:
+    is_text = isinstance(formula, str)
+    if not (hasattr(formula, "free_symbols") or (is_text and terms.OPERANDS[0] in str(formula))):
+        raise OptionError(
+            f"loss must be one of {', '.join(map(repr, LOSSES))}, or a formula in prediction and "
+            f"target, not {formula!r}"
+        )
+    try:
+        return Loss(terms.read(formula, dialect), _mean, _d_mean, absolute=True)
+    except PtxExprError as error:
+        raise type(error)(f"loss: {error}") from None
 
 
 def check_smooth(loss: Loss) -> None:
@@ -103,11 +124,15 @@ def check_smooth(loss: Loss) -> None:
 
 def scores(scorer: Scorer, loss: Loss) -> tuple[Floats, ...]:
     """The scores; and under linear scaling, the slopes and the intercepts."""
-    values, request, line = _scores(scorer, loss)
+    values, _, line = _scores(scorer, loss)
     if line is None:
         return (values,)
     with np.errstate(all="ignore"):
-        return values, line.slope, request.level - line.slope * line.centre + line.rest
+        return (
+            values,
+            line.slope,
+            scorer.sample.moments.level - line.slope * line.centre + line.rest,
+        )
 
 
 def chain_rule(scorer: Scorer, loss: Loss) -> tuple[Floats, Request, Floats]:
@@ -122,7 +147,7 @@ def chain_rule(scorer: Scorer, loss: Loss) -> tuple[Floats, Request, Floats]:
         else:  # the correlation grows as the residuals about the line shrink
             assert line
             request = request._replace(reduction=SQUARES)
-            sizes = line.deviation * np.sqrt(scorer.sample.moments[2])
+            sizes = line.deviation * np.sqrt(scorer.sample.moments.spread)
             signs = np.sign(line.correlation) if loss.scaled else 1
             factors = np.where(sizes > 0, -0.5 * signs / sizes, 0)
     return values, request, np.where(np.isfinite(values), factors, np.nan)
@@ -131,28 +156,37 @@ def chain_rule(scorer: Scorer, loss: Loss) -> tuple[Floats, Request, Floats]:
 def _scores(scorer: Scorer, loss: Loss) -> tuple[Floats, Request, _Line | None]:
     sample = scorer.sample
     request = Request(loss.reduction, loss.setting)
-    if loss.reduction is LOGISTIC and not 0 <= sample.bounds[0] <= sample.bounds[1] <= 1:
-        raise DataError(
-            "log_loss needs y from 0 to 1, but it goes from {} to {}".format(*sample.bounds)
-        )
+    if loss.reduction is LOGISTIC:
+        low, high = np.min(sample.bounds), np.max(sample.bounds)
+        if low < 0 or high > 1:
+            raise DataError(f"log_loss needs y from 0 to 1, but it goes from {low} to {high}")
     with np.errstate(all="ignore"):
         if not loss.scaled and loss.reduction is not MOMENTS:
-            return _finished(scorer.total(request)[:, 0], loss, sample), request, None
+            return _finished(scorer.total(request)[..., 0], loss, sample), request, None
 
         line, (level, _, spread) = _fit_line(scorer), sample.moments
-        request = request._replace(scaling=np.stack(line[:3], axis=1), level=level)
+        offsets = (line.rest + level, 0.0) if loss.absolute else (line.rest, level)
+        request = request._replace(scaling=_scaling(line.slope, line.centre, *offsets))
         if loss.reduction is MOMENTS:
             total = abs(line.correlation) if loss.scaled else line.correlation
         elif loss.reduction is not SQUARES:
-            total = scorer.total(request)[:, 0]
+            total = scorer.total(request)[..., 0]
         elif (close := line.squares < _LEAST_SHARE * spread).any():
-            total = np.where(close, scorer.total(request, again=True)[:, 0], line.squares)
+            total = np.where(close, scorer.total(request, again=True)[..., 0], line.squares)
         else:
             total = line.squares
         return _finished(total, loss, sample), request, line
 
 
-def _finished(total: Floats, loss: Loss, sample: Sample) -> Floats:
+def _scaling(*numbers: Floats | float) -> Floats:
+    """Those that `rescale` takes, along a last axis."""
+    lines = np.empty((*np.shape(numbers[0]), len(numbers)))
+    for place, number in enumerate(numbers):
+        lines[..., place] = number
+    return lines
+
+
+def _finished(total: Floats, loss: Loss, sample: Summary) -> Floats:
     values = loss.finish(total, sample)
     return np.where(np.isfinite(values), values, loss.worst)
 
@@ -165,14 +199,13 @@ def _fit_line(scorer: Scorer) -> _Line:
     """
     sample = scorer.sample
     (level, left, spread), mass = sample.moments, sample.mass
-    centre = scorer.first_row()
-    scale, totals = np.ones_like(centre), np.empty((len(centre), MOMENTS.count))
-    doubtful = np.ones(len(centre), np.bool_)
+    centre = np.multiply.outer(scorer.first_row(), np.ones(sample.targets))
+    scale, totals = np.ones_like(centre), np.empty((*centre.shape, MOMENTS.count))
+    doubtful = np.ones(centre.shape, np.bool_)
     for number in range(_MOST_PASSES):
-        scaling = np.stack([scale, centre, np.zeros_like(scale)], axis=1)
-        request = Request(MOMENTS, 0.0, scaling, level)
-        np.copyto(totals, scorer.total(request, again=number > 0), where=doubtful[:, None])
-        sums, squares, products, sizes = totals.T
+        request = Request(MOMENTS, 0.0, _scaling(scale, centre, 0.0, level))
+        np.copyto(totals, scorer.total(request, again=number > 0), where=doubtful[..., None])
+        sums, squares, products, sizes = (totals[..., i] for i in range(MOMENTS.count))
         shift, size = sums / mass, sizes / mass
         variation = squares - shift * sums
         extreme = np.isfinite(size) & ((size > _LARGE) | ((size < _SMALL) & (size > 0)))

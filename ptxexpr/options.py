@@ -16,6 +16,7 @@ Engine: TypeAlias = Literal["auto", "compiled", "interpreted"]
 Parameters: TypeAlias = tuple[str, ...] | Literal["constants"] | None
 Names: TypeAlias = Iterable[Any] | None  # strings or sympy symbols
 
+_LARGEST_COUNT = 10**9
 _ENGINES = get_args(Engine)
 _DEVICE = re.compile(r"cuda(?::([0-9]{1,4}))?")
 
@@ -67,6 +68,14 @@ def check_flag(value: object, keyword: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise OptionError(f"{keyword} must be True or False, not {value!r}")
     return bool(value)
+
+
+def check_count(value: object, keyword: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise OptionError(f"{keyword} must be an integer, not {value!r}")
+    if not 0 <= value <= _LARGEST_COUNT:
+        raise OptionError(f"{keyword} must be from 0 to {_LARGEST_COUNT:,}, not {value}")
+    return int(value)
 
 
 def check_budget(budget: object) -> int | None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ptxexpr import forks, frontend, options
 from ptxexpr.data.params import is_named, named_params, on_host
 from ptxexpr.data.sample import to_places
+from ptxexpr.dialect import DialectLike, check_dialect, to_public
 from ptxexpr.errors import (
     DataError,
     InputTypeError,
@@ -18,8 +19,7 @@ from ptxexpr.errors import (
     host_memory,
 )
 from ptxexpr.formulas import Formulas
-from ptxexpr.frontend import prefix, printing, stored
-from ptxexpr.frontend.dialects import PLAIN, check_dialect
+from ptxexpr.frontend import flattening, prefix, printing, stored
 from ptxexpr.frontend.source import Source, concatenate
 from ptxexpr.options import Names, Parameters
 from ptxexpr.passes.expand import expand
@@ -39,7 +39,7 @@ class Population:
         parameters: The names of the parameters, in the order of `params`. Or "constants", which
             makes each float in a formula a parameter of its own.
         dialect: Whose operators and column names the strings use: "gplearn", "deap", "operon",
-            "pysr", "evogp" or "esr".
+            "pysr", "evogp", "esr" or a `Dialect`.
         errors: "raise" reports the first bad formula by its index. "nan" makes it NaN on every
             row, and keeps the reason in `errors`.
     """
@@ -50,7 +50,7 @@ class Population:
         *,
         variables: Names = None,
         parameters: Names | Literal["constants"] = None,
-        dialect: str | None = None,
+        dialect: DialectLike = None,
         errors: Errors = "raise",
     ) -> None:
         declared = _check(variables, parameters, errors)
@@ -73,7 +73,7 @@ class Population:
         *,
         variables: Names = None,
         parameters: Literal["constants"] | None = None,
-        dialect: str | None = None,
+        dialect: DialectLike = None,
         errors: Errors = "raise",
     ) -> "Population":
         """Formulas from arrays in which each operator comes before its operands.
@@ -88,11 +88,7 @@ class Population:
         The keywords are those of `Population`. The arrays are not kept.
         """
         declared = _check(variables, parameters, errors)
-        if isinstance(operators, str | Set) or not isinstance(operators, Iterable):
-            raise InputTypeError("operators must be a list of names, in order")
-        names = list(operators)
-        if not all(isinstance(name, str) for name in names):
-            raise InputTypeError("operators must hold strings")
+        names = _check_operators(operators)
         with host_memory():
             arrays = on_host(codes, "codes"), on_host(values, "values"), on_host(lengths, "lengths")
             source = prefix.from_arrays(*arrays, names, check_dialect(dialect), declared[0])
@@ -131,13 +127,12 @@ class Population:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        dialect = "" if self.dialect is None else f" in the {self.dialect} dialect"
+        dialect = "" if self.dialect is None else f" in the {self._formulas.source.dialect} dialect"
         return f"<Population of {len(self):,} formula{'s' * (len(self) != 1)}{dialect}>"
 
     @property
-    def dialect(self) -> str | None:
-        dialect = self._formulas.source.dialect
-        return None if dialect is PLAIN else dialect.name
+    def dialect(self) -> DialectLike:
+        return to_public(self._formulas.source.dialect)
 
     @property
     def errors(self) -> dict[int, str]:
@@ -172,6 +167,23 @@ class Population:
                     raise DataError(f"{name!r} is not among the population's parameters")
         with host_memory():
             return self._of(formulas.holding(params))
+
+    def to_prefix(
+        self, operators: Iterable[str], *, max_len: int | None = None
+    ) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.int64]]:
+        """The codes, values and lengths that `from_prefix` takes, padded with `CONSTANT` and 0.
+
+        Args:
+            operators: As for `from_prefix`. They must hold all that the formulas use.
+            max_len: The arrays' width. By default that of the longest formula.
+        """
+        if max_len is not None:
+            max_len = options.check_count(max_len, "max_len")
+        formulas, names = self._formulas, _check_operators(operators)
+        with host_memory():
+            return flattening.to_arrays(
+                formulas.source, names, formulas.variables, formulas.named or (), max_len
+            )
 
     def to_text(self, index: int | None = None) -> Any:
         """A list of strings, or one formula's. In this dialect they read as the same values."""
@@ -248,6 +260,15 @@ def is_batch(formulas: object) -> bool:
     if isinstance(formulas, str | bytes | Set | Mapping) or hasattr(type(formulas), "free_symbols"):
         return False
     return isinstance(formulas, Iterable) and getattr(formulas, "ndim", 1) == 1
+
+
+def _check_operators(operators: object) -> list[str]:
+    if isinstance(operators, str | Set) or not isinstance(operators, Iterable):
+        raise InputTypeError("operators must be a list of names, in order")
+    names = list(operators)
+    if not all(isinstance(name, str) for name in names):
+        raise InputTypeError("operators must hold strings")
+    return names
 
 
 def _check(

@@ -5,7 +5,7 @@ target. The weighted sums of their products form a symmetric matrix, of which th
 lower triangle, a line after a line, or only the last line.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,41 +14,43 @@ from numpy.typing import NDArray
 
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.ops.machine import Real
-from ptxexpr.ops.reductions import REDUCTIONS, Reduction, rescale
+from ptxexpr.ops.reductions import Reduction, rescale
+
+MOST_COLUMNS = 3
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Products:
-    # Of a prediction, a target, a setting and the numbers that `rescale` takes.
-    columns: Callable[[Real, Real, Real, Sequence[Real]], Sequence[Real]]
-    count: int = 1
-    whole: bool = True  # whether the whole triangle is wanted
+    """By default JᵀJ, Jᵀr and rᵀr."""
+
+    scaled: bool = False  # with the two columns that a line through the predictions needs
+    gradient: Reduction | None = None  # that of this total, but for the factor of a line's slope
+
+    @property
+    def count(self) -> int:
+        """Of `columns`."""
+        return MOST_COLUMNS if self.scaled else 1
+
+    @property
+    def whole(self) -> bool:
+        """Whether the whole triangle is wanted."""
+        return self.gradient is None
+
+    def columns(self, p: Real, y: Real, setting: Real, line: Sequence[Real]) -> list[Real]:
+        """`line` is the numbers that `rescale` takes."""
+        if self.gradient:
+            assert self.gradient.d
+            return [self.gradient.d(*rescale(p, y, *line), setting)]
+        if not self.scaled:
+            return [p - y]
+        (scaled, target), (_, centre, _, _) = rescale(p, y, *line), line
+        return [Real(p.machine, p.machine.constant(1)), p - centre, scaled - target]
 
     def sizes(self, widths: Integers) -> Integers:
         """How many sums formulas with so many derivatives have."""
         lines = widths + self.count
         return lines * (lines + 1) // 2 if self.whole else lines
 
-
-def _with_line(p: Real, y: Real, _: Real, line: Sequence[Real]) -> list[Real]:
-    (scaled, target), (_, centre, _, _) = rescale(p, y, *line), line
-    return [Real(p.machine, p.machine.constant(1)), p - centre, scaled - target]
-
-
-def _gradient(reduction: Reduction) -> Products:
-    def columns(p: Real, y: Real, setting: Real, line: Sequence[Real]) -> list[Real]:
-        assert reduction.d
-        return [reduction.d(*rescale(p, y, *line), setting)]
-
-    return Products(columns, whole=False)
-
-
-# JᵀJ, Jᵀr and rᵀr; and the same with the two columns that a line through the predictions needs.
-NORMAL = Products(lambda p, y, *_: [p - y])
-SCALED_NORMAL = Products(_with_line, count=3)
-# The gradient of a total, but for the factor of the line's slope.
-GRADIENTS = {reduction: _gradient(reduction) for reduction in REDUCTIONS if reduction.d}
-PRODUCTS = NORMAL, SCALED_NORMAL, *GRADIENTS.values()
 
 WANTED = 1  # a member's status
 
@@ -61,7 +63,7 @@ class Members(NamedTuple):
     offsets: Integers  # of each one's sums among them all, and last their number
     status: NDArray[np.int8]  # any but WANTED is passed over, and its sums are then undefined
     parameters: Floats  # (members, parameters)
-    lines: Floats  # (members, 3), for `rescale`
+    lines: Floats  # (members, 4), for `rescale`
 
     @staticmethod
     def of(

@@ -15,6 +15,10 @@ class Progress:
     def __init__(self, bar: Any = None) -> None:
         self._bar, self._lock = bar, threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A bar stays in its own process."""
+        return Progress, ()
+
     def expect(self, values: int) -> None:
         """At the start of each pass over the rows."""
         if self._bar is not None:

@@ -1,55 +1,72 @@
-"""Runs the passes that a score takes."""
+"""Runs the passes over the rows that scores, gradients and fits take."""
 
 import copy
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.boxes import Box
-from ptxexpr.data.binding import check_out
-from ptxexpr.data.dataset import Dataset
-from ptxexpr.engines import results
-from ptxexpr.engines.job import Plan, Request, Table
+from ptxexpr.data.sample import Sample, Summary
+from ptxexpr.data.store import Store
+from ptxexpr.engines import derivatives, descent, totals
+from ptxexpr.engines.job import Job, Plan, Question, Request, Table
 from ptxexpr.engines.packing import columns_of
 from ptxexpr.engines.predictions import predict
-from ptxexpr.engines.totals import total
-from ptxexpr.errors import InputTypeError
-from ptxexpr.formulas import Formulas, check_reach, public
 from ptxexpr.ir import Floats
-from ptxexpr.ops.machine import FLOAT64
-from ptxexpr.options import Settings
+from ptxexpr.options import Engine
 from ptxexpr.progress import SILENT
-from ptxexpr.strided import Shape
 
 
-class Scorer:
-    """Formulas that are bound to a sample of a Dataset. Making one checks every argument."""
+class Scorer(ABC):
+    """Formulas that are bound to a sample of a Dataset, wherever its rows are."""
 
-    def __init__(
-        self,
-        formulas: Formulas,
-        data: object,
-        params: object,
-        variables: tuple[str, ...] | None,
-        settings: Settings,
-        rows: object,
-        out: object,
-        *,
-        batch: bool,
-        tail: Shape = (),
-    ) -> None:
-        """`tail` is the shape of each formula's part of `out`."""
-        if not isinstance(data, Dataset):
-            kind = type(data).__name__
-            raise InputTypeError(f"the data must be a px.Dataset(X, y), with targets, not a {kind}")
-        job, self._home, store, *_ = formulas.job(data, params, variables, settings)
-        assert store
-        self.device, self._engine = store.device, settings.engine
-        self._shape = (formulas.count,) if batch else ()
-        self._out = None if out is None else check_out(out, self._shape + tail, FLOAT64, self._home)
-        check_reach(self._out, self.device)
+    job: Job
+    sample: Summary
+
+    def under(self, plan: Plan, parameters: Floats) -> Self:
+        """For as many formulas, over the same columns."""
+        other = copy.copy(self)
+        other.job = self.job._replace(plan=plan, parameters=parameters)
+        return other
+
+    def total(self, request: Request, *, again: bool = False) -> Floats:
+        """(formulas, *targets, totals). `again` is for a rare pass, which is not worth a compile.
+
+        Any scaling in the request has the same axes for the targets.
+        """
+        shape = self.job.plan.count, *self.sample.targets, request.reduction.count
+        if not self.job.plan.count:
+            return np.empty(shape)
+        return self._total(request, again).reshape(shape)
+
+    @abstractmethod
+    def _total(self, request: Request, again: bool) -> Floats: ...
+
+    @abstractmethod
+    def first_row(self) -> Floats:
+        """Each formula's prediction there."""
+
+    # The rest are for a differentiated plan.
+
+    @abstractmethod
+    def outputs(self) -> NDArray[np.int32]: ...
+
+    @abstractmethod
+    def products(self, question: Question) -> Floats: ...
+
+    @abstractmethod
+    def descend(self, question: Question, effort: descent.Effort) -> descent.Descent: ...
+
+
+class LocalScorer(Scorer):
+    sample: Sample
+
+    def __init__(self, job: Job, store: Store, rows: object, engine: Engine) -> None:
+        """The job is over the whole store."""
         self.sample = sample = store.sample(rows, job.budget)
+        self._device, self._engine = store.device, engine
         if (table := sample.table) and (table is not job.table or len(job.shape) > 1):
             columns = columns_of(table, (table.rows,), job.places)
             job = job._replace(shape=(table.rows,), columns=columns, table=table)
@@ -57,14 +74,7 @@ class Scorer:
             job = job._replace(places=job.plan.in_order, table=None)
         self.job = job._replace(budget=job.budget - sample.size) if job.budget else job
 
-    def under(self, plan: Plan, parameters: Floats) -> "Scorer":
-        """For as many formulas, over the same columns."""
-        other = copy.copy(self)
-        other.job = self.job._replace(plan=plan, parameters=parameters)
-        return other
-
     def first_row(self) -> Floats:
-        """Each formula's prediction there."""
         job, values = self.job, np.empty((self.job.plan.count, 1), self.job.format.dtype)
         if job.table:
             table = Table(job.table.array, 1)
@@ -74,23 +84,22 @@ class Scorer:
             corner = np.unravel_index(0 if places is None else places[0], job.shape)
             job = job.part(Box(tuple(map(int, corner)), (1,) * len(corner), 0))
         lines = values.reshape(len(values), *job.shape)
-        predict(job._replace(progress=SILENT), self.device, "interpreted", lines)
+        predict(job._replace(progress=SILENT), self._device, "interpreted", lines)
         return values[:, 0].astype(np.float64)
 
-    def total(self, request: Request, *, again: bool = False) -> Floats:
-        """`again` is for a pass that is seldom needed, and so is not worth a compile."""
-        if not self.job.plan.count:
-            return np.empty((0, request.reduction.count))
-        engine = "interpreted" if again else self._engine
-        return total(self.job, self.device, engine, request, self.sample.observed)
+    def _total(self, request: Request, again: bool) -> Floats:
+        observed, engine = self.sample.observed, "interpreted" if again else self._engine
+        request = request._replace(targets=observed.targets)
+        if request.scaling is not None:
+            lines = request.scaling.reshape(self.job.plan.count, observed.targets, -1)
+            request = request._replace(scaling=np.require(lines, requirements=["C", "W"]))
+        return totals.total(self.job, self._device, engine, request, observed)
 
-    def deliver(self, values: NDArray[Any], out: object = None) -> Any:
-        """A number or a line for each formula, as the caller gets them."""
-        values = values.reshape(self._shape + values.shape[1:])
-        result = None if out is None else self._out
-        if result is None and self._home is None:
-            return values[()]
-        if result is None:
-            result = results.empty(values.shape, values.dtype, self._home)
-        results.copy(values, result)
-        return public(result, out)
+    def outputs(self) -> NDArray[np.int32]:
+        return self.job.outputs(on_gpu=self._device is not None)
+
+    def products(self, question: Question) -> Floats:
+        return derivatives.products(self.job, self._device, question, self.sample.observed)
+
+    def descend(self, question: Question, effort: descent.Effort) -> descent.Descent:
+        return descent.descend(self.job, self._device, question, self.sample.observed, effort)

@@ -27,7 +27,7 @@ EXPECTED = {
         "sqrt": lambda x: sqrt(abs(x)),
         "sig": special.expit,
     },
-    "deap": {"protectedDiv": lambda a, b: where(b == 0, 1, a / b)},
+    "deap": {"protectedDiv": lambda a, b: where(b == 0, 1, a / b), "if_then_else": where},
     "operon": {
         "aq": lambda a, b: a / np.hypot(1, b),
         "logabs": lambda x: log(abs(x)),

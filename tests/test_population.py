@@ -277,6 +277,36 @@ def test_shared_nodes_are_not_written_out_without_bound():
         population.to_text()
 
 
+def test_prefix_arrays_come_back(loops_run_by):
+    population = px.Population(["-x1/(2.5 + pi)", "+u", "where(u, 1, x1)"], variables=["u", "x1"])
+    codes, values, lengths = population.to_prefix(["+", "div", "neg", "where"], max_len=7)
+    assert lengths.tolist() == [6, 1, 4]
+    assert codes.tolist() == [[1, 2, V, 0, C, C, C], [V, *[C] * 6], [3, V, C, V, C, C, C]]
+    assert values.tolist() == [[0, 0, 1, 0, 2.5, np.pi, 0], [0] * 7, [0, 0, 1, 1, 0, 0, 0]]
+    assert px.Population([]).to_prefix([])[0].shape == (0, 0)
+
+    root = px.Population([sympy.cbrt(sympy.Symbol("X2") + 1)], dialect="operon")  # which shares
+    names = ["where", "lt", "cbrt", "add"]
+    again = px.Population.from_prefix(*root.to_prefix(names), names)
+    assert again.to_text() == ["where(1.0 + x1 < 0.0, (1e999*0), cbrt(1.0 + x1))"]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("plain_div(X0, 2)", {}, "formula 1 uses 'plain_div', which is not among"),
+        ("t", {}, "formula 1 uses 't', which has no column number"),
+        ("X1", {}, "formula 1 uses 'X1', which has no column number"),
+        ("X0/2", {"max_len": 2}, "formula 1 has 3 nodes; max_len is 2"),
+        ("X0", {"max_len": 2.5}, "must be an integer"),
+    ],
+)
+def test_what_prefix_arrays_cannot_hold(text, options, message):
+    population = px.Population(["X0", text], dialect="gplearn", parameters=["X1"])
+    with pytest.raises(px.PtxExprError, match=message):
+        population.to_prefix(["div"], **options)
+
+
 def test_the_first_stored_format_opens():
     formulas = {
         "version": 1,

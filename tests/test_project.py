@@ -18,8 +18,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLE = re.compile(r"(?ms)^```python\n(.*?)^```")
 # Each may import only from itself and those before it.
 LAYERS = """errors interrupts forks progress scalars recent strided boxes ops jit ir products solver
-options frontend passes ptx cuda cpu engines calls data shortcut formulas population scoring losses
-derivatives fitting api __init__ report __main__"""
+options passes frontend dialect ptx cuda cpu engines calls data shortcut formulas population scoring
+terms losses derivatives fitting cluster api integrations __init__ report __main__"""
 
 
 def run(*command, cwd=ROOT, **environment):

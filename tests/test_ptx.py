@@ -18,7 +18,7 @@ from ptxexpr.cuda import nvrtc
 from ptxexpr.ops.machine import FLOAT32, FORMATS
 from ptxexpr.ops.reductions import LARGEST, LOGISTIC, MOMENTS
 from ptxexpr.ops.table import OPS
-from ptxexpr.products import SCALED_NORMAL, Members
+from ptxexpr.products import Members, Products
 from ptxexpr.ptx.batch import BatchKernel
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.derivatives import JacobianKernel, ProductsKernel
@@ -168,7 +168,7 @@ def kernels(dtype):
         InterpreterKernel(variants[2], True),
         BatchKernel(simplified("sin(x)*y", "x**y", "2"), (3, 0), variants[1]),
         JacobianKernel(fmt, False, False),
-        ProductsKernel(fmt, False, SCALED_NORMAL, False),
+        ProductsKernel(fmt, False, Products(scaled=True), False),
         LoopKernel.of(solver.advance, solver_on_a_gpu())[0],
         GatherKernel(fmt),
         MergeKernel(LARGEST),

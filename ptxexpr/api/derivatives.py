@@ -1,14 +1,19 @@
 """`jacobian` and `gradient`."""
 
+from functools import partial
 from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
 from ptxexpr import derivatives, losses, options
 from ptxexpr.api.reading import read
+from ptxexpr.api.sampled import Call, Delivery
 from ptxexpr.calls import calling
+from ptxexpr.cluster import lazily
 from ptxexpr.data.dataset import Dataset
-from ptxexpr.formulas import public
+from ptxexpr.dialect import DialectLike
+from ptxexpr.formulas import Formulas, Outcome, public
+from ptxexpr.ir import Floats
 from ptxexpr.options import Engine, Names, Settings
 from ptxexpr.scoring import Scorer
 
@@ -21,7 +26,7 @@ def jacobian(
     params: object = None,
     variables: Names = None,
     parameters: Names | Literal["constants"] = None,
-    dialect: str | None = None,
+    dialect: DialectLike = None,
     dtype: DTypeLike | None = None,
     device: str | None = None,
     engine: Engine = "auto",
@@ -48,21 +53,37 @@ def jacobian(
     held, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
     with calling(settings, "jacobian", stream, memory_budget, progress) as settings:
         held = held.with_parameters(params) if by == "parameters" else held
-        bound = held.job(data, params, variables, settings)
-        if by == "parameters":
-            job = derivatives.by_parameters(held, bound.job)
-        elif (names := by if isinstance(by, tuple) else variables or held.variables) is not None:
-            job = derivatives.by_names(held, bound, names)
-        else:
-            job = derivatives.by_columns(held, bound)
-        return public(bound._replace(job=job).fill(settings, out, batch=batch).result, out)
+        function = partial(_jacobian, by, variables)
+        if lazily.is_lazy(data):
+            return lazily.fill(function, held, data, params, settings, out, batch=batch)
+        return public(function(held, data, params, settings, out, batch).result, out)
+
+
+def _jacobian(
+    by: str | tuple[str, ...],
+    variables: tuple[str, ...] | None,
+    held: Formulas,
+    data: object,
+    params: object,
+    settings: Settings,
+    out: object,
+    batch: bool,
+) -> Outcome:
+    bound = held.job(data, params, variables, settings)
+    if by == "parameters":
+        job = derivatives.by_parameters(held, bound.job)
+    elif (names := by if isinstance(by, tuple) else variables or held.variables) is not None:
+        job = derivatives.by_names(held, bound, names)
+    else:
+        job = derivatives.by_columns(held, bound)
+    return bound._replace(job=job).fill(settings, out, batch=batch)
 
 
 def gradient(
     formulas: object,
     data: Dataset,
     *,
-    loss: str = "mse",
+    loss: object = "mse",
     params: object = None,
     linear_scaling: bool = False,
     return_score: bool = False,
@@ -70,7 +91,7 @@ def gradient(
     delta: float | None = None,
     variables: Names = None,
     parameters: Names | Literal["constants"] = None,
-    dialect: str | None = None,
+    dialect: DialectLike = None,
     dtype: DTypeLike | None = None,
     device: str | None = None,
     engine: Engine = "auto",
@@ -94,14 +115,20 @@ def gradient(
     """
     settings = Settings.of(dtype, device, engine, fast_math)._replace(engine="interpreted")
     both = options.check_flag(return_score, "return_score")
-    chosen = losses.check_loss(loss, delta, options.check_flag(linear_scaling, "linear_scaling"))
-    losses.check_smooth(chosen)
+    scaled = options.check_flag(linear_scaling, "linear_scaling")
     variables = options.check_names(variables, "variables")
     held, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
+    losses.check_smooth(chosen := losses.check_loss(loss, delta, scaled, held.source.dialect))
     with calling(settings, "gradient", stream, memory_budget, progress) as settings:
-        held = held.with_parameters(params)
-        arguments = held, data, params, variables, settings, rows, out
-        scorer = Scorer(*arguments, batch=batch, tail=(held.width,))
-        scores, request, factors = losses.chain_rule(scorer, chosen)
-        result = scorer.deliver(derivatives.gradient(held, scorer, request, factors), out)
-        return (scorer.deliver(scores), result) if both else result
+        call, held = Call.of(data, variables, rows, settings), held.with_parameters(params)
+        call.check_one_target("gradient")
+        deliver = Delivery(call, held.count, out, batch=batch, tail=(held.width,))
+        scores, result = call.run(partial(_gradient, chosen), params, held)
+        return (deliver(scores), deliver(result, out)) if both else deliver(result, out)
+
+
+def _gradient(
+    loss: losses.Loss, scorer: Scorer, _: object, formulas: Formulas
+) -> tuple[Floats, Floats]:
+    scores, request, factors = losses.chain_rule(scorer, loss)
+    return scores, derivatives.gradient(formulas, scorer, request, factors)

@@ -1,6 +1,7 @@
 """`evaluate`, `compile` and `to_ptx`."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any, Literal
 
 from numpy.typing import DTypeLike
@@ -8,12 +9,13 @@ from numpy.typing import DTypeLike
 from ptxexpr import frontend, options
 from ptxexpr.api.reading import read
 from ptxexpr.calls import calling
+from ptxexpr.cluster import lazily
 from ptxexpr.cuda import streams
 from ptxexpr.data.params import named_params
+from ptxexpr.dialect import DialectLike, check_dialect
 from ptxexpr.errors import listing
-from ptxexpr.formulas import Formulas, public
+from ptxexpr.formulas import Formulas, Outcome, public
 from ptxexpr.frontend import stored
-from ptxexpr.frontend.dialects import check_dialect
 from ptxexpr.frontend.source import Source
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.options import Engine, Names, Settings
@@ -36,7 +38,7 @@ def evaluate(
     params: object = None,
     variables: Names = None,
     parameters: Names | Literal["constants"] = None,
-    dialect: str | None = None,
+    dialect: DialectLike = None,
     dtype: DTypeLike | None = None,
     device: str | None = None,
     engine: Engine = "auto",
@@ -52,13 +54,13 @@ def evaluate(
         expr: A sympy expression or a string; a list of them; or a `Population`.
         data: A mapping of names to arrays and scalars, which broadcast together; a pandas, polars
             or Arrow table; a structured array; a (rows, columns) array; a 1-D array for a
-            formula of one variable; or a `Dataset`.
+            formula of one variable; or a `Dataset`. Arrays and frames may be Dask's.
         params: Values that can change without a new compile: a mapping, or an array in the order
             of `parameters`. That is (k,), or (formulas, k) for each formula to have its own.
         variables: The names of an array's columns. The default is x0, x1, ..., or the dialect's.
         parameters: The names of the parameters, for `params` given as an array. Or "constants",
             which makes each float in a formula a parameter of its own.
-        dialect: Whose operators and column names a string uses, such as "gplearn" or "pysr".
+        dialect: Whose operators and column names a string uses, such as "pysr"; or a `Dialect`.
         dtype: "float32" or "float64". By default float32 if the columns used all are.
         device: "cpu", "cuda" or "cuda:1". By default where the data is; for host data, the GPU if
             one is usable. A device that is named never falls back to another.
@@ -73,7 +75,8 @@ def evaluate(
         progress: Show a progress bar.
 
     Returns:
-        A NumPy array for host data, and a `DeviceArray` for device data.
+        A NumPy array for host data, a `DeviceArray` for device data, and a Dask array, which is not
+        yet computed, for Dask's.
 
     Raises:
         PtxExprError: For any bad input, before anything is written.
@@ -94,16 +97,28 @@ def evaluate(
         formulas, batch = read(expr, variables, parameters, dialect)
         if batch:
             with calling(settings, "evaluate", stream, memory_budget, progress) as settings:
-                outcome = formulas.job(data, params, variables, settings).fill(
-                    settings, out, batch=True
-                )
-            return public(outcome.result, out)
+                fill, given = partial(_fill, variables), (formulas, data, params, settings, out)
+                if lazily.is_lazy(data):
+                    return lazily.fill(fill, *given, batch=True)
+                return public(fill(*given, True).result, out)
         formula = CompiledFormula.__new__(CompiledFormula)._adopt(formulas, settings)
         if formulas.source.program.size <= _LARGEST_REMEMBERED:
             _remembered.put(key, (formula, expr))
     return formula(
         data, params=params, out=out, stream=stream, memory_budget=memory_budget, progress=progress
     )
+
+
+def _fill(
+    variables: tuple[str, ...] | None,
+    formulas: Formulas,
+    data: object,
+    params: object,
+    settings: Settings,
+    out: object,
+    batch: bool,
+) -> Outcome:
+    return formulas.job(data, params, variables, settings).fill(settings, out, batch=batch)
 
 
 class CompiledFormula:
@@ -115,7 +130,7 @@ class CompiledFormula:
         *,
         variables: Names = None,
         parameters: Names | Literal["constants"] = None,
-        dialect: str | None = None,
+        dialect: DialectLike = None,
         dtype: DTypeLike | None = None,
         device: str | None = None,
         engine: Engine = "auto",
@@ -155,8 +170,13 @@ class CompiledFormula:
             if result is not None:
                 return result
         with calling(self._settings, "evaluate", None, memory_budget, progress) as settings:
-            bound = formulas.job(data, params, formulas.variables, settings)
-            result, job, device = bound.fill(settings, out, batch=False)
+            fill, given = (
+                partial(_fill, formulas.variables),
+                (formulas, data, params, settings, out),
+            )
+            if lazily.is_lazy(data):
+                return lazily.fill(fill, *given, batch=False)
+            result, job, device = fill(*given, False)
         if inputs and device:
             self._shortcuts.learn(inputs, device, job, settings.engine, result)
         return public(result, out)
@@ -201,7 +221,7 @@ def compile(
     *,
     variables: Names = None,
     parameters: Names | Literal["constants"] = None,
-    dialect: str | None = None,
+    dialect: DialectLike = None,
     dtype: DTypeLike | None = None,
     device: str | None = None,
     engine: Engine = "auto",
@@ -228,7 +248,7 @@ def to_ptx(
     *,
     variables: Names = None,
     parameters: Names | Literal["constants"] = None,
-    dialect: str | None = None,
+    dialect: DialectLike = None,
     dtype: DTypeLike | None = None,
     fast_math: bool = False,
     arch: str = DEFAULT_ARCH,

@@ -9,9 +9,11 @@ from numpy.typing import DTypeLike
 
 from ptxexpr import fitting, options
 from ptxexpr.api.reading import read
+from ptxexpr.api.sampled import Call, Delivery
 from ptxexpr.calls import calling
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.data.params import on_host
+from ptxexpr.dialect import DialectLike
 from ptxexpr.errors import host_memory
 from ptxexpr.forks import lazy
 from ptxexpr.formulas import Formulas
@@ -19,7 +21,6 @@ from ptxexpr.frontend.stored import too_new
 from ptxexpr.ir import LITERAL
 from ptxexpr.options import Engine, Names, Parameters, Settings
 from ptxexpr.population import Population
-from ptxexpr.scoring import Scorer
 from ptxexpr.solver import FitStatus
 
 _VERSION = 1
@@ -86,7 +87,7 @@ def fit(
     rows: object = None,
     variables: Names = None,
     parameters: Names | Literal["constants"] = None,
-    dialect: str | None = None,
+    dialect: DialectLike = None,
     dtype: DTypeLike | None = None,
     device: str | None = None,
     engine: Engine = "auto",
@@ -116,24 +117,24 @@ def fit(
     """
     settings = Settings.of(dtype, device, engine, fast_math)._replace(engine="interpreted")
     scaled = options.check_flag(linear_scaling, "linear_scaling")
-    recipe = fitting.Recipe.of(iterations, restarts, tolerance, seed, scaled)
     variables = options.check_names(variables, "variables")
     written, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
     with calling(settings, "fit", stream, memory_budget, progress) as settings:
-        free = written.with_parameters(params)
+        recipe = fitting.Recipe.of(iterations, restarts, tolerance, seed, scaled)
+        call, free = Call.of(data, variables, rows, settings), written.with_parameters(params)
+        call.check_one_target("fit")
         given = np.ones(free.width) if params is None and free.named else params
-        arguments = free, data, given, variables, settings, rows, out
-        scorer = Scorer(*arguments, batch=batch, tail=(free.width,))
-        fits = fitting.fit(written, free, scorer, given, recipe)
+        deliver = Delivery(call, free.count, out, batch=batch, tail=(free.width,))
+        fits = call.run(partial(fitting.fit, recipe), given, free, written)
         loss, *line = fits.scores
-        slope, intercept = [scorer.deliver(each.copy()) for each in line] or [None, None]
+        slope, intercept = [deliver(each.copy()) for each in line] or [None, None]
         return FitResult(
             partial(_model, written if free.named is None else free, fits),
-            params=scorer.deliver(fits.values.copy(), out),
+            params=deliver(fits.values.copy(), out),
             parameters=free.parameters,
-            loss=scorer.deliver(loss),
-            status=scorer.deliver(fits.status) if batch else FitStatus(fits.status[0]),
-            iterations=scorer.deliver(fits.iterations) if batch else int(fits.iterations[0]),
+            loss=deliver(loss),
+            status=deliver(fits.status) if batch else FitStatus(fits.status[0]),
+            iterations=deliver(fits.iterations) if batch else int(fits.iterations[0]),
             slope=slope,
             intercept=intercept,
         )

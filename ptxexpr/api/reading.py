@@ -3,9 +3,9 @@
 from typing import Any
 
 from ptxexpr import frontend, options
+from ptxexpr.dialect import DialectLike, check_dialect
 from ptxexpr.errors import OptionError, host_memory
 from ptxexpr.formulas import Formulas
-from ptxexpr.frontend.dialects import check_dialect
 from ptxexpr.population import Population, is_batch
 
 
@@ -13,14 +13,14 @@ def read(
     expr: Any,
     variables: tuple[str, ...] | None,
     parameters: options.Parameters,
-    dialect: str | None,
+    dialect: DialectLike,
 ) -> tuple[Formulas, bool]:
     """The formulas, and whether the result has an axis for them."""
     if isinstance(expr, Population):
         formulas = expr._formulas
         if parameters not in (None, formulas.parameters):
             raise OptionError("a Population has its parameters; declare them when it is made")
-        if dialect is not None and check_dialect(dialect) is not formulas.source.dialect:
+        if dialect is not None and check_dialect(dialect) != formulas.source.dialect:
             raise OptionError("a Population has its dialect; name it when it is made")
         return formulas, True
     if is_batch(expr):

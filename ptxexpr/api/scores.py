@@ -1,15 +1,20 @@
 """`score`."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from numpy.typing import DTypeLike
 
-from ptxexpr import losses, options, scoring
+from ptxexpr import losses, options
 from ptxexpr.api.reading import read
+from ptxexpr.api.sampled import Call, Delivery
 from ptxexpr.calls import calling
 from ptxexpr.data.dataset import Dataset
+from ptxexpr.dialect import DialectLike
 from ptxexpr.errors import OptionError
+from ptxexpr.ir import Floats
 from ptxexpr.options import Engine, Names, Settings
+from ptxexpr.scoring import Scorer
 
 
 class Scaled(NamedTuple):
@@ -24,7 +29,7 @@ def score(
     formulas: object,
     data: Dataset,
     *,
-    loss: str = "mse",
+    loss: object = "mse",
     params: object = None,
     linear_scaling: bool = False,
     return_scaling: bool = False,
@@ -32,7 +37,7 @@ def score(
     delta: float | None = None,
     variables: Names = None,
     parameters: Names | Literal["constants"] = None,
-    dialect: str | None = None,
+    dialect: DialectLike = None,
     dtype: DTypeLike | None = None,
     device: str | None = None,
     engine: Engine = "auto",
@@ -46,10 +51,11 @@ def score(
 
     Args:
         formulas: A `Population` or a list of formulas; or one formula, for one number.
-        data: A `Dataset` that has a y.
+        data: A `Dataset` that has a y. If that has several columns, so has the result.
         loss: "mse", "rmse", "mae", "max", "huber" or "log_loss", for which lower is better and a
             formula that is not finite on every row gets +inf. Or "r2" or "pearson", for which
             higher is better and it gets -inf. "log_loss" reads a formula as a logit.
+            Or a formula in `prediction` and `target`, whose weighted mean is the score.
         linear_scaling: Score slope·formula + intercept, with each formula's least-squares line.
         return_scaling: With `linear_scaling`, return the named tuple (score, slope, intercept).
         rows: A minibatch: a slice, indices or a mask.
@@ -62,11 +68,16 @@ def score(
     scales = options.check_flag(linear_scaling, "linear_scaling")
     if options.check_flag(return_scaling, "return_scaling") and not scales:
         raise OptionError("return_scaling needs linear_scaling=True")
-    chosen = losses.check_loss(loss, delta, scales)
     variables = options.check_names(variables, "variables")
     held, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
+    chosen = losses.check_loss(loss, delta, scales, held.source.dialect)
     with calling(settings, "score", stream, memory_budget, progress) as settings:
-        scorer = scoring.Scorer(held, data, params, variables, settings, rows, out, batch=batch)
-        scores, *line = losses.scores(scorer, chosen)
-        result = scorer.deliver(scores, out)
-        return Scaled(result, *map(scorer.deliver, line)) if return_scaling else result
+        call = Call.of(data, variables, rows, settings)
+        deliver = Delivery(call, held.count, out, batch=batch, tail=call.targets)
+        scores, *line = call.run(partial(_scores, chosen), params, held)
+        result = deliver(scores, out)
+        return Scaled(result, *map(deliver, line)) if return_scaling else result
+
+
+def _scores(loss: losses.Loss, scorer: Scorer, *_: object) -> tuple[Floats, ...]:
+    return losses.scores(scorer, loss)

@@ -5,31 +5,30 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.cpu.intrinsics import columns_of, dot, pointer, weigh
+from ptxexpr.cpu.intrinsics import call, dot, pointer, weigh
 from ptxexpr.cpu.kernel import Code, Columns, Scratch, address, fetch_rows, interpret
 from ptxexpr.ir import Floats
 from ptxexpr.jit.loops import helper
 from ptxexpr.jit.machine import VECTOR_BYTES
 from ptxexpr.passes.bytecode import NEAR_SLOTS
-from ptxexpr.products import PRODUCTS, WANTED, Members
+from ptxexpr.products import MOST_COLUMNS, WANTED, Members
 
-_COUNTS = tuple(each.count for each in PRODUCTS)
-_WHOLE = tuple(each.whole for each in PRODUCTS)
 # Blocks of float64 to work in, after the scalars: a weighted column, and those of the products.
-WIDE_BLOCKS = 1 + max(_COUNTS)
+WIDE_BLOCKS = 1 + MOST_COLUMNS
 
 
 class Sink(NamedTuple):
     out: int  # the address of (formulas, rows, columns) of derivatives, or of (segments, sums)
     pitch: int  # of its first axis, in bytes
     outputs: NDArray[np.int32]  # for derivatives: the output of each formula and column
-    products: int  # a place in PRODUCTS, or -1 for derivatives. The rest is for products.
+    function: int  # from `sinks.columns`, or 0 for derivatives. The rest is for products.
+    columns: int  # that it makes
+    whole: bool  # as in `Products`
     members: Members
-    targets: Floats
+    targets: Floats  # (1, rows)
     weights: Floats
     plain_rows: int  # the first rows, whose weights are all 1
     setting: float
-    level: float
 
 
 def run(
@@ -47,10 +46,10 @@ def run(
     while row < stop:
         count = fetch_rows(columns, scratch, row, min(block, stop - row))
         for formula in range(formulas[0], formulas[1]):
-            if sink.products >= 0 and sink.members.status[formula] != WANTED:
+            if sink.function and sink.members.status[formula] != WANTED:
                 continue
             interpret(code, formula, scratch, (count + lanes - 1) // lanes, 0)
-            if sink.products >= 0:
+            if sink.function:
                 _total(sink, scratch, formula, row, count, sink.out + segment * sink.pitch)
             else:
                 _store(sink, scratch, formula, row, count)
@@ -73,20 +72,15 @@ def _store(sink: Sink, scratch: Scratch, formula: int, row: int, count: int) -> 
 @helper
 def _total(sink: Sink, scratch: Scratch, member: int, row: int, count: int, out: int) -> None:
     narrow, wide, members = scratch.scalars, sink.targets, sink.members
-    outputs, width, line = (
-        scratch.blocks[NEAR_SLOTS:],
-        members.widths[member],
-        members.lines[member],
-    )
+    outputs, width = scratch.blocks[NEAR_SLOTS:], members.widths[member]
     weighted, pitch = scratch.wide, 8 * count
     weights = address(sink.weights) + 8 * row, int(row + count > sink.plain_rows)
-    sources = outputs[0], 1, address(sink.targets) + 8 * row, 1
-    numbers = sink.setting, line[0], line[1], line[2], sink.level
-    columns_of(sink.products, count, weighted + pitch, sources, numbers, narrow)
+    y, line = address(sink.targets) + 8 * row, address(members.lines[member])
+    call(sink.function, (count, weighted + pitch, outputs[0], 1, y, *weights, line, sink.setting))
 
     sums: Any = pointer(out, wide)
-    at, lines = members.offsets[member], width + _COUNTS[sink.products]
-    for i in range(0 if _WHOLE[sink.products] else lines - 1, lines):
+    at, lines = members.offsets[member], width + sink.columns
+    for i in range(0 if sink.whole else lines - 1, lines):
         if i < width:
             weigh(count, weighted, (outputs[1 + i], 1, *weights), narrow)
         else:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.cpu.intrinsics import operate, pointer, total
+from ptxexpr.cpu.intrinsics import call, operate, pointer
 from ptxexpr.ir import Integers
 from ptxexpr.jit.loops import helper
 from ptxexpr.jit.machine import VECTOR_BYTES
@@ -43,15 +43,14 @@ class Columns(NamedTuple):
 
 
 class Sink(NamedTuple):
-    out: int  # the address of (formulas, rows) of predictions, or of (segments, formulas, totals)
+    out: int  # the address of (formulas, rows) of predictions, or of (segments, formulas, ...)
     pitch: int  # between formulas, in bytes
-    reduction: int  # a place in REDUCTIONS, or -1 for predictions. The rest is for totals.
-    targets: NDArray[np.float64]
+    function: int  # from `sinks.totals`, or 0 for predictions. The rest is for totals.
+    targets: NDArray[np.float64]  # (targets, rows)
     weights: NDArray[np.float64]
     plain_rows: int  # the first rows, whose weights are all 1
     setting: float
-    level: float
-    scaling: NDArray[np.float64]  # (formulas or 1, 3)
+    scaling: NDArray[np.float64]  # (formulas or 1, targets, 4)
 
 
 class Scratch(NamedTuple):
@@ -83,22 +82,26 @@ def run(
         whole = count >= lanes  # and so written where they lie
         for formula in range(formulas[0], formulas[1]):
             destination = sink.out + formula * sink.pitch + row * size
-            direct = destination if whole and sink.reduction < 0 else 0
+            direct = destination if whole and not sink.function else 0
             home, step = interpret(code, formula, scratch, (count + lanes - 1) // lanes, direct)
-            if sink.reduction >= 0:
-                target = sink.out + (segment * len(code.starts) + formula) * sink.pitch
-                targets, weights = (
-                    address(sink.targets) + 8 * row,
-                    address(sink.weights) + 8 * row,
-                )
-                sources = home, step, targets, 1, weights, int(row + count > sink.plain_rows)
-                line = sink.scaling[min(formula, len(sink.scaling) - 1)]
-                numbers = sink.setting, line[0], line[1], line[2], sink.level
-                total(sink.reduction, count, target, sources, numbers, like)
+            if sink.function:
+                totals = sink.out + (segment * len(code.starts) + formula) * sink.pitch
+                _total(sink, formula, totals, row, count, home, step)
             elif home != destination:
                 for i in range(count):
                     pointer(destination, like)[i] = pointer(home, like)[i * step]
         row += count
+
+
+@helper
+def _total(sink: Sink, formula: int, out: int, row: int, count: int, home: int, step: int) -> None:
+    weights = address(sink.weights) + 8 * row, int(row + count > sink.plain_rows)
+    lines, size = sink.scaling[min(formula, len(sink.scaling) - 1)], sink.pitch // len(sink.targets)
+    for target in range(len(sink.targets)):
+        y, line = address(sink.targets[target]) + 8 * row, address(lines[target])
+        call(
+            sink.function, (count, out + target * size, home, step, y, *weights, line, sink.setting)
+        )
 
 
 @helper

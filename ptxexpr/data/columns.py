@@ -1,5 +1,7 @@
 """One column, from whatever holds it to an array of real numbers. Nothing is ever modified."""
 
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -49,6 +51,17 @@ def to_column(value: Any, label: str) -> Array:
         return _from_objects(array, label)
     held = _REFUSALS.get(array.dtype.kind, f"{array.dtype}, and not real numbers")
     raise InputTypeError(f"{label} holds {held}")
+
+
+def is_dask(value: object) -> bool:
+    """An array, a frame or a series."""
+    return type(value).__module__.startswith("dask") and hasattr(type(value), "to_delayed")
+
+
+def holds_dask(data: object) -> bool:
+    if "dask" not in sys.modules:
+        return False
+    return any(map(is_dask, data.values() if isinstance(data, Mapping) else [data]))
 
 
 def _is_masked(value: object) -> bool:

@@ -3,24 +3,31 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ptxexpr import options
+from ptxexpr import forks, options
 from ptxexpr.calls import calling
+from ptxexpr.cuda import streams
 from ptxexpr.data import header
+from ptxexpr.data.columns import holds_dask
 from ptxexpr.data.header import Header
 from ptxexpr.data.layout import format_of, home_of
 from ptxexpr.data.params import on_host
+from ptxexpr.data.parcels import Parcel
 from ptxexpr.data.store import Store
 from ptxexpr.engines.dispatch import choose_device
 from ptxexpr.engines.transfer import fetched
-from ptxexpr.errors import ClosedError, DataError, InputTypeError, host_memory
+from ptxexpr.errors import ClosedError, DataError, InputTypeError, OptionError, host_memory
 from ptxexpr.frontend.stored import too_new
-from ptxexpr.options import Names, Settings
+from ptxexpr.options import Names, Place, Settings
 from ptxexpr.strided import Array, Shape, View
+
+if TYPE_CHECKING:
+    from ptxexpr.data.shards import Shards
 
 _VERSION = 1
 
@@ -32,8 +39,9 @@ class Dataset:
     reads it where it lies, a chunk at a time.
 
     Args:
-        X: The columns, in any form that `evaluate` takes.
-        y: The target of each row. Only `score` needs it.
+        X: The columns, in any form that `evaluate` takes. With a Dask client, the chunks of Dask's
+            arrays and frames stay on the workers, and the keywords below hold there.
+        y: The target of each row, or (rows, targets) for several. `evaluate` does not need it.
         weights: For each row, 0 or more. A row of weight 0 takes no part in a score.
         variables: The names of an array's columns. By default the formulas' dialect names them.
         dtype: "float32" or "float64". By default float32 if all the numeric columns are.
@@ -46,6 +54,8 @@ class Dataset:
     """
 
     _store: Store | None  # None once it is closed
+    _shards: "Shards | None" = None  # if the rows are on a cluster; the store then has none
+    _replica: Parcel | None = None  # if a cluster's workers each have a copy, to share formulas out
 
     def __init__(
         self,
@@ -62,9 +72,17 @@ class Dataset:
     ) -> None:
         asked, names = Settings.of(dtype, device), options.check_names(variables, "variables")
         with calling(asked, "Dataset", stream, memory_budget, progress) as settings:
+            if holds_dask(X):
+                pieces = forks.load("ptxexpr.data.pieces")
+                if client := pieces.client():
+                    check_no_stream()
+                    make = partial(Dataset, variables=names, dtype=dtype, device=device)
+                    self._spread(client, partial(make, memory_budget=memory_budget), X, y, weights)
+                    return
+                X, y, weights = pieces.computed(X, y, weights)
             self._header, columns, typed = header.read(X, names)
             shape, self._home = self._header.shape, home_of(typed)
-            y = None if y is None else _per_row(y, "y", shape)
+            y = None if y is None else _per_row(y, "y", shape, several=True)
             weights = None if weights is None else _per_row(weights, "weights", shape)
             _check_targets(y, weights)
             settings = settings._replace(format=settings.format or format_of(typed))
@@ -78,7 +96,7 @@ class Dataset:
 
     def __len__(self) -> int:
         """The number of rows."""
-        return math.prod(self._header.shape)
+        return self._rows
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -86,17 +104,20 @@ class Dataset:
 
     @property
     def device(self) -> str:
+        """Such as "cpu", "cuda:0" or "cluster"."""
         device = self._open().device
+        if self._on_cluster:
+            return "cluster"
         return "cpu" if device is None else f"cuda:{device.ordinal}"
 
     @property
     def streamed(self) -> bool:
         """Whether calls read X itself, and so see changes to it, rather than a copy."""
-        return self._open().table is None
+        return self._shards.streamed if self._shards else self._open().table is None
 
     def close(self) -> None:
         """Frees its memory, once any call that is using it has ended."""
-        self._store = None
+        self._store = self._shards = self._replica = None
 
     def __enter__(self) -> "Dataset":
         return self
@@ -108,11 +129,13 @@ class Dataset:
         if (store := self._store) is None:
             return "<Dataset, closed>"
         size = f"{len(self):,} rows and {store.width:,} columns"
-        where = f"{'streamed to' if self.streamed else 'on'} {self.device}"
+        where = f"{'streamed to' if self.streamed else 'on'} {'a ' * self._on_cluster}{self.device}"
         return f"<Dataset of {size}, {self.dtype}, {where}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values and host arrays. A worker that gets it places them anew."""
+        if self._shards:
+            raise InputTypeError("a Dataset on a cluster cannot be pickled; store its Dask arrays")
         store, (shape, variables, labels, ordered, flat, refusals) = self._open(), self._header
         with host_memory():
             columns = [fetched(c) if isinstance(c, View) else c for c in store.columns()]
@@ -138,6 +161,19 @@ class Dataset:
         with calling(Settings.of(dtype, device), "Dataset", None, budget, False) as settings:
             self._fill(lambda: columns, y, weights, settings)
 
+    def _spread(self, client: Any, make: Callable[..., "Dataset"], *arrays: object) -> None:
+        shards: Shards = forks.load("ptxexpr.data.shards").Shards(client, make, *arrays)
+        (_, width, fmt), shape = shards.form, (0, *shards.rest)
+        self._header, self._home = shards.header._replace(shape=shape), None
+        y = None if shards.targets is None else np.empty((*shards.targets, 0))
+        columns = [np.empty(shape, fmt.dtype)] * width
+        self._fill(lambda: columns, y, None, Settings(fmt, Place("cpu"), "auto", False))
+        self._shards, self._rows = shards, int(shards.starts[-1])
+
+    @property
+    def _on_cluster(self) -> bool:
+        return bool(self._shards or self._replica)
+
     def _fill(
         self,
         read: Callable[[], Sequence[Array]],
@@ -150,13 +186,18 @@ class Dataset:
         self._options = fmt.dtype.name, place and str(place), budget
         device, shape = choose_device(place, self._home), self._header.shape
         store = Store(read, shape, y, weights, fmt, device, budget, settings.progress)
-        self._store = store
+        self._store, self._rows = store, store.rows
 
     def _open(self) -> Store:
         """Holding it keeps the memory, even if another thread closes the Dataset."""
         if (store := self._store) is None:
             raise ClosedError("the Dataset was closed, and its memory is gone; make another")
         return store
+
+
+def check_no_stream() -> None:
+    if streams.GIVEN.get():
+        raise OptionError("a stream belongs to one process, and cannot be used with Dask")
 
 
 def _reader(data: object, known: Header, columns: list[Array]) -> Callable[[], Sequence[Array]]:
@@ -179,14 +220,17 @@ def _reader(data: object, known: Header, columns: list[Array]) -> Callable[[], S
     return read
 
 
-def _per_row(values: object, label: str, shape: Shape) -> NDArray[np.float64]:
-    """A flat copy on the host."""
+def _per_row(
+    values: object, label: str, shape: Shape, *, several: bool = False
+) -> NDArray[np.float64]:
+    """A copy on the host: (rows,), or (targets, rows) if it has two columns or more."""
     array = on_host(values, label)
-    if array.shape not in (shape, (*shape, 1)):
+    lines = array.shape[-1:] if array.shape[:-1] == shape and array.shape[-1] > 1 else ()
+    if array.shape not in (shape, (*shape, 1)) and not (several and lines):
         rows = f"{shape[0]} rows" if len(shape) == 1 else f"the shape {shape}"
         raise DataError(f"{label} has the shape {array.shape}, but X has {rows}")
     with np.errstate(all="ignore"):
-        return array.astype(np.float64, order="C").reshape(math.prod(shape))
+        return array.reshape(math.prod(shape), *lines).T.astype(np.float64, order="C")
 
 
 def _check_targets(y: NDArray[np.float64] | None, weights: NDArray[np.float64] | None) -> None:
@@ -196,4 +240,5 @@ def _check_targets(y: NDArray[np.float64] | None, weights: NDArray[np.float64] |
         )
     counted = True if weights is None else weights != 0
     if y is not None and len(bad := np.flatnonzero(~np.isfinite(y) & counted)):
-        raise DataError(f"y is {y[bad[0]]} in row {bad[0]}; drop that row, or give it weight 0")
+        value, row = y.flat[bad[0]], bad[0] % y.shape[-1]
+        raise DataError(f"y is {value} in row {row}; drop that row, or give it weight 0")

@@ -32,7 +32,7 @@ class Header(NamedTuple):
             )
 
     def open(self, columns: Sequence[Array], naming: Naming) -> Table:
-        guarded = _Columns(columns, self.refusals)
+        guarded = Guarded(columns, self.refusals)
         if self.labels is not None:
             return _Labelled(guarded, self.labels, self.shape, ordered=self.ordered)
         naming = naming._replace(variables=self.variables or naming.variables)
@@ -64,7 +64,9 @@ def read(
     return Header(shape, variables, labels, table.ordered, flat, refusals), columns, typed
 
 
-class _Columns:
+class Guarded:
+    """Columns of which those that hold no numbers raise their errors."""
+
     def __init__(self, columns: Sequence[Array], refusals: dict[int, PtxExprError]) -> None:
         self._columns, self._refusals = columns, refusals
 
@@ -79,7 +81,7 @@ class _Columns:
 
 class _Labelled(Named):
     def __init__(
-        self, columns: _Columns, labels: list[str | None], shape: Shape, *, ordered: bool
+        self, columns: Guarded, labels: list[str | None], shape: Shape, *, ordered: bool
     ) -> None:
         super().__init__(columns, labels)
         self._shape, self.ordered = shape, ordered

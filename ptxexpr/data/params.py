@@ -1,5 +1,6 @@
 """Every form of `params`, as the matrix that the engines take."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from ptxexpr.data.columns import to_column
 from ptxexpr.engines.transfer import fetched
-from ptxexpr.errors import DataError, InputTypeError
+from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.options import name_of
 from ptxexpr.scalars import to_float
 from ptxexpr.strided import View
@@ -74,6 +75,17 @@ def to_scalar(value: object, name: str, count: int) -> Scalar:
             f"parameter {name!r} must be one number{each}; a column belongs in the data"
         )
     return array if array.shape else to_float(array)
+
+
+def portable(params: object) -> Any:
+    """In plain values and host arrays, for another process."""
+    if params is None or not is_named(params):
+        return None if params is None else on_host(params, "params")
+    given = named_params(params, None, 0)
+    for name, value in given.items():
+        with contextlib.suppress(PtxExprError):  # it may be anything, if no formula uses it
+            given[name] = on_host(value, name)
+    return given
 
 
 def stack(scalars: Sequence[Scalar], free: NDArray[Any] | None, count: int) -> NDArray[np.float64]:

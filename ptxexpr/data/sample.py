@@ -1,67 +1,98 @@
 """The rows that a score is taken over, and what the losses need to know of their targets."""
 
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
 import numpy as np
-from numpy.typing import NDArray
 
 from ptxexpr.data.params import on_host
 from ptxexpr.engines.job import Table
 from ptxexpr.engines.targets import Observed
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.forks import lazy
-from ptxexpr.ir import Integers
+from ptxexpr.ir import Floats, Integers
+from ptxexpr.strided import Shape
 
 _SMALLEST, _LARGEST = 1e-140, 1e140
 
 
-class Sample:
-    """Every row has some weight."""
+class Moments(NamedTuple):
+    """Of each target. The sums are weighted, and for equal values they are exactly 0."""
 
-    def __init__(
-        self, y: NDArray[np.float64], weights: NDArray[np.float64] | None, places: Integers | None
-    ) -> None:
-        if (
-            weights is not None
-        ):  # scaled exactly, so that no weight makes a total overflow or vanish
-            weights = np.ldexp(weights, -np.frexp(weights.max())[1])
+    level: Floats  # at the mean
+    left: Floats  # the sum of what is left of the values without it
+    spread: Floats  # their sum of squares about the mean
+
+
+class Summary(ABC):
+    """What the losses need to know of the rows' targets. Every row has some weight."""
+
+    rows: int
+    targets: Shape  # () for a y with one value in each row
+    exponent: int  # the weights were divided by this power of 2, so that no total overflows
+    mass: float  # their sum
+
+    @property
+    @abstractmethod
+    def unchecked_moments(self) -> Moments: ...
+
+    @property
+    @abstractmethod
+    def squares(self) -> Floats:
+        """Each target's weighted sum of them."""
+
+    @property
+    @abstractmethod
+    def bounds(self) -> tuple[Floats, Floats]: ...
+
+    @lazy
+    def moments(self) -> Moments:
+        moments, (low, high) = self.unchecked_moments, self.bounds
+        with np.errstate(all="ignore"):
+            sizes = np.maximum(high - moments.level, moments.level - low)
+        for size in sizes.flat:
+            if size and not _SMALLEST < size < _LARGEST:
+                raise DataError(
+                    f"y varies by {size:.3g}, which is too large or too small to square in "
+                    "float64; rescale it"
+                )
+        return moments
+
+
+class Sample(Summary):
+    def __init__(self, y: Floats, weights: Floats | None, places: Integers | None) -> None:
+        self.exponent = 0 if weights is None else int(np.frexp(weights.max())[1])
+        weights = None if weights is None else np.ldexp(weights, -self.exponent)
         self.y, self.observed = y, Observed(y, weights, places)
-        self._weights = np.broadcast_to(1.0, y.shape) if weights is None else weights
-        self.mass = float(len(y) if weights is None else weights.sum())
+        self.rows, self.targets = y.shape[-1], y.shape[:-1]
+        self._weights = np.broadcast_to(1.0, self.rows) if weights is None else weights
+        self.mass = float(self.rows if weights is None else weights.sum())
         # Once it is resident: a table of just these rows, and the bytes that this has taken.
         self.table: Table | None = None
         self.size = 0
 
     @lazy
-    def moments(self) -> tuple[float, float, float]:
-        """A level at the targets' mean; the sum of what is left of them; their sum of squares.
-
-        The sums are weighted, and for equal targets they are exactly 0.
-        """
+    def unchecked_moments(self) -> Moments:
         weights = self._weights
         with np.errstate(all="ignore"):
-            level = self.y[weights.argmax()]
-            level += np.sum(weights * (self.y - level)) / self.mass
-            rest = self.y - level
-            if (size := abs(rest).max()) and not _SMALLEST < size < _LARGEST:
-                raise DataError(
-                    f"y varies by {size:.3g}, which is too large or too small to square in "
-                    "float64; rescale it"
-                )
-            left = np.sum(weights * rest)
-            return (
-                float(level),
-                float(left),
-                float(np.sum(weights * rest * rest) - left**2 / self.mass),
-            )
+            level = self.y[..., weights.argmax()]
+            level = level + np.sum(weights * (self.y - level[..., None]), -1) / self.mass
+            rest = self.y - level[..., None]
+            left = np.sum(weights * rest, -1)
+            return Moments(level, left, np.sum(weights * rest * rest, -1) - left**2 / self.mass)
 
     @lazy
-    def squares(self) -> float:
-        """The targets' weighted sum of them."""
+    def squares(self) -> Floats:
         with np.errstate(all="ignore"):
-            return float(np.einsum("i,i,i", self._weights, self.y, self.y))
+            return np.asarray(np.einsum("i,...i,...i", self._weights, self.y, self.y))
 
     @lazy
-    def bounds(self) -> tuple[float, float]:
-        return float(self.y.min()), float(self.y.max())
+    def bounds(self) -> tuple[Floats, Floats]:
+        return self.y.min(-1), self.y.max(-1)
+
+
+def no_rows() -> DataError:
+    return DataError("there is no row of nonzero weight to score")
 
 
 def to_places(index: object, count: int, label: str) -> Integers:

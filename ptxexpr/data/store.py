@@ -7,11 +7,11 @@ import numpy as np
 
 from ptxexpr.boxes import stretched
 from ptxexpr.cuda.device import Device, entered
-from ptxexpr.data.sample import Sample, to_places
+from ptxexpr.data.sample import Sample, no_rows, to_places
 from ptxexpr.engines import chunks, packing, targets
 from ptxexpr.engines.dispatch import choose_device
-from ptxexpr.engines.job import SCRATCH_BYTES, Table
-from ptxexpr.errors import DataError, OptionError
+from ptxexpr.engines.job import SCRATCH_BYTES, Job, Places, Plan, Table
+from ptxexpr.errors import OptionError
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.options import Settings
@@ -45,7 +45,7 @@ class Store:
         columns = read()
         self.width = len(columns)
         self._narrowed = fmt is FLOAT32 and not all(map(_is_single, columns))
-        self._whole = self._choose(None)
+        self._whole = self._among(None)
         size = packing.bytes_for(self.width, self.rows, fmt)
         if may_copy and self._fits(size + self._bytes_for(self._whole), budget):
             self.table = packing.pack_in_chunks(device, columns, shape, fmt, budget, progress)
@@ -78,19 +78,33 @@ class Store:
         self._other = other = Store(*arrays, fmt, device, self.budget, may_copy=may_copy)
         return other
 
+    def job(
+        self,
+        plan: Plan,
+        columns: Sequence[Array],
+        places: Places,
+        parameters: Floats,
+        settings: Settings,
+    ) -> Job:
+        """Over those of its columns that are in these places."""
+        if self.budget and not settings.budget:
+            settings = settings._replace(budget=self.budget)
+        job = Job.of(plan, self.format, self.shape, columns, parameters, settings)
+        return job._replace(places=places, table=self.table) if self.table else job
+
     def sample(self, rows: object, budget: int | None) -> Sample:
-        """For `rows=`."""
-        if self.y is None:
-            raise DataError("the Dataset has no y to score against; make it as Dataset(X, y)")
-        sample = self._whole if rows is None else self._choose(to_places(rows, self.rows, "rows"))
-        if sample is None:
-            raise DataError("there is no row of nonzero weight to score")
+        """For `rows=`. It is placed, if there is room."""
+        if (sample := self.choose(rows)) is None:
+            raise no_rows()
         if rows is not None and self.table and self._fits(size := self._bytes_for(sample), budget):
             self._place(sample)
             sample.size = size
         return sample
 
-    def _choose(self, places: Integers | None) -> Sample | None:
+    def choose(self, rows: object) -> Sample | None:
+        return self._whole if rows is None else self._among(to_places(rows, self.rows, "rows"))
+
+    def _among(self, places: Integers | None) -> Sample | None:
         """Those of these rows that have weight, if any have."""
         y, weights = self.y, self.weights
         if y is None:
@@ -98,17 +112,17 @@ class Store:
         if weights is not None and not (chosen := weights[... if places is None else places]).all():
             places = chosen.nonzero()[0] if places is None else places[chosen != 0]
         if places is not None:
-            y, weights = y[places], None if weights is None else weights[places]
-        return Sample(y, weights, places) if len(y) else None
+            y, weights = y.take(places, -1), None if weights is None else weights[places]
+        return Sample(y, weights, places) if y.size else None
 
     def _bytes_for(self, sample: Sample | None) -> int:
         if sample is None:
             return 0
-        rows = len(sample.y)
+        rows, size = sample.rows, targets.bytes_for(sample.rows, sample.observed.targets)
         if sample.observed.places is None:
-            return targets.bytes_for(rows)
+            return size
         copies = packing.bytes_for(self.width, rows, self.format) * (1 if self.device else 2)
-        return targets.bytes_for(rows) + copies + 8 * rows
+        return size + copies + 8 * rows
 
     def _fits(self, size: int, budget: int | None) -> bool:
         """With as much again to work in, or as much as a call can use."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from ptxexpr.data.columns import to_array
 from ptxexpr.errors import DataError, InputTypeError, listing
-from ptxexpr.frontend.dialects import Dialect
+from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.options import name_of
 from ptxexpr.strided import Array, Shape, View
 
@@ -33,7 +33,7 @@ class Naming(NamedTuple):
     """What names the columns of data that has no names of its own."""
 
     variables: tuple[str, ...] | None
-    dialect: Dialect
+    dialect: Vocabulary
     unbound: Sequence[str] = ()  # the formulas' names that are no parameters,
     constants: Set[str] = frozenset()  # of which these may mean constants
 

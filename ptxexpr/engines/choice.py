@@ -55,7 +55,7 @@ def was_compiled(job: Job, engine: Engine) -> bool:
 
 
 def _kind(job: Job, request: Request | None) -> Hashable:
-    totals = request and (request.reduction, request.scaling is None)
+    totals = request and (request.reduction, request.scaling is None, request.targets > 1)
     return job.format, job.fast, job.places, totals
 
 

@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.cpu import derivatives, kernel
+from ptxexpr.cpu import derivatives, kernel, sinks
 from ptxexpr.engines.job import Job, Question, Request, Targets
 from ptxexpr.ir import MAX_ARITY, Integers
 from ptxexpr.jit.compiler import compile_for
 from ptxexpr.jit.machine import VECTOR_BYTES
 from ptxexpr.jit.threads import share, thread_count
-from ptxexpr.ops.reductions import REDUCTIONS
-from ptxexpr.products import NORMAL, PRODUCTS, Members
+from ptxexpr.ops.reductions import UNSCALED
+from ptxexpr.products import Members, Products
 from ptxexpr.strided import address_of, collapse
 
 _Sink: TypeAlias = kernel.Sink | derivatives.Sink
@@ -33,34 +33,33 @@ _LEAST_SPAN, _MOST_SEGMENTS = 16384, 64
 # them further, as that changes how the other formulas' products are rounded.
 _DERIVATIVE_BLOCKS = 2048, 32 * 2**20
 
-_NOTHING, _UNSCALED = np.zeros(0), np.array([[1.0, 0.0, 0.0]])
-_NO_OUTPUTS = np.zeros((0, 0), np.int32)
-_NOBODY = Members.of(NORMAL, np.arange(0), np.arange(0), _UNSCALED, _UNSCALED)
+_NOTHING = np.zeros((0, 0))
+_NO_TARGETS, _NO_OUTPUTS = (_NOTHING, np.zeros(0), 0, 0.0), np.zeros((0, 0), np.int32)
+_NOBODY = Members.of(Products(), np.arange(0), np.arange(0), _NOTHING, _NOTHING)
 _kernels: dict[tuple[object, np.dtype[Any]], Callable[..., None]] = {}
 
 
 def predict(job: Job, columns: Sequence[NDArray[Any]], out: NDArray[Any]) -> None:
     """Fills a dense line of `out` for each formula, from aligned columns of the job's dtype."""
-    start, pitch, unused = address_of(out), out.strides[0], (_NOTHING, _NOTHING, 0, 0.0, 0.0)
+    start, pitch = address_of(out), out.strides[0]
     if job.plan.wrt:
-        outputs = job.outputs(on_gpu=False)
-        _run(job, columns, derivatives.Sink(start, pitch, outputs, -1, _NOBODY, *unused), None)
+        unused = 0, 0, False, _NOBODY, *_NO_TARGETS
+        _run(job, columns, derivatives.Sink(start, pitch, job.outputs(on_gpu=False), *unused), None)
     else:
-        _run(job, columns, kernel.Sink(start, pitch, -1, *unused, _UNSCALED), None)
+        _run(job, columns, kernel.Sink(start, pitch, 0, *_NO_TARGETS, _NOTHING[None]), None)
 
 
 def total(job: Job, request: Request, placed: Targets) -> NDArray[np.float64]:
-    """(formulas, totals), over the job's table."""
-    reduction, setting, scaling, level = request
-    parts = np.zeros((segments(job), job.plan.count, reduction.count))
+    """(formulas, targets, totals), over the job's table."""
+    reduction, setting, scaling, targets = request
+    parts = np.zeros((segments(job), job.plan.count, targets, reduction.count))
     sink = kernel.Sink(
         address_of(parts),
-        parts.itemsize * reduction.count,
-        REDUCTIONS.index(reduction),
+        parts[0, 0].nbytes,
+        sinks.totals(reduction, job.format),
         *_on_host(placed),
         float(setting),
-        float(level),
-        _UNSCALED if scaling is None else scaling,
+        np.tile(UNSCALED, (1, targets, 1)) if scaling is None else scaling,
     )
     _run_table(job, sink)
     with np.errstate(all="ignore"):
@@ -70,17 +69,18 @@ def total(job: Job, request: Request, placed: Targets) -> NDArray[np.float64]:
 
 def products(job: Job, question: Question, placed: Targets) -> NDArray[np.float64]:
     """The members' sums, over the job's table."""
-    kind, members, setting, level = question
+    kind, members, setting = question
     parts = np.zeros((segments(job), members.offsets[-1]))
     sink = derivatives.Sink(
         address_of(parts),
         parts.strides[0],
         _NO_OUTPUTS,
-        PRODUCTS.index(kind),
+        sinks.columns(kind, job.format),
+        kind.count,
+        kind.whole,
         members,
         *_on_host(placed),
         float(setting),
-        float(level),
     )
     _run_table(job._replace(parameters=members.parameters), sink, members.formulas)
     with np.errstate(all="ignore"):

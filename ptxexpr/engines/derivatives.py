@@ -97,7 +97,8 @@ class Totalling:
     ) -> None:
         """`members` are the question's arrays on the device, and `out` gets their sums."""
         kernel = partial(ProductsKernel, job.format, job.fast, question.products)
-        self._piece = interpreted.piece(device, job, kernel, len(question.members.formulas))
+        count, reduction = len(question.members.formulas), question.products.gradient
+        self._piece = interpreted.piece(device, job, kernel, count, reduction)
         self._device, self._question, self._placed = device, question, placed
         self._job = job._replace(parameters=question.members.parameters)
         self._members, self._out = members, out
@@ -110,7 +111,7 @@ class Totalling:
     def queue(self) -> None:
         """It does not wait for the last run of members."""
         device, job, placed, parts = self._device, self._job, self._placed, self._parts
-        _, members, setting, level = self._question
+        _, members, setting = self._question
         formulas, widths, offsets, status, parameters, lines = self._members
         rows, (span, segments) = math.prod(job.shape), _segments(job)
         assert self._piece.arguments
@@ -121,7 +122,7 @@ class Totalling:
                 interrupts.check()
             out = _from(self._out, int(members.offsets[first]))
             arguments: list[Any] = [parts.address if parts else out, segments, placed.plain_rows]
-            arguments += address_of(placed.values), address_of(placed.weights), setting, level
+            arguments += address_of(placed.values), address_of(placed.weights), setting
             arguments += (
                 _from(array, first) for array in (formulas, widths, offsets, status, lines)
             )

@@ -6,7 +6,6 @@ Otherwise the sums are merged on the host, and the solver runs there.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from ptxexpr.ir import Floats, Integers
 from ptxexpr.jit.loops import Loop
 from ptxexpr.jit.threads import share
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
-from ptxexpr.products import SCALED_NORMAL, WANTED, Products
+from ptxexpr.products import WANTED, Products
 from ptxexpr.ptx.loops import LoopKernel, map_leaves
 from ptxexpr.solver import Solver
 
@@ -51,58 +50,75 @@ class Descent(NamedTuple):
 
 def passes(products: Products, iterations: int) -> int:
     """The most that are made over the rows."""
-    return iterations + 1 + (products is SCALED_NORMAL)
+    return iterations + 1 + products.scaled
 
 
 def bytes_for(products: Products, width: int, parameters: int) -> int:
     """What the solver takes for each member, among members that are no wider."""
     triangles = 3 * int(products.sizes(np.array(width)))
-    return 8 * (triangles + (1 + solver.VECTORS) * width + solver.FACTS + parameters + 9)
+    return 8 * (triangles + (1 + solver.VECTORS) * width + solver.FACTS + parameters + 10)
 
 
 def descend(
     job: Job, device: Device | None, question: Question, observed: Observed, effort: Effort
 ) -> Descent:
     """It changes the members' parameters from their starts to their ends, and their statuses."""
-    assert job.plan.wrt
-    members, scaled = question.members, question.products is SCALED_NORMAL
-    count, width = len(members.formulas), int(members.widths.max())
-    sums, most = int(members.offsets[-1]), passes(question.products, effort.iterations)
-    state = Solver(
-        members,
-        np.tile([math.inf, -1.0 if scaled else 0.0], (count, 1)),
-        job.outputs(on_gpu=device is not None),
-        np.array(job.plan.wrt.parameters, np.int64),
-        solver.Scratch(
-            np.empty(sums),
-            np.empty(sums),
-            np.empty(sums),
-            np.empty((count, width), np.int32),
-            np.empty((count, solver.FACTS + solver.VECTORS * width)),
-        ),
-        members.parameters.shape[1],
-        *effort,
-        _NOISE[job.format],
-        job.format is FLOAT32,
-        scaled,
-    )
-
-    def repeat(step: Callable[[], None]) -> None:
-        for done in range(1, most + 1):
-            step()
-            interrupts.check()
-            if WANTED not in members.status:
-                job.progress.advance((most - done) * count * len(observed.y))
-                break
-
-    resident = device and observed.placed and _resident(job, device, question, state)
+    descending = Descending(job, question, effort, observed.rows, on_gpu=device is not None)
+    resident = device and observed.placed and _resident(job, device, question, descending.state)
     if device and resident:
         with device:
-            _on_gpu(resident, device, question, observed, state, repeat)
-    else:
-        repeat(functools.partial(_step_on_host, job, device, question, observed, state))
-    iterations = np.maximum(state.tally[:, solver.TRIALS] - 1, 0).astype(np.int64)
-    return Descent(state.tally[:, solver.LOSS], iterations)
+            _on_gpu(resident, device, question, observed, descending)
+        return descending.outcome()
+    return descending.on_host(lambda: derivatives.products(job, device, question, observed))
+
+
+class Descending:
+    """The solver's state, and the loop that it is in."""
+
+    def __init__(
+        self, job: Job, question: Question, effort: Effort, rows: int, *, on_gpu: bool
+    ) -> None:
+        assert job.plan.wrt
+        members, scaled = question.members, question.products.scaled
+        count, width, sums = len(members.formulas), int(members.widths.max()), members.offsets[-1]
+        self._passes, self._values = passes(question.products, effort.iterations), count * rows
+        self._progress = job.progress
+        self.state = Solver(
+            members,
+            np.tile([math.inf, -1.0 if scaled else 0.0], (count, 1)),
+            job.outputs(on_gpu=on_gpu),
+            np.array(job.plan.wrt.parameters, np.int64),
+            solver.Scratch(
+                np.empty(sums),
+                np.empty(sums),
+                np.empty(sums),
+                np.empty((count, width), np.int32),
+                np.empty((count, solver.FACTS + solver.VECTORS * width)),
+            ),
+            members.parameters.shape[1],
+            *effort,
+            _NOISE[job.format],
+            job.format is FLOAT32,
+            scaled,
+        )
+
+    def on_host(self, products: Callable[[], Floats]) -> Descent:
+        """`products` gives the members' sums, for their parameters as they are then."""
+        self.repeat(lambda: _advance_on_host(self.state, products()))
+        return self.outcome()
+
+    def repeat(self, step: Callable[[], None]) -> None:
+        for done in range(1, self._passes + 1):
+            step()
+            interrupts.check()
+            if WANTED not in self.state.members.status:
+                self._progress.advance((self._passes - done) * self._values)
+                break
+
+    def outcome(self) -> Descent:
+        tally = self.state.tally
+        iterations = np.maximum(tally[:, solver.TRIALS] - 1, 0).astype(np.int64)
+        return Descent(tally[:, solver.LOSS], iterations)
 
 
 def _resident(job: Job, device: Device, question: Question, state: Solver) -> Job | None:
@@ -117,13 +133,10 @@ def _resident(job: Job, device: Device, question: Question, state: Solver) -> Jo
 
 
 def _on_gpu(
-    job: Job,
-    device: Device,
-    question: Question,
-    observed: Observed,
-    state: Solver,
-    repeat: Callable[[Callable[[], None]], None],
+    job: Job, device: Device, question: Question, observed: Observed, descending: Descending
 ) -> None:
+    state = descending.state
+
     def place(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray):
             return leaf
@@ -144,15 +157,12 @@ def _on_gpu(
         kernel.launch(kernel.blocks_for(count, count), (count, *arguments))
         download(device, there.members.status.address, state.members.status)
 
-    repeat(step)
+    descending.repeat(step)
     download(device, there.members.parameters.address, state.members.parameters)
     download(device, there.tally.address, state.tally)
 
 
-def _step_on_host(
-    job: Job, device: Device | None, question: Question, observed: Observed, state: Solver
-) -> None:
-    sums = derivatives.products(job, device, question, observed)
+def _advance_on_host(state: Solver, sums: Floats) -> None:
     state = state._replace(scratch=state.scratch._replace(sums=sums))
     count = len(state.tally)
 

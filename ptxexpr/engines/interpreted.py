@@ -15,6 +15,7 @@ from ptxexpr.cuda.kernel import Generator, load
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.engines.job import Job
 from ptxexpr.engines.tiled import Piece
+from ptxexpr.ops.reductions import Reduction
 from ptxexpr.passes.bytecode import NEAR_SLOTS, Bytecode
 from ptxexpr.ptx.interpreter import SLOT_BYTES, InterpreterKernel, needs_complete
 from ptxexpr.ptx.tiles import PADDING, Variant
@@ -32,13 +33,22 @@ class _Resident(NamedTuple):
 
 
 def pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
-    return [piece(device, job, partial(InterpreterKernel, variant), job.plan.count)]
+    kernel = partial(InterpreterKernel, variant)
+    return [piece(device, job, kernel, job.plan.count, variant.reduction)]
 
 
-def piece(device: Device, job: Job, kernel: Callable[[bool], Generator], count: int) -> Piece:
+def piece(
+    device: Device,
+    job: Job,
+    kernel: Callable[[bool], Generator],
+    count: int,
+    reduction: Reduction | None = None,
+) -> Piece:
     """`kernel` is told whether it must have every operator. It will run `count` formulas."""
     code = job.plan.keep((device, job.places), lambda: _upload(device, job))
-    whole = Piece(load(device, kernel(code.complete)), 0, count)
+    # A rare operator in the loss needs the larger kernel's registers as well.
+    rare = reduction is not None and needs_complete(reduction.codes, differentiated=False)
+    whole = Piece(load(device, kernel(code.complete or rare)), 0, count)
     far = code.words  # as any pointer will do where there are no far slots
     if code.far_bytes:
         blocks = _far_blocks(job, code.far_bytes, count)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from ptxexpr.boxes import Box, stretched
 from ptxexpr.forks import lazy
 from ptxexpr.ir import Integers, Program
-from ptxexpr.ops.machine import Format
+from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.ops.reductions import Reduction
+from ptxexpr.options import Settings
 from ptxexpr.passes.bytecode import Bytecode
 from ptxexpr.passes.differentiate import Wrt
 from ptxexpr.passes.encode import Encoding, encode, simplified
@@ -44,6 +45,10 @@ class Plan:
         self.reused = reused
         self.forgone: dict[Hashable, float] = {}
         self.compiled: set[Hashable] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a process that has the same operator table. It derives the rest anew."""
+        return Plan, (self._source, self.resolver, self.wrt)
 
     @lazy
     def program(self) -> Program:
@@ -94,6 +99,19 @@ class Job(NamedTuple):
     progress: Progress = SILENT
     scratch: int = SCRATCH_BYTES  # the most for partial totals, and as much for far slots
 
+    @staticmethod
+    def of(
+        plan: Plan,
+        fmt: Format,
+        shape: Shape,
+        columns: Sequence[Array],
+        parameters: NDArray[np.float64],
+        settings: Settings,
+    ) -> "Job":
+        """Over columns that are in no table."""
+        how = settings.fast and fmt is FLOAT32, None, settings.budget, settings.progress
+        return Job(plan, fmt, shape, columns, plan.in_order, parameters, *how)
+
     @property
     def tail(self) -> Shape:
         """The shape of a formula's result for one row."""
@@ -116,7 +134,7 @@ class Job(NamedTuple):
 class Targets(NamedTuple):
     """For each row of a table, in float64 and where the table is. Padding has no weight."""
 
-    values: Array
+    values: Array  # (targets, padded rows)
     weights: Array
     plain_rows: int  # the first rows, whose weights are all 1
 
@@ -126,9 +144,8 @@ class Request(NamedTuple):
 
     reduction: Reduction
     setting: float = 0.0
-    # For `rescale`: (formulas, 3) of slopes, centres and rests, and the targets' level.
-    scaling: NDArray[np.float64] | None = None
-    level: float = 0.0
+    scaling: NDArray[np.float64] | None = None  # for `rescale`: (formulas, targets, 4)
+    targets: int = 1
 
 
 class Question(NamedTuple):
@@ -137,4 +154,3 @@ class Question(NamedTuple):
     products: Products
     members: Members
     setting: float = 0.0
-    level: float = 0.0

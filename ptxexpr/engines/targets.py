@@ -1,5 +1,6 @@
 """Puts targets and weights where an engine reads them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,41 +23,48 @@ _FEW = 16384
 class Observed(NamedTuple):
     """The rows to take totals over. The arrays are dense, and on the host."""
 
-    y: NDArray[np.float64]
+    y: NDArray[np.float64]  # (rows,) or (targets, rows)
     weights: NDArray[np.float64] | None
     places: Integers | None = None  # among the job's rows, if these are not all of them
     placed: Targets | None = None  # if the job has a table of just these rows
 
+    @property
+    def rows(self) -> int:
+        return int(self.y.shape[-1])
+
+    @property
+    def targets(self) -> int:
+        return math.prod(self.y.shape[:-1])
+
     def between(self, first: int, stop: int) -> "Observed":
         weights = None if self.weights is None else self.weights[first:stop]
-        return Observed(self.y[first:stop], weights)
+        return Observed(self.y[..., first:stop], weights)
 
 
-def bytes_for(rows: int) -> int:
-    return 2 * padded(rows) * _DOUBLE.itemsize
+def bytes_for(rows: int, targets: int) -> int:
+    return (1 + targets) * padded(rows) * _DOUBLE.itemsize
 
 
 def place(
     device: Device | None, fmt: Format, y: NDArray[np.float64], weights: NDArray[np.float64] | None
 ) -> Targets:
     """Needs `with device:`, if there is one."""
-    rows = len(y)
+    count, rows = (y := np.atleast_2d(y)).shape
     plain_rows = rows if weights is None else 0
     # The body goes to a GPU as it is, and without weights if they are all 1. The end is padded.
     body = rows - rows % PADDING if device and rows > _FEW else 0
-    end = np.zeros((2, padded(rows) - body))
-    end[0, : rows - body], end[0, rows - body :] = y[body:], y[-1]
-    end[1, : rows - body] = 1 if weights is None else weights[body:]
+    end = np.zeros((count + 1, padded(rows) - body))
+    end[:count, : rows - body], end[:count, rows - body :] = y[:, body:], y[:, -1:]
+    end[count, : rows - body] = 1 if weights is None else weights[body:]
     if device is None:
-        return Targets(end[0], end[1], plain_rows)
+        return Targets(end[:count], end[count], plain_rows)
 
-    first = allocate(device, (2, padded(rows)), _DOUBLE)
-    second = first._replace(address=first.address + first.strides[0])
-    parts = [(first.address, end)]
+    lines = allocate(device, (count + 1, padded(rows)), _DOUBLE)
+    starts = [lines.address + line * lines.strides[0] for line in range(count + 1)]
+    parts = [(lines.address, end)]
     if body:
-        skip = body * _DOUBLE.itemsize
-        parts = [(first.address + skip, end[0]), (second.address + skip, end[1])]
-        parts.append((first.address, y[:body]))
-        parts += [] if weights is None else [(second.address, weights[:body])]
+        parts = [(at + body * _DOUBLE.itemsize, line) for at, line in zip(starts, end, strict=True)]
+        bodies = [*y, *([] if weights is None else [weights])]
+        parts += [(at, line[:body]) for at, line in zip(starts, bodies, strict=False)]
     upload(device, [(address, interleave(values, fmt)) for address, values in parts])
-    return Targets(first, second, plain_rows)
+    return Targets(lines, lines._replace(address=starts[count]), plain_rows)

@@ -13,9 +13,10 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.engines.job import Job, Request, Targets
+from ptxexpr.progress import SILENT
 from ptxexpr.ptx.builder import WARP
 from ptxexpr.ptx.layout import VECTOR_BYTES
-from ptxexpr.ptx.tiles import PADDING, MergeKernel, Variant
+from ptxexpr.ptx.tiles import MOST_TOTALS, PADDING, MergeKernel, Variant
 from ptxexpr.strided import View, address_of
 
 # A segment's columns and targets stay in L1. Its length depends on the rows alone, so that a
@@ -62,23 +63,47 @@ def predict(device: Device, job: Job, engine: GpuEngine, out: View) -> None:
 def total(
     device: Device, job: Job, engine: GpuEngine, request: Request, placed: Targets
 ) -> NDArray[np.float64]:
-    """(formulas, totals), over the job's table."""
+    """(formulas, targets, totals), over the job's table."""
+    reduction, _, scaling, count = request
+    variant = Variant(job.format, job.fast, reduction, scaling is not None, count > 1)
+    pieces, step = engine(device, job, variant), _at_a_time(request)
+    if count == step:
+        return _total(device, job, pieces, request, placed, None if count == 1 else 0)
+    groups = []
+    for first in range(0, count, step):
+        lines = None if scaling is None else scaling[:, first : first + step]
+        some = request._replace(scaling=lines, targets=min(step, count - first))
+        quiet = job._replace(progress=SILENT) if first else job
+        groups.append(_total(device, quiet, pieces, some, placed, first))
+    return np.concatenate(groups, axis=1)
+
+
+def _total(
+    device: Device,
+    job: Job,
+    pieces: Sequence[Piece],
+    request: Request,
+    placed: Targets,
+    first: int | None,  # of the targets, if the kernel is one for several
+) -> NDArray[np.float64]:
     assert job.table
-    reduction, setting, scaling, level = request
-    pieces = engine(device, job, Variant(job.format, job.fast, reduction, scaling is not None))
+    reduction, setting, scaling, targets = request
     parameters, span = _parameters(device, job), span_of(job.table.rows)
+    pitch = placed.values.strides[0]
+    y = address_of(placed.values) + (first or 0) * pitch
     lines = None if scaling is None else to_device(device, scaling)
     segments = math.ceil(job.table.rows / span)
-    totals = np.empty((job.plan.count, reduction.count))
+    totals = np.empty((job.plan.count, targets, reduction.count))
     out = allocate(device, totals.shape, _DOUBLE)
     size = _partial_bytes(job, request)
     parts = allocate(device, (size // _DOUBLE.itemsize,), _DOUBLE) if size else None
     for run in _paced(device, job, pieces, _most_formulas(job, request, segments)):
-        address, count = out.address + run.first * out.strides[0], run.formulas * reduction.count
-        arguments = [parts.address if parts else address, segments, placed.plain_rows]
-        arguments += address_of(placed.values), address_of(placed.weights)
-        last = (lines.address + run.first * lines.strides[0], level) if lines else ()
-        launch(job, run, span, parameters, [*arguments, setting, *last])
+        address, count = out.address + run.first * out.strides[0], run.formulas * totals[0].size
+        arguments: list[float] = [parts.address if parts else address, segments, placed.plain_rows]
+        arguments += y, address_of(placed.weights), setting
+        arguments += [lines.address + run.first * lines.strides[0]] if lines else []
+        arguments += () if first is None else (targets, pitch)
+        launch(job, run, span, parameters, arguments)
         if parts:
             load(device, MergeKernel(reduction)).launch(count, (segments, parts.address, address))
     download(device, out.address, totals)
@@ -90,7 +115,7 @@ def bytes_for(job: Job, request: Request | None) -> int:
     if request is None:
         return job.parameters.nbytes
     size = job.parameters.nbytes + (0 if request.scaling is None else request.scaling.nbytes)
-    totals = job.plan.count * request.reduction.count * _DOUBLE.itemsize
+    totals = job.plan.count * _formula_bytes(request)
     return size + totals + _partial_bytes(job, request)
 
 
@@ -98,9 +123,19 @@ def span_of(rows: int, most_segments: int = _MOST_SEGMENTS) -> int:
     return _SPAN * math.ceil(rows / (_SPAN * most_segments))
 
 
+def _at_a_time(request: Request) -> int:
+    """How many of the targets one pass takes."""
+    return min(request.targets, MOST_TOTALS // request.reduction.count)
+
+
+def _formula_bytes(request: Request) -> int:
+    """Of its totals in one pass."""
+    return _at_a_time(request) * request.reduction.count * _DOUBLE.itemsize
+
+
 def _most_formulas(job: Job, request: Request, segments: int) -> int:
     """Of a launch."""
-    tasks = min(job.scratch // (request.reduction.count * _DOUBLE.itemsize), MOST_TASKS)
+    tasks = min(job.scratch // _formula_bytes(request), MOST_TASKS)
     return max(tasks // segments, 1)
 
 
@@ -109,7 +144,7 @@ def _partial_bytes(job: Job, request: Request) -> int:
     if (segments := math.ceil(rows / span_of(rows))) == 1:
         return 0
     formulas = min(max(_most_formulas(job, request, segments), MOST_IN_A_BATCH), job.plan.count)
-    return formulas * request.reduction.count * segments * _DOUBLE.itemsize
+    return formulas * segments * _formula_bytes(request)
 
 
 def _parameters(device: Device, job: Job) -> View | None:

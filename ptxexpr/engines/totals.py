@@ -33,8 +33,8 @@ class Pass(NamedTuple):
 def total(
     job: Job, device: Device | None, engine: Engine, request: Request, observed: Observed
 ) -> Floats:
-    """(formulas, totals), on the host. There must be a row or more."""
-    rows, reduction = len(observed.y), request.reduction
+    """(formulas, targets, totals), on the host. There must be a row or more."""
+    rows, reduction = observed.rows, request.reduction
     job.progress.expect(job.plan.count * rows)
     compiles = device is not None and should_compile(job._replace(shape=(rows,)), engine, request)
 
@@ -63,7 +63,7 @@ def in_chunks(job: Job, device: Device | None, observed: Observed, work: Pass) -
     job = job._replace(scratch=schedule.scratch)
 
     def run(box: Box) -> Floats:
-        if observed.placed and box.size == len(observed.y):
+        if observed.placed and box.size == observed.rows:
             return work.run(job, observed.placed)
         some = observed.between(box.first, box.first + box.size)
         part = _packed(job, device, box, observed)
@@ -100,7 +100,7 @@ def _as_run(job: Job, box: Box, observed: Observed) -> Box | None:
 
 
 def _schedule(job: Job, device: Device | None, observed: Observed, work: Pass) -> chunks.Schedule:
-    rows = len(observed.y)
+    rows = observed.rows
 
     def need(shape: Shape, scratch: int) -> int:
         size, length = work.need(job._replace(shape=shape, scratch=scratch)), math.prod(shape)
@@ -113,7 +113,7 @@ def _schedule(job: Job, device: Device | None, observed: Observed, work: Pass) -
             copies = transfer.bytes_for(device, columns, job.format.dtype)
         if len(job.shape) > 1 or observed.places is not None:
             copies = max(copies, packing.bytes_to_take(job.columns, length))
-        return size + table + copies + targets.bytes_for(length)
+        return size + table + copies + targets.bytes_for(length, observed.targets)
 
     return chunks.schedule(
         device,

@@ -10,14 +10,14 @@ import numpy as np
 
 from ptxexpr import forks
 from ptxexpr.errors import InputTypeError
-from ptxexpr.frontend.dialects import PLAIN, Dialect
+from ptxexpr.frontend.dialects import PLAIN, Vocabulary
 from ptxexpr.frontend.source import Errors, Source, concatenate
 from ptxexpr.frontend.text import macros_of, parse
 from ptxexpr.ir import LITERAL, NUMBER, Node, Program
 from ptxexpr.scalars import to_float
 
 
-def read(formula: object, dialect: Dialect = PLAIN) -> Source:
+def read(formula: object, dialect: Vocabulary = PLAIN) -> Source:
     """The IR of one string, sympy expression or plain number. Raises its mistake."""
     source = read_all([formula], dialect)
     for error in source.errors.values():
@@ -25,7 +25,7 @@ def read(formula: object, dialect: Dialect = PLAIN) -> Source:
     return source
 
 
-def read_all(formulas: Sequence[object], dialect: Dialect) -> Source:
+def read_all(formulas: Sequence[object], dialect: Vocabulary) -> Source:
     """The IR of any mixture of them. A formula with a mistake becomes NaN."""
     # Sympy is slow to import, and a caller who has an expression has imported it.
     symbolic = getattr(sys.modules.get("sympy"), "Basic", ())
@@ -42,12 +42,12 @@ def read_all(formulas: Sequence[object], dialect: Dialect) -> Source:
     return concatenate(parts).take(np.argsort(np.concatenate(list(groups.values()))))
 
 
-def _convert(expressions: Sequence[Any], dialect: Dialect) -> Source:
+def _convert(expressions: Sequence[Any], dialect: Vocabulary) -> Source:
     source: Source = forks.load("ptxexpr.frontend.symbolic").convert(expressions, dialect)
     return source
 
 
-def _rest(formulas: Sequence[Any], dialect: Dialect) -> Source:
+def _rest(formulas: Sequence[Any], dialect: Vocabulary) -> Source:
     """Plain numbers, and what is no formula."""
     leaves: list[list[Node]] = []
     errors: Errors = {}

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ptxexpr.errors import OptionError
+from ptxexpr.errors import listing
 from ptxexpr.forks import lazy
-from ptxexpr.ir import CODE, MACRO
+from ptxexpr.ir import CODE, MACRO, Macro
 from ptxexpr.ops.table import OP, OPS
 
 # Before an operator's name, this means the table's own in every dialect.
@@ -26,8 +26,8 @@ class Function(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Dialect:
-    """A sign such as / means the dialect's function of that name, div, if it has one."""
+class Vocabulary:
+    """A dialect's names. A sign such as / means its function of that name, div, if it has one."""
 
     name: str
     definitions: Mapping[str, str] = field(default_factory=dict)  # "f(a, b)" -> a plain formula
@@ -36,6 +36,25 @@ class Dialect:
     stem: str = "x"  # an array's columns are this and a number,
     first: int = 0  # counted from here
     alias: str = ""  # another name for the first
+    custom: tuple[Macro, ...] = ()  # the user's own operators, on top of the named dialect's
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vocabulary) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __str__(self) -> str:
+        own = listing(dict.fromkeys(macro.name for macro in self.custom))
+        return f"{self.name} with {own}" if own else self.name
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        return self.name, self.custom
+
+    @lazy
+    def _hash(self) -> int:
+        return hash(self._identity)
 
     def column(self, place: int) -> str:
         return f"{self.stem}{place + self.first}"
@@ -47,7 +66,8 @@ class Dialect:
     @lazy
     def signatures(self) -> list[list[str]]:
         """The name and then the operands of each definition."""
-        return [re.findall(r"\w+", signature) for signature in self.definitions]
+        named = [re.findall(r"\w+", signature) for signature in self.definitions]
+        return named + [[macro.name, *macro.body.variables] for macro in self.custom]
 
     @lazy
     def functions(self) -> dict[str, Function]:
@@ -58,7 +78,7 @@ class Dialect:
         for code, (name, *operands) in enumerate(self.signatures, MACRO):
             spellings = OP[name].spellings if name in OP else [name]
             functions |= dict.fromkeys(spellings, Function(name, code, len(operands)))
-        return functions | {name: functions[meant] for name, meant in self.synonyms.items()}
+        return {name: functions[meant] for name, meant in self.synonyms.items()} | functions
 
     def of_sign(self, name: str) -> Function:
         """What the sign for the table's operator of this name means."""
@@ -66,7 +86,7 @@ class Dialect:
 
 
 @functools.lru_cache(maxsize=4096)
-def _place(dialect: Dialect, name: str) -> int | None:
+def _place(dialect: Vocabulary, name: str) -> int | None:
     if match := re.fullmatch(f"{dialect.stem}(0|[1-9][0-9]{{0,17}})", name):
         return place if (place := int(match[1]) - dialect.first) >= 0 else None
     return 0 if name and name == dialect.alias else None
@@ -78,9 +98,9 @@ def _safe(*names: str) -> dict[str, str]:
 
 _GUARDED = "where(abs({0}) <= 1e-9, where(1/{0} < 0, -1e-9, 1e-9), {0})"
 
-PLAIN = Dialect("plain")
+PLAIN = Vocabulary("plain")
 _OTHERS = (
-    Dialect(
+    Vocabulary(
         "gplearn",
         {
             "div(a, b)": "where(abs(b) > 0.001, a/b, 1)",
@@ -91,8 +111,12 @@ _OTHERS = (
         },
         stem="X",
     ),
-    Dialect("deap", {"protectedDiv(a, b)": "where(b == 0, 1, a/b)"}, stem="ARG"),
-    Dialect(
+    Vocabulary(
+        "deap",
+        {"protectedDiv(a, b)": "where(b == 0, 1, a/b)", "if_then_else(a, b, c)": "where(a, b, c)"},
+        stem="ARG",
+    ),
+    Vocabulary(
         "operon",
         {
             "aq(a, b)": "a/sqrt(1 + b*b)",
@@ -105,7 +129,7 @@ _OTHERS = (
         stem="X",
         first=1,
     ),
-    Dialect(
+    Vocabulary(
         "pysr",
         {
             "pow(a, b)": "where(b < 0, where(a == 0, nan, a**b), a**b)",
@@ -133,7 +157,7 @@ _OTHERS = (
         | {"greater_equal": "ge", "less_equal": "le"}
         | _safe("pow", "sqrt", "log", "log2", "log10", "log1p", "asin", "acos", "acosh", "atanh"),
     ),
-    Dialect(
+    Vocabulary(
         "evogp",
         {
             "if(a, b, c)": "where(a > 0, b, c)",
@@ -159,7 +183,7 @@ _OTHERS = (
             "loose_sqrt(x)": "sqrt(abs(x))",
         },
     ),
-    Dialect(
+    Vocabulary(
         "esr",
         {
             "pow(a, b)": "abs(a)**b",
@@ -174,11 +198,3 @@ _OTHERS = (
     ),
 )
 DIALECTS = {dialect.name: dialect for dialect in (PLAIN, *_OTHERS)}
-
-
-def check_dialect(name: object) -> Dialect:
-    if name is None:
-        return PLAIN
-    if isinstance(name, str) and name in DIALECTS:
-        return DIALECTS[name]
-    raise OptionError(f"dialect must be one of {', '.join(map(repr, DIALECTS))}, not {name!r}")

@@ -5,7 +5,7 @@ import unicodedata
 
 from ptxexpr.errors import FormulaError, PtxExprError, did_you_mean
 from ptxexpr.frontend import parser, words
-from ptxexpr.frontend.dialects import DIALECTS, PLAIN, Dialect, Function
+from ptxexpr.frontend.dialects import DIALECTS, PLAIN, Function, Vocabulary
 from ptxexpr.frontend.scanner import END, START, WORD, Tokens
 from ptxexpr.ir import CODE, too_large
 
@@ -28,7 +28,7 @@ _ADVICE = {
 
 
 def explain(
-    text: str, tokens: Tokens, dialect: Dialect, mistake: int, token: int, fact: int
+    text: str, tokens: Tokens, dialect: Vocabulary, mistake: int, token: int, fact: int
 ) -> PtxExprError:
     number = tokens.fields[token, WORD]
     word = tokens.words[number]
@@ -60,7 +60,7 @@ def explain(
 
 
 @functools.lru_cache(maxsize=256)
-def advice_on(name: str, dialect: Dialect) -> str:
+def advice_on(name: str, dialect: Vocabulary) -> str:
     """A clause about a function that the dialect lacks, or ""."""
     if others := [repr(each.name) for each in DIALECTS.values() if name in each.functions]:
         return f"; it needs dialect={' or '.join(others)}"

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.errors import FormulaError, InputTypeError, PtxExprError
-from ptxexpr.frontend.dialects import Dialect
+from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.frontend.mistakes import advice_on
 from ptxexpr.frontend.source import Source, name_variables
 from ptxexpr.frontend.text import macros_of
@@ -136,13 +136,13 @@ def from_arrays(
     values: NDArray[Any],
     lengths: NDArray[Any],
     operators: Sequence[str],
-    dialect: Dialect,
+    dialect: Vocabulary,
     variables: tuple[str, ...] | None,
 ) -> Source:
     """For a caller's arrays, of which nothing is trusted."""
     _check_arrays(codes, values, lengths)
     count, width = codes.shape
-    table = [NUMBER, VARIABLE, *(_operator(name, dialect) for name in operators)]
+    table = [NUMBER, VARIABLE, *(operator_code(name, dialect) for name in operators)]
     prefix = Prefix(
         np.require(codes, np.int64, ["C", "A"]).reshape(-1),
         np.require(values, np.float64, ["C", "A"]).reshape(-1),
@@ -194,7 +194,7 @@ def _check_arrays(codes: NDArray[Any], values: NDArray[Any], lengths: NDArray[An
         raise InputTypeError(f"lengths must hold integers, not {lengths.dtype}")
 
 
-def _operator(name: str, dialect: Dialect) -> int:
+def operator_code(name: str, dialect: Vocabulary) -> int:
     if name in INFIXES:
         return dialect.of_sign(INFIXES[name][0]).code
     if name not in dialect.functions:

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ptxexpr.errors import FormulaError
 from ptxexpr.frontend import words
-from ptxexpr.frontend.dialects import PLAIN_PREFIX, Dialect
-from ptxexpr.frontend.scanner import scan
+from ptxexpr.frontend.dialects import PLAIN_PREFIX, Vocabulary
 from ptxexpr.frontend.source import Source
 from ptxexpr.ir import CODE, MACRO, MAX_NODES, NUMBER, VARIABLE, Node, too_large
 from ptxexpr.ops.table import OPS, TEXT_CONSTANTS
@@ -27,6 +26,8 @@ class _Printer:
         self._functions = [_function(op.name, dialect) for op in OPS]
         self._functions += [""] * (MACRO - len(OPS)) + [name for name, *_ in dialect.signatures]
         self._functions[dialect.functions["not"].code] = "Not"  # as `not` is a sign
+        product = self._functions[CODE["mul"]]
+        self._nan = "(1e999*0)" if product == "mul" else f"{product}(1e999, 0)"
         self._signs = {
             dialect.of_sign(name).code: (strength, signs.split()[0])
             for name, strength, signs in words.INFIX
@@ -56,7 +57,7 @@ class _Printer:
         if code == VARIABLE:
             return _ATOM, [self._names[int(value)]]
         if not operands:
-            text = _number(value, code == NUMBER)
+            text = self._nan if math.isnan(value) else _number(value, code == NUMBER)
             return words.SIGN if text[0] == "-" else _ATOM, [text]
         if code == CODE["re"]:
             return _ATOM, [(operands[0], weakest)]
@@ -73,7 +74,7 @@ class _Printer:
         return _ATOM, [*parts[:-1], ")"]
 
 
-def _function(name: str, dialect: Dialect) -> str:
+def _function(name: str, dialect: Vocabulary) -> str:
     return name if dialect.functions[name].code == CODE[name] else PLAIN_PREFIX + name
 
 
@@ -81,14 +82,11 @@ def _name(name: str, source: Source) -> str:
     if "`" in name:
         raise FormulaError(f"the name {name!r} holds a backtick, and text has no way to write it")
     shadowed = name in TEXT_CONSTANTS and name not in source.constants
-    plain = name in scan([name]).words and words.meaning(name, source.dialect).kind == words.NAME
-    return name if plain and not shadowed else f"`{name}`"
+    return name if words.is_name(name) and not shadowed else f"`{name}`"
 
 
 def _number(value: float, is_float: bool) -> str:
-    """Not inf or nan, which are names that a column could take over."""
-    if math.isnan(value):
-        return "(1e999*0)"
+    """Not inf, which like nan is a name that a column could take over."""
     if math.isinf(value):
         return "1e999" if value > 0 else "-1e999"
     return (

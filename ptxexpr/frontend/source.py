@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.errors import OptionError, PtxExprError
-from ptxexpr.frontend.dialects import PLAIN, Dialect
+from ptxexpr.frontend.dialects import PLAIN, Vocabulary
 from ptxexpr.ir import (
     CODE,
     LITERAL,
@@ -34,7 +34,7 @@ class Source(NamedTuple):
     """Every name is still a variable, and is used by some formula."""
 
     program: Program
-    dialect: Dialect = PLAIN
+    dialect: Vocabulary = PLAIN
     constants: frozenset[str] = frozenset()  # names that mean a constant unless data has them
     numbered: frozenset[str] = frozenset()  # names that stand for a column's place
     errors: Mapping[int, PtxExprError] = {}  # why a formula is NaN
@@ -72,13 +72,22 @@ class Source(NamedTuple):
         """With each whole NUMBER that is an exponent made a literal."""
         program = self.program
         codes, operands, values, starts = program.nodes
-        raising = [MACRO + i for i, macro in enumerate(program.macros) if "pow" in macro.name]
-        powers = np.isin(codes, [CODE["pow"], *raising]).nonzero()[0]
-        exponents = starts[program.owners(powers)] + operands[powers, 1]
+        raising = np.zeros((MACRO + len(program.macros), MAX_ARITY), np.bool_)
+        raising[CODE["pow"], 1] = True
+        for code, macro in enumerate(program.macros, MACRO):
+            raising[code, list(macro.exponents())] = True
+        powers = np.flatnonzero(np.take(raising.any(1), codes))
+        exponents = (starts[program.owners(powers), None] + operands[powers])[
+            raising[codes[powers]]
+        ]
         whole = (codes[exponents] == NUMBER) & (np.floor(values[exponents]) == values[exponents])
-        codes = codes.copy()
-        codes[exponents[whole]] = LITERAL
-        return self._replace(program=replace(program, nodes=Nodes(codes, operands, values, starts)))
+        return self.with_literals(exponents[whole])
+
+    def with_literals(self, places: Integers) -> "Source":
+        """With the NUMBERs at these nodes made literals, so that they are never parameters."""
+        nodes, codes = self.program.nodes, self.program.nodes.codes.copy()
+        codes[places] = LITERAL
+        return self._replace(program=self.program.with_nodes(nodes._replace(codes=codes)))
 
     def numbers(self) -> tuple[Floats, Integers]:
         """Each formula's NUMBERs as a row that is padded with 0, and how many it has."""
@@ -148,9 +157,12 @@ def name_variables(nodes: Nodes, labels: Sequence[str]) -> tuple[Nodes, tuple[st
 
 
 def concatenate(sources: Sequence[Source]) -> Source:
-    dialects = sorted({source.dialect.name for source in sources})
-    if len(dialects) > 1:
-        raise OptionError(f"cannot join formulas of the dialects {dialects[0]} and {dialects[1]}")
+    if len(dialects := sorted(map(str, {source.dialect for source in sources}))) > 1:
+        one, other = dialects[:2]
+        raise OptionError(
+            f"cannot join formulas of the dialects {one} and {other}"
+            + ", which are defined differently" * (one == other)
+        )
     labels: list[str] = []
     errors: Errors = {}
     parts, count = [], 0

@@ -18,13 +18,14 @@ from sympy.core.function import AppliedUndef
 
 from ptxexpr.errors import FormulaError, PtxExprError
 from ptxexpr.frontend import prefix
-from ptxexpr.frontend.dialects import PLAIN, Dialect
+from ptxexpr.frontend.dialects import PLAIN, Vocabulary
 from ptxexpr.frontend.mistakes import wrong_count
 from ptxexpr.frontend.source import Errors, Source, name_variables
 from ptxexpr.frontend.text import macros_of
 from ptxexpr.ir import (
     CODE,
     LITERAL,
+    MACRO,
     MAX_NAMES,
     MAX_NODES,
     NUMBER,
@@ -69,9 +70,9 @@ _FRACTIONS = _Rational, type(sympy.S.Half)
 _MAY_DIVIDE = frozenset({_Pow, *_FRACTIONS})
 
 
-def convert(expressions: Sequence[Expr], dialect: Dialect) -> Source:
-    """The expressions are sympy's mathematics in every dialect."""
-    walk = _Walk()
+def convert(expressions: Sequence[Expr], dialect: Vocabulary) -> Source:
+    """They are sympy's mathematics in every dialect, which only defines undefined functions."""
+    walk, macros = _Walk(dialect), macros_of(dialect)
     errors: Errors = {}
     bounds = [0]
     for number, expr in enumerate(expressions):
@@ -87,14 +88,15 @@ def convert(expressions: Sequence[Expr], dialect: Dialect) -> Source:
         tokens[::2].astype(np.int64), tokens[1::2].copy(), starts[:-1], starts[1:] - starts[:-1]
     )
     names = tuple(walk.symbols)
-    nodes, _, _ = prefix.convert(arrays, _TABLE, arities(), len(names))
+    nodes, _, _ = prefix.convert(arrays, _TABLE, arities(macros), len(names))
     if errors or len(names) > MAX_NAMES:
         nodes, names, _ = name_variables(nodes, names)
-    return Source(Program(nodes, names, (), macros_of(dialect)), dialect, errors=errors)
+    return Source(Program(nodes, names, (), macros), dialect, errors=errors)
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, dialect: Vocabulary) -> None:
+        self._dialect, self._rules = dialect, dict(_RULES)
         self.tokens: list[float] = []
         self.symbols: dict[str, tuple[Expr, Token]] = {}
         self._leaves: dict[int, Token] = {}
@@ -104,7 +106,7 @@ class _Walk:
         tree_end, limit = start + 2 * _NODES_AS_A_TREE, start + 2 * MAX_NODES
         places: dict[int, int] = {}
         stack = [root]
-        pop, rule_for = stack.pop, _RULES.get
+        pop, rule_for = stack.pop, self._rules.get
         while stack:
             item = pop()
             kind = type(item)
@@ -129,6 +131,9 @@ class _Walk:
                 # A rounded 1/3 would cost sympy's cbrt(x), which is x**(1/3), hundreds of ULP.
                 base = prefix.REFERENCE, (len(tokens) - start) // 2 + 2
                 stack += (_WHERE, _LT, item.base, _ZERO, _NAN, _CBRT, base)[::-1]
+            elif isinstance(item, AppliedUndef):
+                self._rules[kind] = _defined(item, self._dialect)
+                stack.append(item)
             else:
                 tokens += self._leaves.setdefault(id(item), self._leaf(item))
         if len(tokens) > limit:
@@ -186,6 +191,20 @@ def _call(op: Op) -> Callable[[Any], Items]:
         if op.default is not None and count == arity - 1:
             return *head, *operands, (LITERAL, op.default)
         raise FormulaError(wrong_count(PLAIN.functions[op.name], count))
+
+    return rule
+
+
+def _defined(call: Expr, dialect: Vocabulary) -> Callable[[Any], Items]:
+    """The rule for an undefined function that has the name of one of the dialect's operators."""
+    function = dialect.functions.get(type(call).__name__)
+    if function is None or function.code < MACRO:
+        raise _unsupported(call)
+
+    def rule(operands: tuple[Expr, ...]) -> Items:
+        if len(operands) != function.arity:
+            raise FormulaError(wrong_count(function, len(operands)))
+        return (function.code, 0.0), *operands
 
     return rule
 
@@ -277,7 +296,7 @@ _RULES: dict[type, Callable[[Any], Items]] = {
 
 def _unsupported(expr: Expr) -> FormulaError:
     if isinstance(expr, AppliedUndef):
-        advice = "it is an undefined function, so substitute its definition or a Symbol"
+        advice = "it is an undefined function, so define it in a px.Dialect or substitute for it"
     elif isinstance(expr, _NEEDS_DOIT):
         advice = "call .doit() on the expression first"
     elif isinstance(expr, sympy.Poly):

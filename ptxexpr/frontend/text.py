@@ -7,7 +7,7 @@ import numpy as np
 
 from ptxexpr.errors import LimitError
 from ptxexpr.frontend import parser, words
-from ptxexpr.frontend.dialects import PLAIN, Dialect
+from ptxexpr.frontend.dialects import DIALECTS, PLAIN, Vocabulary
 from ptxexpr.frontend.mistakes import explain
 from ptxexpr.frontend.scanner import scan
 from ptxexpr.frontend.source import Errors, Source, name_variables
@@ -17,7 +17,7 @@ from ptxexpr.ops.table import TEXT_CONSTANTS
 MAX_CHARACTERS = 50 * MAX_NODES
 
 
-def parse(texts: Sequence[str], dialect: Dialect) -> Source:
+def parse(texts: Sequence[str], dialect: Vocabulary) -> Source:
     errors: Errors = {}
     if max(map(len, texts), default=0) > MAX_CHARACTERS:
         error = LimitError(f"the formula is longer than the limit of {MAX_CHARACTERS:,} characters")
@@ -55,25 +55,32 @@ def parse(texts: Sequence[str], dialect: Dialect) -> Source:
     return Source(Program(nodes, names, (), macros_of(dialect)), dialect, constants, errors=errors)
 
 
+def macros_of(dialect: Vocabulary) -> tuple[Macro, ...]:
+    return _named_macros(dialect.name) + dialect.custom
+
+
 @functools.cache
-def macros_of(dialect: Dialect) -> tuple[Macro, ...]:
-    if not dialect.definitions:
+def _named_macros(name: str) -> tuple[Macro, ...]:
+    if not (dialect := DIALECTS[name]).definitions:
         return ()
     source = parse(list(dialect.definitions.values()), PLAIN)
     assert not source.errors
-    names = source.program.variables
+    return tuple(
+        Macro(name, over(source.program.between(number, number + 1), operands))
+        for number, (name, *operands) in enumerate(dialect.signatures)
+    )
 
-    def settled(node: Node, operands: list[str]) -> Node:
+
+def over(program: Program, operands: Sequence[str]) -> Program:
+    """One formula with these as its variables. Its other names and its numbers become literals."""
+
+    def settled(node: Node) -> Node:
         code, _, value = node
-        if code == VARIABLE and (name := names[int(value)]) in operands:
+        if code == VARIABLE and (name := program.variables[int(value)]) in operands:
             return VARIABLE, (), operands.index(name)
         if code in (VARIABLE, NUMBER):
-            return LITERAL, (), value if code == NUMBER else TEXT_CONSTANTS[names[int(value)]]
+            return LITERAL, (), value if code == NUMBER else TEXT_CONSTANTS[name]
         return node
 
-    return tuple(
-        Macro(name, Program.of([[settled(node, operands) for node in body]], operands))
-        for (name, *operands), body in zip(
-            dialect.signatures, source.program.formulas(), strict=True
-        )
-    )
+    [nodes] = program.formulas()
+    return Program.of([list(map(settled, nodes))], operands)

@@ -4,8 +4,8 @@ import functools
 import unicodedata
 from typing import NamedTuple
 
-from ptxexpr.frontend.dialects import Dialect
-from ptxexpr.frontend.scanner import SUPERSCRIPT_DIGITS
+from ptxexpr.frontend.dialects import PLAIN, Vocabulary
+from ptxexpr.frontend.scanner import SUPERSCRIPT_DIGITS, scan
 from ptxexpr.ir import CODE, MAX_ARITY
 
 # From the loosest binding to the tightest.
@@ -65,7 +65,7 @@ BRACKET = INFIX_STRENGTH
 
 
 @functools.lru_cache(maxsize=4096)
-def meaning(word: str, dialect: Dialect) -> Meaning:
+def meaning(word: str, dialect: Vocabulary) -> Meaning:
     if word in PREFIXES or word in INFIXES:
         (before, prefix), (between, infix) = (t.get(word, ("", -1)) for t in (PREFIXES, INFIXES))
         unary, binary = (dialect.of_sign(name).code if name else -1 for name in (before, between))
@@ -91,6 +91,11 @@ def meaning(word: str, dialect: Dialect) -> Meaning:
     variadic = function.code if function.variadic else -1
     defaulted = -1 if function.default is None else function.code
     return Meaning(NAME, -1, -1, variadic, defaulted, *codes, function.default or 0)  # type: ignore[call-arg]
+
+
+def is_name(text: str) -> bool:
+    """Whether a formula can hold it as a name, with no backticks."""
+    return text in scan([text]).words and meaning(text, PLAIN).kind == NAME
 
 
 def stray_character(word: str) -> int | None:

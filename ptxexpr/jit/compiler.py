@@ -11,6 +11,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
@@ -24,6 +25,7 @@ from ptxexpr.strided import address_of
 # Loops allocate nothing, so they can do without counting references to their arrays.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _registered: set[object] = set()
+_emitted: list[object] = []  # which own their code
 forks.LOCKS.append(global_compiler_lock)  # which the program's own use of Numba also takes
 
 
@@ -37,6 +39,19 @@ def compile_task(function: Any, arguments: tuple[object, ...]) -> Callable[[Any]
     """Gives what makes a call with such arguments a `Task`, and the memory that it must keep."""
     with forks.setup(), global_compiler_lock:
         return _compile_task(function, numba.typeof(arguments))
+
+
+def compile_emitted(emit: Callable[..., None], parameters: Sequence[Any]) -> int:
+    """The address of a function of these LLVM types, whose code is `emit(builder, *arguments)`."""
+    with forks.setup(), global_compiler_lock:
+        name = f"ptxexpr_emitted_{len(_emitted)}"
+        _emitted.append(library := cpu_target.target_context.codegen().create_library(name))
+        module = library.create_ir_module(name)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
+        emit(b := ir.IRBuilder(function.append_basic_block()), *function.args)
+        b.ret_void()
+        library.add_ir_module(module)
+        return int(library.get_pointer_to_function(name))
 
 
 @functools.cache

@@ -34,6 +34,9 @@ class Format:
     fraction_bits: int
     bias: int
 
+    def __reduce__(self) -> str:
+        return f"FLOAT{self.bits}"
+
     def round(self, value: float) -> np.floating[Any]:
         """The nearest number of this format; ±inf beyond its range."""
         with np.errstate(all="ignore"):

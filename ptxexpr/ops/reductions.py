@@ -5,6 +5,7 @@ A prediction that is not finite must make some total so, which is how it is noti
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ptxexpr.ops.compositions import maximum, sign
 from ptxexpr.ops.machine import Real, clamp, fma, square, where
@@ -18,12 +19,20 @@ class Reduction:
     count: int = 1
     largest: bool = False  # whether a total is the largest term, and not the weighted sum
     d: Callable[[Real, Real, Real], Real] | None = None  # its one term's, by the prediction
+    codes: frozenset[int] = frozenset()  # the table's operators that it needs, if it is a user's
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self.name.upper()
 
     def merge(self, total: Real, term: Real, weight: Real | None = None) -> Real:
         """Totals start at 0. A weight of 1 gives the same bits as none."""
         if self.largest:
             return maximum(total, term)
         return total + term if weight is None else fma(weight, term, total)
+
+
+# The numbers with which `rescale` changes nothing, not even the sign of a zero.
+UNSCALED = 1.0, 0.0, -0.0, 0.0
 
 
 def rescale(
@@ -66,5 +75,3 @@ HUBER = Reduction(
 )
 LOGISTIC = Reduction("logistic", lambda p, y, _: [_logistic(p, y)], d=_logistic_slope)
 MOMENTS = Reduction("moments", lambda p, y, _: [p, p * p, p * y, abs(p)], count=4)
-
-REDUCTIONS = SQUARES, SIZES, LARGEST, HUBER, LOGISTIC, MOMENTS

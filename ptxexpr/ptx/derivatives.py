@@ -72,7 +72,7 @@ class ProductsKernel(NamedTuple):
     def generate(self, arch: str) -> Module:
         own = dict.fromkeys(["formulas", "widths", "offsets", "status", "lines"], POINTER)
         variant = Variant(self.format, self.fast)
-        frame = interpreter.frame("products", variant, TOTALS | {"level": F64} | own)
+        frame = interpreter.frame("products", variant, TOTALS | own)
         k, machine = frame.k, Interpreter(frame, self.complete, differentiated=True)
 
         def field(name: str, member: Value) -> Value:
@@ -106,11 +106,10 @@ class _Sums:
     def take(self, products: Products, member: Value, width: Value) -> None:
         """The last lines go first, as their columns fill many registers."""
         k, frame, zero = self._k, self._frame, immediate(U32, 0)
-        setting, *line = (
-            Real(self._wide, (x,)) for x in (k.param("setting"), *frame.line("lines", member))
-        )
+        numbers = k.param("setting"), *frame.line(k.param("lines"), member)
+        setting, *line = (Real(self._wide, (number,)) for number in numbers)
         p = Real(self._wide, self._output(zero))
-        y = Real(self._wide, frame.per_row("targets", self._row))
+        y = Real(self._wide, frame.per_row(k.param("targets"), self._row))
         columns = [column.handle for column in products.columns(p, y, setting, line)]
 
         triangle = k.shift("shr", k.mad(width, width, width), 1) if products.whole else zero
@@ -129,7 +128,8 @@ class _Sums:
         k, frame = self._k, self._frame
         weighted = tuple(map(k.variable, spread(column, frame.lanes)))
         with k.when(k.logic("not", frame.is_plain(self._row))):
-            for lane, weight in zip(weighted, frame.per_row("weights", self._row), strict=True):
+            weights = frame.per_row(k.param("weights"), self._row)
+            for lane, weight in zip(weighted, weights, strict=True):
                 k.assign(lane, k.mul(lane, weight))
         with k.loop(immediate(U32, 1), k.add(derivatives, 1), 1, unroll=False) as number:
             self._add(weighted, self._output(number))

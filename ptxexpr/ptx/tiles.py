@@ -17,15 +17,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.ops.machine import FLOAT32, FLOAT64, Format, Real
-from ptxexpr.ops.reductions import Reduction, rescale
+from ptxexpr.ops.reductions import UNSCALED, Reduction, rescale
 from ptxexpr.ptx.builder import WARP, Builder
 from ptxexpr.ptx.layout import VECTOR_BYTES
 from ptxexpr.ptx.machine import Lanes, PtxMachine, spread
 from ptxexpr.ptx.module import Module, Signature
-from ptxexpr.ptx.types import F64, POINTER, U32, U64, Type, Value, immediate
+from ptxexpr.ptx.types import F64, LOCAL, POINTER, U32, U64, Type, Value, immediate
 
 PADDING = 256
 WARP_BYTES = WARP * VECTOR_BYTES
+# Of a formula, over all of a launch's targets. They must fit in the stack that a thread has anyway.
+MOST_TOTALS = 64
 
 _TASKS = {
     "count": U32,  # of formulas
@@ -36,12 +38,13 @@ _TASKS = {
     "pitch": U32,  # of its columns, in PADDING rows
     "parameters": POINTER,  # float64
     "parameters_pitch": U32,  # in elements; 0 if the formulas share them
-    "out": POINTER,  # (formulas, rows) of predictions, or (formulas, totals, segments)
+    "out": POINTER,  # (formulas, rows) of predictions, or (formulas, targets, totals, segments)
     "out_pitch": U64,  # of its last axis but one, in elements
     "plain_rows": U64,  # the first rows, which can be stored as vectors or need no weights
 }
 TOTALS = {"targets": POINTER, "weights": POINTER, "setting": F64}  # see `interleave`
-_SCALING = {"scaling": POINTER, "level": F64}  # see `rescale`
+_SCALING = {"scaling": POINTER}  # (formulas, targets, 4); see `rescale`
+_SEVERAL = {"target_count": U32, "target_pitch": U64}  # the pitch is in bytes
 
 
 class Variant(NamedTuple):
@@ -51,6 +54,7 @@ class Variant(NamedTuple):
     fast: bool = False
     reduction: Reduction | None = None  # None stores the predictions
     scaled: bool = False
+    several: bool = False  # whether it takes any number of targets
 
 
 def interleave(values: NDArray[np.float64], fmt: Format) -> NDArray[Any]:
@@ -77,14 +81,13 @@ class Frame:
         """`vectors` is how many a thread has of each value. A block's `warps` take one formula
         over neighbouring segments. `extra` are the last parameters."""
         parameters = _TASKS | (TOTALS if variant.reduction else {})
-        parameters |= _SCALING if variant.scaled else {}
+        parameters |= (_SCALING if variant.scaled else {}) | (_SEVERAL if variant.several else {})
         self.k = k = Builder(entry, Signature(parameters | dict(extra)), threads=warps * WARP)
         self.machine = PtxMachine(k, variant.format, variant.fast)
         self.lane, self.block, self._warps = _lane(k), k.special("ctaid.x"), warps
         self.variant, self._vectors, self._real = variant, vectors, self.machine.real
         self._width = VECTOR_BYTES // self._real.size
         self.lanes = vectors * self._width
-        self._wide = PtxMachine(k, FLOAT64)
 
     @contextmanager
     def tasks(self) -> Iterator[Task]:
@@ -113,42 +116,33 @@ class Frame:
         """`begin(formula)` starts a task, and gives what computes a tile's predictions."""
         k, reduction = self.k, self.variant.reduction
         with self.tasks() as task:
-            formula, segment, first, stop = task
-            predict = begin(formula)
-            totals = [
-                k.variable(immediate(F64, 0)) for _ in range(reduction.count if reduction else 0)
-            ]
+            predict = begin(task.formula)
+            totals = _Totals(self, reduction, task) if reduction else None
             with self.tiles(task) as row:
                 predictions, plain = spread(predict(), self.lanes), self.is_plain(row)
                 for is_plain in True, False:
                     with k.when(plain if is_plain else k.logic("not", plain)):
-                        if reduction:
-                            self._total(reduction, totals, predictions, formula, row, is_plain)
+                        if totals:
+                            totals.add(predictions, row, unweighted=is_plain)
                         else:
-                            self._store(predictions, formula, row, is_plain)
-            for number, total in enumerate(totals):
-                assert reduction
-                line = k.cvt(U64, k.mad(formula, len(totals), number))
-                place = k.mad(line, k.param("out_pitch"), k.cvt(U64, segment))
-                with k.when(k.compare("lt", first, stop)):  # a block's last warps may have no rows
-                    _publish(k, reduction, total, k.index(k.param("out"), place, F64.size))
+                            self._store(predictions, task.formula, row, is_plain)
+            if totals:
+                totals.publish()
 
     def is_plain(self, row: Value) -> Value:
         """Whether the tile that begins here has only plain rows."""
         return self.k.compare("le", self.k.add(row, self.lanes * WARP), self.k.param("plain_rows"))
 
-    def per_row(self, name: str, row: Value) -> Lanes:
-        """The thread's "targets" or "weights"."""
-        k = self.k
-        address = self._own(k.param(name), row, F64)
+    def per_row(self, column: Value, row: Value) -> Lanes:
+        """The thread's targets or weights."""
+        k, address = self.k, self._own(column, row, F64)
         pairs = range(0, self.lanes // 2 * WARP_BYTES, WARP_BYTES)
         return tuple(x for offset in pairs for x in k.load_vector(F64, 2, address, offset))
 
-    def line(self, name: str, formula: Value) -> list[Value]:
-        """The numbers that `rescale` takes. All but the level are in the parameter of that name."""
-        k = self.k
-        line = k.element(k.param(name), formula, 3 * F64.size)
-        return [*(k.load(F64, line, place * F64.size) for place in range(3)), k.param("level")]
+    def line(self, lines: Value, number: Value) -> list[Value]:
+        """The numbers that `rescale` takes."""
+        line = self.k.element(lines, number, len(UNSCALED) * F64.size)
+        return [self.k.load(F64, line, place * F64.size) for place in range(len(UNSCALED))]
 
     def load(self, address: Value, *, read_only: bool = True) -> Lanes:
         """A thread's part of a tile, whose first vector is at this address."""
@@ -193,32 +187,67 @@ class Frame:
             with k.when(k.compare("lt", k.add(own, step), k.param("rows"))):
                 k.store(address, prediction, offset=step * size)
 
-    def _total(
-        self,
-        reduction: Reduction,
-        totals: Sequence[Value],
-        predictions: Lanes,
-        formula: Value,
-        row: Value,
-        unweighted: bool,
-    ) -> None:
-        k = self.k
 
-        def real(value: Value) -> Real:
-            return Real(self._wide, (value,))
+class _Totals:
+    """A thread's totals for a task: in registers, or for several targets in local memory.
 
-        def load(name: str) -> list[Real]:
-            return list(map(real, self.per_row(name, row)))
+    The sums are the same either way, so a score does not depend on the other targets.
+    """
 
-        scaling = list(map(real, self.line("scaling", formula))) if self.variant.scaled else []
-        weights = [None] * self.lanes if unweighted or reduction.largest else load("weights")
-        sums, setting = list(map(real, totals)), real(k.param("setting"))
-        for prediction, y, weight in zip(predictions, load("targets"), weights, strict=True):
-            p = real(k.cvt(F64, prediction))
-            terms = reduction.terms(*(rescale(p, y, *scaling) if scaling else (p, y)), setting)
-            sums = [reduction.merge(*pair, weight) for pair in zip(sums, terms, strict=True)]
-        for total, new in zip(totals, sums, strict=True):
-            k.assign(total, *new.handle)
+    def __init__(self, frame: Frame, reduction: Reduction, task: Task) -> None:
+        self._frame, self._reduction, self._task = frame, reduction, task
+        self._k = k = frame.k
+        self._wide = PtxMachine(k, FLOAT64)
+        self._memory = k.reserve(LOCAL, MOST_TOTALS * F64.size) if frame.variant.several else None
+        self._totals = [k.register(F64) for _ in range(reduction.count)]
+        with self._each_target(begun=False):
+            for total in self._totals:
+                k.assign(total, immediate(F64, 0))
+
+    def add(self, predictions: Lanes, row: Value, *, unweighted: bool) -> None:
+        k, frame, reduction = self._k, self._frame, self._reduction
+
+        def reals(values: Sequence[Value]) -> list[Real]:
+            return [Real(self._wide, (value,)) for value in values]
+
+        with self._each_target() as (pair, y):
+            scaling = reals(frame.line(k.param("scaling"), pair)) if frame.variant.scaled else []
+            weights: Sequence[Real | None] = [None] * frame.lanes
+            if not (unweighted or reduction.largest):
+                weights = reals(frame.per_row(k.param("weights"), row))
+            setting, *sums = reals([k.param("setting"), *self._totals])
+            targets = reals(frame.per_row(y, row))
+            for prediction, target, weight in zip(predictions, targets, weights, strict=True):
+                both = Real(self._wide, (k.cvt(F64, prediction),)), target
+                terms = reduction.terms(*(rescale(*both, *scaling) if scaling else both), setting)
+                sums = [reduction.merge(*each, weight) for each in zip(sums, terms, strict=True)]
+            for total, new in zip(self._totals, sums, strict=True):
+                k.assign(total, *new.handle)
+
+    def publish(self) -> None:
+        k, (_, segment, first, stop) = self._k, self._task
+        # A block's last warps may have no rows.
+        with k.when(k.compare("lt", first, stop)), self._each_target() as (pair, _):
+            for number, total in enumerate(self._totals):
+                line = k.cvt(U64, k.mad(pair, len(self._totals), number))
+                place = k.mad(line, k.param("out_pitch"), k.cvt(U64, segment))
+                _publish(k, self._reduction, total, k.index(k.param("out"), place, F64.size))
+
+    @contextmanager
+    def _each_target(self, *, begun: bool = True) -> Iterator[tuple[Value, Value]]:
+        """Gives the number of the pair of formula and target, and the target's column."""
+        k, formula = self._k, self._task.formula
+        if self._memory is None:
+            yield formula, k.param("targets")
+            return
+        with k.loop(immediate(U32, 0), k.param("target_count"), 1, unroll=False) as target:
+            address = k.element(self._memory, target, len(self._totals) * F64.size)
+            for number, total in enumerate(self._totals if begun else ()):
+                k.assign(total, k.load(F64, address, number * F64.size))
+            y = k.index(k.param("targets"), k.cvt(U64, target), k.param("target_pitch"))
+            yield k.mad(formula, k.param("target_count"), target), y
+            for number, total in enumerate(self._totals):
+                k.store(address, total, offset=number * F64.size)
 
 
 class MergeKernel(NamedTuple):

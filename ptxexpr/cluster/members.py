@@ -1,0 +1,52 @@
+"""Shares formulas out among workers that each have the whole Dataset, and joins their results."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ptxexpr.data.params import portable
+from ptxexpr.data.parcels import Parcel, run, workers_of
+from ptxexpr.formulas import Formulas
+from ptxexpr.ir import even_runs
+
+
+def share(
+    replica: Parcel, function: Callable[..., Any], params: object, *formulas: Formulas
+) -> Any:
+    """`function(params, *formulas, dataset)`, for the same formulas in any number of forms.
+
+    `params` are for the first. It must give arrays with a line for each formula, or tuples of them.
+    """
+    client, whole = replica.client, formulas[0]
+    params, workers, tasks = portable(params), workers_of(client), []
+    runs = even_runs(whole.source.program.nodes.starts, len(workers))
+    for worker, (first, stop) in zip(workers, runs, strict=False):
+        some = _between(params, first, stop, whole.count)
+        call = partial(function, some, *(each.between(first, stop) for each in formulas))
+        tasks.append(run(client, worker, call, replica.on(worker)))
+    return _join(client.gather(tasks))
+
+
+def _between(params: Any, first: int, stop: int, count: int) -> object:
+    if isinstance(params, dict):
+        return {
+            name: value[first:stop] if getattr(value, "shape", ()) == (count,) else value
+            for name, value in params.items()
+        }
+    if params is None:
+        return None
+    return np.broadcast_to(params, (count, params.shape[-1]))[first:stop]
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    """Runs differ in how many constants their formulas have, so matrices are padded with 0."""
+    if isinstance(first := parts[0], tuple):
+        return tuple.__new__(type(first), map(_join, zip(*parts, strict=True)))
+    if not isinstance(first, np.ndarray):
+        return first
+    if first.ndim == 2:
+        width = max(part.shape[1] for part in parts)
+        parts = [np.pad(part, [(0, 0), (0, width - part.shape[1])]) for part in parts]
+    return np.concatenate(parts)

@@ -1,0 +1,130 @@
+"""Dask's arrays and frames as pieces of rows, each in a form that any call takes. Imports Dask."""
+
+import math
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.data.columns import is_dask, to_array
+from ptxexpr.data.layout import broadcast
+from ptxexpr.data.params import on_host
+from ptxexpr.errors import DataError
+from ptxexpr.options import name_of
+from ptxexpr.strided import Shape
+
+
+class Pieces(NamedTuple):
+    parts: Sequence[Any]  # not yet computed
+    lengths: Sequence[Any]  # along the first axis; NaN where they are not known
+    rest: Shape  # the other axes of the rows
+    empty: object  # the same form of data, with no rows
+
+    @property
+    def shape(self) -> Shape:
+        return sum(self.lengths), *self.rest
+
+
+def client() -> Any:
+    """The one that Dask would compute with, or None."""
+    try:
+        return sys.modules["distributed"].get_client() if "distributed" in sys.modules else None
+    except ValueError:
+        return None
+
+
+def computed(*values: Any) -> list[Any]:
+    """With everything of Dask's in them computed here, in one go."""
+    return list(dask.compute(*(dict(v) if isinstance(v, Mapping) else v for v in values)))
+
+
+def cut(data: Any, *, measure: bool) -> Pieces:
+    """`measure` allows it to compute the lengths that are not known."""
+    if isinstance(data, Mapping):
+        return _cut_mapping(data, measure)
+    if hasattr(type(data), "columns"):
+        lengths = data.map_partitions(len).compute() if measure else [math.nan] * data.npartitions
+        return Pieces(data.to_delayed(), list(lengths), (), data._meta)
+    array = _as_dask(data, measure)
+    if array.ndim not in (1, 2) or math.isnan(sum(array.shape[1:])):
+        raise DataError(f"a Dask array must be (rows, columns) or 1-D, not of shape {array.shape}")
+    empty = np.empty((0, *array.shape[1:]), array.dtype)
+    whole_rows = array.rechunk({1: -1}) if array.ndim > 1 else array
+    return Pieces(_blocks(whole_rows), array.chunks[0], (), empty)
+
+
+def cut_along(values: Any, label: str, pieces: Pieces) -> list[Any]:
+    """Targets or weights, for the same rows."""
+    if values is None:
+        return [None] * len(pieces.parts)
+    array = _as_dask(values if is_dask(values) else on_host(values, label), measure=True)
+    if array.shape[: len(pieces.shape)] != pieces.shape:
+        raise DataError(f"{label} has the shape {array.shape}, but X's rows have {pieces.shape}")
+    return _blocks(array.rechunk((tuple(pieces.lengths), *array.shape[1:])))
+
+
+def assemble(function: Callable[[Any], NDArray[Any]], pieces: Pieces, like: Any, axis: int) -> Any:
+    """A Dask array of the function's results, which are `like` that but longer on one axis.
+
+    The function is copied now, so later changes to what it holds are not seen.
+    """
+    frozen = dask.delayed(pickle.loads)(pickle.dumps(function))
+    blocks = [
+        da.from_delayed(
+            dask.delayed(_apply)(frozen, part),
+            (*like.shape[:axis], length, *like.shape[axis + 1 :]),
+            like.dtype,
+        )
+        for part, length in zip(pieces.parts, pieces.lengths, strict=True)
+    ]
+    return da.concatenate(blocks, axis, allow_unknown_chunksizes=True)
+
+
+def _apply(function: Callable[[Any], Any], part: Any) -> Any:
+    return function(part)
+
+
+def _as_dask(value: Any, measure: bool) -> Any:
+    if hasattr(type(value), "to_dask_array"):
+        return value.to_dask_array(lengths=measure or None)
+    array = da.asarray(value)
+    return array.copy().compute_chunk_sizes() if measure and math.isnan(array.size) else array
+
+
+def _blocks(array: Any) -> list[Any]:
+    return list(array.to_delayed().ravel())
+
+
+def _cut_mapping(data: Mapping[Any, Any], measure: bool) -> Pieces:
+    entries, arrays = {}, {}
+    for key, value in data.items():
+        if (name := name_of(key)) is None:
+            continue
+        if name in entries:
+            raise DataError(f"the data has more than one column named {name!r}; rename or drop one")
+        entries[name] = value
+        if is_dask(value) or np.ndim(value):
+            arrays[name] = _as_dask(value if is_dask(value) else _to_numpy(value, name), measure)
+            if math.isnan(arrays[name].size):
+                raise DataError(
+                    f"the lengths of the chunks of column {name!r} are not known; call its "
+                    "compute_chunk_sizes(), or pass a Dask DataFrame whole"
+                )
+    _, *rest = shape = broadcast([(name, a.shape) for name, a in arrays.items()], []) or (1,)
+    arrays = {name: da.broadcast_to(array, shape) for name, array in arrays.items()}
+    lengths = max((array.chunks[0] for array in arrays.values()), key=len)
+    columns = {name: _blocks(array.rechunk((lengths, *rest))) for name, array in arrays.items()}
+    parts = [entries | {name: columns[name][i] for name in arrays} for i in range(len(lengths))]
+    empty = entries | {name: np.empty((0, *rest), array.dtype) for name, array in arrays.items()}
+    return Pieces(parts, lengths, tuple(rest), empty)
+
+
+def _to_numpy(value: object, name: str) -> NDArray[Any]:
+    """It may hold no numbers, which matters only if a formula uses it."""
+    array = to_array(value, f"column {name!r}")
+    return array if isinstance(array, np.ndarray) else on_host(array, name)

@@ -1,0 +1,158 @@
+"""A Dataset's rows on a Dask cluster: each chunk is a Dataset of its own, on one worker."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import dask
+import numpy as np
+from distributed import futures_of, wait
+
+from ptxexpr.boxes import Box
+from ptxexpr.data import pieces
+from ptxexpr.data.header import Header
+from ptxexpr.data.params import on_host
+from ptxexpr.data.parcels import Parcel, preferring, run, workers_of
+from ptxexpr.data.sample import Summary
+from ptxexpr.data.store import Store
+from ptxexpr.errors import ClusterError, DataError, PtxExprError
+from ptxexpr.ops.machine import Format
+from ptxexpr.strided import Shape
+
+_ROWS_CHECKED = 4096
+
+
+class Local(Protocol):
+    """A Dataset."""
+
+    _header: Header
+
+    def _open(self) -> Store: ...
+
+
+class Form(NamedTuple):
+    """What all the chunks have in common."""
+
+    labels: list[str | None] | None
+    width: int
+    format: Format
+
+
+class Shard:
+    """On a worker."""
+
+    def __init__(self, make: Callable[..., Local], first: int, shape: Shape, *arrays: Any) -> None:
+        try:
+            self.data = make(*arrays)
+        except PtxExprError as error:
+            raise type(error)(f"in the chunk that begins at row {first}: {error}") from None
+        if (store := self.data._open()).shape != shape:
+            raise DataError(f"Dask gives the chunk at row {first} the shape {shape}, not its own")
+        start = Box.at_origin((min(shape[0], _ROWS_CHECKED), *shape[1:]))
+        parts = [on_host(start.of(column), "X") for column in store.columns()]
+        self._checksum = 0
+        for part in *parts, store.y, store.weights:
+            if part is not None:
+                self._checksum = zlib.crc32(np.ascontiguousarray(part).data, self._checksum)
+
+    def __sizeof__(self) -> int:
+        """On the host. Dask weighs it before it moves a task."""
+        store = self.data._open()
+        arrays = store.table and store.table.array, store.y, store.weights
+        return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+
+    def describe(self) -> tuple[Form, Header, Shape | None, bool, int]:
+        header, store = self.data._header, self.data._open()
+        targets = None if store.y is None else store.y.shape[:-1]
+        form = Form(header.labels, store.width, store.format)
+        return form, header, targets, store.table is None, self._checksum
+
+    def open(self, checksum: int) -> Local:
+        if checksum != self._checksum:
+            raise ClusterError(
+                "a lost chunk was computed again, and has other values than before; make the "
+                "Dataset from a source that does not change"
+            )
+        return self.data
+
+
+class Shards:
+    """On the client. Dask keeps each chunk's graph, and computes a chunk again if it is lost."""
+
+    def __init__(
+        self, client: Any, make: Callable[..., Local], X: Any, y: object, weights: object
+    ) -> None:
+        cut = pieces.cut(X, measure=True)
+        others = pieces.cut_along(y, "y", cut), pieces.cut_along(weights, "weights", cut)
+        self.client, self.rest = client, cut.rest
+        self.key = object()  # for what others keep on its account, and which must not keep it alive
+        self.whole: Summary | None = None  # of all the rows, once a call has needed it
+        self.starts = np.cumsum([0, *cut.lengths]) * math.prod(cut.rest)
+        self.lengths = [int(length) for length in cut.lengths]
+        tasks = [
+            dask.delayed(partial(Shard, make, int(first), (length, *cut.rest)))(*arrays)
+            for first, length, *arrays in zip(
+                self.starts[:-1], self.lengths, cut.parts, *others, strict=True
+            )
+        ]
+        self._futures = _place(client, tasks, persisted=bool(futures_of(X)))
+
+        described = client.gather(client.map(Shard.describe, self._futures, pure=False))
+        forms, headers, targets, streamed, self._checksums = zip(*described, strict=True)
+        full = int(np.argmax(self.lengths))
+        self.form, self.header, self.targets = forms[full], headers[full], targets[full]
+        self.streamed = any(streamed)
+        for first, length, form in zip(self.starts, self.lengths, forms, strict=False):
+            if length and form != self.form:
+                raise DataError(
+                    f"the chunk that begins at row {first} has other columns or another dtype "
+                    "than the rest"
+                )
+
+    def datasets(self) -> list[Any]:
+        """For Dask graphs."""
+        pairs = zip(self._futures, self._checksums, strict=True)
+        return [dask.delayed(Shard.open)(future, checksum) for future, checksum in pairs]
+
+    def ask(
+        self, function: Callable[..., Any], shared: Parcel | None, each: Mapping[int, object]
+    ) -> list[Any]:
+        """`function(dataset, shared, each[chunk])` for those chunks, in their order.
+
+        A worker gets one task for all of its chunks. So it is never behind with its tasks, which
+        is when Dask would hand one, and its chunks, to another.
+        """
+        wait(futures := [self._futures[chunk] for chunk in each])
+        holders, groups = self.client.who_has(futures), dict[str | None, list[int]]()
+        for chunk, future in zip(each, futures, strict=True):
+            worker = min(holders.get(future.key) or [None], key=lambda w: len(groups.get(w, ())))
+            groups.setdefault(worker, []).append(chunk)
+        tasks = []
+        for worker, chunks in groups.items():
+            call = partial(_ask, function, [(self._checksums[i], each[i]) for i in chunks])
+            held = shared and shared.on(worker), *(self._futures[chunk] for chunk in chunks)
+            tasks.append(run(self.client, worker, call, *held))
+        answers: dict[int, Any] = {}
+        for chunks, results in zip(groups.values(), self.client.gather(tasks), strict=True):
+            answers.update(zip(chunks, results, strict=True))
+        return [answers[chunk] for chunk in each]
+
+
+def _place(client: Any, tasks: Sequence[Any], *, persisted: bool) -> list[Any]:
+    """Chunks that are on workers stay there. Others are dealt out in turn."""
+    if persisted:
+        return list(client.compute(tasks))
+    workers, futures = workers_of(client), list(tasks)
+    for first, worker in enumerate(workers[: len(tasks)]):
+        own = slice(first, None, len(workers))
+        futures[own] = client.compute(tasks[own], **preferring(worker))
+    return futures
+
+
+def _ask(
+    function: Callable[..., Any], each: list[tuple[int, object]], shared: object, *shards: Shard
+) -> list[Any]:
+    pairs = zip(shards, each, strict=True)
+    return [function(shard.open(checksum), shared, own) for shard, (checksum, own) in pairs]
