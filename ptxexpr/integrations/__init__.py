@@ -1,0 +1,1 @@
+"""Other tools' searches on ptxexpr. Importing a module here imports its tool."""

@@ -1,0 +1,49 @@
+"""For small data and huge populations: a Dask cluster that shares out the formulas.
+
+To share out the rows instead, give `Dataset` Dask's arrays.
+"""
+
+from typing import Any
+
+import distributed
+from numpy.typing import DTypeLike
+
+from ptxexpr import options
+from ptxexpr.data import pieces
+from ptxexpr.data.columns import holds_dask
+from ptxexpr.data.dataset import Dataset
+from ptxexpr.data.parcels import Parcel
+from ptxexpr.errors import InputTypeError, OptionError
+from ptxexpr.options import Names
+
+__all__ = ["replicate"]
+
+
+def replicate(
+    X: object,
+    y: object,
+    weights: object = None,
+    *,
+    variables: Names = None,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    client: Any = None,
+) -> Dataset:
+    """A `Dataset` that each worker has whole, to score and fit its share of the formulas on.
+
+    Args:
+        device: On the workers. By default each one's GPU, if it has one.
+        client: A `distributed.Client`. By default the current one.
+
+    The other arguments are those of `Dataset`.
+    """
+    place, client = options.check_device(device), pieces.client() if client is None else client
+    if client is None:
+        raise OptionError("there is no Dask client; start a distributed.Client first")
+    if not isinstance(client, distributed.Client):
+        raise InputTypeError(f"client must be a distributed.Client, not a {type(client).__name__}")
+    arrays = pieces.computed(X, y, weights) if holds_dask(X) else (X, y, weights)
+    data = Dataset(*arrays, variables=variables, dtype=dtype, device="cpu")
+    data._options = data.dtype.name, place and str(place), None  # with which it is unpickled
+    data._replica = Parcel(client, data)
+    return data

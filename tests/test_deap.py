@@ -1,0 +1,209 @@
+"""The DEAP integration, against DEAP's own compiled trees."""
+
+import copy
+import functools
+import math
+import operator
+import pickle
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import ptxexpr as px
+
+pytest.importorskip("deap")
+
+from deap import algorithms, base, creator, gp, tools
+
+from ptxexpr.integrations.deap import BatchMap
+
+X = np.random.default_rng(0).uniform(-2, 2, (30, 2))
+Y = 1.7 * X[:, 0] ** 2 + X[:, 1]
+DRAW = functools.partial(random.uniform, -1, 1)
+creator.create("Error", base.Fitness, weights=(-1.0,))
+creator.create("Tree", gp.PrimitiveTree, fitness=creator.Error)
+
+
+def protectedDiv(left, right):
+    try:
+        return left / right
+    except ZeroDivisionError:
+        return 1
+
+
+def primitives(*more):
+    pset = gp.PrimitiveSet("main", 2)
+    for function in operator.add, operator.sub, operator.mul, protectedDiv:
+        pset.addPrimitive(function, 2)
+    for function in math.cos, operator.neg, *more:
+        pset.addPrimitive(function, 1)
+    pset.addEphemeralConstant("draw", DRAW)
+    pset.addTerminal(2)
+    pset.addTerminal(math.e, "pi")  # so that the name cannot be what is read
+    pset.renameArguments(ARG0="v", ARG1="u")
+    return pset
+
+
+def error(tree, pset):
+    function = gp.compile(tree, pset)
+    return (
+        math.fsum((function(*x) - y) ** 2 for x, y in zip(X.tolist(), Y, strict=True)) / len(Y),
+    )
+
+
+def toolbox_of(pset):
+    toolbox, grow = base.Toolbox(), functools.partial(gp.genHalfAndHalf, min_=1, max_=3)
+    toolbox.register("tree", lambda: creator.Tree(grow(pset)))
+    toolbox.register("evaluate", error, pset=pset)
+    toolbox.register("select", tools.selTournament, tournsize=3)
+    toolbox.register("mate", gp.cxOnePoint)
+    toolbox.register("mutate", gp.mutUniform, expr=grow, pset=pset)
+    return toolbox
+
+
+def run(algorithm, toolbox):
+    random.seed(1)
+    trees = [toolbox.tree() for _ in range(60)]
+    if algorithm is gp.harm:
+        arguments = 0.5, 0.2, 2, 0.05, 10, 0.25, 0.9, 100
+    else:
+        arguments = (0.5, 0.2, 4) if algorithm is algorithms.eaSimple else (60, 80, 0.5, 0.2, 4)
+    return algorithm(trees, toolbox, *arguments, verbose=False)[0]
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [algorithms.eaSimple, algorithms.eaMuPlusLambda, algorithms.eaMuCommaLambda, gp.harm],
+)
+def test_the_stock_algorithms_take_the_same_course(algorithm, hardware):
+    toolbox = toolbox_of(pset := primitives())
+    expected = run(algorithm, toolbox)
+    toolbox.register("map", BatchMap(pset, px.Dataset(X, Y, device=hardware)))
+    trees = run(algorithm, toolbox)
+    assert list(map(str, trees)) == list(map(str, expected))
+    assert_allclose([t.fitness.values for t in trees], [t.fitness.values for t in expected], 1e-11)
+
+
+def test_it_calls_evaluate_only_to_check_and_maps_other_functions():
+    toolbox, calls = toolbox_of(pset := primitives()), []
+    toolbox.register("evaluate", lambda tree: calls.append(tree) or error(tree, pset))
+    toolbox.register("map", BatchMap(pset, px.Dataset(X, Y)))
+    trees = run(algorithms.eaSimple, toolbox)
+    assert len(calls) == 5
+    assert list(toolbox.map(len, trees)) == list(map(len, trees))
+    assert toolbox.map(toolbox.evaluate, []) == []
+
+
+def test_another_fitness_is_noticed_and_can_be_matched():
+    toolbox, data = toolbox_of(pset := primitives()), px.Dataset(X, Y)
+    toolbox.register("evaluate", lambda tree: (error(tree, pset)[0] ** 0.5, len(tree)))
+    trees = [toolbox.tree() for _ in range(20)]
+    for options in {}, {"loss": "rmse"}, {"fitness": lambda loss, tree: (loss, len(tree))}:
+        with pytest.raises(px.PtxExprError, match=r"toolbox\.evaluate gives"):
+            BatchMap(pset, data, **options)(toolbox.evaluate, trees)
+    batch = BatchMap(pset, data, loss="rmse", fitness=lambda loss, tree: (loss, len(tree)))
+    expected = list(map(toolbox.evaluate, trees))
+    assert_allclose(batch(toolbox.evaluate, trees), expected)
+    assert_allclose(batch.evaluate(trees[0]), expected[0])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"u": X[:, 1], "v": X[:, 0]},
+        pd.DataFrame({"u": X[:, 1], "other": 0, "v": X[:, 0]}),
+        pd.DataFrame(X, columns=["a", "b"]),
+    ],
+)
+def test_columns_go_by_the_arguments_names_or_else_by_place(data):
+    pset = primitives()
+    tree = creator.Tree.from_string("sub(v, mul(pi, u))", pset)
+    assert_allclose(BatchMap(pset, px.Dataset(data, Y)).evaluate(tree), error(tree, pset))
+
+
+def test_fitted_constants_are_written_back_and_clones_keep_theirs(hardware):
+    toolbox = toolbox_of(pset := primitives())
+    tree = creator.Tree.from_string("add(mul(0.5, mul(v, v)), mul(sub(2, 0.25), u))", pset)
+    tree[2] = pset.mapping["draw"]()
+    clone, text, state = copy.deepcopy(tree), str(tree), random.getstate()
+    batch = BatchMap(pset, px.Dataset(X, Y, device=hardware), iterations=10)
+    [(loss,)] = batch(toolbox.evaluate, [tree])
+    assert loss < 1e-25 and error(tree, pset)[0] < 1e-25
+    assert_allclose([tree[i].value for i in (2, 8, 9)], [1.7, 2, 1])
+    assert type(tree[2]) is type(clone[2]) and str(clone) == text and random.getstate() == state
+    assert str(pickle.loads(pickle.dumps(tree))) == str(tree)
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": "mae"}, {"loss": "r2", "linear_scaling": True}])
+def test_after_a_search_with_fits_every_fitness_is_its_trees(options):
+    toolbox, data = toolbox_of(pset := primitives()), px.Dataset(X, Y)
+    toolbox.register("map", batch := BatchMap(pset, data, iterations=5, check=False, **options))
+    trees = run(algorithms.eaSimple, toolbox)
+    expected = px.score(batch.to_population(trees), data, **options)
+    assert_allclose([tree.fitness.values[0] for tree in trees], expected, rtol=1e-12)
+    if not options:
+        assert_allclose(expected, [error(tree, pset)[0] for tree in trees], rtol=1e-9, atol=1e-20)
+    assert pset.mapping["2"].value == 2
+
+
+def test_a_typed_set():
+    def if_then_else(condition, yes, no):
+        return yes if condition else no
+
+    pset = gp.PrimitiveSetTyped("main", [float, float], float)
+    pset.addPrimitive(if_then_else, [bool, float, float], float)
+    pset.addPrimitive(operator.lt, [float, float], bool)
+    pset.addPrimitive(max, [float, float], float)
+    pset.addPrimitive(operator.not_, [bool], bool)
+    for function in operator.and_, operator.or_, operator.xor:
+        pset.addPrimitive(function, [bool, bool], bool)
+    pset.addTerminal(True, bool)
+    random.seed(0)
+    trees = [creator.Tree(gp.genFull(pset, 2, 4)) for _ in range(40)]
+    batch = BatchMap(pset, px.Dataset(X, Y))
+    assert_allclose(list(map(batch.evaluate, trees)), [error(tree, pset) for tree in trees])
+
+
+def test_primitives_of_the_users_own():
+    def log(x):
+        return math.log(abs(x)) if abs(x) > 1e-6 else 0.0
+
+    def lf(x):
+        return 1 / (1 + math.exp(-x))
+
+    data = px.Dataset(X, Y)
+    with pytest.raises(px.PtxExprError, match="cannot translate the function 'lf'"):
+        BatchMap(primitives(lf), data)
+    near = px.Dialect({"log(x)": "where(abs(x) > 1e-9, log(abs(x)), 0)"}, base="deap")
+    for dialect in None, near:
+        with pytest.raises(px.PtxExprError, match=r"the function log\(.*\) is"):
+            BatchMap(primitives(log), data, dialect=dialect)
+    own = {"log(x)": "where(abs(x) > 1e-6, log(abs(x)), 0)", "lf(x)": "1/(1 + exp(-x))"}
+    batch = BatchMap(pset := primitives(log, lf), data, dialect=px.Dialect(own, base="deap"))
+    tree = creator.Tree.from_string("lf(add(log(v), log(sub(u, u))))", pset)
+    assert_allclose(batch.evaluate(tree), error(tree, pset))
+
+
+def test_what_it_cannot_take():
+    pset, data = primitives(), px.Dataset(X, Y)
+    for arguments, options, message in [
+        ((pset, X), {}, "must be a px.Dataset"),
+        ((None, data), {}, "must be a PrimitiveSet"),
+        ((pset, px.Dataset(X)), {}, "no y"),
+        ((pset, px.Dataset(X[:, :1], Y)), {}, "2 argument"),
+        ((pset, data), {"loss": "mes"}, "loss must be"),
+        ((pset, px.Dataset(X, X)), {"iterations": 1}, "one target"),
+    ]:
+        with pytest.raises(px.PtxExprError, match=message):
+            BatchMap(*arguments, **options)
+    batch = BatchMap(pset, data)
+    with pytest.raises(px.PtxExprError, match="must be a PrimitiveTree"):
+        batch.evaluate([1, 2])
+    with pytest.raises(px.PtxExprError, match="'sin', which was not in pset"):
+        batch.evaluate(creator.Tree.from_string("sin(u)", primitives(math.sin)))
+    pset.addADF(gp.PrimitiveSet("part", 1))
+    with pytest.raises(px.PtxExprError, match="ADF"):
+        BatchMap(pset, data)
