@@ -208,7 +208,9 @@ def test_the_formulas_can_be_shared_out_instead(client, hardware, monkeypatch):
 
 def kill(client, worker):
     """One of this cluster's own processes. Its nanny starts another."""
-    os.kill(client.run(os.getpid, workers=[worker])[worker], signal.SIGKILL)
+    process = client.run(os.getpid, workers=[worker])[worker]
+    assert process != os.getpid()
+    os.kill(process, signal.SIGKILL)
 
 
 def die_once(flag, *arguments):

@@ -13,8 +13,9 @@ import pytest
 import sympy
 
 import ptxexpr as px
-from ptxexpr import solver
+from ptxexpr import solver, terms
 from ptxexpr.cuda import nvrtc
+from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.ops.machine import FLOAT32, FORMATS
 from ptxexpr.ops.reductions import LARGEST, LOGISTIC, MOMENTS
 from ptxexpr.ops.table import OPS
@@ -160,6 +161,8 @@ def kernels(dtype):
         Variant(fmt, False, LOGISTIC),
     )
 
+    own_loss = terms.read("log(cosh(prediction - target))^1.5", PLAIN)
+
     def total(columns):
         return simplified(" + ".join(f"x{i}" for i in range(columns)))
 
@@ -167,6 +170,7 @@ def kernels(dtype):
         *(InterpreterKernel(variant, False) for variant in variants[:2]),
         InterpreterKernel(variants[2], True),
         BatchKernel(simplified("sin(x)*y", "x**y", "2"), (3, 0), variants[1]),
+        InterpreterKernel(Variant(fmt, False, own_loss, True, several=True), False),
         JacobianKernel(fmt, False, False),
         ProductsKernel(fmt, False, Products(scaled=True), False),
         LoopKernel.of(solver.advance, solver_on_a_gpu())[0],

@@ -22,7 +22,7 @@ from ptxexpr.ptx.builder import WARP, Builder
 from ptxexpr.ptx.layout import VECTOR_BYTES
 from ptxexpr.ptx.machine import Lanes, PtxMachine, spread
 from ptxexpr.ptx.module import Module, Signature
-from ptxexpr.ptx.types import F64, LOCAL, POINTER, U32, U64, Type, Value, immediate
+from ptxexpr.ptx.types import F64, LOCAL, POINTER, S64, U32, U64, Type, Value, immediate
 
 PADDING = 256
 WARP_BYTES = WARP * VECTOR_BYTES
@@ -44,7 +44,7 @@ _TASKS = {
 }
 TOTALS = {"targets": POINTER, "weights": POINTER, "setting": F64}  # see `interleave`
 _SCALING = {"scaling": POINTER}  # (formulas, targets, 4); see `rescale`
-_SEVERAL = {"target_count": U32, "target_pitch": U64}  # the pitch is in bytes
+_SEVERAL = {"target_count": U32, "target_pitch": S64}  # the pitch is in bytes
 
 
 class Variant(NamedTuple):
