@@ -98,6 +98,8 @@ def fit(recipe: Recipe, scorer: Scorer, params: object, free: Formulas, written:
     columns = _columns(derived)
     if free.named is None:
         values = end[:, end.shape[1] - free.width :]
+        if params is not None:  # whose padding may be anything
+            values = np.where(np.arange(free.width) < free.constants[1][:, None], values, 0)
     else:
         values = free.values(params).copy()
         values[:, columns[columns >= 0]] = end[:, columns >= 0]

@@ -35,7 +35,7 @@ MODELS = ["1.0*exp(-0.5*x0) + 0.3", "0.5*x0*x1", "x1", "log(x0 - 9.5)", "sin(0.5
 
 @contextlib.contextmanager
 def cluster(workers):
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
     with (
         distributed.LocalCluster(n_workers=workers, memory_limit=0, **options) as local,
         distributed.Client(local, set_as_default=False) as client,
@@ -78,7 +78,8 @@ def test_offsets_rows_parameters_targets_and_a_loss_of_ones_own(client):
     data = on_cluster(several)
     assert (len(data), data.device, data.dtype) == (1000, "cluster", np.float64)
     result = px.score("k*x1 + 1e6", data, params={"k": 2}, loss="r2", linear_scaling=True)
-    assert_allclose(result, [defined("r2", 2 * X[:, 1] + 1e6, Y + 1e9, None, True), 1], 1e-9)
+    correlation = defined("pearson", 2 * X[:, 1] + 1e6, several[:, 0] - 1e9)
+    assert_allclose(result, [correlation**2, 1], rtol=1e-9)
     result = px.score("x1", data, rows=rows, loss="prediction*target")
     assert_allclose(result, X[rows, 1] @ several[rows] / len(rows), rtol=1e-14)
 
@@ -161,7 +162,8 @@ def test_evaluate_is_lazy_and_needs_no_cluster():
     many = px.evaluate(["k*x0", "k*x1"], table, params=params, device="cpu")
     slopes = px.jacobian("x0*x1", table, wrt="variables", device="cpu")
     params["k"][:] = 0
-    assert (many.chunks, many.dtype, slopes.shape) == (((2,), CHUNKS), np.float32, (1000, 2))
+    assert many.chunks == ((2,), tuple(filter(None, CHUNKS)))
+    assert (many.dtype, slopes.shape) == (np.float32, (1000, 2))
     with pytest.raises(px.PtxExprError, match="'x2', which is neither"):
         px.evaluate("x2", table)
     with pytest.raises(px.PtxExprError, match="no out="):
@@ -242,13 +244,15 @@ def test_a_worker_is_killed_in_mid_fit_and_between_calls(tmp_path, monkeypatch):
         assert_array_equal(px.score(whole.population, data), whole.loss)
 
 
-def test_a_chunk_that_comes_back_changed_is_an_error(tmp_path):
+def test_the_only_worker_is_killed_and_a_changed_chunk_is_an_error(tmp_path):
     np.save(path := tmp_path / "x.npy", X)
     with cluster(1) as client, client.as_current():
         data = px.Dataset(da.from_delayed(dask.delayed(np.load)(path), X.shape, float), Y)
+        steady, expected = [on_cluster(), replicate(X, Y)], defined("mse", PREDICTIONS[0], Y)
         np.save(path, X + 1)
-        assert_allclose(px.score(FORMULAS[0], data), defined("mse", PREDICTIONS[0], Y))
+        assert_allclose([px.score(FORMULAS[0], each) for each in (data, *steady)], expected)
         kill(client, *client.nthreads())
+        assert_allclose([px.score(FORMULAS[0], each) for each in steady], expected)
         with pytest.raises(px.PtxExprError, match="has other values than before"):
             px.score(FORMULAS[0], data)
 

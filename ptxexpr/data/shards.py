@@ -11,7 +11,7 @@ import numpy as np
 from distributed import futures_of, wait
 
 from ptxexpr.boxes import Box
-from ptxexpr.data import pieces
+from ptxexpr.data import pieces, stranded
 from ptxexpr.data.header import Header
 from ptxexpr.data.params import on_host
 from ptxexpr.data.parcels import Parcel, preferring, run, workers_of
@@ -97,6 +97,7 @@ class Shards:
                 self.starts[:-1], self.lengths, cut.parts, *others, strict=True
             )
         ]
+        stranded.prevent(client)
         self._futures = _place(client, tasks, persisted=bool(futures_of(X)))
 
         described = client.gather(client.map(Shard.describe, self._futures, pure=False))

@@ -9,7 +9,7 @@ import distributed
 from numpy.typing import DTypeLike
 
 from ptxexpr import options
-from ptxexpr.data import pieces
+from ptxexpr.data import pieces, stranded
 from ptxexpr.data.columns import holds_dask
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.data.parcels import Parcel
@@ -45,5 +45,6 @@ def replicate(
     arrays = pieces.computed(X, y, weights) if holds_dask(X) else (X, y, weights)
     data = Dataset(*arrays, variables=variables, dtype=dtype, device="cpu")
     data._options = data.dtype.name, place and str(place), None  # with which it is unpickled
+    stranded.prevent(client)
     data._replica = Parcel(client, data)
     return data
