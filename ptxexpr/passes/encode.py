@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import Integers, Nodes, Program, shares
+from ptxexpr.ir import Integers, Macro, Nodes, Program, shares
 from ptxexpr.jit.loops import Loop
 from ptxexpr.passes.bytecode import MOST_WORDS, Assembly, Bytecode, assemble, assemble_into
 from ptxexpr.passes.differentiate import (
@@ -19,7 +19,7 @@ from ptxexpr.passes.differentiate import (
     differentiate,
     differentiate_into,
 )
-from ptxexpr.passes.expand import expand
+from ptxexpr.passes.expand import Expansion, bounds, expand, expand_into
 from ptxexpr.passes.resolve import Resolution, Resolver, resolve_into
 from ptxexpr.passes.simplify import Simplification, simplify, simplify_into
 
@@ -35,6 +35,8 @@ class Encoding(NamedTuple):
 class _Work(NamedTuple):
     nodes: Nodes
     first: int  # of the formulas, which are as many as `assembly` has room for
+    expansion: Expansion
+    expanded: Nodes  # its formula, read-only as a program's are
     resolution: Resolution
     differentiation: Differentiation
     differentiated: Nodes  # its first formula, with read-only operands as a program's are
@@ -49,11 +51,11 @@ def simplified(source: Program, resolver: Resolver) -> Program:
 
 
 def encode(
-    source: Program, resolver: Resolver, places: Sequence[int], wrt: Wrt | None = None
+    program: Program, resolver: Resolver, places: Sequence[int], wrt: Wrt | None = None
 ) -> Encoding:
     """`places` are the variables' columns."""
-    program, growth = expand(source), USUAL_GROWTH if wrt else 1
-    longest, starts = program.longest(), program.nodes.starts
+    starts, growth = bounds(program), USUAL_GROWTH if wrt else 1
+    longest = int(starts[-1] if len(program) < 2 else np.diff(starts).max())
     outputs = np.empty((len(program), wrt.width if wrt else 0), np.int32)
 
     def prepare(share: tuple[int, int]) -> _Work:
@@ -63,13 +65,14 @@ def encode(
         simplification = Simplification.room_for(most + _GROWTH, most, 1)
         words = _USUAL_WORDS * growth * int(starts[stop] - starts[first] + stop - first)
         assembly = Assembly.room_for(len(simplification.out.codes), stop - first, places, words)
-        passes = resolver.room_for(longest), *derived, simplification, assembly
+        expansion = _to_expand(program.macros, longest) if program.macros else _no_macros()
+        passes = *expansion, resolver.room_for(longest), *derived, simplification, assembly
         return _Work(program.nodes, first, *passes, *np.zeros((2, 2), np.int64))
 
     def finish(work: _Work) -> Bytecode:
         if work.made[0] and not work.simplification.lacks_powers():
             return work.assembly.finish(*work.made.tolist())
-        part = resolver(program.between(work.first, work.first + len(work.assembly.starts)))
+        part = resolver(expand(program.between(work.first, work.first + len(work.assembly.starts))))
         part = differentiate(part, wrt, work.differentiation.outputs) if wrt else part
         return assemble(simplify(part), places)
 
@@ -77,14 +80,29 @@ def encode(
     return Encoding(Bytecode.join([finish(work) for (work,) in calls]), outputs)
 
 
+def _to_expand(macros: tuple[Macro, ...], longest: int) -> tuple[Expansion, Nodes]:
+    """As `_Work` has them."""
+    work = Expansion.room_for(macros, longest, longest, 1)
+    return work, Nodes(*map(_read_only, work.out))
+
+
+@functools.cache
+def _no_macros() -> tuple[Expansion, Nodes]:
+    return _to_expand((), 0)
+
+
+def _read_only(array: Any) -> Any:
+    (view := array.view()).setflags(write=False)
+    return view
+
+
 def _room_for(
     wrt: Wrt | None, longest: int, outputs: NDArray[np.int32]
 ) -> tuple[Differentiation, Nodes]:
     """As `_Work` has them."""
     work = Differentiation.room_for(wrt, longest, USUAL_GROWTH * longest + _GROWTH, outputs)
-    first = work.out._replace(operands=work.out.operands.view(), starts=work.out.starts[:2])
-    first.operands.setflags(write=False)
-    return work, first
+    operands = _read_only(work.out.operands)
+    return work, work.out._replace(operands=operands, starts=work.out.starts[:2])
 
 
 @functools.cache
@@ -95,12 +113,15 @@ def _no_room() -> tuple[Differentiation, Nodes]:
 @Loop
 def _encode(work: _Work) -> None:
     """Each formula goes through every pass before the next, so their memory stays in cache."""
-    nodes, base, resolution, differentiation, differentiated, simplification, assembly = work[:-2]
-    ends, made = work.ends, work.made
+    base, expansion, expanded, resolution, differentiation, differentiated = work[1:7]
+    simplification, assembly, ends, made = work[7:]
     columns, opcodes, facts, words, literals, starts, counts = assembly
     size = most_slots = 0
     for formula in range(len(starts)):
+        nodes = work.nodes
         first, stop = nodes.starts[base + formula], nodes.starts[base + formula + 1]
+        if len(expansion.out.codes):
+            nodes, first, stop = expanded, 0, expand_into(nodes, base + formula, expansion, 0)
         ends[1], operands = stop - first, nodes.operands[first:stop]
         written = Nodes(nodes.codes[first:stop], operands, nodes.values[first:stop], ends)
         resolve_into(written, resolution)
