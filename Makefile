@@ -14,6 +14,7 @@ TEST_CUDA := $(or $(CUDA),cu13)
 
 demo: $(VENV)/installed-$(CUDA)
 	$(BIN)/python docs/examples/demo.py
+	$(BIN)/python docs/examples/search.py
 
 test: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/ruff check
@@ -26,15 +27,17 @@ bench: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/python -m benchmarks.population
 	$(BIN)/python -m benchmarks.fitting
 	$(BIN)/python -m benchmarks.runtime
+	$(BIN)/python -m benchmarks.integrations
+	$(BIN)/python -m benchmarks.search
 
 clean:
-	rm -rf $(VENV) build dist .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) build dist search.png .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed-$(CUDA): pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".$(if $(CUDA),[$(CUDA)])"
+	$(BIN)/pip install -q -e ".[demo$(CUDA:%=,%)]"
 	touch $@
 
 $(VENV)/installed-dev-$(TEST_CUDA): pyproject.toml | $(BIN)/python

@@ -18,8 +18,8 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import forms, nist, workloads
-from benchmarks.harness import device_peak, installed, run_scenarios, seconds
-from benchmarks.population import Row, Work
+from benchmarks.harness import Row, device_peak, installed, run_scenarios, seconds
+from benchmarks.population import Work
 from benchmarks.workloads import Tree
 from ptxexpr.jit.threads import thread_count
 

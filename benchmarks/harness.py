@@ -16,8 +16,9 @@ from typing import Any
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.device import Device
 
+Row = Sequence[object]
 # Given what was prepared, it yields a table's header and then its rows.
-Scenario = Callable[[Any], Iterator[Sequence[object]]]
+Scenario = Callable[[Any], Iterator[Row]]
 
 
 def run_scenarios(

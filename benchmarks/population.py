@@ -8,7 +8,7 @@ the rows are checked before they are timed; only the tests check the other paths
 import gc
 import os
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,10 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import forms, workloads
-from benchmarks.harness import installed, median_seconds, memory_in_use, run_scenarios, seconds
+from benchmarks.harness import Row, installed, median_seconds, memory_in_use, run_scenarios, seconds
 from ptxexpr.cuda import discovery
 from ptxexpr.jit.threads import thread_count
 
-Row = Sequence[object]
 _CHECKED, _DISTINCT_ROWS = 50, 131_072
 
 
