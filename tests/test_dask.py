@@ -117,7 +117,7 @@ def test_every_form_of_data(client):
     for data, y, options in [
         (frame, frame["y"], {}),
         ({"b": X[:, 1], "k": 2, "a": columns[:, 0]}, Y, {}),
-        ({"a": frame["a"], "b": frame["b"]}, Y[:, None], {}),
+        ({"a": frame["a"], "b": frame["b"], "k": frame["a"].mean()}, Y[:, None], {}),
         (columns[kept], da.from_array(Y, chunks=(CHUNKS,))[kept], {"variables": ["a", "b"]}),
         (client.persist(columns), Y, {"variables": ["a", "b"], "memory_budget": 16000}),
     ]:
@@ -127,6 +127,52 @@ def test_every_form_of_data(client):
     assert dataset.streamed
     with pytest.raises(px.PtxExprError, match="holds text"):
         px.score("s", px.Dataset(frame, Y))
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_x_and_y_stay_side_by_side_after_a_sort_or_a_random_step(remote, shared):
+    keys = np.random.default_rng(0).integers(20, size=len(Y))
+    frame = dd.from_pandas(pd.DataFrame({"k": keys, "a": Y}), 4)
+    frame = frame.assign(z=2 * frame.a)
+    noise = da.zeros((1000, 2), chunks=(250, 2)).map_blocks(noisy, dtype=float)
+    with shared.as_current() if remote else contextlib.nullcontext():
+        for s in frame.sort_values("k"), frame.set_index("k"):
+            for table in s, s[["a"]], {"a": s.a}:
+                assert px.score("2*a", px.Dataset(table, s.z, s.a + 1, device="cpu")) == 0
+        for make in px.Dataset, *[replicate] * remote:
+            assert px.score("2*x0", make(noise, 2 * noise[:, 0], device="cpu")) == 0
+            assert px.score("2*a", make(s[["a"]], s.z, device="cpu")) == 0
+        columns = {"a": noise[:, 0], "b": 2 * noise[:, 0]}
+        assert not px.evaluate("2*a - b", columns, device="cpu").compute().any()
+
+
+def noisy(block):
+    return block + np.random.default_rng().normal(size=block.shape)
+
+
+def score_in_a_task():
+    with pytest.raises(px.PtxExprError, match="in a Dask task"):
+        replicate(X, Y)
+    return px.score("x0", px.Dataset(da.ones((10, 2), chunks=5), np.full(10, 3), device="cpu"))
+
+
+def test_a_dataset_in_a_task_is_its_workers_own(client):
+    assert client.submit(score_in_a_task).result(timeout=120) == 4
+
+
+def test_a_restarted_or_closed_cluster_is_an_error():
+    with cluster(1) as client:
+        with client.as_current():
+            datasets = on_cluster(), replicate(X, Y, device="cpu")
+        for data in datasets:  # whose client is no longer the current one
+            assert_allclose(px.score(FORMULAS[0], data), defined("mse", PREDICTIONS[0], Y))
+        client.restart()
+        for data in datasets:
+            with pytest.raises(px.PtxExprError, match="has dropped the Dataset"):
+                px.score("x0", data)
+    for data in datasets:
+        with pytest.raises(px.PtxExprError, match="client is closed"):
+            px.score("x0", data)
 
 
 def test_chunks_stay_and_only_formulas_and_sums_travel(client):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ptxexpr.data.params import portable
-from ptxexpr.data.parcels import Parcel, run, workers_of
+from ptxexpr.data.parcels import Parcel, reaching, run, workers_of
 from ptxexpr.formulas import Formulas
 from ptxexpr.ir import even_runs
 
@@ -19,14 +19,14 @@ def share(
 
     `params` are for the first. It must give arrays with a line for each formula, or tuples of them.
     """
-    client, whole = replica.client, formulas[0]
-    params, workers, tasks = portable(params), workers_of(client), []
-    runs = even_runs(whole.source.program.nodes.starts, len(workers))
-    for worker, (first, stop) in zip(workers, runs, strict=False):
-        some = _between(params, first, stop, whole.count)
-        call = partial(function, some, *(each.between(first, stop) for each in formulas))
-        tasks.append(run(client, worker, call, replica.on(worker)))
-    return _join(client.gather(tasks))
+    client, whole, params, tasks = replica.client, formulas[0], portable(params), []
+    with reaching(client):
+        runs = even_runs(whole.source.program.nodes.starts, len(workers := workers_of(client)))
+        for worker, (first, stop) in zip(workers, runs, strict=False):
+            some = _between(params, first, stop, whole.count)
+            call = partial(function, some, *(each.between(first, stop) for each in formulas))
+            tasks.append(run(client, worker, call, replica.on(worker)))
+        return _join(client.gather(tasks))
 
 
 def _between(params: Any, first: int, stop: int, count: int) -> object:

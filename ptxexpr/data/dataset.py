@@ -74,7 +74,7 @@ class Dataset:
         with calling(asked, "Dataset", stream, memory_budget, progress) as settings:
             if holds_dask(X):
                 pieces = forks.load("ptxexpr.data.pieces")
-                if client := pieces.client():
+                if (client := pieces.client()) and not pieces.in_a_task():
                     check_no_stream()
                     make = partial(Dataset, variables=names, dtype=dtype, device=device)
                     self._spread(client, partial(make, memory_budget=memory_budget), X, y, weights)

@@ -4,7 +4,9 @@ What is scattered dies with its worker. These are tasks, which the scheduler can
 """
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from typing import Any
 
 from ptxexpr.errors import ClusterError
@@ -35,6 +37,20 @@ def run(client: Any, worker: str | None, function: Callable[..., Any], *futures:
     data = pickle.dumps(function, pickle.HIGHEST_PROTOCOL)
     pieces = [data] if len(data) <= _PIECE_BYTES else _send(client, worker, data)
     return _submit(client, worker, _call, _OPERATORS, pieces, *futures)
+
+
+@contextmanager
+def reaching(client: Any) -> Iterator[None]:
+    """Around every exchange with a cluster that holds a Dataset."""
+    if client.status != "running":
+        raise ClusterError(f"the Dataset's Dask client is {client.status}; make another Dataset")
+    try:
+        with client.as_current():
+            yield
+    except CancelledError as error:
+        raise ClusterError(
+            "the cluster has dropped the Dataset, as it does when it is restarted; make another"
+        ) from error
 
 
 def preferring(worker: str | None) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""Dask's arrays and frames as pieces of rows, each in a form that any call takes. Imports Dask."""
+"""Dask's arrays and frames as pieces of rows, each in a form that any call takes. Imports Dask.
+
+No graph is optimised. Dask would optimise X and y apart, and give each a copy of the tasks that
+they share. Two copies of a sort, or of anything random, put different rows side by side.
+"""
 
 import math
 import pickle
@@ -38,9 +42,31 @@ def client() -> Any:
         return None
 
 
+def in_a_task() -> bool:
+    """One that waited for a task on its own worker might wait for ever."""
+    try:
+        return "distributed" in sys.modules and sys.modules["distributed"].get_worker() is not None
+    except ValueError:
+        return False
+
+
 def computed(*values: Any) -> list[Any]:
     """With everything of Dask's in them computed here, in one go."""
-    return list(dask.compute(*(dict(v) if isinstance(v, Mapping) else v for v in values)))
+    return list(dask.compute(*map(_whole, values), optimize_graph=False))
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _whole(entry) for key, entry in value.items()}
+    if not is_dask(value):
+        return value
+    if _is_frame(value):
+        from dask.dataframe.dispatch import concat
+
+        return dask.delayed(concat)(_parts(value))
+    join, arguments = (array := _as_dask(value, measure=False)).__dask_postcompute__()
+    blocks = np.atleast_1d(array.to_delayed(optimize_graph=False))
+    return dask.delayed(join)(blocks.tolist(), *arguments)
 
 
 def cut(data: Any, *, measure: bool) -> Pieces:
@@ -48,14 +74,13 @@ def cut(data: Any, *, measure: bool) -> Pieces:
     if isinstance(data, Mapping):
         return _cut_mapping(data, measure)
     if hasattr(type(data), "columns"):
-        lengths = data.map_partitions(len).compute() if measure else [math.nan] * data.npartitions
-        return Pieces(data.to_delayed(), list(lengths), (), data._meta)
+        return Pieces(parts := _parts(data), _lengths(parts, measure), (), data._meta)
     array = _as_dask(data, measure)
     if array.ndim not in (1, 2) or math.isnan(sum(array.shape[1:])):
         raise DataError(f"a Dask array must be (rows, columns) or 1-D, not of shape {array.shape}")
     empty = np.empty((0, *array.shape[1:]), array.dtype)
     whole_rows = array.rechunk({1: -1}) if array.ndim > 1 else array
-    return Pieces(_blocks(whole_rows), array.chunks[0], (), empty)
+    return Pieces(_parts(whole_rows), array.chunks[0], (), empty)
 
 
 def cut_along(values: Any, label: str, pieces: Pieces) -> list[Any]:
@@ -65,7 +90,7 @@ def cut_along(values: Any, label: str, pieces: Pieces) -> list[Any]:
     array = _as_dask(values if is_dask(values) else on_host(values, label), measure=True)
     if array.shape[: len(pieces.shape)] != pieces.shape:
         raise DataError(f"{label} has the shape {array.shape}, but X's rows have {pieces.shape}")
-    return _blocks(array.rechunk((tuple(pieces.lengths), *array.shape[1:])))
+    return _parts(array.rechunk((tuple(pieces.lengths), *array.shape[1:])))
 
 
 def assemble(function: Callable[[Any], NDArray[Any]], pieces: Pieces, like: Any, axis: int) -> Any:
@@ -89,15 +114,36 @@ def _apply(function: Callable[[Any], Any], part: Any) -> Any:
     return function(part)
 
 
+def _is_frame(value: Any) -> bool:
+    """Or a series."""
+    return hasattr(type(value), "to_dask_array") and value.ndim > 0
+
+
 def _as_dask(value: Any, measure: bool) -> Any:
-    if hasattr(type(value), "to_dask_array"):
-        return value.to_dask_array(lengths=measure or None)
+    if _is_frame(value):
+        like, parts = _to_numpy(value._meta, "a series"), _parts(value)
+        blocks = [
+            da.from_delayed(
+                dask.delayed(_to_numpy)(part, "a series"), (n, *like.shape[1:]), like.dtype
+            )
+            for part, n in zip(parts, _lengths(parts, measure), strict=True)
+        ]
+        return da.concatenate(blocks, allow_unknown_chunksizes=True)
+    if hasattr(type(value), "to_dask_array"):  # one number, such as a series' mean
+        return da.from_delayed(dask.delayed(np.asarray)(value.to_delayed(False)), (), value.dtype)
     array = da.asarray(value)
     return array.copy().compute_chunk_sizes() if measure and math.isnan(array.size) else array
 
 
-def _blocks(array: Any) -> list[Any]:
-    return list(array.to_delayed().ravel())
+def _parts(value: Any) -> list[Any]:
+    parts = value.to_delayed(optimize_graph=False)
+    return list(parts.ravel() if isinstance(parts, np.ndarray) else parts)
+
+
+def _lengths(parts: list[Any], measure: bool) -> list[Any]:
+    return (
+        list(dask.compute(*map(dask.delayed(len), parts))) if measure else [math.nan] * len(parts)
+    )
 
 
 def _cut_mapping(data: Mapping[Any, Any], measure: bool) -> Pieces:
@@ -112,13 +158,13 @@ def _cut_mapping(data: Mapping[Any, Any], measure: bool) -> Pieces:
             arrays[name] = _as_dask(value if is_dask(value) else _to_numpy(value, name), measure)
             if math.isnan(arrays[name].size):
                 raise DataError(
-                    f"the lengths of the chunks of column {name!r} are not known; call its "
-                    "compute_chunk_sizes(), or pass a Dask DataFrame whole"
+                    f"the lengths of the chunks of column {name!r} are not known; pass a Dask "
+                    "DataFrame whole, or call an array's compute_chunk_sizes()"
                 )
     _, *rest = shape = broadcast([(name, a.shape) for name, a in arrays.items()], []) or (1,)
     arrays = {name: da.broadcast_to(array, shape) for name, array in arrays.items()}
     lengths = max((array.chunks[0] for array in arrays.values()), key=len)
-    columns = {name: _blocks(array.rechunk((lengths, *rest))) for name, array in arrays.items()}
+    columns = {name: _parts(array.rechunk((lengths, *rest))) for name, array in arrays.items()}
     parts = [entries | {name: columns[name][i] for name in arrays} for i in range(len(lengths))]
     empty = entries | {name: np.empty((0, *rest), array.dtype) for name, array in arrays.items()}
     return Pieces(parts, lengths, tuple(rest), empty)

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -14,7 +14,7 @@ from ptxexpr.boxes import Box
 from ptxexpr.data import pieces, stranded
 from ptxexpr.data.header import Header
 from ptxexpr.data.params import on_host
-from ptxexpr.data.parcels import Parcel, preferring, run, workers_of
+from ptxexpr.data.parcels import Parcel, preferring, reaching, run, workers_of
 from ptxexpr.data.sample import Summary
 from ptxexpr.data.store import Store
 from ptxexpr.errors import ClusterError, DataError, PtxExprError
@@ -91,14 +91,15 @@ class Shards:
         self.whole: Summary | None = None  # of all the rows, once a call has needed it
         self.starts = np.cumsum([0, *cut.lengths]) * math.prod(cut.rest)
         self.lengths = [int(length) for length in cut.lengths]
-        tasks = [
-            dask.delayed(partial(Shard, make, int(first), (length, *cut.rest)))(*arrays)
-            for first, length, *arrays in zip(
-                self.starts[:-1], self.lengths, cut.parts, *others, strict=True
-            )
-        ]
+        # Chunks that are on workers stay there. Others are dealt out in turn.
+        workers = [None] if futures_of(X) else workers_of(client)
+        tasks = []
+        for i, (length, *arrays) in enumerate(zip(self.lengths, cut.parts, *others, strict=True)):
+            shard = partial(Shard, make, int(self.starts[i]), (length, *cut.rest))
+            with dask.annotate(**preferring(workers[i % len(workers)])):
+                tasks.append(dask.delayed(shard)(*arrays))
         stranded.prevent(client)
-        self._futures = _place(client, tasks, persisted=bool(futures_of(X)))
+        self._futures = list(client.compute(tasks, optimize_graph=False))
 
         described = client.gather(client.map(Shard.describe, self._futures, pure=False))
         forms, headers, targets, streamed, self._checksums = zip(*described, strict=True)
@@ -125,6 +126,12 @@ class Shards:
         A worker gets one task for all of its chunks. So it is never behind with its tasks, which
         is when Dask would hand one, and its chunks, to another.
         """
+        with reaching(self.client):
+            return self._ask(function, shared, each)
+
+    def _ask(
+        self, function: Callable[..., Any], shared: Parcel | None, each: Mapping[int, object]
+    ) -> list[Any]:
         wait(futures := [self._futures[chunk] for chunk in each])
         holders, groups = self.client.who_has(futures), dict[str | None, list[int]]()
         for chunk, future in zip(each, futures, strict=True):
@@ -132,7 +139,7 @@ class Shards:
             groups.setdefault(worker, []).append(chunk)
         tasks = []
         for worker, chunks in groups.items():
-            call = partial(_ask, function, [(self._checksums[i], each[i]) for i in chunks])
+            call = partial(_answer, function, [(self._checksums[i], each[i]) for i in chunks])
             held = shared and shared.on(worker), *(self._futures[chunk] for chunk in chunks)
             tasks.append(run(self.client, worker, call, *held))
         answers: dict[int, Any] = {}
@@ -141,18 +148,7 @@ class Shards:
         return [answers[chunk] for chunk in each]
 
 
-def _place(client: Any, tasks: Sequence[Any], *, persisted: bool) -> list[Any]:
-    """Chunks that are on workers stay there. Others are dealt out in turn."""
-    if persisted:
-        return list(client.compute(tasks))
-    workers, futures = workers_of(client), list(tasks)
-    for first, worker in enumerate(workers[: len(tasks)]):
-        own = slice(first, None, len(workers))
-        futures[own] = client.compute(tasks[own], **preferring(worker))
-    return futures
-
-
-def _ask(
+def _answer(
     function: Callable[..., Any], each: list[tuple[int, object]], shared: object, *shards: Shard
 ) -> list[Any]:
     pairs = zip(shards, each, strict=True)

@@ -38,6 +38,8 @@ def replicate(
     The other arguments are those of `Dataset`.
     """
     place, client = options.check_device(device), pieces.client() if client is None else client
+    if pieces.in_a_task():
+        raise OptionError("replicate cannot be used in a Dask task; make a px.Dataset there")
     if client is None:
         raise OptionError("there is no Dask client; start a distributed.Client first")
     if not isinstance(client, distributed.Client):
