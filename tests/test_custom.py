@@ -82,6 +82,7 @@ def test_a_replacement_takes_the_signs_and_other_names_and_is_made_of_what_it_re
 def test_it_pickles_and_exports():
     population = px.Population(["bump(x0, 0.5, 1.5)", "second(x1, x0)"], dialect=MINE)
     copy, dialect = pickle.loads(pickle.dumps((population, MINE)))
+    assert px.Dialect({"f(a, b)": "a - b"}) == px.Dialect({"f(b, x)": "b - x"})
     assert dialect == copy.dialect == MINE and hash(dialect) == hash(MINE)
     assert (copy + population).to_text() == 2 * ["bump(x0, 0.5, 1.5)", "second(x1, x0)"]
     expected = [bump(X[:, 0], 0.5, 1.5), X[:, 0]]
@@ -197,6 +198,7 @@ def test_a_loss_has_its_gradient(place):
         ({"loss": "msee"}, "one of 'mse'.*or a formula"),
         ({"loss": np.abs}, "one of 'mse'"),
         ({"loss": "prediction - traget"}, "loss: 'traget'.*did you mean 'target'"),
+        ({"loss": sympy.Lambda((Y, P), Y - P)}, "'target' in the place of 'prediction'"),
         ({"loss": A - B}, "loss: 'a' is not"),
         ({"loss": "prediction", "delta": 1}, "only for loss='huber'"),
         ({"loss": "+".join(f"sin({i}*prediction)" for i in range(99))}, "the limit is 200"),

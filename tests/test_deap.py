@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 import operator
 import pickle
@@ -18,6 +19,7 @@ pytest.importorskip("deap")
 
 from deap import algorithms, base, creator, gp, tools
 
+from ptxexpr.integrations import _trees
 from ptxexpr.integrations.deap import BatchMap
 
 X = np.random.default_rng(0).uniform(-2, 2, (30, 2))
@@ -92,7 +94,7 @@ def test_it_calls_evaluate_only_to_check_and_maps_other_functions():
     toolbox.register("evaluate", lambda tree: calls.append(tree) or error(tree, pset))
     toolbox.register("map", BatchMap(pset, px.Dataset(X, Y)))
     trees = run(algorithms.eaSimple, toolbox)
-    assert len(calls) == 5
+    assert 6 <= len(calls) <= 10  # five short trees, and at most one a generation
     assert list(toolbox.map(len, trees)) == list(map(len, trees))
     assert toolbox.map(toolbox.evaluate, []) == []
 
@@ -108,6 +110,50 @@ def test_another_fitness_is_noticed_and_can_be_matched():
     expected = list(map(toolbox.evaluate, trees))
     assert_allclose(batch(toolbox.evaluate, trees), expected)
     assert_allclose(batch.evaluate(trees[0]), expected[0])
+
+
+def test_each_evaluate_is_checked_and_another_maps_goes_to_it():
+    toolbox, batch = toolbox_of(pset := primitives()), BatchMap(pset, px.Dataset(X, Y))
+    trees = [creator.Tree.from_string(text, pset) for text in ("v", "cos(u)")]
+    batch(toolbox.evaluate, trees)
+    toolbox.register("evaluate", lambda tree: (1 + error(tree, pset)[0],))
+    with pytest.raises(px.PtxExprError, match=r"toolbox\.evaluate gives"):
+        batch(toolbox.evaluate, trees)
+    toolbox.register("evaluate", (other := BatchMap(pset, px.Dataset(X, X[:, 0]))).evaluate)
+    assert batch(toolbox.evaluate, trees)[0] == batch(other.evaluate, trees)[0] == (0,)
+
+
+def test_a_rule_for_long_trees_is_noticed():
+    toolbox, batch = toolbox_of(pset := primitives()), BatchMap(pset, px.Dataset(X, Y))
+    trees = [creator.Tree.from_string("cos(" * n + "v" + ")" * n, pset) for n in range(20)]
+    toolbox.decorate("evaluate", tools.DeltaPenalty(lambda tree: len(tree) < 15, 1e6))
+    with pytest.raises(px.PtxExprError, match="has a decorator"):
+        batch(toolbox.evaluate, trees)
+    toolbox.register("evaluate", lambda tree: error(tree, pset) if len(tree) < 15 else (1e6,))
+    batch(toolbox.evaluate, trees[:10])
+    with pytest.warns(UserWarning, match=r"gives \(1000000\.0,\)"):
+        batch(toolbox.evaluate, trees)
+
+
+@pytest.mark.parametrize("function", _trees.KNOWN, ids=lambda function: function.__name__)
+def test_a_known_function_has_its_operators_values(function):
+    known = _trees.KNOWN[function]
+    values = [-3.3, -1.0, -0.6, 0.0, 0.4, 1.0, 2.5]
+    points = np.array(list(itertools.product(values, repeat=known.arity)))
+    call = f"{known.name.title() if known.name in ('and', 'or', 'not') else known.name}"
+    result = px.evaluate(f"{call}({', '.join(['x0', 'x1', 'x2'][: known.arity])})", points)
+    expected = [_trees._attempt(function, point) for point in points.tolist()]
+    defined = np.not_equal(expected, None)
+    assert defined.any()
+    assert_allclose(result[defined], np.array(expected)[defined].astype(float), 1e-13, 1e-15)
+
+
+def test_numpys_sinc_is_not_ours():
+    pset, data = primitives(np.sinc), px.Dataset(X, np.sinc(X[:, 0]))
+    with pytest.raises(px.PtxExprError, match=r"the function sinc\("):
+        BatchMap(pset, data)
+    batch = BatchMap(pset, data, dialect=px.Dialect({"sinc(x)": "sinc(pi*x)"}, base="deap"))
+    assert batch.evaluate(creator.Tree.from_string("sinc(v)", pset))[0] < 1e-30
 
 
 @pytest.mark.parametrize(

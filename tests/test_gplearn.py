@@ -60,7 +60,6 @@ def median_error(y, predictions, weights):
     [
         (None, {}),
         (None, {"function_set": list(_function_map), "metric": "mse"}),
-        (None, {"metric": "pearson", "stopping_criteria": 1, "generations": 2}),
         (None, {"metric": "spearman", "stopping_criteria": 1}),
         (None, {"metric": make_fitness(function=median_error, greater_is_better=False)}),
         (None, {"max_samples": 0.7, "low_memory": True}),
@@ -72,6 +71,23 @@ def median_error(y, predictions, weights):
 )
 def test_it_finds_what_stock_gplearn_finds(weights, options, hardware):
     assert_same_search(*both(weights, ours={"device": hardware}, **options))
+
+
+def test_under_pearson_the_winner_is_one_of_those_that_tie(hardware):
+    """There f and f + 1 have the same fitness, but for rounding."""
+    stock, ours = both(
+        ours={"device": hardware}, metric="pearson", stopping_criteria=1, generations=2
+    )
+    twin = stock._programs[-1][ours._programs[-1].index(ours._program)]
+    assert_allclose(twin.raw_fitness_, stock._program.raw_fitness_, rtol=1e-14)
+    stock._program = twin
+    assert_same_search(stock, ours)
+
+
+def test_small_integers_do_not_wrap_around():
+    table = RNG.integers(100, 255, (50, 2), np.uint8)
+    model = SymbolicRegressor(**SMALL).fit(table, product := table.prod(1, float))
+    assert_allclose(model.predict(table), product)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -132,6 +148,11 @@ def capped_exp(x):
     return np.where(abs(x) < 100, np.exp(np.minimum(x, 100)), 0.0)
 
 
+def guarded_div(a, b):
+    with np.errstate(all="ignore"):
+        return np.where(abs(b) > 0.0011, a / b, 1.0)
+
+
 def test_functions_of_the_users_own():
     own = make_function(function=capped_exp, name="exp", arity=1)
     hypot = make_function(function=np.hypot, name="length", arity=2)
@@ -155,7 +176,23 @@ def test_functions_of_the_users_own():
         ),
         (
             {"function_set": [make_function(function=lambda a, b, c, d: a, name="f", arity=4)]},
-            "up to 3 operands",
+            "from 1 to 3 operands",
+        ),
+        (
+            {"function_set": [make_function(function=capped_exp, name="x^2", arity=1)]},
+            "cannot define it",
+        ),
+        ({"function_set": [make_function(function=np.less, name="lt", arity=2)]}, "booleans"),
+        (
+            {"function_set": [make_function(function=guarded_div, name="div", arity=2)]},
+            "the function div",
+        ),
+        (
+            {
+                "function_set": [make_function(function=capped_exp, name="exp", arity=1)],
+                "dialect": px.Dialect({"exp(x)": "where(abs(x) < 101, exp(x), 0)"}, base="gplearn"),
+            },
+            r"exp\(100.99\) is 0.0",
         ),
         ({"dialect": px.Dialect({"div(a, b)": "a"}, base="gplearn")}, "the function div"),
         ({"dialect": px.Dialect({})}, 'base="gplearn"'),

@@ -34,6 +34,7 @@ def define(dialect: Vocabulary, signature: object, formula: object) -> Vocabular
     [nodes] = (body := read_body(formula, operands, dialect)).formulas()
     if nodes[-1][0] == VARIABLE:  # a macro's result must be a node of its own
         body = Program.of([[*nodes, (CODE["re"], (len(nodes) - 1,), 0)]], operands)
+    body = replace(body, variables=tuple("abc"[: len(operands)]))  # so their names do not count
     return replace(dialect, custom=(*dialect.custom, Macro(name, body)))
 
 
@@ -42,6 +43,9 @@ def read_body(formula: Any, operands: Sequence[str], dialect: Vocabulary) -> Pro
     if (arguments := _arguments(formula)) is not None:
         if len(arguments) != len(operands):
             raise FormulaError(f"the Lambda has {len(arguments)} argument(s), not {len(operands)}")
+        for argument, operand in zip(arguments, operands, strict=True):
+            if argument != operand and argument in operands:
+                raise FormulaError(f"the Lambda has {argument!r} in the place of {operand!r}")
         return replace(read_body(formula.expr, arguments, dialect), variables=tuple(operands))
     source = read(formula, dialect)
     for name in source.program.variables:

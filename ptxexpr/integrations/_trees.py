@@ -4,17 +4,19 @@ import builtins
 import itertools
 import math
 import operator
+import string
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ptxexpr.api import evaluate
-from ptxexpr.dialect import DialectLike, check_dialect
-from ptxexpr.errors import FormulaError
+from ptxexpr.dialect import Dialect, DialectLike, check_dialect
+from ptxexpr.errors import FormulaError, PtxExprError
 from ptxexpr.frontend.dialects import PLAIN, PLAIN_PREFIX
 from ptxexpr.frontend.prefix import VARIABLE_CODE
-from ptxexpr.ir import MAX_ARITY, Floats, Integers
+from ptxexpr.frontend.text import macros_of
+from ptxexpr.ir import LITERAL, MACRO, NUMBER, Floats, Integers
 from ptxexpr.population import Population
 
 # Their names in these modules, where they differ from ours.
@@ -27,44 +29,60 @@ _OTHER_NAMES = {
     "absolute": "abs",
     "not_": "not",
     "less": "lt",
+    "less_equal": "le",
     "greater": "gt",
+    "greater_equal": "ge",
+    "equal": "eq",
+    "not_equal": "ne",
+    **{f"logical_{name}": name for name in ("and", "or", "xor", "not")},
 }
-_MODULES = math, np, operator, builtins
-# Around these a protected function tends to switch. They are no powers of 10, so as to be on one
-# side of such a threshold however it is written.
-_SIZES = 0, 1, 2, 0.5, *(3.1 * 10.0**n for n in (-30, *range(-13, 13), 30))
-_MOST_PROBES, _TOLERANCE = 5000, 1e-9
+# Python's xor is bitwise, NumPy's sinc is scaled by π, and its min and max are reductions.
+_FALSE_FRIENDS = operator.xor, np.sinc, np.min, np.max
+KNOWN = {
+    function: PLAIN.functions[_OTHER_NAMES.get(name, name)]
+    for name in (*PLAIN.functions, *_OTHER_NAMES)
+    for module in (math, np, operator, builtins)
+    if callable(function := vars(module).get(name)) and function not in _FALSE_FRIENDS
+}
+# They are no powers of 10, so as to be on one side of such a threshold however it is written.
+_SIZES = 0, 1, 2, 0.5, *(k * 10.0**n for k in (1.3, 3.1, 7.1) for n in (-30, *range(-13, 13), 30))
+_PROBES, _TOLERANCE = 5000, 1e-9
 
 
 def translate(name: str, function: Any, arity: int, dialect: DialectLike) -> str:
     """The dialect's name for what a Python function computes.
 
-    A function of Python's or NumPy's is known for what it is. Any other needs an operator of its
-    name, and must agree with that on a few thousand arguments.
+    A function of Python's or NumPy's is known for what it is, unless the user defines its name. Any
+    other needs an operator of its name, and must agree with that on many arguments.
     """
-    for own in (*PLAIN.functions, *_OTHER_NAMES):
-        # Python's xor is bitwise.
-        if own != "xor" and any(function is getattr(module, own, None) for module in _MODULES):
-            known = PLAIN.functions[_OTHER_NAMES.get(own, own)]
-            if known.arity == arity:
-                return PLAIN_PREFIX + known.name
     vocabulary = check_dialect(dialect)
-    signature = f"{name}({', '.join('abcdefghijklmnopqrstuvwxyz'[:arity])})"
-    cure = f"dialect=px.Dialect({{{signature!r}: ...}}, base={vocabulary.name!r})"
-    if arity > MAX_ARITY:
-        raise FormulaError(f"cannot translate {signature}, as an operator has up to 3 operands")
+    known = next((own for theirs, own in KNOWN.items() if theirs is function), None)
+    if known and known.arity == arity and all(macro.name != name for macro in vocabulary.custom):
+        return PLAIN_PREFIX + known.name
     if (namesake := vocabulary.functions.get(name)) is None or namesake.arity != arity:
-        raise FormulaError(f"cannot translate the function {name!r}; give its formula as {cure}")
-    if difference := _difference(name, function, arity, dialect):
-        raise FormulaError(f"the function {difference}; give its formula as {cure}")
-    return name
+        problem = f"cannot translate the function {name!r}"
+    elif difference := _difference(name, function, arity, dialect):
+        problem = f"the function {difference}"
+    else:
+        return name
+    signature = f"{name}({', '.join(string.ascii_letters[:arity])})"
+    try:
+        Dialect({signature: "1"}, base=vocabulary.name)
+    except PtxExprError as error:
+        raise FormulaError(f"{problem}, and a px.Dialect cannot define it: {error}") from None
+    cure = f"dialect=px.Dialect({{{signature!r}: ...}}, base={vocabulary.name!r})"
+    raise FormulaError(f"{problem}; give its formula as {cure}")
 
 
 def _difference(name: str, function: Any, arity: int, dialect: DialectLike) -> str | None:
     """Arguments at which the function raises an error, or is not real, tell nothing."""
-    values = [sign * float(size) for size in _SIZES for sign in (1, -1)]
-    points = np.array(list(itertools.product(values, repeat=arity)))
-    points = np.random.default_rng(0).permutation(points)[:_MOST_PROBES]
+    vocabulary, sizes = check_dialect(dialect), [np.array(_SIZES)]
+    if (code := vocabulary.functions[name].code) >= MACRO:  # its numbers may be thresholds
+        nodes = macros_of(vocabulary)[code - MACRO].body.nodes
+        numbers = nodes.values[np.isin(nodes.codes, (LITERAL, NUMBER)) & np.isfinite(nodes.values)]
+        sizes += [numbers * 0.9999, numbers * 1.0001]
+    values, rng = np.concatenate([*sizes, *(-each for each in sizes)]), np.random.default_rng(0)
+    points = values[:, None] if arity == 1 else rng.choice(values, (_PROBES, arity))
     codes, columns = [[0, *[VARIABLE_CODE] * arity]], [[0, *range(arity)]]
     formula = Population.from_prefix(codes, columns, [1 + arity], [name], dialect=dialect)
     [ours] = evaluate(formula, points, device="cpu").tolist()
@@ -94,14 +112,14 @@ def _attempt(function: Callable[..., Any], point: list[float]) -> float | None:
     return None
 
 
-def to_prefix(
+def to_arrays(
     trees: Sequence[Sequence[Any]], read: Callable[[Any], tuple[int, float]]
 ) -> tuple[Integers, Floats, Integers]:
     """`read` gives a node's code and value."""
     lengths = np.fromiter(map(len, trees), np.int64, len(trees))
     nodes: Iterable[Any] = itertools.chain.from_iterable(trees)
     pairs = np.fromiter(itertools.chain.from_iterable(map(read, nodes)), np.float64)
-    used = np.arange(lengths.max(initial=0)) < lengths[:, None]
+    used = np.arange(lengths.max(initial=1)) < lengths[:, None]
     codes, values = np.zeros(used.shape, np.int64), np.zeros(used.shape)
     codes[used], values[used] = pairs[::2], pairs[1::2]
     return codes, values, lengths

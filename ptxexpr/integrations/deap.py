@@ -1,6 +1,7 @@
 """A `map` for DEAP's toolbox that evaluates a whole generation of trees in one batch."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -24,6 +25,7 @@ __all__ = ["BatchMap"]
 
 _LOGICAL = {operator.and_: "and", operator.or_: "or", operator.xor: "xor"}
 _TREES_CHECKED = 5
+_CURE = "set loss= or fitness= to match it, or check=False to replace it"
 _TOLERANCES = {"float32": 1e-4, "float64": 1e-6}
 
 
@@ -42,8 +44,7 @@ class BatchMap:
         iterations: If above 0, each tree's constants are fitted in so many steps, and written back.
         dialect: A `px.Dialect(..., base="deap")` with a formula for each primitive of your own,
             under its name.
-        check: Call `evaluate` on a few trees of the first batch, and raise an error if it gives
-            other fitness values.
+        check: Call `evaluate` on a few trees, and object if it gives other fitness values.
     """
 
     def __init__(
@@ -65,7 +66,9 @@ class BatchMap:
         if not (fitness is None or callable(fitness)):
             raise InputTypeError(f"fitness must be a function, not a {type(fitness).__name__}")
         self._iterations = options.check_count(iterations, "iterations")
-        self._unchecked, self._fitness = options.check_flag(check, "check"), fitness
+        self._checks, self._fitness = options.check_flag(check, "check"), fitness
+        self._checked: object = None  # the function that has agreed with us
+        self._longest = 0.0  # and on trees of up to this length
         self._data, self._loss = data, dict[str, Any](loss=loss, delta=delta)
         self._shared = dict[str, Any](linear_scaling=linear_scaling, fast_math=fast_math)
         self._reader = _Reader(pset, data, dialect or "deap")
@@ -78,9 +81,12 @@ class BatchMap:
     def __call__(self, function: Callable[..., Any], *iterables: Iterable[Any]) -> Iterable[Any]:
         if getattr(function, "__name__", None) != "evaluate" or len(iterables) != 1:
             return map(function, *iterables)
+        owner = getattr(getattr(function, "func", function), "__self__", None)
+        if isinstance(owner, BatchMap) and owner is not self:
+            return owner(function, *iterables)
         trees = list(iterables[0])
         scores = self._score(population := self.to_population(trees))
-        if self._unchecked:
+        if self._checks and owner is not self:
             self._check(function, trees, scores)
         if self._iterations:
             self._fit(trees, population, scores)
@@ -112,19 +118,35 @@ class BatchMap:
         scores[better] = ending[better]
 
     def _check(self, evaluate: Callable[[Any], Any], trees: list[Any], scores: Floats) -> None:
-        """Rounding can ruin a random tree's value, so a minority may differ."""
+        """Rounding can ruin a tree's value. So most must differ, and long ones only warn."""
         finite = np.flatnonzero(np.isfinite(scores).all(tuple(range(1, scores.ndim)))).tolist()
-        tolerance, differences = _TOLERANCES[self._data.dtype.name], []
-        for i in (chosen := sorted(finite, key=lambda i: len(trees[i]))[:_TREES_CHECKED]):
-            ours, theirs = self._values(scores[i].tolist(), trees[i]), np.ravel(evaluate(trees[i]))
-            if len(ours) != len(theirs) or not np.allclose(ours, theirs, tolerance, 0):
-                differences.append(f"{tuple(theirs.tolist())} for {trees[i]}, but BatchMap {ours}")
-        if 2 * len(differences) > len(chosen):
-            raise OptionError(
-                f"toolbox.evaluate gives {differences[0]}; set loss= or fitness= to match it, or "
-                "check=False to replace it"
-            )
-        self._unchecked = not chosen
+        if not (order := sorted(finite, key=lambda i: len(trees[i]))):
+            return
+
+        def difference(members: list[int]) -> str | None:
+            found = [self._difference(evaluate, trees[i], scores[i]) for i in members]
+            return next(filter(None, found)) if 2 * found.count(None) < len(found) else None
+
+        if evaluate is not self._checked:
+            if hasattr(evaluate, "__wrapped__") and not self._fitness:
+                raise OptionError(f"toolbox.evaluate has a decorator, which would not run; {_CURE}")
+            if text := difference(order[:_TREES_CHECKED]):
+                raise OptionError(f"{text}; {_CURE}")
+            self._checked, self._longest = evaluate, 0
+        if (length := len(trees[order[-1]])) <= self._longest:
+            return
+        if not difference(order[-1:]):
+            self._longest = length
+        elif text := difference(order[-_TREES_CHECKED:]):
+            self._longest = np.inf
+            warnings.warn(f"{text}; unless that is rounding, {_CURE}", stacklevel=3)
+
+    def _difference(self, evaluate: Callable[[Any], Any], tree: Any, loss: Any) -> str | None:
+        ours, theirs = self._values(loss.tolist(), tree), np.ravel(evaluate(tree))
+        tolerance = _TOLERANCES[self._data.dtype.name]
+        if len(ours) == len(theirs) and np.allclose(ours, theirs, tolerance, 0):
+            return None
+        return f"toolbox.evaluate gives {tuple(theirs.tolist())} for {tree}, but BatchMap {ours}"
 
 
 class _Reader:
@@ -153,7 +175,7 @@ class _Reader:
             fixed.append(not self._is_free(node))
             return CONSTANT_CODE, self._number(node)
 
-        arrays = *_trees.to_prefix(trees, read), self._operators
+        arrays = *_trees.to_arrays(trees, read), self._operators
         population = Population.from_prefix(
             *arrays, variables=self._variables, dialect=self._dialect
         )

@@ -17,12 +17,13 @@ from gplearn.fitness import _fitness_map
 from gplearn.functions import _Function, _function_map
 from numpy.typing import DTypeLike
 from sklearn.utils.random import sample_without_replacement
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ptxexpr import options
 from ptxexpr.api import evaluate, score
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.dialect import Dialect, DialectLike, check_dialect
-from ptxexpr.errors import OptionError
+from ptxexpr.errors import FormulaError, OptionError
 from ptxexpr.frontend.prefix import CONSTANT_CODE, VARIABLE_CODE
 from ptxexpr.frontend.stored import too_new
 from ptxexpr.integrations import _trees
@@ -103,6 +104,12 @@ class SymbolicRegressor(genetic.SymbolicRegressor):  # type: ignore[misc]
         run(self, X, y, sample_weight)
         return self
 
+    def predict(self, X: Any) -> Any:
+        """As gplearn's, but in floats as `fit` is, where integers would wrap around."""
+        check_is_fitted(self, "_program")
+        X = validate_data(self, X, reset=False, dtype=(np.float64, np.float32))
+        return self._program.execute(X)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_ptxexpr_version": _VERSION}
 
@@ -119,7 +126,7 @@ class _Reader:
         self._dialect, self._operators, self._codes = dialect, list[str](), dict[Any, int]()
 
     def __call__(self, programs: Sequence[Any]) -> Population:
-        arrays = _trees.to_prefix([program.program for program in programs], self.read)
+        arrays = _trees.to_arrays([program.program for program in programs], self.read)
         return Population.from_prefix(*arrays, self._operators, dialect=self._dialect)
 
     def read(self, node: Any) -> tuple[int, float]:
@@ -137,6 +144,11 @@ class _Reader:
         stock = _function_map.get(node.name)
         if stock and stock.function is function and self._dialect == "gplearn":
             return str(node.name)
+        if np.asarray(function(*np.ones((node.arity, 1)))).dtype == np.bool_:
+            raise FormulaError(
+                f"the function {node.name!r} gives booleans, which NumPy adds as a logical or; "
+                "make it give floats"
+            )
         return _trees.translate(node.name, function, node.arity, self._dialect)
 
 
