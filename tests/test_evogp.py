@@ -47,7 +47,7 @@ def test_every_function_from_the_host_and_the_device(device):
 def test_a_node_that_is_no_function_makes_a_bad_member(value, kind):
     values, types, sizes = forest()
     values[3, 0], types[3, 0] = value, kind
-    with pytest.raises(px.PtxExprError, match="formula 3: node 0"):
+    with pytest.raises(px.PtxExprError, match=f"formula 3: node 0 has the type {kind} and"):
         to_population(values, types, sizes)
     assert list(to_population(values, types, sizes, errors="nan").errors) == [3]
 

@@ -17,22 +17,8 @@ __all__ = ["to_population"]
 
 # A function's value in a forest is its place here.
 _OPERATORS = (
-    *(
-        "if",
-        "+",
-        "-",
-        "*",
-        "/",
-        "loose_div",
-        "pow",
-        "loose_pow",
-        "max",
-        "min",
-        "<",
-        ">",
-        "<=",
-        ">=",
-    ),
+    *("if", "+", "-", "*", "/", "loose_div", "pow", "loose_pow", "max", "min"),
+    *("<", ">", "<=", ">="),
     *("sin", "cos", "tan", "sinh", "cosh", "tanh", "log", "loose_log", "exp", "inv", "loose_inv"),
     *("neg", "abs", "sqrt", "loose_sqrt"),
 )
@@ -77,7 +63,13 @@ def to_population(
     used = np.arange(kinds.shape[1]) < lengths[:, None]  # the rest is whatever memory held
     if (used & (kinds >= _OUTPUT_FLAG)).any():
         raise FormulaError("the trees have output nodes for several outputs, and a formula has one")
-    prefix = _codes(numbers, kinds), numbers, lengths, _OPERATORS
+    prefix = (codes := _codes(numbers, kinds)), numbers, lengths, _OPERATORS
+    if errors == "raise" and (invalid := used & (codes == len(_OPERATORS))).any():
+        tree, node = np.argwhere(invalid)[0]
+        raise FormulaError(
+            f"formula {tree}: node {node} has the type {kinds[tree, node]} and the value "
+            f"{numbers[tree, node]:g}, which is none of EvoGP's functions"
+        )
     return Population.from_prefix(
         *prefix, variables=variables, parameters=parameters, dialect="evogp", errors=errors
     )
