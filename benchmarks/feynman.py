@@ -22,7 +22,7 @@ class Law(NamedTuple):
 
 
 def laws(folder: Path) -> list[Law]:
-    """None if the folder lacks them."""
+    """Empty if the folder lacks them."""
     if not (path := folder / "FeynmanEquations.csv").exists():
         return []
     with open(path, encoding="utf-8-sig", newline="") as file:

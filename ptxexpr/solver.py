@@ -76,7 +76,7 @@ class Solver(NamedTuple):
     targets: float  # their weighted sum of squares
     noise: float  # the share of a diagonal element that rounding in the derivatives may stand for
     narrow: bool  # whether the parameters are used as float32
-    scaled: bool  # whether the sums are `SCALED_NORMAL`
+    scaled: bool  # as in `Products`
 
 
 class _Own(NamedTuple):

@@ -39,7 +39,7 @@ def both(weights=None, X=X, ours=(), **options):
 
 
 def assert_same_search(stock, ours):
-    """Every program that is kept of every generation, with its exact constants."""
+    """The winner and every program of the last generation, with its exact constants."""
     assert nodes(ours._program) == nodes(stock._program)
     assert len(ours._programs) == len(stock._programs)
     for one, other in zip(stock._programs[-1], ours._programs[-1], strict=True):
