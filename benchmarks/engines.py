@@ -64,7 +64,7 @@ def batches(trees: Sequence[workloads.Tree]) -> Rows:
     """Scores of 512 formulas on 1,048,576 rows."""
     population = px.Population.from_prefix(*forms.prefix_arrays(trees[:512]))
     plan, data = plan_of(population), px.Dataset(*workloads.table(2**20))
-    words = len(plan.bytecode(plan.in_order).words)
+    words = len(plan.encoding(plan.in_order).code.words)
     print(f"\n{plan.compile_costs.sum():,} instructions, {words:,} words of bytecode")
     yield "engine", "first call, s", "later, ms", "GPops/s"
     for fast_math in False, True:

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.device import Device
-from ptxexpr.data.binding import bind, check_out
+from ptxexpr.data.binding import Binding, bind, check_out
 from ptxexpr.data.dataset import Dataset
+from ptxexpr.data.header import Header
 from ptxexpr.data.params import is_named, named_params, stack, to_matrix, to_scalar
 from ptxexpr.data.store import Store
 from ptxexpr.data.tables import Table, open_table
@@ -166,12 +167,13 @@ class Formulas:
         if self.parameters == "constants":
             free, params = self._free(params)
         given = named_params(params, self.named, self.count)
-        store, opener = None, partial(open_table, data)
+        store, names = None, self.variables if variables is None else variables
         if isinstance(data, Dataset):
             store = data._open().under(settings)
             data._header.check(variables)
-            opener = partial(data._header.open, store.columns())
-        bound = bind(self.source, opener, given, self.variables if variables is None else variables)
+            bound = self._bind_to(store, data._header, given, names)
+        else:
+            bound = bind(self.source, partial(open_table, data), given, names)
 
         plan, parameters = self.plan(bound.roles), stack(bound.parameters, free, self.count)
         if store:
@@ -181,6 +183,21 @@ class Formulas:
             job = Job.of(plan, fmt, bound.shape, bound.columns, parameters, settings)
         home = data._home if isinstance(data, Dataset) else bound.home
         return Bound(job, home, store, bound.table, given, bound.places)
+
+    def _bind_to(
+        self, store: Store, header: Header, given: dict[str, object], names: tuple[str, ...] | None
+    ) -> Binding:
+        """A search's populations all have the same names, and a resident table never changes."""
+        program, dialect, constants, numbered, _ = self.source
+        key, lasting = (
+            (program.variables, dialect, constants, numbered, names),
+            store.table and not given,
+        )
+        if not (lasting and (bound := store.bindings.get(key))):
+            bound = bind(self.source, partial(header.open, store.columns()), given, names)
+            if lasting:
+                store.bindings.put(key, bound)
+        return bound
 
     def _free(self, params: Any) -> tuple[NDArray[Any], object]:
         """The constants' values, and what is left of `params` for parameters with names."""

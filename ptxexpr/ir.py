@@ -24,6 +24,7 @@ from ptxexpr.ops.table import ALL_OPS
 MAX_NODES = 2_000_000
 MAX_NAMES = 100_000
 MAX_ARITY = 3
+NO_ROOM = -1  # what a pass gives in place of a length, if it must be run again in more memory
 # Fewer nodes than this do not repay waking a thread.
 _NODES_FOR_A_THREAD = 15_000
 
@@ -57,6 +58,11 @@ class Nodes(NamedTuple):
             np.empty(nodes, np.float64),
             np.zeros(formulas + 1, np.int64),
         )
+
+    def frozen(self) -> Nodes:
+        for array in self:
+            array.setflags(write=False)
+        return self
 
     def trimmed(self) -> Nodes:
         size = int(self.starts[-1])
@@ -95,8 +101,7 @@ class Program:
     macros: tuple[Macro, ...] = ()
 
     def __post_init__(self) -> None:
-        for array in self.nodes:
-            array.setflags(write=False)
+        self.nodes.frozen()
 
     def __reduce__(self) -> tuple[object, ...]:
         return Program, (self.nodes, self.variables, self.parameters, self.macros)
@@ -110,16 +115,20 @@ class Program:
             put(nodes, at, code, a, b, c, value)
         return Program(nodes, tuple(variables))
 
+    @lazy
+    def starts(self) -> Integers:
+        return self.nodes.starts
+
     def __len__(self) -> int:
-        return len(self.nodes.starts) - 1
+        return len(self.starts) - 1
 
     @property
     def size(self) -> int:
         """The number of nodes."""
-        return len(self.nodes.codes)
+        return int(self.starts[-1])
 
     def sizes(self) -> Integers:
-        return self.nodes.starts[1:] - self.nodes.starts[:-1]
+        return self.starts[1:] - self.starts[:-1]
 
     def longest(self) -> int:
         return self.size if len(self) < 2 else int(self.sizes().max())
@@ -148,9 +157,12 @@ class Program:
         return self.with_nodes(Nodes(codes[run], operands[run], values[run], starts))
 
     def take(self, members: Integers) -> Program:
-        sizes = self.sizes()[members]
+        return self.runs(self.nodes.starts[members], self.sizes()[members])
+
+    def runs(self, firsts: Integers, sizes: Integers) -> Program:
+        """Of the nodes, as formulas. Each must begin where a formula does."""
         starts = np.concatenate([[0], np.cumsum(sizes)])
-        places = np.repeat(self.nodes.starts[members] - starts[:-1], sizes) + np.arange(starts[-1])
+        places = np.repeat(firsts - starts[:-1], sizes) + np.arange(starts[-1])
         codes, operands, values = (np.take(array, places, axis=0) for array in self.nodes[:3])
         return self.with_nodes(Nodes(codes, operands, values, starts))
 

@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr import forks, frontend, options
+from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import is_named, named_params, on_host
 from ptxexpr.data.sample import to_places
 from ptxexpr.dialect import DialectLike, check_dialect, to_public
+from ptxexpr.engines import reading
 from ptxexpr.errors import (
     DataError,
     InputTypeError,
@@ -23,6 +25,7 @@ from ptxexpr.frontend import flattening, prefix, printing, stored
 from ptxexpr.frontend.source import Source, concatenate
 from ptxexpr.options import Names, Parameters
 from ptxexpr.passes.expand import expand
+from ptxexpr.strided import View
 
 Errors: TypeAlias = Literal["raise", "nan"]
 
@@ -90,8 +93,9 @@ class Population:
         declared = _check(variables, parameters, errors)
         names = _check_operators(operators)
         with host_memory():
-            arrays = on_host(codes, "codes"), on_host(values, "values"), on_host(lengths, "lengths")
-            source = prefix.from_arrays(*arrays, names, check_dialect(dialect), declared[0])
+            source = _from_prefix(
+                codes, values, lengths, names, check_dialect(dialect), declared[0]
+            )
             return cls.__new__(cls)._adopt(source, *declared, errors)
 
     @classmethod
@@ -255,6 +259,17 @@ class Population:
         return int(index) % len(self)
 
 
+def _from_prefix(codes: object, values: object, lengths: object, *meaning: Any) -> Source:
+    codes, values = to_column(codes, "codes"), to_column(values, "values")
+    lengths = on_host(lengths, "lengths")
+    source = None
+    if isinstance(codes, View) and isinstance(values, View):
+        source = reading.from_arrays(codes, values, lengths, *meaning)
+    return source or prefix.from_arrays(
+        on_host(codes, "codes"), on_host(values, "values"), lengths, *meaning
+    )
+
+
 def is_batch(formulas: object) -> bool:
     """Whether this is formulas in an order, and not one formula or something else."""
     if isinstance(formulas, str | bytes | Set | Mapping) or hasattr(type(formulas), "free_symbols"):
@@ -262,10 +277,10 @@ def is_batch(formulas: object) -> bool:
     return isinstance(formulas, Iterable) and getattr(formulas, "ndim", 1) == 1
 
 
-def _check_operators(operators: object) -> list[str]:
+def _check_operators(operators: object) -> tuple[str, ...]:
     if isinstance(operators, str | Set) or not isinstance(operators, Iterable):
         raise InputTypeError("operators must be a list of names, in order")
-    names = list(operators)
+    names = tuple(operators)
     if not all(isinstance(name, str) for name in names):
         raise InputTypeError("operators must hold strings")
     return names

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ptxexpr.boxes import Box
 from ptxexpr.data.sample import Sample, Summary
 from ptxexpr.data.store import Store
-from ptxexpr.engines import derivatives, descent, totals
+from ptxexpr.engines import derivatives, descent, sharing, totals
 from ptxexpr.engines.job import Job, Plan, Question, Request, Table
 from ptxexpr.engines.packing import columns_of
 from ptxexpr.engines.predictions import predict
@@ -93,10 +93,12 @@ class LocalScorer(Scorer):
         if request.scaling is not None:
             lines = request.scaling.reshape(self.job.plan.count, observed.targets, -1)
             request = request._replace(scaling=np.require(lines, requirements=["C", "W"]))
+        if engine != "compiled" and (shared := sharing.with_commons(self.job, self._device)):
+            return totals.total(shared, self._device, "interpreted", request, observed)
         return totals.total(self.job, self._device, engine, request, observed)
 
     def outputs(self) -> NDArray[np.int32]:
-        return self.job.outputs(on_gpu=self._device is not None)
+        return self.job.encoding(self._device).outputs
 
     def products(self, question: Question) -> Floats:
         return derivatives.products(self.job, self._device, question, self.sample.observed)

@@ -1,5 +1,6 @@
 """Strided arrays in host or device memory, and the geometry that all engines share."""
 
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -26,6 +27,15 @@ class View(NamedTuple):
     device: int
     owner: object
     writable: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def part(self, first: int, dtype: np.dtype[Any], length: int) -> "View":
+        """The memory of a dense array from that element on, as a line of another type."""
+        address = self.address + first * self.dtype.itemsize
+        return View(address, dtype, (length,), (dtype.itemsize,), self.device, self.owner)
 
 
 Array: TypeAlias = NDArray[Any] | View

@@ -162,7 +162,7 @@ def test_an_interface_is_checked_like_a_pointer(device):
 
 def test_close_frees_at_once_unless_a_view_has_the_memory(emulator):
     device = discovery.SYSTEM.device(0)
-    device.allocator._most_kept, x = 0, Foreign(device, X)
+    device.allocator.most_kept, x = 0, Foreign(device, X)
     px.evaluate("x", x)  # which is remembered, with its code on the device
     before = emulator.memory.used
     with px.evaluate("x", x), px.Dataset(X, X) as data:

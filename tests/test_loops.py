@@ -8,9 +8,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ptxexpr.cuda.copies import to_device, to_host
-from ptxexpr.cuda.kernel import load
+from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.jit import loops
-from ptxexpr.ptx.loops import LoopKernel, map_leaves
+from ptxexpr.ptx.loops import LoopKernel
+from ptxexpr.ptx.python import map_leaves
 
 LIMIT = 5
 
@@ -64,9 +65,7 @@ def test_the_subset(device, monkeypatch):
     work = Work(table, rng.integers(-2, 5, 40, np.int8), np.zeros((40, 7)), 0.5, True)
     with device:
         there = map_leaves(lambda x: to_device(device, x) if np.ndim(x) else x, work)
-        kernel, arguments = LoopKernel.of(everything, there)
-        loaded = load(device, kernel)
-        loaded.launch(1 + loaded.blocks_for(len(table), 99), (len(table), *arguments))
+        DeviceLoop(device, everything, 3).queue(len(table), None, there)
         results = [to_host(device, view) for view in (there.out, there.small)]
     with np.errstate(all="ignore"):
         for i in range(len(table)):
@@ -103,4 +102,4 @@ def an_unknown_call(i, x):
 )
 def test_what_it_cannot_compile_is_refused(function):
     with pytest.raises(TypeError):
-        LoopKernel.of(function, 1.0)[0].generate("sm_90")
+        LoopKernel.of(function, (1.0,), 1).generate("sm_90")

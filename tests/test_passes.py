@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
-from ptxexpr.passes.bytecode import assemble
+from ptxexpr.passes.assemble import assemble
 from ptxexpr.passes.resolve import Role
 from tests.conftest import simplified
 
@@ -65,21 +65,18 @@ def test_a_program_is_immutable():
 def test_leaves_fuse_into_their_users_and_slots_are_reused():
     code = assemble(simplified("(2 - sin(x))*cos(y)/where(y, x*x, 3)"), places=[5, 7])
     assert str(code).splitlines() == [
-        "load column5",
+        "store register; load column5",
         "sin acc",
         "sub 2.0, acc",
-        "store slot0",
-        "load column7",
+        "store register; load column7",
         "cos acc",
-        "mul acc, slot0",
-        "store slot0",
-        "load column5",
-        "mul acc, acc",
+        "mul acc, register",
+        "store register; mul column5, column5",
         "where column7, acc, 3.0",
-        "div slot0, acc",
+        "div register, acc",
     ]
 
 
 def test_depth_takes_no_slots():
     nested = "".join(f"sin(x{i}) - (" for i in range(500)) + "y" + ")" * 500
-    assert assemble(simplified(nested)).slots == 1
+    assert assemble(simplified(nested)).slots == 0

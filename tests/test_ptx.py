@@ -173,7 +173,7 @@ def kernels(dtype):
         InterpreterKernel(Variant(fmt, False, own_loss, True, several=True), False),
         JacobianKernel(fmt, False, False),
         ProductsKernel(fmt, False, Products(scaled=True), False),
-        LoopKernel.of(solver.advance, solver_on_a_gpu())[0],
+        LoopKernel.of(solver.advance, (solver_on_a_gpu(),), 4),
         GatherKernel(fmt),
         MergeKernel(LARGEST),
         FormulaKernel(everything, fmt, Layout.dense(2, dtype, lanes=1)),

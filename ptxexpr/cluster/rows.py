@@ -103,7 +103,7 @@ class SpreadScorer(Scorer):
         return np.max(parts, 0) if request.reduction.largest else self.sample.total(parts)
 
     def outputs(self) -> NDArray[np.int32]:
-        return self.job.outputs(on_gpu=False)
+        return self.job.encoding(None).outputs
 
     def products(self, question: Question) -> Floats:
         # The members bring their own parameters.
@@ -113,7 +113,7 @@ class SpreadScorer(Scorer):
         return self.sample.total(parts)
 
     def descend(self, question: Question, effort: descent.Effort) -> descent.Descent:
-        descending = descent.Descending(self.job, question, effort, self.sample.rows, on_gpu=False)
+        descending = descent.Descending(self.job, question, effort, self.sample.rows, None)
         return descending.on_host(lambda: self.products(question))
 
     def _ask(self, call: Callable[[Scorer], Any], chunks: dict[int, Integers | None]) -> list[Any]:

@@ -3,6 +3,7 @@
 A value is the address of a block. So a load moves no data, and a store swaps two addresses.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,21 +19,24 @@ from ptxexpr.passes.bytecode import (
     END,
     FAR,
     FORMS,
+    HEAD,
     LOAD,
     LONG,
-    NEAR,
     NEAR_SLOTS,
+    REGISTER,
     SCALAR,
     SHORT,
-    STORE,
 )
 
-_FORMS = np.array([(code, kinds[0], kinds[-1]) for code, kinds in FORMS], np.int64)
+# The code, the store, and the kinds of the operands, of which those that are not there are held.
+_FORMS = np.array([(code, store, *kinds, 0, 0)[:5] for code, kinds, store in FORMS], np.int64)
+# Blocks that follow the slots'.
+MORE_BLOCKS, _REGISTER_BLOCK, _SPARE_BLOCK = 2, -2, -1
 
 
 class Code(NamedTuple):
     words: NDArray[np.int32]
-    starts: Integers
+    starts: Integers  # of the formulas' instructions
     parameters: NDArray[np.float64]  # (formulas or 1, parameters)
 
 
@@ -56,10 +60,10 @@ class Sink(NamedTuple):
 class Scratch(NamedTuple):
     """A thread's own."""
 
-    blocks: Integers  # the address of each slot's, and last of the one for the next result
+    blocks: Integers  # the address of each slot's, the register's, and the one for the next result
     copies: Integers  # where each column is copied to, when it cannot be read in place
     homes: Integers  # where each column's current rows are
-    scalars: NDArray[Any]  # begins with a vector for each operand and for the accumulator
+    scalars: NDArray[Any]  # begins with a vector for each operand, and one for a load
     wide: int  # the address of any blocks of float64 that the sink needs
 
 
@@ -81,16 +85,27 @@ def run(
         count = fetch_rows(columns, scratch, row, min(block, stop - row))
         whole = count >= lanes  # and so written where they lie
         for formula in range(formulas[0], formulas[1]):
+            totals = sink.out + (segment * len(code.starts) + formula) * sink.pitch
+            if sink.function and _has_failed(sink, totals):
+                continue
             destination = sink.out + formula * sink.pitch + row * size
             direct = destination if whole and not sink.function else 0
             home, step = interpret(code, formula, scratch, (count + lanes - 1) // lanes, direct)
             if sink.function:
-                totals = sink.out + (segment * len(code.starts) + formula) * sink.pitch
                 _total(sink, formula, totals, row, count, home, step)
             elif home != destination:
                 for i in range(count):
                     pointer(destination, like)[i] = pointer(home, like)[i * step]
         row += count
+
+
+@helper
+def _has_failed(sink: Sink, totals: int) -> bool:
+    """Totals that are not finite stay so, and nothing then depends on which value they have."""
+    for place in range(sink.pitch // 8):
+        if math.isfinite(pointer(totals, sink.weights)[place]):
+            return False
+    return True
 
 
 @helper
@@ -128,33 +143,40 @@ def interpret(
     code: Code, formula: int, scratch: Scratch, vectors: int, direct: int
 ) -> tuple[int, int]:
     """The address and the step of a formula's value. Its last operator writes to `direct`."""
-    words, blocks, spare = code.words, scratch.blocks, len(scratch.blocks) - 1
+    words, blocks = code.words, scratch.blocks
     at, held = code.starts[formula], (0, 0)
-    while words[at, 0] != END:
-        opcode, operand = words[at, 0], words[at, 1]
-        at += 1
-        if opcode < STORE + NEAR:
-            held = _fetch(code, formula, scratch, held, opcode - LOAD, operand, 3)
-            continue
-        if opcode <= STORE + FAR:
-            slot = operand + NEAR_SLOTS * (opcode == STORE + FAR)
-            blocks[slot], blocks[spare] = blocks[spare], blocks[slot]
-            continue
+    while words[at, 0] != END * HEAD:
+        opcode, first = words[at, 0] // HEAD, at
         if opcode >= SHORT:
             form = _FORMS[opcode - SHORT]
-            operator = form[0]
-            a = _fetch(code, formula, scratch, held, form[1], operand, 0)
-            b = c = _fetch(code, formula, scratch, held, form[2], operand, 1)
+            operator, store, kinds = form[0], form[1], (form[2], form[3], form[4])
         else:
-            operator, last = operand, at + opcode - LONG - 1
-            a = _fetch(code, formula, scratch, held, words[at, 0] - LOAD, words[at, 1], 0)
-            b = _fetch(code, formula, scratch, held, words[at + 1, 0] - LOAD, words[at + 1, 1], 1)
-            c = _fetch(code, formula, scratch, held, words[last, 0] - LOAD, words[last, 1], 2)
-            at = last + 1
-        target = direct if direct and words[at, 0] == END else blocks[spare]
+            operator, store, at = words[at, 1], ACCUMULATOR, at + 1
+            last = words[at + 2, 0] if opcode - LONG > 2 else ACCUMULATOR
+            kinds = np.int64(words[at, 0]), np.int64(words[at + 1, 0]), np.int64(last)
+        if store:
+            slot = _block(store, words[at, 1])
+            blocks[slot], blocks[_SPARE_BLOCK] = blocks[_SPARE_BLOCK], blocks[slot]
+            at += store > REGISTER
+        long = opcode < SHORT
+        a = _fetch(code, formula, scratch, held, kinds[0], words[at, 1], 3 * (operator == LOAD))
+        at += long or kinds[0] > REGISTER
+        if operator == LOAD:
+            at, held = max(at, first + 1), a
+            continue
+        b = _fetch(code, formula, scratch, held, kinds[1], words[at, 1], 1)
+        at += long or kinds[1] > REGISTER
+        c = _fetch(code, formula, scratch, held, kinds[2], words[at, 1], 2)
+        at = max(at + (opcode - LONG > 2 if long else kinds[2] > REGISTER), first + 1)
+        target = direct if direct and words[at, 0] == END * HEAD else blocks[_SPARE_BLOCK]
         operate(operator, vectors, target, (*a, *b, *c), scratch.scalars)
         held = target, 1
     return held
+
+
+@helper
+def _block(kind: int, operand: int) -> int:
+    return _REGISTER_BLOCK if kind == REGISTER else operand + NEAR_SLOTS * (kind == FAR)
 
 
 @helper
@@ -173,7 +195,7 @@ def _fetch(
     if kind == COLUMN:
         return scratch.homes[operand], 1
     if kind != SCALAR:
-        return scratch.blocks[operand + NEAR_SLOTS * (kind == FAR)], 1
+        return scratch.blocks[_block(kind, operand)], 1
     if operand < 0:
         value = pointer(address(code.words), code.parameters)[code.starts[formula] + operand]
     else:

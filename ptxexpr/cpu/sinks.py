@@ -46,7 +46,7 @@ _TYPES = [*[_WORD] * (len(_Block._fields) - 1), ir.DoubleType()]
 
 
 @functools.cache
-def totals(reduction: Reduction, fmt: Format) -> int:
+def totals(reduction: Reduction, fmt: Format, scaled: bool) -> int:
     """It adds the block to the totals at `out`."""
 
     def emit(b: Any, *arguments: Any) -> None:
@@ -54,7 +54,8 @@ def totals(reduction: Reduction, fmt: Format) -> int:
         setting, *line = block.numbers(machine, b)
         sums = [cgutils.alloca_once_value(b, machine.constant(0)) for _ in range(reduction.count)]
         with machine.loop(b.udiv(block.rows, _WORD(machine.lanes))) as i:
-            terms = reduction.terms(*rescale(*block.pair(machine, b, fmt, i), *line), setting)
+            both = block.pair(machine, b, fmt, i)
+            terms = reduction.terms(*(rescale(*both, *line) if scaled else both), setting)
             weight = load_wide(machine, b, FLOAT64, (block.weights, block.weight_step), i)
             for total, term in zip(sums, terms, strict=True):
                 b.store(reduction.merge(Real(machine, b.load(total)), term, weight).handle, total)

@@ -23,7 +23,7 @@ class Allocator:
         self, driver: Driver, ordinal: int, memory: int, stream: Callable[[], int], *, pooled: bool
     ) -> None:
         self._driver, self._ordinal, self._memory, self._stream = driver, ordinal, memory, stream
-        self._most_kept = int(memory * _KEPT_SHARE)
+        self.most_kept = int(memory * _KEPT_SHARE)
         # The size and address of a block freed on the default stream. A loop's next result there
         # takes it with no driver call.
         self._spare: list[tuple[int, int]] = []
@@ -38,7 +38,7 @@ class Allocator:
 
     def keep(self, size: int, address: int) -> bool:
         """Takes a block back as the spare. If it says no, the block must be freed."""
-        if self._spare or size > self._most_kept or self._stream() != LEGACY_STREAM:
+        if self._spare or size > self.most_kept or self._stream() != LEGACY_STREAM:
             return False
         self._spare.append((size, address))
         return True
@@ -97,7 +97,7 @@ class Allocator:
             self._driver.cuMemFree(address)
         else:
             self._driver.cuMemFreeAsync(address, stream)
-            if size > self._most_kept:  # a pool only gives memory back at a synchronise
+            if size > self.most_kept:  # a pool only gives memory back at a synchronise
                 self._driver.cuStreamSynchronize(stream)
 
     def _create_pool(self) -> Any:
@@ -109,5 +109,5 @@ class Allocator:
         properties.location.id = self._ordinal
         pool = self._driver.cuMemPoolCreate(properties)
         threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        self._driver.cuMemPoolSetAttribute(pool, threshold, api.cuuint64_t(self._most_kept))
+        self._driver.cuMemPoolSetAttribute(pool, threshold, api.cuuint64_t(self.most_kept))
         return pool

@@ -93,3 +93,10 @@ def allocate(device: Device, shape: Shape, dtype: np.dtype[Any]) -> View:
     pointer = CuPtr(device, dtype, math.prod(shape))
     strides = dense_strides(shape, dtype.itemsize)
     return View(pointer._address, dtype, shape, strides, device.ordinal, pointer)
+
+
+def zeros(device: Device, shape: Shape, dtype: np.dtype[Any]) -> View:
+    """As `allocate`, for elements of 4 or 8 bytes."""
+    view, words = allocate(device, shape, dtype), math.prod(shape) * dtype.itemsize // 4
+    device.driver.cuMemsetD32Async(view.address, 0, words, device.stream())
+    return view

@@ -1,12 +1,13 @@
 """Where a Dataset's numbers are: in a table on its device, or wherever the caller has them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from ptxexpr.boxes import stretched
 from ptxexpr.cuda.device import Device, entered
+from ptxexpr.data.binding import Binding
 from ptxexpr.data.sample import Sample, no_rows, to_places
 from ptxexpr.engines import chunks, packing, targets
 from ptxexpr.engines.dispatch import choose_device
@@ -16,7 +17,10 @@ from ptxexpr.ir import Floats, Integers
 from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.options import Settings
 from ptxexpr.progress import SILENT, Progress
+from ptxexpr.recent import Recent
 from ptxexpr.strided import Array, Shape
+
+_MOST_BINDINGS = 16
 
 
 class Store:
@@ -39,6 +43,7 @@ class Store:
         self.shape, self.rows, self.format, self.device = shape, math.prod(shape), fmt, device
         self.y, self.weights, self.budget = y, weights, budget  # that is left for the calls
         self.table: Table | None = None
+        self.bindings: Recent[Hashable, Binding] = Recent(_MOST_BINDINGS)
         self._read = read
         self._other: Store | None = None
 

@@ -34,7 +34,7 @@ def should_compile(job: Job, engine: Engine, request: Request | None = None) -> 
     if kind in plan.compiled:
         return True
 
-    rows, words = math.prod(job.shape), len(plan.bytecode(job.places).words)
+    rows, words = math.prod(job.shape), plan.nodes
     lost = math.inf if plan.reused else rows * words * _WORD
     if plan.count == 1 and job.table is None and request is None:
         copied = rows * len(job.columns) * job.format.dtype.itemsize

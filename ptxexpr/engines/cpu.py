@@ -27,6 +27,7 @@ _ALL_BLOCKS_BYTES = 512 * 1024
 # A thread's share at a time, in rows × instructions. The least repays waking a thread; the most
 # takes some milliseconds, after which Ctrl-C is seen.
 _LEAST_WORK, _MOST_WORK = 500_000, 20_000_000
+_TASKS_FOR_A_THREAD = 16  # so that none is idle for long at the end
 # Totals are taken over segments that depend on the rows alone, and not on the number of threads.
 _LEAST_SPAN, _MOST_SEGMENTS = 16384, 64
 # Derivatives keep many values alive, so their blocks are shorter. Only an enormous formula shortens
@@ -44,7 +45,9 @@ def predict(job: Job, columns: Sequence[NDArray[Any]], out: NDArray[Any]) -> Non
     start, pitch = address_of(out), out.strides[0]
     if job.plan.wrt:
         unused = 0, 0, False, _NOBODY, *_NO_TARGETS
-        _run(job, columns, derivatives.Sink(start, pitch, job.outputs(on_gpu=False), *unused), None)
+        _run(
+            job, columns, derivatives.Sink(start, pitch, job.encoding(None).outputs, *unused), None
+        )
     else:
         _run(job, columns, kernel.Sink(start, pitch, 0, *_NO_TARGETS, _NOTHING[None]), None)
 
@@ -56,7 +59,7 @@ def total(job: Job, request: Request, placed: Targets) -> NDArray[np.float64]:
     sink = kernel.Sink(
         address_of(parts),
         parts[0, 0].nbytes,
-        sinks.totals(reduction, job.format),
+        sinks.totals(reduction, job.format, scaling is not None),
         *_on_host(placed),
         float(setting),
         np.tile(UNSCALED, (1, targets, 1)) if scaling is None else scaling,
@@ -123,8 +126,8 @@ def _run(
 ) -> None:
     """`span` is the length of a segment, if that is not free. `members` are the formulas to run."""
     plan, dtype, rows = job.plan, job.format.dtype, math.prod(job.shape)
-    code = plan.bytecode(plan.in_order)
-    starts = code.starts if members is None else code.starts[members]
+    code = job.encoding(None).code
+    starts = code.spans[slice(None) if members is None else members, 0].copy()
     lengths, strides = collapse(job.shape, columns)
     arguments = (
         kernel.Code(code.words, starts, job.parameters),
@@ -137,15 +140,18 @@ def _run(
     )
     # A contiguous column is copied only for its last rows, which do not fill a vector.
     copied = [steps != (dtype.itemsize,) for steps in strides]
+    blocks = code.slots + kernel.MORE_BLOCKS
     longest, together = _DERIVATIVE_BLOCKS if plan.wrt else (_BLOCK_BYTES, _ALL_BLOCKS_BYTES)
-    vectors = max(1, min(longest, together // (code.slots + 1 + sum(copied))) // VECTOR_BYTES)
+    vectors = max(1, min(longest, together // (blocks + sum(copied))) // VECTOR_BYTES)
     block = vectors * VECTOR_BYTES // dtype.itemsize
     wide = derivatives.WIDE_BLOCKS * 8 * block // VECTOR_BYTES if plan.wrt else 0
-    sizes = [MAX_ARITY + 1, wide, *[vectors] * (code.slots + 1)]
+    sizes = [MAX_ARITY + 1, wide, *[vectors] * blocks]
     sizes += [vectors if each else 1 for each in copied]
 
     count, length = len(starts), (len(code.words) + len(columns)) / plan.count
-    work = min(max(rows * length * count / (4 * thread_count()), _LEAST_WORK), _MOST_WORK)
+    work = min(
+        max(rows * length * count / (_TASKS_FOR_A_THREAD * thread_count()), _LEAST_WORK), _MOST_WORK
+    )
     group = min(math.ceil(work / length / min(span or 8 * block, rows)), count)
     span = span or math.ceil(work / length / group / block) * block
     groups, unpadded = math.ceil(count / group), job.table.rows if job.table else rows
@@ -154,8 +160,8 @@ def _run(
     def evaluate(tasks: Iterator[int]) -> None:
         memory, addresses = _blocks(sizes, dtype)
         scratch = kernel.Scratch(
-            addresses[2 : code.slots + 3],
-            addresses[code.slots + 3 :],
+            addresses[2 : blocks + 2],
+            addresses[blocks + 2 :],
             np.empty(len(columns), np.int64),
             memory,
             addresses.item(1),

@@ -14,7 +14,7 @@ from ptxexpr import forks, interrupts
 from ptxexpr.cuda.copies import download, to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
-from ptxexpr.cuda.memory import allocate
+from ptxexpr.cuda.memory import zeros
 from ptxexpr.engines import interpreted, tiled
 from ptxexpr.engines.job import Job, Question, Targets
 from ptxexpr.engines.targets import Observed
@@ -22,7 +22,6 @@ from ptxexpr.engines.tiled import Piece
 from ptxexpr.engines.totals import Pass, in_chunks
 from ptxexpr.ir import Floats
 from ptxexpr.ops.reductions import SQUARES
-from ptxexpr.products import WANTED
 from ptxexpr.ptx.derivatives import JacobianKernel, ProductsKernel
 from ptxexpr.ptx.tiles import MergeKernel, Variant
 from ptxexpr.strided import View, address_of
@@ -32,13 +31,14 @@ from ptxexpr.strided import View, address_of
 _MOST_SEGMENTS, _PARTIAL_BYTES = 2048, 32 * 2**20
 # A sum takes about as long as so many nodes do, when they are only evaluated.
 _NODES_FOR_A_SUM = 2
+_GROWTH = 3  # of a formula, on average, when it is differentiated
 _DOUBLE = np.dtype(np.float64)
 
 
 def jacobian_pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
     kernel = partial(JacobianKernel, variant.format, variant.fast)
     piece = interpreted.piece(device, job, kernel, job.plan.count)
-    outputs = to_device(device, job.outputs(on_gpu=True))
+    outputs = to_device(device, job.encoding(device).outputs)
 
     def arguments(first: int) -> Sequence[int]:
         assert piece.arguments
@@ -47,9 +47,9 @@ def jacobian_pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
     return [piece._replace(arguments=arguments)]
 
 
-def jacobian_bytes(job: Job) -> int:
+def jacobian_bytes(device: Device, job: Job) -> int:
     """What `jacobian_pieces` takes beyond `interpreted.pieces`."""
-    return job.outputs(on_gpu=True).nbytes if job.plan.wrt else 0
+    return job.encoding(device).outputs.nbytes if job.plan.wrt else 0
 
 
 def products(job: Job, device: Device | None, question: Question, observed: Observed) -> Floats:
@@ -60,9 +60,7 @@ def products(job: Job, device: Device | None, question: Question, observed: Obse
         if device is None:
             return np.asarray(forks.load("ptxexpr.engines.cpu").products(part, question, placed))
         there, sums = [to_device(device, array) for array in members], np.empty(members.offsets[-1])
-        out = allocate(device, sums.shape, _DOUBLE)
-        if (members.status != WANTED).any():  # so that no sum is left unwritten
-            device.driver.cuMemsetD32Async(out.address, 0, 2 * len(sums), device.stream())
+        out = zeros(device, sums.shape, _DOUBLE)  # as only the wanted members' are written
         Totalling(device, part, question, placed, there, out).queue()
         download(device, out.address, sums)
         return sums
@@ -71,15 +69,15 @@ def products(job: Job, device: Device | None, question: Question, observed: Obse
         sums = _DOUBLE.itemsize * int(members.offsets[-1])
         if device is None:
             return sums * (1 + int(forks.load("ptxexpr.engines.cpu").segments(part)))
-        return sums + sum(array.nbytes for array in members) + bytes_for(part, question)
+        return sums + sum(array.nbytes for array in members) + bytes_for(device, part, question)
 
     return in_chunks(job, device, observed, Pass(run, need, device is not None))
 
 
-def bytes_for(job: Job, question: Question) -> int:
+def bytes_for(device: Device, job: Job, question: Question) -> int:
     """The device memory that a `Totalling` takes."""
     members = question.members
-    size = interpreted.bytes_for(job, len(members.formulas))
+    size = interpreted.bytes_for(device, job, len(members.formulas))
     return size + _partial_sums(job, question, _runs(job, question)) * _DOUBLE.itemsize
 
 
@@ -103,10 +101,8 @@ class Totalling:
         self._job = job._replace(parameters=question.members.parameters)
         self._members, self._out = members, out
         self._runs = list(_runs(job, question))
-        self._parts = None
-        if size := _partial_sums(job, question, self._runs):
-            self._parts = allocate(device, (size,), _DOUBLE)
-            device.driver.cuMemsetD32Async(self._parts.address, 0, 2 * size, device.stream())
+        size = _partial_sums(job, question, self._runs)
+        self._parts = zeros(device, (size,), _DOUBLE) if size else None
 
     def queue(self) -> None:
         """It does not wait for the last run of members."""
@@ -148,7 +144,7 @@ def _segments(job: Job) -> tuple[int, int]:
 def _runs(job: Job, question: Question) -> Iterator[tuple[int, int]]:
     """Runs of members whose segments' sums fit, and that take about a tenth of a second."""
     offsets, (_, segments) = question.members.offsets, _segments(job)
-    count, nodes = len(offsets) - 1, len(job.plan.bytecode(job.places).words) / job.plan.count
+    count, nodes = len(offsets) - 1, _GROWTH * job.plan.nodes / job.plan.count
     effort = math.prod(job.shape) * (_NODES_FOR_A_SUM + nodes * count / int(offsets[-1]))
     most = min(tiled.MOST_WORK / effort, tiled.MOST_TASKS / segments)
     if segments > 1:

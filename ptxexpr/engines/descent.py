@@ -15,21 +15,22 @@ import numpy as np
 from ptxexpr import interrupts, solver
 from ptxexpr.cuda.copies import download, to_device
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.kernel import load
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.engines import chunks, derivatives, interpreted
 from ptxexpr.engines.job import Job, Question
+from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.engines.targets import Observed
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.jit.loops import Loop
 from ptxexpr.jit.threads import share
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.products import WANTED, Products
-from ptxexpr.ptx.loops import LoopKernel, map_leaves
+from ptxexpr.ptx.python import map_leaves
 from ptxexpr.solver import Solver
 
 # In float32 it is well above the square of the rounding, as few derivatives are rounded just once.
 _NOISE = {FLOAT32: 1e-10, FLOAT64: 1e-14}
+_THREADS = 4  # of a block
 _ADVANCE, _MEMBERS_FOR_A_THREAD = Loop(solver.advance_all), 256
 
 
@@ -63,7 +64,7 @@ def descend(
     job: Job, device: Device | None, question: Question, observed: Observed, effort: Effort
 ) -> Descent:
     """It changes the members' parameters from their starts to their ends, and their statuses."""
-    descending = Descending(job, question, effort, observed.rows, on_gpu=device is not None)
+    descending = Descending(job, question, effort, observed.rows, device)
     resident = device and observed.placed and _resident(job, device, question, descending.state)
     if device and resident:
         with device:
@@ -76,7 +77,7 @@ class Descending:
     """The solver's state, and the loop that it is in."""
 
     def __init__(
-        self, job: Job, question: Question, effort: Effort, rows: int, *, on_gpu: bool
+        self, job: Job, question: Question, effort: Effort, rows: int, device: Device | None
     ) -> None:
         assert job.plan.wrt
         members, scaled = question.members, question.products.scaled
@@ -86,7 +87,7 @@ class Descending:
         self.state = Solver(
             members,
             np.tile([math.inf, -1.0 if scaled else 0.0], (count, 1)),
-            job.outputs(on_gpu=on_gpu),
+            job.encoding(device).outputs,
             np.array(job.plan.wrt.parameters, np.int64),
             solver.Scratch(
                 np.empty(sums),
@@ -124,10 +125,10 @@ class Descending:
 def _resident(job: Job, device: Device, question: Question, state: Solver) -> Job | None:
     """The job with what scratch there is room for beside the solver, if there is room."""
     arrays = *state.members, state.tally, state.outputs, state.columns, *state.scratch
-    size = sum(array.nbytes for array in arrays) + interpreted.code_bytes(job)
+    size = sum(array.nbytes for array in arrays) + interpreted.code_bytes(device, job)
     for scratch in job.scratch, job.scratch // 16, job.scratch // 256:
         job = job._replace(scratch=scratch)
-        if chunks.fits(device, job.budget, size + derivatives.bytes_for(job, question)):
+        if chunks.fits(device, job.budget, size + derivatives.bytes_for(device, job, question)):
             return job
     return None
 
@@ -149,12 +150,11 @@ def _on_gpu(
     totalling = derivatives.Totalling(
         device, job, question, observed.placed, there.members, there.scratch.sums
     )
-    generator, arguments = LoopKernel.of(solver.advance, there)
-    kernel = load(device, generator)
+    advancing = DeviceLoop(device, solver.advance, _THREADS)
 
     def step() -> None:
         totalling.queue()
-        kernel.launch(kernel.blocks_for(count, count), (count, *arguments))
+        advancing.queue(count, None, there)
         download(device, there.members.status.address, state.members.status)
 
     descending.repeat(step)

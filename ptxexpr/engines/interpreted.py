@@ -27,7 +27,7 @@ _MOST_FAR_BLOCKS = 16384
 
 class _Resident(NamedTuple):
     words: View
-    starts: View
+    spans: View
     complete: bool  # whether it needs the kernel that has every operator
     far_bytes: int
 
@@ -45,7 +45,7 @@ def piece(
     reduction: Reduction | None = None,
 ) -> Piece:
     """`kernel` is told whether it must have every operator. It will run `count` formulas."""
-    code = job.plan.keep((device, job.places), lambda: _upload(device, job))
+    code = job.plan.keep((_Resident, device, job.places), lambda: _upload(device, job))
     # A rare operator in the loss needs the larger kernel's registers as well.
     rare = reduction is not None and needs_complete(reduction.codes, differentiated=False)
     whole = Piece(load(device, kernel(code.complete or rare)), 0, count)
@@ -56,20 +56,21 @@ def piece(
         whole = whole._replace(most_blocks=blocks)
 
     def arguments(first: int) -> tuple[int, ...]:
-        starts = code.starts.address + first * code.starts.dtype.itemsize
-        return code.words.address, starts, far.address, code.far_bytes
+        spans = code.spans.address + first * code.spans.strides[0]
+        return code.words.address, spans, far.address, code.far_bytes
 
     return whole._replace(arguments=arguments)
 
 
-def code_bytes(job: Job) -> int:
-    code = job.plan.bytecode(job.places)
-    return code.words.nbytes + code.starts.nbytes
+def code_bytes(device: Device, job: Job) -> int:
+    """What is yet to be placed on the device."""
+    code = job.encoding(device).code
+    return 0 if isinstance(code.words, View) else int(code.words.nbytes + code.spans.nbytes)
 
 
-def bytes_for(job: Job, count: int | None = None) -> int:
+def bytes_for(device: Device, job: Job, count: int | None = None) -> int:
     """What a piece takes besides the code; by default one for all of the plan's formulas."""
-    size = _far_bytes(job.plan.bytecode(job.places))
+    size = _far_bytes(job.encoding(device).code)
     return size and size * _far_blocks(job, size, count or job.plan.count)
 
 
@@ -83,8 +84,9 @@ def _far_blocks(job: Job, size: int, count: int) -> int:
 
 
 def _upload(device: Device, job: Job) -> _Resident:
-    code = job.plan.bytecode(job.places)
-    words, starts = to_device(device, code.words), to_device(device, code.starts)
-    complete = needs_complete(code.counts.nonzero()[0].tolist(), differentiated=bool(job.plan.wrt))
-    device.synchronize()  # as other streams will read it
-    return _Resident(words, starts, complete, _far_bytes(code))
+    words, spans, codes, _ = code = job.encoding(device).code
+    if not isinstance(words, View):
+        words, spans = to_device(device, words), to_device(device, spans)
+        device.synchronize()  # as other streams will read them
+    complete = needs_complete(codes.nonzero()[0].tolist(), differentiated=bool(job.plan.wrt))
+    return _Resident(words, spans, complete, _far_bytes(code))

@@ -7,14 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.boxes import Box, stretched
+from ptxexpr.cuda.device import Device
+from ptxexpr.engines import encoding
 from ptxexpr.forks import lazy
 from ptxexpr.ir import Integers, Program
 from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.ops.reductions import Reduction
 from ptxexpr.options import Settings
-from ptxexpr.passes.bytecode import Bytecode
+from ptxexpr.passes.commons import NO_COMMONS, Commons
 from ptxexpr.passes.differentiate import Wrt
-from ptxexpr.passes.encode import Encoding, encode, simplified
+from ptxexpr.passes.encode import Encoding, Recipe, encode, simplified
 from ptxexpr.passes.resolve import Resolver
 from ptxexpr.products import Members, Products
 from ptxexpr.progress import SILENT, Progress
@@ -33,13 +35,20 @@ class Plan:
     """Formulas whose names have their roles, with what is derived from them on first use."""
 
     def __init__(
-        self, source: Program, resolver: Resolver, wrt: Wrt | None = None, *, reused: bool = False
+        self,
+        source: Program,
+        resolver: Resolver,
+        wrt: Wrt | None = None,
+        commons: Commons = NO_COMMONS,
+        *,
+        reused: bool = False,
     ) -> None:
-        """With `wrt` the bytecode is that of their derivatives, which are never compiled."""
-        self._source, self.resolver, self.wrt = source, resolver, wrt
+        """With `wrt` the bytecode is that of their derivatives. With `commons` it reads those from
+        further columns. Neither is ever compiled."""
+        self.source, self.resolver, self.wrt, self._commons = source, resolver, wrt, commons
         self._kept: Recent[Hashable, Any] = Recent(_MOST_KEPT)
         self.count, self.nodes = len(source), source.size
-        self.in_order = tuple(range(len(resolver.variables)))
+        self.in_order = tuple(range(len(resolver.variables) + commons.columns))
         # For `choice`: whether many calls are promised; and by the kind of kernel, the seconds that
         # compiling would have saved so far, and whether it was done.
         self.reused = reused
@@ -48,26 +57,30 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a process that has the same operator table. It derives the rest anew."""
-        return Plan, (self._source, self.resolver, self.wrt)
+        return Plan, (self.source, self.resolver, self.wrt)
 
     @lazy
     def program(self) -> Program:
         """Simplified."""
-        return simplified(self._source, self.resolver)
+        return simplified(self.source, self.resolver)
 
     @lazy
     def compile_costs(self) -> Integers:
-        return compile_costs(self.program, self.bytecode(self.in_order).slots)
+        return compile_costs(self.program, self.encoding(self.in_order).code.slots)
 
-    def bytecode(self, places: Places) -> Bytecode:
-        """For a table that has the variables in these columns."""
-        return self.encoding(places).code
+    def encoding(self, places: Places, device: Device | None = None) -> Encoding:
+        """For a table that has the variables in these columns. The device may make and hold it."""
 
-    def encoding(self, places: Places) -> Encoding:
-        return self.keep(places, lambda: encode(self._source, self.resolver, places, self.wrt))
+        def make() -> Encoding:
+            recipe = Recipe(self.resolver, places, self.wrt, self._commons)
+            if device is None:
+                return encode(self.source, recipe)
+            return encoding.encode(device, self.source, recipe) or self.encoding(places)
+
+        return self.keep((places, device), make)
 
     def differentiated(self, wrt: Wrt) -> "Plan":
-        return self.keep(wrt, lambda: Plan(self._source, self.resolver, wrt))
+        return self.keep(wrt, lambda: Plan(self.source, self.resolver, wrt))
 
     def keep(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something that is to last as long as the plan, such as its code on a device."""
@@ -117,9 +130,11 @@ class Job(NamedTuple):
         """The shape of a formula's result for one row."""
         return (self.plan.wrt.width,) if self.plan.wrt else ()
 
-    def outputs(self, *, on_gpu: bool) -> NDArray[np.int32]:
-        """Of a differentiated plan, from the encoding that the engine there needs anyway."""
-        return self.plan.encoding(self.places if on_gpu else self.plan.in_order).outputs
+    def encoding(self, device: Device | None) -> Encoding:
+        """That the engine there runs. Under a budget the host makes it, as that takes no room."""
+        if device is None:
+            return self.plan.encoding(self.plan.in_order)
+        return self.plan.encoding(self.places, None if self.budget else device)
 
     def part(self, box: Box) -> "Job":
         """For some of the rows."""

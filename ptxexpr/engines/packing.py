@@ -61,7 +61,7 @@ def pack(
         array = _empty_on_host(len(columns), rows, fmt)
         _copy_on_host(columns, Box.at_origin(shape), Table(array, rows))
         return Table(array if device is None else to_device(device, array), rows)
-    table = Table(allocate(device, (len(columns), padded(rows)), fmt.dtype), rows)
+    table = empty(device, len(columns), rows, fmt)
     _gather(device, transfer.device_columns(device, columns, fmt.dtype), shape, table, 0, indices)
     return table
 
@@ -104,13 +104,16 @@ def pack_in_chunks(
     size = bytes_for(len(columns), rows, fmt)
     crosses = not all(isinstance(column, View) for column in columns)
     schedule = chunks.schedule(device, shape, need, budget, crosses=crosses, shared=size)
-    if device is None:
-        table = Table(_empty_on_host(len(columns), rows, fmt), rows)
-    else:
-        with device:
-            table = Table(allocate(device, (len(columns), padded(rows)), fmt.dtype), rows)
+    table = empty(device, len(columns), rows, fmt)
     schedule.run(device, work)
     return table
+
+
+def empty(device: Device | None, columns: int, rows: int, fmt: Format) -> Table:
+    if device is None:
+        return Table(_empty_on_host(columns, rows, fmt), rows)
+    with device:
+        return Table(allocate(device, (columns, padded(rows)), fmt.dtype), rows)
 
 
 def columns_of(table: Table, shape: Shape, places: Iterable[int]) -> list[Array]:

@@ -107,11 +107,11 @@ def _schedule(
         if in_tiles and part.table is None:
             size += packing.bytes_for(len(job.columns), math.prod(shape), job.format)
         if device:
-            size += tiled.bytes_for(part, None) + derivatives.jacobian_bytes(part)
-        return size + (interpreted.bytes_for(part) if interprets else 0)
+            size += tiled.bytes_for(part, None) + derivatives.jacobian_bytes(device, part)
+        return size + (interpreted.bytes_for(device, part) if device and interprets else 0)
 
     crosses = any(isinstance(array, np.ndarray) for array in (*job.columns, out))
-    shared = interpreted.code_bytes(job) if interprets else 0
+    shared = interpreted.code_bytes(device, job) if device and interprets else 0
     return chunks.schedule(device, job.shape, need, job.budget, crosses=crosses, shared=shared)
 
 

@@ -11,7 +11,7 @@ from ptxexpr import interrupts
 from ptxexpr.cuda.copies import download, to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
-from ptxexpr.cuda.memory import allocate
+from ptxexpr.cuda.memory import allocate, zeros
 from ptxexpr.engines.job import Job, Request, Targets
 from ptxexpr.progress import SILENT
 from ptxexpr.ptx.builder import WARP
@@ -28,7 +28,7 @@ MOST_TASKS = 2**22
 MOST_WORK = 4 * 10**11
 MOST_IN_A_BATCH = 32  # of the formulas of a kernel that cannot be launched for just some of them
 _TASKS_TO_FILL_A_GPU = 8192
-_DOUBLE = np.dtype(np.float64)
+_DOUBLE, _FLAG = np.dtype(np.float64), np.dtype(np.uint32)
 
 
 class Piece(NamedTuple):
@@ -58,6 +58,7 @@ def predict(device: Device, job: Job, engine: GpuEngine, out: View) -> None:
     for run in _paced(device, job, pieces, MOST_TASKS // math.ceil(rows / span)):
         arguments = out.address + run.first * step, step // out.dtype.itemsize, rows * aligned
         launch(job, run, span, parameters, arguments)
+    device.synchronize()
 
 
 def total(
@@ -96,11 +97,15 @@ def _total(
     totals = np.empty((job.plan.count, targets, reduction.count))
     out = allocate(device, totals.shape, _DOUBLE)
     size = _partial_bytes(job, request)
-    parts = allocate(device, (size // _DOUBLE.itemsize,), _DOUBLE) if size else None
+    parts, failed = None, out  # as any pointer will do for one segment
+    if size:
+        parts = allocate(device, (size // _DOUBLE.itemsize,), _DOUBLE)
+        failed = zeros(device, (job.plan.count,), _FLAG)
     for run in _paced(device, job, pieces, _most_formulas(job, request, segments)):
         address, count = out.address + run.first * out.strides[0], run.formulas * totals[0].size
         arguments: list[float] = [parts.address if parts else address, segments, placed.plain_rows]
         arguments += y, address_of(placed.weights), setting
+        arguments.append(failed.address + run.first * _FLAG.itemsize)
         arguments += [lines.address + run.first * lines.strides[0]] if lines else []
         arguments += () if first is None else (targets, pitch)
         launch(job, run, span, parameters, arguments)
@@ -115,7 +120,7 @@ def bytes_for(job: Job, request: Request | None) -> int:
     if request is None:
         return job.parameters.nbytes
     size = job.parameters.nbytes + (0 if request.scaling is None else request.scaling.nbytes)
-    totals = job.plan.count * _formula_bytes(request)
+    totals = job.plan.count * (_formula_bytes(request) + _FLAG.itemsize)
     return size + totals + _partial_bytes(job, request)
 
 
@@ -152,18 +157,19 @@ def _parameters(device: Device, job: Job) -> View | None:
 
 
 def _paced(device: Device, job: Job, pieces: Sequence[Piece], most: int) -> Iterator[Piece]:
-    """Runs of up to `most` formulas to launch. It waits for them now and then, and at the end."""
+    """Runs of up to `most` formulas to launch. Between them it waits now and then."""
     rows = math.prod(job.shape)
     at_a_time = max(MOST_WORK * job.plan.count // (job.plan.nodes * rows), 1)
     queued = 0
     for run in _runs(pieces, max(min(most, at_a_time), 1)):
-        yield run
-        queued += run.formulas
-        if 2 * queued >= at_a_time or run.first + run.formulas == job.plan.count:
+        if queued and 2 * queued >= at_a_time:
             device.synchronize()
             job.progress.advance(queued * rows)
             interrupts.check()
             queued = 0
+        yield run
+        queued += run.formulas
+    job.progress.advance(queued * rows)
 
 
 def _runs(pieces: Sequence[Piece], most: int) -> Iterator[Piece]:

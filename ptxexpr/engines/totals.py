@@ -11,7 +11,15 @@ import numpy as np
 from ptxexpr import forks
 from ptxexpr.boxes import Box
 from ptxexpr.cuda.device import Device, entered
-from ptxexpr.engines import chunks, compiled, interpreted, packing, targets, tiled, transfer
+from ptxexpr.engines import (
+    chunks,
+    compiled,
+    interpreted,
+    packing,
+    targets,
+    tiled,
+    transfer,
+)
 from ptxexpr.engines.choice import should_compile
 from ptxexpr.engines.job import Job, Request, Targets
 from ptxexpr.engines.targets import Observed
@@ -47,7 +55,7 @@ def total(
 
     def need(part: Job) -> int:
         size = tiled.bytes_for(part, request) if device else 0
-        return size + (interpreted.bytes_for(part) if interprets else 0)
+        return size + (interpreted.bytes_for(device, part) if device and interprets else 0)
 
     interprets = device is not None and not compiles
     merge = np.maximum if reduction.largest else np.add
@@ -121,6 +129,6 @@ def _schedule(job: Job, device: Device | None, observed: Observed, work: Pass) -
         need,
         job.budget,
         crosses=True,
-        shared=interpreted.code_bytes(job) if work.interprets else 0,
+        shared=interpreted.code_bytes(device, job) if device and work.interprets else 0,
         fewest_rows=PADDING,
     )

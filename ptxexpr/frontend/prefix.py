@@ -1,5 +1,6 @@
 """Formulas as arrays in prefix order, where an operator comes before its operands, to IR."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -29,7 +30,8 @@ from ptxexpr.ir import (
     shares,
     too_large,
 )
-from ptxexpr.jit.loops import Loop
+from ptxexpr.jit.loops import Loop, helper, shared
+from ptxexpr.strided import Array
 
 # The codes of leaves in a caller's arrays. They are public, and so can never change.
 VARIABLE_CODE, CONSTANT_CODE = -1, -2
@@ -50,6 +52,18 @@ class Prefix(NamedTuple):
     lengths: Integers  # 0 for one that is to be NaN
 
 
+class Conversion(NamedTuple):
+    table: NDArray[np.uint8]
+    arity: NDArray[np.uint8]
+    stack: NDArray[np.int32]
+    made: NDArray[np.int32]  # the node of the subtree that begins at each place
+
+    @staticmethod
+    def room_for(table: Sequence[int], arity: NDArray[np.uint8], longest: int) -> "Conversion":
+        room = np.empty((longest, _OPERANDS + MAX_ARITY), np.int32), np.empty(longest, np.int32)
+        return Conversion(shared(np.array(table, np.uint8)), arity, *room)
+
+
 def convert(
     prefix: Prefix, table: Sequence[int], arity: NDArray[np.uint8], columns: int
 ) -> tuple[Nodes, list[int], Integers]:
@@ -62,12 +76,11 @@ def convert(
     sizes = np.maximum(prefix.lengths, 1)
     out = Nodes.room_for(int(sizes.sum()), len(sizes))
     sizes.cumsum(out=out.starts[1:])
-    codes, longest = np.array(table, np.uint8), int(sizes.max(initial=0))
+    longest = int(sizes.max(initial=0))
     used, mistakes = np.zeros(columns, np.bool_), np.zeros((len(sizes), 2), np.int64)
 
     def prepare(share: tuple[int, int]) -> tuple[Any, ...]:
-        room = np.empty((longest, _OPERANDS + MAX_ARITY), np.int32), np.empty(longest, np.int32)
-        return prefix, codes, arity, *share, *room, out, used, mistakes
+        return prefix, *share, Conversion.room_for(table, arity, longest), out, used, mistakes
 
     _convert.each(len(out.codes), shares(out.starts), prepare)
     return out, used.nonzero()[0].tolist(), mistakes
@@ -76,73 +89,84 @@ def convert(
 @Loop
 def _convert(
     prefix: Prefix,
-    table: NDArray[np.uint8],
-    arity: NDArray[np.uint8],
     first: int,
     stop: int,
-    stack: NDArray[np.int32],
-    made: NDArray[np.int32],  # the node of the subtree that begins at each place
+    work: Conversion,
     out: Nodes,
     used: NDArray[np.bool_],
     mistakes: Integers,
 ) -> None:
+    codes, values, offsets, lengths = prefix
     for formula in range(first, stop):
-        start, base, length = prefix.offsets[formula], out.starts[formula], prefix.lengths[formula]
-        mistake, size, top, place = _INCOMPLETE if length else _BAD_LENGTH, 0, -1, 0
-        for place in range(length):
-            given, value = prefix.codes[start + place], prefix.values[start + place]
-            if not mistake or not CONSTANT_CODE <= given < CONSTANT_CODE + len(table):
-                mistake = _BAD_CODE if mistake else _LEFT_OVER
-                break
-            code = table[given - CONSTANT_CODE]
-            if code == REFERENCE:
-                put(out, base + size, _RE, made[int(value)], 0, 0, 0.0)
-            elif arity[code]:
-                top += 1
-                stack[top, _CODE], stack[top, _PLACE], stack[top, _COUNT] = code, place, 0
-                stack[top, _OPERANDS + 1] = stack[top, _OPERANDS + 2] = 0
-                continue
-            elif code == VARIABLE and not (0 <= value < len(used) and int(value) == value):
-                mistake = _BAD_COLUMN
-                break
-            else:
-                put(out, base + size, code, 0, 0, 0, value)
-                if code == VARIABLE and not used[int(value)]:  # threads share this memory
-                    used[int(value)] = True
-            made[place] = size
-            size += 1
-            while top >= 0:
-                stack[top, _OPERANDS + stack[top, _COUNT]] = size - 1
-                stack[top, _COUNT] += 1
-                if stack[top, _COUNT] < arity[stack[top, _CODE]]:
-                    break
-                a, b, c = (
-                    stack[top, _OPERANDS],
-                    stack[top, _OPERANDS + 1],
-                    stack[top, _OPERANDS + 2],
-                )
-                put(out, base + size, stack[top, _CODE], a, b, c, 0.0)
-                made[stack[top, _PLACE]] = size
-                size, top = size + 1, top - 1
-            mistake = 0 if top < 0 else mistake
+        base, given = out.starts[formula], (codes, values, offsets[formula], lengths[formula])
+        mistake, place = convert_into(given, work, out, base, used)
         if mistake:
             mistakes[formula, 0], mistakes[formula, 1] = mistake, place
             for at in range(base, out.starts[formula + 1]):
                 put(out, at, LITERAL, 0, 0, 0, math.nan)
 
 
+@helper
+def convert_into(
+    formula: tuple[NDArray[Any], NDArray[Any], int, int],
+    work: Conversion,
+    out: Nodes,
+    base: int,
+    used: NDArray[np.bool_],
+) -> tuple[int, int]:
+    """Writes one formula from `base` on, and gives the kind and the place of any mistake."""
+    (codes, values, start, length), (table, arity, stack, made) = formula, work
+    mistake, size, top, place = _INCOMPLETE if length else _BAD_LENGTH, 0, -1, 0
+    for place in range(length):
+        given, value = int(codes[start + place]), float(values[start + place])
+        if not mistake or not CONSTANT_CODE <= given < CONSTANT_CODE + len(table):
+            mistake = _BAD_CODE if mistake else _LEFT_OVER
+            break
+        code = table[given - CONSTANT_CODE]
+        if code == REFERENCE:
+            put(out, base + size, _RE, made[int(value)], 0, 0, 0.0)
+        elif arity[code]:
+            top += 1
+            stack[top, _CODE], stack[top, _PLACE], stack[top, _COUNT] = code, place, 0
+            stack[top, _OPERANDS + 1] = stack[top, _OPERANDS + 2] = 0
+            continue
+        elif code == VARIABLE and not (0 <= value < len(used) and int(value) == value):
+            mistake = _BAD_COLUMN
+            break
+        else:
+            put(out, base + size, code, 0, 0, 0, value)
+            if code == VARIABLE and not used[int(value)]:  # threads share this memory
+                used[int(value)] = True
+        made[place] = size
+        size += 1
+        while top >= 0:
+            stack[top, _OPERANDS + stack[top, _COUNT]] = size - 1
+            stack[top, _COUNT] += 1
+            if stack[top, _COUNT] < arity[stack[top, _CODE]]:
+                break
+            a, b, c = (
+                stack[top, _OPERANDS],
+                stack[top, _OPERANDS + 1],
+                stack[top, _OPERANDS + 2],
+            )
+            put(out, base + size, stack[top, _CODE], a, b, c, 0.0)
+            made[stack[top, _PLACE]] = size
+            size, top = size + 1, top - 1
+        mistake = 0 if top < 0 else mistake
+    return mistake, place
+
+
 def from_arrays(
     codes: NDArray[Any],
     values: NDArray[Any],
     lengths: NDArray[Any],
-    operators: Sequence[str],
+    operators: tuple[str, ...],
     dialect: Vocabulary,
     variables: tuple[str, ...] | None,
 ) -> Source:
     """For a caller's arrays, of which nothing is trusted."""
-    _check_arrays(codes, values, lengths)
-    count, width = codes.shape
-    table = [NUMBER, VARIABLE, *(operator_code(name, dialect) for name in operators)]
+    check_arrays(codes, values, lengths)
+    (count, width), table = codes.shape, table_for(operators, dialect)
     prefix = Prefix(
         np.require(codes, np.int64, ["C", "A"]).reshape(-1),
         np.require(values, np.float64, ["C", "A"]).reshape(-1),
@@ -172,25 +196,42 @@ def from_arrays(
         )
 
     errors = {i: explain(i) for i in mistakes[:, 0].nonzero()[0].tolist()}
+    names = tuple(labels := labels_for(used, dialect, variables))
+    if errors or len(used) < len(labels) or len(used) > MAX_NAMES:
+        nodes, names, _ = name_variables(nodes, labels)
+    return source_of(Program(nodes, names, (), macros), dialect, variables)._replace(errors=errors)
+
+
+@functools.lru_cache(maxsize=64)
+def table_for(operators: tuple[str, ...], dialect: Vocabulary) -> tuple[int, ...]:
+    return NUMBER, VARIABLE, *(operator_code(name, dialect) for name in operators)
+
+
+def labels_for(
+    used: list[int], dialect: Vocabulary, variables: tuple[str, ...] | None
+) -> list[str]:
+    """The names of the columns up to the last in use, and "" for those that are not."""
     labels = [""] * (used[-1] + 1 if used else 0)
     for column in used:
         labels[column] = dialect.column(column) if variables is None else variables[column]
-    names = tuple(labels)
-    if errors or len(used) < len(labels) or len(used) > MAX_NAMES:
-        nodes, names, _ = name_variables(nodes, labels)
-    numbered = frozenset(names if variables is None else ())
-    return Source(Program(nodes, names, (), macros), dialect, numbered=numbered, errors=errors)
+    return labels
 
 
-def _check_arrays(codes: NDArray[Any], values: NDArray[Any], lengths: NDArray[Any]) -> None:
-    if codes.ndim != 2 or values.shape != codes.shape or lengths.shape != codes.shape[:1]:
+def source_of(program: Program, dialect: Vocabulary, variables: tuple[str, ...] | None) -> Source:
+    return Source(
+        program, dialect, numbered=frozenset(program.variables if variables is None else ())
+    )
+
+
+def check_arrays(codes: Array, values: Array, lengths: Array) -> None:
+    if len(codes.shape) != 2 or values.shape != codes.shape or lengths.shape != codes.shape[:1]:
         raise FormulaError(
             "codes and values must have the shape (formulas, max_len), and lengths (formulas,), "
             f"not {codes.shape}, {values.shape} and {lengths.shape}"
         )
-    if codes.size and codes.dtype.kind != "i":
+    if 0 not in codes.shape and codes.dtype.kind != "i":
         raise InputTypeError(f"codes must hold signed integers, not {codes.dtype}")
-    if lengths.size and lengths.dtype.kind not in "iu":
+    if 0 not in lengths.shape and lengths.dtype.kind not in "iu":
         raise InputTypeError(f"lengths must hold integers, not {lengths.dtype}")
 
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -44,7 +43,7 @@ class Source(NamedTuple):
         nodes, names, _ = name_variables(program.nodes, program.variables)
         failed = np.isin(members, list(self.errors)).nonzero()[0].tolist()
         return Source(
-            replace(program, nodes=nodes, variables=names),
+            Program(nodes, names, (), program.macros),
             self.dialect,
             self.constants.intersection(names),
             self.numbered.intersection(names),
@@ -56,7 +55,7 @@ class Source(NamedTuple):
         nan = Program.of([[(LITERAL, (), math.nan)]], ()).nodes
         members = np.arange(len(self.program))
         members[list(errors)] = len(self.program)
-        longer = replace(self.program, nodes=join([self.program.nodes, nan]))
+        longer = self.program.with_nodes(join([self.program.nodes, nan]))
         return (
             self._replace(program=longer).take(members)._replace(errors={**self.errors, **errors})
         )
@@ -177,7 +176,7 @@ def concatenate(sources: Sequence[Source]) -> Source:
     # A name is a constant only if it is to every formula, so none can have a column read as one.
     never = itertools.chain(*(set(s.program.variables) - s.constants for s in sources))
     return Source(
-        replace(sources[0].program, nodes=nodes, variables=names),
+        Program(nodes, names, (), sources[0].program.macros),
         sources[0].dialect,
         frozenset(names).difference(never),
         frozenset().union(*(source.numbered for source in sources)),

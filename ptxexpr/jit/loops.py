@@ -13,6 +13,7 @@ from contextlib import nullcontext
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ptxexpr import forks
 from ptxexpr.jit import crew
@@ -20,6 +21,7 @@ from ptxexpr.jit import crew
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
+S = TypeVar("S", bound=np.generic)
 A = TypeVar("A", bound=tuple[Any, ...])
 
 # Functions that loops call, each with what writes its LLVM IR if its own code is not to be used.
@@ -46,6 +48,26 @@ def emitted_by(emit: Callable[..., Any]) -> Callable[[Callable[P, float]], Calla
     return register
 
 
+@helper
+def raise_to(array: NDArray[np.int64], place: int, least: int) -> None:
+    """On the GPU this is atomic."""
+    array[place] = max(array[place], least)
+
+
+@helper
+def claim(array: NDArray[np.int64], place: int, count: int) -> int:
+    """Adds to an element, and gives what it was. On the GPU this is atomic."""
+    first = array[place]
+    array[place] = first + count
+    return int(first)
+
+
+def shared(array: NDArray[S]) -> NDArray[S]:
+    """Made read-only, which tells a table that threads share from the memory that each works in."""
+    array.setflags(write=False)
+    return array
+
+
 class Loop(Generic[P, R]):
     """Every call must pass the same types, down to which arrays are read-only."""
 
@@ -56,14 +78,14 @@ class Loop(Generic[P, R]):
 
     def over(self, work: int) -> Callable[P, R]:
         """The function to call for this many nodes or characters."""
-        return self.run_native if _is_worth_compiling(work) else self._run_python
+        return self.run_native if is_worth_compiling(work) else self._run_python
 
     def each(self, work: int, items: Sequence[T], prepare: Callable[[T], A]) -> list[A]:
         """Makes a call for each item, on several threads, and gives their prepared arguments.
 
         What the loop returns is lost, so it must write its results to those.
         """
-        calls, native = [], _is_worth_compiling(work)
+        calls, native = [], is_worth_compiling(work)
         with crew.hired() if native and len(items) > 1 else nullcontext(crew.Crew()) as workers:
             for item in items:
                 calls.append(arguments := prepare(item))
@@ -87,7 +109,7 @@ class Loop(Generic[P, R]):
         return self._native(*arguments)
 
 
-def _is_worth_compiling(work: int) -> bool:
+def is_worth_compiling(work: int) -> bool:
     global _work_done
     _work_done += work
     return _work_done > _PATIENCE

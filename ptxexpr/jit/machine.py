@@ -51,6 +51,7 @@ class LlvmMachine(NativeMachine[Vector]):
             "to_real": lambda x: b.bitcast(x, self.vector),
             "add": b.add,
             "sub": b.sub,
+            "and": b.and_,
             "xor": b.xor,
             "shl": b.shl,
             "shr": b.lshr,

@@ -21,8 +21,10 @@ Primitive: TypeAlias = Literal[
     "add", "sub", "mul", "div", "fma", "neg", "abs", "sqrt", "floor", "ceil", "copysign",
     "lt", "le", "eq", "ne", "and", "or", "xor", "not", "where",
 ]
+BitPrimitive: TypeAlias = Literal[
+    "to_bits", "to_real", "add", "sub", "and", "xor", "shl", "shr", "test",
+]
 # fmt: on
-BitPrimitive: TypeAlias = Literal["to_bits", "to_real", "add", "sub", "xor", "shl", "shr", "test"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,6 +207,9 @@ class Bits(_Value):
 
     def __sub__(self, other: Bits | int) -> Bits:
         return Bits(self.machine, self._apply("sub", other))
+
+    def __and__(self, other: Bits | int) -> Bits:
+        return Bits(self.machine, self._apply("and", other))
 
     def __xor__(self, other: Bits | int) -> Bits:
         return Bits(self.machine, self._apply("xor", other))

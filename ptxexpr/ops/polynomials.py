@@ -225,7 +225,8 @@ def _quadrant(x: Real, fmt: Format) -> tuple[Bits, Real, Real]:
 
 def _flip(x: Real, bits: Bits, position: int, fmt: Format) -> Real:
     """-x where that bit is set, else x."""
-    return (Bits.of(x) ^ (bits >> position << fmt.bits - 1)).to_real()
+    top = fmt.bits - 1
+    return (Bits.of(x) ^ (bits << top - position) & 1 << top).to_real()
 
 
 @_circular(lambda x: call("sin", x))

@@ -17,6 +17,7 @@ from ptxexpr.ir import (
     CODE,
     LITERAL,
     MAX_ARITY,
+    NO_ROOM,
     OUTPUT,
     PARAMETER,
     VARIABLE,
@@ -26,7 +27,7 @@ from ptxexpr.ir import (
     Program,
     put,
 )
-from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.jit.loops import Loop, helper, shared
 from ptxexpr.ops.machine import Operand, Real
 from ptxexpr.ops.table import ALL_OPS, OPS, Op
 from ptxexpr.passes.tracing import trace
@@ -37,6 +38,7 @@ _ARITY = tuple(ARITY)
 USUAL_GROWTH = 6
 # Of the nodes for one operand: in its partial, and in joining that to the chain.
 _LONGEST_PARTIAL, _MOST_LINKS = 128, 2 * (MAX_ARITY + 1) + 2
+MARGIN = _LONGEST_PARTIAL + _MOST_LINKS  # of nodes, which must be free before each step
 
 
 class Wrt(NamedTuple):
@@ -65,25 +67,19 @@ class Differentiation(NamedTuple):
     facts: Integers  # (nodes, 2)
     moved: Integers  # where each node of a partial has gone
     totals: Integers  # the node for each column's derivative
-    outputs: NDArray[np.int32]  # (formulas, columns): which OUTPUT each is; 0 if it does not occur
-    out: Nodes
 
     @staticmethod
-    def room_for(
-        wrt: Wrt | None, longest: int, nodes: int, outputs: NDArray[np.int32]
-    ) -> "Differentiation":
-        """Without `wrt` it has no room, and is only there to have the type."""
+    def room_for(wrt: Wrt | None, longest: int) -> "Differentiation":
+        """Without `wrt` it is only there to have the type."""
         variables, parameters, width, strict = wrt or Wrt((), (), 0)
         return Differentiation(
             _rules(OPS if wrt else ()),
-            np.array([*variables, *parameters], np.int64),
+            shared(np.array([*variables, *parameters], np.int64)),
             len(variables),
             strict,
             np.empty((longest, 2), np.int64),
             np.empty(_LONGEST_PARTIAL, np.int64),
             np.empty(width, np.int64),
-            outputs,
-            Nodes.room_for(nodes + 2 * _LONGEST_PARTIAL if wrt else 0, len(outputs)),
         )
 
 
@@ -125,91 +121,110 @@ def _rules(ops: tuple[Op, ...]) -> _Rules:
             bits.append(own)
         return bits[-1] if bits else 0
 
-    return _Rules(Program.of(flat, ()).nodes, np.array([varies(each) for each in flat], np.int64))
+    return _Rules(Program.of(flat, ()).nodes, shared(np.array(list(map(varies, flat)), np.int64)))
 
 
 def differentiate(program: Program, wrt: Wrt, outputs: NDArray[np.int32]) -> Program:
-    """`program` must be resolved, and have no macros. It fills `outputs`."""
-    run, room = _differentiate.over(program.size), USUAL_GROWTH * program.size
-    while True:
-        attempt = Differentiation.room_for(wrt, program.longest(), room, outputs)
-        if run(program.nodes, attempt, 0):
-            return program.with_nodes(attempt.out.trimmed())
+    """`program` must be resolved, and have no macros.
+
+    It fills `outputs`, (formulas, columns), with which OUTPUT each is, or 0 if it does not occur.
+    """
+    run, room = _differentiate.over(program.size), USUAL_GROWTH * program.size + 2 * MARGIN
+    work = Differentiation.room_for(wrt, program.longest())
+    while not run(program.nodes, work, out := Nodes.room_for(room, len(program)), outputs):
         room *= 2
+    return program.with_nodes(out.trimmed())
 
 
-@helper
-def differentiate_into(nodes: Nodes, work: Differentiation, first: int) -> bool:
-    """`first` is the first formula's line of the outputs. Returns whether there was room."""
-    rules, facts, totals, out = work.rules, work.facts, work.totals, work.out
-    for formula in range(len(nodes.starts) - 1):
+@Loop
+def _differentiate(
+    nodes: Nodes, work: Differentiation, out: Nodes, outputs: NDArray[np.int32]
+) -> bool:
+    """Returns whether there was room."""
+    for formula in range(len(outputs)):
         start, base = nodes.starts[formula], out.starts[formula]
         length = nodes.starts[formula + 1] - start
-        room = len(out.codes) - base - _LONGEST_PARTIAL - _MOST_LINKS
-        if length >= room:
+        size = differentiate_into(nodes, start, length, work, out, base, outputs, formula)
+        if size == NO_ROOM:
             return False
-        for column in range(len(totals)):
-            totals[column] = _ABSENT
-
-        for i in range(length):
-            code, columns = int(nodes.codes[start + i]), 0
-            put(out, base + i, code, 0, 0, 0, nodes.values[start + i])
-            for j in range(_ARITY[code]):
-                out.operands[base + i, j] = nodes.operands[start + i, j]
-                if _has_partial(rules, code, j):
-                    columns |= facts[nodes.operands[start + i, j], _COLUMNS]
-            column = _column(work, base + i)
-            if column >= 0:
-                columns, totals[column] = 1 << column % _BITS, _ZERO
-            facts[i, _COLUMNS], facts[i, _ADJOINT] = columns, -1
-
-        one = length
-        size = _emit(out, base, one, LITERAL, 0, 0, 0, 1.0)
-        facts[length - 1, _ADJOINT] = one
-        for i in range(length - 1, -1, -1):
-            code, adjoint = int(out.codes[base + i]), facts[i, _ADJOINT]
-            if adjoint < 0:
-                continue
-            if size >= room:
-                return False
-            column = _column(work, base + i)
-            if column >= 0:
-                totals[column], size = _add(out, base, size, totals[column], adjoint)
-            for j in range(_ARITY[code]):
-                operand = out.operands[base + i, j]
-                if facts[operand, _COLUMNS] and _has_partial(rules, code, j):
-                    if size >= room:
-                        return False
-                    term = adjoint
-                    for rule in range(_rule(code, j), _rule(code, j + 1)):
-                        term, size = _multiply(work, base, size, term, rule, i, operand, one)
-                    facts[operand, _ADJOINT], size = _add(
-                        out, base, size, facts[operand, _ADJOINT], term
-                    )
-
-        zero, number = size, 0
-        size = _emit(out, base, zero, LITERAL, 0, 0, 0, 0.0)
-        size = _emit(out, base, size, OUTPUT, length - 1, 0, 0, 0.0)
-        for column in range(len(totals)):
-            work.outputs[first + formula, column] = 0
-            if totals[column] != _ABSENT:
-                if size >= room:
-                    return False
-                total, number = zero if totals[column] == _ZERO else totals[column], number + 1
-                if work.strict:  # as -0 was only a mark
-                    total, size = _add(out, base, size, total, zero)
-                size = _emit(out, base, size, OUTPUT, total, 0, 0, float(number))
-                work.outputs[first + formula, column] = number
         out.starts[formula + 1] = base + size
     return True
 
 
-_differentiate = Loop(differentiate_into)
+@helper
+def differentiate_into(
+    nodes: Nodes,
+    start: int,
+    length: int,
+    work: Differentiation,
+    out: Nodes,
+    base: int,
+    outputs: NDArray[np.int32],
+    formula: int,
+) -> int:
+    """Writes one formula from `base` on. Gives its length, or NO_ROOM."""
+    rules, facts, totals, room = work.rules, work.facts, work.totals, len(out.codes) - base - MARGIN
+    if length >= room:
+        return NO_ROOM
+    for column in range(len(totals)):
+        totals[column] = _ABSENT
+
+    for i in range(length):
+        code, columns = int(nodes.codes[start + i]), 0
+        put(out, base + i, code, 0, 0, 0, nodes.values[start + i])
+        for j in range(_ARITY[code]):
+            out.operands[base + i, j] = nodes.operands[start + i, j]
+            if _has_partial(rules, code, j):
+                columns |= facts[nodes.operands[start + i, j], _COLUMNS]
+        column = _column(work, out, base + i)
+        if column >= 0:
+            columns, totals[column] = 1 << column % _BITS, _ZERO
+        facts[i, _COLUMNS], facts[i, _ADJOINT] = columns, -1
+
+    one = length
+    size = _emit(out, base, one, LITERAL, 0, 0, 0, 1.0)
+    facts[length - 1, _ADJOINT] = one
+    for i in range(length - 1, -1, -1):
+        code, adjoint = int(out.codes[base + i]), facts[i, _ADJOINT]
+        if adjoint < 0:
+            continue
+        if size >= room:
+            return NO_ROOM
+        column = _column(work, out, base + i)
+        if column >= 0:
+            totals[column], size = _add(out, base, size, totals[column], adjoint)
+        for j in range(_ARITY[code]):
+            operand = out.operands[base + i, j]
+            if facts[operand, _COLUMNS] and _has_partial(rules, code, j):
+                if size >= room:
+                    return NO_ROOM
+                term = adjoint
+                for rule in range(_rule(code, j), _rule(code, j + 1)):
+                    term, size = _multiply(work, out, base, size, term, rule, i, operand, one)
+                facts[operand, _ADJOINT], size = _add(
+                    out, base, size, facts[operand, _ADJOINT], term
+                )
+
+    zero, number = size, 0
+    size = _emit(out, base, zero, LITERAL, 0, 0, 0, 0.0)
+    size = _emit(out, base, size, OUTPUT, length - 1, 0, 0, 0.0)
+    for column in range(len(totals)):
+        outputs[formula, column] = 0
+        if totals[column] != _ABSENT:
+            if size >= room:
+                return NO_ROOM
+            total, number = zero if totals[column] == _ZERO else totals[column], number + 1
+            if work.strict:  # as -0 was only a mark
+                total, size = _add(out, base, size, total, zero)
+            size = _emit(out, base, size, OUTPUT, total, 0, 0, float(number))
+            outputs[formula, column] = number
+    return size
 
 
 @helper
 def _multiply(
     work: Differentiation,
+    out: Nodes,
     base: int,
     size: int,
     adjoint: int,
@@ -219,7 +234,7 @@ def _multiply(
     one: int,
 ) -> tuple[int, int]:
     """An adjoint times a factor of a node's partial by an operand; and the new size."""
-    (partials, varies), facts, moved, out = work.rules, work.facts, work.moved, work.out
+    (partials, varies), facts, moved = work.rules, work.facts, work.moved
     first, stop = partials.starts[rule], partials.starts[rule + 1]
     if stop == first or (partials.codes[stop - 1] == LITERAL and partials.values[stop - 1] == 1):
         return adjoint, size
@@ -260,12 +275,12 @@ def _has_partial(rules: _Rules, code: int, place: int) -> bool:
 
 
 @helper
-def _column(work: Differentiation, at: int) -> int:
+def _column(work: Differentiation, out: Nodes, at: int) -> int:
     """Of a leaf that is wanted, and -1 for any other node."""
-    code = work.out.codes[at]
+    code = out.codes[at]
     if code not in (VARIABLE, PARAMETER):
         return -1
-    return int(work.columns[int(work.out.values[at]) + work.first_parameter * (code == PARAMETER)])
+    return int(work.columns[int(out.values[at]) + work.first_parameter * (code == PARAMETER)])
 
 
 @helper

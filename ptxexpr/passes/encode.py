@@ -2,141 +2,168 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import Integers, Macro, Nodes, Program, shares
-from ptxexpr.jit.loops import Loop
-from ptxexpr.passes.bytecode import MOST_WORDS, Assembly, Bytecode, assemble, assemble_into
+from ptxexpr.ir import NO_ROOM, Macro, Nodes, Program, shares
+from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.passes.assemble import MOST_WORDS, Assembly, Target, assemble_into, compact
+from ptxexpr.passes.bytecode import Bytecode
+from ptxexpr.passes.commons import NO_COMMONS, Commons, substitute
 from ptxexpr.passes.differentiate import (
+    MARGIN,
     USUAL_GROWTH,
     Differentiation,
     Wrt,
-    differentiate,
     differentiate_into,
 )
 from ptxexpr.passes.expand import Expansion, bounds, expand, expand_into
+from ptxexpr.passes.graph import schedule
 from ptxexpr.passes.resolve import Resolution, Resolver, resolve_into
-from ptxexpr.passes.simplify import Simplification, simplify, simplify_into
+from ptxexpr.passes.simplify import Simplification, build, simplify
 
-# There is room at the first try for so many words a node, and for so many nodes from powers.
-_USUAL_WORDS, _GROWTH = 2, 500
+# There is room at the first try for so many words a node.
+_USUAL_WORDS = 2
+
+
+class Recipe(NamedTuple):
+    """What bytecode depends on besides the formulas."""
+
+    resolver: Resolver
+    places: tuple[int, ...]  # the variables' columns, and then the common subexpressions'
+    wrt: Wrt | None = None
+    commons: Commons = NO_COMMONS
+
+    @property
+    def growth(self) -> int:
+        return USUAL_GROWTH if self.wrt else 1
 
 
 class Encoding(NamedTuple):
     code: Bytecode
-    outputs: NDArray[np.int32]  # as `Differentiation` has them
+    outputs: NDArray[np.int32]  # as `differentiate` fills them
 
 
-class _Work(NamedTuple):
-    nodes: Nodes
-    first: int  # of the formulas, which are as many as `assembly` has room for
+class Bench(NamedTuple):
+    """The passes' tables, and the memory in which one thread takes a formula through them."""
+
     expansion: Expansion
-    expanded: Nodes  # its formula, read-only as a program's are
     resolution: Resolution
+    written: Nodes
     differentiation: Differentiation
-    differentiated: Nodes  # its first formula, with read-only operands as a program's are
+    derived: Nodes  # empty unless it differentiates
     simplification: Simplification
+    simple: Nodes
     assembly: Assembly
-    ends: Integers  # 0, and the length of the formula in hand
-    made: Integers  # the number of words, which is 0 if there was no room, and of slots
+
+    @staticmethod
+    def room_for(macros: tuple[Macro, ...], recipe: Recipe, longest: int, times: int = 1) -> Bench:
+        """`longest` is with its macros written out. It is `times` the usual room."""
+        most = times * recipe.growth * longest
+        simplification = Simplification.room_for(most, times)
+        nodes = len(simplification.graph.values)
+        return Bench(
+            Expansion.room_for(macros, longest),
+            recipe.resolver.resolution,
+            Nodes.room_for(longest, 0),
+            Differentiation.room_for(recipe.wrt, longest),
+            Nodes.room_for(most + MARGIN if recipe.wrt else 0, 0),
+            simplification,
+            Nodes.room_for(nodes, 0),
+            Assembly.room_for(nodes, recipe.places),
+        )
 
 
 def simplified(source: Program, resolver: Resolver) -> Program:
     return simplify(resolver(expand(source)))
 
 
-def encode(
-    program: Program, resolver: Resolver, places: Sequence[int], wrt: Wrt | None = None
-) -> Encoding:
-    """`places` are the variables' columns."""
-    starts, growth = bounds(program), USUAL_GROWTH if wrt else 1
+def encode(program: Program, recipe: Recipe) -> Encoding:
+    starts, growth = bounds(program), recipe.growth
     longest = int(starts[-1] if len(program) < 2 else np.diff(starts).max())
-    outputs = np.empty((len(program), wrt.width if wrt else 0), np.int32)
+    outputs = np.empty((len(program), recipe.wrt.width if recipe.wrt else 0), np.int32)
 
-    def prepare(share: tuple[int, int]) -> _Work:
+    def prepare(share: tuple[int, int], times: int = 1) -> tuple[_Share]:
         first, stop = share
-        most = growth * longest
-        derived = _room_for(wrt, longest, outputs[first:stop]) if wrt else _no_room()
-        simplification = Simplification.room_for(most + _GROWTH, most, 1)
         words = _USUAL_WORDS * growth * int(starts[stop] - starts[first] + stop - first)
-        assembly = Assembly.room_for(len(simplification.out.codes), stop - first, places, words)
-        expansion = _to_expand(program.macros, longest) if program.macros else _no_macros()
-        passes = *expansion, resolver.room_for(longest), *derived, simplification, assembly
-        return _Work(program.nodes, first, *passes, *np.zeros((2, 2), np.int64))
+        bench = Bench.room_for(program.macros, recipe, longest, times)
+        target = Target.room_for(
+            times * words + MOST_WORDS * (len(bench.simple.codes) + 1), stop - first
+        )
+        own = bench, recipe.commons, target, outputs[first:stop], np.zeros(1, np.bool_)
+        return (_Share(program.nodes, first, *own),)
 
-    def finish(work: _Work) -> Bytecode:
-        if work.made[0] and not work.simplification.lacks_powers():
-            return work.assembly.finish(*work.made.tolist())
-        part = resolver(expand(program.between(work.first, work.first + len(work.assembly.starts))))
-        part = differentiate(part, wrt, work.differentiation.outputs) if wrt else part
-        return assemble(simplify(part), places)
+    def finish(share: _Share) -> Bytecode:
+        times = 1
+        while not share.done[0]:
+            times *= 1 if share.bench.simplification.learn() else 2
+            run = share.first, share.first + len(share.outputs)
+            [(share,)] = _encode.each(0, [run], lambda run: prepare(run, times))  # noqa: B023
+        return share.target.finish()
 
-    calls = _encode.each(growth * program.size, shares(starts, growth), lambda s: (prepare(s),))
-    return Encoding(Bytecode.join([finish(work) for (work,) in calls]), outputs)
-
-
-def _to_expand(macros: tuple[Macro, ...], longest: int) -> tuple[Expansion, Nodes]:
-    """As `_Work` has them."""
-    work = Expansion.room_for(macros, longest, longest, 1)
-    return work, Nodes(*map(_read_only, work.out))
+    calls = _encode.each(growth * program.size, shares(starts, growth), prepare)
+    return Encoding(Bytecode.join([finish(share) for (share,) in calls]), outputs)
 
 
-@functools.cache
-def _no_macros() -> tuple[Expansion, Nodes]:
-    return _to_expand((), 0)
-
-
-def _read_only(array: Any) -> Any:
-    (view := array.view()).setflags(write=False)
-    return view
-
-
-def _room_for(
-    wrt: Wrt | None, longest: int, outputs: NDArray[np.int32]
-) -> tuple[Differentiation, Nodes]:
-    """As `_Work` has them."""
-    work = Differentiation.room_for(wrt, longest, USUAL_GROWTH * longest + _GROWTH, outputs)
-    operands = _read_only(work.out.operands)
-    return work, work.out._replace(operands=operands, starts=work.out.starts[:2])
-
-
-@functools.cache
-def _no_room() -> tuple[Differentiation, Nodes]:
-    return _room_for(None, 0, np.empty((0, 0), np.int32))
+class _Share(NamedTuple):
+    source: Nodes
+    first: int  # of the formulas, which are as many as `outputs` has lines
+    bench: Bench
+    commons: Commons
+    target: Target
+    outputs: NDArray[np.int32]
+    done: NDArray[np.bool_]  # unless it lacked room or a power
 
 
 @Loop
-def _encode(work: _Work) -> None:
-    """Each formula goes through every pass before the next, so their memory stays in cache."""
-    base, expansion, expanded, resolution, differentiation, differentiated = work[1:7]
-    simplification, assembly, ends, made = work[7:]
-    columns, opcodes, facts, words, literals, starts, counts = assembly
-    size = most_slots = 0
-    for formula in range(len(starts)):
-        nodes = work.nodes
-        first, stop = nodes.starts[base + formula], nodes.starts[base + formula + 1]
-        if len(expansion.out.codes):
-            nodes, first, stop = expanded, 0, expand_into(nodes, base + formula, expansion, 0)
-        ends[1], operands = stop - first, nodes.operands[first:stop]
-        written = Nodes(nodes.codes[first:stop], operands, nodes.values[first:stop], ends)
-        resolve_into(written, resolution)
-        resolved = Nodes(resolution.out_codes, operands, resolution.out_values, ends)
-        if len(differentiation.out.codes):
-            if not differentiate_into(resolved, differentiation, formula):
-                return
-            resolved = differentiated
-        if not simplify_into(resolved, simplification):
+def _encode(share: _Share) -> None:
+    source, first, bench, commons, target, outputs, done = share
+    whole = True
+    for formula in range(len(outputs)):
+        nodes = source.starts[first + formula], source.starts[first + formula + 1]
+        fits, has_powers = encode_into(source, nodes, bench, commons, target, outputs, formula)
+        if not fits:
             return
-        if size + MOST_WORDS * simplification.out.starts[1] + 2 > len(words):
-            return
-        start = starts[formula : formula + 1]
-        rest = Assembly(columns, opcodes, facts, words[size:], literals[size:], start, counts)
-        length, slots = assemble_into(simplification.out, rest)
-        starts[formula] += size
-        size, most_slots = size + length - 1, max(most_slots, slots)  # over the closing word
-    made[0], made[1] = size + 1 if size else 0, most_slots
+        compact(target, formula)
+        whole = whole and has_powers
+    done[0] = whole
+
+
+@helper
+def encode_into(
+    source: Nodes,
+    nodes: tuple[int, int],
+    bench: Bench,
+    commons: Commons,
+    target: Target,
+    outputs: NDArray[np.int32],
+    formula: int,
+) -> tuple[bool, bool]:
+    """Takes a range of nodes through every pass, so that their memory stays in cache.
+
+    Returns whether there was room, and whether it had all the powers that the formula needs.
+    """
+    expansion, resolution, written, differentiation, derived, simplification, simple, assembly = (
+        bench
+    )
+    start, stop = nodes
+    length = stop - start
+    if len(expansion.macros.bodies.codes):
+        length = expand_into(source, start, stop, expansion, written, 0)
+        resolve_into(written, 0, length, resolution, written, 0)
+    else:
+        resolve_into(source, start, stop, resolution, written, 0)
+    if len(derived.codes) and length != NO_ROOM:
+        length = differentiate_into(
+            written, 0, length, differentiation, derived, 0, outputs, formula
+        )
+        written = derived
+    root, whole = build(written, 0, length, simplification)
+    if root == NO_ROOM:
+        return False, whole
+    if commons.columns:
+        substitute(simplification.graph, commons, simplification.moved)
+    length = schedule(simplification.graph, root, simplification.moved, simple, 0)
+    return assemble_into(simple, 0, length, assembly, target, formula), whole

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import MACRO, VARIABLE, Integers, Macro, Nodes, Program, arities, join, put
-from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.ir import MACRO, NO_ROOM, VARIABLE, Integers, Macro, Nodes, Program, arities, join, put
+from ptxexpr.jit.loops import Loop, helper, shared
 
 
 class Macros(NamedTuple):
@@ -19,37 +18,34 @@ class Macros(NamedTuple):
     arity: NDArray[np.uint8]  # by code
     growth: Integers  # by code: at most so many nodes take the place of one
     bodies: Nodes
+    longest: int  # of the growths
 
     @staticmethod
     @functools.lru_cache(maxsize=64)
     def of(macros: tuple[Macro, ...]) -> Macros:
         bodies = join([Nodes.room_for(0, 0), *(macro.body.nodes for macro in macros)])
         growth = np.concatenate([np.ones(MACRO, np.int64), np.diff(bodies.starts)])
-        return Macros(arities(macros), growth, bodies)
+        return Macros(arities(macros), shared(growth), bodies.frozen(), int(growth.max()))
 
 
 class Expansion(NamedTuple):
     macros: Macros
-    out: Nodes
     moved: Integers  # where each node of the formula has gone
     inner: Integers  # and each node of a macro's body
 
     @staticmethod
-    def room_for(macros: tuple[Macro, ...], longest: int, size: int, formulas: int) -> Expansion:
-        """`longest` is as written, and `size` as `bounds` gives it."""
-        arrays, out = Macros.of(macros), Nodes.room_for(size, formulas)
-        return Expansion(
-            arrays, out, *(np.empty(n, np.int64) for n in (longest, arrays.growth.max()))
-        )
+    def room_for(macros: tuple[Macro, ...], longest: int) -> Expansion:
+        arrays = Macros.of(macros)
+        return Expansion(arrays, *(np.empty(n, np.int64) for n in (longest, arrays.longest)))
 
 
 def expand(program: Program) -> Program:
     if not program.macros:
         return program
-    size = int(bounds(program)[-1])
-    work = Expansion.room_for(program.macros, program.longest(), size, len(program))
-    _expand.over(program.size)(program.nodes, work)
-    return replace(program, nodes=work.out.trimmed(), macros=())
+    work = Expansion.room_for(program.macros, program.longest())
+    out = Nodes.room_for(int(bounds(program)[-1]), len(program))
+    _expand.over(program.size)(program.nodes, work, out)
+    return Program(out.trimmed(), program.variables, program.parameters)
 
 
 def bounds(program: Program) -> Integers:
@@ -71,19 +67,21 @@ def _bound(nodes: Nodes, growth: Integers, starts: Integers) -> None:
 
 
 @Loop
-def _expand(nodes: Nodes, work: Expansion) -> None:
-    starts = work.out.starts
-    for formula in range(len(starts) - 1):
-        starts[formula + 1] = starts[formula] + expand_into(nodes, formula, work, starts[formula])
+def _expand(nodes: Nodes, work: Expansion, out: Nodes) -> None:
+    for formula in range(len(out.starts) - 1):
+        start, stop, base = nodes.starts[formula], nodes.starts[formula + 1], out.starts[formula]
+        out.starts[formula + 1] = base + expand_into(nodes, start, stop, work, out, base)
 
 
 @helper
-def expand_into(nodes: Nodes, formula: int, work: Expansion, base: int) -> int:
-    """Writes one formula from that place on, and gives its length."""
-    (arity, _, bodies), out, moved, inner = work
-    start, size = nodes.starts[formula], 0
-    for at in range(start, nodes.starts[formula + 1]):
+def expand_into(nodes: Nodes, start: int, stop: int, work: Expansion, out: Nodes, base: int) -> int:
+    """Writes one formula from `base` on. Gives its length, or NO_ROOM."""
+    (arity, growth, bodies, _), moved, inner = work
+    size = 0
+    for at in range(start, stop):
         code = nodes.codes[at]
+        if base + size + growth[code] > len(out.codes):
+            return NO_ROOM
         if code < MACRO:
             put(out, base + size, code, 0, 0, 0, nodes.values[at])
             for i in range(arity[code]):

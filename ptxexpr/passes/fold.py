@@ -1,11 +1,13 @@
 """Computes an operator on constants, in float64, by running its own lowering.
 
-In Python and in native code alike the functions are those of the C library, so the bits agree.
+Python, native code and the GPU get the same bits from the primitives and the polynomials. The other
+functions are those of the host's C library, so the GPU leaves them to the host.
 """
 
 import ctypes
 import functools
 import operator
+import struct
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ptxexpr.jit.loops import emitted_by
-from ptxexpr.ops.machine import FLOAT64, Machine, Primitive
+from ptxexpr.ops.machine import FLOAT64, BitPrimitive, NativeMachine, Primitive
 from ptxexpr.ops.table import ALL_OPS
 
 _OPERATORS: dict[Primitive, Callable[..., Any]] = {
@@ -33,6 +35,17 @@ _OPERATORS: dict[Primitive, Callable[..., Any]] = {
     "not": operator.not_,
     "where": lambda flag, yes, no: yes if flag else no,
 }
+_BIT_OPERATORS: dict[BitPrimitive, Callable[..., Any]] = {
+    "to_bits": lambda x: struct.unpack("Q", struct.pack("d", x))[0],
+    "to_real": lambda x: struct.unpack("d", struct.pack("Q", x))[0],
+    "add": lambda a, b: (a + b) % 2**64,
+    "sub": lambda a, b: (a - b) % 2**64,
+    "and": operator.and_,
+    "xor": operator.xor,
+    "shl": lambda x, count: (x << count) % 2**64,
+    "shr": operator.rshift,
+    "test": lambda x, mask: bool(x & mask),
+}
 
 
 @functools.cache
@@ -41,7 +54,7 @@ def _c_function(name: str, arity: int) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_double] * arity)((name, library))
 
 
-class _Folder(Machine[Any]):
+class _Folder(NativeMachine[Any]):
     def constant(self, value: float) -> Any:
         return float(value)
 
@@ -51,21 +64,14 @@ class _Folder(Machine[Any]):
     def library(self, name: str, *operands: Any) -> Any:
         return _c_function(name, len(operands))(*operands)
 
+    def integer(self, value: int) -> Any:
+        return value
 
-class _Emitter(Machine[Any]):
-    """A native machine that does not say so, and is therefore given no polynomials."""
+    def bit_primitive(self, name: BitPrimitive, *operands: Any) -> Any:
+        return _BIT_OPERATORS[name](*operands)
 
-    def __init__(self, native: Machine[Any]) -> None:
-        self._native = native
-
-    def constant(self, value: float) -> Any:
-        return self._native.constant(value)
-
-    def primitive(self, name: Primitive, *operands: Any) -> Any:
-        return self._native.primitive(name, *operands)
-
-    def library(self, name: str, *operands: Any) -> Any:
-        return self._native.library(name, *operands)
+    def patch(self, flag: Any, rare: Callable[[], Any], usual: Any) -> Any:
+        return rare() if flag else usual
 
 
 def _emit(b: Any, code: Any, *operands: Any) -> Any:
@@ -79,7 +85,7 @@ def _emit(b: Any, code: Any, *operands: Any) -> Any:
     with native.switch(code) as case:
         for number, op in enumerate(ALL_OPS):
             with case(number):
-                b.store(_Emitter(native).run(op.lower, *vectors[: op.arity]), result)
+                b.store(native.run(op.lower, *vectors[: op.arity]), result)
     return b.bitcast(b.load(result), native.real)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import ARITY, CODE, LITERAL, Integers, Nodes, put
+from ptxexpr.ir import ARITY, CODE, LITERAL, OUTPUT, Integers, Nodes, put
 from ptxexpr.jit.loops import helper
 from ptxexpr.passes.fold import fold
 
@@ -39,43 +39,72 @@ class Graph(NamedTuple):
 
 
 @helper
+def reset(graph: Graph) -> None:
+    """For memory that may hold anything."""
+    graph.counts[SIZE] = graph.counts[_EARLIER] = 0
+    for at in range(len(graph.table)):
+        graph.table[at] = 0
+
+
+@helper
 def clear(graph: Graph) -> None:
     graph.counts[_EARLIER] += graph.counts[SIZE]
     graph.counts[SIZE] = 0
 
 
 @helper
-def share(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
-    """The node with these contents, which is added if there is none. Unused operands are -1."""
+def find(graph: Graph, code: int, a: int, b: int, c: int, bits: int) -> tuple[int, int]:
+    """The node with these contents, or -1; and its place in the table. Unused operands are -1."""
     nodes, table = graph.nodes, graph.table
-    new, earlier = graph.counts[SIZE], graph.counts[_EARLIER]
-    graph.values[new] = value
-    bits, mask = graph.bits[new], len(table) - 1
-    mixed = (
-        code + (a + b) * 4099 + a * b + c * 131 + (bits ^ bits >> 21 ^ bits >> 42)
-    ) & 0x7FFFFFFF
-    at = (mixed * 0x9E3779B1 >> 24) & mask
+    earlier, mask = graph.counts[_EARLIER], len(table) - 1
+    mixed = code + (a + b) * 4099 + a * b + c * 131 + (bits ^ bits >> 21 ^ bits >> 42)
+    at = ((mixed & 0x7FFFFFFF) * 0x9E3779B1 >> 24) & mask
     while table[at] > earlier:
         old = table[at] - earlier - 1
         if nodes[old, OP] == code and graph.bits[old] == bits and nodes[old, C] == c:
             if nodes[old, A] == a and nodes[old, B] == b:
-                return int(old)
+                return old, at
             if code in (_ADD, _MUL) and nodes[old, A] == b and nodes[old, B] == a:
-                return int(old)
+                return old, at
         at = (at + 1) & mask
+    return -1, at
 
-    table[at] = earlier + new + 1
-    graph.counts[SIZE] = new + 1
-    nodes[new, OP], nodes[new, A], nodes[new, B], nodes[new, C] = code, a, b, c
-    need = 0
+
+@helper
+def share(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
+    """The node with these contents, which is added if there is none."""
+    new = graph.counts[SIZE]
+    graph.values[new] = value
+    old, at = find(graph, code, a, b, c, graph.bits[new])
+    if old >= 0:
+        return old
+    graph.table[at], graph.counts[SIZE] = graph.counts[_EARLIER] + new + 1, new + 1
+    define(graph, new, code, a, b, c)
+    return int(new)
+
+
+@helper
+def define(graph: Graph, node: int, code: int, a: int, b: int, c: int) -> None:
+    nodes, need = graph.nodes, 0
+    nodes[node, OP], nodes[node, A], nodes[node, B], nodes[node, C] = code, a, b, c
     if a >= 0:
         need = max(nodes[a, _NEED], 1)
         if b >= 0:
             need = max(need, nodes[b, _NEED]) + (nodes[a, _NEED] == nodes[b, _NEED] > 0)
         if c >= 0:
             need = max(need, nodes[c, _NEED]) + (need == nodes[c, _NEED])
-    nodes[new, _NEED], nodes[new, _PLACE] = need, -1
-    return int(new)
+    nodes[node, _NEED], nodes[node, _PLACE] = need, -1
+
+
+@helper
+def operands_of(nodes: Nodes, at: int, moved: Integers, base: int) -> tuple[int, int, int]:
+    """Of one of a program's nodes, where `moved` has the graph's nodes from `base` on."""
+    arity, operands = _ARITY[nodes.codes[at]], nodes.operands
+    return (
+        moved[base + operands[at, 0]] if arity > 0 else -1,
+        moved[base + operands[at, 1]] if arity > 1 else -1,
+        moved[base + operands[at, 2]] if arity > 2 else -1,
+    )
 
 
 @helper
@@ -87,7 +116,7 @@ def literal(graph: Graph, node: int) -> bool:
 @helper
 def apply(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
     """As `share`, but an operator on literals is folded."""
-    if a >= 0 and literal(graph, a) and literal(graph, b) and literal(graph, c):
+    if a >= 0 and code != OUTPUT and literal(graph, a) and literal(graph, b) and literal(graph, c):
         values = graph.values
         value = fold(code, values[a], values[max(b, 0)], values[max(c, 0)])
         code, a, b, c = LITERAL, -1, -1, -1
@@ -95,12 +124,20 @@ def apply(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
 
 
 @helper
-def schedule(graph: Graph, root: int, stack: Integers, out: Nodes, start: int, size: int) -> int:
-    """Writes the nodes that `root` needs, depth first and with the needier operand first.
+def schedule(graph: Graph, root: int, stack: Integers, out: Nodes, base: int) -> int:
+    """Writes the nodes that are needed from `base` on, and gives their number.
 
-    That keeps few values alive at once. They follow the `size` nodes of earlier roots, and the new
-    size is returned.
+    They go depth first and with the needier operand first, which keeps few values alive at once.
     """
+    size = 0
+    for node in range(0 if graph.nodes[root, OP] == OUTPUT else root, root + 1):
+        if node == root or graph.nodes[node, OP] == OUTPUT:
+            size = _schedule(graph, node, stack, out, base, size)
+    return size
+
+
+@helper
+def _schedule(graph: Graph, root: int, stack: Integers, out: Nodes, start: int, size: int) -> int:
     nodes, depth = graph.nodes, 0
     stack[0] = root
     while depth >= 0:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import LITERAL, NUMBER, PARAMETER, VARIABLE, Nodes, Program
-from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.ir import LITERAL, NUMBER, PARAMETER, VARIABLE, Nodes, Program, put
+from ptxexpr.jit.loops import Loop, helper, shared
 from ptxexpr.ops.table import TEXT_CONSTANTS
 
 
@@ -24,8 +24,6 @@ class Resolution(NamedTuple):
     codes: NDArray[np.uint8]  # of each name's leaf
     values: NDArray[np.float64]
     first_free: int  # the first NUMBER's parameter, or -1 if they are literals
-    out_codes: NDArray[np.uint8]  # of each node
-    out_values: NDArray[np.float64]
 
 
 class Resolver:
@@ -35,6 +33,7 @@ class Resolver:
     """
 
     def __init__(self, names: Sequence[str], roles: Sequence[Role], free: int = 0) -> None:
+        self._arguments = names, roles, free
         variables: list[str] = []
         parameters: list[str] = []
         values: list[float] = []
@@ -47,35 +46,44 @@ class Resolver:
                 group.append(name)
         self.roles, self.variables = tuple(roles), tuple(variables)
         self.parameters = (*parameters, *(f"constant {i}" for i in range(free)))
-        self._first_free = len(parameters) if free else -1
-        self._codes = np.array([role._value_ for role in roles], np.uint8)
-        self._values = np.array(values, np.float64)
+        # Equal for those that do the same to a formula.
+        self.key = self.roles, np.array(values).tobytes(), bool(free)
+        self.resolution = Resolution(
+            shared(np.array([role._value_ for role in roles], np.uint8)),
+            shared(np.array(values, np.float64)),
+            len(parameters) if free else -1,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resolver, self._arguments
 
     def __call__(self, program: Program) -> Program:
-        resolution = self.room_for(program.size)
-        _resolve.over(program.size)(program.nodes, resolution)
-        nodes = program.nodes._replace(codes=resolution.out_codes, values=resolution.out_values)
+        out = Nodes.room_for(program.size, 0)
+        _resolve.over(program.size)(program.nodes, self.resolution, out)
+        nodes = out._replace(starts=program.nodes.starts)
         return Program(nodes, self.variables, self.parameters, program.macros)
 
-    def room_for(self, nodes: int) -> Resolution:
-        out = np.empty(nodes, np.uint8), np.empty(nodes, np.float64)
-        return Resolution(self._codes, self._values, self._first_free, *out)
+
+@Loop
+def _resolve(nodes: Nodes, resolution: Resolution, out: Nodes) -> None:
+    for formula in range(len(nodes.starts) - 1):
+        start = nodes.starts[formula]
+        resolve_into(nodes, start, nodes.starts[formula + 1], resolution, out, start)
 
 
 @helper
-def resolve_into(nodes: Nodes, resolution: Resolution) -> None:
-    codes, values, first_free, out_codes, out_values = resolution
-    for formula in range(len(nodes.starts) - 1):
-        free = first_free
-        for at in range(nodes.starts[formula], nodes.starts[formula + 1]):
-            code, value = nodes.codes[at], nodes.values[at]
-            if code == VARIABLE:
-                code, value = codes[int(value)], values[int(value)]
-            elif code == NUMBER and free < 0:
-                code = LITERAL
-            elif code == NUMBER:
-                code, value, free = PARAMETER, free, free + 1
-            out_codes[at], out_values[at] = code, value
-
-
-_resolve = Loop(resolve_into)
+def resolve_into(
+    nodes: Nodes, start: int, stop: int, resolution: Resolution, out: Nodes, base: int
+) -> None:
+    """Writes one formula from `base` on, which may be where it is."""
+    codes, values, free = resolution
+    for at in range(start, stop):
+        code, value = int(nodes.codes[at]), nodes.values[at]
+        if code == VARIABLE:
+            code, value = int(codes[int(value)]), values[int(value)]
+        elif code == NUMBER and free < 0:
+            code = LITERAL
+        elif code == NUMBER:
+            code, value, free = PARAMETER, float(free), free + 1
+        a, b, c = nodes.operands[at, 0], nodes.operands[at, 1], nodes.operands[at, 2]
+        put(out, base + at - start, code, a, b, c, value)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import ARITY, CODE, LITERAL, OUTPUT, Integers, Nodes, Program, join
-from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.ir import ARITY, CODE, LITERAL, NO_ROOM, Integers, Nodes, Program, join
+from ptxexpr.jit.loops import Loop, helper, shared
 from ptxexpr.ops.powers import LARGEST_EXPONENT, SHORT_EXPONENTS, multiply_out
-from ptxexpr.passes.graph import OP, SIZE, A, Graph, apply, clear, schedule, share
+from ptxexpr.passes.graph import OP, SIZE, A, Graph, apply, clear, operands_of, schedule, share
 from ptxexpr.passes.tracing import trace
 
 _ADD, _SUB, _MUL, _DIV, _NEG = (CODE[name] for name in ("add", "sub", "mul", "div", "neg"))
@@ -26,6 +26,11 @@ _SHORT = tuple(map(float, SHORT_EXPONENTS))
 # A power can become this many nodes. Once a formula is very large, the long ones call pow.
 _LONGEST_POWER = 128
 _MOST_NODES_TO_EXPAND = 200_000
+_LONGEST_REWRITE = 3
+_LACKING = -2
+# Between these, a number and its reciprocal are normal in float32.
+_LEAST_ORDINARY, _MOST_ORDINARY = 2.0**-126, 2.0**125
+_FRACTION = 2**52 - 1  # those bits of a float64
 
 
 class _Powers(NamedTuple):
@@ -33,6 +38,7 @@ class _Powers(NamedTuple):
 
     bodies: Nodes
     places: NDArray[np.int32]  # by key: 2·(exponent + LARGEST_EXPONENT). -1 if not among them.
+    margin: int  # the most nodes that one of a formula's becomes
 
 
 @functools.cache
@@ -45,11 +51,17 @@ def _power(key: int) -> Nodes:
 def _powers_for(keys: list[int]) -> _Powers:
     places = np.full(4 * LARGEST_EXPONENT + 1, -1, np.int32)
     places[keys] = range(len(keys))
-    return _Powers(join([Nodes.room_for(0, 0), *map(_power, keys)]), places)
+    bodies = join([Nodes.room_for(0, 0), *map(_power, keys)])
+    margin = int(np.diff(bodies.starts).max(initial=_LONGEST_REWRITE))
+    return _Powers(bodies.frozen(), shared(places), margin)
 
 
 # Those that formulas have had so far. Tracing them all would take a second.
 _powers = _powers_for([])
+
+
+def known_powers() -> int:
+    return len(_powers.bodies.starts) - 1
 
 
 class Simplification(NamedTuple):
@@ -57,82 +69,71 @@ class Simplification(NamedTuple):
     wanted: NDArray[np.bool_]  # set, by key, for the powers that it lacked
     graph: Graph
     moved: Integers  # the graph's node for each of the formula's, and then of a power's
-    out: Nodes
 
     @staticmethod
-    def room_for(longest: int, nodes: int, formulas: int, room: int = 1) -> "Simplification":
-        graph, powers = Graph.room_for(room * (longest + 2 * _LONGEST_POWER)), _powers
+    def room_for(longest: int, times: int = 1) -> "Simplification":
+        powers = _powers
+        spare = powers.margin + 2 * _LONGEST_POWER * bool(len(powers.bodies.codes))
+        graph = Graph.room_for(times * (longest + 2 * spare))
         return Simplification(
             powers,
             np.zeros(len(powers.places), np.bool_),
             graph,
-            np.empty(len(graph.values) + _LONGEST_POWER, np.int64),
-            Nodes.room_for(room * nodes + len(graph.values), formulas),
+            np.empty(len(graph.values) + powers.margin, np.int64),
         )
 
-    def lacks_powers(self) -> bool:
-        return 1 in self.wanted.tobytes()
+    def learn(self) -> bool:
+        """Makes the powers that it lacked, for the next one. Returns whether there were any."""
+        global _powers
+        if lacked := 1 in self.wanted.tobytes():
+            _powers = _powers_for(np.flatnonzero(self.wanted | (_powers.places >= 0)).tolist())
+        return lacked
 
 
 def simplify(program: Program) -> Program:
     """`program` must be resolved, and have no macros."""
-    global _powers
-    run, room = _simplify.over(program.size), 1
+    run, times = _simplify.over(program.size), 1
     while True:
-        attempt = Simplification.room_for(program.longest(), program.size, len(program), room)
-        fits = run(program.nodes, attempt)
-        if attempt.lacks_powers():
-            _powers = _powers_for(np.flatnonzero(attempt.wanted | (_powers.places >= 0)).tolist())
-        elif fits:
-            return program.with_nodes(attempt.out.trimmed())
-        room *= 1 if fits else 2
+        work = Simplification.room_for(program.longest(), times)
+        out = Nodes.room_for(times * program.size + len(work.graph.values), len(program))
+        fits = run(program.nodes, work, out)
+        if not work.learn() and fits:
+            return program.with_nodes(out.trimmed())
+        times *= 1 if fits else 2
 
 
-@helper
-def simplify_into(nodes: Nodes, simplification: Simplification) -> bool:
+@Loop
+def _simplify(nodes: Nodes, work: Simplification, out: Nodes) -> bool:
     """Returns whether there was room."""
-    powers, wanted, graph, moved, out = simplification
     for formula in range(len(nodes.starts) - 1):
-        start, stop = nodes.starts[formula], nodes.starts[formula + 1]
-        clear(graph)
-        for at in range(start, stop):
-            if max(graph.counts[SIZE] + _LONGEST_POWER, stop - start) >= len(graph.values):
-                return False
-            code = int(nodes.codes[at])
-            a, b, c = _operands(nodes, at, moved, 0)
-            node = -1
-            if code == OUTPUT:
-                node = share(graph, code, a, b, c, nodes.values[at])
-            elif code == _POW:
-                node = _multiply_out(graph, a, b, powers, wanted, moved, stop - start)
-            if node < 0:
-                if a >= 0:
-                    code, a, b = _rewrite(graph, code, a, b, c)
-                node = a if code == _RE else apply(graph, code, a, b, c, nodes.values[at])
-            moved[at - start] = node
-
-        done = out.starts[formula]
-        if done + graph.counts[SIZE] > len(out.codes):
+        start, base = nodes.starts[formula], out.starts[formula]
+        root, _ = build(nodes, start, nodes.starts[formula + 1] - start, work)
+        if root == NO_ROOM or base + work.graph.counts[SIZE] > len(out.codes):
             return False
-        root, size = moved[stop - start - 1], 0
-        for node in range(root if nodes.codes[stop - 1] == OUTPUT else 0):
-            if graph.nodes[node, OP] == OUTPUT:
-                size = schedule(graph, node, moved, out, done, size)
-        out.starts[formula + 1] = done + schedule(graph, root, moved, out, done, size)
+        out.starts[formula + 1] = base + schedule(work.graph, root, work.moved, out, base)
     return True
 
 
-_simplify = Loop(simplify_into)
-
-
 @helper
-def _operands(nodes: Nodes, at: int, moved: Integers, base: int) -> tuple[int, int, int]:
-    arity, operands = _ARITY[nodes.codes[at]], nodes.operands
-    return (
-        moved[base + operands[at, 0]] if arity > 0 else -1,
-        moved[base + operands[at, 1]] if arity > 1 else -1,
-        moved[base + operands[at, 2]] if arity > 2 else -1,
-    )
+def build(nodes: Nodes, start: int, length: int, work: Simplification) -> tuple[int, bool]:
+    """Makes one formula's graph. Gives its root or NO_ROOM, and whether it had all the powers."""
+    powers, _, graph, moved = work
+    clear(graph)
+    node, whole = NO_ROOM, True
+    for at in range(start, start + length):
+        if max(graph.counts[SIZE] + powers.margin, length) >= len(graph.values):
+            return NO_ROOM, whole
+        code, node = int(nodes.codes[at]), -1
+        a, b, c = operands_of(nodes, at, moved, 0)
+        if code == _POW:
+            node = _multiply_out(work, a, b, length)
+            whole = whole and node != _LACKING
+        if node < 0:
+            if a >= 0:
+                code, a, b = _rewrite(graph, code, a, b, c)
+            node = a if code == _RE else apply(graph, code, a, b, c, nodes.values[at])
+        moved[at - start] = node
+    return node, whole
 
 
 @helper
@@ -151,7 +152,7 @@ def _rewrite(graph: Graph, code: int, a: int, b: int, c: int) -> tuple[int, int,
         flips = (nodes[a, OP] == _NEG) != (nodes[b, OP] == _NEG)
         product = apply(graph, code, _unsigned(graph, a), _unsigned(graph, b), -1, 0.0)
         return _NEG if flips else _RE, product, -1
-    if code == _DIV and _has_exact_reciprocal(right):
+    if code == _DIV and _is_ordinary(right) and not graph.bits[b] & _FRACTION:  # a power of 2
         code, right = _MUL, 1 / right
         b = share(graph, LITERAL, -1, -1, -1, right)
     if code == _MUL and (abs(left) == 1 or abs(right) == 1):
@@ -184,40 +185,32 @@ def _unsigned(graph: Graph, node: int) -> int:
 
 @helper
 def _is_ordinary(value: float) -> bool:
-    """Whether this and its reciprocal are normal numbers in float32."""
-    return 2.0**-126 <= abs(value) < 2.0**125
+    return _LEAST_ORDINARY <= abs(value) < _MOST_ORDINARY
 
 
 @helper
-def _has_exact_reciprocal(value: float) -> bool:
-    return _is_ordinary(value) and math.frexp(abs(value))[0] == 0.5
+def _multiply_out(work: Simplification, base: int, exponent: int, spare: int) -> int:
+    """The node for a whole or half power; -1 where pow is to be called; or _LACKING.
 
-
-@helper
-def _multiply_out(
-    graph: Graph,
-    base: int,
-    exponent: int,
-    powers: _Powers,
-    wanted: NDArray[np.bool_],
-    moved: Integers,
-    spare: int,  # where the unused part of `moved` begins
-) -> int:
-    """The node for a whole or half power; or -1 where pow is to be called."""
+    `spare` is where the unused part of `moved` begins.
+    """
+    powers, wanted, graph, moved = work
     left, right = _known(graph, base), _known(graph, exponent)
-    if not 0 < abs(right) <= LARGEST_EXPONENT or 2 * right % 1 != 0 or 0 < abs(left) < math.inf:
+    if not 0 < abs(right) <= LARGEST_EXPONENT or 0 < abs(left) < math.inf:
+        return -1
+    if int(2 * right) != 2 * right:
         return -1
     if graph.counts[SIZE] > _MOST_NODES_TO_EXPAND and right not in _SHORT:
         return -1
     key = int(2 * (right + LARGEST_EXPONENT))
     if powers.places[key] < 0:
         wanted[key] = True
-        return -1
+        return _LACKING
 
     bodies, place, node = powers.bodies, powers.places[key], base
     moved[spare] = base
     for at in range(bodies.starts[place] + 1, bodies.starts[place + 1]):
-        a, b, c = _operands(bodies, at, moved, spare)
+        a, b, c = operands_of(bodies, at, moved, spare)
         node = apply(graph, int(bodies.codes[at]), a, b, c, bodies.values[at])
         moved[spare + at - bodies.starts[place]] = node
     return node

@@ -28,7 +28,7 @@ class BatchKernel(NamedTuple):
             def predict() -> Lanes:
                 result = tuple(k.register(frame.machine.real) for _ in range(frame.lanes))
                 cases = [partial(self._case, frame, n, result) for n in self.program.formulas()]
-                k.switch(formula, cases)
+                k.switch(formula, dict(enumerate(cases)))
                 return result
 
             return predict
@@ -45,7 +45,7 @@ class BatchKernel(NamedTuple):
                 self.program,
                 nodes,
                 lambda variable: frame.column(immediate(U32, self.places[variable]), lane),
-                lambda parameter: frame.scalar(frame.parameters, parameter * F64.size),
+                lambda parameter: frame.scalar(frame.parameters(), parameter * F64.size),
             )
 
         def assign(values: Lanes) -> None:

@@ -6,15 +6,16 @@ always spell out `.rn`, which keeps ptxas from fusing them.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from ptxexpr.ptx.module import Import, Module, Signature
 from ptxexpr.ptx.targets import ptx_version
 from ptxexpr.ptx.types import (
     ADDRESS,
+    CONST,
     F32,
     F64,
     POINTER,
@@ -35,11 +36,17 @@ WARP = 32
 _NUMBER = ("integer", "float")
 
 
+class Aside(NamedTuple):
+    label: str
+    body: Case
+
+
 class Builder:
     def __init__(self, entry: str, signature: Signature, threads: int | None = None) -> None:
         self._entry = entry
         self._threads = threads
         self._arrays: list[str] = []
+        self._tables: dict[bytes, str] = {}
         self._signature = signature
         self._lines: list[str] = []
         self._registers: Counter[Type] = Counter()
@@ -59,7 +66,11 @@ class Builder:
             ".address_size 64",
             "",
             *map(_declaration, imports),
-            *[""] * bool(imports),
+            *(
+                f".const .b8 {name}[{len(data)}] = {{{', '.join(map(str, data))}}};"
+                for data, name in self._tables.items()
+            ),
+            *[""] * bool(imports or self._tables),
             f".visible .entry {self._entry}(",
             ",\n".join(f"    .param .{of.name} {name}" for name, of in declared.items()),
             ")",
@@ -117,6 +128,10 @@ class Builder:
         ]
         return self._define(F64, "mov.b64", _braced(others))
 
+    def anywhere(self, flag: Value) -> Value:
+        """Whether it holds on any thread of the warp, all of which must call."""
+        return self._define(PRED, "vote.sync.any.pred", _of(PRED, flag), "0xffffffff")
+
     def synchronize_warp(self) -> None:
         """After this a thread sees what the rest of its warp stored before."""
         self._emit("bar.warp.sync", "0xffffffff")
@@ -145,6 +160,11 @@ class Builder:
         self._arrays.append(f"    .{SPACES[of]} .align 16 .b8 {name}[{size:d}];")
         return self._define(of, "mov.u32", name)
 
+    def table(self, data: bytes) -> Value:
+        """The address of these bytes in constant memory."""
+        name = self._tables.setdefault(data, f"const{len(self._tables)}")
+        return self._define(CONST, "mov.u32", name)
+
     def load(self, of: Type, address: Value, offset: int = 0, *, read_only: bool = True) -> Value:
         return self.load_vector(of, 1, address, offset, read_only=read_only)[0]
 
@@ -161,6 +181,17 @@ class Builder:
     def store(self, address: Value, *values: Value, offset: int = 0) -> None:
         suffix, operand = _vector(values)
         self._emit(f"st.{_space(address)}{suffix}", _memory(address, offset), operand)
+
+    def raise_to(self, address: Value, least: Value) -> None:
+        """Makes an integer in memory no less than this, whatever other threads do meanwhile."""
+        of, _ = _alike(("integer",), least)
+        self._emit(f"red.{_space(address)}.max.{of.name}", _memory(address, 0), least)
+
+    def claim(self, address: Value, count: Value) -> Value:
+        """Adds to an integer in memory likewise, and gives what it was."""
+        return self._define(
+            U64, f"atom.{_space(address)}.add.u64", _memory(address, 0), _of(U64, count)
+        )
 
     # Arithmetic
 
@@ -184,10 +215,6 @@ class Builder:
 
     def min(self, a: Value, b: Operand) -> Value:
         return self._arithmetic("min", None, a, b)  # for floats it would drop a NaN
-
-    def extreme(self, name: str, a: Value, b: Value) -> Value:
-        """The "min" or the "max" of two floats. A NaN is passed over."""
-        return self._arithmetic(None, name, a, b)
 
     def sqrt(self, x: Value) -> Value:
         return self._arithmetic(None, "sqrt.rn", x)
@@ -214,9 +241,11 @@ class Builder:
         of, operands = _alike(("flag", "integer"), a, *b)
         return self._define(of, f"{name}.{'pred' if of is PRED else _untyped(of)}", *operands)
 
-    def shift(self, name: Literal["shl", "shr"], x: Value, count: int) -> Value:
+    def shift(self, name: Literal["shl", "shr"], x: Value, count: Operand) -> Value:
+        """To the right, a signed number keeps its sign."""
         of, _ = _alike(("integer",), x)
-        return self._define(of, f"{name}.{_untyped(of)}", x, immediate(U32, count))
+        suffix = of.name if name == "shr" and of in (S32, S64) else _untyped(of)
+        return self._define(of, f"{name}.{suffix}", x, _of(U32, count))
 
     def compare(self, name: Literal["lt", "le", "eq", "ne", "ge"], a: Value, b: Operand) -> Value:
         """As in C: with a NaN operand, only "ne" holds."""
@@ -238,6 +267,9 @@ class Builder:
             return x
         exact = whole or (of.name.startswith("f") and of.size < to.size)
         return self._define(to, f"cvt{'' if exact else '.rn'}.{to.name}.{of.name}", x)
+
+    def truncate(self, x: Value) -> Value:
+        return self._define(S64, "cvt.rzi.s64.f64", _of(F64, x))
 
     def bitcast(self, to: Type, x: Value) -> Value:
         if {to, x.type} not in ({F32, U32}, {F64, U64}):
@@ -310,20 +342,39 @@ class Builder:
             self._emit("bra", top)
         self._place(f"{top}_end")
 
-    def switch(self, index: Value, cases: Sequence[Case | None]) -> None:
-        """Runs one case. The index must be in range, and the same across a warp. None traps."""
+    @contextmanager
+    def twice(self) -> Iterator[None]:
+        """A loop of two rounds."""
+        top, again = self._label("twice"), self.variable(immediate(U32, 1))
+        self._place(top)
+        self._emit('.pragma "nounroll"')
+        yield
+        more = self.compare("ne", again, 0)
+        self.assign(again, immediate(U32, 0))
+        self._emit(f"@{more} bra.uni", top)
+
+    def switch(self, index: Value, cases: Mapping[int, Case], *asides: "Aside") -> None:
+        """Runs one case. They are written in their order, and then the `asides`. The index must be
+        the same across a warp, and no greater than the last case's. One that has none traps."""
         table = self._label("switch")
-        labels = {case: f"{table}_{number}" for number, case in enumerate(cases)}
-        self._lines.append(f"{table}: .branchtargets {', '.join(labels[c] for c in cases)};")
+        labels = [f"{table}_{n if n in cases else 'none'}" for n in range(max(cases) + 1)]
+        self._lines.append(f"{table}: .branchtargets {', '.join(labels)};")
         self._emit("brx.idx.uni", _of(U32, index), table)
-        for case, label in labels.items():
+        for label, case in [*((labels[n], case) for n, case in cases.items()), *asides]:
             self._place(label)
-            if case is None:
-                self._emit("trap")
-            else:
-                case()
-                self._emit("bra.uni", f"{table}_end")
+            case()
+            self._emit("bra.uni", f"{table}_end")
+        if len(cases) < len(labels):
+            self._place(f"{table}_none")
+            self._emit("trap")
         self._place(f"{table}_end")
+
+    def aside(self, body: Case) -> "Aside":
+        """A case of a switch that has no number: the others `jump` to it."""
+        return Aside(self._label("aside"), body)
+
+    def jump(self, to: "Aside") -> None:
+        self._emit("bra.uni", to.label)
 
     def tail(self, body: Case) -> Case:
         """An ending for several cases of a switch. The first writes it; the rest jump there."""

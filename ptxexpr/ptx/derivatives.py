@@ -36,10 +36,10 @@ class JacobianKernel(NamedTuple):
         k, machine = frame.k, Interpreter(frame, self.complete, differentiated=True)
         with frame.tasks() as task:
             run = machine.begin(task.formula)
-            with frame.tiles(task) as row:
+            with frame.tiles(task) as tile:
                 run()
                 k.synchronize_warp()
-                self._store(frame, machine.far, task.formula, row)
+                self._store(frame, machine.far(), task.formula, frame.row(tile))
                 k.synchronize_warp()
         return k.finish(arch, None if self.complete else _MOST_REGISTERS)
 
@@ -82,12 +82,12 @@ class ProductsKernel(NamedTuple):
             status = k.load(_STATUS, k.element(k.param("status"), task.formula, _STATUS.size))
             with k.when(k.compare("eq", k.cvt(S32, status), WANTED)):
                 run = machine.begin(k.cvt(U32, field("formulas", task.formula)))
-                with frame.tiles(task) as row:
+                with frame.tiles(task) as tile:
                     run()
                     skipped = k.sub(field("offsets", task.formula), k.load(U64, k.param("offsets")))
                     place = k.mad(skipped, k.param("out_pitch"), k.cvt(U64, task.segment))
                     out = k.index(k.param("out"), place, F64.size)
-                    sums = _Sums(frame, machine, out, row, k.compare("ne", row, task.first))
+                    sums = _Sums(frame, machine, out, tile, k.compare("ne", tile, task.first))
                     width = k.cvt(U32, field("widths", task.formula))
                     sums.take(self.products, task.formula, width)
         return k.finish(arch, None if self.complete else _MOST_REGISTERS)
@@ -97,11 +97,11 @@ class _Sums:
     """Adds one tile's products to a segment's sums, in a fixed order."""
 
     def __init__(
-        self, frame: Frame, machine: Interpreter, out: Value, row: Value, begun: Value
+        self, frame: Frame, machine: Interpreter, out: Value, tile: Value, begun: Value
     ) -> None:
         self._frame, self._machine, self._k = frame, machine, frame.k
         self._wide = PtxMachine(frame.k, FLOAT64)
-        self._out, self._row, self._begun = out, row, begun
+        self._out, self._tile, self._begun = out, tile, begun
 
     def take(self, products: Products, member: Value, width: Value) -> None:
         """The last lines go first, as their columns fill many registers."""
@@ -109,7 +109,7 @@ class _Sums:
         numbers = k.param("setting"), *frame.line(k.param("lines"), member)
         setting, *line = (Real(self._wide, (number,)) for number in numbers)
         p = Real(self._wide, self._output(zero))
-        y = Real(self._wide, frame.per_row(k.param("targets"), self._row))
+        y = Real(self._wide, frame.per_row(k.param("targets"), self._tile))
         columns = [column.handle for column in products.columns(p, y, setting, line)]
 
         triangle = k.shift("shr", k.mad(width, width, width), 1) if products.whole else zero
@@ -127,8 +127,8 @@ class _Sums:
         """Adds a column's products with the first derivatives, and gives it with its weights."""
         k, frame = self._k, self._frame
         weighted = tuple(map(k.variable, spread(column, frame.lanes)))
-        with k.when(k.logic("not", frame.is_plain(self._row))):
-            weights = frame.per_row(k.param("weights"), self._row)
+        with k.when(k.logic("not", frame.is_plain(self._tile))):
+            weights = frame.per_row(k.param("weights"), self._tile)
             for lane, weight in zip(weighted, weights, strict=True):
                 k.assign(lane, k.mul(lane, weight))
         with k.loop(immediate(U32, 1), k.add(derivatives, 1), 1, unroll=False) as number:

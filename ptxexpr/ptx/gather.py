@@ -67,5 +67,5 @@ class GatherKernel(NamedTuple):
                 source = k.index(address, rest, k.load(S64, k.index(line, k.sub(axes, 1), 8)))
                 target = k.index(k.param("table"), k.mad(column, pitch, place), machine.real.size)
                 cases = [partial(convert, storage, source, target) for storage in STORAGE]
-                k.switch(k.load(U32, end, 8), cases)
+                k.switch(k.load(U32, end, 8), dict(enumerate(cases)))
         return k.finish(arch)

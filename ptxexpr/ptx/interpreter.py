@@ -5,6 +5,8 @@ rows in its accumulator to pay for it. Each handler is the operator's own loweri
 this kernel and a compiled one give the same bits.
 """
 
+import json
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,21 +14,32 @@ from typing import NamedTuple
 from ptxexpr.ir import CODE, MAX_ARITY
 from ptxexpr.ops.table import ALL_OPS, OPS
 from ptxexpr.passes import bytecode
-from ptxexpr.passes.bytecode import ACCUMULATOR, COLUMN, FAR, KINDS, NEAR, NEAR_SLOTS, SCALAR
+from ptxexpr.passes.bytecode import (
+    ACCUMULATOR,
+    COLUMN,
+    FAR,
+    KINDS,
+    LOAD,
+    NEAR,
+    NEAR_SLOTS,
+    REGISTER,
+    SCALAR,
+)
 from ptxexpr.ptx.builder import Builder, Case
 from ptxexpr.ptx.layout import VECTOR_BYTES
 from ptxexpr.ptx.machine import Lanes, OptimisticMachine, spread
 from ptxexpr.ptx.module import Module, Signature
+from ptxexpr.ptx.pages import PAGE_BYTES, Pages
 from ptxexpr.ptx.straight import StraightMachine
 from ptxexpr.ptx.tiles import WARP_BYTES, Frame, Variant
-from ptxexpr.ptx.types import LOCAL, POINTER, S32, S64, SHARED, U32, U64, Type, Value, immediate
+from ptxexpr.ptx.types import LOCAL, POINTER, S64, SHARED, U32, U64, Type, Value, immediate
 
+KNOB = json.loads(os.environ.get("KNOB", "{}"))
 _VECTORS = 2
 SLOT_BYTES = _VECTORS * WARP_BYTES
-_WORD_BYTES = 8
 _LOCAL_BYTES = 256  # more than the operands take, as ptxas would put a small array in registers
 _DIV = CODE["div"]
-_MOST_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
+_MOST_REGISTERS = KNOB.get("regs", 64)  # with which 32 warps fit on a multiprocessor
 
 # There are two kernels: one for these, and one for every operator, which needs the whole math
 # library and more registers. So whatever a search goes on to meet, it compiles at most twice.
@@ -34,9 +47,13 @@ _COMMON_NAMES = """add sub mul div neg fma pow sqrt exp log log2 log10 sin cos t
 abs sign floor ceil frac min max heaviside lt le gt ge eq ne and or not where"""
 _COMMON = frozenset(CODE[name] for name in _COMMON_NAMES.split())
 _FOR_DERIVATIVES = frozenset(CODE[name] for name in ("re", "times", "chain"))
+_BUSY_NAMES = "add sub mul times div sqrt sin cos exp log neg abs gt eq where"
+_BUSY = [LOAD, *(CODE[name] for name in _BUSY_NAMES.split())]
+# These are so long that half of the lanes at a time, in half the code, is faster.
+_HALVED = frozenset(CODE[name] for name in ("sin", "cos", "exp", "log", "log2", "log10"))
 _PARAMETERS = {
     "words": POINTER,
-    "starts": POINTER,
+    "spans": POINTER,
     "far": POINTER,  # (warps, slots, SLOT_BYTES)
     "far_bytes": S64,  # for each warp
 }
@@ -70,123 +87,174 @@ def _codes(complete: bool, differentiated: bool) -> frozenset[int]:
 
 class Interpreter:
     def __init__(self, frame: Frame, complete: bool, *, differentiated: bool = False) -> None:
-        self._frame, self._codes = frame, _codes(complete, differentiated)
-        self._k = k = frame.k
-        self._differentiated = differentiated
-        self.far = k.index(k.param("far"), k.cvt(U64, frame.block), k.param("far_bytes"))
-        self._lanes = k.reserve(LOCAL, _LOCAL_BYTES)
-        bases = {NEAR: k.reserve(SHARED, NEAR_SLOTS * SLOT_BYTES), FAR: self.far}
-        self._slots = {kind: k.element(at, frame.lane, VECTOR_BYTES) for kind, at in bases.items()}
+        self._frame, self._codes = frame, _codes(complete, differentiated) | {LOAD}
+        self._k, self._differentiated = frame.k, differentiated
+        self._lanes = frame.k.reserve(LOCAL, _LOCAL_BYTES)
+        shared = frame.k.reserve(SHARED, NEAR_SLOTS * SLOT_BYTES + PAGE_BYTES)
+        self._near = frame.k.element(shared, frame.lane, VECTOR_BYTES)
+        page = frame.k.element(shared, immediate(U32, NEAR_SLOTS), SLOT_BYTES)
+        self._pages = Pages(frame, page, SLOT_BYTES)
+
+    def far(self) -> Value:
+        """The warp's far slots."""
+        k = self._k
+        return k.index(k.param("far"), k.cvt(U64, self._frame.block), k.param("far_bytes"))
 
     def output(self, number: Value) -> Lanes:
-        return self._fetch(FAR, number)
+        return self._fetch(FAR, self._k.mul(number, SLOT_BYTES))
 
     def begin(self, formula: Value) -> Callable[[], Lanes]:
-        k = self._k
-        start = k.load(U64, k.element(k.param("starts"), formula, U64.size))
-        self._start = k.index(k.param("words"), start, _WORD_BYTES)
+        self._pages.begin(formula)
         return self._run
 
     def _run(self) -> Lanes:
-        k = self._k
-        self._accumulator = self._variables()
-        self._counter = k.variable(immediate(U32, 0))
-        self._ahead = k.load_vector(S32, 2, self._start)
-        # An exact division is long, so all its forms share one copy.
-        self._dividing = self._variables(), self._variables()
-        self._divide = k.tail(partial(self._operate, _DIV, *self._dividing))
+        k, pages = self._k, self._pages
+        self._accumulator, self._register = self._variables(), self._variables()
+        for variables in self._accumulator, self._register:  # which may be stored unused
+            self._assign(variables, self._frame.machine.constant(0))
+        self._operands = [self._variables() for _ in range(MAX_ARITY)]
+        self._divisions = [k.tail(partial(self._divide, side)) for side in range(2)]
+        self._quotient = k.tail(partial(self._operate, _DIV, *self._operands[:2]))
+        self._rare, self._rare_codes = k.register(U32), set[int]()
+        sources = [(self._accumulator,), tuple(self._operands[:2]), tuple(self._operands)]
+        self._giving_up = {each: k.aside(partial(self._save_all, each)) for each in sources}
+        self._slowly = k.aside(self._lane_by_lane)
+        pages.rewind()
         with k.forever() as leave:
-            opcode, operand = self._advance()
-            cases: dict[int, Case] = {bytecode.END: leave}
-            for kind in COLUMN, SCALAR, NEAR, FAR:
-                cases[bytecode.LOAD + kind] = partial(self._move, self._accumulator, kind, operand)
-            for kind in NEAR, FAR:
-                cases[bytecode.STORE + kind] = partial(self._store, kind, operand)
+            cases: dict[int, Case] = {bytecode.END: leave, bytecode.FETCH: pages.fetch}
+            forms = enumerate(bytecode.FORMS, bytecode.SHORT)
+            for number, form in sorted(forms, key=lambda each: self._rarity(each[1])):
+                if form.code in self._codes:
+                    cases[number] = partial(self._short, form)
             for arity in range(2, MAX_ARITY + 1):
-                cases[bytecode.LONG + arity] = partial(self._long, arity, operand)
-            for number, form in enumerate(bytecode.FORMS, bytecode.SHORT):
-                if form.code in self._codes and (self._differentiated or FAR not in form.kinds):
-                    cases[number] = partial(self._short, form, operand)
-            k.switch(opcode, [cases.get(number) for number in range(max(cases) + 1)])
+                cases[bytecode.LONG + arity] = partial(self._long, arity)
+            k.switch(pages.opcode, cases, *self._giving_up.values(), self._slowly)
         return self._accumulator
 
-    def _advance(self) -> tuple[Value, Value]:
-        """The next word. The one after it is fetched meanwhile."""
-        k = self._k
-        opcode, operand = map(k.variable, self._ahead)
-        k.assign(self._counter, k.add(self._counter, 1))
-        address = k.element(self._start, self._counter, _WORD_BYTES)
-        self._assign(self._ahead, k.load_vector(S32, 2, address))
-        return k.cvt(U32, opcode), operand
+    def _rarity(self, form: bytecode.Form) -> tuple[bool, int]:
+        """The busy handlers must lie together, as the instruction cache reads ahead."""
+        far = FAR in (form.store, *form.kinds) and not self._differentiated
+        odd = form.code != LOAD and form.kinds == (ACCUMULATOR, ACCUMULATOR)
+        return far or odd, _BUSY.index(form.code) if form.code in _BUSY else len(_BUSY)
 
-    def _short(self, form: bytecode.Form, operand: Value) -> None:
-        if form.code != _DIV or self._frame.variant.fast:
-            self._operate(form.code, *(self._fetch(kind, operand) for kind in form.kinds))
-            return
-        for variables, kind in zip(self._dividing, form.kinds, strict=True):
-            self._move(variables, kind, operand)
-        self._divide()
+    def _short(self, form: bytecode.Form) -> None:
+        code, kinds, store = form
+        count = sum(kind > REGISTER for kind in (store, *kinds))
+        words = iter(self._pages.take(max(count, 1)))
+        if store == REGISTER:
+            self._assign(self._register, self._copy(self._accumulator))
+        elif store:
+            self._frame.store(self._slot(store, next(words).operand), self._accumulator)
+        operands = [self._fetch(x, next(words).operand if x > REGISTER else None) for x in kinds]
+        if code == LOAD:
+            self._assign(self._accumulator, *operands)
+        elif code != _DIV or self._frame.variant.fast:
+            self._operate(code, *operands)
+        else:  # an exact division is long, so all its forms share one copy
+            for side, kind in enumerate(kinds):
+                if kind != ACCUMULATOR or (side and not kinds[0]):
+                    self._assign(self._operands[side], operands[side])
+            (
+                self._divisions[kinds.index(ACCUMULATOR)]
+                if ACCUMULATOR in kinds
+                else self._quotient
+            )()
 
-    def _long(self, arity: int, code: Value) -> None:
-        k, operands = self._k, [self._variables() for _ in range(arity)]
-        for variables in operands:
-            opcode, operand = self._advance()
-            moves = [partial(self._move, variables, kind, operand) for kind in KINDS]
-            k.switch(opcode, [*[None] * bytecode.LOAD, *moves])
-        cases = [
-            partial(self._operate, number, *operands)
-            if op.arity == arity and number in self._codes
-            else None
-            for number, op in enumerate(ALL_OPS)
-        ]
-        k.switch(k.cvt(U32, code), cases)
+    def _divide(self, side: int) -> None:
+        self._assign(self._operands[side], self._copy(self._accumulator))
+        self._quotient()
+
+    def _copy(self, value: Lanes) -> Lanes:
+        """ptxas would put a move off, and then need twice as many to swap the registers."""
+        return self._frame.machine.run(lambda x: x + -0.0, value)
+
+    def _long(self, arity: int) -> None:
+        k, operands = self._k, self._operands[:arity]
+        first, *words = self._pages.take(1 + arity)
+        for variables, (kind, operand) in zip(operands, words, strict=True):
+            k.switch(kind, {each: partial(self._move, variables, each, operand) for each in KINDS})
+        codes = (code for code in self._codes - {LOAD} if ALL_OPS[code].arity == arity)
+        cases = {code: partial(self._operate, code, *operands) for code in sorted(codes)}
+        k.switch(k.cvt(U32, first.operand), cases)
 
     def _operate(self, code: int, *operands: Lanes) -> None:
         k, variant = self._k, self._frame.variant
         k.comment(ALL_OPS[code].name)
+        k.assign(self._rare, immediate(U32, code))
         if _calls_library(code, variant):
-            self._assign(self._accumulator, self._lane_by_lane(code, operands))
+            self._give_up(code, operands)
             return
         machine = StraightMachine(k, variant.format, variant.fast)
         result = machine.operate(code, *operands)
         if machine.doubt is not None:
-            result = tuple(map(k.variable, result))
-            with k.when(machine.doubt):
-                self._assign(result, self._lane_by_lane(code, operands))
-        self._assign(self._accumulator, result)
+            with k.when(k.anywhere(machine.doubt)):
+                self._give_up(code, operands)
+        if code in _HALVED and not variant.fast:
+            half = self._frame.lanes // 2
+            first, second = self._accumulator[:half], self._accumulator[half:]
+            with k.twice():
+                done = StraightMachine(k, variant.format, variant.fast).operate(code, first)
+                self._assign(first, second)
+                self._assign(second, done)
+        else:
+            self._assign(self._accumulator, result)
 
-    def _lane_by_lane(self, code: int, operands: Sequence[Lanes]) -> Lanes:
+    def _give_up(self, code: int, operands: tuple[Lanes, ...]) -> None:
+        """Leaves the operator to `_lane_by_lane`."""
+        self._rare_codes.add(code)
+        self._k.jump(self._giving_up[operands])
+
+    def _save_all(self, operands: Sequence[Lanes]) -> None:
+        for place, operand in enumerate(operands):
+            self._save(place, operand)
+        self._k.jump(self._slowly)
+
+    def _lane_by_lane(self) -> None:
         """Through local memory. Were the lanes alive across a call, they would take the few
         registers that survive one, and push the program counter out of its own."""
         k, machine, lanes = self._k, self._frame.machine, self._frame.lanes
         size = machine.real.size
-        for number, lane in enumerate(x for operand in operands for x in spread(operand, lanes)):
-            k.store(self._lanes, lane, offset=number * size)
+
+        def operate(code: int) -> None:
+            places = range(ALL_OPS[code].arity)
+            operands = [(k.load(machine.real, address, i * lanes * size),) for i in places]
+            k.store(address, *machine.operate(code, *operands))
+
+        self._save(MAX_ARITY, self._register)
         with k.loop(immediate(U32, 0), immediate(U32, lanes), 1, unroll=False) as lane:
             address = k.element(self._lanes, lane, size)
-            own = [(k.load(machine.real, address, i * lanes * size),) for i in range(len(operands))]
-            k.store(address, *machine.operate(code, *own))
-        return tuple(k.load(machine.real, self._lanes, lane * size) for lane in range(lanes))
+            k.synchronize_warp()
+            k.switch(
+                self._rare, {code: partial(operate, code) for code in sorted(self._rare_codes)}
+            )
+        k.synchronize_warp()
+        for variables, place in (self._accumulator, 0), (self._register, MAX_ARITY):
+            offsets = range(place * lanes * size, (place + 1) * lanes * size, size)
+            self._assign(variables, [k.load(machine.real, self._lanes, at) for at in offsets])
+
+    def _save(self, place: int, value: Lanes) -> None:
+        lanes = self._frame.lanes
+        for number, lane in enumerate(spread(value, lanes), place * lanes):
+            self._k.store(self._lanes, lane, offset=number * lane.type.size)
 
     def _move(self, variables: Lanes, kind: int, operand: Value) -> None:
         self._assign(variables, self._fetch(kind, operand))
 
-    def _store(self, kind: int, operand: Value) -> None:
-        self._frame.store(self._slot(kind, operand), self._accumulator)
-
-    def _fetch(self, kind: int, operand: Value) -> Lanes:
+    def _fetch(self, kind: int, operand: Value | None) -> Lanes:
         k, frame = self._k, self._frame
-        if kind == ACCUMULATOR:
-            return self._accumulator
+        if kind <= REGISTER:
+            return (self._accumulator, self._register)[kind]
+        assert operand
         if kind == COLUMN:
-            return frame.column(k.cvt(U32, operand))
+            return frame.column_at(k.cvt(U32, operand))
         if kind == SCALAR:
-            base = k.select(k.compare("lt", operand, 0), self._start, frame.parameters)
-            return (frame.scalar(k.element(base, operand, _WORD_BYTES)),)
+            return (k.bitcast(frame.machine.real, operand),)
         return frame.load(self._slot(kind, operand), read_only=False)
 
-    def _slot(self, kind: int, operand: Value) -> Value:
-        return self._k.element(self._slots[kind], self._k.cvt(U32, operand), SLOT_BYTES)
+    def _slot(self, kind: int, offset: Value) -> Value:
+        k = self._k
+        base = self._near if kind == NEAR else k.element(self.far(), self._frame.lane, VECTOR_BYTES)
+        return k.element(base, k.cvt(U32, offset), 1)
 
     def _variables(self) -> Lanes:
         return tuple(self._k.register(self._frame.machine.real) for _ in range(self._frame.lanes))

@@ -23,7 +23,7 @@ class PtxMachine(NativeMachine[Lanes]):
         self.format = fmt
         self._fast = fast
         self.real = TYPES[fmt.dtype]
-        self._word = U32 if self.real is F32 else U64
+        self.word = U32 if self.real is F32 else U64
         self._k = k
         self._primitives: dict[Primitive, Callable[..., Value]] = {
             "add": k.add,
@@ -48,10 +48,11 @@ class PtxMachine(NativeMachine[Lanes]):
             "where": k.select,
         }
         self._bit_primitives: dict[BitPrimitive, Callable[..., Value]] = {
-            "to_bits": partial(k.bitcast, self._word),
+            "to_bits": partial(k.bitcast, self.word),
             "to_real": partial(k.bitcast, self.real),
             "add": k.add,
             "sub": k.sub,
+            "and": partial(k.logic, "and"),
             "xor": partial(k.logic, "xor"),
             "shl": lambda x, count: k.shift("shl", x, int(count.text)),
             "shr": lambda x, count: k.shift("shr", x, int(count.text)),
@@ -62,7 +63,7 @@ class PtxMachine(NativeMachine[Lanes]):
         return (immediate(self.real, value),)
 
     def integer(self, value: int) -> Lanes:
-        return (immediate(self._word, value),)
+        return (immediate(self.word, value),)
 
     def primitive(self, name: Primitive, *operands: Lanes) -> Lanes:
         return _each(self._primitives[name], *operands)

@@ -5,18 +5,16 @@ once for each row. These are the same refinements, which round correctly, with o
 rows. That halves the code, of which the busy part must fit in a 32 KB cache.
 """
 
-import functools
-import math
-
 from ptxexpr.ops.machine import FLOAT32, Primitive, Real, fma
 from ptxexpr.ptx.machine import Lanes, OptimisticMachine
 
-# Operands within these keep every intermediate result a normal number.
-_SMALLEST, _LARGEST = 2.0**-60, 2.0**60
+# From this on, a remainder is exact. Any other operand that is out of range, or a result that is,
+# leads to an infinity or a 0 on the way, and so to a result that is NaN or too small.
+_SMALLEST = 2.0**-100
 
 
 class StraightMachine(OptimisticMachine):
-    """Sets `doubt` where an operand is out of range. A NaN needs none."""
+    """Sets `doubt` where an operand is out of range."""
 
     def primitive(self, name: Primitive, *operands: Lanes) -> Lanes:
         if self.format is FLOAT32 and name in ("div", "sqrt"):
@@ -24,22 +22,17 @@ class StraightMachine(OptimisticMachine):
         return super().primitive(name, *operands)
 
     def _divide(self, a: Real, b: Real) -> Real:
-        self._check_range(_LARGEST, a, b)
         inverse = Real(self, self.approximate("rcp", b.handle))
         inverse = fma(inverse, fma(inverse, -b, 1), inverse)
         quotient = a * inverse
-        return fma(inverse, fma(quotient, -b, a), quotient)
+        quotient = fma(inverse, fma(quotient, -b, a), quotient)
+        for size in abs(a), abs(quotient):
+            self.distrust((~(size >= _SMALLEST)).handle)
+        return quotient
 
     def _root(self, x: Real) -> Real:
-        self._check_range(math.ldexp(1, 127), x)
         inverse = Real(self, self.approximate("rsqrt", x.handle))
         root = x * inverse
-        return fma(fma(-root, root, x), inverse * 0.5, root)
-
-    def _check_range(self, largest: float, *operands: Real) -> None:
-        sizes = [size for operand in operands for size in abs(operand).handle]
-        least, most = (
-            Real(self, (functools.reduce(functools.partial(self._k.extreme, name), sizes),))
-            for name in ("min", "max")
-        )
-        self.distrust(((least < _SMALLEST) | (most > largest)).handle)
+        root = fma(fma(-root, root, x), inverse * 0.5, root)
+        self.distrust((~(root >= _SMALLEST**0.5)).handle)
+        return root

@@ -9,6 +9,9 @@ last. A thread has 16 bytes in every 512 of a tile, and so meets its rows in the
 the tile's length. That is why both engines' totals have the same bits.
 """
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -43,6 +46,7 @@ _TASKS = {
     "plain_rows": U64,  # the first rows, which can be stored as vectors or need no weights
 }
 TOTALS = {"targets": POINTER, "weights": POINTER, "setting": F64}  # see `interleave`
+_FAILED = {"failed": POINTER}  # 0 for each formula at first. Unused where there is one segment.
 _SCALING = {"scaling": POINTER}  # (formulas, targets, 4); see `rescale`
 _SEVERAL = {"target_count": U32, "target_pitch": S64}  # the pitch is in bytes
 
@@ -70,7 +74,7 @@ def interleave(values: NDArray[np.float64], fmt: Format) -> NDArray[Any]:
 class Task(NamedTuple):
     formula: Value
     segment: Value
-    first: Value  # of the segment's rows
+    first: Value  # of the segment's tiles
     stop: Value
 
 
@@ -80,11 +84,12 @@ class Frame:
     ) -> None:
         """`vectors` is how many a thread has of each value. A block's `warps` take one formula
         over neighbouring segments. `extra` are the last parameters."""
-        parameters = _TASKS | (TOTALS if variant.reduction else {})
+        parameters = _TASKS | (TOTALS | _FAILED if variant.reduction else {})
         parameters |= (_SCALING if variant.scaled else {}) | (_SEVERAL if variant.several else {})
         self.k = k = Builder(entry, Signature(parameters | dict(extra)), threads=warps * WARP)
         self.machine = PtxMachine(k, variant.format, variant.fast)
-        self.lane, self.block, self._warps = _lane(k), k.special("ctaid.x"), warps
+        self.block, self._warps = k.special("ctaid.x"), warps
+        self.lane = _lane(k) if warps > 1 else k.special("tid.x")
         self.variant, self._vectors, self._real = variant, vectors, self.machine.real
         self._width = VECTOR_BYTES // self._real.size
         self.lanes = vectors * self._width
@@ -98,19 +103,29 @@ class Frame:
             formula = k.sub(task, k.mul(segment, k.param("count")))
             if self._warps > 1:
                 segment = k.mad(segment, self._warps, k.div(k.special("tid.x"), WARP))
-            place = k.mul(k.cvt(U64, formula), k.cvt(U64, k.param("parameters_pitch")))
-            self.parameters = k.index(k.param("parameters"), place, F64.size)
-            first = k.mul(k.cvt(U64, segment), k.param("span"))
-            yield Task(
-                formula, segment, first, k.min(k.add(first, k.param("span")), k.param("rows"))
-            )
+            self._formula, first = formula, k.mul(segment, tiles := self._tiles_in("span"))
+            yield Task(formula, segment, first, k.min(k.add(first, tiles), self._tiles_in("rows")))
+
+    def _tiles_in(self, name: str) -> Value:
+        k, rows = self.k, self.lanes * WARP
+        return k.cvt(U32, k.shift("shr", k.add(k.param(name), rows - 1), rows.bit_length() - 1))
+
+    def parameters(self) -> Value:
+        """The formula's."""
+        k = self.k
+        place = k.mul(k.cvt(U64, self._formula), k.cvt(U64, k.param("parameters_pitch")))
+        return k.index(k.param("parameters"), place, F64.size)
 
     @contextmanager
     def tiles(self, task: Task) -> Iterator[Value]:
-        """The loop over a task's tiles, which gives the first row of each."""
-        with self.k.loop(task.first, task.stop, self.lanes * WARP) as row:
-            self._tile = self._own(self.k.param("table"), row, self._real)
-            yield row
+        """The loop over a task's tiles, which gives the number of each."""
+        with self.k.loop(task.first, task.stop, 1) as tile:
+            self._tile = self._own(self.k.param("table"), tile, self._real)
+            yield tile
+
+    def row(self, tile: Value) -> Value:
+        """Its first."""
+        return self.k.mul(self.k.cvt(U64, tile), self.lanes * WARP)
 
     def run(self, begin: Callable[[Value], Callable[[], Lanes]]) -> None:
         """`begin(formula)` starts a task, and gives what computes a tile's predictions."""
@@ -118,24 +133,27 @@ class Frame:
         with self.tasks() as task:
             predict = begin(task.formula)
             totals = _Totals(self, reduction, task) if reduction else None
-            with self.tiles(task) as row:
-                predictions, plain = spread(predict(), self.lanes), self.is_plain(row)
+            with self.tiles(totals.unless_failed() if totals else task) as tile:
+                predictions, plain = spread(predict(), self.lanes), self.is_plain(tile)
                 for is_plain in True, False:
                     with k.when(plain if is_plain else k.logic("not", plain)):
                         if totals:
-                            totals.add(predictions, row, unweighted=is_plain)
+                            totals.add(predictions, tile, unweighted=is_plain)
                         else:
-                            self._store(predictions, task.formula, row, is_plain)
+                            self._store(predictions, task.formula, tile, is_plain)
+                if totals:
+                    totals.stop_if_failed(tile)
             if totals:
                 totals.publish()
 
-    def is_plain(self, row: Value) -> Value:
-        """Whether the tile that begins here has only plain rows."""
-        return self.k.compare("le", self.k.add(row, self.lanes * WARP), self.k.param("plain_rows"))
+    def is_plain(self, tile: Value) -> Value:
+        """Whether it has only plain rows."""
+        k = self.k
+        return k.compare("le", k.add(self.row(tile), self.lanes * WARP), k.param("plain_rows"))
 
-    def per_row(self, column: Value, row: Value) -> Lanes:
+    def per_row(self, column: Value, tile: Value) -> Lanes:
         """The thread's targets or weights."""
-        k, address = self.k, self._own(column, row, F64)
+        k, address = self.k, self._own(column, tile, F64)
         pairs = range(0, self.lanes // 2 * WARP_BYTES, WARP_BYTES)
         return tuple(x for offset in pairs for x in k.load_vector(F64, 2, address, offset))
 
@@ -160,8 +178,12 @@ class Frame:
 
     def column(self, place: Value, lane: Value | None = None) -> Lanes:
         """All of the thread's rows, or just one from its first vector."""
+        return self.column_at(self.k.mul(place, self.k.param("pitch")), lane)
+
+    def column_at(self, offset: Value, lane: Value | None = None) -> Lanes:
+        """The one that begins so many times `PADDING` elements into the table."""
         k, size = self.k, self._real.size
-        address = k.element(self._tile, k.mul(place, k.param("pitch")), PADDING * size)
+        address = k.element(self._tile, offset, PADDING * size)
         if lane is None:
             return self.load(address)
         return (k.load(self._real, k.element(address, lane, size)),)
@@ -170,18 +192,19 @@ class Frame:
         """A parameter or a literal, which is a float64 in memory."""
         return self.k.cvt(self._real, self.k.load(F64, address, offset))
 
-    def _own(self, base: Value, row: Value, of: Type) -> Value:
-        """The thread's first vector in the tile that begins at this row."""
-        return self.k.element(self.k.index(base, row, of.size), self.lane, VECTOR_BYTES)
+    def _own(self, base: Value, tile: Value, of: Type) -> Value:
+        """The thread's first vector in this tile of a column."""
+        own = self.k.element(base, self.lane, VECTOR_BYTES)
+        return self.k.element(own, tile, self.lanes * WARP * of.size)
 
-    def _store(self, predictions: Lanes, formula: Value, row: Value, whole: bool) -> None:
+    def _store(self, predictions: Lanes, formula: Value, tile: Value, whole: bool) -> None:
         k, size = self.k, self._real.size
-        place = k.mad(k.cvt(U64, formula), k.param("out_pitch"), row)
-        address = self._own(k.param("out"), place, self._real)
+        line = k.index(k.param("out"), k.mul(k.cvt(U64, formula), k.param("out_pitch")), size)
+        address = self._own(line, tile, self._real)
         if whole:
             self.store(address, predictions)
             return
-        own = k.add(row, k.cvt(U64, k.mul(self.lane, self._width)))
+        own = k.add(self.row(tile), k.cvt(U64, k.mul(self.lane, self._width)))
         for lane, prediction in enumerate(predictions):
             step = lane // self._width * self._width * WARP + lane % self._width
             with k.when(k.compare("lt", k.add(own, step), k.param("rows"))):
@@ -204,7 +227,7 @@ class _Totals:
             for total in self._totals:
                 k.assign(total, immediate(F64, 0))
 
-    def add(self, predictions: Lanes, row: Value, *, unweighted: bool) -> None:
+    def add(self, predictions: Lanes, tile: Value, *, unweighted: bool) -> None:
         k, frame, reduction = self._k, self._frame, self._reduction
 
         def reals(values: Sequence[Value]) -> list[Real]:
@@ -214,15 +237,47 @@ class _Totals:
             scaling = reals(frame.line(k.param("scaling"), pair)) if frame.variant.scaled else []
             weights: Sequence[Real | None] = [None] * frame.lanes
             if not (unweighted or reduction.largest):
-                weights = reals(frame.per_row(k.param("weights"), row))
+                weights = reals(frame.per_row(k.param("weights"), tile))
             setting, *sums = reals([k.param("setting"), *self._totals])
-            targets = reals(frame.per_row(y, row))
+            targets = reals(frame.per_row(y, tile))
             for prediction, target, weight in zip(predictions, targets, weights, strict=True):
                 both = Real(self._wide, (k.cvt(F64, prediction),)), target
                 terms = reduction.terms(*(rescale(*both, *scaling) if scaling else both), setting)
                 sums = [reduction.merge(*each, weight) for each in zip(sums, terms, strict=True)]
             for total, new in zip(self._totals, sums, strict=True):
                 k.assign(total, *new.handle)
+
+    def unless_failed(self) -> Task:
+        """The task, with no rows if another segment has found that the formula fails."""
+        k, task = self._k, self._task
+        first = k.variable(task.first)
+        if self._memory is None:
+            with self._flag() as flag:
+                failed = k.compare("ne", k.load(U32, flag, read_only=False), 0)
+                with k.when(k.anywhere(failed)):
+                    self._fail(first)
+        return task._replace(first=first)
+
+    def stop_if_failed(self, tile: Value) -> None:
+        """Totals that are not finite stay so, and nothing then depends on which value they have."""
+        k = self._k
+        if self._memory is None:
+            finite = (abs(Real(self._wide, (total,))) < math.inf for total in self._totals)
+            with k.when(k.anywhere(*(~functools.reduce(operator.or_, finite)).handle)):
+                self._fail(tile)
+                with self._flag() as flag:
+                    k.raise_to(flag, immediate(U32, 1))
+
+    def _fail(self, tile: Value) -> None:
+        self._k.assign(tile, self._task.stop)
+        for total in self._totals:
+            self._k.assign(total, immediate(F64, math.nan))
+
+    @contextmanager
+    def _flag(self) -> Iterator[Value]:
+        k = self._k
+        with k.when(k.compare("ne", k.param("out_pitch"), 1)):
+            yield k.element(k.param("failed"), self._task.formula, U32.size)
 
     def publish(self) -> None:
         k, (_, segment, first, stop) = self._k, self._task

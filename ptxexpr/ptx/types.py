@@ -31,7 +31,8 @@ POINTER = Type("u64", "pointer", 8, "ptr", "Q")
 ADDRESS = Type("u64", "pointer", 8, "a")
 SHARED = Type("u32", "pointer", 4, "sa")  # an address in a block's shared memory
 LOCAL = Type("u32", "pointer", 4, "la")  # and in a thread's own
-SPACES = {ADDRESS: "global", SHARED: "shared", LOCAL: "local"}
+CONST = Type("u32", "pointer", 4, "ca")
+SPACES = {ADDRESS: "global", SHARED: "shared", LOCAL: "local", CONST: "const"}
 
 _U8 = Type("u8", "storage", 1, "ub")
 TYPES = {

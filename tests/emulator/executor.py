@@ -71,8 +71,6 @@ _FLOAT = {
     "rcp.approx.ftz": _approximate(np.reciprocal),
     "sqrt.approx.ftz": _approximate(np.sqrt),
     "rsqrt.approx.ftz": _approximate(lambda x: 1 / np.sqrt(x)),
-    "min": np.fmin,
-    "max": np.fmax,
     "sin.approx.ftz": _approximate(np.sin),
     "cos.approx.ftz": _approximate(np.cos),
     "ex2.approx.ftz": _approximate(np.exp2),
@@ -102,7 +100,13 @@ _COMPARISONS = {
     "ne": lambda a, b: (a < b) | (a > b),
     "neu": np.not_equal,
 }
-_CONVERSIONS = {"": lambda x: x, "rn": lambda x: x, "rmi": np.floor, "rpi": np.ceil}
+_CONVERSIONS = {
+    "": lambda x: x,
+    "rn": lambda x: x,
+    "rmi": np.floor,
+    "rpi": np.ceil,
+    "rzi": np.trunc,
+}
 
 
 class Program:
@@ -113,6 +117,11 @@ class Program:
         if ".address_size 64" not in text:
             raise Fault("the module does not have 64-bit addresses")
         self.imports = re.findall(r"\.extern \.func \(.*?\) (\w+)", text)
+        self.tables_of_bytes = {
+            name: np.array(data.split(", "), np.uint8)
+            for name, data in re.findall(r"\.const \.b8 (\w+)\[\d+\] = \{(.*)\};", text)
+        }
+        assert len(self.tables_of_bytes) < 2  # as every array begins at 0 in its state space
         self.entry, header, body = re.search(
             r"\.visible \.entry (\w+)\((.*?)\)\s*(?:\.maxnreg \d+\s*)?\{(.*)\}", text, re.S
         ).groups()
@@ -216,6 +225,8 @@ class _Grid:
         dtype = _TYPES[suffix]
         if name.startswith(("ld.", "st.")) and name != "ld.param":
             return self._access(name, dtype, operands)
+        if name == "red.global.max":
+            return self._raise(target, dtype, *sources)
         if opcode == "mov.b64" and len(operands) == 3:
             return self._repack(*operands)
         if name == "cvta.to.global" or self.addresses.intersection(sources):
@@ -235,6 +246,14 @@ class _Grid:
             assert sources[2] == "31"
             self._check_whole_warps(sources[3])
             result = self._read(sources[0], dtype)[np.arange(len(self.active)) ^ int(sources[1])]
+        elif name == "atom.global.add":
+            result = self._claim(*sources)
+        elif name in ("shl", "shr"):
+            count = self._read(sources[1], _TYPES["u32"]).astype(dtype)
+            result = _INTEGER[name](self._read(sources[0], dtype), count)
+        elif name == "vote.sync.any":
+            self._check_whole_warps(sources[1])
+            result = self._read(sources[0], dtype).reshape(-1, 32).any(1).repeat(32)
         elif name.startswith("setp."):
             result = _COMPARISONS[name[5:]](*(self._read(source, dtype) for source in sources))
         elif name == "selp":
@@ -252,6 +271,23 @@ class _Grid:
     def _check_whole_warps(self, mask):
         if mask != "0xffffffff" or (np.bincount(self.active // 32) % 32).any():
             raise Fault("a shuffle or a barrier without its whole warp")
+
+    def _raise(self, place, dtype, source):
+        assert place[1:-1] in self.addresses
+        addresses, values = self._read(place[1:-1], _TYPES["u64"]), self._read(source, dtype)
+        addresses, owners = np.unique(addresses, return_inverse=True)
+        held = self.memory.load(addresses, dtype.itemsize).view(dtype)
+        np.maximum.at(held[:, 0], owners, values)
+        self.memory.store(addresses, held.view(np.uint8))
+
+    def _claim(self, place, source):
+        """The threads take their turns from the last, as a GPU may."""
+        assert place[1:-1] in self.addresses
+        address = np.unique(self._read(place[1:-1], _TYPES["u64"]))
+        [held] = self.memory.load(address, 8).view(np.uint64)
+        totals = np.concatenate([held, self._read(source, _TYPES["u64"])[::-1]]).cumsum()
+        self.memory.store(address, totals[None, -1:].view(np.uint8))
+        return totals[-2::-1]
 
     def _repack(self, *registers):
         """Between a 64-bit register and two halves."""
@@ -277,6 +313,9 @@ class _Grid:
         assert len(registers) == (int(name[-1]) if name[-1].isdigit() else 1)
         base, _, offset = place[1:-1].partition("+")
         space, size = name.split(".")[1], len(registers) * dtype.itemsize
+        if space == "const":
+            [table] = self.program.tables_of_bytes.values()
+            return self._write(*registers, table[self._read(base, _TYPES["u32"])])
         if space != "global":
             memory, firsts, room = self.spaces[space]
             offsets = self._read(base, _TYPES["u32"]) + np.uint64(offset or 0)
@@ -295,6 +334,7 @@ class _Grid:
         else:
             data = np.stack([self._read(register, dtype) for register in registers], axis=1)
             memory.store(addresses, data.view(np.uint8))
+        return None
 
     def _read(self, operand, dtype):
         if operand.startswith("%"):
@@ -303,9 +343,8 @@ class _Grid:
             bits = np.full(len(self.active), int(operand[2:], 16), f"u{len(operand[2:]) // 2}")
             return _same_width(bits, dtype)
         assert dtype.kind in "iu"
-        return np.full(
-            len(self.active), 0 if operand in self.program.arrays else int(operand, 0), dtype
-        )
+        named = operand in self.program.arrays or operand in self.program.tables_of_bytes
+        return np.full(len(self.active), 0 if named else int(operand, 0), dtype)
 
     def _write(self, register, values):
         dtype = self.program.registers[register]

@@ -53,10 +53,13 @@ class Memory:
         return block[where].tobytes()
 
     def load(self, addresses, size):
-        """(threads, size) bytes. Different warps may read different allocations."""
-        if len(addresses) > 32 and not self._together(addresses):
-            cut = len(addresses) // 64 * 32 or 32
-            return np.concatenate([self.load(part, size) for part in np.split(addresses, [cut])])
+        """(threads, size) bytes. Different threads may read different allocations."""
+        base, data, _ = self.find(int(addresses.min()), 1)
+        if (beyond := addresses >= base + len(data)).any():
+            values = np.empty((len(addresses), size), np.uint8)
+            for some in beyond, ~beyond:
+                values[some] = self.load(addresses[some], size)
+            return values
         data, written, index = self._locate(addresses, size)
         if not written[index].all():
             raise Fault("a load reads memory that nothing wrote")
@@ -64,13 +67,10 @@ class Memory:
 
     def store(self, addresses, values):
         data, written, index = self._locate(addresses, values.shape[1])
-        if len(np.unique(addresses)) < len(addresses):
+        is_flag = values.shape[1] == 1 and (values == 1).all()
+        if len(np.unique(addresses)) < len(addresses) and not is_flag:
             raise Fault("two threads store to one address")
         data[index], written[index] = values, True
-
-    def _together(self, addresses):
-        base, data, _ = self.find(int(addresses.min()), 1)
-        return int(addresses.max()) < base + len(data)
 
     def _locate(self, addresses, size):
         if (addresses % size).any():

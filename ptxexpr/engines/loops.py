@@ -1,0 +1,62 @@
+"""Runs the host's loops on a GPU. All of it needs `with device:`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ptxexpr.cuda.copies import to_device
+from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.kernel import Kernel, load
+from ptxexpr.cuda.memory import allocate
+from ptxexpr.ptx.loops import LoopKernel, Own, flatten
+from ptxexpr.ptx.python import map_leaves
+from ptxexpr.strided import View, address_of
+
+_ALIGNMENT = 32
+_MOST_OWN_BYTES = 256 * 2**20
+
+
+class DeviceLoop:
+    """Calls `function(item, *kept, *arguments)` for many items, with arguments of one form.
+
+    Of the host's arrays in `kept`, the read-only ones are copied to the device. In place of each
+    of the others, every thread gets memory of its own, which may hold anything.
+    """
+
+    def __init__(
+        self, device: Device, function: Callable[..., Any], threads: int, *kept: object
+    ) -> None:
+        self._device, self._function, self._threads = device, function, threads
+        self._kernel: Kernel | None = None
+        self._own_bytes, offsets = 0, dict[int, int]()
+
+        def place(leaf: Any) -> Any:
+            if not isinstance(leaf, np.ndarray):
+                return leaf
+            if not leaf.flags.writeable:
+                return to_device(device, leaf)
+            offset = offsets.setdefault(address_of(leaf), self._own_bytes)  # as views share one
+            self._own_bytes = max(self._own_bytes, offset + leaf.nbytes + -leaf.nbytes % _ALIGNMENT)
+            return Own(offset, leaf.dtype, leaf.shape, leaf.strides, device.ordinal, None)
+
+        self._kept = map_leaves(place, kept)
+        self._flat = flatten(self._kept)
+        if kept:
+            device.synchronize()  # as other streams will read them
+
+    def queue(self, count: int, failed: View | None, *arguments: object) -> None:
+        """`failed` begins with an int64, which is set if an item is left undone."""
+        if self._kernel is None:
+            generator = LoopKernel.of(self._function, (*self._kept, *arguments), self._threads)
+            self._kernel = load(self._device, generator)
+        most = _MOST_OWN_BYTES // (self._own_bytes * self._threads or 1)
+        blocks = self._kernel.blocks_for(count, most)
+        first: Sequence[int] = count, failed.address if failed else 0, 0, 0
+        if self._own_bytes:
+            own = allocate(self._device, (blocks * self._threads * self._own_bytes,), _BYTE)
+            first = *first[:2], own.address, self._own_bytes
+        self._kernel.launch(blocks, (*first, *self._flat, *flatten(arguments)))
+
+
+_BYTE = np.dtype(np.uint8)

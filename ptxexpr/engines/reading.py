@@ -1,0 +1,155 @@
+"""Reads prefix arrays where they lie on a GPU, into a program that stays there."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.cuda import discovery
+from ptxexpr.cuda.copies import download, to_device, to_host, upload
+from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.memory import allocate, zeros
+from ptxexpr.engines.loops import DeviceLoop
+from ptxexpr.errors import OutOfMemoryError, host_memory
+from ptxexpr.forks import lazy
+from ptxexpr.frontend import prefix
+from ptxexpr.frontend.dialects import Vocabulary
+from ptxexpr.frontend.prefix import Conversion, convert_into
+from ptxexpr.frontend.source import Source
+from ptxexpr.frontend.text import macros_of
+from ptxexpr.ir import MAX_ARITY, VARIABLE, Integers, Macro, Nodes, Program, arities
+from ptxexpr.jit.loops import is_worth_compiling
+from ptxexpr.strided import View, is_dense
+
+# A GPU's thread is so much slower than a core that it takes many formulas to make up for it.
+LEAST_NODES, LEAST_FORMULAS = 20_000, 200
+THREADS = 8
+_MOST_COLUMNS = 4096
+_BYTE, _BOOL, _INT32, _INT64, _DOUBLE = map(np.dtype, ("u1", "?", "i4", "i8", "f8"))
+_VALUES = frozenset(map(np.dtype, ("f4", "f8", "i4", "i8")))
+
+
+class DeviceProgram(Program):
+    """The host gets its nodes only when something there asks for them."""
+
+    device: Device
+    there: Any  # `Nodes` of `View`s
+
+    def __init__(
+        self,
+        device: Device,
+        there: Nodes,
+        starts: Integers,
+        variables: tuple[str, ...],
+        macros: tuple[Macro, ...],
+    ) -> None:
+        fields = {"variables": variables, "parameters": (), "macros": macros}
+        vars(self).update(fields, device=device, there=there, starts=starts)
+
+    @lazy
+    def nodes(self) -> Nodes:
+        with host_memory(), self.device:
+            arrays = [to_host(self.device, view) for view in self.there[:-1]]
+        return Nodes._make([*arrays, self.starts]).frozen()
+
+
+def is_large(nodes: int, longest: int) -> bool:
+    """Whether a GPU should take a population through the passes."""
+    return nodes >= max(LEAST_NODES, LEAST_FORMULAS * longest) and is_worth_compiling(nodes)
+
+
+def nodes_on(device: Device, program: Program) -> Nodes:
+    """As `View`s. Needs `with device:`."""
+    if isinstance(program, DeviceProgram) and program.device is device:
+        return Nodes._make(program.there)
+    arrays: list[NDArray[Any]] = list(program.nodes)
+    views = [allocate(device, array.shape, array.dtype) for array in arrays]
+    upload(device, [(view.address, array) for view, array in zip(views, arrays, strict=True)])
+    return Nodes._make(views)
+
+
+def from_arrays(
+    codes: View,
+    values: View,
+    lengths: NDArray[Any],
+    operators: tuple[str, ...],
+    dialect: Vocabulary,
+    variables: tuple[str, ...] | None,
+) -> Source | None:
+    """As `prefix.from_arrays`, to which None leaves few formulas, odd arrays and any mistake."""
+    prefix.check_arrays(codes, values, lengths)
+    usual = is_dense(codes) and is_dense(values) and values.dtype in _VALUES
+    if not (usual and codes.device == values.device and len(lengths) >= LEAST_FORMULAS):
+        return None
+    if lengths.min() < 1 or (longest := int(lengths.max())) > codes.shape[1]:
+        return None
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    lengths.cumsum(out=starts[1:], dtype=np.int64)
+    if not is_large(starts.item(-1), longest):
+        return None
+
+    device, macros = discovery.SYSTEM.device(codes.device), macros_of(dialect)
+    columns = _MOST_COLUMNS if variables is None else min(len(variables), _MOST_COLUMNS)
+    try:
+        with device:
+            table, room = prefix.table_for(operators, dialect), longest + -longest % 16
+            loop = _loop(device, table, macros, room, codes.dtype, values.dtype)
+            there, used = _convert(device, loop, codes, values, starts, columns)
+    except OutOfMemoryError:
+        return None
+    if used is None:
+        return None
+    names = tuple(map(prefix.labels_for(used, dialect, variables).__getitem__, used))
+    return prefix.source_of(DeviceProgram(device, there, starts, names, macros), dialect, variables)
+
+
+def _convert(
+    device: Device, loop: DeviceLoop, codes: View, values: View, starts: Integers, columns: int
+) -> tuple[Nodes, list[int] | None]:
+    """With the columns that are in use, unless there is a mistake."""
+    size = starts.item(-1)
+    there = Nodes._make(
+        [
+            allocate(device, (size,), _BYTE),
+            allocate(device, (size, MAX_ARITY), _INT32),
+            allocate(device, (size,), _DOUBLE),
+            to_device(device, starts),
+        ]
+    )
+    report = zeros(device, (2 + columns // 8,), _INT64)
+    loop.queue(len(starts) - 1, report, codes, values, there, report.part(1, _BOOL, columns))
+    download(device, report.address, told := np.empty(report.shape, _INT64))
+    if told[0]:
+        return there, None
+    used = told[1:].view(_BOOL).nonzero()[0].tolist()
+    if used and len(used) <= used[-1]:
+        places = to_device(device, told[1:].view(_BOOL).cumsum() - 1)
+        DeviceLoop(device, _rename, 128).queue(size, None, there, places)
+        device.synchronize()
+    return there, used
+
+
+@functools.lru_cache(maxsize=32)
+def _loop(
+    device: Device, table: tuple[int, ...], macros: tuple[Macro, ...], longest: int, *_: object
+) -> DeviceLoop:
+    """The rest are the arrays' types."""
+    work = Conversion.room_for(table, arities(macros), longest)
+    return DeviceLoop(device, _convert_one, THREADS, work)
+
+
+def _convert_one(
+    formula: int, work: Conversion, codes: Any, values: Any, out: Nodes, used: NDArray[np.bool_]
+) -> bool:
+    base = out.starts[formula]
+    given = codes[formula], values[formula], 0, out.starts[formula + 1] - base
+    mistake, _ = convert_into(given, work, out, base, used)
+    return not mistake
+
+
+def _rename(node: int, nodes: Nodes, places: Integers) -> None:
+    if nodes.codes[node] == VARIABLE:
+        nodes.values[node] = places[int(nodes.values[node])]
