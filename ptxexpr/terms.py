@@ -15,10 +15,15 @@ from ptxexpr.ops.reductions import Reduction
 from ptxexpr.ops.table import ALL_OPS
 from ptxexpr.passes.differentiate import Wrt, differentiate
 from ptxexpr.passes.simplify import simplify
+from ptxexpr.recent import Recent
 
 OPERANDS = "prediction", "target"
 # The GPU's kernel has the term's code once for each of a thread's rows, with weights and without.
 MOST_NODES = 200
+
+# An expression is known by its id, as sympy's equality is looser than ours and its hash recurses.
+# The entry holds it, so that the id cannot become another's.
+_known: Recent[tuple[str | int, Vocabulary], tuple[object, Reduction]] = Recent(256)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,7 +36,11 @@ class _Custom(Reduction):
 
 def read(formula: object, dialect: Vocabulary) -> Reduction:
     """It is plain mathematics, whatever the dialect replaces, but may use what that adds."""
-    return _reduction(definitions.read_body(formula, OPERANDS, definitions.additions(dialect)))
+    key = formula if type(formula) is str else id(formula), dialect
+    if (entry := _known.get(key)) is None:
+        program = definitions.read_body(formula, OPERANDS, definitions.additions(dialect))
+        _known.put(key, entry := (formula, _reduction(program)))
+    return entry[1]
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import ptxexpr as px
+from ptxexpr.frontend import definitions
 from ptxexpr.losses import LOSSES
 from tests.test_score import FORMULAS, defined, sample
 
@@ -266,3 +267,26 @@ def test_what_several_targets_refuse():
         px.Dataset([1, 2, 3], [[0, 0], [0, np.nan], [0, 0]])
     with pytest.raises(px.PtxExprError, match="weights has the shape"):
         px.Dataset(X, X, X**2)
+
+
+def test_a_loss_is_read_once(monkeypatch):
+    data, losses = px.Dataset(X, X[:, 1], device="cpu"), ["prediction*target", P * Y]
+    for loss in losses:
+        px.score("x0", data, loss=loss)
+    monkeypatch.delattr(definitions, "read_body")
+    for loss in losses:
+        assert_allclose(px.score("x0", data, loss=loss), X.prod(1).mean())
+
+
+def test_a_loss_is_never_taken_for_an_earlier_one():
+    data, mean = px.Dataset(X, X[:, 1], device="cpu"), X[:, 0].mean()
+    for loss in "f(prediction)", sympy.Function("f")(P):
+        for k in 2, 3:
+            dialect = px.Dialect({"f(a)": f"{k}*a"})
+            assert_allclose(px.score("x0", data, loss=loss, dialect=dialect), k * mean)
+        with pytest.raises(px.PtxExprError, match="loss: "):
+            px.score("x0", data, loss=loss)
+    for k in range(2, 300):  # each is dropped at once, and its id is free for the next
+        assert_allclose(
+            px.score("x0", data, loss=sympy.Basic.__new__(sympy.Add, P, sympy.S(k))), k + mean
+        )
