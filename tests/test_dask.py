@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
+import sympy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
@@ -144,6 +145,29 @@ def test_x_and_y_stay_side_by_side_after_a_sort_or_a_random_step(remote, shared)
             assert px.score("2*a", make(s[["a"]], s.z, device="cpu")) == 0
         columns = {"a": noise[:, 0], "b": 2 * noise[:, 0]}
         assert not px.evaluate("2*a - b", columns, device="cpu").compute().any()
+
+
+def test_one_run_of_a_source_counts_the_rows_of_x_y_and_the_weights(client, tmp_path):
+    source = dd.from_pandas(pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": Y, "w": WEIGHTS}), 3)
+    for form, table in enumerate([lambda f: f[["a", "b"]], lambda f: {"a": f.a, "b": f.b}]):
+        log = tmp_path / str(form)
+        frame = source.map_partitions(logged, str(log), meta=source._meta)
+        data = px.Dataset(table(frame), frame.y, frame.w, device="cpu")
+        assert_allclose(px.score("a*b", data), defined("mse", PREDICTIONS[0], Y, WEIGHTS), 1e-13)
+        assert len(log.read_text()) == 2 * 3  # to count each partition, and to load it
+
+
+def logged(partition, path):
+    with open(path, "a") as log:
+        log.write(".")
+    return partition
+
+
+def test_two_columns_of_one_name_are_refused(client):
+    columns = {"a": chunked()[:, 0], sympy.Symbol("a"): chunked()[:, 1]}
+    for call in lambda: px.evaluate("a", columns), lambda: px.Dataset(columns, Y):
+        with pytest.raises(px.PtxExprError, match="more than one column named 'a'"):
+            call()
 
 
 def noisy(block):

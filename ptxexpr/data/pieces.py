@@ -5,10 +5,11 @@ they share. Two copies of a sort, or of anything random, put different rows side
 """
 
 import math
+import operator
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import dask
 import dask.array as da
@@ -18,9 +19,12 @@ from numpy.typing import NDArray
 from ptxexpr.data.columns import is_dask, to_array
 from ptxexpr.data.layout import broadcast
 from ptxexpr.data.params import on_host
+from ptxexpr.data.tables import Named
 from ptxexpr.errors import DataError
-from ptxexpr.options import name_of
 from ptxexpr.strided import Shape
+
+# The partitions and their lengths, by the id of each frame or series. None if nothing may be run.
+_Counts: TypeAlias = Mapping[int, tuple[list[Any], list[Any]]] | None
 
 
 class Pieces(NamedTuple):
@@ -64,18 +68,44 @@ def _whole(value: Any) -> Any:
         from dask.dataframe.dispatch import concat
 
         return dask.delayed(concat)(_parts(value))
-    join, arguments = (array := _as_dask(value, measure=False)).__dask_postcompute__()
+    join, arguments = (array := _as_dask(value, None)).__dask_postcompute__()
     blocks = np.atleast_1d(array.to_delayed(optimize_graph=False))
     return dask.delayed(join)(blocks.tolist(), *arguments)
 
 
 def cut(data: Any, *, measure: bool) -> Pieces:
     """`measure` allows it to compute the lengths that are not known."""
-    if isinstance(data, Mapping):
-        return _cut_mapping(data, measure)
+    if measure:
+        return cut_sample(data, None, None)[0]
+    return _cut(_entries(data) if isinstance(data, Mapping) else data, None)
+
+
+def cut_sample(X: Any, y: object, weights: object) -> tuple[Pieces, list[Any], list[Any]]:
+    """With the parts of y and the weights for the same rows. It computes unknown lengths."""
+    X = _entries(X) if isinstance(X, Mapping) else X
+    counts = _count([*(X.values() if isinstance(X, Mapping) else [X]), y, weights])
+    rows = _cut(X, counts)
+    return rows, _cut_along(y, "y", rows, counts), _cut_along(weights, "weights", rows, counts)
+
+
+def _entries(data: Mapping[Any, Any]) -> dict[str, Any]:
+    table = Named(data, data)
+    return {name: table[place] for place, name in enumerate(table.labels) if name is not None}
+
+
+def _count(values: list[Any]) -> _Counts:
+    """In one go, so that a source which they share runs once."""
+    parts = {id(value): _parts(value) for value in values if _is_frame(value)}
+    lengths = dask.compute(*([*map(dask.delayed(len), each)] for each in parts.values()))
+    return {key: (parts[key], own) for key, own in zip(parts, lengths, strict=True)}
+
+
+def _cut(data: Any, counts: _Counts) -> Pieces:
+    if isinstance(data, dict):
+        return _cut_mapping(data, counts)
     if hasattr(type(data), "columns"):
-        return Pieces(parts := _parts(data), _lengths(parts, measure), (), data._meta)
-    array = _as_dask(data, measure)
+        return Pieces(*_partitions(data, counts), (), data._meta)
+    array = _as_dask(data, counts)
     if array.ndim not in (1, 2) or math.isnan(sum(array.shape[1:])):
         raise DataError(f"a Dask array must be (rows, columns) or 1-D, not of shape {array.shape}")
     empty = np.empty((0, *array.shape[1:]), array.dtype)
@@ -83,11 +113,10 @@ def cut(data: Any, *, measure: bool) -> Pieces:
     return Pieces(_parts(whole_rows), array.chunks[0], (), empty)
 
 
-def cut_along(values: Any, label: str, pieces: Pieces) -> list[Any]:
-    """Targets or weights, for the same rows."""
+def _cut_along(values: Any, label: str, pieces: Pieces, counts: _Counts) -> list[Any]:
     if values is None:
         return [None] * len(pieces.parts)
-    array = _as_dask(values if is_dask(values) else on_host(values, label), measure=True)
+    array = _as_dask(values if is_dask(values) else on_host(values, label), counts)
     if array.shape[: len(pieces.shape)] != pieces.shape:
         raise DataError(f"{label} has the shape {array.shape}, but X's rows have {pieces.shape}")
     return _parts(array.rechunk((tuple(pieces.lengths), *array.shape[1:])))
@@ -101,7 +130,7 @@ def assemble(function: Callable[[Any], NDArray[Any]], pieces: Pieces, like: Any,
     frozen = dask.delayed(pickle.loads)(pickle.dumps(function))
     blocks = [
         da.from_delayed(
-            dask.delayed(_apply)(frozen, part),
+            dask.delayed(operator.call)(frozen, part),
             (*like.shape[:axis], length, *like.shape[axis + 1 :]),
             like.dtype,
         )
@@ -110,29 +139,26 @@ def assemble(function: Callable[[Any], NDArray[Any]], pieces: Pieces, like: Any,
     return da.concatenate(blocks, axis, allow_unknown_chunksizes=True)
 
 
-def _apply(function: Callable[[Any], Any], part: Any) -> Any:
-    return function(part)
-
-
 def _is_frame(value: Any) -> bool:
     """Or a series."""
     return hasattr(type(value), "to_dask_array") and value.ndim > 0
 
 
-def _as_dask(value: Any, measure: bool) -> Any:
+def _as_dask(value: Any, counts: _Counts) -> Any:
     if _is_frame(value):
-        like, parts = _to_numpy(value._meta, "a series"), _parts(value)
+        like = _to_numpy(value._meta, "a series")
         blocks = [
             da.from_delayed(
                 dask.delayed(_to_numpy)(part, "a series"), (n, *like.shape[1:]), like.dtype
             )
-            for part, n in zip(parts, _lengths(parts, measure), strict=True)
+            for part, n in zip(*_partitions(value, counts), strict=True)
         ]
         return da.concatenate(blocks, allow_unknown_chunksizes=True)
     if hasattr(type(value), "to_dask_array"):  # one number, such as a series' mean
         return da.from_delayed(dask.delayed(np.asarray)(value.to_delayed(False)), (), value.dtype)
     array = da.asarray(value)
-    return array.copy().compute_chunk_sizes() if measure and math.isnan(array.size) else array
+    measures = counts is not None and math.isnan(array.size)
+    return array.copy().compute_chunk_sizes() if measures else array
 
 
 def _parts(value: Any) -> list[Any]:
@@ -140,22 +166,18 @@ def _parts(value: Any) -> list[Any]:
     return list(parts.ravel() if isinstance(parts, np.ndarray) else parts)
 
 
-def _lengths(parts: list[Any], measure: bool) -> list[Any]:
-    return (
-        list(dask.compute(*map(dask.delayed(len), parts))) if measure else [math.nan] * len(parts)
-    )
+def _partitions(frame: Any, counts: _Counts) -> tuple[list[Any], list[Any]]:
+    """And their lengths."""
+    if counts is not None:
+        return counts[id(frame)]
+    return (parts := _parts(frame)), [math.nan] * len(parts)
 
 
-def _cut_mapping(data: Mapping[Any, Any], measure: bool) -> Pieces:
-    entries, arrays = {}, {}
-    for key, value in data.items():
-        if (name := name_of(key)) is None:
-            continue
-        if name in entries:
-            raise DataError(f"the data has more than one column named {name!r}; rename or drop one")
-        entries[name] = value
+def _cut_mapping(entries: dict[str, Any], counts: _Counts) -> Pieces:
+    arrays = {}
+    for name, value in entries.items():
         if is_dask(value) or np.ndim(value):
-            arrays[name] = _as_dask(value if is_dask(value) else _to_numpy(value, name), measure)
+            arrays[name] = _as_dask(value if is_dask(value) else _to_numpy(value, name), counts)
             if math.isnan(arrays[name].size):
                 raise DataError(
                     f"the lengths of the chunks of column {name!r} are not known; pass a Dask "

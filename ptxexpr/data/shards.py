@@ -84,8 +84,7 @@ class Shards:
     def __init__(
         self, client: Any, make: Callable[..., Local], X: Any, y: object, weights: object
     ) -> None:
-        cut = pieces.cut(X, measure=True)
-        others = pieces.cut_along(y, "y", cut), pieces.cut_along(weights, "weights", cut)
+        cut, *others = pieces.cut_sample(X, y, weights)
         self.client, self.rest = client, cut.rest
         self.key = object()  # for what others keep on its account, and which must not keep it alive
         self.whole: Summary | None = None  # of all the rows, once a call has needed it
@@ -127,25 +126,22 @@ class Shards:
         is when Dask would hand one, and its chunks, to another.
         """
         with reaching(self.client):
-            return self._ask(function, shared, each)
-
-    def _ask(
-        self, function: Callable[..., Any], shared: Parcel | None, each: Mapping[int, object]
-    ) -> list[Any]:
-        wait(futures := [self._futures[chunk] for chunk in each])
-        holders, groups = self.client.who_has(futures), dict[str | None, list[int]]()
-        for chunk, future in zip(each, futures, strict=True):
-            worker = min(holders.get(future.key) or [None], key=lambda w: len(groups.get(w, ())))
-            groups.setdefault(worker, []).append(chunk)
-        tasks = []
-        for worker, chunks in groups.items():
-            call = partial(_answer, function, [(self._checksums[i], each[i]) for i in chunks])
-            held = shared and shared.on(worker), *(self._futures[chunk] for chunk in chunks)
-            tasks.append(run(self.client, worker, call, *held))
-        answers: dict[int, Any] = {}
-        for chunks, results in zip(groups.values(), self.client.gather(tasks), strict=True):
-            answers.update(zip(chunks, results, strict=True))
-        return [answers[chunk] for chunk in each]
+            wait(futures := [self._futures[chunk] for chunk in each])
+            holders, groups = self.client.who_has(futures), dict[str | None, list[int]]()
+            for chunk, future in zip(each, futures, strict=True):
+                worker = min(
+                    holders.get(future.key) or [None], key=lambda w: len(groups.get(w, ()))
+                )
+                groups.setdefault(worker, []).append(chunk)
+            tasks = []
+            for worker, chunks in groups.items():
+                call = partial(_answer, function, [(self._checksums[i], each[i]) for i in chunks])
+                held = shared and shared.on(worker), *(self._futures[chunk] for chunk in chunks)
+                tasks.append(run(self.client, worker, call, *held))
+            answers: dict[int, Any] = {}
+            for chunks, results in zip(groups.values(), self.client.gather(tasks), strict=True):
+                answers.update(zip(chunks, results, strict=True))
+            return [answers[chunk] for chunk in each]
 
 
 def _answer(
