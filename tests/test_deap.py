@@ -123,6 +123,16 @@ def test_each_evaluate_is_checked_and_another_maps_goes_to_it():
     assert batch(toolbox.evaluate, trees)[0] == batch(other.evaluate, trees)[0] == (0,)
 
 
+@pytest.mark.parametrize("iterations", [0, 3])
+@pytest.mark.parametrize("dialect", [None, px.Dialect({"twice(a)": "2*a"}, base="deap")])
+def test_a_loss_may_use_the_operators_of_the_trees(dialect, iterations):
+    y, loss = np.where(X[:, 0] > 0, Y, 0), "abs(protectedDiv(prediction, target))"
+    options = {"loss": loss, "dialect": dialect, "iterations": iterations}
+    batch = BatchMap(pset := primitives(), px.Dataset(X, y, device="cpu"), **options)
+    expected = np.mean([abs(protectedDiv(*pair)) for pair in np.c_[X[:, 0], y].tolist()])
+    assert_allclose(batch(batch.evaluate, [creator.Tree.from_string("v", pset)]), [[expected]])
+
+
 def test_a_rule_for_long_trees_is_noticed():
     toolbox, batch = toolbox_of(pset := primitives()), BatchMap(pset, px.Dataset(X, Y))
     trees = [creator.Tree.from_string("cos(" * n + "v" + ")" * n, pset) for n in range(20)]

@@ -16,7 +16,7 @@ from ptxexpr.errors import FormulaError, PtxExprError
 from ptxexpr.frontend.dialects import PLAIN, PLAIN_PREFIX
 from ptxexpr.frontend.prefix import VARIABLE_CODE
 from ptxexpr.frontend.text import macros_of
-from ptxexpr.ir import LITERAL, MACRO, NUMBER, Floats, Integers
+from ptxexpr.ir import LITERAL, MACRO, Floats, Integers
 from ptxexpr.population import Population
 
 # Their names in these modules, where they differ from ours.
@@ -79,7 +79,7 @@ def _difference(name: str, function: Any, arity: int, dialect: DialectLike) -> s
     vocabulary, sizes = check_dialect(dialect), [np.array(_SIZES)]
     if (code := vocabulary.functions[name].code) >= MACRO:  # its numbers may be thresholds
         nodes = macros_of(vocabulary)[code - MACRO].body.nodes
-        numbers = nodes.values[np.isin(nodes.codes, (LITERAL, NUMBER)) & np.isfinite(nodes.values)]
+        numbers = nodes.values[(nodes.codes == LITERAL) & np.isfinite(nodes.values)]
         sizes += [numbers * 0.9999, numbers * 1.0001]
     values, rng = np.concatenate([*sizes, *(-each for each in sizes)]), np.random.default_rng(0)
     points = values[:, None] if arity == 1 else rng.choice(values, (_PROBES, arity))

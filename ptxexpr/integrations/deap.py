@@ -75,8 +75,8 @@ class BatchMap:
         self._score(nobody := self.to_population([]))  # these report any bad option now
         if self._iterations:
             fit(nobody, data)
-        vocabulary = check_dialect(dialect)
-        self._sign = np.sign(losses.check_loss(loss, delta, False, vocabulary).worst)
+        chosen = losses.check_loss(loss, delta, False, nobody._formulas.source.dialect)
+        self._sign, self._is_mse = np.sign(chosen.worst), chosen is losses.LOSSES["mse"]
 
     def __call__(self, function: Callable[..., Any], *iterables: Iterable[Any]) -> Iterable[Any]:
         if getattr(function, "__name__", None) != "evaluate" or len(iterables) != 1:
@@ -112,7 +112,7 @@ class BatchMap:
         """It changes the scores of the trees that gain, which under another loss not all may."""
         result = fit(population, self._data, iterations=self._iterations, **self._shared)
         fitted = population.with_params(result.params)  # without the line of linear scaling
-        ending = self._score(fitted)
+        ending = on_host(result.loss, "scores") if self._is_mse else self._score(fitted)
         better = np.flatnonzero(self._sign * ending < self._sign * scores)
         self._reader.write([trees[i] for i in better], fitted[better])
         scores[better] = ending[better]
