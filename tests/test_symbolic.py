@@ -74,6 +74,18 @@ def test_a_long_float_is_rounded_once():
     assert px.evaluate(sp.pi.evalf(50) * x, np.ones(1)) == np.pi
 
 
+@pytest.mark.parametrize("value", [0.0, -0.1, 5e-324, -3.3e-310, 1.7e308, "1e-400", "-1e400"])
+def test_a_float_of_any_size(value):
+    assert px.evaluate(sp.Float(value), np.ones(1), device="cpu") == float(value)
+
+
+def test_a_mistake_leaves_the_other_formulas_as_they_are():
+    formulas = [2.5 * x, 1.5 * x + sp.besselj(0, y), sp.Dummy("x") + 1, 0.5 - y / x]
+    population, (a, b) = px.Population(formulas, errors="nan"), DATA.values()
+    result = px.evaluate(population, DATA, device="cpu")
+    np.testing.assert_array_equal(result, [2.5 * a, a * np.nan, a * np.nan, 0.5 - b / a])
+
+
 def test_a_plain_number_is_a_formula():
     assert px.evaluate(2.5, np.zeros((3, 2))).tolist() == [2.5] * 3
 

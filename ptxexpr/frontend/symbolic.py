@@ -5,7 +5,7 @@ a node by its `id` alone, and an error names a class and never prints an express
 """
 
 import math
-from array import array
+import struct
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
@@ -38,9 +38,12 @@ from ptxexpr.ops.table import OPS, SYMPY_CONSTANTS, Op
 from ptxexpr.scalars import to_float
 
 Expr: TypeAlias = Any
-Token: TypeAlias = tuple[int, float]  # a code and a value
-# What an expression is written as: tokens and subexpressions, in prefix order.
-Items: TypeAlias = Sequence[Token | Expr]
+Tokens: TypeAlias = bytes  # any number of them, each a packed code and value
+# What is to be written: tokens, a subexpression, or a tuple of items in prefix order.
+Item: TypeAlias = Any
+Stack: TypeAlias = list[Item]  # of which the last comes next
+# Takes a node's operands, gives the tokens that begin the node, and stacks what follows those.
+Rule: TypeAlias = Callable[[Sequence[Expr], Stack], Tokens]
 
 CLASSES = {
     op: [
@@ -59,15 +62,22 @@ _NEEDS_DOIT = (sympy.Derivative, sympy.Integral, sympy.Sum, sympy.Product, sympy
 # From there on a subexpression that comes again is referred to, as it may come 2^40 times.
 _NODES_AS_A_TREE = 5000
 
-_MUL, _DIV, _POW, _LT, _CBRT, _WHERE, _LOGBASE = (
-    (CODE[name], 0.0) for name in ("mul", "div", "pow", "lt", "cbrt", "where", "logbase")
+_TOKEN = np.dtype([("code", np.int64), ("value", np.float64)])
+_token, _SIZE = struct.Struct("qd").pack, _TOKEN.itemsize
+_ADD, _MUL, _DIV, _POW, _LT, _CBRT, _WHERE, _LOGBASE = (
+    _token(CODE[name], 0) for name in ("add", "mul", "div", "pow", "lt", "cbrt", "where", "logbase")
 )
-_ZERO, _ONE, _NAN = ((LITERAL, value) for value in (0.0, 1.0, math.nan))
+_ZERO, _ONE, _NAN = (_token(LITERAL, value) for value in (0, 1, math.nan))
+_NEGATED = _MUL + _token(LITERAL, -1)
+_UNARY = {kind: _token(CODE[op.name], 0) for op in OPS if op.arity == 1 for kind in CLASSES[op]}
+_END = object()  # at the bottom of a stack
 _TABLE = [0, 0, *range(256)]  # the IR's own codes, after those that only callers' arrays have
-_Pow, _Rational, _Float, _Log = sympy.Pow, sympy.Rational, sympy.Float, sympy.log
+
+_Symbol, _Rational, _Float = sympy.Symbol, sympy.Rational, sympy.Float
+_Add, _Mul, _Pow, _Log = sympy.Add, sympy.Mul, sympy.Pow, sympy.log
 _MINUS_ONE = sympy.S.NegativeOne
-_FRACTIONS = _Rational, type(sympy.S.Half)
-_MAY_DIVIDE = frozenset({_Pow, *_FRACTIONS})
+_FRACTIONS = frozenset({_Rational, type(sympy.S.Half)})
+_MAY_DIVIDE = _FRACTIONS | {_Pow}
 
 
 def convert(expressions: Sequence[Expr], dialect: Vocabulary) -> Source:
@@ -80,12 +90,12 @@ def convert(expressions: Sequence[Expr], dialect: Vocabulary) -> Source:
             walk.write(expr)
         except PtxExprError as error:
             errors[number] = error.with_traceback(None)
-            walk.tokens[2 * bounds[-1] :] = _NAN
-        bounds.append(len(walk.tokens) // 2)
+            walk.tokens[bounds[-1] :] = _NAN
+        bounds.append(len(walk.tokens))
 
-    tokens, starts = np.frombuffer(array("d", walk.tokens)), np.array(bounds, np.int64)
+    tokens, starts = np.frombuffer(walk.tokens, _TOKEN), np.array(bounds, np.int64) // _SIZE
     arrays = prefix.Prefix(
-        tokens[::2].astype(np.int64), tokens[1::2].copy(), starts[:-1], starts[1:] - starts[:-1]
+        tokens["code"].copy(), tokens["value"].copy(), starts[:-1], starts[1:] - starts[:-1]
     )
     names = tuple(walk.symbols)
     nodes, _, _ = prefix.convert(arrays, _TABLE, arities(macros), len(names))
@@ -97,63 +107,119 @@ def convert(expressions: Sequence[Expr], dialect: Vocabulary) -> Source:
 class _Walk:
     def __init__(self, dialect: Vocabulary) -> None:
         self._dialect, self._rules = dialect, dict(_RULES)
-        self.tokens: list[float] = []
-        self.symbols: dict[str, tuple[Expr, Token]] = {}
-        self._leaves: dict[int, Token] = {}
+        self.tokens = bytearray()
+        self.symbols: dict[str, tuple[Expr, Tokens]] = {}
+        self._variables: dict[str, Tokens] = {}  # for plain Symbols, once one has been accepted
+        self._leaves: dict[int, Tokens] = {}
 
-    def write(self, root: Expr) -> None:
-        tokens, leaf, start = self.tokens, self._leaves.get, len(self.tokens)
-        tree_end, limit = start + 2 * _NODES_AS_A_TREE, start + 2 * MAX_NODES
+    def write(self, item: Item) -> None:
+        """A call costs as much as a node, so the commonest nodes are written here, with no rule.
+
+        They go straight on to their first operand, which saves stacking it.
+        """
+        tokens, variables, rules = self.tokens, self._variables, self._rules
+        start = len(tokens)
+        tree_end = start + _SIZE * _NODES_AS_A_TREE
         places: dict[int, int] = {}
-        stack = [root]
-        pop, rule_for = stack.pop, self._rules.get
-        while stack:
-            item = pop()
+        stack: Stack = [_END]
+        while True:
             kind = type(item)
-            if kind is tuple:
-                tokens += item
-            elif rule := rule_for(kind):
-                if len(tokens) > tree_end:
-                    if len(tokens) > limit:
-                        break
-                    if id(item) in places:
-                        tokens += prefix.REFERENCE, places[id(item)]
-                        continue
-                    places[id(item)] = (len(tokens) - start) // 2
-                stack += rule(item._args)[::-1]
+            if kind is _Symbol and item.name in variables:
+                tokens += variables[item.name]
             elif kind is _Float:
-                tokens += NUMBER, _float_value(item)
-            elif token := leaf(id(item)):
-                tokens += token
-            elif kind is _Logarithm:
-                stack += item.base, item.x, _LOGBASE
-            elif kind is _CubeRoot:
-                # A rounded 1/3 would cost sympy's cbrt(x), which is x**(1/3), hundreds of ULP.
-                base = prefix.REFERENCE, (len(tokens) - start) // 2 + 2
-                stack += (_WHERE, _LT, item.base, _ZERO, _NAN, _CBRT, base)[::-1]
-            elif isinstance(item, AppliedUndef):
-                self._rules[kind] = _defined(item, self._dialect)
-                stack.append(item)
+                sign, mantissa, exponent, bits = item._mpf_
+                if mantissa and bits <= 53 and exponent < 900:  # `float` takes ten times as long
+                    tokens += _token(NUMBER, math.ldexp(-mantissa if sign else mantissa, exponent))
+                else:
+                    tokens += self._leaf(item)
+            elif item is _END:
+                break
+            elif len(tokens) > tree_end and (reference := self._refer(item, start, places)):
+                tokens += reference
+            elif kind is _Mul:
+                factors = item._args
+                if len(factors) == 2:
+                    item, second = factors
+                    if item is _MINUS_ONE and type(second) not in _MAY_DIVIDE:
+                        tokens += _NEGATED
+                        item = second
+                        continue
+                    if type(item) not in _MAY_DIVIDE and type(second) not in _MAY_DIVIDE:
+                        tokens += _MUL
+                        stack.append(second)
+                        continue
+                tokens += _product(factors, stack)
+            elif kind is _Add and (terms := item._args):
+                if len(terms) == 2:
+                    tokens += _ADD
+                    item, second = terms
+                    stack.append(second)
+                    continue
+                tokens += _ADD * (len(terms) - 1)
+                stack += terms[::-1]
+            elif kind in _UNARY and len(operands := item._args) == 1:
+                tokens += _UNARY[kind]
+                [item] = operands
+                continue
+            elif kind in rules:
+                tokens += rules[kind](item._args, stack)
+            elif kind is Tokens:
+                tokens += item
             else:
-                tokens += self._leaves.setdefault(id(item), self._leaf(item))
-        if len(tokens) > limit:
+                tokens += self._leaves.get(id(item)) or self._other(item, start, stack)
+            item = stack.pop()
+        if len(tokens) > start + _SIZE * MAX_NODES:
             raise too_large()
 
-    def _leaf(self, expr: Expr) -> Token:
+    def _place(self, start: int) -> int:
+        """That of the next token, in the formula whose first is at that byte."""
+        return (len(self.tokens) - start) // _SIZE
+
+    def _refer(self, item: Item, start: int, places: dict[int, int]) -> Tokens | None:
+        """To an operator's node that has come before. If it has not, its place is noted."""
+        if type(item) not in self._rules:
+            return None
+        if (place := self._place(start)) > MAX_NODES:
+            raise too_large()
+        if id(item) in places:
+            return _token(prefix.REFERENCE, places[id(item)])
+        places[id(item)] = place
+        return None
+
+    def _other(self, item: Item, start: int, stack: Stack) -> Tokens:
+        """As a rule, for an item that has none."""
+        if type(item) is tuple:
+            stack += item[::-1]
+            return b""
+        if type(item) is _CubeRoot:
+            # A rounded 1/3 would cost sympy's cbrt(x), which is x**(1/3), hundreds of ULP.
+            again = _token(prefix.REFERENCE, self._place(start) + 2)
+            stack += _ZERO + _NAN + _CBRT + again, item.base
+            return _WHERE + _LT
+        if isinstance(item, AppliedUndef):
+            self._rules[type(item)] = _defined(item, self._dialect)
+            stack.append(item)
+            return b""
+        return self._leaves.setdefault(id(item), self._leaf(item))
+
+    def _leaf(self, expr: Expr) -> Tokens:
         if isinstance(expr, _Float):
-            return NUMBER, _float_value(expr)
+            return _token(NUMBER, _float_value(expr))
         if isinstance(expr, _Rational):
-            return LITERAL, _rational_value(expr)
+            return _token(LITERAL, _rational_value(expr))
         if type(expr) in _CONSTANTS:
-            return LITERAL, _CONSTANTS[type(expr)]
-        if not isinstance(expr, sympy.Symbol):
+            return _token(LITERAL, _CONSTANTS[type(expr)])
+        if not isinstance(expr, _Symbol):
             raise _unsupported(expr)
-        other, token = self.symbols.setdefault(expr.name, (expr, (VARIABLE, len(self.symbols))))
+        first = expr, _token(VARIABLE, len(self.symbols))
+        other, token = self.symbols.setdefault(expr.name, first)
         if (expr.is_Dummy or other.is_Dummy) and other != expr:
             raise FormulaError(
                 f"a Dummy and another symbol are both named {expr.name!r}; data is bound by "
                 "name, so give each a name of its own"
             )
+        if type(expr) is _Symbol:
+            self._variables[expr.name] = token
         return token
 
 
@@ -169,114 +235,122 @@ def _rational_value(number: Expr) -> float:
 
 
 def _float_value(number: Expr) -> float:
-    """As `float`, which takes ten times as long."""
-    sign, mantissa, exponent, bits = raw = number._mpf_
-    if mantissa and bits <= 53 and -1000 < exponent < 900:
-        return math.ldexp(-mantissa if sign else mantissa, exponent)
-    return float(libmp.to_float(raw, rnd="n"))
+    return float(libmp.to_float(number._mpf_, rnd="n"))
 
 
-def _call(op: Op) -> Callable[[Any], Items]:
+def _call(op: Op) -> Rule:
     """The rule for an operator that takes many operands, a default one, or a logarithm's base."""
-    head, arity = ((CODE[op.name], 0.0),), op.arity
+    head, arity = _token(CODE[op.name], 0), op.arity
 
-    def rule(operands: tuple[Expr, ...]) -> Items:
+    def rule(operands: Sequence[Expr], stack: Stack) -> Tokens:
         count = len(operands)
-        if count == arity:
-            return head + operands
-        if op.variadic and count:
-            return head * (count - 1) + operands
-        if op.name == "log" and count == 2:
-            return _LOGBASE, *operands
         if op.default is not None and count == arity - 1:
-            return *head, *operands, (LITERAL, op.default)
+            return rule([*operands, _token(LITERAL, op.default)], stack)
+        stack += operands[::-1]
+        if count == arity:
+            return head
+        if op.variadic and count:
+            return head * (count - 1)
+        if op.name == "log" and count == 2:
+            return _LOGBASE
         raise FormulaError(wrong_count(PLAIN.functions[op.name], count))
 
     return rule
 
 
-def _defined(call: Expr, dialect: Vocabulary) -> Callable[[Any], Items]:
+def _defined(call: Expr, dialect: Vocabulary) -> Rule:
     """The rule for an undefined function that has the name of one of the dialect's operators."""
     function = dialect.functions.get(type(call).__name__)
     if function is None or function.code < MACRO:
         raise _unsupported(call)
 
-    def rule(operands: tuple[Expr, ...]) -> Items:
+    def rule(operands: Sequence[Expr], stack: Stack) -> Tokens:
         if len(operands) != function.arity:
             raise FormulaError(wrong_count(function, len(operands)))
-        return (function.code, 0.0), *operands
+        stack += operands[::-1]
+        return _token(function.code, 0)
 
     return rule
 
 
-def _piecewise(branches: Sequence[Expr]) -> Items:
+def _unevaluated(operands: Sequence[Expr], stack: Stack) -> Tokens:
+    stack += operands
+    return b""
+
+
+def _piecewise(branches: Sequence[Expr], stack: Stack) -> Tokens:
     """The first value whose condition holds, else NaN."""
-    return *(item for branch in branches for item in (_WHERE, *branch.args[::-1])), _NAN
+    stack.append(_NAN)
+    for branch in reversed(branches):
+        stack += *branch.args, _WHERE
+    return b""
 
 
-def _power(operands: Sequence[Expr]) -> Items:
+def _power(operands: Sequence[Expr], stack: Stack) -> Tokens:
     base, exponent = operands
     if type(exponent) is _Rational and exponent.p == 1 and exponent.q == 3:
-        return (_CubeRoot(base),)
-    return _POW, base, exponent
+        stack.append(_CubeRoot(base))
+        return b""
+    stack += exponent, base
+    return _POW
 
 
-def _product(factors: Sequence[Expr]) -> Items:
+def _product(factors: Sequence[Expr], stack: Stack) -> Tokens:
     """A product as sympy prints it: x/(3*y), which it holds as (1/3)*x*y**-1, divides once."""
-    if _MAY_DIVIDE.isdisjoint(map(type, factors)):
-        return (_MUL,) * (len(factors) - 1) + (tuple(factors) or (_ONE,))
-    above: list[Token | Expr] = []
-    below: list[Token | Expr] = []
-    divisors = 0
+    above: list[Item] = []
+    below: list[Item] = []
+    by_logarithm = False
     for factor in factors:
         kind = type(factor)
-        if kind is _Pow and (divisor := _divisor(*factor._args)):
-            below += divisor
-            divisors += 1
+        if kind is _Pow:
+            base, exponent = factor._args
+            if exponent is _MINUS_ONE:
+                below.append(base)
+                by_logarithm = by_logarithm or type(base) is _Log
+            elif divisor := _divisor(base, exponent):
+                below.append(divisor)
+            else:
+                above.append(factor)
         elif kind in _FRACTIONS and factor.q < _EXACT_INTEGERS > abs(factor.p):
             # Scaled exactly, so that multiplying by the numerator cannot overflow.
             scale = 2 ** (abs(factor.p) - 1).bit_length()
-            above.append((LITERAL, factor.p / scale))
-            below.append((LITERAL, factor.q / scale))
-            divisors += 1
+            above.append(_token(LITERAL, factor.p / scale))
+            below.append(_token(LITERAL, factor.q / scale))
         else:
             above.append(factor)
-    numerator = (_MUL,) * (len(above) - 1) + (tuple(above) or (_ONE,))
-    if not divisors:
-        return numerator
-    if _Log in map(type, below) and (joined := _join_logarithms(factors)):
-        return _product(joined)
-    return _DIV, *numerator, *(_MUL,) * (divisors - 1), *below
+    if by_logarithm and (joined := _join_logarithms(factors)):
+        return _product(joined, stack)
+    items = above or [_ONE]
+    head = _MUL * (len(items) - 1)
+    if below:
+        head = _DIV + head
+        if len(below) > 1:
+            items.append(_MUL * (len(below) - 1))
+        items += below
+    items.reverse()
+    stack += items
+    return head
 
 
-def _divisor(base: Expr, exponent: Expr) -> Items:
-    """What a power with a negative number for an exponent divides by; nothing for others."""
-    if exponent is _MINUS_ONE:
-        return (base,)
+def _divisor(base: Expr, exponent: Expr) -> Item | None:
+    """What a power divides by, if its exponent is a negative number."""
     if isinstance(exponent, _Float) and exponent._mpf_[0]:
-        return _POW, base, (NUMBER, -_float_value(exponent))
+        return _POW, base, _token(NUMBER, -_float_value(exponent))
     if not isinstance(exponent, _Rational) or exponent.p >= 0:
-        return ()
+        return None
     if (exponent.p, exponent.q) == (-1, 3):
-        return (_CubeRoot(base),)
-    return _POW, base, (LITERAL, -_rational_value(exponent))
+        return _CubeRoot(base)
+    return _POW, base, _token(LITERAL, -_rational_value(exponent))
 
 
-class _Logarithm(NamedTuple):
-    """An item for a logarithm to a base."""
-
-    x: Expr
-    base: Expr
-
-
-def _join_logarithms(factors: Sequence[Expr]) -> list[Expr] | None:
+def _join_logarithms(factors: Sequence[Expr]) -> list[Item] | None:
     """Sympy holds log(x, 10) as log(x)/log(10), which at 1000 is 2.9999999999999996."""
     logs = [i for i, factor in enumerate(factors) if _is_log(factor)]
     for i, factor in enumerate(factors if logs else ()):
         divides = type(factor) is _Pow and factor.exp is _MINUS_ONE
         if divides and _is_log(factor.base) and factor.base.args[0].is_Integer:
             joined = list(factors)
-            joined[logs[-1]] = _Logarithm(*factors[logs[-1]].args, *factor.base.args)
+            joined[logs[-1]] = _LOGBASE, *factors[logs[-1]].args, *factor.base.args
             return joined[:i] + joined[i + 1 :]
     return None
 
@@ -285,12 +359,12 @@ def _is_log(expr: Expr) -> bool:
     return type(expr) is _Log and len(expr.args) == 1
 
 
-_RULES: dict[type, Callable[[Any], Items]] = {
+_RULES: dict[type, Rule] = {
     **{kind: _call(op) for op, kinds in CLASSES.items() for kind in kinds},
-    sympy.Mul: _product,
-    sympy.Pow: _power,
+    _Mul: _product,
+    _Pow: _power,
     sympy.Piecewise: _piecewise,
-    sympy.UnevaluatedExpr: tuple,
+    sympy.UnevaluatedExpr: _unevaluated,
 }
 
 
