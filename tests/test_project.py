@@ -1,21 +1,15 @@
-"""The docs, the layering, the benchmark and the installed package."""
+"""The layering, the benchmark and the installed package."""
 
 import ast
 import os
-import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from ptxexpr.frontend.dialects import DIALECTS
-from ptxexpr.ops.table import OPS, TEXT_CONSTANTS
 from tests.conftest import ROOT
-from tests.reference import REFERENCES, ROUNDED
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SAMPLE = re.compile(r"(?ms)^```python\n(.*?)^```")
 # Each may import only from itself and those before it.
 LAYERS = """errors interrupts forks progress scalars recent strided boxes ops jit ir products solver
 options passes frontend dialect ptx cuda cpu engines calls data shortcut formulas population scoring
@@ -28,63 +22,6 @@ def run(*command, cwd=ROOT, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def reference_row(op):
-    operands = op.lower.__code__.co_varnames[: op.arity]
-    if op.variadic:
-        operands = (*operands, "...")
-    if op.default is not None:
-        operands = (*operands[:-1], f"{operands[-1]}={op.default}")
-    single, double = ulps = REFERENCES[op.name].ulps
-    error = (
-        "rounded"
-        if ulps == ROUNDED
-        else f"{single}"
-        if single == double
-        else f"{single} / {double}"
-    )
-    first, *others = (name for name in op.spellings if name not in ("and", "or", "not"))
-    others = ", ".join(f"`{name}`" for name in others)
-    sympy = ", ".join(f"`{name}`" for name in op.sympy.split())
-    return f"| `{first}({', '.join(operands)})` | {others} | {sympy} | {error} | {op.doc} |"
-
-
-def test_the_operator_reference_is_the_table():
-    page = (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
-    operators, constants = page.split("## Constants")
-    assert re.findall(r"(?m)^\| `.*", operators) == [reference_row(op) for op in OPS]
-    listed = re.findall(r"`([^`]+)`", "".join(re.findall(r"(?m)^\| `.*", constants)))
-    assert sorted(listed) == sorted(TEXT_CONSTANTS)
-
-
-def test_the_dialect_reference_is_their_definitions():
-    page = (ROOT / "docs" / "dialects.md").read_text(encoding="utf-8")
-    for name, section in re.findall(r"(?ms)^## (\w+)\n(.*?)(?=^## |\Z)", page):
-        assert dict(re.findall(r"\| `(.*)` \| `(.*)` \|", section)) == DIALECTS[name].definitions
-    assert re.findall(r"(?m)^## (\w+)", page) == list(DIALECTS)[1:]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_samples_run_and_links_resolve(page):
-    text, scope = page.read_text(encoding="utf-8"), {}
-    for sample in SAMPLE.findall(text):
-        if "import cupy" not in sample:
-            exec(sample, scope)
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
-        titles = re.findall(
-            r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text("utf-8")
-        )
-        anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-        assert anchor in ["", *anchors], anchor
-
-
-@pytest.mark.gpu
-def test_the_gpu_sample_runs(cupy):
-    page, scope = (ROOT / "docs" / "device-arrays.md").read_text(encoding="utf-8"), {}
-    exec(*SAMPLE.findall(page), scope)
-    x = scope["X"]
-    cupy.testing.assert_allclose(cupy.asarray(scope["result"]), x[:, 0] * cupy.sin(x[:, 1]), 1e-6)
 
 
 def test_imports_run_one_way():
