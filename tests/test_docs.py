@@ -1,10 +1,16 @@
 """The README and the manual: their samples, links, signatures and generated tables."""
 
+import functools
+import importlib
+import inspect
+import pkgutil
 import re
 import textwrap
 
 import pytest
 
+import ptxexpr as px
+from ptxexpr import integrations
 from ptxexpr.frontend.dialects import DIALECTS
 from ptxexpr.ops.table import OPS, TEXT_CONSTANTS
 from tests.conftest import ROOT
@@ -81,6 +87,87 @@ def test_the_check_of_links_sees_broken_ones(tmp_path):
         "[a](#a-title) ![b](plot.png) [c](page.md#comment) ![d](gone.svg) [e](gone.md#a-title)"
     )
     assert broken_links(page) == ["page.md#comment", "gone.svg", "gone.md#a-title"]
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\) \|", read(PAGES[0]))
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
+def public_names():
+    """As the reference spells them: `score`, and `deap.BatchMap`."""
+    names = {name: getattr(px, name) for name in px.__all__}
+    for _, tool, _ in pkgutil.iter_modules(integrations.__path__):
+        if not tool.startswith("_"):
+            module = importlib.import_module(f"{integrations.__name__}.{tool}")
+            names |= {f"{tool}.{name}": getattr(module, name) for name in module.__all__}
+    return names
+
+
+def arguments(function):
+    """Those that may be positional, in order, and the keywords; each with its default."""
+    given = inspect.signature(function).parameters.values()
+    given = [(each.name, repr(each.default), each.kind) for each in given if each.name != "self"]
+    keywords = {each for each in given if each[2] is inspect.Parameter.KEYWORD_ONLY}
+    return [each for each in given if each not in keywords], keywords
+
+
+def documented_signatures(page):
+    from gplearn.genetic import SymbolicRegressor
+
+    shared = ", ".join(re.findall(r"(?m)^\| `(\w+=[^`]+)` \|", page))
+    stock = str(inspect.signature(SymbolicRegressor)).removeprefix("(*, ").removesuffix(")")
+    text = "".join(blocks(page, "text")).replace("data, **shared", "data, *, **shared")
+    text = text.replace("**shared", shared).replace("**stock", stock)
+    return {
+        name: arguments(eval(f"(lambda {inside}: None)"))
+        for name, inside in re.findall(r"(?ms)^([\w.]+)\((.*?)\)$", text)
+    }
+
+
+def mistakes_in_the_reference(page):
+    """The names that it lacks, or whose signatures are not those of the code."""
+    # Users get these classes, and do not make them.
+    received = px.CompiledFormula, px.CuPtr, px.DeviceArray, px.FitResult, px.FitStatus
+    names = public_names()
+    for name, kind in list(names.items()):
+        own = vars(kind) if inspect.isclass(kind) and kind is not px.FitStatus else ()
+        members = [each for each in own if re.match(r"(?!_|set_\w+_request)", each)]
+        names |= {f"{name}.{each}": inspect.getattr_static(kind, each) for each in members}
+    names["CompiledFormula.__call__"] = px.CompiledFormula.__call__
+
+    documented, mistakes = documented_signatures(page), []
+    for name, value in names.items():
+        if isinstance(value, classmethod):
+            value = functools.partial(value.__func__, None)
+        if callable(value) and value not in (*received, px.PtxExprError):
+            right = documented.pop(name, None) == arguments(value)
+        else:
+            right = f"`{name.rpartition('.')[2]}`" in page
+        mistakes += [] if right else [name]
+    return [*mistakes, *documented]
+
+
+def test_the_api_reference_is_the_code():
+    assert mistakes_in_the_reference(read("api.md")) == []
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "name"),
+    [
+        ("iterations=10", "iterations=20", "fit"),
+        ("lengths, operators", "operators, lengths", "Population.from_prefix"),
+        ("Dialect(operators, *,", "Dialect(operators,", "Dialect"),
+        (", check=True", "", "deap.BatchMap"),
+        ("`progress=False`", "`progress=True`", "score"),
+        ("dask.replicate(", "# (", "dask.replicate"),
+        ("Dataset.close()", "Dataset.close()\nDataset.open()", "Dataset.open"),
+        ("`CuPtr`", "pointer", "CuPtr"),
+        ("`constant_counts`", "counts", "Population.constant_counts"),
+    ],
+)
+def test_the_check_of_the_api_reference_sees_mistakes(right, wrong, name):
+    assert name in mistakes_in_the_reference(read("api.md").replace(right, wrong))
 
 
 def reference_row(op):
