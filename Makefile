@@ -10,7 +10,11 @@ CUDA := $(CUDA)
 # Where there is one, they and the benchmark also need CuPy.
 TEST_CUDA := $(or $(CUDA),cu13)
 
-.PHONY: demo test bench clean
+# Arguments for `make bench`, such as "targets" or "--quick", and the files that `make report` publishes.
+BENCH ?=
+RESULTS ?= build/performance.json
+
+.PHONY: demo test bench report clean
 
 demo: $(VENV)/installed-$(CUDA)
 	$(BIN)/python docs/examples/demo.py
@@ -23,12 +27,10 @@ test: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
 bench: $(VENV)/installed-dev-$(TEST_CUDA)
-	$(BIN)/python -m benchmarks.single
-	$(BIN)/python -m benchmarks.population
-	$(BIN)/python -m benchmarks.fitting
-	$(BIN)/python -m benchmarks.runtime
-	$(BIN)/python -m benchmarks.integrations
-	$(BIN)/python -m benchmarks.search
+	$(BIN)/python -m benchmarks $(BENCH)
+
+report: $(VENV)/installed-dev-$(TEST_CUDA)
+	$(BIN)/python -m benchmarks.report $(RESULTS) --out docs/performance.json
 
 clean:
 	rm -rf $(VENV) build dist search.png .mypy_cache .pytest_cache .ruff_cache

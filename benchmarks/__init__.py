@@ -1,0 +1,1 @@
+"""The benchmark suite. docs/performance.md describes it."""

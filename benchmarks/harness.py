@@ -1,42 +1,60 @@
-"""Timing and reporting that the benchmarks share."""
+"""Instruments: clocks, memory gauges and new processes."""
 
-import argparse
 import contextlib
-import importlib
-import itertools
-import platform
+import multiprocessing
+import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
-from ptxexpr.cuda import discovery
 from ptxexpr.cuda.device import Device
+from ptxexpr.jit.threads import thread_count
 
-Row = Sequence[object]
-# Given what was prepared, it yields a table's header and then its rows.
-Scenario = Callable[[Any], Iterator[Row]]
+T = TypeVar("T")
+Call: TypeAlias = Callable[[], Any]
+Check: TypeAlias = Callable[[Any], None]  # raises if a call's result is wrong
+
+_FEWEST_CALLS, _MOST_CALLS = 3, 1001
+_LONG = 5  # budgets, beyond which one call is sample enough
+_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"], "1")
 
 
-def run_scenarios(
-    scenarios: Sequence[Scenario], prepare: Callable[[bool], Any], need_a_gpu: Collection[Scenario]
-) -> None:
-    """Those that the command line names. `prepare` is told whether the run is a quick one."""
-    named = {each.__name__: each for each in scenarios}
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--quick", action="store_true", help="small sizes, for correctness only")
-    parser.add_argument("--only", default=",".join(named), help="some of %(default)s")
-    args = parser.parse_args()
-    prepared, gpu = prepare(args.quick), discovery.SYSTEM.default_device()
-    for name in args.only.split(","):
-        if named[name] in need_a_gpu and not gpu:
-            print(f"skipped: {name} needs a GPU")
-            continue
-        rows, machine = named[name](prepared), f"{processor()}; {gpu.name if gpu else 'no GPU'}"
-        print_table(f"{name}: {machine}", [str(title) for title in next(rows)], rows)
+def seconds(call: Call) -> float:
+    """Wall clock, with freeing the result."""
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def timed(call: Callable[[], T]) -> tuple[T, float]:
+    """Its result and its seconds."""
+    start = time.perf_counter()
+    result = call()
+    return result, time.perf_counter() - start
+
+
+def checked_seconds(call: Call, check: Check) -> float:
+    """Of one call, whose result must then pass."""
+    result, taken = timed(call)
+    check(result)
+    return taken
+
+
+def warm_seconds(call: Call, check: Check, budget: float) -> float:
+    """The median of the calls that fit in `budget` seconds, after two that are checked.
+
+    The second is checked because a repeated call may take another path than the first.
+    """
+    check(call())
+    second = checked_seconds(call, check)
+    if second > _LONG * budget:
+        return second
+    count = min(max(int(budget / second), _FEWEST_CALLS), _MOST_CALLS)
+    return statistics.median(seconds(call) for _ in range(count))
 
 
 @contextlib.contextmanager
@@ -50,7 +68,7 @@ def device_peak(device: Device) -> Iterator[list[int]]:
 
     with device:
         device.allocator.give_back()
-        before, peak = read("CURRENT"), []
+        before, peak = read("CURRENT"), list[int]()
         high = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
         driver.cuMemPoolSetAttribute(pool, high, api.cuuint64_t(0))
     yield peak
@@ -58,44 +76,35 @@ def device_peak(device: Device) -> Iterator[list[int]]:
         peak.append(read("HIGH") - before)
 
 
-def memory_in_use(gpu: Device | None) -> tuple[str, str]:
-    """In MB: what this process has resident, and all that is taken on the GPU."""
+def memory_in_use(gpu: Device | None) -> dict[str, int]:
+    """What this process has resident, and all that is taken on the GPU."""
     [resident] = re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())
-    free = total = 0
+    used = {"host_bytes": int(resident) * 1024}
     if gpu:
         with gpu:
             free, total = gpu.driver.cuMemGetInfo()
-    return f"{int(resident) * 1024 / 1e6:.0f}", f"{(total - free) / 1e6:.0f}"
+        used["device_bytes"] = total - free
+    return used
 
 
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+def in_new_process(call: Callable[[], T], **environment: str) -> T:
+    """The process imports only what unpickling the call needs."""
+    with _processes(1, environment) as pool:
+        return pool.submit(call).result()
 
 
-def median_seconds(call: Callable[[], object], repeats: int) -> float:
-    """Wall clock, after two calls that are not timed."""
-    return statistics.median([seconds(call) for _ in range(2 + repeats)][2:])
+def process_for_each_core() -> contextlib.AbstractContextManager[ProcessPoolExecutor]:
+    """They have no threads of their own."""
+    return _processes(thread_count(), _ONE_THREAD)
 
 
-def installed(name: str) -> ModuleType | None:
+@contextlib.contextmanager
+def _processes(count: int, environment: dict[str, str]) -> Iterator[ProcessPoolExecutor]:
+    before = dict(os.environ)
+    os.environ.update(environment)
     try:
-        return importlib.import_module(name)
-    except ImportError:
-        print(f"skipped: {name} is not installed")
-        return None
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """As Markdown."""
-    print(f"\n{title}\n")
-    for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print("|", " | ".join(map(str, row)), "|", flush=True)
+        with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+            yield pool
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

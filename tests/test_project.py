@@ -99,19 +99,6 @@ def test_imports_run_one_way():
                     assert layers.index(imported) <= layers.index(layer), (path, imported)
 
 
-def test_the_benchmarks_run_and_check_their_results():
-    assert "| score |" in run(sys.executable, "-m", "benchmarks.population", "--quick")
-    assert "| ptxexpr, " in run(sys.executable, "-m", "benchmarks.fitting", "--quick")
-    assert run(sys.executable, "-m", "benchmarks.runtime", "--quick")
-    assert "| ptxexpr |" in run(sys.executable, "-m", "benchmarks.single", "--quick", "--only=cpu")
-
-
-def test_the_benchmarks_of_searches_run():
-    tables = run(sys.executable, "-m", "benchmarks.integrations", "--quick")
-    assert "| True |" in tables and "| False |" not in tables
-    assert "| 200 | 64 |" in run(sys.executable, "-m", "benchmarks.search", "--quick")
-
-
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_the_installed_package_runs_outside_the_checkout(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"

@@ -1,0 +1,165 @@
+"""What results must be, by NumPy in float64. Nothing here computes with ptxexpr."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from benchmarks import forms, workloads
+from benchmarks.harness import Check
+from benchmarks.workloads import Tree
+
+# Beyond this a benchmark's rows repeat, so that NumPy can check a score in a second.
+DISTINCT_ROWS = 131_072
+# The share that must agree where approximate instructions or rewritten formulas move a few far.
+MOST = 0.9
+_SCORES_CHECKED, _FITS_CHECKED = 50, 200
+
+# From (formulas, rows) of predictions and the targets, each formula's score.
+Loss = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class WrongResultError(Exception):
+    """What was to be timed is not what was asked for."""
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise WrongResultError(complaint)
+
+
+def agree(found: Any, expected: Any, rtol: float, atol: Any = 0.0, share: float = 1.0) -> None:
+    """At least this share of the elements are close. A NaN is close to nothing."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    require(found.shape == expected.shape, f"the shape is {found.shape}, not {expected.shape}")
+    require(expected.size, "there is nothing to check the result against")
+    with np.errstate(all="ignore"):
+        close = np.isclose(found, expected, rtol, atol)
+    require(
+        close.mean() >= share,
+        f"{close.sum():,} of {close.size:,} values are right, and {share:.0%} must be; "
+        f"found {found[~close][:3]} for {expected[~close][:3]}",
+    )
+
+
+def predictions(trees: Sequence[Tree], x: np.ndarray) -> np.ndarray:
+    """(trees, rows), in x's dtype."""
+    x = np.asfortranarray(x)
+    with np.errstate(all="ignore"):
+        return np.array([workloads.reference(tree, x) for tree in trees])
+
+
+def mse(predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.mean((predicted - y.astype(float)) ** 2, axis=-1)
+
+
+def scaled_mse(predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """About each formula's least-squares line."""
+    with np.errstate(all="ignore"):
+        centred = predicted - predicted.mean(-1, keepdims=True)
+        spread = np.sum(centred**2, -1, keepdims=True)
+        slope = np.sum(centred * y, -1, keepdims=True) / np.where(spread == 0, 1, spread)
+        return mse(slope * centred + y.mean(dtype=float), y)
+
+
+class Reference:
+    """Formulas from all over a population, on the standard table.
+
+    It leaves out those that rounding decides: whose values move with a nudge to X, or in float32.
+    """
+
+    def __init__(self, trees: Sequence[Tree], rows: int) -> None:
+        self._count = len(trees)
+        members = np.linspace(0, len(trees) - 1, min(len(trees), _SCORES_CHECKED)).astype(int)
+        chosen = [trees[i] for i in members]
+        single, y = workloads.table(rows)
+        self._x, self._y = single.astype(float), y.astype(float)
+        nudged = self._x * (1 + 1e-6 * np.arange(1, 1 + workloads.COLUMNS))
+        exact, *moved = (predictions(chosen, x) for x in (self._x, nudged, single))
+        tame = np.max([mse(each, exact) for each in moved], axis=0) < 1e-8 * mse(exact, y)
+        self._members, self._exact = members[tame], exact[tame]
+        self._trees = [trees[i] for i in self._members]
+
+    def losses(self, loss: Loss = mse, share: float = 1.0) -> Check:
+        """For a score of every formula."""
+        expected = loss(self._exact, self._y)
+        return lambda found: agree(self._chosen(found), expected, 1e-3, share=share)
+
+    def stored(self, share: float = 1.0) -> Check:
+        """For (formulas, rows) of predictions."""
+
+        def check(found: np.ndarray) -> None:
+            errors = mse(self._chosen(found)[:, : len(self._y)], self._exact)
+            agree(errors, np.zeros_like(errors), 0, 1e-6 * mse(self._exact, self._y), share)
+
+        return check
+
+    def jacobian(self, wrt: str, width: int) -> Check:
+        """For (formulas, rows, width) of derivatives, in NumPy or CuPy."""
+        expected = self._derivatives(wrt, width)
+        needed = expected != 0
+
+        def check(found: Any) -> None:
+            chosen = self._chosen(found)
+            chosen = chosen if isinstance(chosen, np.ndarray) else chosen.get()
+            for part in needed, ~needed:  # apart, as the zeros outnumber the rest
+                agree(chosen[part], expected[part], 1e-3, 1e-6, MOST)
+
+        return check
+
+    def gradient(self, width: int) -> Check:
+        """For (formulas, width) derivatives of the mean squared error by the constants."""
+        jacobian = self._derivatives("parameters", width)
+        expected = 2 * np.einsum("fr,frk->fk", self._exact - self._y, jacobian) / len(self._y)
+        needed = expected != 0
+        return lambda found: agree(self._chosen(found)[needed], expected[needed], 1e-3, 1e-6, MOST)
+
+    def _chosen(self, found: Any) -> Any:
+        require(len(found) == self._count, f"{len(found)} results for {self._count} formulas")
+        return found[self._members]
+
+    def _derivatives(self, wrt: str, width: int) -> np.ndarray:
+        """By complex steps, which lose no digits."""
+        step, x = 1e-30, self._x.astype(complex)
+        found = np.zeros((len(self._trees), len(x), width))
+        for k, nudge in enumerate(1j * step * np.eye(width)):
+            if wrt == "variables":
+                values = predictions(self._trees, x + nudge)
+            else:
+                starts = (np.array(forms.constants(tree)) for tree in self._trees)
+                moved = (iter(start + nudge[: len(start)]) for start in starts)
+                values = predictions(list(map(forms.with_constants, self._trees, moved)), x)
+            found[..., k] = values.imag / step
+        return found
+
+
+def fitted(
+    trees: Sequence[Tree], rows: int, params: Sequence[Any], losses: Any, loss: Loss = mse
+) -> None:
+    """NumPy finds these losses at these constants, and most are lower than at the start."""
+    x, y = (array.astype(float) for array in workloads.table(rows))
+    trees = trees[:_FITS_CHECKED]
+    ends = list(map(forms.with_constants, trees, map(iter, params)))
+    before, after = (loss(predictions(each, x), y) for each in (trees, ends))
+    finite = np.isfinite(before)
+    agree(np.asarray(losses)[: len(trees)][finite], after[finite], 1e-2, share=MOST)
+    improved(before, after)
+
+
+def improved(before: np.ndarray, after: np.ndarray) -> None:
+    share = np.mean((after < before)[np.isfinite(before)])
+    require(share > 0.7, f"only {share:.0%} of the fits lowered their loss")
+
+
+def repeats(expected: np.ndarray, xp: Any = np) -> Check:
+    """For a float32 result that is `expected` over and over, in any array that `xp` takes."""
+    expected = xp.asarray(expected)
+
+    def check(found: Any) -> None:
+        found = xp.asarray(found)
+        require(found.dtype == np.float32, f"the result is in {found.dtype}")
+        close = xp.isclose(found.reshape(-1, len(expected)), expected, rtol=2e-5, atol=2e-5)
+        require(close.size and close.all(), "the result is not NumPy's")
+
+    return check

@@ -1,0 +1,1 @@
+"""Turns results into tables and plots. Nothing else formats a number."""

@@ -1,0 +1,65 @@
+"""The pieces that tables are made of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from benchmarks.results import Result
+
+Grid: TypeAlias = list[list[str]]  # whose first row is the header
+Cell: TypeAlias = Callable[[Result], str]
+
+
+def figure(value: float) -> str:
+    """With three digits, or all those before the point."""
+    if value and not 1e-3 <= abs(value) < 1e8:
+        mantissa, exponent = f"{value:.2e}".split("e")
+        return f"{mantissa}e{int(exponent)}"
+    rounded = f"{value:#.3g}"
+    return f"{value:,.0f}" if abs(float(rounded)) >= 100 else rounded
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.2f}x"
+
+
+def field(key: str, spec: str = "") -> Cell:
+    """As `format` writes it. It is empty for a result that lacks the key."""
+    return lambda result: format(result[key], spec) if key in result else ""
+
+
+def scaled(key: str, factor: float = 1) -> Cell:
+    return lambda result: figure(factor * result[key]) if key in result else ""
+
+
+def speed(result: Result) -> float:
+    """In GPops a second."""
+    return float(result["nodes"] * result["rows"] / result["seconds"])
+
+
+def where(results: Sequence[Result], **wanted: Any) -> list[Result]:
+    return [each for each in results if wanted.items() <= each.items()]
+
+
+def fastest(results: Sequence[Result], *keys: str) -> list[Result]:
+    """Of those that have the same values for these keys, such as the modes of one peer."""
+    groups: dict[tuple[Any, ...], list[Result]] = {}
+    for result in results:
+        groups.setdefault(tuple(result[key] for key in keys), []).append(result)
+    return [min(group, key=lambda result: result["seconds"]) for group in groups.values()]
+
+
+def listing(results: Sequence[Result], columns: Mapping[str, Cell]) -> Grid:
+    """A row for each result."""
+    return [list(columns), *([cell(result) for cell in columns.values()] for result in results)]
+
+
+def pivot(results: Sequence[Result], corner: str, row: Cell, column: Cell, cell: Cell) -> Grid:
+    """A cell for each result. Rows and columns are in the order that they first appear."""
+    cells = {(row(result), column(result)): cell(result) for result in results}
+    rows, columns = (dict.fromkeys(key[axis] for key in cells) for axis in (0, 1))
+    return [[corner, *columns], *([r, *(cells.get((r, c), "") for c in columns)] for r in rows)]
+
+
+def markdown(grid: Grid) -> str:
+    header, *rows = grid
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])

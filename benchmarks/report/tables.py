@@ -1,0 +1,456 @@
+"""The tables of each scenario."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from benchmarks.report.cells import (
+    Grid,
+    fastest,
+    field,
+    figure,
+    listing,
+    pivot,
+    scaled,
+    speed,
+    times,
+    where,
+)
+from benchmarks.results import Result
+
+Rows: TypeAlias = Sequence[Result]
+
+
+class Table(NamedTuple):
+    scenario: str
+    build: Callable[[Rows], Grid]
+
+
+TABLES: dict[str, Table] = {}
+
+_MS, _ROWS, _CONTENDER = scaled("seconds", 1e3), field("rows", ","), field("contender")
+
+
+def _table(scenario: str) -> Callable[[Callable[[Rows], Grid]], Callable[[Rows], Grid]]:
+    """Enters a table under its function's name."""
+
+    def enter(build: Callable[[Rows], Grid]) -> Callable[[Rows], Grid]:
+        TABLES[build.__name__] = Table(scenario, build)
+        return build
+
+    return enter
+
+
+def _gpops(result: Result) -> str:
+    return figure(speed(result))
+
+
+def _so_many_rows(result: Result) -> str:
+    return f"{result['rows']:,} rows"
+
+
+def _stage_columns(result: Result, *labels: str) -> list[str]:
+    return [key for key in result if key not in labels]
+
+
+@_table("throughput")
+def throughput(results: Rows) -> Grid:
+    return pivot(
+        fastest(results, "contender", "rows"), "GPops/s", _CONTENDER, _so_many_rows, _gpops
+    )
+
+
+@_table("throughput")
+def throughput_times(results: Rows) -> Grid:
+    def contender(result: Result) -> str:
+        return ", ".join(result[key] for key in ("contender", "mode") if key in result)
+
+    return pivot(results, "ms", contender, _so_many_rows, _MS)
+
+
+@_table("few")
+def few(results: Rows) -> Grid:
+    best = fastest(results, "formulas", "contender", "rows")
+    corner = "Formulas: contender, in ms"
+    return pivot(best, corner, lambda r: f"{r['formulas']}: {r['contender']}", _so_many_rows, _MS)
+
+
+def _faster(results: Rows, rival: str, ours: str) -> list[str]:
+    """On which rows the rival is faster and by how much at most; nothing if they never met."""
+    theirs, own = (
+        {each["rows"]: each["seconds"] for each in fastest(where(results, contender=name), "rows")}
+        for name in (rival, ours)
+    )
+    if not (gains := {rows: own[rows] / theirs[rows] for rows in own if rows in theirs}):
+        return []
+    wins = [f"{rows:,}" for rows, gain in gains.items() if gain > 1]
+    if not wins:
+        return [rival, ours, f"None up to {max(gains):,}", ""]
+    rows = f"All up to {max(gains):,}" if len(wins) == len(gains) else "; ".join(wins)
+    return [rival, ours, rows, times(max(gains.values()))]
+
+
+def _choices(results: Rows, key: str, title: str, pairs: Sequence[tuple[str, str]]) -> Grid:
+    grid = [[title, "This", "Is faster than", "On these numbers of rows", "By up to"]]
+    for value in dict.fromkeys(each[key] for each in results):
+        label = f"{value:,}" if isinstance(value, int) else value
+        rows = (_faster(where(results, **{key: value}), *pair) for pair in pairs)
+        grid += ([label, *row] for row in rows if row)
+    return grid
+
+
+_RIVALS = [
+    ("CPU", "GPU"),
+    ("CPU, new from host arrays", "GPU, new from host arrays"),
+    ("EvoGP", "GPU"),
+    ("EvoGP", "GPU, new from device arrays"),
+    ("EvoGP", "GPU, new from an EvoGP forest"),
+    ("pyoperon", "GPU"),
+    ("pyoperon", "CPU"),
+]
+
+
+@_table("throughput")
+def choices(results: Rows) -> Grid:
+    return _choices(results, "formulas", "Formulas", _RIVALS)
+
+
+@_table("few")
+def few_choices(results: Rows) -> Grid:
+    return choices(results)
+
+
+@_table("options")
+def options(results: Rows) -> Grid:
+    what = {"Work": field("work"), "Formulas": field("formulas", ","), "Rows": _ROWS}
+    return listing(results, what | {"ms": _MS, "GPops/s": _gpops})
+
+
+@_table("losses")
+def losses(results: Rows) -> Grid:
+    return listing(
+        results,
+        {
+            "Loss": lambda r: f"`{r['loss']}`",
+            "Targets": field("targets"),
+            "Rows": _ROWS,
+            "ms": _MS,
+            "Times the first": lambda r: times(r["seconds"] / results[0]["seconds"]),
+        },
+    )
+
+
+@_table("reading")
+def reading(results: Rows) -> Grid:
+    return listing(
+        results,
+        {
+            "On the host": field("reader"),
+            "Formulas a call": field("formulas", ","),
+            "µs a formula": lambda r: figure(1e6 * r["seconds"] / r["formulas"]),
+        },
+    )
+
+
+@_table("evolved")
+def evolved(results: Rows) -> Grid:
+    return listing(
+        results,
+        {
+            "Evolved by": field("tool"),
+            "Formulas": field("formulas", ","),
+            "Nodes": field("nodes", ","),
+            "Device": field("device"),
+            "Rows": _ROWS,
+            "Again, ms": _MS,
+            "GPops/s": _gpops,
+            "New from strings, ms": scaled("new_seconds", 1e3),
+        },
+    )
+
+
+@_table("fast_math")
+def fast_math(results: Rows) -> Grid:
+    errors = {
+        f"{title}, {rank}": field(f"{key}_p{percent}", ".1e")
+        for title, key in [("Predictions", "prediction"), ("Losses", "loss")]
+        for rank, percent in [("median", 50), ("90th", 90), ("99th", 99)]
+    }
+    same = {f"Same best {n}%": field(f"same_best_{n}", ".1%") for n in (1, 10)}
+    return listing(results, {"Relative error": field("arithmetic")} | errors | same)
+
+
+@_table("accuracy")
+def accuracy(results: Rows) -> Grid:
+    def bounds(function: str) -> str:
+        return " / ".join(str(r["bound"]) for r in where(results, function=function, device="cpu"))
+
+    by_device = sorted(results, key=lambda result: result["device"])
+    header, *rows = pivot(
+        by_device,
+        "",
+        field("function"),
+        lambda r: f"{r['device']} {r['dtype']}",
+        field("ulps", ".2f"),
+    )
+    return [["", "bound", *header[1:]], *([name, bounds(name), *rest] for name, *rest in rows)]
+
+
+@_table("startup")
+def startup(results: Rows) -> Grid:
+    def cache(result: Result) -> str:
+        return "Cold: an empty cache" if result["cache"] == "empty" else "A warm disk cache"
+
+    return pivot(results, "First result, s", field("work"), cache, scaled("seconds"))
+
+
+@_table("stages")
+def stages(results: Rows) -> Grid:
+    names = _stage_columns(results[0], "work", "call")
+    order = list(dict.fromkeys(each["work"] for each in results))
+    return listing(
+        sorted(results, key=lambda result: order.index(result["work"])),
+        {
+            "ms": field("work"),
+            "Call": field("call"),
+            **{name.capitalize(): lambda r, name=name: f"{1e3 * r[name]:,.2f}" for name in names},
+            "In all": lambda r: f"{1e3 * sum(r[name] for name in names):,.2f}",
+        },
+    )
+
+
+def calls_to_repay(result: Result) -> float | None:
+    """None if compiling saves nothing."""
+    saved = result["interpreted_seconds"] - result["compiled_seconds"]
+    return max(result["compile_seconds"] / saved, 1) if saved > 0 else None
+
+
+@_table("break_even")
+def break_even(results: Rows) -> Grid:
+    return listing(
+        results,
+        {
+            "Work": field("work"),
+            "Rows": _ROWS,
+            "Compiling, s": scaled("compile_seconds"),
+            "Compiled, ms": scaled("compiled_seconds", 1e3),
+            "Interpreted, ms": scaled("interpreted_seconds", 1e3),
+            "Calls to repay": lambda r: f"{n:,.0f}" if (n := calls_to_repay(r)) else "never",
+        },
+    )
+
+
+@_table("sizes")
+def sizes(results: Rows) -> Grid:
+    def both(engine: str) -> Callable[[Result], str]:
+        first, later = (scaled(f"{engine}{call}_seconds", 1e3) for call in ("_first", ""))
+        return lambda result: f"{first(result)} / {later(result)}" if first(result) else "refused"
+
+    size = {"Nodes": field("nodes", ","), "Instructions": field("instructions", ",")}
+    engines = {f"{name}, ms": both(name.lower()) for name in ("CPU", "Compiled", "Interpreted")}
+    return listing(results, size | engines)
+
+
+@_table("fits")
+def fits(results: Rows) -> Grid:
+    return listing(
+        sorted(results, key=lambda result: result["rows"]),
+        {
+            "Rows": _ROWS,
+            "Work": field("work"),
+            "ms": _MS,
+            "Fits/s": lambda r: figure(r["fits"] / r["seconds"]),
+            "Iterations run": field("iterations", ".1f"),
+        },
+    )
+
+
+@_table("cpu_fits")
+def cpu_fits(results: Rows) -> Grid:
+    [ours] = where(results, contender="ptxexpr, new")
+    return listing(
+        results,
+        {
+            _so_many_rows(ours): _CONTENDER,
+            "Fits/s": scaled("fits_per_second"),
+            "ptxexpr, new, is": lambda r: times(ours["fits_per_second"] / r["fits_per_second"]),
+            "Iterations run": field("iterations", ".1f"),
+            "Median loss, of the start's": field("loss_ratio", ".3f"),
+        },
+    )
+
+
+@_table("fit_memory")
+def fit_memory(results: Rows) -> Grid:
+    return listing(
+        results,
+        {
+            "Rows": _ROWS,
+            "Most device memory in a fit, MB": scaled("peak_bytes", 1e-6),
+            "The Jacobian would be, MB": scaled("jacobian_bytes", 1e-6),
+        },
+    )
+
+
+@_table("derivatives")
+def derivatives(results: Rows) -> Grid:
+    return listing(results, {"Call": field("work"), "Rows": _ROWS, "ms": _MS})
+
+
+@_table("certified")
+def certified(results: Rows) -> Grid:
+    return listing(
+        results,
+        {
+            "Start": field("start"),
+            "Device": field("device"),
+            "With 5 digits or more": lambda r: f"{r['with_5_digits']} of {r['problems']}",
+            "Fewest digits": field("fewest_digits", ".1f"),
+            "Median iterations": field("median_iterations", ".0f"),
+            "Most": field("most_iterations"),
+        },
+    )
+
+
+@_table("quality")
+def quality(results: Rows) -> Grid:
+    return listing(
+        results,
+        {
+            f"Of {results[0]['formulas']:,} formulas": field("solver"),
+            "Against SciPy's `trf`, its default": field("trf", ".1%"),
+            "Against its `lm`": field("lm", ".1%"),
+        },
+    )
+
+
+def _by_formula(results: Rows, unit: str, cell: Callable[[Result], str]) -> Grid:
+    corner = f"{_so_many_rows(results[0])}, {unit}"
+    return pivot(results, corner, _CONTENDER, field("formula"), cell)
+
+
+@_table("single")
+def single(results: Rows) -> Grid:
+    def bandwidth(result: Result) -> str:
+        rate = result["bytes"] / result["seconds"]
+        return f"{rate / 1e12:.2f} ({rate / result['copy_bytes_per_second']:.1%})"
+
+    unit = f"TB/s (share of a copy's {results[0]['copy_bytes_per_second'] / 1e12:.2f})"
+    extra = map(field("extra_bytes", ","), where(results, contender="ptxexpr"))
+    return [*_by_formula(results, unit, bandwidth), ["Bytes that ptxexpr takes besides", *extra]]
+
+
+@_table("single")
+def single_first(results: Rows) -> Grid:
+    return _by_formula(results, "first call, s", scaled("first_seconds"))
+
+
+@_table("cpu_single")
+def cpu_single(results: Rows) -> Grid:
+    return _by_formula(results, "ms", _MS)
+
+
+@_table("calls")
+def calls(results: Rows) -> Grid:
+    return _by_formula(results, "µs", scaled("seconds", 1e6))
+
+
+@_table("bus")
+def bus(results: Rows) -> Grid:
+    return pivot(results, "ms", lambda r: f"{r['contender']}, {r['layout']}", _so_many_rows, _MS)
+
+
+@_table("bus")
+def bus_choices(results: Rows) -> Grid:
+    return _choices(
+        results, "layout", "Host data", [("numexpr", "ptxexpr"), ("cupy.fuse", "ptxexpr")]
+    )
+
+
+@_table("budget")
+def budget(results: Rows) -> Grid:
+    return listing(
+        results,
+        {
+            "Call": field("work"),
+            **{f"{n.title()}, MB": scaled(f"{n}_bytes", 1e-6) for n in ("table", "budget", "peak")},
+            "ms": _MS,
+            "Table, GB/s": lambda r: figure(r["table_bytes"] / r["seconds"] / 1e9),
+        },
+    )
+
+
+def _memory(results: Rows, step: str) -> Grid:
+    used = {f"{side.title()}, MB": scaled(f"{side}_bytes", 1e-6) for side in ("host", "device")}
+    return listing(results, {f"After {step}": field("after", ",")} | used)
+
+
+@_table("generations")
+def generations(results: Rows) -> Grid:
+    return _memory(results, "generation")
+
+
+@_table("rounds")
+def rounds(results: Rows) -> Grid:
+    return _memory(results, "round")
+
+
+def _gain(result: Result) -> str:
+    return times(result["stock_seconds"] / result["seconds"])
+
+
+@_table("gplearn")
+def gplearn(results: Rows) -> Grid:
+    what = {"Rows": _ROWS, "Fit by": field("fit_by")}
+    return listing(results, what | {"Seconds": scaled("seconds"), "Gain": _gain})
+
+
+@_table("ties")
+def ties(results: Rows) -> Grid:
+    return listing(
+        results,
+        {
+            "Settings": field("settings"),
+            "Seeds that end in stock's program": lambda r: f"{r['same']} of {r['seeds']}",
+        },
+    )
+
+
+@_table("deap")
+def deap(results: Rows) -> Grid:
+    seconds = {"NumPy, s": scaled("stock_seconds"), "`BatchMap`, s": scaled("seconds")}
+    return listing(results, {"Rows": _ROWS} | seconds | {"Gain": _gain})
+
+
+@_table("dask")
+def dask(results: Rows) -> Grid:
+    what = {"Call": field("call"), "Rows": _ROWS, "Shared out": field("shared")}
+    seconds = {"In one process, ms": scaled("local_seconds", 1e3), "On the cluster, ms": _MS}
+    return listing(results, what | seconds)
+
+
+@_table("laws")
+def laws(results: Rows) -> Grid:
+    return listing(
+        results,
+        {
+            "Held-out R² above": field("r2_above"),
+            "Formulas": lambda r: f"{r['found']} of {r['laws']}",
+            "Median seconds": field("median_seconds", ".2f"),
+            "Median generations": field("median_generations", ".0f"),
+            "Missed": lambda r: ", ".join(r["missed"]),
+        },
+    )
+
+
+@_table("generation")
+def generation(results: Rows) -> Grid:
+    steps = _stage_columns(results[0], "formulas", "rows")
+    return listing(
+        results,
+        {
+            "Formulas": field("formulas", ","),
+            "Rows": _ROWS,
+            **{step: scaled(step, 1e3) for step in steps},
+            "In all, ms": lambda r: figure(1e3 * sum(r[step] for step in steps)),
+        },
+    )

@@ -1,0 +1,107 @@
+"""How far results are from the truth."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import ptxexpr as px
+from benchmarks import checks
+from benchmarks.harness import process_for_each_core
+from benchmarks.results import Results
+from benchmarks.work import Work, table
+from ptxexpr.ops.table import OP
+from tests.reference import REFERENCES, ROUNDED, Expected, expect, samples
+
+_DTYPES = "float32", "float64"
+
+
+def fast_math(work: Work) -> Results:
+    """What fast_math costs in the standard population's predictions, losses and ranking."""
+    x, y = table(work.size(1024, 64))
+    exact = checks.predictions(work.trees, x.astype(float))
+    exact_losses = checks.mse(exact, y)
+    for label, predictions, losses in _arithmetics(work, x, y):
+        result: dict[str, Any] = {"arithmetic": label, "rows": len(x)}
+        for name, found, true in ("prediction", predictions, exact), ("loss", losses, exact_losses):
+            errors = _relative_errors(found, true)
+            result |= {f"{name}_p{q}": np.percentile(errors, q) for q in (50, 90, 99)}
+            checks.require(result[f"{name}_p50"] < 1e-5, f"{label} has the typical {name} wrong")
+        for percent in 1, 10:
+            count = max(len(losses) * percent // 100, 1)
+            best = (np.argsort(each, kind="stable")[:count] for each in (losses, exact_losses))
+            result[f"same_best_{percent}"] = len(np.intersect1d(*best)) / count
+        yield result
+
+
+def _arithmetics(work: Work, x: np.ndarray, y: np.ndarray) -> Iterator[tuple[str, Any, Any]]:
+    population, data = work.population(), px.Dataset(x, y)
+    choices: dict[str, dict[str, Any]] = {"float64": {"dtype": "float64"}, "float32": {}}
+    if work.has_gpu():
+        choices["float32, fast_math"] = {"fast_math": True}
+    for label, options in choices.items():
+        yield (
+            label,
+            *(function(population, data, **options) for function in (px.evaluate, px.score)),
+        )
+    single = checks.predictions(work.trees, x)
+    yield "NumPy in float32", single, checks.mse(single, y)
+
+
+def _relative_errors(found: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """Where the truth is finite and not 0. None counts as more than 1, and a NaN counts as that."""
+    usable = np.isfinite(true) & (true != 0)
+    with np.errstate(all="ignore"):
+        return np.fmin(abs((found[usable] - true[usable]) / true[usable]), 1)
+
+
+def accuracy(work: Work) -> Results:
+    """The largest error of each function in ULP, for the table in docs/numerics.md.
+
+    Both dtypes are sampled against the test suite's references in mpmath. With a GPU and CuPy,
+    functions of one argument are also run on every float32 there is, against float64.
+    """
+    names = [name for name, reference in REFERENCES.items() if reference.ulps != ROUNDED]
+    keys = list(itertools.product(names[:: work.size(1, 10)], _DTYPES))
+    cupy = work.gpu and not work.quick and work.installed("cupy")
+    with process_for_each_core() as pool:
+        cases = [pool.submit(_sample, *key, work.size(5000, 5)) for key in keys]
+        for (name, dtype), case in zip(keys, cases, strict=True):
+            bound = REFERENCES[name].ulps[_DTYPES.index(dtype)]
+            for device in reversed(work.devices):
+                error = _sampled_error(name, *case.result(), device)
+                if cupy and (device, dtype, OP[name].arity) == ("cuda", "float32", 1):
+                    error = max(error, _exhaustive_error(name, cupy))
+                where = {"function": name, "device": device, "dtype": dtype}
+                yield where | {"bound": bound, "ulps": error}
+                with work.apart():
+                    checks.require(error <= bound, f"{where} is off by {error} ULP")
+
+
+def _sample(name: str, dtype: str, count: int) -> tuple[list[Any], Expected]:
+    """So many arguments from each of the families."""
+    arguments = samples(OP[name].arity, np.dtype(dtype), count, seed=2)
+    return arguments, expect(REFERENCES[name], arguments)
+
+
+def _sampled_error(name: str, arguments: list[Any], expected: Expected, device: str) -> float:
+    data = dict(zip("ab", arguments, strict=False))
+    found = px.evaluate(f"{name}({', '.join(data)})", data, device=device)
+    return float(expected.errors(found).max())
+
+
+def _exhaustive_error(name: str, cupy: Any) -> float:
+    worst, step = 0.0, 2**28
+    for start in range(0, 2**32, step):
+        x = (cupy.arange(step, dtype="u4") + np.uint32(start)).view("f4")
+        result = px.evaluate(f"{name}(x)", x)
+        # CuPy flushes float32 subnormals, so the widening is ours; the tests show it exact.
+        x, result = (cupy.asarray(px.evaluate("x", a, dtype="f8")) for a in (x, result))
+        true = REFERENCES[name].ieee(x)
+        ulp = cupy.ldexp(1.0, cupy.frexp(cupy.maximum(abs(true), 2.0**-126))[1] - 24)
+        # An overflow counts as the first number past the largest.
+        result, true = (cupy.clip(a, -(2.0**128), 2.0**128) for a in (result, true))
+        errors = cupy.where(cupy.isnan(result) & cupy.isnan(true), 0, abs(result - true) / ulp)
+        worst = max(worst, float(cupy.where(cupy.isnan(errors), np.inf, errors).max()))
+    return worst

@@ -1,0 +1,122 @@
+"""What compiling costs and what it saves, in new processes that have no kernel caches.
+
+The constants in ptxexpr/engines/choice.py rest on these.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import ptxexpr as px
+from benchmarks import checks, workloads
+from benchmarks.harness import Call, Check, checked_seconds, in_new_process
+from benchmarks.peers.arrays import by_numpy
+from benchmarks.results import Result, Results
+from benchmarks.work import Work, dataset, table
+from ptxexpr.errors import LimitError
+from ptxexpr.passes.resolve import Role
+
+_ENGINES = "compiled", "interpreted"
+# Given the rows, a function of the engine, and the check of its result.
+_Case = Callable[[int], tuple[Callable[..., Any], Check]]
+
+
+def break_even(work: Work) -> Results:
+    """The calls that repay compiling, against rows, for one formula and for a population."""
+    yield from _without_caches(_break_even, work)
+
+
+def sizes(work: Work) -> Results:
+    """First and later calls of ever larger formulas, on each engine."""
+    yield from _without_caches(_sizes, work)
+
+
+def _without_caches(measure: Callable[[Work], Results], work: Work) -> list[Result]:
+    call = partial(_in_child, measure, work.quick, work.trees)
+    return in_new_process(call, CUDA_CACHE_DISABLE="1", PTXEXPR_CACHE_MB="0")
+
+
+def _in_child(
+    measure: Callable[[Work], Results], quick: bool, trees: list[workloads.Tree]
+) -> list[Result]:
+    """What a process pays only once is paid first: its engines, and the host's native passes."""
+    work, (x, y) = Work(quick), table(64)
+    work.trees = trees
+    px.score(work.texts, px.Dataset(x, y, device="cpu"))
+    for engine in _ENGINES:
+        px.evaluate("sin(x0)", x, device="cuda", engine=engine)
+    return list(measure(work))
+
+
+def _break_even(work: Work) -> Results:
+    cupy, waves = work.installed("cupy"), workloads.SINGLE["waves"]
+
+    def one(rows: int) -> tuple[Callable[..., Any], Check]:
+        check = checks.repeats(by_numpy(waves, table(min(rows, checks.DISTINCT_ROWS))[0]), cupy)
+        return partial(px.evaluate, waves, cupy.asarray(table(rows)[0])), check
+
+    yield from _race(work, "One formula", one, work.size([2**k for k in range(10, 26, 3)], [64]))
+
+    count = work.size(512, 4)
+    population = work.population()[:count]
+
+    def many(rows: int, *, fast: bool) -> tuple[Callable[..., Any], Check]:
+        check = work.reference(rows, count).losses(share=checks.MOST if fast else 1)
+        return partial(px.score, population, dataset(rows), fast_math=fast), check
+
+    rows = work.size([2**k for k in range(10, 23, 3)], [64])
+    yield from _race(work, f"{count} formulas", partial(many, fast=False), rows)
+    yield from _race(work, f"{count} formulas, fast_math", partial(many, fast=True), rows)
+
+
+def _race(work: Work, label: str, case: _Case, row_counts: Sequence[int]) -> Results:
+    """The same kernels serve any number of rows, so only the very first call compiles."""
+    compiling = None
+    for rows in row_counts:
+        call, check = case(rows)
+        interpreted = work.time(partial(call, engine="interpreted"), check)
+        first = checked_seconds(partial(call, engine="compiled"), check)
+        compiled = work.time(partial(call, engine="compiled"), check)
+        compiling = first - compiled if compiling is None else compiling
+        yield {
+            "work": label,
+            "rows": rows,
+            "compile_seconds": compiling,
+            "compiled_seconds": compiled,
+            "interpreted_seconds": interpreted,
+        }
+
+
+def _sizes(work: Work) -> Results:
+    """Sums of formulas, on the rows where each is known to be finite, repeated."""
+    probe, rows = workloads.table(64, seed=1)[0], work.size(100_000, 64)
+    x = np.resize(probe, (rows, workloads.COLUMNS))
+    for count in work.size([1, 10, 40, 150, 5000], [1, 3]):
+        text = " + ".join(work.texts[:count])
+        terms = checks.predictions(work.trees[:count], probe.astype(float))
+        total, scale = (np.resize(each.sum(0), rows) for each in (terms, abs(terms)))
+        check = partial(checks.agree, expected=total, rtol=0, atol=1e-3 * scale, share=checks.MOST)
+        result = _size_of(text)
+        for engine in "cpu", *_ENGINES:
+            options = {"device": "cpu"} if engine == "cpu" else {"device": "cuda", "engine": engine}
+            try:
+                first, later = _first_and_later(
+                    work, partial(px.compile, text, **options), x, check
+                )
+            except LimitError:
+                continue
+            result |= {f"{engine}_first_seconds": first, f"{engine}_seconds": later}
+        yield result
+
+
+def _first_and_later(work: Work, read: Call, x: np.ndarray, check: Check) -> tuple[float, float]:
+    return checked_seconds(lambda: read()(x), check), work.time(partial(read(), x), check)
+
+
+def _size_of(text: str) -> Result:
+    population = px.Population([text])
+    formulas = population._formulas
+    plan = formulas.plan((Role.VARIABLE,) * len(formulas.source.program.variables))
+    return {"nodes": population.sizes[0], "instructions": plan.compile_costs[0]}

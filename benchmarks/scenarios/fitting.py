@@ -1,0 +1,192 @@
+"""Derivatives and fits. Every constant of the standard population is free."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import ptxexpr as px
+from benchmarks import checks, forms, nist, workloads
+from benchmarks.harness import Call, Check, process_for_each_core, timed
+from benchmarks.peers import lambdify
+from benchmarks.peers.operon import Operon
+from benchmarks.results import Results
+from benchmarks.work import Work, dataset, table
+from benchmarks.workloads import Tree
+from ptxexpr.jit.threads import thread_count
+
+_ROWS, _ITERATIONS = 1024, 10
+# Of a contender: formulas a second, and each formula's iterations and last loss.
+_Outcome = tuple[float, np.ndarray, np.ndarray]
+
+
+def fit_check(trees: list[Tree], rows: int) -> Check:
+    """For a `FitResult`."""
+
+    def check(result: px.FitResult) -> None:
+        loss = checks.mse if result.slope is None else checks.scaled_mse
+        checks.fitted(trees, rows, result.params, result.loss, loss)
+
+    return check
+
+
+def _fit(formulas: Callable[[], px.Population], data: px.Dataset, **options: Any) -> px.FitResult:
+    return px.fit(formulas(), data, iterations=_ITERATIONS, **options)
+
+
+def fits(work: Work) -> Results:
+    """Fits of 10,000 formulas on the GPU, again and new, and with each option."""
+    new = partial(work.population, parameters="constants")
+    free, undeclared = new(), work.population()
+    sizes, usual = work.size(([100, _ROWS, 16_384], _ROWS), ([100], 100))
+    cases: list[tuple[int, str, Callable[[], px.Population], dict[str, Any]]] = [
+        *((rows, "again", lambda: free, {}) for rows in sizes),
+        *((rows, "new from host arrays", new, {}) for rows in sizes),
+        (usual, "constants not declared", lambda: undeclared, {}),
+        (usual, "fast_math", lambda: free, {"fast_math": True}),
+        (usual, "float64", lambda: free, {"dtype": "float64"}),
+        (usual, "linear scaling", lambda: free, {"linear_scaling": True}),
+        (usual, "9 restarts", lambda: free, {"restarts": 9, "seed": 0}),
+    ]
+    for rows, label, formulas, options in cases:
+        call = partial(_fit, formulas, dataset(rows), **options)
+        yield {
+            "work": label,
+            "rows": rows,
+            "fits": len(free) * (1 + options.get("restarts", 0)),
+            "seconds": work.time(call, fit_check(work.trees, rows)),
+            "iterations": call().iterations.mean(),
+        }
+
+
+def cpu_fits(work: Work) -> Results:
+    """Fits on the CPU, beside lambdify with SciPy, and pyoperon."""
+    new, data = partial(work.population, parameters="constants"), dataset(_ROWS, device="cpu")
+    free, trees = new(), work.trees[: work.size(2000, 30)]
+    outcomes: dict[str, _Outcome] = {}
+    for label, formulas in ("ptxexpr, again", lambda: free), ("ptxexpr, new", new):
+        call = partial(_fit, formulas, data)
+        rate, result = len(free) / work.time(call, fit_check(work.trees, _ROWS)), call()
+        outcomes[label] = rate, result.iterations[: len(trees)], result.loss[: len(trees)]
+    x, y = table(_ROWS)
+    start = checks.mse(checks.predictions(trees, x.astype(float)), y)
+    if work.installed("scipy"):
+        outcomes |= _by_scipy(trees)
+    if work.installed("pyoperon"):
+        outcomes["pyoperon"] = _by_operon(work, trees, start)
+
+    common = np.isfinite([start, *(losses for *_, losses in outcomes.values())]).all(0)
+    for label, (rate, iterations, losses) in outcomes.items():
+        yield {
+            "contender": label,
+            "rows": _ROWS,
+            "fits_per_second": rate,
+            "iterations": iterations[common].mean(),
+            "loss_ratio": np.median(losses[common] / start[common]),
+        }
+
+
+def _by_scipy(trees: list[Tree]) -> dict[str, _Outcome]:
+    fit = partial(lambdify.fit, rows=_ROWS, iterations=_ITERATIONS)
+    jobs = list(map(lambdify.symbolic, trees)), list(map(forms.constants, trees))
+    with process_for_each_core() as pool:
+        list(pool.map(fit, *(part[: 4 * thread_count()] for part in jobs)))  # starts them all
+        done, taken = timed(lambda: list(pool.map(fit, *jobs, chunksize=8)))
+    rate = len(trees) / taken
+    params, *numbers = zip(*done, strict=True)
+    losses, iterations, building, solving = np.array(numbers)
+    some = np.isfinite(losses).nonzero()[0]
+    checks.fitted([trees[i] for i in some], _ROWS, [params[i] for i in some], losses[some])
+    alone = rate * (1 + building.sum() / solving.sum())
+    return {
+        "lambdify and SciPy": (rate, iterations, losses),
+        "SciPy, less the time in lambdify": (alone, iterations, losses),
+    }
+
+
+def _by_operon(work: Work, trees: list[Tree], start: np.ndarray) -> _Outcome:
+    """It is timed on one thread, and credited with that rate on each of them."""
+    x, y = table(_ROWS)
+    peer = Operon(x, y)
+    parsed = list(map(peer.with_free_constants, peer.parse(work.texts[: len(trees)])))
+    counts = [len(forms.constants(tree)) for tree in trees]
+    checks.agree([tree.CoefficientsCount for tree in parsed], counts, 0)
+    work.reference(_ROWS, len(trees)).stored(checks.MOST)(peer.evaluate(parsed))
+    done: list[Any] = []
+
+    def losses() -> np.ndarray:
+        return checks.mse(peer.evaluate([tree for tree, _ in done]), y)
+
+    def check(found: list[Any]) -> None:
+        done[:] = found
+        checks.improved(start, losses())
+
+    rate = len(trees) / work.time(partial(peer.fit, parsed, _ITERATIONS), check)
+    return rate * thread_count(), np.array([each.Iterations for _, each in done]), losses()
+
+
+def derivatives(work: Work) -> Results:
+    """Gradients and Jacobians, beside a score."""
+    rows, population = work.size(_ROWS, 64), work.population(parameters="constants")
+    data, reference, start = dataset(rows), work.reference(rows), population.constants
+    width = start.shape[1]
+    calls: dict[str, tuple[Call, Check]] = {
+        "`score`": (partial(px.score, population, data, params=start), reference.losses()),
+        "`gradient`": (
+            partial(px.gradient, population, data, params=start),
+            reference.gradient(width),
+        ),
+    }
+    if xp := work.installed("cupy") if work.gpu else np:
+        there = px.Dataset(xp.asarray(table(rows)[0]))
+        for wrt, size in ("parameters", width), ("variables", workloads.COLUMNS):
+            out = xp.empty((len(population), rows, size), np.float32)
+            call = partial(px.jacobian, population, there, wrt=wrt, out=out)
+            calls[f"`jacobian` by the {wrt}"] = call, reference.jacobian(wrt, size)
+    for label, (call, check) in calls.items():
+        yield {"work": label, "rows": rows, "seconds": work.time(call, check)}
+
+
+def quality(work: Work) -> Results:
+    """How often a fit that is run to convergence ends as low as SciPy's."""
+    count = work.size(2000, 20)
+    trees, population = work.trees[-count:], work.population(parameters="constants")[-count:]
+    x, y = (np.asfortranarray(array, float) for array in table(_ROWS))
+    with process_for_each_core() as pool:
+        fit = partial(forms.least_squares, x=x, y=y)
+        peers = {
+            method: np.array(list(pool.map(partial(fit, method=method), trees, chunksize=8)))
+            for method in ("trf", "lm")
+        }
+    losses = {}
+    for dtype in "float64", "float32":
+        result = px.fit(population, px.Dataset(x, y, dtype=dtype), iterations=1000)
+        fit_check(trees, _ROWS)(result)
+        losses[f"ptxexpr, {dtype}"] = result.loss
+    losses |= {f"SciPy's {method}": loss for method, loss in peers.items()}
+    usable = np.isfinite(list(peers.values())).all(0)
+    for label, loss in losses.items():
+        shares = {method: np.mean((loss <= 1.01 * peer)[usable]) for method, peer in peers.items()}
+        yield {"solver": label, "formulas": usable.sum(), **shares}
+
+
+def certified(work: Work) -> Results:
+    """The digits that fits get right on NIST's problems in PTXEXPR_CORPUS."""
+    if not (paths := work.corpus("nist/*.dat")):
+        return
+    problems = nist.problems(paths[0].parent)[:: work.size(1, 9)]
+    for device in work.devices:
+        ends = [problem.fit(device) for problem in problems]
+        digits = np.array([p.digits(end.params) for p, end in zip(problems, ends, strict=True)])
+        iterations = np.array([end.iterations for end in ends])
+        for start in range(2):
+            yield {
+                "start": start + 1,
+                "device": device,
+                "problems": len(problems),
+                "with_5_digits": np.sum(digits[:, start] >= 5),
+                "fewest_digits": digits[:, start].min(),
+                "median_iterations": np.median(iterations[:, start]),
+                "most_iterations": iterations[:, start].max(),
+            }

@@ -1,0 +1,96 @@
+"""How much memory calls take, and whether a long run leaks any."""
+
+import gc
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import ptxexpr as px
+from benchmarks import checks, workloads
+from benchmarks.harness import device_peak, in_new_process, memory_in_use
+from benchmarks.peers.arrays import by_numpy
+from benchmarks.results import Result, Results
+from benchmarks.work import Work, dataset
+from ptxexpr.cuda import discovery
+
+
+def budget(work: Work) -> Results:
+    """A row-major host table of ten times the memory budget."""
+    waves, (rows, times) = workloads.SINGLE["waves"], work.size((10**6, 40), (10**4, 2))
+    part = workloads.table(rows)[0][:, :7].copy()
+    table, expected = np.tile(part, (times, 1)), by_numpy(waves, part)
+    limit = table.nbytes // 10
+    options: dict[str, Any] = {"device": "cuda", "memory_budget": limit}
+    data = px.Dataset(table, np.tile(expected + 1, times), **options)
+    for label, call, check in [
+        ("evaluate", partial(px.evaluate, waves, table, **options), checks.repeats(expected)),
+        (
+            "score",
+            partial(px.score, [waves, f"{waves} + 3"], data),
+            partial(checks.agree, expected=[1, 4], rtol=2e-5),
+        ),
+    ]:
+        with device_peak(work.gpu) as peak:
+            call()
+        checks.require(peak[0] <= limit, f"{label} took {peak[0]:,} bytes of {limit:,}")
+        sizes = {"table_bytes": table.nbytes, "budget_bytes": limit, "peak_bytes": peak[0]}
+        yield {"work": label, **sizes, "seconds": work.time(call, check)}
+
+
+def fit_memory(work: Work) -> Results:
+    """The most device memory in a fit, against rows."""
+    population = work.population(parameters="constants")
+    for rows in work.size([1024, 16_384, 131_072, 1_310_720], [64]):
+        data = dataset(rows)
+        with device_peak(work.gpu) as peak:
+            px.fit(population, data, iterations=1)
+        jacobian = 4 * rows * population.constant_counts.sum()
+        yield {"rows": rows, "peak_bytes": peak[0], "jacobian_bytes": jacobian}
+
+
+def generations(work: Work) -> Results:
+    """The memory of a new process over 1,000 generations of 10,000 new formulas."""
+    yield from in_new_process(partial(_generations, work.arrays, work.size(1000, 10)))
+
+
+def _generations(arrays: tuple[Any, ...], last: int) -> list[Result]:
+    """Each has other members, constants and columns."""
+    (codes, values, lengths, operators), rng = arrays, np.random.default_rng(0)
+    data, columns = dataset(1024), (values[codes == px.VARIABLE]).astype(np.int64)
+
+    def generation(number: int) -> None:
+        new = values / number + 1
+        new[codes == px.VARIABLE] = (columns + number) % workloads.COLUMNS
+        members = rng.integers(len(codes), size=len(codes))
+        chosen = codes[members], new[members], lengths[members]
+        px.score(px.Population.from_prefix(*chosen, operators), data)
+
+    return _watch(generation, last)
+
+
+def rounds(work: Work) -> Results:
+    """The memory of a new process over 100,000 formulas that are each used once."""
+    yield from in_new_process(partial(_watch, _round, work.size(100_000, 20)))
+
+
+def _round(number: int) -> None:
+    """One in 10 makes and scores a Dataset, and one in 1,000 compiles a kernel."""
+    x, formula = np.arange(1000.0), f"x + {number}"
+    if number % 10 == 5:
+        right = px.score(px.Population([formula]), px.Dataset(x, x, device="cuda")) == number**2
+    else:
+        engine: Any = "auto" if number % 1000 else "compiled"
+        right = px.evaluate(formula, x, device="cuda", engine=engine)[-1] == x[-1] + number
+    checks.require(right, f"round {number} is wrong")
+
+
+def _watch(step: Callable[[int], None], last: int) -> list[Result]:
+    readings = []
+    for number in range(1, last + 1):
+        step(number)
+        if number in (last // 10, last // 2, last):
+            gc.collect()
+            readings.append({"after": number, **memory_in_use(discovery.SYSTEM.default_device())})
+    return readings

@@ -1,0 +1,176 @@
+"""Scores of the standard population on a resident Dataset, until the losses are on the host."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import ptxexpr as px
+from benchmarks import checks, forms
+from benchmarks.checks import MOST, Loss, Reference
+from benchmarks.harness import Call, Check
+from benchmarks.peers import evogp
+from benchmarks.peers.operon import Operon
+from benchmarks.results import Result, Results
+from benchmarks.work import Work, dataset, table
+from ptxexpr.integrations.evogp import to_population
+
+_ROWS = 64, 256, 1024, 4096, 16_384, 131_072, 1_310_720
+# In nodes × rows. The second is less because pyoperon stores every prediction.
+_MOST_FOR_THE_CPU, _MOST_FOR_OPERON = 5e10, 5e9
+
+
+def throughput(work: Work) -> Results:
+    """10,000 formulas against rows, on the GPU and the CPU, beside EvoGP and pyoperon."""
+    return _against_rows(work, len(work.trees))
+
+
+def few(work: Work) -> Results:
+    """The same for 1 and for 100 formulas."""
+    for count in 1, work.size(100, 10):
+        yield from _against_rows(work, count)
+
+
+def _against_rows(work: Work, count: int) -> Results:
+    race = _Race(work, count)
+    for rows in work.size(_ROWS, _ROWS[:2]):
+        size = {"formulas": count, "nodes": race.nodes, "rows": rows}
+        for contenders in race.on_gpu, race.on_cpu, race.evogp, race.operon:
+            with work.apart():
+                for who, call, check in contenders(rows, work.reference(rows, count)):
+                    yield who | size | {"seconds": work.time(call, check)}
+
+
+_Contenders = Iterator[tuple[Result, Call, Check]]
+
+
+class _Race:
+    """The first trees of the population, in the form that each contender holds them in."""
+
+    def __init__(self, work: Work, count: int) -> None:
+        self._work, self._trees, self._texts = work, work.trees[:count], work.texts[:count]
+        self._arrays = forms.prefix_arrays(self._trees)
+        self._population = px.Population.from_prefix(*self._arrays)
+        self._forest = self._parsed = None
+        self.nodes = int(self._arrays[2].sum())
+
+    def on_gpu(self, rows: int, reference: Reference) -> _Contenders:
+        if not self._work.has_gpu():
+            return
+        data, exact = dataset(rows, device="cuda"), reference.losses()
+        score = partial(px.score, self._population)
+        yield _who("GPU"), partial(score, data), exact
+        fast = partial(score, data, fast_math=True)
+        yield _who("GPU, fast_math"), fast, reference.losses(share=MOST)
+        wide = dataset(rows, device="cuda", dtype="float64")
+        yield _who("GPU, float64"), partial(score, wide), exact
+        yield _who("GPU, new from host arrays"), partial(_score_new, self._arrays, data), exact
+        if cupy := self._work.installed("cupy"):
+            there = *map(cupy.asarray, self._arrays[:3]), self._arrays[3]
+            yield _who("GPU, new from device arrays"), partial(_score_new, there, data), exact
+
+    def on_cpu(self, rows: int, reference: Reference) -> _Contenders:
+        if self.nodes * rows <= _MOST_FOR_THE_CPU:
+            data, exact = dataset(rows, device="cpu"), reference.losses()
+            yield _who("CPU"), partial(px.score, self._population, data), exact
+            yield _who("CPU, new from host arrays"), partial(_score_new, self._arrays, data), exact
+
+    def evogp(self, rows: int, reference: Reference) -> _Contenders:
+        if not (self._work.installed("evogp.tree") and self._work.has_gpu()):
+            return
+        if self._forest is None:
+            self._forest = evogp.forest(self._trees)
+        forest, data = self._forest, dataset(rows, device="cuda")
+        for mode, call in evogp.scores(forest, *table(rows)):
+            yield _who("EvoGP", mode=mode), call, reference.losses(share=MOST)
+        who = _who("GPU, new from an EvoGP forest")
+        yield who, lambda: px.score(to_population(forest), data), reference.losses()
+
+    def operon(self, rows: int, reference: Reference) -> _Contenders:
+        if self._work.installed("pyoperon") and self.nodes * rows <= _MOST_FOR_OPERON:
+            peer = Operon(*table(rows))
+            trees = self._parsed = self._parsed or peer.parse(self._texts)
+            call = partial(peer.evaluate, trees, peer.room_for(trees))
+            yield _who("pyoperon"), call, reference.stored(MOST)
+
+
+def _who(contender: str, **details: str) -> Result:
+    return {"contender": contender, **details}
+
+
+def _score_new(arrays: tuple[Any, ...], data: px.Dataset) -> Any:
+    return px.score(px.Population.from_prefix(*arrays), data)
+
+
+def options(work: Work) -> Results:
+    """Scores with parameters, minibatches, linear scaling and 100,000 formulas."""
+    population, nodes = work.population(), work.arrays[2].sum()
+    for label, times, rows, call, check in _options(work, population):
+        size = {"formulas": times * len(population), "nodes": times * nodes, "rows": rows}
+        yield {"work": label, **size, "seconds": work.time(call, check)}
+
+
+def _options(work: Work, population: px.Population) -> Iterator[tuple[str, int, int, Call, Check]]:
+    """With how many times the population each has, and how many rows."""
+    rows, many = work.size((1024, 131_072), (64, 256))
+    data, reference = dataset(rows), work.reference(rows)
+    score, free = partial(px.score, population), work.population(parameters="constants")
+    yield "Plain", 1, rows, partial(score, data), reference.losses()
+    given = partial(px.score, free, data, params=free.constants)
+    yield "`params` for every constant", 1, rows, given, reference.losses()
+    scaled = partial(score, data, linear_scaling=True)
+    yield "Linear scaling", 1, rows, scaled, reference.losses(checks.scaled_mse, MOST)
+    batch = np.random.default_rng(0).choice(many, rows)
+    check = work.reference(many).losses(lambda p, y: checks.mse(p[:, batch], y[batch]), MOST)
+    yield "A minibatch", 1, rows, partial(score, dataset(many), rows=batch), check
+
+    if work.has_gpu():
+        times = work.size(10, 2)
+        larger = px.Population.concatenate([population] * times)
+        for size in rows, many:
+            call, check = partial(px.score, larger, dataset(size)), work.reference(size).losses()
+            yield "A larger population", times, size, call, partial(_each_part, times, check)
+
+    rows = work.size(16_384, rows)
+    reference, out = work.reference(rows), np.empty((len(population), rows), np.float32)
+    stored = partial(px.evaluate, population, dataset(rows, device="cpu"), out=out)
+    yield "CPU, `evaluate`", 1, rows, stored, reference.stored()
+    wide = dataset(rows, device="cpu", dtype="float64")
+    yield "CPU, float64", 1, rows, partial(score, wide), reference.losses()
+
+
+def _each_part(parts: int, check: Check, found: np.ndarray) -> None:
+    for part in np.split(found, parts):
+        check(part)
+
+
+_CUSTOM: dict[str, Loss] = {
+    "mse": checks.mse,
+    "(prediction - target)^2": checks.mse,
+    "max(0.9*(target - prediction), 0.1*(prediction - target))": lambda p, y: np.mean(
+        np.maximum(0.9 * (y - p), 0.1 * (p - y)), axis=1
+    ),
+    "log(1 + (prediction - target)^2)": lambda p, y: np.mean(np.log1p((p - y) ** 2), axis=1),
+}
+
+
+def losses(work: Work) -> Results:
+    """Custom losses, and several targets."""
+    rows = work.size(131_072, 64)
+    (x, y), score = table(rows), partial(px.score, work.population())
+    data, reference = px.Dataset(x, y), work.reference(rows)
+    for loss, by_numpy in _CUSTOM.items():
+        taken = work.time(partial(score, data, loss=loss), reference.losses(by_numpy))
+        yield {"loss": loss, "targets": 1, "rows": rows, "seconds": taken}
+    for count in work.size([4, 16, 64], [4]):
+        shifts = np.arange(count)
+        several = px.Dataset(x, y[:, None] + shifts)
+        taken = work.time(partial(score, several), reference.losses(partial(_shifted_mse, shifts)))
+        yield {"loss": "mse", "targets": count, "rows": rows, "seconds": taken}
+
+
+def _shifted_mse(shifts: np.ndarray, predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Against y plus each shift."""
+    bias = np.mean(predicted - y, axis=1, keepdims=True)
+    return checks.mse(predicted, y)[:, None] - 2 * bias * shifts + shifts**2

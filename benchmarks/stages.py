@@ -1,0 +1,84 @@
+"""Splits a call's time among the functions that it goes through."""
+
+import contextlib
+import functools
+import importlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ptxexpr.cuda.device import Device
+
+# The internal functions of each stage, as "module:name" or "module:Class.method".
+STAGES = {
+    "parse": ["ptxexpr.frontend:read_all", "ptxexpr.frontend.prefix:from_arrays"],
+    "encode": ["ptxexpr.passes.encode:encode", "ptxexpr.passes.encode:simplified"],
+    "link": ["ptxexpr.cuda.kernel:load"],
+    "transfer": ["ptxexpr.cuda.copies:upload", "ptxexpr.cuda.copies:download"],
+    "kernel": ["ptxexpr.cuda.kernel:Kernel.launch", "ptxexpr.engines.cpu:_run"],
+}
+REST = "the rest"
+
+
+@contextlib.contextmanager
+def split(
+    gpu: Device | None, stages: Mapping[str, Sequence[str]] = STAGES
+) -> Iterator[dict[str, float]]:
+    """Gives a dict that gets the seconds of each stage and of `REST`, which add up to the whole.
+
+    A stage's time leaves out the stages that it calls, and includes what it queued on the GPU.
+    Only this thread is followed, so waiting for others counts for the stage that waits.
+    """
+    spent, inside = dict.fromkeys([*stages, REST], 0.0), [REST]
+    thread, last = threading.get_ident(), 0.0
+
+    def charge() -> None:
+        nonlocal last
+        if gpu:
+            with gpu:
+                gpu.synchronize()
+        now = time.perf_counter()
+        spent[inside[-1]] += now - last
+        last = now
+
+    def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if threading.get_ident() != thread:
+                return function(*arguments, **keywords)
+            charge()
+            inside.append(stage)
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                charge()
+                inside.pop()
+
+        return call
+
+    with contextlib.ExitStack() as restore:
+        for stage, places in stages.items():
+            for place in places:
+                owner, function = _find(place)
+                _rebind(owner, function, wrapper := timed(stage, function))
+                restore.callback(_rebind, owner, wrapper, function)
+        last = time.perf_counter()
+        yield spent
+        charge()
+
+
+def _find(place: str) -> tuple[object, Callable[..., Any]]:
+    module, _, path = place.partition(":")
+    *classes, name = path.split(".")
+    owner = functools.reduce(getattr, classes, importlib.import_module(module))
+    return owner, getattr(owner, name)
+
+
+def _rebind(owner: object, old: object, new: object) -> None:
+    """In its owner, and in each module of ptxexpr that has imported it."""
+    ours = [module for name, module in list(sys.modules.items()) if name.startswith("ptxexpr")]
+    for holder in owner, *ours:
+        for name in [name for name, value in vars(holder).items() if value is old]:
+            setattr(holder, name, new)

@@ -1,0 +1,118 @@
+"""What every scenario is given: the shared workloads, a clock, and a place for its notes."""
+
+import contextlib
+import importlib
+import os
+import statistics
+import traceback
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+import ptxexpr as px
+from benchmarks import forms, workloads
+from benchmarks.checks import DISTINCT_ROWS, Reference
+from benchmarks.harness import Call, Check, warm_seconds
+from ptxexpr.cuda import discovery
+
+T = TypeVar("T")
+
+_BUDGET = 0.2  # of seconds for the timed calls of one figure
+_TURNS = 5
+
+
+def table(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The standard table, whose rows repeat beyond `DISTINCT_ROWS`."""
+    x, y = workloads.table(min(rows, DISTINCT_ROWS))
+    return np.resize(x, (rows, x.shape[1])), np.resize(y, rows)
+
+
+def dataset(rows: int, **options: Any) -> px.Dataset:
+    return px.Dataset(*table(rows), **options)
+
+
+class Work:
+    """Whatever is slow to prepare is made on first use and kept for the run."""
+
+    def __init__(self, quick: bool) -> None:
+        self.quick = quick
+        self.gpu = discovery.SYSTEM.default_device()
+        self.devices = ["cuda", "cpu"] if self.gpu else ["cpu"]
+        # Of the scenario that is running.
+        self.skipped: dict[str, str] = {}
+        self.errors: list[str] = []
+        self._references: dict[tuple[int, int], Reference] = {}
+
+    def size(self, full: T, quick: T) -> T:
+        return quick if self.quick else full
+
+    @cached_property
+    def trees(self) -> list[workloads.Tree]:
+        return workloads.population(self.size(10_000, 200))
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return list(map(workloads.text, self.trees))
+
+    @cached_property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
+        return forms.prefix_arrays(self.trees)
+
+    def population(self, **options: Any) -> px.Population:
+        """A new one, of which nothing has been encoded."""
+        return px.Population.from_prefix(*self.arrays, **options)
+
+    def reference(self, rows: int, count: int | None = None) -> Reference:
+        """For the first `count` trees, or all."""
+        rows, count = key = min(rows, DISTINCT_ROWS), count or len(self.trees)
+        if key not in self._references:
+            self._references[key] = Reference(self.trees[:count], rows)
+        return self._references[key]
+
+    def time(self, call: Call, check: Check) -> float:
+        """The seconds of a warm call whose result passes the check."""
+        return warm_seconds(call, check, self.size(_BUDGET, 0))
+
+    def time_in_turns(self, calls: Mapping[str, Call], check: Check) -> dict[str, float]:
+        """For a close race, so that a drift in the machine's speed falls on all alike."""
+        budget = self.size(_BUDGET / _TURNS, 0)
+        turns = [
+            {name: warm_seconds(call, check, budget) for name, call in calls.items()}
+            for _ in range(self.size(_TURNS, 1))
+        ]
+        return {name: statistics.median(turn[name] for turn in turns) for name in calls}
+
+    def installed(self, name: str) -> Any:
+        """The module; or None, and it is noted as skipped."""
+        try:
+            return importlib.import_module(name)
+        except ImportError as error:
+            package = name.partition(".")[0]
+            absent = (error.name or "").partition(".")[0] == package
+            self.skipped[package] = "not installed" if absent else f"does not import: {error}"
+            return None
+
+    def has_gpu(self) -> bool:
+        """If not, that is noted."""
+        if not self.gpu:
+            self.skipped["GPU"] = "none is usable"
+        return bool(self.gpu)
+
+    def corpus(self, pattern: str) -> list[Path]:
+        """These files of third-party data. If there are none, that is noted."""
+        folder = os.environ.get("PTXEXPR_CORPUS")
+        paths = sorted(Path(folder).glob(pattern)) if folder else []
+        if not paths:
+            self.skipped[pattern] = "not in PTXEXPR_CORPUS"
+        return paths
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """An exception in here fails the run, but what follows is still measured."""
+        try:
+            yield
+        except Exception:
+            self.errors.append(traceback.format_exc())

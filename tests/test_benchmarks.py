@@ -1,0 +1,275 @@
+"""The benchmark suite and its report, for correctness. No test here judges a time."""
+
+import json
+import shutil
+import sys
+import time
+from functools import partial
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import ptxexpr as px
+from benchmarks import checks, harness, results, stages, suite, workloads
+from benchmarks.__main__ import main
+from benchmarks.peers import evogp
+from benchmarks.report import page
+from benchmarks.report.__main__ import main as report
+from benchmarks.report.cells import figure
+from benchmarks.report.plots import PLOTS
+from benchmarks.report.tables import TABLES
+from benchmarks.report.targets import targets
+from benchmarks.work import Work, dataset
+from ptxexpr.cuda import discovery
+from ptxexpr.integrations.evogp import to_population
+from tests.conftest import ROOT, python
+
+DOCS = ROOT / "docs"
+PAGE = (DOCS / page.PAGE).read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Quick scenarios on the CPU. Gives the exit status and the file's records."""
+    monkeypatch.setattr(discovery.SYSTEM, "default_device", lambda: None)
+
+    def call(*names):
+        out = tmp_path / "results.json"
+        return main([*names, "--quick", "--out", str(out)]), results.load(out)
+
+    return call
+
+
+def record(*measured, **fields):
+    return {
+        "date": "2000-01-01T00:00:00+00:00",
+        "quick": False,
+        "seconds": 1.0,
+        "hardware": {"gpu": "A card", "cpu": "A chip", "threads": 2, "cuda_driver": 13000},
+        "versions": {"numpy": "2"},
+        "skipped": {},
+        "errors": [],
+        "results": list(measured),
+    } | fields
+
+
+def score(contender, rows, seconds):
+    size = {"formulas": 10_000, "nodes": 300_000, "rows": rows}
+    return {"contender": contender, **size, "seconds": seconds}
+
+
+def test_a_quick_run_of_everything_becomes_a_page(tmp_path):
+    out = tmp_path / "quick.json"
+    done = python("-m", "benchmarks", "--quick", "--out", out)
+    assert done.returncode == 0, done.stdout + done.stderr
+    records = json.loads(out.read_text())
+    assert list(records) == list(suite.SCENARIOS)
+    for name, each in records.items():
+        assert each["results"] or each["skipped"], name
+        assert each["quick"] and each["date"] and f"{name} took" in done.stdout
+        assert each["hardware"]["cpu"] and each["hardware"]["threads"] and "gpu" in each["hardware"]
+        assert each["versions"]["numpy"] == np.__version__
+        assert each["versions"]["ptxexpr"] == px.__version__
+
+    shutil.copy(DOCS / page.PAGE, tmp_path)
+    report([str(out), "--docs", str(tmp_path)])
+    text = (tmp_path / page.PAGE).read_text(encoding="utf-8")
+    assert page.REGION.sub("", text) == page.REGION.sub("", PAGE)
+    assert page.filled(text, records) == text
+    assert "\n| CPU | " in text and "](plots/throughput.svg)" in text and "a quick run" in text
+    assert "| yes |" not in text and "**no**" not in text
+    for table in page.tables_of("reading", records["reading"]).split("\n\n"):
+        assert table in text and table in done.stdout
+    drawing = ElementTree.parse(tmp_path / "plots" / "throughput.svg")
+    assert "ptxexpr CPU" in drawing.getroot().itertext()
+
+
+def test_the_published_page_is_the_report_of_the_published_results():
+    if not (DOCS / "performance.json").exists():
+        pytest.skip("no results are published")
+    records = results.load(DOCS / "performance.json")
+    assert not any(each["quick"] or each["errors"] for each in records.values())
+    assert page.filled(PAGE, records) == PAGE
+    drawn = {path.name: path.read_text(encoding="utf-8") for path in DOCS.glob("plots/*")}
+    assert drawn == {name: svg for name in PLOTS if (svg := page.plot(name, records))}
+
+
+def test_every_scenario_has_a_table_and_the_page_has_them_all():
+    assert {table.scenario for table in TABLES.values()} == set(suite.SCENARIOS)
+    elsewhere = {"accuracy"}  # which is in numerics.md
+    assert set(page.REGION.findall(PAGE)) == {"targets", "versions", *TABLES, *PLOTS} - elsewhere
+
+
+def test_names_and_groups_select_scenarios(capsys):
+    assert [each.name for each in suite.select(["few", "reading"])] == ["reading", "few"]
+    assert suite.select(["slow", "laws"]) == suite.GROUPS["slow"]
+    assert main(["--list"]) == 0
+    listed = capsys.readouterr().out
+    assert all(name in listed for name in [*suite.SCENARIOS, *suite.GROUPS])
+    with pytest.raises(SystemExit):
+        main(["througput"])
+    assert "througput" in capsys.readouterr().err
+
+
+def spoil(result):
+    if isinstance(result, px.FitResult):
+        result.loss *= 1.05
+        return result
+    return result * result.dtype.type(1.05)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "function"),
+    [
+        ("throughput", "score"),
+        ("reading", "score"),
+        ("options", "score"),
+        ("losses", "score"),
+        ("cpu_fits", "fit"),
+        ("derivatives", "gradient"),
+        ("derivatives", "jacobian"),
+        ("fast_math", "evaluate"),
+        ("cpu_single", "evaluate"),
+        ("generation", "score"),
+    ],
+)
+def test_a_wrong_result_fails_the_run(scenario, function, run, monkeypatch, capsys):
+    right = getattr(px, function)
+    monkeypatch.setattr(px, function, lambda *a, **k: spoil(right(*a, **k)))
+    status, records = run(scenario)
+    assert status == 1 and "WrongResultError" in records[scenario]["errors"][0]
+    printed = capsys.readouterr().out
+    assert "Traceback" in printed and f"FAILED: {scenario}" in printed
+
+
+def test_a_failure_gives_no_figure_and_the_rest_go_on(run, monkeypatch):
+    monkeypatch.setattr(px, "score", lambda population, data: np.zeros(len(population)))
+    status, records = run("throughput", "cpu_single")
+    assert status == 1 and records["cpu_single"]["results"] and not records["cpu_single"]["errors"]
+    assert {each["contender"] for each in records["throughput"]["results"]} <= {"pyoperon"}
+
+
+def test_a_result_that_goes_wrong_on_the_second_call_is_caught():
+    answers = iter([1.0, 2.0])
+    with pytest.raises(checks.WrongResultError):
+        harness.warm_seconds(partial(next, answers), partial(checks.agree, expected=1, rtol=0), 0)
+
+
+@pytest.mark.parametrize(("found", "expected"), [([], []), ([np.nan], [np.nan]), ([1], [1, 1])])
+def test_a_check_does_not_pass_for_lack_of_anything_to_compare(found, expected):
+    with pytest.raises(checks.WrongResultError):
+        checks.agree(found, expected, 1e-3)
+
+
+def test_what_is_absent_is_skipped_by_name(run, monkeypatch, capsys):
+    for name in "pyoperon", "evogp", "evogp.tree", "gplearn":
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delenv("PTXEXPR_CORPUS", raising=False)
+    status, records = run("throughput", "gplearn", "evolved", "fits")
+    assert status == 0 and records["throughput"]["results"]
+    assert {name: list(each["skipped"]) for name, each in records.items()} == {
+        "throughput": ["GPU", "evogp", "pyoperon"],
+        "fits": ["GPU"],
+        "evolved": ["populations/*.npz"],
+        "gplearn": ["gplearn"],
+    }
+    assert "skipped pyoperon: not installed" in capsys.readouterr().out
+
+
+def test_runs_merge(run, tmp_path):
+    old = {"fits": record({"rows": 1}), "losses": record({"rows": 2}), "bus": record({"rows": 3})}
+    results.add(tmp_path / "results.json", old)
+    _, records = run("losses", "fits", "cpu_single")
+    assert records["bus"] == old["bus"]
+    assert records["fits"] == old["fits"]  # which was skipped
+    assert records["losses"]["quick"] and records["cpu_single"]["results"]
+    assert "A card" in page.filled("<!-- generated: versions -->\n<!-- end -->", records)
+
+
+def test_targets_and_choices_are_computed_from_the_results():
+    scores = record(
+        score("GPU", 1024, 0.3e-3),
+        score("GPU", 131_072, 5e-3),
+        score("CPU", 1024, 0.1e-3),
+        score("CPU", 16_384, 0.03),
+        score("CPU", 131_072, 0.3),
+        score("EvoGP", 1024, 6e-3),
+        score("EvoGP", 1024, 3e-3),
+        score("pyoperon", 16_384, 0.12),
+    )
+    rows = {work: rest for work, *rest in targets({"throughput": scores})}
+    assert rows["Score again, 1,024 rows"][1:] == ["0.300 ms", "EvoGP: 3.00 ms", "10x", "**no**"]
+    assert rows["Score, 131,072 rows"][1:] == ["7.86e12 GPops/s", "", "", "yes"]
+    assert rows["Score on the CPU, 16,384 rows"][-2:] == ["4.00x", "**no**"]
+    assert rows["Score, 1,310,720 rows"][1:] == ["not measured", "", "", ""]
+    assert TABLES["choices"].build(scores["results"])[1:3] == [
+        ["10,000", "CPU", "GPU", "1,024", "3.00x"],
+        ["10,000", "EvoGP", "GPU", "None up to 1,024", ""],
+    ]
+
+
+def test_the_calls_that_repay_compiling():
+    case = {"work": "One formula", "compile_seconds": 0.1, "interpreted_seconds": 3e-4}
+    race = record(
+        case | {"rows": 64, "compiled_seconds": 4e-4},
+        case | {"rows": 512, "compiled_seconds": 1e-4},
+    )
+    assert [row[-1] for row in TABLES["break_even"].build(race["results"])[1:]] == ["never", "500"]
+    assert page.plot("break-even.svg", {"break_even": race}).count("<circle") == 1
+
+
+def test_figures():
+    values = 0.01234, 1, 99.96, 1234.5, 6e12
+    assert list(map(figure, values)) == ["0.0123", "1.00", "100", "1,234", "6.00e12"]
+
+
+def test_the_forest_holds_the_same_trees():
+    trees, x = workloads.population(20), workloads.table(64, float, seed=1)[0]
+    found = px.evaluate(to_population(*evogp.tensors(trees)), x, device="cpu")
+    checks.agree(found, checks.predictions(trees, x), 1e-4, share=0.95)
+    _, _, sizes = evogp.tensors([("mul", ("sin", ("x", 0)), ("c", 1.5))])
+    assert sizes.tolist() == [[4, 2, 1, 1]]
+
+
+def test_stages_are_exclusive_and_leave_nothing_wrapped():
+    steps, before = {"outer": [f"{__name__}:outer"], "inner": [f"{__name__}:inner"]}, inner
+    start = time.perf_counter()
+    with stages.split(None, steps) as spent:
+        outer()
+    assert spent["inner"] >= 0.05 and spent["outer"] >= 0.01 and inner is before
+    assert sum(spent.values()) <= time.perf_counter() - start
+
+
+def outer():
+    time.sleep(0.01)
+    inner()
+
+
+def inner():
+    time.sleep(0.05)
+
+
+def test_each_timed_call_does_its_work_again(device):
+    """A new population goes through every stage each time, and an old one runs its kernel."""
+    work = Work(quick=True)
+    work.trees, data = work.trees[:3], dataset(64)
+    population = work.population()
+    for _ in range(2):
+        with stages.split(device) as new:
+            px.score(work.population(), data)
+        with stages.split(device) as again:
+            px.score(population, data)
+        assert all(new.values()) and again["kernel"]
+    assert not again["parse"] and not again["encode"]
+
+
+@pytest.mark.parametrize("name", ["throughput", "bus", "fit_memory"])
+def test_scenarios_on_an_emulated_gpu(name, emulator, monkeypatch):
+    for peer in "cupy", "evogp.tree":  # which would be on another GPU
+        monkeypatch.setitem(sys.modules, peer, None)
+    work = Work(quick=True)
+    work.trees = work.trees[:2]
+    measured = suite.SCENARIOS[name].run(work)
+    assert not measured["errors"] and "GPU" not in measured["skipped"]
+    assert work.gpu.name in page.tables_of(name, measured)
