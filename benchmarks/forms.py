@@ -1,6 +1,7 @@
 """The standard trees in the forms that searches hold them in, and as SciPy fits them."""
 
 import operator
+import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,11 +9,13 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import workloads
+from benchmarks.harness import process_for_each_core
 from benchmarks.workloads import Tree
 
 OPERATORS = [*workloads.BINARY, *workloads.UNARY]
 _CODES = {"x": px.VARIABLE, "c": px.CONSTANT} | {name: i for i, name in enumerate(OPERATORS)}
 _SIGNS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+_TREES_FOR_A_TASK = 200
 
 
 def prefix_arrays(trees: Sequence[Tree]) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
@@ -35,6 +38,21 @@ def expression(tree: Tree) -> Any:
     if op in ("x", "c"):
         return sympy.Symbol(f"x{children[0]}") if op == "x" else sympy.sympify(children[0])
     return (_SIGNS.get(op) or getattr(sympy, op))(*map(expression, children))
+
+
+def expressions(trees: Sequence[Tree]) -> list[Any]:
+    """The same for many, on every core, as sympy takes milliseconds over each."""
+    import sympy
+
+    parts = [trees[i : i + _TREES_FOR_A_TASK] for i in range(0, len(trees), _TREES_FOR_A_TASK)]
+    with process_for_each_core() as pool:
+        pickles = list(pool.map(_pickled_expressions, parts))
+    with sympy.evaluate(False):  # or unpickling would simplify them all over again
+        return [each for part in pickles for each in pickle.loads(part)]
+
+
+def _pickled_expressions(trees: Sequence[Tree]) -> bytes:
+    return pickle.dumps(list(map(expression, trees)))
 
 
 def constants(tree: Tree) -> list[float]:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
-from benchmarks import checks, harness, results, stages, suite, workloads
+from benchmarks import checks, forms, harness, results, stages, suite, workloads
 from benchmarks.__main__ import main
 from benchmarks.peers import evogp
 from benchmarks.report import page
@@ -131,7 +131,7 @@ def spoil(result):
         ("derivatives", "jacobian"),
         ("fast_math", "evaluate"),
         ("cpu_single", "evaluate"),
-        ("generation", "score"),
+        ("generation", "fit"),
     ],
 )
 def test_a_wrong_result_fails_the_run(scenario, function, run, monkeypatch, capsys):
@@ -224,12 +224,27 @@ def test_figures():
     assert list(map(figure, values)) == ["0.0123", "1.00", "100", "1,234", "6.00e12"]
 
 
+def test_expressions_from_other_processes_are_those_that_sympy_builds_here():
+    trees = workloads.population(50)
+    assert forms.expressions(trees) == list(map(forms.expression, trees))
+
+
 def test_the_forest_holds_the_same_trees():
     trees, x = workloads.population(20), workloads.table(64, float, seed=1)[0]
     found = px.evaluate(to_population(*evogp.tensors(trees)), x, device="cpu")
     checks.agree(found, checks.predictions(trees, x), 1e-4, share=0.95)
     _, _, sizes = evogp.tensors([("mul", ("sin", ("x", 0)), ("c", 1.5))])
     assert sizes.tolist() == [[4, 2, 1, 1]]
+
+
+def test_a_new_process_has_imported_nothing_that_its_first_call_should_pay_for():
+    loaded = "import sys, {}; print(*sys.modules)"
+    ours, bare = (
+        set(python("-c", loaded.format(name)).stdout.split())
+        for name in ("benchmarks.scenarios.startup", "ptxexpr")
+    )
+    assert "benchmarks.scenarios.startup" in ours
+    assert not [n for n in ours - bare if n.startswith(("ptxexpr", "numba", "sympy", "cuda"))]
 
 
 def test_stages_are_exclusive_and_leave_nothing_wrapped():

@@ -51,13 +51,14 @@ def fits(work: Work) -> Results:
     ]
     for rows, label, formulas, options in cases:
         call = partial(_fit, formulas, dataset(rows), **options)
-        yield {
-            "work": label,
-            "rows": rows,
-            "fits": len(free) * (1 + options.get("restarts", 0)),
-            "seconds": work.time(call, fit_check(work.trees, rows)),
-            "iterations": call().iterations.mean(),
-        }
+        with work.apart():
+            yield {
+                "work": label,
+                "rows": rows,
+                "fits": len(free) * (1 + options.get("restarts", 0)),
+                "seconds": work.time(call, fit_check(work.trees, rows)),
+                "iterations": call().iterations.mean(),
+            }
 
 
 def cpu_fits(work: Work) -> Results:

@@ -8,7 +8,7 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import checks, workloads
-from benchmarks.harness import checked_seconds, process_for_each_core, timed
+from benchmarks.harness import checked_seconds, process_for_each_core, seconds, timed
 from benchmarks.results import Results
 from benchmarks.scenarios.fitting import fit_check
 from benchmarks.work import Work, table
@@ -47,11 +47,13 @@ def gplearn(work: Work) -> Results:
     few, many = work.size((1000, 100_000), (100, 1000))
     for rows, models in (few, whole), (many, whole), (many, drawn):
         x, y = workloads.table(rows, float)
-        baseline, stock_seconds = next(iter(models.values())), None
-        for name, model in models.items():
-            taken = checked_seconds(partial(model.fit, x, y), partial(_same_program, baseline))
-            stock_seconds = stock_seconds or taken
-            yield {"fit_by": name, "rows": rows, "seconds": taken, "stock_seconds": stock_seconds}
+        (name, baseline), *others = models.items()
+        case = {"rows": rows, "stock_seconds": seconds(partial(baseline.fit, x, y))}
+        yield {"fit_by": name, **case, "seconds": case["stock_seconds"]}
+        for name, model in others:
+            with work.apart():
+                taken = checked_seconds(partial(model.fit, x, y), partial(_same_program, baseline))
+                yield {"fit_by": name, **case, "seconds": taken}
 
 
 def _same_program(stock: Any, model: Any) -> None:

@@ -58,7 +58,7 @@ def generations(work: Work) -> Results:
 def _generations(arrays: tuple[Any, ...], last: int) -> list[Result]:
     """Each has other members, constants and columns."""
     (codes, values, lengths, operators), rng = arrays, np.random.default_rng(0)
-    data, columns = dataset(1024), (values[codes == px.VARIABLE]).astype(np.int64)
+    data, columns = dataset(1024), values[codes == px.VARIABLE].astype(np.int64)
 
     def generation(number: int) -> None:
         new = values / number + 1

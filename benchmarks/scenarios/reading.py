@@ -19,7 +19,7 @@ _ROWS = 1024
 def reading(work: Work) -> Results:
     """Populations from strings, sympy and prefix arrays, beside Operon's parser and lambdify."""
     (x, y), reference, count = table(_ROWS), work.reference(_ROWS), len(work.trees)
-    data, expressions = px.Dataset(x, y), list(map(forms.expression, work.trees))
+    data, expressions = px.Dataset(x, y), forms.expressions(work.trees)
 
     def check(population: px.Population) -> None:
         reference.losses()(px.score(population, data))

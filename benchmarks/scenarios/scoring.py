@@ -39,7 +39,8 @@ def _against_rows(work: Work, count: int) -> Results:
         for contenders in race.on_gpu, race.on_cpu, race.evogp, race.operon:
             with work.apart():
                 for who, call, check in contenders(rows, work.reference(rows, count)):
-                    yield who | size | {"seconds": work.time(call, check)}
+                    with work.apart():
+                        yield who | size | {"seconds": work.time(call, check)}
 
 
 _Contenders = Iterator[tuple[Result, Call, Check]]
@@ -52,7 +53,8 @@ class _Race:
         self._work, self._trees, self._texts = work, work.trees[:count], work.texts[:count]
         self._arrays = forms.prefix_arrays(self._trees)
         self._population = px.Population.from_prefix(*self._arrays)
-        self._forest = self._parsed = None
+        self._forest: Any = None
+        self._parsed: list[Any] = []
         self.nodes = int(self._arrays[2].sum())
 
     def on_gpu(self, rows: int, reference: Reference) -> _Contenders:
