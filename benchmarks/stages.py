@@ -13,8 +13,13 @@ from ptxexpr.cuda.device import Device
 
 # The internal functions of each stage, as "module:name" or "module:Class.method".
 STAGES = {
-    "parse": ["ptxexpr.frontend:read_all", "ptxexpr.frontend.prefix:from_arrays"],
-    "encode": ["ptxexpr.passes.encode:encode", "ptxexpr.passes.encode:simplified"],
+    "parse": ["ptxexpr.frontend:read_all", "ptxexpr.population:_from_prefix"],
+    "encode": [
+        "ptxexpr.passes.encode:encode",
+        "ptxexpr.passes.encode:simplified",
+        "ptxexpr.engines.encoding:encode",
+        "ptxexpr.engines.sharing:_split",
+    ],
     "link": ["ptxexpr.cuda.kernel:load"],
     "transfer": ["ptxexpr.cuda.copies:upload", "ptxexpr.cuda.copies:download"],
     "kernel": ["ptxexpr.cuda.kernel:Kernel.launch", "ptxexpr.engines.cpu:_run"],

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
+_MOST_LISTED = 8
+
 
 class PtxExprError(Exception):
     """The base of all ptxexpr errors."""
@@ -76,7 +78,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {folded[nearest[0]]!r}?" if nearest else ""
 
 
-def listing(items: Iterable[str], most: int = 8) -> str:
+def listing(items: Iterable[str]) -> str:
     """The first few items, joined by commas."""
-    first = list(islice(items, most + 1))
-    return ", ".join(first[:most]) + (", ..." if len(first) > most else "")
+    first = list(islice(items, _MOST_LISTED + 1))
+    return ", ".join(first[:_MOST_LISTED]) + (", ..." if len(first) > _MOST_LISTED else "")

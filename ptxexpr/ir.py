@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,7 @@ ARITY = bytes([*(op.arity for op in ALL_OPS), 0, 0, 0, 0, 1])
 # A code, the operands, and a leaf's value: a number, or the place of a name.
 Node: TypeAlias = tuple[int, tuple[int, ...], float]
 Integers: TypeAlias = NDArray[np.int64]
+Indices: TypeAlias = NDArray[np.int32]  # within one formula
 Floats: TypeAlias = NDArray[np.float64]
 
 
@@ -118,6 +119,11 @@ class Program:
     @lazy
     def starts(self) -> Integers:
         return self.nodes.starts
+
+    @lazy
+    def copies(self) -> dict[Any, Any]:
+        """Of its nodes, by the GPU that has them."""
+        return {}
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -212,13 +218,13 @@ def join(parts: Sequence[Nodes]) -> Nodes:
     )
 
 
-def shares(starts: Integers, effort: int = 1) -> list[tuple[int, int]]:
+def shares(starts: Integers, effort: float = 1) -> list[tuple[int, int]]:
     """Runs of formulas with about equally many nodes, one for each thread that is worth waking.
 
     `effort` is how many times the usual work a node takes.
     """
     formulas, nodes = len(starts) - 1, int(starts[-1])
-    if (count := min(effort * nodes // _NODES_FOR_A_THREAD, formulas)) < 2:
+    if (count := min(int(effort * nodes) // _NODES_FOR_A_THREAD, formulas)) < 2:
         return [(0, formulas)]
     return even_runs(starts, min(count, thread_count()))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import Floats, Integers
+from ptxexpr.ir import Floats, Indices, Integers
 from ptxexpr.ops.machine import Real
 from ptxexpr.ops.reductions import Reduction, rescale
 
@@ -59,7 +59,7 @@ class Members(NamedTuple):
     """Formulas to take products for. One may be there many times, with other parameters."""
 
     formulas: Integers  # their places in the plan
-    widths: Integers  # how many derivatives each has
+    widths: Indices  # how many derivatives each has
     offsets: Integers  # of each one's sums among them all, and last their number
     status: NDArray[np.int8]  # any but WANTED is passed over, and its sums are then undefined
     parameters: Floats  # (members, parameters)
@@ -71,4 +71,4 @@ class Members(NamedTuple):
     ) -> "Members":
         offsets = np.concatenate([[0], np.cumsum(products.sizes(widths))])
         status = np.full(len(formulas), WANTED, np.int8)
-        return Members(formulas, widths, offsets, status, parameters, lines)
+        return Members(formulas, widths.astype(np.int32), offsets, status, parameters, lines)

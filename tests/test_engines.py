@@ -169,3 +169,19 @@ def test_the_interpreters_own_division_and_root_round_correctly(cupy):
         assert same("sqrt(b)", {"b": b})
         assert same("a/b", {"a": a, "b": b})
         assert same("b/a", {"a": a, "b": b})
+        # One row that is out of range sends its whole tile the slow way, so each has one exponent.
+        exponents = cupy.arange(2**27, dtype="u4") // 256 % 255 << 23
+        a = (exponents + rng.integers(0, 2**23, 2**27, "u4")).view("f4")
+        assert same("a/b", {"a": a, "b": b})
+        assert same("b/a", {"a": a, "b": b})
+
+
+def test_an_instruction_may_begin_anywhere_in_a_page(device, dtype):
+    """Instructions of one to four words, moved a word at a time across a page's end."""
+    x, y = np.linspace(-1, 1, 600).astype(dtype).reshape(2, -1)
+    tail = "fma({}, y, 0.5)*(x*y) - where(y < x, x, 2)"
+    counts = range(1024 // (2 * dtype.itemsize) - 12, 1024 // (2 * dtype.itemsize))
+    texts = [tail.format("(x" + " + y" * count + ")") for count in counts]
+    result = px.evaluate(texts, {"x": x, "y": y}, engine="interpreted")
+    expected = [((x + n * y) * y + 0.5) * (x * y) - np.where(y < x, x, 2) for n in counts]
+    np.testing.assert_allclose(result, expected, 0, 3000 * np.finfo(dtype).eps)

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ptxexpr as px
+from ptxexpr.engines.reading import DeviceProgram
 from ptxexpr.integrations.evogp import to_population
 from tests.foreign import Foreign
 
@@ -50,6 +51,17 @@ def test_a_node_that_is_no_function_makes_a_bad_member(value, kind):
     with pytest.raises(px.PtxExprError, match=f"formula 3: node 0 has the type {kind} and"):
         to_population(values, types, sizes)
     assert list(to_population(values, types, sizes, errors="nan").errors) == [3]
+
+
+def test_a_forest_is_read_where_it_is(device, read_on_the_gpu):
+    values, types, sizes = forest()
+    population = to_population(*(Foreign(device, array) for array in (values, types, sizes)))
+    assert isinstance(population._formulas.source.program, DeviceProgram)
+    result = px.evaluate(population, X, device="cpu")
+    assert_allclose(result, [*TERNARY, *BINARY, *UNARY, C - 2.5], rtol=1e-14)
+    values[3, 0] = 14
+    with pytest.raises(px.PtxExprError, match="formula 3: node 0 has the type 3 and"):
+        to_population(*(Foreign(device, array) for array in (values, types, sizes)))
 
 
 def test_what_it_cannot_take():

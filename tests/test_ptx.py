@@ -140,7 +140,7 @@ def solver_on_a_gpu():
         return View(0, np.dtype(dtype), (1,) * axes, (8,) * axes, 0, None)
 
     whole, flat, table = view("i8", 1), view("f8", 1), view("f8", 2)
-    members = Members(whole, whole, whole, view("i1", 1), table, table)
+    members = Members(whole, view("i4", 1), whole, view("i1", 1), table, table)
     numbers = view("i4", 2)
     scratch = solver.Scratch(flat, flat, flat, numbers, table)
     return solver.Solver(members, table, numbers, whole, scratch, 1, 1, 0.0, 0.0, 0.0, True, True)

@@ -41,7 +41,7 @@ def fill(
     if shards := getattr(data, "_shards", None):
         cut = pieces.Pieces(shards.datasets(), shards.lengths, shards.rest, data)
     else:
-        cut = pieces.cut(data, measure=False)
+        cut = pieces.cut(data)
     here = settings._replace(place=Place("cpu"))
     like = _fill(function, formulas, params, here, batch, cut.empty)
     given = portable(params), settings._replace(format=FORMATS[like.dtype])

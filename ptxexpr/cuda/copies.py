@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ptxexpr.boxes import Boxes
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.memory import allocate
+from ptxexpr.cuda.memory import allocate, allocate_together
 from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.jit import crew
 from ptxexpr.strided import View, address_of, bytes_at, extent
@@ -43,6 +43,12 @@ def to_device(device: Device, array: NDArray[Any]) -> View:
     view = allocate(device, array.shape, array.dtype)
     upload(device, [(view.address, array)])
     return view
+
+
+def to_device_together(device: Device, *arrays: NDArray[Any]) -> list[View]:
+    views = allocate_together(device, *((array.shape, array.dtype) for array in arrays))
+    upload(device, [(view.address, array) for view, array in zip(views, arrays, strict=True)])
+    return views
 
 
 def to_host(device: Device, view: View) -> NDArray[Any]:

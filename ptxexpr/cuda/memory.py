@@ -12,6 +12,8 @@ from ptxexpr.cuda.pointers import Allocation, allocation_of
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.strided import Shape, View, dense_strides
 
+_BYTE, _LINE = np.dtype(np.uint8), 128
+
 
 class CuPtr:
     """A typed pointer to device memory, which is freed with the last reference to it.
@@ -95,8 +97,30 @@ def allocate(device: Device, shape: Shape, dtype: np.dtype[Any]) -> View:
     return View(pointer._address, dtype, shape, strides, device.ordinal, pointer)
 
 
+def allocate_together(device: Device, *forms: tuple[Shape, np.dtype[Any]]) -> list[View]:
+    """Arrays of these shapes and dtypes, in the time that one takes."""
+    offsets = [0]
+    for shape, dtype in forms:
+        offsets.append(offsets[-1] + -(-math.prod(shape) * dtype.itemsize // _LINE) * _LINE)
+    pointer = CuPtr(device, _BYTE, offsets[-1])
+    return [
+        View(
+            pointer._address + at,
+            dtype,
+            shape,
+            dense_strides(shape, dtype.itemsize),
+            device.ordinal,
+            pointer,
+        )
+        for at, (shape, dtype) in zip(offsets, forms, strict=False)
+    ]
+
+
 def zeros(device: Device, shape: Shape, dtype: np.dtype[Any]) -> View:
-    """As `allocate`, for elements of 4 or 8 bytes."""
-    view, words = allocate(device, shape, dtype), math.prod(shape) * dtype.itemsize // 4
-    device.driver.cuMemsetD32Async(view.address, 0, words, device.stream())
+    return clear(device, allocate(device, shape, dtype))
+
+
+def clear(device: Device, view: View) -> View:
+    """A dense array whose bytes are a multiple of 4."""
+    device.driver.cuMemsetD32Async(view.address, 0, view.nbytes // 4, device.stream())
     return view

@@ -73,10 +73,8 @@ def _whole(value: Any) -> Any:
     return dask.delayed(join)(blocks.tolist(), *arguments)
 
 
-def cut(data: Any, *, measure: bool) -> Pieces:
-    """`measure` allows it to compute the lengths that are not known."""
-    if measure:
-        return cut_sample(data, None, None)[0]
+def cut(data: Any) -> Pieces:
+    """It computes nothing, so some lengths may not be known."""
     return _cut(_entries(data) if isinstance(data, Mapping) else data, None)
 
 

@@ -6,6 +6,7 @@ Otherwise the sums are merged on the host, and the solver runs there.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from ptxexpr.solver import Solver
 
 # In float32 it is well above the square of the rounding, as few derivatives are rounded just once.
 _NOISE = {FLOAT32: 1e-10, FLOAT64: 1e-14}
+_WORK_BETWEEN_LOOKS, _MOST_UNSEEN = 2 * 10**9, 6  # in nodes × rows, and in passes
 _THREADS = 4  # of a block
 _ADVANCE, _MEMBERS_FOR_A_THREAD = Loop(solver.advance_all), 256
 
@@ -150,14 +152,25 @@ def _on_gpu(
     totalling = derivatives.Totalling(
         device, job, question, observed.placed, there.members, there.scratch.sums
     )
-    advancing = DeviceLoop(device, solver.advance, _THREADS)
+    advance = DeviceLoop(device, solver.advance, _THREADS).bound(count, None, there)
+
+    # A look at the statuses leaves the GPU idle for as long as a short pass takes.
+    passes = itertools.count(1)
+    between_looks = min(
+        max(_WORK_BETWEEN_LOOKS // (job.plan.nodes * observed.rows), 1), _MOST_UNSEEN
+    )
+
+    def look() -> None:
+        download(device, there.members.status.address, state.members.status)
 
     def step() -> None:
         totalling.queue()
-        advancing.queue(count, None, there)
-        download(device, there.members.status.address, state.members.status)
+        advance()
+        if next(passes) % between_looks == 0:
+            look()
 
     descending.repeat(step)
+    look()
     download(device, there.members.parameters.address, state.members.parameters)
     download(device, there.tally.address, state.tally)
 

@@ -1,12 +1,12 @@
 """Encodes a large population on the GPU, with the host's passes and a thread for each formula."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ptxexpr.cuda.copies import download, to_device, to_host
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.memory import allocate, zeros
+from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.engines.reading import is_large, nodes_on
 from ptxexpr.errors import OutOfMemoryError
@@ -23,11 +23,20 @@ from ptxexpr.recent import Recent
 
 THREADS = 4
 _INT32, _INT64, _DOUBLE, _BOOL = map(np.dtype, (np.int32, np.int64, np.float64, np.bool_))
-# What the host is told, in int64: whether it failed, `Target.tally`, and `Target.codes`.
+# What the host is told, in int32: whether it failed, `Target.tally`, and `Target.codes`.
 _TALLY, _CODES = 1, 3
-_REPORT = _CODES + -(-len(ARITY) // _INT64.itemsize)
+_REPORT = _CODES + -(-len(ARITY) // _INT32.itemsize)
 
-_loops: Recent[tuple[object, ...], tuple[DeviceLoop, Any]] = Recent(32)
+
+class _Kept(NamedTuple):
+    """A search needs the same few of these all along."""
+
+    loop: DeviceLoop
+    no_commons: Any
+    room: int  # in nodes, for a simplified formula
+
+
+_loops: Recent[tuple[object, ...], _Kept] = Recent(32)
 
 
 def encode(device: Device, program: Program, recipe: Recipe) -> Encoding | None:
@@ -47,38 +56,50 @@ def _encode(device: Device, program: Program, recipe: Recipe, longest: int) -> E
     count, width = len(program), recipe.wrt.width if recipe.wrt else 0
     # At most every other node of a tree is a macro of several operands.
     growth = (Macros.of(program.macros).longest + 1) // 2
-    loop, commons = _loop(device, program, recipe, growth * (longest + -longest % 16))
+    loop, commons, room = _loop(device, program, recipe, growth * (longest + -longest % 16))
+    if (most := MOST_WORDS * count * (room + 1)) >= 2**31:
+        return None
     if recipe.commons is not NO_COMMONS:
         commons = _placed(device, recipe.commons)
 
     # Formulas seldom grow as much on average as there is room for one to.
     growth = (growth * recipe.growth + 1) // 2 + bool(known_powers())
-    words = allocate(device, (MOST_WORDS * (growth * program.size + count), 2), _INT32)
-    spans, report = allocate(device, (count, 2), _INT64), zeros(device, (_REPORT,), _INT64)
-    outputs = allocate(device, (count, width), _INT32) if width else spans._replace(dtype=_INT32)
+    size = min(MOST_WORDS * (growth * program.size + count), most)
+    forms = (
+        ((size, 2), _INT32),
+        ((count, 2), _INT64),
+        ((count, width), _INT32),
+        ((_REPORT,), _INT32),
+    )
+    words, spans, outputs, report = allocate_together(device, *forms)
+    clear(device, report)
     target = (
         words,
-        words.part(0, _DOUBLE, words.shape[0]),
+        words.part(0, _DOUBLE, size),
         spans,
         report.part(_CODES, _BOOL, len(ARITY)),
-        report.part(_TALLY, _INT64, _CODES - _TALLY),
+        report.part(_TALLY, _INT32, _CODES - _TALLY),
     )
     loop.queue(count, report, nodes_on(device, program), commons, Target._make(target), outputs)
-    download(device, report.address, told := np.empty(_REPORT, _INT64))
+    download(device, report.address, told := np.empty(_REPORT, _INT32))
     failed, _, slots = told[:_CODES].tolist()
     if failed:
         return None
     code = Bytecode(words, spans, told[_CODES:].view(np.bool_)[: len(ARITY)], slots)
-    return Encoding(code, to_host(device, outputs) if width else np.empty((count, 0), _INT32))
+    return Encoding(code, to_host(device, outputs))
 
 
-def _loop(device: Device, program: Program, recipe: Recipe, longest: int) -> tuple[DeviceLoop, Any]:
-    """With what stands for no common subexpressions. A search needs the same few all along."""
+def _loop(device: Device, program: Program, recipe: Recipe, longest: int) -> _Kept:
     resolver, places, wrt, _ = recipe
     key = device, program.macros, resolver.key, places, wrt, longest, known_powers()
     if (found := _loops.get(key)) is None:
         none, bench = _placed(device, NO_COMMONS), Bench.room_for(program.macros, recipe, longest)
-        _loops.put(key, found := (DeviceLoop(device, _encode_one, THREADS, bench), none))
+        _loops.put(
+            key,
+            found := _Kept(
+                DeviceLoop(device, _encode_one, THREADS, bench), none, len(bench.simple.codes)
+            ),
+        )
     return found
 
 

@@ -1,6 +1,6 @@
 """Runs the host's loops on a GPU. All of it needs `with device:`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ptxexpr.ptx.loops import LoopKernel, Own, flatten
 from ptxexpr.ptx.python import map_leaves
 from ptxexpr.strided import View, address_of
 
-_ALIGNMENT = 32
+_BYTE, _ALIGNMENT = np.dtype(np.uint8), 32
 _MOST_OWN_BYTES = 256 * 2**20
 
 
@@ -46,17 +46,18 @@ class DeviceLoop:
             device.synchronize()  # as other streams will read them
 
     def queue(self, count: int, failed: View | None, *arguments: object) -> None:
-        """`failed` begins with an int64, which is set if an item is left undone."""
+        """`failed` begins with an int32, which is set if an item is left undone."""
+        self.bound(count, failed, *arguments)()
+
+    def bound(self, count: int, failed: View | None, *arguments: object) -> Callable[[], None]:
+        """What queues it, as often as it is called."""
         if self._kernel is None:
             generator = LoopKernel.of(self._function, (*self._kept, *arguments), self._threads)
             self._kernel = load(self._device, generator)
-        most = _MOST_OWN_BYTES // (self._own_bytes * self._threads or 1)
-        blocks = self._kernel.blocks_for(count, most)
-        first: Sequence[int] = count, failed.address if failed else 0, 0, 0
-        if self._own_bytes:
-            own = allocate(self._device, (blocks * self._threads * self._own_bytes,), _BYTE)
-            first = *first[:2], own.address, self._own_bytes
-        self._kernel.launch(blocks, (*first, *self._flat, *flatten(arguments)))
-
-
-_BYTE = np.dtype(np.uint8)
+        kernel, size = self._kernel, self._own_bytes * self._threads
+        blocks = kernel.blocks_for(count, _MOST_OWN_BYTES // (size or 1))
+        own = allocate(self._device, (blocks * size,), _BYTE) if size else None
+        rest = self._own_bytes, *self._flat, *flatten(arguments)
+        return lambda: kernel.launch(
+            blocks, (count, *(x.address if x else 0 for x in (failed, own)), *rest)
+        )

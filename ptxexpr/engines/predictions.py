@@ -90,6 +90,7 @@ def _fill(job: Job, device: Device | None, compiles: bool, out: Array, direct: b
         pieces = compiled.pieces if compiles else interpreted.pieces
         pieces = derivatives.jacobian_pieces if job.plan.wrt else pieces
         tiled.predict(device, job._replace(table=table), pieces, near)
+        device.synchronize()
     if not direct:
         results.copy(near, out)
 

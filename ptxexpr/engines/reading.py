@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.cuda import discovery
-from ptxexpr.cuda.copies import download, to_device, to_host, upload
+from ptxexpr.cuda.copies import download, to_device, to_device_together, to_host, upload
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.memory import allocate, zeros
+from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.errors import OutOfMemoryError, host_memory
 from ptxexpr.forks import lazy
 from ptxexpr.frontend import prefix
 from ptxexpr.frontend.dialects import Vocabulary
-from ptxexpr.frontend.prefix import Conversion, convert_into
+from ptxexpr.frontend.prefix import USUAL_COLUMNS, Conversion, convert_into
 from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.text import macros_of
 from ptxexpr.ir import MAX_ARITY, VARIABLE, Integers, Macro, Nodes, Program, arities
@@ -27,16 +27,13 @@ from ptxexpr.strided import View, is_dense
 # A GPU's thread is so much slower than a core that it takes many formulas to make up for it.
 LEAST_NODES, LEAST_FORMULAS = 20_000, 200
 THREADS = 8
-_MOST_COLUMNS = 4096
-_BYTE, _BOOL, _INT32, _INT64, _DOUBLE = map(np.dtype, ("u1", "?", "i4", "i8", "f8"))
+_MOST_NODES = 2**30  # as the GPU counts them in 32 bits
+_BYTE, _BOOL, _INT32, _DOUBLE = map(np.dtype, ("u1", "?", "i4", "f8"))
 _VALUES = frozenset(map(np.dtype, ("f4", "f8", "i4", "i8")))
 
 
 class DeviceProgram(Program):
     """The host gets its nodes only when something there asks for them."""
-
-    device: Device
-    there: Any  # `Nodes` of `View`s
 
     def __init__(
         self,
@@ -46,29 +43,31 @@ class DeviceProgram(Program):
         variables: tuple[str, ...],
         macros: tuple[Macro, ...],
     ) -> None:
-        fields = {"variables": variables, "parameters": (), "macros": macros}
-        vars(self).update(fields, device=device, there=there, starts=starts)
+        vars(self).update(variables=variables, parameters=(), macros=macros, starts=starts)
+        self.copies[device] = there
 
     @lazy
     def nodes(self) -> Nodes:
-        with host_memory(), self.device:
-            arrays = [to_host(self.device, view) for view in self.there[:-1]]
+        device, there = next(iter(self.copies.items()))
+        with host_memory(), device:
+            arrays = [to_host(device, view) for view in there[:-1]]
         return Nodes._make([*arrays, self.starts]).frozen()
 
 
 def is_large(nodes: int, longest: int) -> bool:
     """Whether a GPU should take a population through the passes."""
-    return nodes >= max(LEAST_NODES, LEAST_FORMULAS * longest) and is_worth_compiling(nodes)
+    return max(LEAST_NODES, LEAST_FORMULAS * longest) <= nodes < _MOST_NODES and is_worth_compiling(
+        nodes
+    )
 
 
 def nodes_on(device: Device, program: Program) -> Nodes:
-    """As `View`s. Needs `with device:`."""
-    if isinstance(program, DeviceProgram) and program.device is device:
-        return Nodes._make(program.there)
-    arrays: list[NDArray[Any]] = list(program.nodes)
-    views = [allocate(device, array.shape, array.dtype) for array in arrays]
-    upload(device, [(view.address, array) for view, array in zip(views, arrays, strict=True)])
-    return Nodes._make(views)
+    """As `View`s, with 32-bit starts. Needs `with device:`."""
+    if device not in program.copies:
+        views = to_device_together(device, *program.nodes[:-1], program.starts.astype(np.int32))
+        device.synchronize()  # as other streams will read them
+        program.copies[device] = views
+    return Nodes._make(program.copies[device])
 
 
 def from_arrays(
@@ -92,7 +91,7 @@ def from_arrays(
         return None
 
     device, macros = discovery.SYSTEM.device(codes.device), macros_of(dialect)
-    columns = _MOST_COLUMNS if variables is None else min(len(variables), _MOST_COLUMNS)
+    columns = USUAL_COLUMNS if variables is None else min(len(variables), USUAL_COLUMNS)
     try:
         with device:
             table, room = prefix.table_for(operators, dialect), longest + -longest % 16
@@ -111,17 +110,18 @@ def _convert(
 ) -> tuple[Nodes, list[int] | None]:
     """With the columns that are in use, unless there is a mistake."""
     size = starts.item(-1)
-    there = Nodes._make(
-        [
-            allocate(device, (size,), _BYTE),
-            allocate(device, (size, MAX_ARITY), _INT32),
-            allocate(device, (size,), _DOUBLE),
-            to_device(device, starts),
-        ]
+    *nodes, report = allocate_together(
+        device,
+        ((size,), _BYTE),
+        ((size, MAX_ARITY), _INT32),
+        ((size,), _DOUBLE),
+        (starts.shape, _INT32),
+        ((2 + columns // 4,), _INT32),  # whether it failed, and a byte for each column
     )
-    report = zeros(device, (2 + columns // 8,), _INT64)
+    upload(device, [(nodes[-1].address, starts.astype(np.int32))])
+    there, report = Nodes._make(nodes), clear(device, report)
     loop.queue(len(starts) - 1, report, codes, values, there, report.part(1, _BOOL, columns))
-    download(device, report.address, told := np.empty(report.shape, _INT64))
+    download(device, report.address, told := np.empty(report.shape, _INT32))
     if told[0]:
         return there, None
     used = told[1:].view(_BOOL).nonzero()[0].tolist()

@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptxexpr import forks
 from ptxexpr.cuda.device import Device
-from ptxexpr.engines import chunks, packing
+from ptxexpr.engines import chunks, interpreted, packing, tiled
 from ptxexpr.engines.job import Job, Plan, Table
-from ptxexpr.engines.predictions import predict
 from ptxexpr.ir import VARIABLE, Floats, Program, join
 from ptxexpr.jit.threads import thread_count
 from ptxexpr.passes.commons import Commons, choose
 from ptxexpr.passes.encode import simplified
 from ptxexpr.passes.resolve import Resolver, Role
 from ptxexpr.ptx.cost import instructions
+from ptxexpr.strided import View
 
 # In nodes × rows, what a GPU and a core evaluate while the host looks at one node of a sample.
 _GPU_WORK, _CORE_WORK = 400_000, 800
@@ -26,6 +27,7 @@ _SHARE, LEAST_SAMPLE, _MOST_SAMPLE = 0.1, 2000, 50_000
 _MOST_COLUMNS = 128
 _MOST_HOST_BYTES = 512 * 2**20
 _NODES_FOR_A_VARIABLE = 200  # as each of their columns is copied
+_NO_PARAMETERS = np.empty((1, 0))
 _DISPATCH = 3  # what an operator costs besides its own instructions
 
 
@@ -58,13 +60,20 @@ def with_commons(job: Job, device: Device | None) -> Job | None:
         return None
 
     # The padding is evaluated too, and so goes on repeating the last row.
-    shape, whole = (packing.padded(rows),), Table(array, packing.padded(rows))
-    wider = packing.empty(device, columns.count, rows, job.format)
-    given = packing.columns_of(whole, shape, job.places)
-    filling = Job(columns, job.format, shape, given, job.places, np.empty((1, 0)), job.fast, whole)
-    predict(filling, device, "interpreted", wider.array)
-    own = packing.columns_of(wider, job.shape, rest.in_order)
-    return job._replace(plan=rest, columns=own, places=rest.in_order, table=wider)
+    whole, wider = (
+        Table(array, array.shape[1]),
+        packing.empty(device, columns.count, rows, job.format),
+    )
+    filling = Job(
+        columns, job.format, (whole.rows,), (), job.places, _NO_PARAMETERS, job.fast, whole
+    )
+    if device and isinstance(wider.array, View):
+        with device:
+            tiled.predict(device, filling, interpreted.pieces, wider.array)
+    else:
+        given = packing.columns_of(whole, filling.shape, job.places)
+        forks.load("ptxexpr.engines.cpu").predict(filling, given, wider.array)
+    return job._replace(plan=rest, columns=(), places=rest.in_order, table=wider)
 
 
 def _split(plan: Plan, nodes: int, most: int) -> _Split:

@@ -40,13 +40,14 @@ class Piece(NamedTuple):
     most_blocks: int = MOST_TASKS
     # Given a run's first formula, the kernel's last arguments. Without them it has one run.
     arguments: Callable[[int], Sequence[int]] | None = None
+    queue: View | None = None  # which deals the tasks out, if they are more than `most_blocks`
 
 
 GpuEngine: TypeAlias = Callable[[Device, Job, Variant], Sequence[Piece]]
 
 
 def predict(device: Device, job: Job, engine: GpuEngine, out: View) -> None:
-    """Fills a dense line of `out` for each formula, from the job's table."""
+    """Fills a dense line of `out` for each formula, from the job's table. It does not wait."""
     assert job.table
     rows, step = job.table.rows, out.strides[0] if job.plan.count > 1 else 0
     pieces, parameters = (
@@ -58,7 +59,6 @@ def predict(device: Device, job: Job, engine: GpuEngine, out: View) -> None:
     for run in _paced(device, job, pieces, MOST_TASKS // math.ceil(rows / span)):
         arguments = out.address + run.first * step, step // out.dtype.itemsize, rows * aligned
         launch(job, run, span, parameters, arguments)
-    device.synchronize()
 
 
 def total(
@@ -194,6 +194,7 @@ def launch(
     first = (
         run.formulas,
         tasks,
+        run.queue.address if run.queue else 0,
         rows,
         span,
         address_of(array),

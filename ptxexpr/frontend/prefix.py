@@ -37,10 +37,11 @@ from ptxexpr.strided import Array
 VARIABLE_CODE, CONSTANT_CODE = -1, -2
 # In place of a node's code: the subtree that began at the place that the value gives.
 REFERENCE = 255
-MAX_COLUMNS = 1_000_000
+MAX_COLUMNS, USUAL_COLUMNS = 1_000_000, 4096
 
 _BAD_LENGTH, _BAD_CODE, _BAD_COLUMN, _INCOMPLETE, _LEFT_OVER = range(1, 6)
 _RE = CODE["re"]
+_EFFORT = 0.4  # beside the other passes
 # The fields of an operator that waits for operands, which follow them.
 _CODE, _PLACE, _COUNT, _OPERANDS = range(4)
 
@@ -82,7 +83,7 @@ def convert(
     def prepare(share: tuple[int, int]) -> tuple[Any, ...]:
         return prefix, *share, Conversion.room_for(table, arity, longest), out, used, mistakes
 
-    _convert.each(len(out.codes), shares(out.starts), prepare)
+    _convert.each(len(out.codes), shares(out.starts, _EFFORT), prepare)
     return out, used.nonzero()[0].tolist(), mistakes
 
 
@@ -118,7 +119,7 @@ def convert_into(
     (codes, values, start, length), (table, arity, stack, made) = formula, work
     mistake, size, top, place = _INCOMPLETE if length else _BAD_LENGTH, 0, -1, 0
     for place in range(length):
-        given, value = int(codes[start + place]), float(values[start + place])
+        given, value = codes[start + place], float(values[start + place])
         if not mistake or not CONSTANT_CODE <= given < CONSTANT_CODE + len(table):
             mistake = _BAD_CODE if mistake else _LEFT_OVER
             break
@@ -175,7 +176,9 @@ def from_arrays(
     )
     macros = macros_of(dialect)
     columns = MAX_COLUMNS if variables is None else len(variables)
-    nodes, used, mistakes = convert(prefix, table, arities(macros), columns)
+    nodes, used, mistakes = convert(prefix, table, arities(macros), min(columns, USUAL_COLUMNS))
+    if columns > USUAL_COLUMNS and _BAD_COLUMN in mistakes[:, 0]:
+        nodes, used, mistakes = convert(prefix, table, arities(macros), columns)
 
     def explain(member: int) -> PtxExprError:
         mistake, place = mistakes[member]

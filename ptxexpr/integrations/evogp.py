@@ -1,17 +1,28 @@
 """EvoGP's forests as populations. It needs neither EvoGP nor PyTorch."""
 
+import functools
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ptxexpr.cuda import discovery
+from ptxexpr.cuda.copies import to_host
+from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.memory import allocate_together, clear
+from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import on_host
+from ptxexpr.engines import reading
+from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.errors import FormulaError, InputTypeError
 from ptxexpr.frontend.dialects import DIALECTS
 from ptxexpr.frontend.prefix import CONSTANT_CODE, VARIABLE_CODE, operator_code
 from ptxexpr.frontend.text import macros_of
 from ptxexpr.ir import arities
+from ptxexpr.jit.loops import Loop, helper, shared
 from ptxexpr.options import Names
 from ptxexpr.population import Errors, Population
+from ptxexpr.strided import Array, View, is_dense
 
 __all__ = ["to_population"]
 
@@ -23,7 +34,9 @@ _OPERATORS = (
     *("neg", "abs", "sqrt", "loose_sqrt"),
 )
 _VARIABLE, _CONSTANT = 0, 1  # a function's type is its arity plus 1
-_OUTPUT_FLAG = 128
+_OUTPUT_FLAG, _INVALID = 128, len(_OPERATORS)
+_DTYPES = [np.dtype(name) for name in ("f4", "i2", "i2")]
+_INT8, _INT32, _THREADS = np.dtype(np.int8), np.dtype(np.int32), 32
 
 
 def to_population(
@@ -52,36 +65,114 @@ def to_population(
             values.batch_node_type,
             values.batch_subtree_size,
         )
-    arrays = on_host(values, "values"), on_host(types, "types"), on_host(sizes, "sizes")
-    if len({array.shape for array in arrays}) > 1 or arrays[0].ndim != 2 or not arrays[0].shape[1]:
+    arrays = to_column(values, "values"), to_column(types, "types"), to_column(sizes, "sizes")
+    if (
+        len({array.shape for array in arrays}) > 1
+        or len(arrays[0].shape) != 2
+        or not arrays[0].shape[1]
+    ):
         shapes = ", ".join(str(array.shape) for array in arrays)
         raise FormulaError(f"the tensors must all be (trees, max_len), not {shapes}")
-    numbers, kinds, lengths = arrays[0], arrays[1], arrays[2][:, 0]
-    if kinds.dtype.kind not in "iu":
-        raise InputTypeError(f"types must hold integers, not {kinds.dtype}; values come first")
+    if arrays[1].dtype.kind not in "iu":
+        raise InputTypeError(f"types must hold integers, not {arrays[1].dtype}; values come first")
+    return Population.from_prefix(
+        *(_on_gpu(*arrays) or _on_host(*arrays, errors)),
+        _OPERATORS,
+        variables=variables,
+        parameters=parameters,
+        dialect="evogp",
+        errors=errors,
+    )
 
-    used = np.arange(kinds.shape[1]) < lengths[:, None]  # the rest is whatever memory held
-    if (used & (kinds >= _OUTPUT_FLAG)).any():
+
+def _on_host(values: Array, types: Array, sizes: Array, errors: Errors) -> tuple[Any, Any, Any]:
+    """The codes, values and lengths."""
+    numbers, kinds = on_host(values, "values"), on_host(types, "types")
+    lengths, codes = on_host(sizes, "sizes")[:, 0], np.empty(kinds.shape, np.int8)
+    given = [
+        shared(np.array(*each, order="C"))
+        for each in [(numbers, float), (kinds, int), (lengths, int)]
+    ]
+    _translate_all.over(codes.size)(_types(), *given, codes, codes.shape[1])
+    invalid = codes == _INVALID
+    if (kinds[invalid] >= _OUTPUT_FLAG).any():
         raise FormulaError("the trees have output nodes for several outputs, and a formula has one")
-    prefix = (codes := _codes(numbers, kinds)), numbers, lengths, _OPERATORS
-    if errors == "raise" and (invalid := used & (codes == len(_OPERATORS))).any():
+    if errors == "raise" and invalid.any():
         tree, node = np.argwhere(invalid)[0]
         raise FormulaError(
             f"formula {tree}: node {node} has the type {kinds[tree, node]} and the value "
             f"{numbers[tree, node]:g}, which is none of EvoGP's functions"
         )
-    return Population.from_prefix(
-        *prefix, variables=variables, parameters=parameters, dialect="evogp", errors=errors
-    )
+    return codes, numbers, lengths
 
 
-def _codes(numbers: Any, kinds: Any) -> Any:
-    """A node whose type is not that of its function gets a code that is no operator's."""
-    dialect, invalid = DIALECTS["evogp"], len(_OPERATORS)
-    arity = arities(macros_of(dialect))[[operator_code(name, dialect) for name in _OPERATORS]]
-    with np.errstate(invalid="ignore"):
-        codes = numbers.astype(np.int64)
-    valid = (codes == numbers) & (codes >= 0) & (codes < invalid)
-    valid &= kinds == 1 + arity.take(codes, mode="clip")
-    leaves = kinds == _VARIABLE, kinds == _CONSTANT
-    return np.select([*leaves, valid], [VARIABLE_CODE, CONSTANT_CODE, codes], invalid)
+@functools.cache
+def _types() -> NDArray[np.uint8]:
+    """Of each function."""
+    dialect = DIALECTS["evogp"]
+    codes = [operator_code(name, dialect) for name in _OPERATORS]
+    return shared(1 + arities(macros_of(dialect))[codes])
+
+
+def _on_gpu(*arrays: Array) -> tuple[Any, Any, Any] | None:
+    """As `_on_host`, to which None leaves few trees, other tensors than EvoGP's, and mistakes."""
+    views = [array for array in arrays if isinstance(array, View) and is_dense(array)]
+    count, width = arrays[0].shape
+    if [view.dtype for view in views] != _DTYPES or len({view.device for view in views}) > 1:
+        return None
+    if count < reading.LEAST_FORMULAS:
+        return None
+    device = discovery.SYSTEM.device(views[0].device)
+    with device:
+        codes, report = allocate_together(device, ((count, width), _INT8), ((1 + count,), _INT32))
+        _translation(device).queue(
+            count, clear(device, report), *views, codes, report.part(1, _INT32, count), width
+        )
+        told = to_host(device, report)
+    return None if told[0] else (codes, views[0], told[1:])
+
+
+@functools.cache
+def _translation(device: Device) -> DeviceLoop:
+    return DeviceLoop(device, _translate_one, _THREADS, _types())
+
+
+def _translate_one(
+    tree: int,
+    wanted: Any,
+    values: Any,
+    types: Any,
+    sizes: Any,
+    codes: Any,
+    lengths: Any,
+    width: int,
+) -> bool:
+    lengths[tree] = sizes[tree, 0]
+    return _translate(tree, wanted, values, types, lengths[tree], codes, width)
+
+
+@Loop
+def _translate_all(
+    wanted: Any, values: Any, types: Any, lengths: Any, codes: Any, width: int
+) -> None:
+    for tree in range(len(lengths)):
+        _translate(tree, wanted, values, types, lengths[tree], codes, width)
+
+
+@helper
+def _translate(
+    tree: int, wanted: Any, values: Any, types: Any, length: int, codes: Any, width: int
+) -> bool:
+    """Fills a tree's codes. Returns whether each function has the type that is `wanted` of it."""
+    valid = True
+    for node in range(width):
+        kind, value = types[tree, node], values[tree, node]
+        if node >= length or kind == _CONSTANT:  # what follows a tree is whatever memory held
+            codes[tree, node] = CONSTANT_CODE
+        elif kind == _VARIABLE:
+            codes[tree, node] = VARIABLE_CODE
+        elif 0 <= value < len(wanted) and int(value) == value and kind == wanted[int(value)]:
+            codes[tree, node] = int(value)
+        else:
+            codes[tree, node], valid = _INVALID, False
+    return valid

@@ -49,17 +49,22 @@ def emitted_by(emit: Callable[..., Any]) -> Callable[[Callable[P, float]], Calla
 
 
 @helper
-def raise_to(array: NDArray[np.int64], place: int, least: int) -> None:
+def raise_to(array: NDArray[Any], place: int, least: int) -> None:
     """On the GPU this is atomic."""
     array[place] = max(array[place], least)
 
 
 @helper
-def claim(array: NDArray[np.int64], place: int, count: int) -> int:
+def claim(array: NDArray[Any], place: int, count: int) -> int:
     """Adds to an element, and gives what it was. On the GPU this is atomic."""
     first = array[place]
     array[place] = first + count
     return int(first)
+
+
+@helper
+def converge() -> None:
+    """On the GPU, threads that have parted go on together from here."""
 
 
 def shared(array: NDArray[S]) -> NDArray[S]:

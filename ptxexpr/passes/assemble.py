@@ -1,7 +1,7 @@
 """Simplified IR to bytecode: gives each value a home, and each operator an instruction."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from ptxexpr.ir import (
     OUTPUT,
     PARAMETER,
     VARIABLE,
+    Indices,
     Integers,
     Nodes,
     Program,
@@ -67,14 +68,14 @@ shared(_OPCODES)
 
 
 class Assembly(NamedTuple):
-    columns: Integers  # of each variable
+    columns: Indices  # of each variable
     opcodes: NDArray[np.uint8]
     facts: NDArray[np.int32]
 
     @staticmethod
     def room_for(longest: int, places: Sequence[int]) -> "Assembly":
         facts = np.empty((longest, _FREE + 1), np.int32)
-        return Assembly(shared(np.array(places, np.int64)), _OPCODES, facts)
+        return Assembly(shared(np.array(places, np.int32)), _OPCODES, facts)
 
 
 class Target(NamedTuple):
@@ -84,7 +85,7 @@ class Target(NamedTuple):
     literals: NDArray[np.float64]  # the same memory
     spans: Integers
     codes: NDArray[np.bool_]
-    tally: Integers  # the words that are taken, and the most slots of a formula
+    tally: NDArray[Any]  # the words that are taken, and the most slots of a formula
 
     @staticmethod
     def room_for(words: int, formulas: int) -> "Target":

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptxexpr.ir import ARITY, PARAMETER, VARIABLE, Floats, Integers, Nodes, Program
+from ptxexpr.ir import ARITY, PARAMETER, VARIABLE, Floats, Indices, Integers, Nodes, Program
 from ptxexpr.jit.loops import Loop, helper
 from ptxexpr.passes.graph import OP, SIZE, A, B, C, Graph, define, find, operands_of, share
 from ptxexpr.passes.simplify import simplify
@@ -57,16 +57,16 @@ def choose(sample: Program, scale: float, costs: Floats, most: int) -> Program:
     return simplify(sample.runs(firsts, places[best] + 1 - firsts))
 
 
-def _joined(program: Program) -> tuple[Graph, Integers]:
+def _joined(program: Program) -> tuple[Graph, Indices]:
     """One graph for all the formulas; and its node for each of theirs, or -1 for one that depends
     on a parameter."""
-    graph, moved = Graph.room_for(program.size + 1), np.empty(program.size, np.int64)
+    graph, moved = Graph.room_for(program.size + 1), np.empty(program.size, np.int32)
     _join.over(program.size)(program.nodes, graph, moved)
     return graph, moved
 
 
 @Loop
-def _join(nodes: Nodes, graph: Graph, moved: Integers) -> None:
+def _join(nodes: Nodes, graph: Graph, moved: Indices) -> None:
     for formula in range(len(nodes.starts) - 1):
         start = nodes.starts[formula]
         for at in range(start, nodes.starts[formula + 1]):
@@ -105,7 +105,7 @@ def _weigh(
 
 
 @helper
-def substitute(graph: Graph, commons: Commons, same: Integers) -> None:
+def substitute(graph: Graph, commons: Commons, same: Indices) -> None:
     """Makes variables of a formula's nodes that are common. `same` is room to work in."""
     nodes = graph.nodes
     for node in range(graph.counts[SIZE]):

@@ -21,6 +21,7 @@ from ptxexpr.ir import (
     OUTPUT,
     PARAMETER,
     VARIABLE,
+    Indices,
     Integers,
     Node,
     Nodes,
@@ -61,12 +62,15 @@ class _Rules(NamedTuple):
 
 class Differentiation(NamedTuple):
     rules: _Rules
-    columns: Integers  # of the variables, and then of the parameters
+    columns: Indices  # of the variables, and then of the parameters
     first_parameter: int
     strict: bool
-    facts: Integers  # (nodes, 2)
-    moved: Integers  # where each node of a partial has gone
-    totals: Integers  # the node for each column's derivative
+    # For each node, a bit for each column that it varies with. Columns share the bits, which at
+    # worst makes `chain` doubt a zero.
+    masks: Integers
+    adjoints: Indices  # of each node, or -1
+    moved: Indices  # where each node of a partial has gone
+    totals: Indices  # the node for each column's derivative
 
     @staticmethod
     def room_for(wrt: Wrt | None, longest: int) -> "Differentiation":
@@ -74,18 +78,14 @@ class Differentiation(NamedTuple):
         variables, parameters, width, strict = wrt or Wrt((), (), 0)
         return Differentiation(
             _rules(OPS if wrt else ()),
-            shared(np.array([*variables, *parameters], np.int64)),
+            shared(np.array([*variables, *parameters], np.int32)),
             len(variables),
             strict,
-            np.empty((longest, 2), np.int64),
-            np.empty(_LONGEST_PARTIAL, np.int64),
-            np.empty(width, np.int64),
+            np.empty(longest, np.int64),
+            *(np.empty(length, np.int32) for length in (longest, _LONGEST_PARTIAL, width)),
         )
 
 
-# What is known of each node: a bit for each column that it varies with, and its adjoint or -1.
-# Columns share the bits, which at worst makes `chain` doubt a zero.
-_COLUMNS, _ADJOINT = range(2)
 _BITS = 63
 _ABSENT, _ZERO = -2, -1  # in `totals`
 
@@ -163,29 +163,29 @@ def differentiate_into(
     formula: int,
 ) -> int:
     """Writes one formula from `base` on. Gives its length, or NO_ROOM."""
-    rules, facts, totals, room = work.rules, work.facts, work.totals, len(out.codes) - base - MARGIN
+    rules, masks, adjoints, totals = work.rules, work.masks, work.adjoints, work.totals
+    room = len(out.codes) - base - MARGIN
     if length >= room:
         return NO_ROOM
     for column in range(len(totals)):
         totals[column] = _ABSENT
 
     for i in range(length):
-        code, columns = int(nodes.codes[start + i]), 0
+        code, masks[i], adjoints[i] = int(nodes.codes[start + i]), 0, -1
         put(out, base + i, code, 0, 0, 0, nodes.values[start + i])
         for j in range(_ARITY[code]):
             out.operands[base + i, j] = nodes.operands[start + i, j]
             if _has_partial(rules, code, j):
-                columns |= facts[nodes.operands[start + i, j], _COLUMNS]
+                masks[i] |= masks[nodes.operands[start + i, j]]
         column = _column(work, out, base + i)
         if column >= 0:
-            columns, totals[column] = 1 << column % _BITS, _ZERO
-        facts[i, _COLUMNS], facts[i, _ADJOINT] = columns, -1
+            masks[i], totals[column] = 1 << column % _BITS, _ZERO
 
     one = length
     size = _emit(out, base, one, LITERAL, 0, 0, 0, 1.0)
-    facts[length - 1, _ADJOINT] = one
+    adjoints[length - 1] = one
     for i in range(length - 1, -1, -1):
-        code, adjoint = int(out.codes[base + i]), facts[i, _ADJOINT]
+        code, adjoint = int(out.codes[base + i]), adjoints[i]
         if adjoint < 0:
             continue
         if size >= room:
@@ -195,15 +195,13 @@ def differentiate_into(
             totals[column], size = _add(out, base, size, totals[column], adjoint)
         for j in range(_ARITY[code]):
             operand = out.operands[base + i, j]
-            if facts[operand, _COLUMNS] and _has_partial(rules, code, j):
+            if masks[operand] and _has_partial(rules, code, j):
                 if size >= room:
                     return NO_ROOM
                 term = adjoint
                 for rule in range(_rule(code, j), _rule(code, j + 1)):
                     term, size = _multiply(work, out, base, size, term, rule, i, operand, one)
-                facts[operand, _ADJOINT], size = _add(
-                    out, base, size, facts[operand, _ADJOINT], term
-                )
+                adjoints[operand], size = _add(out, base, size, adjoints[operand], term)
 
     zero, number = size, 0
     size = _emit(out, base, zero, LITERAL, 0, 0, 0, 0.0)
@@ -234,7 +232,7 @@ def _multiply(
     one: int,
 ) -> tuple[int, int]:
     """An adjoint times a factor of a node's partial by an operand; and the new size."""
-    (partials, varies), facts, moved = work.rules, work.facts, work.moved
+    (partials, varies), masks, moved = work.rules, work.masks, work.moved
     first, stop = partials.starts[rule], partials.starts[rule + 1]
     if stop == first or (partials.codes[stop - 1] == LITERAL and partials.values[stop - 1] == 1):
         return adjoint, size
@@ -258,7 +256,7 @@ def _multiply(
     moving = one
     for j in range(_ARITY[out.codes[base + node]]):
         other = out.operands[base + node, j]
-        if varies[rule] >> j & 1 and facts[other, _COLUMNS] & facts[operand, _COLUMNS]:
+        if varies[rule] >> j & 1 and masks[other] & masks[operand]:
             moving, size = size, _emit(out, base, size, _MUL, moving, other, 0, 0.0)
     return size, _emit(out, base, size, _CHAIN, adjoint, partial, moving, 0.0)
 

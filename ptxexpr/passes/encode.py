@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.ir import NO_ROOM, Macro, Nodes, Program, shares
-from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.jit.loops import Loop, converge, helper
 from ptxexpr.passes.assemble import MOST_WORDS, Assembly, Target, assemble_into, compact
 from ptxexpr.passes.bytecode import Bytecode
 from ptxexpr.passes.commons import NO_COMMONS, Commons, substitute
@@ -155,15 +155,19 @@ def encode_into(
         resolve_into(written, 0, length, resolution, written, 0)
     else:
         resolve_into(source, start, stop, resolution, written, 0)
+    converge()
     if len(derived.codes) and length != NO_ROOM:
         length = differentiate_into(
             written, 0, length, differentiation, derived, 0, outputs, formula
         )
         written = derived
+    converge()
     root, whole = build(written, 0, length, simplification)
+    converge()
     if root == NO_ROOM:
         return False, whole
     if commons.columns:
         substitute(simplification.graph, commons, simplification.moved)
     length = schedule(simplification.graph, root, simplification.moved, simple, 0)
+    converge()
     return assemble_into(simple, 0, length, assembly, target, formula), whole

@@ -8,7 +8,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import MACRO, NO_ROOM, VARIABLE, Integers, Macro, Nodes, Program, arities, join, put
+from ptxexpr.ir import (
+    MACRO,
+    NO_ROOM,
+    VARIABLE,
+    Indices,
+    Integers,
+    Macro,
+    Nodes,
+    Program,
+    arities,
+    join,
+    put,
+)
 from ptxexpr.jit.loops import Loop, helper, shared
 
 
@@ -30,13 +42,13 @@ class Macros(NamedTuple):
 
 class Expansion(NamedTuple):
     macros: Macros
-    moved: Integers  # where each node of the formula has gone
-    inner: Integers  # and each node of a macro's body
+    moved: Indices  # where each node of the formula has gone
+    inner: Indices  # and each node of a macro's body
 
     @staticmethod
     def room_for(macros: tuple[Macro, ...], longest: int) -> Expansion:
         arrays = Macros.of(macros)
-        return Expansion(arrays, *(np.empty(n, np.int64) for n in (longest, arrays.longest)))
+        return Expansion(arrays, *(np.empty(n, np.int32) for n in (longest, arrays.longest)))
 
 
 def expand(program: Program) -> Program:

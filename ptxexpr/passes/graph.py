@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import ARITY, CODE, LITERAL, OUTPUT, Integers, Nodes, put
+from ptxexpr.ir import ARITY, CODE, LITERAL, OUTPUT, Indices, Integers, Nodes, put
 from ptxexpr.jit.loops import helper
 from ptxexpr.passes.fold import fold
 
@@ -16,6 +16,7 @@ _ARITY = tuple(ARITY)
 OP, A, B, C, _NEED, _PLACE = range(6)
 # What `Graph.counts` holds: the nodes of this formula, and those of all before it.
 SIZE, _EARLIER = range(2)
+_MOST_EARLIER = 2**30
 
 
 class Graph(NamedTuple):
@@ -23,8 +24,8 @@ class Graph(NamedTuple):
     values: NDArray[np.float64]
     bits: Integers  # of the values. As bits, 0.0 and -0.0 differ and NaN equals itself.
     # A hash table of nodes, counted from 1 through all formulas, so that it needs no clearing.
-    table: Integers
-    counts: Integers
+    table: Indices
+    counts: Indices
 
     @staticmethod
     def room_for(nodes: int) -> "Graph":
@@ -33,8 +34,8 @@ class Graph(NamedTuple):
             np.empty((nodes, _PLACE + 1), np.int32),
             values,
             values.view(np.int64),
-            np.zeros(2 << nodes.bit_length(), np.int64),
-            np.zeros(2, np.int64),
+            np.zeros(2 << nodes.bit_length(), np.int32),
+            np.zeros(2, np.int32),
         )
 
 
@@ -50,6 +51,8 @@ def reset(graph: Graph) -> None:
 def clear(graph: Graph) -> None:
     graph.counts[_EARLIER] += graph.counts[SIZE]
     graph.counts[SIZE] = 0
+    if graph.counts[_EARLIER] > _MOST_EARLIER:
+        reset(graph)
 
 
 @helper
@@ -97,7 +100,7 @@ def define(graph: Graph, node: int, code: int, a: int, b: int, c: int) -> None:
 
 
 @helper
-def operands_of(nodes: Nodes, at: int, moved: Integers, base: int) -> tuple[int, int, int]:
+def operands_of(nodes: Nodes, at: int, moved: Indices, base: int) -> tuple[int, int, int]:
     """Of one of a program's nodes, where `moved` has the graph's nodes from `base` on."""
     arity, operands = _ARITY[nodes.codes[at]], nodes.operands
     return (
@@ -124,7 +127,7 @@ def apply(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
 
 
 @helper
-def schedule(graph: Graph, root: int, stack: Integers, out: Nodes, base: int) -> int:
+def schedule(graph: Graph, root: int, stack: Indices, out: Nodes, base: int) -> int:
     """Writes the nodes that are needed from `base` on, and gives their number.
 
     They go depth first and with the needier operand first, which keeps few values alive at once.
@@ -137,7 +140,7 @@ def schedule(graph: Graph, root: int, stack: Integers, out: Nodes, base: int) ->
 
 
 @helper
-def _schedule(graph: Graph, root: int, stack: Integers, out: Nodes, start: int, size: int) -> int:
+def _schedule(graph: Graph, root: int, stack: Indices, out: Nodes, start: int, size: int) -> int:
     nodes, depth = graph.nodes, 0
     stack[0] = root
     while depth >= 0:

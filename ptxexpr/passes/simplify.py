@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import ARITY, CODE, LITERAL, NO_ROOM, Integers, Nodes, Program, join
+from ptxexpr.ir import ARITY, CODE, LITERAL, NO_ROOM, Indices, Nodes, Program, join
 from ptxexpr.jit.loops import Loop, helper, shared
 from ptxexpr.ops.powers import LARGEST_EXPONENT, SHORT_EXPONENTS, multiply_out
 from ptxexpr.passes.graph import OP, SIZE, A, Graph, apply, clear, operands_of, schedule, share
@@ -68,7 +68,7 @@ class Simplification(NamedTuple):
     powers: _Powers
     wanted: NDArray[np.bool_]  # set, by key, for the powers that it lacked
     graph: Graph
-    moved: Integers  # the graph's node for each of the formula's, and then of a power's
+    moved: Indices  # the graph's node for each of the formula's, and then of a power's
 
     @staticmethod
     def room_for(longest: int, times: int = 1) -> "Simplification":
@@ -79,7 +79,7 @@ class Simplification(NamedTuple):
             powers,
             np.zeros(len(powers.places), np.bool_),
             graph,
-            np.empty(len(graph.values) + powers.margin, np.int64),
+            np.empty(len(graph.values) + powers.margin, np.int32),
         )
 
     def learn(self) -> bool:

@@ -132,9 +132,9 @@ class Builder:
         """Whether it holds on any thread of the warp, all of which must call."""
         return self._define(PRED, "vote.sync.any.pred", _of(PRED, flag), "0xffffffff")
 
-    def synchronize_warp(self) -> None:
+    def synchronize_warp(self, threads: int = WARP) -> None:
         """After this a thread sees what the rest of its warp stored before."""
-        self._emit("bar.warp.sync", "0xffffffff")
+        self._emit("bar.warp.sync", f"{2**threads - 1:#x}")
 
     # Memory
 
@@ -146,7 +146,7 @@ class Builder:
         stride = _of(S64, stride)
         return self._define(ADDRESS, "mad.lo.s64", _of(U64, index), stride, _of(ADDRESS, base))
 
-    def element(self, base: Value, index: Value, size: int) -> Value:
+    def element(self, base: Value, index: Value, size: Operand) -> Value:
         """The address base + index·size, for a 32-bit index. No product can overflow."""
         if _space(base) != "global":
             return self._define(base.type, "mad.lo.u32", _of(U32, index), _of(U32, size), base)
@@ -189,9 +189,20 @@ class Builder:
 
     def claim(self, address: Value, count: Value) -> Value:
         """Adds to an integer in memory likewise, and gives what it was."""
-        return self._define(
-            U64, f"atom.{_space(address)}.add.u64", _memory(address, 0), _of(U64, count)
-        )
+        of, _ = _alike(("integer",), count)
+        return self._define(of, f"atom.{_space(address)}.add.{of.name}", _memory(address, 0), count)
+
+    def take_turn(self, address: Value, last: Value) -> Value:
+        """As `claim` of 1, once for a whole warp. After `last` the count is 0 again."""
+        turn = self.variable(immediate(U32, 0))
+        with self.when(self.compare("eq", self.special("tid.x"), 0)):
+            self._emit(
+                "atom.global.inc.u32", turn, _memory(_of(ADDRESS, address), 0), _of(U32, last)
+            )
+        return turn
+
+    def first_lane(self, x: Value) -> Value:
+        return self._define(U32, "shfl.sync.idx.b32", _of(U32, x), f"0, {WARP - 1}, 0xffffffff")
 
     # Arithmetic
 
@@ -269,7 +280,7 @@ class Builder:
         return self._define(to, f"cvt{'' if exact else '.rn'}.{to.name}.{of.name}", x)
 
     def truncate(self, x: Value) -> Value:
-        return self._define(S64, "cvt.rzi.s64.f64", _of(F64, x))
+        return self._define(S32, "cvt.rzi.s32.f64", _of(F64, x))
 
     def bitcast(self, to: Type, x: Value) -> Value:
         if {to, x.type} not in ({F32, U32}, {F64, U64}):

@@ -88,7 +88,7 @@ class ProductsKernel(NamedTuple):
                     place = k.mad(skipped, k.param("out_pitch"), k.cvt(U64, task.segment))
                     out = k.index(k.param("out"), place, F64.size)
                     sums = _Sums(frame, machine, out, tile, k.compare("ne", tile, task.first))
-                    width = k.cvt(U32, field("widths", task.formula))
+                    width = k.load(U32, k.element(k.param("widths"), task.formula, U32.size))
                     sums.take(self.products, task.formula, width)
         return k.finish(arch, None if self.complete else _MOST_REGISTERS)
 

@@ -5,8 +5,6 @@ rows in its accumulator to pay for it. Each handler is the operator's own loweri
 this kernel and a compiled one give the same bits.
 """
 
-import json
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -34,12 +32,11 @@ from ptxexpr.ptx.straight import StraightMachine
 from ptxexpr.ptx.tiles import WARP_BYTES, Frame, Variant
 from ptxexpr.ptx.types import LOCAL, POINTER, S64, SHARED, U32, U64, Type, Value, immediate
 
-KNOB = json.loads(os.environ.get("KNOB", "{}"))
 _VECTORS = 2
 SLOT_BYTES = _VECTORS * WARP_BYTES
 _LOCAL_BYTES = 256  # more than the operands take, as ptxas would put a small array in registers
-_DIV = CODE["div"]
-_MOST_REGISTERS = KNOB.get("regs", 64)  # with which 32 warps fit on a multiprocessor
+_DIV, _TIMES = CODE["div"], CODE["times"]
+_MOST_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
 
 # There are two kernels: one for these, and one for every operator, which needs the whole math
 # library and more registers. So whatever a search goes on to meet, it compiles at most twice.
@@ -94,6 +91,7 @@ class Interpreter:
         self._near = frame.k.element(shared, frame.lane, VECTOR_BYTES)
         page = frame.k.element(shared, immediate(U32, NEAR_SLOTS), SLOT_BYTES)
         self._pages = Pages(frame, page, SLOT_BYTES)
+        self._far = self._own_far() if differentiated else None
 
     def far(self) -> Value:
         """The warp's far slots."""
@@ -115,6 +113,7 @@ class Interpreter:
         self._operands = [self._variables() for _ in range(MAX_ARITY)]
         self._divisions = [k.tail(partial(self._divide, side)) for side in range(2)]
         self._quotient = k.tail(partial(self._operate, _DIV, *self._operands[:2]))
+        self._product = k.tail(partial(self._operate, _TIMES, self._accumulator, self._operands[0]))
         self._rare, self._rare_codes = k.register(U32), set[int]()
         sources = [(self._accumulator,), tuple(self._operands[:2]), tuple(self._operands)]
         self._giving_up = {each: k.aside(partial(self._save_all, each)) for each in sources}
@@ -148,6 +147,9 @@ class Interpreter:
         operands = [self._fetch(x, next(words).operand if x > REGISTER else None) for x in kinds]
         if code == LOAD:
             self._assign(self._accumulator, *operands)
+        elif code == _TIMES:
+            self._assign(self._operands[0], operands[1])
+            self._product()
         elif code != _DIV or self._frame.variant.fast:
             self._operate(code, *operands)
         else:  # an exact division is long, so all its forms share one copy
@@ -253,8 +255,11 @@ class Interpreter:
 
     def _slot(self, kind: int, offset: Value) -> Value:
         k = self._k
-        base = self._near if kind == NEAR else k.element(self.far(), self._frame.lane, VECTOR_BYTES)
+        base = self._near if kind == NEAR else self._far or self._own_far()
         return k.element(base, k.cvt(U32, offset), 1)
+
+    def _own_far(self) -> Value:
+        return self._k.element(self.far(), self._frame.lane, VECTOR_BYTES)
 
     def _variables(self) -> Lanes:
         return tuple(self._k.register(self._frame.machine.real) for _ in range(self._frame.lanes))

@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxexpr.jit.loops import claim, raise_to
+from ptxexpr.jit.loops import claim, converge, raise_to
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.ops.table import ALL_OPS
 from ptxexpr.passes.fold import fold
-from ptxexpr.ptx.builder import Builder, Case
+from ptxexpr.ptx.builder import WARP, Builder, Case
 from ptxexpr.ptx.machine import Lanes, PtxMachine
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.python import Array, Call, map_leaves
-from ptxexpr.ptx.types import F64, POINTER, S64, TYPES, U64, Type, Value, immediate
+from ptxexpr.ptx.targets import threads_can_wait
+from ptxexpr.ptx.types import F64, POINTER, S32, S64, TYPES, U64, Type, Value, immediate
 from ptxexpr.strided import View
 
 _FIRST = {
     "count": U64,  # of the items
-    "failed": POINTER,  # an int64, which is set if an item is left undone
+    "failed": POINTER,  # an int32, which is set if an item is left undone
     "own": POINTER,  # (threads, own_bytes)
     "own_bytes": S64,
 }
@@ -40,17 +41,19 @@ class _Form:
     @property
     def parameters(self) -> list[Type]:
         if not self.axes:
-            return [F64 if self.dtype.kind == "f" else S64]
-        return [U64 if self.own else POINTER, S64, S64][: 1 + self.axes]
+            return [F64 if self.dtype.kind == "f" else S32]
+        return [U64 if self.own else POINTER, S32, S32][: 1 + self.axes]
 
 
-def flatten(argument: Any) -> list[Any]:
+def flatten(arguments: tuple[Any, ...]) -> list[Any]:
     """What a launch passes for `View`s and numbers in nested tuples."""
-    if isinstance(argument, View):
-        return [argument.address, argument.shape[0], *argument.strides[:-1]]
-    if isinstance(argument, tuple):
-        return [number for part in argument for number in flatten(part)]
-    return [argument]
+    flat: list[Any] = []
+    for each in arguments:
+        if isinstance(each, View):
+            flat += each.address, each.shape[0], *each.strides[:-1]
+        else:
+            flat += flatten(each) if isinstance(each, tuple) else [each]
+    return flat
 
 
 class LoopKernel(NamedTuple):
@@ -88,20 +91,22 @@ class LoopKernel(NamedTuple):
             )
 
         arguments = map_leaves(receive, self.forms)
+        apart = 1 < self.threads < WARP and threads_can_wait(arch)
         with k.loop(thread, k.param("count"), threads) as item, k.block() as finish:
             with k.block() as give_up:
                 intrinsics: dict[object, Callable[..., Any]] = {
+                    converge: lambda _: k.synchronize_warp(self.threads) if apart else None,
                     claim: partial(_claim, k),
                     raise_to: partial(_raise_to, k),
                     fold: partial(_fold, k, give_up),
                 }
                 call = Call(k, self.function, intrinsics)
-                if (done := call.run(k.cvt(S64, item), *arguments)) is None:
+                if (done := call.run(k.cvt(S32, item), *arguments)) is None:
                     finish()
                 else:
                     with k.when(done):
                         finish()
-            k.raise_to(k.param("failed"), immediate(S64, 1))
+            k.raise_to(k.param("failed"), immediate(S32, 1))
         return k.finish(arch, REGS)
 
 
@@ -109,7 +114,7 @@ REGS = 128
 
 
 def _claim(k: Builder, call: Call, array: Array, place: Any, number: Any) -> Value:
-    return k.cvt(S64, k.claim(call.index(array, place).address, k.cvt(U64, call.number(number))))
+    return k.claim(call.index(array, place).address, call.number(number))
 
 
 def _raise_to(k: Builder, call: Call, array: Array, place: Any, least: Any) -> None:

@@ -2,8 +2,10 @@
 
 It takes a part of what `jit.loops` allows, with the same bits for the result:
 
-- Numbers are int64, float64 and bool, and a name keeps the type that it first gets. `and` and `or`
-  give a bool.
+- Numbers are integers, float64 and bool, and a name keeps the type that it first gets. `and` and
+  `or` give a bool.
+- An integer has 32 bits, which takes half the instructions, and must fit in them. It has 64 if it
+  comes from an array of those, from a larger constant, or from `<<`.
 - Arrays have one axis or two, of which the last is dense. They are indexed from 0, sliced as
   `array[first:]`, and not checked. `//` and `%` are for whole numbers that are not negative.
 - Tuples, and calls to other helpers, are taken apart and written out here. Only a known tuple of
@@ -28,7 +30,7 @@ import numpy as np
 
 from ptxexpr.jit.loops import HELPERS
 from ptxexpr.ptx.builder import Builder, Case
-from ptxexpr.ptx.types import F32, F64, PRED, S64, TYPES, U32, U64, Type, Value, immediate
+from ptxexpr.ptx.types import F32, F64, PRED, S32, S64, TYPES, U32, U64, Type, Value, immediate
 from ptxexpr.strided import View
 
 
@@ -58,17 +60,21 @@ def _definition(function: Callable[..., Any]) -> tuple[ast.FunctionDef, Counter[
     return definition, stores + Counter(parameter.arg for parameter in definition.args.args)
 
 
+def _floor_divide(k: Builder, a: Value, b: Value) -> Value:
+    return k.shift("shr", a, 1) if b.text == "2" else k.div(a, b)
+
+
 _ARITHMETIC: dict[type[ast.AST], tuple[Callable[..., Value], Callable[[Any, Any], Any]]] = {
     ast.Add: (Builder.add, operator.add),
     ast.Sub: (Builder.sub, operator.sub),
     ast.Mult: (Builder.mul, operator.mul),
     ast.Div: (Builder.div, operator.truediv),
-    ast.FloorDiv: (Builder.div, operator.floordiv),
+    ast.FloorDiv: (_floor_divide, operator.floordiv),
     ast.Mod: (Builder.rem, operator.mod),
     ast.BitAnd: (lambda k, a, b: k.logic("and", a, b), operator.and_),
     ast.BitOr: (lambda k, a, b: k.logic("or", a, b), operator.or_),
     ast.BitXor: (lambda k, a, b: k.logic("xor", a, b), operator.xor),
-    ast.LShift: (lambda k, a, b: k.shift("shl", a, k.cvt(U32, b)), operator.lshift),
+    ast.LShift: (lambda k, a, b: k.shift("shl", k.cvt(S64, a), k.cvt(U32, b)), operator.lshift),
     ast.RShift: (lambda k, a, b: k.shift("shr", a, k.cvt(U32, b)), operator.rshift),
 }
 # With whether the operands change places.
@@ -148,7 +154,7 @@ class Call(ast.NodeVisitor):
                     self._round(node, leave)
             return
         first, stop, step = self._range(node.iter)
-        counter, end = self._copy((first, stop))
+        counter, end = self._copy(tuple(self._alike(first, stop)))
         ascending = (counter, end) if step > 0 else (end, counter)
         with self._loop(node, partial(self._k.compare, "lt", *ascending)):
             self._assign(node.target, counter)
@@ -217,7 +223,11 @@ class Call(ast.NodeVisitor):
     def _bind(self, name: str, value: Any) -> None:
         def assign(variable: Any, new: Any) -> None:
             if not isinstance(variable, Array):
-                self._k.assign(variable, self._value(new))
+                new = self._value(new)
+                self._k.assign(
+                    variable,
+                    self._k.cvt(S64, new) if new.type is S32 and variable.type is S64 else new,
+                )
                 return
             if variable.of is not new.of or bool(variable.pitch) != bool(new.pitch):
                 raise TypeError(f"{name} cannot become another kind of array")
@@ -270,12 +280,14 @@ class Call(ast.NodeVisitor):
             if not isinstance(index, Value):
                 return array[index]
             address = self._k.element(self._k.table(bytes(array)), self._k.cvt(U32, index), 1)
-            return self._k.cvt(S64, self._k.load(TYPES[np.dtype(np.uint8)], address))
+            return self._k.cvt(S32, self._k.load(TYPES[np.dtype(np.uint8)], address))
         element = self.index(array, index)
         if array.pitch and type(index) is not tuple:
             return element
         value = self._k.load(element.of, element.address, read_only=False)
-        return self._k.cvt(F64 if element.of.kind == "float" else S64, value)
+        return self._k.cvt(
+            F64 if element.of.kind == "float" else S64 if element.of is S64 else S32, value
+        )
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         k, operand = self._k, self.visit(node.operand)
@@ -285,7 +297,7 @@ class Call(ast.NodeVisitor):
             return self.generic_visit(node)
         if not isinstance(operand, Value):
             return -operand
-        return k.neg(operand) if operand.type is F64 else k.sub(self._value(0), operand)
+        return k.neg(operand) if operand.type is F64 else k.sub(*self._alike(0, operand))
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         if type(node.op) not in _ARITHMETIC:
@@ -372,19 +384,24 @@ class Call(ast.NodeVisitor):
         for place in index if type(index) is tuple else [index]:
             if isinstance(place, int) and place < 0:
                 raise TypeError(f"{self._function.__name__}: cannot index from the end")
-            stride = array.pitch or array.of.size
-            address = self._k.index(array.address, self._k.cvt(U64, self._value(place)), stride)
+            k, number, stride = self._k, self.number(place), array.pitch or array.of.size
+            if number.type is S32:
+                address = k.element(array.address, number, stride)
+            else:
+                wide = k.cvt(S64, stride) if isinstance(stride, Value) else stride
+                address = k.index(array.address, k.cvt(U64, number), wide)
             array = Array(address, array.of, None, None)
         return array
 
     def _alike(self, *operands: Any, real: bool = False) -> list[Value]:
         values = list(map(self.number, operands))
-        real = real or any(value.type.kind == "float" for value in values)
-        return [self._k.cvt(F64, value) if real else value for value in values]
+        types = {value.type for value in values}
+        of = F64 if real or types & {F32, F64} else S64 if S64 in types else S32
+        return [self._k.cvt(of, value) for value in values]
 
     def number(self, operand: Any) -> Value:
         if (value := self._value(operand)).type is PRED:
-            return self._k.select(value, immediate(S64, 1), immediate(S64, 0))
+            return self._k.select(value, immediate(S32, 1), immediate(S32, 0))
         return value
 
     def _flag(self, operand: Any) -> Value:
@@ -396,5 +413,7 @@ class Call(ast.NodeVisitor):
         if isinstance(value, Value):
             return value
         if isinstance(value, bool):
-            return self._k.compare("ne", immediate(S64, int(value)), 0)
-        return immediate(F64 if isinstance(value, float) else S64, value)
+            return self._k.compare("ne", immediate(S32, int(value)), 0)
+        return immediate(
+            F64 if isinstance(value, float) else S32 if abs(value) < 2**31 else S64, value
+        )

@@ -22,6 +22,11 @@ def arch_for(capability: int) -> str:
     return DEFAULT_ARCH if capability >= 75 else f"sm_{OLDEST_CAPABILITY}"
 
 
+def threads_can_wait(arch: str) -> bool:
+    """Whether some of a warp's threads can wait at a barrier for others that took another way."""
+    return int(arch.removeprefix("sm_")) >= 70
+
+
 def ptx_version(arch: str) -> str:
     if arch not in ARCHITECTURES:
         raise OptionError(f"arch must be one of {', '.join(ARCHITECTURES)}, not {arch!r}")

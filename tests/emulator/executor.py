@@ -100,6 +100,7 @@ _COMPARISONS = {
     "ne": lambda a, b: (a < b) | (a > b),
     "neu": np.not_equal,
 }
+_ATOMIC = {"add": lambda old, x: old + x, "inc": lambda old, last: (old + 1) * (old < last)}
 _CONVERSIONS = {
     "": lambda x: x,
     "rn": lambda x: x,
@@ -220,6 +221,8 @@ class _Grid:
         target, *sources = operands
         if opcode == "call":
             return self._call(*operands)
+        if opcode == "bar.warp.sync" and target != "0xffffffff":
+            return None  # a few threads that run in step, which they do here anyway
         if opcode == "bar.warp.sync":
             return self._check_whole_warps(target)
         dtype = _TYPES[suffix]
@@ -246,8 +249,11 @@ class _Grid:
             assert sources[2] == "31"
             self._check_whole_warps(sources[3])
             result = self._read(sources[0], dtype)[np.arange(len(self.active)) ^ int(sources[1])]
-        elif name == "atom.global.add":
-            result = self._claim(*sources)
+        elif name.startswith("atom.global."):
+            result = self._take_turns(name, dtype, *sources)
+        elif name == "shfl.sync.idx":
+            self._check_whole_warps(sources[3])
+            result = self._read(sources[0], dtype)[int(sources[1]) :: 32].repeat(32)
         elif name in ("shl", "shr"):
             count = self._read(sources[1], _TYPES["u32"]).astype(dtype)
             result = _INTEGER[name](self._read(sources[0], dtype), count)
@@ -280,14 +286,15 @@ class _Grid:
         np.maximum.at(held[:, 0], owners, values)
         self.memory.store(addresses, held.view(np.uint8))
 
-    def _claim(self, place, source):
-        """The threads take their turns from the last, as a GPU may."""
+    def _take_turns(self, name, dtype, place, source):
+        """The threads go from the last, as a GPU's may."""
         assert place[1:-1] in self.addresses
         address = np.unique(self._read(place[1:-1], _TYPES["u64"]))
-        [held] = self.memory.load(address, 8).view(np.uint64)
-        totals = np.concatenate([held, self._read(source, _TYPES["u64"])[::-1]]).cumsum()
-        self.memory.store(address, totals[None, -1:].view(np.uint8))
-        return totals[-2::-1]
+        [values] = self.memory.load(address, dtype.itemsize).view(dtype).tolist()
+        for operand in self._read(source, dtype).tolist()[::-1]:
+            values.append(_ATOMIC[name.rpartition(".")[2]](values[-1], operand))
+        self.memory.store(address, np.array([values[-1:]], dtype).view(np.uint8))
+        return np.array(values[-2::-1], dtype)
 
     def _repack(self, *registers):
         """Between a 64-bit register and two halves."""

@@ -1,0 +1,181 @@
+"""The passes on a GPU, against the same passes on the host and against NumPy."""
+
+import pickle
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ptxexpr as px
+from benchmarks import forms, workloads
+from ptxexpr.cuda.copies import to_host, upload
+from ptxexpr.engines import encoding
+from ptxexpr.engines.reading import DeviceProgram
+from ptxexpr.ops.table import OP
+from ptxexpr.passes.commons import Commons
+from ptxexpr.passes.differentiate import Wrt
+from ptxexpr.passes.encode import Recipe, encode
+from ptxexpr.passes.resolve import Role
+from tests.conftest import simplified
+from tests.foreign import Foreign
+
+pytestmark = pytest.mark.usefixtures("read_on_the_gpu")
+
+TREES = workloads.population(3)
+X, Y = workloads.table(50, np.float64)
+PREDICTIONS = np.array([workloads.reference(tree, X) for tree in TREES])
+# Those that fold with no help from the host's math library.
+OWN = "add sub mul div neg fma sqrt exp exp2 log log2 log10 logbase sin cos tan cot tanh sech abs"
+OWN += " sign floor ceil frac min max heaviside lt ge eq and or not where"
+
+
+def both(device, population, wrt=None, commons=None):
+    """The host's encoding and the device's, or None if that leaves it to the host."""
+    formulas = population._formulas
+    program = formulas.source.program
+    resolver = formulas.plan((Role.VARIABLE,) * len(program.variables)).resolver
+    recipe = Recipe(resolver, tuple(range(5, 300)), wrt, *[commons] * bool(commons))
+    here, there = encode(program, recipe), encoding.encode(device, program, recipe)
+    if there is None:
+        return here, None
+    with device:
+        spans = to_host(device, there.code.spans)
+        words = np.zeros(there.code.words.shape, np.int32)
+        for (start, stop), (first, _), before in zip(
+            spans, here.code.spans, [0, *here.code.spans[:, 1]], strict=False
+        ):
+            start -= first - before  # over the literals
+            part = there.code.words.part(2 * int(start), words.dtype, 2 * int(stop - start))
+            words[start:stop] = to_host(device, part).reshape(-1, 2)
+    return here, there._replace(code=there.code._replace(words=words, spans=spans))
+
+
+def assert_the_same(here, there):
+    """A listing has every literal in full."""
+    assert str(there.code) == str(here.code) and there.code.slots == here.code.slots
+    assert_array_equal(there.code.codes, here.code.codes)
+    assert_array_equal(there.outputs, here.outputs)
+
+
+@pytest.mark.parametrize(
+    ("texts", "dialect"),
+    [
+        (
+            ["x*sin(0.7)/4 - -log(3)*(x*y + y*x)", "2", "where(1 > 2, x, y)**3", "x/tanh(exp(-2))"],
+            None,
+        ),
+        (["div(X0, sub(X1, 0.5))", "log(sqrt(div(2, 0)))"], "gplearn"),
+    ],
+)
+def test_the_bytecode_is_the_hosts(device, texts, dialect):
+    assert_the_same(*both(device, px.Population(texts, dialect=dialect)))
+
+
+def test_derivatives_are_the_hosts(device):
+    population = px.Population(["1.5*sin(x/2.5)", "x", "exp(0.5*x)"], parameters="constants")
+    assert_the_same(*both(device, population, Wrt((2,), (0, 1), 3)))
+
+
+def test_common_subexpressions_are_found(device):
+    population = px.Population(["x*sin(x*y) + y", "sin(y*x)", "cos(x - 2.5)/cos(x - 2)"])
+    here, there = both(device, population, None, Commons.of(simplified("sin(x*y)", "cos(x - 2.5)")))
+    assert_the_same(here, there)
+    assert "sin" not in str(there.code) and str(there.code).count("cos") == 1
+
+
+def random_text(rng, depth, names):
+    if depth == 0 or rng.random() < 0.15:
+        return rng.choice(["X0", "X1", "X2", "0", "1", "2", repr(rng.uniform(-3, 3))])
+    if (name := rng.choice([*names, "power"])) == "power":
+        return f"(X1 + {random_text(rng, depth - 1, names)})**{rng.choice([2, 3, -1, 0.5, 7])}"
+    operands = [random_text(rng, depth - 1, names) for _ in range(OP[name].arity)]
+    spelling = name.title() if name in ("and", "or", "not") else name
+    return f"{spelling}({', '.join(operands)})"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dialect", [None, "gplearn"])
+@pytest.mark.parametrize("wrt", [None, Wrt((0, 1, 2), (), 3), Wrt((0, 1, 2), (), 3, False)])
+def test_thousands_of_random_formulas(dialect, wrt):
+    rng, names = random.Random(0), [name for name in OWN.split() if not wrt or name != "tanh"]
+    texts = [f"X0 + {random_text(rng, 4, names)}" for _ in range(3000)]
+    device = px.cuda.discovery.SYSTEM.device(0)
+    assert_the_same(*both(device, px.Population(texts, dialect=dialect), wrt))
+
+
+@pytest.mark.parametrize("text", ["x0*floor(2**3.0001 - sinh(1))", "x0*sin(1e300)", "x0**-377"])
+def test_what_it_leaves_to_the_host(device, text):
+    population = px.Population(["x0 + 1", text])
+    with np.errstate(all="ignore"):
+        expected = eval(text, {"x0": X[:, 0], **vars(np)})
+    assert_allclose(
+        px.evaluate(population, X, engine="interpreted"), [X[:, 0] + 1, expected], 1e-14
+    )
+    assert both(device, population)[1] is None
+
+
+def on_the(device, codes=np.int64, values=np.float64):
+    arrays = forms.prefix_arrays(TREES)
+    typed = arrays[0].astype(codes), arrays[1].astype(values), arrays[2]
+    return *(Foreign(device, array) for array in typed), arrays[3]
+
+
+@pytest.mark.parametrize(("codes", "values"), [("i8", "f8"), ("i1", "f4")])
+def test_prefix_arrays_stay_on_the_device(device, codes, values):
+    arrays = on_the(device, codes, values)
+    population = px.Population.from_prefix(*arrays)
+    with device:  # the arrays are not kept
+        interface = arrays[1].__cuda_array_interface__
+        upload(device, [(interface["data"][0], np.zeros(interface["shape"], values))])
+        device.synchronize()
+    scores = px.score(population, px.Dataset(X, Y), engine="interpreted")
+    assert_allclose(
+        scores, np.mean((PREDICTIONS - Y) ** 2, axis=1), 1e-12 if values == "f8" else 1e-4
+    )
+    assert list(population.sizes) == [len(workloads.prefix(tree)) for tree in TREES]
+    program = population._formulas.source.program
+    assert isinstance(program, DeviceProgram) and "nodes" not in vars(program)
+
+
+def test_it_is_a_population_like_any_other(device):
+    def read():
+        return px.Population.from_prefix(*on_the(device))
+
+    for population in read(), pickle.loads(pickle.dumps(read())), read()[:2] + read()[2]:
+        assert_allclose(px.evaluate(population, X, device="cpu"), PREDICTIONS, 1e-12)
+    free = px.Population.from_prefix(*on_the(device), parameters="constants")
+    assert list(free.constants[1][: free.constant_counts[1]]) == forms.constants(TREES[1])
+    assert read().to_text() == px.Population(map(workloads.text, TREES)).to_text()
+
+
+def test_columns_that_no_formula_uses(device):
+    codes, values = np.array([[0, px.VARIABLE, px.VARIABLE]]), np.array([[0, 6.0, 2.0]])
+    arrays = Foreign(device, codes), Foreign(device, values), [3], ["sub"]
+    for names in None, list("abcdefgh"):
+        population = px.Population.from_prefix(*arrays, variables=names)
+        assert isinstance(population._formulas.source.program, DeviceProgram)
+        assert_array_equal(px.evaluate(population, X, engine="interpreted"), [X[:, 6] - X[:, 2]])
+
+
+@pytest.mark.parametrize(
+    ("code", "value", "length", "message"),
+    [
+        (7, 0, 3, "node 1 has the code 7"),
+        (2**32 + px.CONSTANT, 0, 3, "node 1 has the code 4294967294"),
+        (px.VARIABLE, 0.5, 3, "variable of column 0.5"),
+        (px.VARIABLE, 2.0**32, 3, "variable of column 4294967296"),
+        (px.VARIABLE, np.nan, 3, "variable of column nan"),
+        (0, 0, 3, "lacks operands"),
+        (px.CONSTANT, 0, 4, "its length is 4"),
+        (px.CONSTANT, 0, 0, "its length is 0"),
+    ],
+)
+def test_mistakes_are_named(device, code, value, length, message):
+    codes, values = np.array([[0, px.VARIABLE, px.CONSTANT]] * 2), np.ones((2, 3))
+    codes[1, 1], values[1, 1] = code, value
+    arrays = Foreign(device, codes), Foreign(device, values), [3, length], ["add"]
+    with pytest.raises(px.PtxExprError, match=f"formula 1: .*{message}"):
+        px.Population.from_prefix(*arrays)
+    result = px.evaluate(px.Population.from_prefix(*arrays, errors="nan"), X, device="cpu")
+    assert_array_equal(result, [X[:, 1] + 1, np.full(len(X), np.nan)])

@@ -1,0 +1,106 @@
+"""Subexpressions that a population's formulas have in common, and formulas that fail early."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ptxexpr as px
+from benchmarks import forms, workloads
+from ptxexpr.engines import sharing
+from ptxexpr.passes.commons import choose
+from tests.conftest import simplified
+
+X, Y = workloads.table(1100, np.float64)
+TEXTS = [
+    *(f"sin(x0*x1)*{i}.5 + exp(x2/x3)" for i in range(3)),
+    *(f"sin(x1*x0) - log(k*x5)/{i + 2}" for i in range(3)),
+    "exp(x2/x3)",
+    "log(x4 - 4)*exp(x2/x3)",
+]
+K = np.arange(1.0, 1 + len(TEXTS))
+
+
+def by_numpy(x):
+    columns = {f"x{i}": column for i, column in enumerate(x.T)}
+    with np.errstate(all="ignore"):
+        return np.array(
+            [eval(text, vars(np) | columns | {"k": k}) for text, k in zip(TEXTS, K, strict=True)]
+        )
+
+
+@pytest.fixture
+def tables(monkeypatch):
+    """Shares however little work there is. Gives the widths of the tables that were made."""
+    widths, with_commons = [], sharing.with_commons
+
+    def spy(*arguments):
+        job = with_commons(*arguments)
+        widths.extend([job.table.array.shape[0]] if job else [])
+        return job
+
+    monkeypatch.setattr(sharing, "with_commons", spy)
+    monkeypatch.setattr(sharing, "_SHARE", 1e9)
+    monkeypatch.setattr(sharing, "_NODES_FOR_A_VARIABLE", 0)
+    return widths
+
+
+@pytest.mark.usefixtures("loops_run_by")
+def test_what_is_chosen():
+    sample = simplified(
+        *["sin(x*y) + x*z", "x*z*sin(y*x)", "cos(sin(x*y))", "exp(z)", "y/tan(z)"], "tan(z)"
+    )
+    chosen = choose(sample, 100, sharing._costs(), 9)
+    listings = [
+        [line.split()[2] for line in part.splitlines()] for part in str(chosen).split("\n\n")
+    ]
+    assert sorted(listings) == [["variable", "tan"], ["variable", "variable", "mul", "sin"]]
+    assert len(choose(sample, 100, sharing._costs(), 1)) == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"linear_scaling": True}, {"rows": slice(3, 700)}, {"fast_math": True}]
+)
+def test_scores_keep_their_bits(place, dtype, options, tables, monkeypatch):
+    data = px.Dataset(X, Y, X[:, 7], dtype=dtype, device=place)
+    shared = px.score(TEXTS, data, params={"k": K}, **options)
+    assert set(tables) == {6 + 2}  # log(k*x5) is another in each formula
+    monkeypatch.setattr(sharing, "_SHARE", 0)
+    assert_array_equal(shared, px.score(TEXTS, data, params={"k": K}, **options))
+    if not options:
+        expected = np.average((by_numpy(X) - Y) ** 2, axis=1, weights=X[:, 7])
+        assert_allclose(shared, np.where(np.isnan(expected), np.inf, expected), 1e-5)
+
+
+def test_nothing_is_kept_from_other_data(place, tables):
+    population = px.Population(TEXTS[:3])
+    for x in X, X[::-1] + 1:
+        expected = np.mean((by_numpy(x)[:3] - Y) ** 2, axis=1)
+        assert_allclose(px.score(population, px.Dataset(x, Y, device=place)), expected, 1e-13)
+    assert len(tables) == 2
+
+
+def test_a_budget_rules_it_out(place, tables):
+    px.score(TEXTS[:3], px.Dataset(X, Y, device=place), memory_budget=10**7)
+    assert not tables
+
+
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_the_standard_population(hardware, fast_math, tables, monkeypatch):
+    population = px.Population.from_prefix(*forms.prefix_arrays(workloads.population(1000)))
+    data = px.Dataset(*workloads.table(20_000), device=hardware)
+    shared = px.score(population, data, fast_math=fast_math)
+    assert tables[0] >= 8 + 40  # each function of each column
+    monkeypatch.setattr(sharing, "_SHARE", 0)
+    assert_array_equal(shared, px.score(population[:], data, fast_math=fast_math))
+
+
+@pytest.mark.parametrize("loss", ["mse", "max", "pearson"])
+@pytest.mark.parametrize("bad", [0, 300, 1024, 2099])
+def test_one_row_that_is_not_finite_fails_only_its_formulas(score, loss, bad):
+    x = np.linspace(1, 2, 2100)
+    x[bad], y = 0, np.cos(x)
+    scores = score(["x", "1/x", "x*x", "log(x - 0.5)", "-x"], ({"x": x}, y), loss=loss)
+    by = {"mse": lambda p: np.mean((p - y) ** 2), "max": lambda p: abs(p - y).max()}
+    good = [by.get(loss, lambda p: np.corrcoef(p, y)[0, 1])(p) for p in (x, x * x, -x)]
+    assert_allclose(scores[::2], good, 1e-12)
+    assert_array_equal(scores[1::2], -np.inf if loss == "pearson" else np.inf)
