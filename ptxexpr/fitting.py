@@ -75,6 +75,7 @@ def fit(recipe: Recipe, scorer: Scorer, params: object, free: Formulas, written:
     The solver's own losses only steer it. The start and the end are judged as `score` would judge
     them, so that the caller finds the same bits, and never a result that is worse than its start.
     """
+    scorer.shares = False  # as its memory is not to grow with the rows, for two passes of many
     job, loss = scorer.job, losses.check_loss("mse", None, recipe.scaled)
     if written.parameters is None and free.named and free.count and not job.parameters.size:
         raise DataError(f"no formula uses {free.named[0]!r} or another key of params, to fit")
@@ -144,9 +145,14 @@ def _descend(scorer: Scorer, recipe: Recipe) -> tuple[Floats, NDArray[np.int8], 
             best = _least_of_each(own, ranks)
             best = best[~(least[own[best]] <= ranks[best])]  # as an earlier group may have had
             least[own[best]] = ranks[best]
-        end[own[best]], status[own[best]] = parameters[best], members.status[best]
+        _lines(end)[own[best]], status[own[best]] = _lines(parameters)[best], members.status[best]
         iterations[own[best]] = ended.iterations[best]
     return end, status, iterations
+
+
+def _lines(table: Floats) -> NDArray[np.void]:
+    """With each line as one element, which NumPy moves several times faster."""
+    return table.view(f"V{table[0].nbytes}").reshape(len(table))
 
 
 def _columns(job: Job) -> Integers:

@@ -165,6 +165,11 @@ class Program:
     def take(self, members: Integers) -> Program:
         return self.runs(self.nodes.starts[members], self.sizes()[members])
 
+    def sample(self, nodes: int) -> Program:
+        """Formulas from all over it, with about so many nodes in all."""
+        members = np.arange(0, len(self), -(-self.size // nodes))
+        return self.take(members[self.sizes()[members] <= nodes])
+
     def runs(self, firsts: Integers, sizes: Integers) -> Program:
         """Of the nodes, as formulas. Each must begin where a formula does."""
         starts = np.concatenate([[0], np.cumsum(sizes)])

@@ -24,6 +24,7 @@ class Scorer(ABC):
 
     job: Job
     sample: Summary
+    shares = True  # whether a total may take memory for each row, to hold common subexpressions
 
     def under(self, plan: Plan, parameters: Floats) -> Self:
         """For as many formulas, over the same columns."""
@@ -93,7 +94,11 @@ class LocalScorer(Scorer):
         if request.scaling is not None:
             lines = request.scaling.reshape(self.job.plan.count, observed.targets, -1)
             request = request._replace(scaling=np.require(lines, requirements=["C", "W"]))
-        if engine != "compiled" and (shared := sharing.with_commons(self.job, self._device)):
+        if (
+            self.shares
+            and engine != "compiled"
+            and (shared := sharing.with_commons(self.job, self._device))
+        ):
             return totals.total(shared, self._device, "interpreted", request, observed)
         return totals.total(self.job, self._device, engine, request, observed)
 

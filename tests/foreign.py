@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from ptxexpr.cuda import copies
-from ptxexpr.cuda.kernel import Kernel
+from ptxexpr.cuda.kernel import Kernel, Linked
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import U64
 
@@ -88,4 +88,4 @@ def module_of(body):
 
 @functools.cache
 def handwritten(device, body):
-    return Kernel(device, module_of(body))
+    return Kernel(device, Linked.of(device, module_of(body)))

@@ -12,7 +12,9 @@ from benchmarks import forms, workloads
 from ptxexpr.cuda.copies import to_host, upload
 from ptxexpr.engines import encoding
 from ptxexpr.engines.reading import DeviceProgram
+from ptxexpr.ir import Program
 from ptxexpr.ops.table import OP
+from ptxexpr.passes import simplify
 from ptxexpr.passes.commons import Commons
 from ptxexpr.passes.differentiate import Wrt
 from ptxexpr.passes.encode import Recipe, encode
@@ -97,21 +99,29 @@ def random_text(rng, depth, names):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dialect", [None, "gplearn"])
 @pytest.mark.parametrize("wrt", [None, Wrt((0, 1, 2), (), 3), Wrt((0, 1, 2), (), 3, False)])
-def test_thousands_of_random_formulas(dialect, wrt):
-    rng, names = random.Random(0), [name for name in OWN.split() if not wrt or name != "tanh"]
+def test_thousands_of_random_formulas(dialect, wrt, monkeypatch):
+    rng, names = random.Random(0), OWN.split()
     texts = [f"X0 + {random_text(rng, 4, names)}" for _ in range(3000)]
     device = px.cuda.discovery.SYSTEM.device(0)
+    left, take = [], Program.take
+    monkeypatch.setattr(Program, "take", lambda self, some: left.extend(some) or take(self, some))
     assert_the_same(*both(device, px.Population(texts, dialect=dialect), wrt))
+    assert len(left) < len(texts) / 5
 
 
-@pytest.mark.parametrize("text", ["x0*floor(2**3.0001 - sinh(1))", "x0*sin(1e300)", "x0**-377"])
-def test_what_it_leaves_to_the_host(device, text):
-    population = px.Population(["x0 + 1", text])
-    with np.errstate(all="ignore"):
-        expected = eval(text, {"x0": X[:, 0], **vars(np)})
-    assert_allclose(
-        px.evaluate(population, X, engine="interpreted"), [X[:, 0] + 1, expected], 1e-14
-    )
+@pytest.mark.parametrize("text", ["x0*floor(2**3.0001 - sinh(1))", "x0*sin(1e300)", "(x0/3)**-37"])
+def test_the_host_finishes_what_it_leaves(device, text, monkeypatch):
+    monkeypatch.setattr(simplify, "_powers", simplify._powers_for([]))
+    texts = [" + ".join(["x0*x1"] * 40), text, "x1"]
+    population, data = px.Population(texts), px.Dataset(X, Y)
+    expected = [eval(each, {"x0": X[:, 0], "x1": X[:, 1], **vars(np)}) for each in texts]
+    assert_allclose(px.evaluate(population, data, engine="interpreted"), expected, 1e-14)
+    assert_the_same(*both(device, population))
+
+
+def test_formulas_that_grow_too_much_are_all_left(device):
+    population = px.Population(["x0**-377"])
+    assert_allclose(px.evaluate(population, X, engine="interpreted"), [X[:, 0] ** -377], 1e-14)
     assert both(device, population)[1] is None
 
 
@@ -147,6 +157,12 @@ def test_it_is_a_population_like_any_other(device):
     free = px.Population.from_prefix(*on_the(device), parameters="constants")
     assert list(free.constants[1][: free.constant_counts[1]]) == forms.constants(TREES[1])
     assert read().to_text() == px.Population(map(workloads.text, TREES)).to_text()
+
+
+def test_its_sample_is_its_first_formulas(device):
+    program = px.Population.from_prefix(*on_the(device))._formulas.source.program
+    host = px.Population.from_prefix(*forms.prefix_arrays(TREES))._formulas.source.program
+    assert program.sample(program.size - 1) == host.between(0, 2) and not len(program.sample(1))
 
 
 def test_columns_that_no_formula_uses(device):

@@ -185,3 +185,17 @@ def test_an_instruction_may_begin_anywhere_in_a_page(device, dtype):
     result = px.evaluate(texts, {"x": x, "y": y}, engine="interpreted")
     expected = [((x + n * y) * y + 0.5) * (x * y) - np.where(y < x, x, 2) for n in counts]
     np.testing.assert_allclose(result, expected, 0, 3000 * np.finfo(dtype).eps)
+
+
+def test_whole_tiles_of_operands_out_of_range(device):
+    """No ordinary row is there to send such a tile the slow way."""
+    info = np.finfo(np.float32)
+    sizes = [0, info.smallest_subnormal * 5, info.tiny, 3e-31, 0.7, 3e37, info.max, np.inf, np.nan]
+    a = np.array([*sizes, *np.negative(sizes)], np.float32).repeat(256)
+    with np.errstate(all="ignore"):
+        expected = [np.sqrt(a), *(a / np.float32(size) for size in sizes[1:-2])]
+        expected += [np.float32(size) / a for size in sizes[1:-2]]
+    texts = ["sqrt(a)", *(f"a/k{i}" for i in range(6)), *(f"k{i}/a" for i in range(6))]
+    params = {f"k{i}": float(size) for i, size in enumerate(sizes[1:-2])}
+    result = px.evaluate(texts, {"a": a}, params=params, engine="interpreted")
+    np.testing.assert_array_equal(result, expected)

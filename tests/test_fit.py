@@ -287,7 +287,8 @@ def test_the_solver_has_the_same_bits_on_the_gpu_and_the_host(device, dtype, mon
             assert_array_equal(getattr(there, field), getattr(here, field))
 
 
-def test_only_statuses_leave_the_gpu_between_steps(emulator):
+def test_only_statuses_leave_the_gpu_between_steps(emulator, monkeypatch):
+    monkeypatch.setattr(descent, "_MOST_UNSEEN", 1)
     data, population = px.Dataset(T, DECAY), px.Population(["9.0*sin(5.0*t + 1.0)**3"] * 5)
     moved = []
     for iterations in 1, 1, 4:

@@ -49,12 +49,12 @@ def test_what_is_chosen():
     sample = simplified(
         *["sin(x*y) + x*z", "x*z*sin(y*x)", "cos(sin(x*y))", "exp(z)", "y/tan(z)"], "tan(z)"
     )
-    chosen = choose(sample, 100, sharing._costs(), 9)
+    chosen = choose(sample, 100, sharing._costs(False), 9)
     listings = [
         [line.split()[2] for line in part.splitlines()] for part in str(chosen).split("\n\n")
     ]
     assert sorted(listings) == [["variable", "tan"], ["variable", "variable", "mul", "sin"]]
-    assert len(choose(sample, 100, sharing._costs(), 1)) == 1
+    assert len(choose(sample, 100, sharing._costs(False), 1)) == 1
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_what_is_chosen():
 def test_scores_keep_their_bits(place, dtype, options, tables, monkeypatch):
     data = px.Dataset(X, Y, X[:, 7], dtype=dtype, device=place)
     shared = px.score(TEXTS, data, params={"k": K}, **options)
-    assert set(tables) == {6 + 2}  # log(k*x5) is another in each formula
+    assert options.get("fast_math") or set(tables) == {6 + 2}  # as k is each one's own
     monkeypatch.setattr(sharing, "_SHARE", 0)
     assert_array_equal(shared, px.score(TEXTS, data, params={"k": K}, **options))
     if not options:
@@ -89,7 +89,7 @@ def test_the_standard_population(hardware, fast_math, tables, monkeypatch):
     population = px.Population.from_prefix(*forms.prefix_arrays(workloads.population(1000)))
     data = px.Dataset(*workloads.table(20_000), device=hardware)
     shared = px.score(population, data, fast_math=fast_math)
-    assert tables[0] >= 8 + 40  # each function of each column
+    assert fast_math or tables[0] >= 8 + 32  # the costly functions of each column
     monkeypatch.setattr(sharing, "_SHARE", 0)
     assert_array_equal(shared, px.score(population[:], data, fast_math=fast_math))
 

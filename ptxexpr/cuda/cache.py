@@ -1,14 +1,14 @@
-"""The disk cache of compiled code. Whatever goes wrong with it is only a miss."""
+"""The disk cache of compiled code. Whatever goes wrong with it is only a miss.
+
+cuda.core has one, but importing that takes longer than all else in a first result.
+"""
 
 import contextlib
-import functools
 import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from ptxexpr import forks
 from ptxexpr.errors import OptionError
 
 _DEFAULT_MEGABYTES = 256
@@ -18,16 +18,44 @@ _DIGEST_BYTES = 32
 def cached(key: tuple[object, ...], build: Callable[[], bytes]) -> bytes:
     """What `build` returned for this key before, in any process; or else what it returns now."""
     name = hashlib.sha256(repr(key).encode()).digest()
-    place = settings()
-    with contextlib.suppress(OSError, KeyError):
-        entry: bytes = _open(*place)[name]
+    folder, most = settings()
+    path = folder / name.hex()
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes() if most else b""
         # The driver trusts a cubin, so a damaged one could crash it or compute something else.
         if entry[:_DIGEST_BYTES] == _digest(name, entry[_DIGEST_BYTES:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)
             return entry[_DIGEST_BYTES:]
     data = build()
-    with contextlib.suppress(OSError):
-        _open(*place)[name] = _digest(name, data) + data
+    if most:
+        with contextlib.suppress(OSError):
+            _write(path, _digest(name, data) + data)
+            _evict(folder, most)
     return data
+
+
+def _write(path: Path, data: bytes) -> None:
+    """Others see all of it or none."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.urandom(8).hex()}")
+    try:
+        draft.write_bytes(data)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _evict(folder: Path, most: int) -> None:
+    """What was read longest ago. Other processes may be at it too."""
+    files = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(OSError):
+            files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    for _, size, path in sorted(files, reverse=True):
+        if (most := most - size) < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 def _digest(name: bytes, data: bytes) -> bytes:
@@ -43,11 +71,3 @@ def settings() -> tuple[Path, int]:
         raise OptionError(f"PTXEXPR_CACHE_MB must be a whole number of megabytes, not {size!r}")
     # Eviction deletes whatever it finds, so it gets a folder that only we would have made.
     return directory / "ptxexpr-kernels", int(size) * 2**20
-
-
-@functools.lru_cache(maxsize=1)
-def _open(directory: Path, size: int) -> Any:
-    """A mapping whose writes are atomic and which evicts what was read longest ago."""
-    if size == 0:
-        raise OSError("the disk cache is turned off")
-    return forks.load("cuda.core.utils").FileStreamProgramCache(directory, max_size_bytes=size)

@@ -1,18 +1,23 @@
 """A linked module, loaded on a device and ready to launch."""
 
 import functools
+import json
+import pickle
 import struct
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ptxexpr import sources
+from ptxexpr.cuda.cache import cached
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.linker import link
-from ptxexpr.ptx.module import Module
+from ptxexpr.cuda.linker import link, toolchain
+from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.targets import arch_for
+from ptxexpr.ptx.types import BY_PREFIX
 from ptxexpr.strided import address_of
 
 MOST_KERNELS = 256
@@ -21,14 +26,35 @@ _MOST_BLOCK_THREADS = 256
 _EXTRA = struct.Struct("6Q")
 
 
+class Linked(NamedTuple):
+    cubin: bytes
+    entry: str
+    signature: Signature
+    threads: int | None
+
+    @staticmethod
+    def of(device: Device, module: Module) -> "Linked":
+        return Linked(link(device, module), module.entry, module.signature, module.threads)
+
+    def dump(self) -> bytes:
+        types = {name: of.prefix for name, of in self.signature.parameters.items()}
+        return json.dumps([self.entry, types, self.threads]).encode() + b"\n" + self.cubin
+
+    @staticmethod
+    def load(data: bytes) -> "Linked":
+        header, _, cubin = data.partition(b"\n")
+        entry, types, threads = json.loads(header)
+        return Linked(cubin, entry, Signature({n: BY_PREFIX[p] for n, p in types.items()}), threads)
+
+
 class Kernel:
     """Must be made and launched inside `with device:`. It is unloaded with its last reference."""
 
-    def __init__(self, device: Device, module: Module) -> None:
+    def __init__(self, device: Device, module: Linked) -> None:
         driver = device.driver
         self._device = device
         self._signature = module.signature
-        handle = driver.cuModuleLoadData(link(device, module))
+        handle = driver.cuModuleLoadData(module.cubin)
         weakref.finalize(self, device.release, driver.cuModuleUnload, handle).atexit = False
         self._function = driver.cuModuleGetFunction(handle, module.entry.encode())
         no_shared_memory = driver.bindings.CUoccupancyB2DSize(0)
@@ -68,9 +94,17 @@ def _new_extra(size: int) -> tuple[memoryview, int]:
 
 
 class Generator(Hashable, Protocol):
+    """Its pickle must hold all that the text depends on, besides the package's source."""
+
     def generate(self, arch: str) -> Module: ...
 
 
 @functools.lru_cache(maxsize=MOST_KERNELS)
 def load(device: Device, generator: Generator) -> Kernel:
-    return Kernel(device, generator.generate(arch_for(device.capability)))
+    """From the disk cache if it is there, when not even its text is written."""
+
+    def build() -> bytes:
+        return Linked.of(device, generator.generate(arch_for(device.capability))).dump()
+
+    key = *toolchain(device), sources.DIGEST, pickle.dumps(generator)
+    return Kernel(device, Linked.load(cached(key, build)))

@@ -15,22 +15,17 @@ _LOG_BYTES = 16384
 _MOST_LINES_SHOWN = 10
 
 
-def link(device: Device, module: Module) -> bytes:
-    """The module's cubin, from the disk cache if it is there."""
-    key = *_toolchain(device), module.text, *map(nvrtc.source, module.imports)
-    return cached(key, partial(_link, device, module))
-
-
-def _toolchain(device: Device) -> tuple[object, ...]:
+def toolchain(device: Device) -> tuple[object, ...]:
     return device.capability, device.driver_version, nvrtc.version()
 
 
 def _math_function(device: Device, function: Import) -> bytes:
     build = partial(nvrtc.compile_function, function, device.capability, device.driver_version)
-    return cached((*_toolchain(device), nvrtc.source(function)), build)
+    return cached((*toolchain(device), nvrtc.source(function)), build)
 
 
-def _link(device: Device, module: Module) -> bytes:
+def link(device: Device, module: Module) -> bytes:
+    """The module's cubin."""
     driver, api = device.driver, device.driver.bindings
     inputs = {module.entry: module.text.encode("ascii") + b"\0"}
     inputs |= {each.symbol: _math_function(device, each) for each in module.imports}

@@ -90,6 +90,8 @@ def portable(params: object) -> Any:
 
 def stack(scalars: Sequence[Scalar], free: NDArray[Any] | None, count: int) -> NDArray[np.float64]:
     """The named parameters and then the `free` ones: one line if the formulas all share them."""
+    if not scalars and free is not None and free.dtype == np.float64 and free.flags.carray:
+        return free
     shared = all(type(scalar) is float for scalar in scalars) and (free is None or len(free) == 1)
     matrix = np.empty(
         (1 if shared else count, len(scalars) + (0 if free is None else free.shape[1]))

@@ -13,7 +13,7 @@ from ptxexpr.options import Engine
 _WORTH_COMPILING = 10_000
 MOST_TO_COMPILE = 30_000
 
-# In seconds, from `python -m benchmarks.engines`. docs/performance.md has its tables.
+# In seconds, from `python -m benchmarks break_even sizes`. docs/performance.md has the tables.
 _KERNEL, _INSTRUCTION = 0.07, 1e-4  # to compile one formula
 _WRITING, _LINKING = 4e-5, 2e-4  # an instruction of a batch; linking is shared by the cores
 _CALL, _COPIED_BYTE = 1.6e-4, 1e-12  # what interpreting adds for data that is in no table

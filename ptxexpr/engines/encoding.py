@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxexpr.cuda.copies import download, to_device, to_host
+from ptxexpr.cuda.copies import download, to_device, to_host, upload
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.engines.loops import DeviceLoop
@@ -15,13 +15,15 @@ from ptxexpr.passes.assemble import MOST_WORDS, Target
 from ptxexpr.passes.bytecode import Bytecode
 from ptxexpr.passes.commons import NO_COMMONS, Commons
 from ptxexpr.passes.encode import Bench, Encoding, Recipe, encode_into
+from ptxexpr.passes.encode import encode as encode_here
 from ptxexpr.passes.expand import Macros
 from ptxexpr.passes.graph import reset
 from ptxexpr.passes.simplify import known_powers
 from ptxexpr.ptx.python import map_leaves
 from ptxexpr.recent import Recent
+from ptxexpr.strided import View
 
-THREADS = 4
+_THREADS = 4  # of a block
 _INT32, _INT64, _DOUBLE, _BOOL = map(np.dtype, (np.int32, np.int64, np.float64, np.bool_))
 # What the host is told, in int32: whether it failed, `Target.tally`, and `Target.codes`.
 _TALLY, _CODES = 1, 3
@@ -40,8 +42,7 @@ _loops: Recent[tuple[object, ...], _Kept] = Recent(32)
 
 
 def encode(device: Device, program: Program, recipe: Recipe) -> Encoding | None:
-    """None if the host is to do it: for few formulas, or for one that needs the host's math
-    library, a power that is new, or unusually much room."""
+    """None if the host is to do it: for few formulas, or for ones that grow unusually much."""
     longest = program.longest()
     if not is_large(recipe.growth * program.size, recipe.growth * longest):
         return None
@@ -65,13 +66,12 @@ def _encode(device: Device, program: Program, recipe: Recipe, longest: int) -> E
     # Formulas seldom grow as much on average as there is room for one to.
     growth = (growth * recipe.growth + 1) // 2 + bool(known_powers())
     size = min(MOST_WORDS * (growth * program.size + count), most)
-    forms = (
-        ((size, 2), _INT32),
-        ((count, 2), _INT64),
-        ((count, width), _INT32),
-        ((_REPORT,), _INT32),
-    )
-    words, spans, outputs, report = allocate_together(device, *forms)
+    shapes = (size, 2), (count, width), (count, 2), (_REPORT,)
+    forms = zip(shapes, (_INT32, _INT32, _INT64, _INT32), strict=True)
+    words, outputs, spans, report = allocate_together(device, *forms)
+    clear(device, spans)  # so that a formula which is left undone has none
+    if width:
+        clear(device, outputs)
     clear(device, report)
     target = (
         words,
@@ -82,11 +82,35 @@ def _encode(device: Device, program: Program, recipe: Recipe, longest: int) -> E
     )
     loop.queue(count, report, nodes_on(device, program), commons, Target._make(target), outputs)
     download(device, report.address, told := np.empty(_REPORT, _INT32))
-    failed, _, slots = told[:_CODES].tolist()
-    if failed:
-        return None
+    failed, used, slots = told[:_CODES].tolist()
     code = Bytecode(words, spans, told[_CODES:].view(np.bool_)[: len(ARITY)], slots)
+    if failed:
+        return _finish(device, program, recipe, code, outputs, used)
     return Encoding(code, to_host(device, outputs))
+
+
+def _finish(
+    device: Device, program: Program, recipe: Recipe, code: Bytecode, outputs: View, used: int
+) -> Encoding | None:
+    """The host does the formulas that need its math library, a new power or more room."""
+    if used > code.words.shape[0]:
+        return None
+    spans = to_host(device, code.spans)
+    left = np.flatnonzero(spans[:, 1] == 0)
+    rest, rest_outputs = encode_here(program.take(left), recipe)
+    if used + len(rest.words) > code.words.shape[0]:
+        return None
+    spans[left] = rest.spans + used
+    pairs = [
+        (code.spans.address, spans),
+        (code.words.address + used * _DOUBLE.itemsize, rest.words),
+    ]
+    upload(device, pairs)
+    device.synchronize()  # as other streams will read them
+    numbers = to_host(device, outputs)
+    numbers[left] = rest_outputs
+    code = code._replace(codes=code.codes | rest.codes, slots=max(code.slots, rest.slots))
+    return Encoding(code, numbers)
 
 
 def _loop(device: Device, program: Program, recipe: Recipe, longest: int) -> _Kept:
@@ -97,7 +121,7 @@ def _loop(device: Device, program: Program, recipe: Recipe, longest: int) -> _Ke
         _loops.put(
             key,
             found := _Kept(
-                DeviceLoop(device, _encode_one, THREADS, bench), none, len(bench.simple.codes)
+                DeviceLoop(device, _encode_one, _THREADS, bench), none, len(bench.simple.codes)
             ),
         )
     return found
@@ -113,4 +137,6 @@ def _encode_one(
     reset(bench.simplification.graph)
     nodes = source.starts[formula], source.starts[formula + 1]
     fits, has_powers = encode_into(source, nodes, bench, commons, target, outputs, formula)
+    if not has_powers:
+        target.spans[formula, 1] = 0
     return fits and has_powers

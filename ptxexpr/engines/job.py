@@ -54,6 +54,7 @@ class Plan:
         self.reused = reused
         self.forgone: dict[Hashable, float] = {}
         self.compiled: set[Hashable] = set()
+        self.affordable = 0.0  # for `sharing`: the size of sample that its calls have paid for
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a process that has the same operator table. It derives the rest anew."""

@@ -26,7 +26,7 @@ from ptxexpr.strided import View, is_dense
 
 # A GPU's thread is so much slower than a core that it takes many formulas to make up for it.
 LEAST_NODES, LEAST_FORMULAS = 20_000, 200
-THREADS = 8
+_THREADS = 4  # of a block
 _MOST_NODES = 2**30  # as the GPU counts them in 32 bits
 _BYTE, _BOOL, _INT32, _DOUBLE = map(np.dtype, ("u1", "?", "i4", "f8"))
 _VALUES = frozenset(map(np.dtype, ("f4", "f8", "i4", "i8")))
@@ -48,10 +48,18 @@ class DeviceProgram(Program):
 
     @lazy
     def nodes(self) -> Nodes:
-        device, there = next(iter(self.copies.items()))
+        return self._first(len(self))
+
+    def sample(self, nodes: int) -> Program:
+        """The first formulas, which come in one copy."""
+        count = int(np.searchsorted(self.starts, nodes, "right")) - 1
+        return self.with_nodes(self._first(count))
+
+    def _first(self, count: int) -> Nodes:
+        (device, there), size = next(iter(self.copies.items())), int(self.starts[count])
         with host_memory(), device:
-            arrays = [to_host(device, view) for view in there[:-1]]
-        return Nodes._make([*arrays, self.starts]).frozen()
+            arrays = [to_host(device, x._replace(shape=(size, *x.shape[1:]))) for x in there[:-1]]
+        return Nodes._make([*arrays, self.starts[: count + 1]]).frozen()
 
 
 def is_large(nodes: int, longest: int) -> bool:
@@ -138,7 +146,7 @@ def _loop(
 ) -> DeviceLoop:
     """The rest are the arrays' types."""
     work = Conversion.room_for(table, arities(macros), longest)
-    return DeviceLoop(device, _convert_one, THREADS, work)
+    return DeviceLoop(device, _convert_one, _THREADS, work)
 
 
 def _convert_one(

@@ -22,6 +22,7 @@ from ptxexpr.strided import View, address_of
 # A segment's columns and targets stay in L1. Its length depends on the rows alone, so that a
 # formula's totals do not depend on the GPU or on the other formulas.
 _SPAN, _MOST_SEGMENTS = 1024, 8192
+_MANY_ROWS = 64 * _SPAN  # from which segments are twice as long, to start half as many tasks
 # Of one launch. This bounds the memory for the segments' totals, at 32 MB for each total.
 MOST_TASKS = 2**22
 # And in nodes × rows, which take about a tenth of a second. Between launches Ctrl-C is seen.
@@ -40,7 +41,6 @@ class Piece(NamedTuple):
     most_blocks: int = MOST_TASKS
     # Given a run's first formula, the kernel's last arguments. Without them it has one run.
     arguments: Callable[[int], Sequence[int]] | None = None
-    queue: View | None = None  # which deals the tasks out, if they are more than `most_blocks`
 
 
 GpuEngine: TypeAlias = Callable[[Device, Job, Variant], Sequence[Piece]]
@@ -125,7 +125,7 @@ def bytes_for(job: Job, request: Request | None) -> int:
 
 
 def span_of(rows: int, most_segments: int = _MOST_SEGMENTS) -> int:
-    return _SPAN * math.ceil(rows / (_SPAN * most_segments))
+    return _SPAN * max(math.ceil(rows / (_SPAN * most_segments)), 1 + (rows >= _MANY_ROWS))
 
 
 def _at_a_time(request: Request) -> int:
@@ -194,7 +194,6 @@ def launch(
     first = (
         run.formulas,
         tasks,
-        run.queue.address if run.queue else 0,
         rows,
         span,
         address_of(array),

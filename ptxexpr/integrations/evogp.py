@@ -89,11 +89,9 @@ def _on_host(values: Array, types: Array, sizes: Array, errors: Errors) -> tuple
     """The codes, values and lengths."""
     numbers, kinds = on_host(values, "values"), on_host(types, "types")
     lengths, codes = on_host(sizes, "sizes")[:, 0], np.empty(kinds.shape, np.int8)
-    given = [
-        shared(np.array(*each, order="C"))
-        for each in [(numbers, float), (kinds, int), (lengths, int)]
-    ]
-    _translate_all.over(codes.size)(_types(), *given, codes, codes.shape[1])
+    forms: list[Any] = [(numbers, np.float64), (kinds, np.int64), (lengths, np.int64)]
+    a, b, c = (shared(np.array(array, dtype, order="C")) for array, dtype in forms)
+    _translate_all.over(codes.size)(_types(), a, b, c, codes, kinds.shape[1])
     invalid = codes == _INVALID
     if (kinds[invalid] >= _OUTPUT_FLAG).any():
         raise FormulaError("the trees have output nodes for several outputs, and a formula has one")

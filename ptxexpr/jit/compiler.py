@@ -6,7 +6,6 @@ import hashlib
 import inspect
 import types
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -17,7 +16,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
-from ptxexpr import forks
+from ptxexpr import forks, sources
 from ptxexpr.jit.crew import Task
 from ptxexpr.jit.loops import HELPERS
 from ptxexpr.strided import address_of
@@ -109,7 +108,7 @@ def _cached(jit: Callable[..., Any], function: Any, variant: object, scope: dict
         _register(each, HELPERS[each])
     # Numba notices changes to the function's own file only, and two processes that add different
     # signatures to one entry can mix them up. So each version and variant gets its own name.
-    digest = hashlib.sha256(_sources() + repr(variant).encode()).hexdigest()[:24]
+    digest = hashlib.sha256(sources.DIGEST + repr(variant).encode()).hexdigest()[:24]
     named = types.FunctionType(function.__code__, scope)
     named.__qualname__ = f"{function.__name__}_{digest}"
     try:
@@ -135,13 +134,3 @@ def _register(function: Callable[..., Any], emit: Callable[..., Any] | None) -> 
     lower_builtin(function, numba.types.VarArg(numba.types.Any))(
         lambda _, builder, __, arguments: emit(builder, *arguments)
     )
-
-
-@functools.cache
-def _sources() -> bytes:
-    """A digest of all that native code is generated from."""
-    package = Path(__file__).parent.parent
-    layers = "ops", "jit", "frontend", "passes", "cpu"
-    files = [package / f"{name}.py" for name in ("ir", "products", "solver")]
-    files += [file for name in layers for file in (package / name).glob("*.py")]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).digest()

@@ -82,11 +82,26 @@ class LlvmMachine(NativeMachine[Vector]):
         return b.load(buffers[0])
 
     def patch(self, flag: Vector, rare: Callable[[], Vector], usual: Vector) -> Vector:
-        b, mask = self._b, ir.IntType(self.lanes)
+        b = self._b
         result = cgutils.alloca_once_value(b, usual)
-        with b.if_then(b.icmp_unsigned("!=", b.bitcast(flag, mask), mask(0)), likely=False):
+        with b.if_then(self._any(flag), likely=False):
             b.store(b.select(flag, rare(), usual), result)
         return b.load(result)
+
+    def either(
+        self, flag: Vector, general: Callable[[], Vector], usual: Callable[[], Vector]
+    ) -> Vector:
+        b = self._b
+        result = cgutils.alloca_once(b, self.vector)
+        with b.if_else(self._any(flag), likely=False) as branches:
+            for branch, compute in zip(branches, (general, usual), strict=True):
+                with branch:
+                    b.store(compute(), result)
+        return b.load(result)
+
+    def _any(self, flag: Vector) -> Any:
+        mask = ir.IntType(self.lanes)
+        return self._b.icmp_unsigned("!=", self._b.bitcast(flag, mask), mask(0))
 
     def spread(self, scalar: Any) -> Vector:
         """A vector with this number in every lane."""

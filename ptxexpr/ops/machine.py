@@ -97,6 +97,10 @@ class NativeMachine(Machine[T]):
     def patch(self, flag: T, rare: Callable[[], T], usual: T) -> T:
         """`where(flag, rare(), usual)`, with a branch that skips `rare` when no row needs it."""
 
+    def either(self, flag: T, general: Callable[[], T], usual: Callable[[], T]) -> T:
+        """`general()`. Where no row has the flag, `usual()` is the same and may be sooner done."""
+        return general()
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _Value:
@@ -286,3 +290,11 @@ def patch(flag: Flag, rare: Callable[[], Real], usual: Real) -> Real:
     if isinstance(machine, NativeMachine):
         return Real(machine, machine.patch(flag.handle, lambda: rare().handle, usual.handle))
     return where(flag, rare(), usual)
+
+
+def either(flag: Flag, general: Callable[[], Real], usual: Callable[[], Real]) -> Real:
+    """See `NativeMachine.either`."""
+    machine = flag.machine
+    assert isinstance(machine, NativeMachine)
+    both = (lambda: general().handle), (lambda: usual().handle)
+    return Real(machine, machine.either(flag.handle, *both))

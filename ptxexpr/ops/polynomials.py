@@ -18,10 +18,12 @@ from ptxexpr.ops.machine import (
     Bits,
     Format,
     NativeMachine,
+    Operand,
     Real,
     call,
     clamp,
     copysign,
+    either,
     fma,
     patch,
     where,
@@ -175,44 +177,60 @@ def tanh(x: Real, fmt: Format) -> Real:
     return copysign(where(size < 0.625, small, large), x)
 
 
-def _octaves(x: Real, fmt: Format) -> tuple[Real, Real, Real]:
-    """e, f and a small g with log(x) = e·log(2) + f + g, for a finite x > 0."""
-    # x = 2^e·(1 + f) with 1 + f in [√½, √2). Subnormals are scaled up first.
-    subnormal = x < math.ldexp(1, 1 - fmt.bias)
-    bits = Bits.of(where(subnormal, x * math.ldexp(1, fmt.fraction_bits), x))
-    one = fmt.encode(1.0)
+def _octaves(x: Real, offset: Operand, fmt: Format) -> tuple[Real, Real, Real]:
+    """e, f and a small g with log(x) = e·log(2) + f + g, for a normal x > 0.
+
+    `offset` is the shifter and the bias, and whatever else is to be taken from e.
+    """
+    # x = 2^e·(1 + f) with 1 + f in [√½, √2).
+    bits, one = Bits.of(x), fmt.encode(1.0)
     exponent = (bits + (one - fmt.encode(math.sqrt(0.5)))) >> fmt.fraction_bits
     f = (bits - (exponent << fmt.fraction_bits) + one).to_real() - 1
-    offset = _shifter(fmt) + fmt.bias
-    shifted = (exponent + fmt.encode(_shifter(fmt))).to_real()
-    e = shifted - where(subnormal, offset + fmt.fraction_bits, offset)
+    e = (exponent + fmt.encode(_shifter(fmt))).to_real() - offset
     return e, f, _horner(f, (*_LOG[fmt], -0.5)) * (f * f)
 
 
-def _on_log_domain(x: Real, value: Real) -> Real:
-    return where(x > 0, where(x < math.inf, value, x), where(x == 0, -math.inf, math.nan))
+def _logarithm(name: str) -> Callable[[Callable[[Real, Real, Real, Format], Real]], Unary]:
+    """From the decorated code, which joins what `_octaves` gives."""
+
+    def decorate(join: Callable[[Real, Real, Real, Format], Real]) -> Unary:
+        @_inline(lambda x: call(name, x))
+        def function(x: Real, fmt: Format) -> Real:
+            offset, least = _shifter(fmt) + fmt.bias, math.ldexp(1, 1 - fmt.bias)
+
+            def general() -> Real:
+                subnormal, shift = x < least, fmt.fraction_bits
+                scaled = where(subnormal, x * math.ldexp(1, shift), x)
+                value = join(*_octaves(scaled, where(subnormal, offset + shift, offset), fmt), fmt)
+                return where(
+                    x > 0, where(x < math.inf, value, x), where(x == 0, -math.inf, math.nan)
+                )
+
+            unusual = (x < least) | ~(x < math.inf)
+            return either(unusual, general, lambda: join(*_octaves(x, offset, fmt), fmt))
+
+        return function
+
+    return decorate
 
 
-@_inline(lambda x: call("log", x))
-def log(x: Real, fmt: Format) -> Real:
-    e, f, g = _octaves(x, fmt)
+@_logarithm("log")
+def log(e: Real, f: Real, g: Real, fmt: Format) -> Real:
     high, low = _LN2[fmt]
-    return _on_log_domain(x, fma(e, high, f + fma(e, low, g)))
+    return fma(e, high, f + fma(e, low, g))
 
 
-@_inline(lambda x: call("log2", x))
-def log2(x: Real, fmt: Format) -> Real:
-    e, f, g = _octaves(x, fmt)
+@_logarithm("log2")
+def log2(e: Real, f: Real, g: Real, fmt: Format) -> Real:
     high, low = _LOG2_E[fmt]
-    return _on_log_domain(x, e + fma(f, high, fma(g, high, f * low)))
+    return e + fma(f, high, fma(g, high, f * low))
 
 
-@_inline(lambda x: call("log10", x))
-def log10(x: Real, fmt: Format) -> Real:
-    e, f, g = _octaves(x, fmt)
+@_logarithm("log10")
+def log10(e: Real, f: Real, g: Real, fmt: Format) -> Real:
     (high, low), (octave_high, octave_low) = _LOG10_E[fmt], _LOG10_2[fmt]
     small = fma(g, high, fma(f, low, e * octave_low))
-    return _on_log_domain(x, fma(e, octave_high, fma(f, high, small)))
+    return fma(e, octave_high, fma(f, high, small))
 
 
 def _quadrant(x: Real, fmt: Format) -> tuple[Bits, Real, Real]:

@@ -16,6 +16,7 @@ from ptxexpr.passes.simplify import simplify
 _ARITY = tuple(ARITY)
 # In instructions for a row: to read such a column, and to write it.
 _LOAD, _STORE = 10.0, 40.0
+_LEAST_SHARE = 1e-3  # of the whole work, which one must save for the cache that it takes
 _MOST_COST = 1e6  # as a part that is used twice counts twice
 
 
@@ -46,7 +47,8 @@ def choose(sample: Program, scale: float, costs: Floats, most: int) -> Program:
     graph, nodes = _joined(sample)
     size = graph.counts[SIZE]
     uses, gains = np.bincount(nodes + 1, minlength=size + 1)[1:], np.zeros(size)
-    _weigh.over(size)(graph, uses, scale, costs, np.zeros((size, 2)), gains)
+    least = _STORE + _LEAST_SHARE * scale * float(costs[sample.nodes.codes].sum())
+    _weigh.over(size)(graph, uses, scale, least, costs, np.zeros((size, 2)), gains)
     best = np.flatnonzero(gains > 0)
     best = best[np.argsort(-gains[best], kind="stable")[:most]]
 
@@ -87,7 +89,13 @@ _COST, _HIDDEN = range(2)
 
 @Loop
 def _weigh(
-    graph: Graph, uses: Integers, scale: float, costs: Floats, facts: Floats, gains: Floats
+    graph: Graph,
+    uses: Integers,
+    scale: float,
+    least: float,
+    costs: Floats,
+    facts: Floats,
+    gains: Floats,
 ) -> None:
     nodes = graph.nodes
     for node in range(len(uses)):
@@ -99,7 +107,7 @@ def _weigh(
         hidden = min(facts[node, _HIDDEN], uses[node])
         if uses[node] - hidden > 1:  # of which one only shows that it exists
             cost, expected = facts[node, _COST], (uses[node] - hidden - 1) * scale + 1
-            gains[node] = expected * (cost - _LOAD) - cost - _STORE
+            gains[node] = expected * (cost - _LOAD) - cost - least
         for i in range(_ARITY[nodes[node, OP]]):
             facts[nodes[node, A + i], _HIDDEN] += uses[node] if gains[node] > 0 else hidden
 

@@ -103,13 +103,13 @@ class Interpreter:
 
     def begin(self, formula: Value) -> Callable[[], Lanes]:
         self._pages.begin(formula)
+        self._accumulator, self._register = self._variables(), self._variables()
+        for variables in self._accumulator, self._register:  # which may be stored before any use
+            self._assign(variables, self._frame.machine.constant(0))
         return self._run
 
     def _run(self) -> Lanes:
         k, pages = self._k, self._pages
-        self._accumulator, self._register = self._variables(), self._variables()
-        for variables in self._accumulator, self._register:  # which may be stored unused
-            self._assign(variables, self._frame.machine.constant(0))
         self._operands = [self._variables() for _ in range(MAX_ARITY)]
         self._divisions = [k.tail(partial(self._divide, side)) for side in range(2)]
         self._quotient = k.tail(partial(self._operate, _DIV, *self._operands[:2]))

@@ -20,6 +20,7 @@ from ptxexpr.ptx.targets import threads_can_wait
 from ptxexpr.ptx.types import F64, POINTER, S32, S64, TYPES, U64, Type, Value, immediate
 from ptxexpr.strided import View
 
+_MOST_REGISTERS = 96  # with which 10,000 items run at once on 128 multiprocessors
 _FIRST = {
     "count": U64,  # of the items
     "failed": POINTER,  # an int32, which is set if an item is left undone
@@ -107,10 +108,7 @@ class LoopKernel(NamedTuple):
                     with k.when(done):
                         finish()
             k.raise_to(k.param("failed"), immediate(S32, 1))
-        return k.finish(arch, REGS)
-
-
-REGS = 128
+        return k.finish(arch, _MOST_REGISTERS)
 
 
 def _claim(k: Builder, call: Call, array: Array, place: Any, number: Any) -> Value:

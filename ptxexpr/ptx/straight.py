@@ -5,6 +5,8 @@ once for each row. These are the same refinements, which round correctly, with o
 rows. That halves the code, of which the busy part must fit in a 32 KB cache.
 """
 
+from collections.abc import Callable
+
 from ptxexpr.ops.machine import FLOAT32, Primitive, Real, fma
 from ptxexpr.ptx.machine import Lanes, OptimisticMachine
 
@@ -21,6 +23,12 @@ class StraightMachine(OptimisticMachine):
             return self.run(self._divide if name == "div" else self._root, *operands)
         return super().primitive(name, *operands)
 
+    def either(
+        self, flag: Lanes, general: Callable[[], Lanes], usual: Callable[[], Lanes]
+    ) -> Lanes:
+        self.distrust(flag)
+        return usual()
+
     def _divide(self, a: Real, b: Real) -> Real:
         inverse = Real(self, self.approximate("rcp", b.handle))
         inverse = fma(inverse, fma(inverse, -b, 1), inverse)
@@ -32,7 +40,7 @@ class StraightMachine(OptimisticMachine):
 
     def _root(self, x: Real) -> Real:
         inverse = Real(self, self.approximate("rsqrt", x.handle))
-        root = x * inverse
+        root = abs(x) * inverse  # or a negative subnormal would have the root +inf
         root = fma(fma(-root, root, x), inverse * 0.5, root)
         self.distrust((~(root >= _SMALLEST**0.5)).handle)
         return root

@@ -52,6 +52,7 @@ TYPES = {
         "f8": F64,
     }.items()
 }
+BY_PREFIX = {of.prefix: of for of in (POINTER, *TYPES.values())}  # those of kernels' parameters
 
 
 class Value(NamedTuple):
