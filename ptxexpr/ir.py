@@ -53,10 +53,13 @@ class Nodes(NamedTuple):
 
     @staticmethod
     def room_for(nodes: int, formulas: int) -> Nodes:
+        """In one block, which the allocator is then likelier to keep than to map anew each time."""
+        operands_at, codes_at = 8 * nodes, (8 + 4 * MAX_ARITY) * nodes
+        memory = np.empty(codes_at + nodes, np.uint8)
         return Nodes(
-            np.empty(nodes, np.uint8),
-            np.empty((nodes, MAX_ARITY), np.int32),
-            np.empty(nodes, np.float64),
+            memory[codes_at:],
+            memory[operands_at:codes_at].view(np.int32).reshape(nodes, MAX_ARITY),
+            memory[:operands_at].view(np.float64),
             np.zeros(formulas + 1, np.int64),
         )
 

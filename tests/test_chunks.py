@@ -338,6 +338,7 @@ def test_ctrl_c_stops_between_chunks_and_the_next_call_works(call, where, monkey
     monkeypatch.setattr(tiled, "MOST_IN_A_BATCH", 2)
     monkeypatch.setattr("ptxexpr.engines.compiled.MOST_IN_A_BATCH", 2)
     monkeypatch.setattr("ptxexpr.engines.cpu._MOST_WORK", 1)
+    monkeypatch.setattr("ptxexpr.engines.cpu._TURN", 1)
     rows, copies = (2000, 100) if call == "resident score" else (len(TABLE), 1)
     formulas, budget = FORMULAS * copies, None if call == "resident score" else 60_000
     data = px.Dataset(

@@ -203,3 +203,12 @@ def test_the_dialect_reference_is_their_definitions():
     for name, section in re.findall(r"(?ms)^## (\w+)\n(.*?)(?=^## |\Z)", page):
         assert dict(re.findall(r"\| `(.*)` \| `(.*)` \|", section)) == DIALECTS[name].definitions
     assert re.findall(r"(?m)^## (\w+)", page) == list(DIALECTS)[1:]
+
+
+def test_the_walk_quotes_the_ptx_that_is_written():
+    text = px.to_ptx("k*x + sqrt(y)", parameters=["k"], dtype="float32")
+    written = iter(map(str.strip, text.splitlines()))
+    quoted = "".join(blocks(read("architecture.md"), "ptx")).splitlines()
+    assert len(quoted) > 20
+    for line in map(str.strip, quoted):
+        assert line == "..." or line in written, line

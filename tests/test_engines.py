@@ -32,14 +32,17 @@ def test_many_rows_or_px_compile_compile_at_once(emulator, monkeypatch):
     assert kernels(emulator) == ["formula", "formula"]
 
 
-def test_a_population_compiles_once_that_is_repaid(emulator, monkeypatch):
-    monkeypatch.setattr(choice, "_WORD", 2e-4)
+def test_one_formula_compiles_once_that_is_repaid_and_a_population_never(emulator, monkeypatch):
+    monkeypatch.setattr(choice, "_NODE", 2e-4)
     population, data = px.Population(["2*x", "x - 1"]), px.Dataset(X, X)
-    assert px.score(population, data).tolist() == [11, 1]
-    assert kernels(emulator) == ["interpreter"]
+    one = population[0]
+    assert px.score(one, data).tolist() == [11]
     for _ in range(30):
         assert px.score(population, data).tolist() == [11, 1]
-    assert px.score(population, data, loss="mae").tolist() == [3, 1]  # which has repaid nothing
+    assert kernels(emulator) == ["interpreter"]
+    for _ in range(30):
+        assert px.score(one, data).tolist() == [11]
+    assert px.score(one, data, loss="mae").tolist() == [3]  # which has repaid nothing
     assert kernels(emulator) == ["interpreter", "batch", "interpreter"]
 
 

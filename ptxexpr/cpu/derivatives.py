@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ptxexpr.cpu.intrinsics import call, dot, pointer, weigh
 from ptxexpr.cpu.kernel import Code, Columns, Scratch, address, fetch_rows, interpret
+from ptxexpr.cpu.tasks import Tasks, take
 from ptxexpr.ir import Floats
 from ptxexpr.jit.loops import helper
 from ptxexpr.jit.machine import VECTOR_BYTES
@@ -32,28 +33,33 @@ class Sink(NamedTuple):
 
 
 def run(
-    code: Code,
-    columns: Columns,
-    sink: Sink,
-    scratch: Scratch,
-    block: int,
-    formulas: tuple[int, int],
-    rows: tuple[int, int],
-    segment: int,
+    code: Code, columns: Columns, sink: Sink, scratch: Scratch, block: int, tasks: Tasks
+) -> int:
+    """Gives the values that it has done."""
+    done = 0
+    for _ in range(tasks.most):
+        segment, formulas, (row, stop), values = take(tasks)
+        while row < stop:
+            count = fetch_rows(columns, scratch, row, min(block, stop - row))
+            for formula in range(formulas[0], formulas[1]):
+                _run_block(code, sink, scratch, formula, segment, row, count)
+            row += count
+        done += values
+    return done
+
+
+@helper
+def _run_block(
+    code: Code, sink: Sink, scratch: Scratch, formula: int, segment: int, row: int, count: int
 ) -> None:
+    if sink.function and sink.members.status[formula] != WANTED:
+        return
     lanes = VECTOR_BYTES // scratch.scalars.itemsize
-    row, stop = rows
-    while row < stop:
-        count = fetch_rows(columns, scratch, row, min(block, stop - row))
-        for formula in range(formulas[0], formulas[1]):
-            if sink.function and sink.members.status[formula] != WANTED:
-                continue
-            interpret(code, formula, scratch, (count + lanes - 1) // lanes, 0)
-            if sink.function:
-                _total(sink, scratch, formula, row, count, sink.out + segment * sink.pitch)
-            else:
-                _store(sink, scratch, formula, row, count)
-        row += count
+    interpret(code, formula, scratch, (count + lanes - 1) // lanes, 0)
+    if sink.function:
+        _total(sink, scratch, formula, row, count, sink.out + segment * sink.pitch)
+    else:
+        _store(sink, scratch, formula, row, count)
 
 
 @helper

@@ -25,6 +25,16 @@ def _pointer(_: Any, address: Any, like: Any) -> Any:
     return result(address, like), generate
 
 
+def _count_up(_: Any, counter: Any) -> Any:
+    """count_up(counter): adds 1 to an array's first element, atomically. Gives what that was."""
+
+    def generate(context: Any, b: Any, _: Any, arguments: Any) -> Any:
+        data = context.make_array(counter)(context, b, arguments[0]).data
+        return b.atomic_rmw("add", data, data.type.pointee(1), "monotonic")
+
+    return types.int64(counter), generate
+
+
 def _source(b: Any, sources: Any, place: int) -> Source:
     """`sources` is a tuple with an address and a step for each."""
     return b.extract_value(sources, 2 * place), b.extract_value(sources, 2 * place + 1)
@@ -90,6 +100,7 @@ def _dot(_: Any, rows: Any, sources: Any, like: Any) -> Any:
 
 
 pointer = intrinsic(_pointer)
+count_up = intrinsic(_count_up)
 operate = intrinsic(_operate)
 call = intrinsic(_call)
 weigh = intrinsic(_weigh)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.cpu.intrinsics import call, operate, pointer
+from ptxexpr.cpu.tasks import Tasks, take
 from ptxexpr.ir import Integers
 from ptxexpr.jit.loops import helper
 from ptxexpr.jit.machine import VECTOR_BYTES
@@ -68,35 +69,41 @@ class Scratch(NamedTuple):
 
 
 def run(
-    code: Code,
-    columns: Columns,
-    sink: Sink,
-    scratch: Scratch,
-    block: int,
-    formulas: tuple[int, int],
-    rows: tuple[int, int],
-    segment: int,
+    code: Code, columns: Columns, sink: Sink, scratch: Scratch, block: int, tasks: Tasks
+) -> int:
+    """Gives the values that it has done."""
+    done = 0
+    for _ in range(tasks.most):
+        segment, formulas, (row, stop), values = take(tasks)
+        while row < stop:
+            count = fetch_rows(columns, scratch, row, min(block, stop - row))
+            for formula in range(formulas[0], formulas[1]):
+                _run_block(code, sink, scratch, formula, segment, row, count)
+            row += count
+        done += values
+    return done
+
+
+@helper
+def _run_block(
+    code: Code, sink: Sink, scratch: Scratch, formula: int, segment: int, row: int, count: int
 ) -> None:
     like = scratch.scalars
-    size = like.itemsize
-    lanes = VECTOR_BYTES // size
-    row, stop = rows
-    while row < stop:
-        count = fetch_rows(columns, scratch, row, min(block, stop - row))
-        whole = count >= lanes  # and so written where they lie
-        for formula in range(formulas[0], formulas[1]):
-            totals = sink.out + (segment * len(code.starts) + formula) * sink.pitch
-            if sink.function and _has_failed(sink, totals):
-                continue
-            destination = sink.out + formula * sink.pitch + row * size
-            direct = destination if whole and not sink.function else 0
-            home, step = interpret(code, formula, scratch, (count + lanes - 1) // lanes, direct)
-            if sink.function:
-                _total(sink, formula, totals, row, count, home, step)
-            elif home != destination:
-                for i in range(count):
-                    pointer(destination, like)[i] = pointer(home, like)[i * step]
-        row += count
+    lanes = VECTOR_BYTES // like.itemsize
+    vectors, first = (count + lanes - 1) // lanes, sink.out + formula * sink.pitch
+    totals, destination = (
+        first + segment * len(code.starts) * sink.pitch,
+        first + row * like.itemsize,
+    )
+    if sink.function and (_has_failed(sink, totals) or _has_failed(sink, first)):
+        return
+    direct = destination if count >= lanes and not sink.function else 0  # whole vectors go there
+    home, step = interpret(code, formula, scratch, vectors, direct)
+    if sink.function:
+        _total(sink, formula, totals, row, count, home, step)
+    elif home != destination:
+        for i in range(count):
+            pointer(destination, like)[i] = pointer(home, like)[i * step]
 
 
 @helper

@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from ptxexpr.engines.chunks import STAYING_BYTES
 from ptxexpr.engines.job import Job, Plan, Request
 from ptxexpr.errors import LimitError
-from ptxexpr.jit.threads import thread_count
 from ptxexpr.options import Engine
 
 # In instructions, as `compile_costs` counts them.
@@ -15,37 +14,37 @@ MOST_TO_COMPILE = 30_000
 
 # In seconds, from `python -m benchmarks break_even sizes`. docs/performance.md has the tables.
 _KERNEL, _INSTRUCTION = 0.07, 1e-4  # to compile one formula
-_WRITING, _LINKING = 4e-5, 2e-4  # an instruction of a batch; linking is shared by the cores
 _CALL, _COPIED_BYTE = 1.6e-4, 1e-12  # what interpreting adds for data that is in no table
-_WORD = 1.5e-14  # and for each word of bytecode and row
-# One formula's kernel is cheap and stays on disk, so it is made on the promise of this many times
-# the work so far. A population's can take minutes, and must have been repaid already.
+_NODE = 1.5e-14  # and for each node and row
+# A formula's kernel is cheap and stays on disk, so it is made on the promise of this many times
+# the work so far.
 _HORIZON = 10
 
 
 def should_compile(job: Job, engine: Engine, request: Request | None = None) -> bool:
-    """Under "auto", once interpreting has lost enough time. `request` is None for predictions."""
-    plan, kind = job.plan, _kind(job, request)
-    if engine == "interpreted":
-        return False
+    """Under "auto", once interpreting has lost enough time. `request` is None for predictions.
+
+    A population never loses any, as the interpreter is as fast as its kernels would be.
+    """
+    plan = job.plan
     if engine == "compiled":
         _check_sizes(plan)
         return True
-    if kind in plan.compiled:
+    if engine == "interpreted" or plan.count > 1:
+        return False
+    if (kind := _kind(job, request)) in plan.compiled:
         return True
 
-    rows, words = math.prod(job.shape), plan.nodes
-    lost = math.inf if plan.reused else rows * words * _WORD
-    if plan.count == 1 and job.table is None and request is None:
+    rows = math.prod(job.shape)
+    lost = math.inf if plan.reused else rows * plan.nodes * _NODE
+    if job.table is None and request is None:
         copied = rows * len(job.columns) * job.format.dtype.itemsize
         lost += _CALL + copied * _COPIED_BYTE if copied <= STAYING_BYTES else math.inf
     plan.forgone[kind] = plan.forgone.get(kind, 0) + lost
-    budget = plan.forgone[kind] * (_HORIZON if plan.count == 1 else 1)
-    # Counting instructions takes time too, so first count each word as one.
-    if budget >= _compile_seconds(plan, words):
-        costs = plan.compile_costs
-        if budget >= _compile_seconds(plan, int(costs.sum())) and costs.max() <= _WORTH_COMPILING:
-            plan.compiled.add(kind)
+    affordable = (_HORIZON * plan.forgone[kind] - _KERNEL) / _INSTRUCTION
+    # Counting instructions takes time too, so first count each node as one.
+    if affordable >= plan.nodes and plan.compile_costs[0] <= min(affordable, _WORTH_COMPILING):
+        plan.compiled.add(kind)
     return kind in plan.compiled
 
 
@@ -57,12 +56,6 @@ def was_compiled(job: Job, engine: Engine) -> bool:
 def _kind(job: Job, request: Request | None) -> Hashable:
     totals = request and (request.reduction, request.scaling is None, request.targets > 1)
     return job.format, job.fast, job.places, totals
-
-
-def _compile_seconds(plan: Plan, instructions: int) -> float:
-    if plan.count == 1:
-        return _KERNEL + instructions * _INSTRUCTION
-    return _KERNEL + instructions * (_WRITING + _LINKING / thread_count())
 
 
 def _check_sizes(plan: Plan) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.cpu import derivatives, kernel, sinks
+from ptxexpr.cpu.tasks import Tasks
 from ptxexpr.engines.job import Job, Question, Request, Targets
 from ptxexpr.ir import MAX_ARITY, Integers
 from ptxexpr.jit.compiler import compile_for
@@ -24,12 +25,13 @@ _Sink: TypeAlias = kernel.Sink | derivatives.Sink
 # A block is long enough to hide the cost of dispatch, unless all the blocks would then leave L2.
 _BLOCK_BYTES = 4096
 _ALL_BLOCKS_BYTES = 512 * 1024
-# A thread's share at a time, in rows × instructions. The least repays waking a thread; the most
-# takes some milliseconds, after which Ctrl-C is seen.
-_LEAST_WORK, _MOST_WORK = 500_000, 20_000_000
-_TASKS_FOR_A_THREAD = 16  # so that none is idle for long at the end
+# In rows × instructions: what repays waking a thread; the most in a task; and what a thread does
+# in a turn, which takes some hundredths of a second. Between turns Ctrl-C is seen.
+_LEAST_WORK, _MOST_WORK, _TURN = 500_000, 20_000_000, 60_000_000
+_TASKS_FOR_A_THREAD = 32  # so that none is idle for long at the end
 # Totals are taken over segments that depend on the rows alone, and not on the number of threads.
-_LEAST_SPAN, _MOST_SEGMENTS = 16384, 64
+# The columns of a short one stay in L2.
+_LEAST_SPAN, _MOST_SEGMENTS = 4096, 64
 # Derivatives keep many values alive, so their blocks are shorter. Only an enormous formula shortens
 # them further, as that changes how the other formulas' products are rounded.
 _DERIVATIVE_BLOCKS = 2048, 32 * 2**20
@@ -37,7 +39,7 @@ _DERIVATIVE_BLOCKS = 2048, 32 * 2**20
 _NOTHING = np.zeros((0, 0))
 _NO_TARGETS, _NO_OUTPUTS = (_NOTHING, np.zeros(0), 0, 0.0), np.zeros((0, 0), np.int32)
 _NOBODY = Members.of(Products(), np.arange(0), np.arange(0), _NOTHING, _NOTHING)
-_kernels: dict[tuple[object, np.dtype[Any]], Callable[..., None]] = {}
+_kernels: dict[tuple[object, np.dtype[Any]], Callable[..., int]] = {}
 
 
 def predict(job: Job, columns: Sequence[NDArray[Any]], out: NDArray[Any]) -> None:
@@ -125,7 +127,7 @@ def _run(
     members: Integers | None = None,
 ) -> None:
     """`span` is the length of a segment, if that is not free. `members` are the formulas to run."""
-    plan, dtype, rows = job.plan, job.format.dtype, math.prod(job.shape)
+    plan, dtype = job.plan, job.format.dtype
     code = job.encoding(None).code
     starts = code.spans[slice(None) if members is None else members, 0].copy()
     lengths, strides = collapse(job.shape, columns)
@@ -148,46 +150,49 @@ def _run(
     sizes = [MAX_ARITY + 1, wide, *[vectors] * blocks]
     sizes += [vectors if each else 1 for each in copied]
 
-    count, length = len(starts), (len(code.words) + len(columns)) / plan.count
-    work = min(
-        max(rows * length * count / (_TASKS_FOR_A_THREAD * thread_count()), _LEAST_WORK), _MOST_WORK
+    tasks, turns = _tasks(
+        job, len(starts), (len(code.words) + len(columns)) / plan.count, block, span
     )
+    function = derivatives.run if plan.wrt else kernel.run
+    offsets = VECTOR_BYTES * np.cumsum([0, *sizes])
+
+    def evaluate(own: Iterator[int]) -> None:
+        memory = _filled(offsets.item(-1), dtype)
+        addresses = address_of(memory) + offsets[:-1]
+        homes = np.empty(len(columns), np.int64)
+        slots, copies = addresses[2 : blocks + 2], addresses[blocks + 2 :]
+        scratch = kernel.Scratch(slots, copies, homes, memory, addresses.item(1))
+        for _ in own:
+            job.progress.advance(_call(function, *arguments, scratch, block, tasks))
+
+    share(evaluate, range(turns))
+
+
+def _tasks(job: Job, count: int, length: float, block: int, span: int | None) -> tuple[Tasks, int]:
+    """For so many formulas of about this length. With the turns in which they are all taken."""
+    rows = math.prod(job.shape)
+    whole = rows * length * count
+    threads = min(math.ceil(whole / _LEAST_WORK), thread_count())
+    work = min(whole / (threads * _TASKS_FOR_A_THREAD if threads > 1 else 1), _MOST_WORK)
     group = min(math.ceil(work / length / min(span or 8 * block, rows)), count)
     span = span or math.ceil(work / length / group / block) * block
-    groups, unpadded = math.ceil(count / group), job.table.rows if job.table else rows
-    function = derivatives.run if plan.wrt else kernel.run
-
-    def evaluate(tasks: Iterator[int]) -> None:
-        memory, addresses = _blocks(sizes, dtype)
-        scratch = kernel.Scratch(
-            addresses[2 : blocks + 2],
-            addresses[blocks + 2 :],
-            np.empty(len(columns), np.int64),
-            memory,
-            addresses.item(1),
-        )
-        for task in tasks:
-            segment, number = divmod(task, groups)
-            formulas = number * group, min((number + 1) * group, count)
-            part = segment * span, min((segment + 1) * span, rows)
-            _call(function, *arguments, scratch, block, formulas, part, segment)
-            job.progress.advance((formulas[1] - formulas[0]) * (min(part[1], unpadded) - part[0]))
-
-    share(evaluate, range(groups * math.ceil(rows / span)))
+    number, most = (
+        math.ceil(count / group) * math.ceil(rows / span),
+        max(int(_TURN // (group * span * length)), 1),
+    )
+    unpadded, most = job.table.rows if job.table else rows, min(most, number)
+    tasks = Tasks(np.zeros(1, np.int64), count, group, rows, span, unpadded, most)
+    return tasks, min(math.ceil(number / most) + threads - 1, number)
 
 
-def _call(function: object, *arguments: Any) -> None:
+def _call(function: object, *arguments: Any) -> int:
     key = function, arguments[3].scalars.dtype
     if key not in _kernels:
         _kernels[key] = compile_for(function, arguments)
-    _kernels[key](*arguments)
+    return _kernels[key](*arguments)
 
 
-def _blocks(sizes: Sequence[int], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    """Memory for blocks of so many vectors, and their addresses.
-
-    They are aligned to cache lines, and filled: lanes past the last row are computed too.
-    """
-    memory = np.ones((sum(sizes) + 1) * VECTOR_BYTES // dtype.itemsize, dtype)
-    memory = memory[-address_of(memory) % VECTOR_BYTES // dtype.itemsize :]
-    return memory, address_of(memory) + VECTOR_BYTES * np.cumsum([0, *sizes[:-1]])
+def _filled(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """So many bytes from the start of a cache line. Lanes past the last row are computed too."""
+    memory = np.ones((size + VECTOR_BYTES) // dtype.itemsize, dtype)
+    return memory[-address_of(memory) % VECTOR_BYTES // dtype.itemsize :]

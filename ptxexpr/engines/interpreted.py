@@ -12,7 +12,7 @@ import numpy as np
 from ptxexpr.cuda.copies import to_device_together
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Generator, load
-from ptxexpr.cuda.memory import allocate
+from ptxexpr.cuda.memory import allocate, zeros
 from ptxexpr.engines.job import Job
 from ptxexpr.engines.tiled import Piece
 from ptxexpr.ops.reductions import Reduction
@@ -22,7 +22,10 @@ from ptxexpr.ptx.tiles import PADDING, Variant
 from ptxexpr.strided import View
 
 # Each warp of the grid has far slots of its own, so formulas that need any get a smaller grid.
-_MOST_FAR_BLOCKS = 16384
+_MOST_FAR_BLOCKS = 8192
+# Beyond so many times the tasks that run at once, blocks stay and take them from a queue.
+_WAVES = 16
+_COUNTER = np.dtype(np.uint32)
 
 
 class _Resident(NamedTuple):
@@ -50,10 +53,12 @@ def piece(
     rare = reduction is not None and needs_complete(reduction.codes, differentiated=False)
     whole = Piece(load(device, kernel(code.complete or rare)), 0, count)
     far = code.words  # as any pointer will do where there are no far slots
+    tasks, blocks = _most_tasks(job, count), whole.kernel.resident_blocks
     if code.far_bytes:
-        blocks = _far_blocks(job, code.far_bytes, count)
+        blocks = min(_far_blocks(job, code.far_bytes, count), blocks)
         far = allocate(device, (blocks, code.far_bytes), np.dtype(np.uint8))
-        whole = whole._replace(most_blocks=blocks)
+    if tasks > blocks * (1 if code.far_bytes else _WAVES):
+        whole = whole._replace(most_blocks=blocks, queue=zeros(device, (1,), _COUNTER))
 
     def arguments(first: int) -> tuple[int, ...]:
         spans = code.spans.address + first * code.spans.strides[0]
@@ -71,7 +76,7 @@ def code_bytes(device: Device, job: Job) -> int:
 def bytes_for(device: Device, job: Job, count: int | None = None) -> int:
     """What a piece takes besides the code; by default one for all of the plan's formulas."""
     size = _far_bytes(job.encoding(device).code)
-    return size and size * _far_blocks(job, size, count or job.plan.count)
+    return _COUNTER.itemsize + (size and size * _far_blocks(job, size, count or job.plan.count))
 
 
 def _far_bytes(code: Bytecode) -> int:
@@ -79,8 +84,11 @@ def _far_bytes(code: Bytecode) -> int:
 
 
 def _far_blocks(job: Job, size: int, count: int) -> int:
-    tasks = count * math.ceil(math.prod(job.shape) / PADDING)
-    return max(1, min(job.scratch // size, _MOST_FAR_BLOCKS, tasks))
+    return max(1, min(job.scratch // size, _MOST_FAR_BLOCKS, _most_tasks(job, count)))
+
+
+def _most_tasks(job: Job, count: int) -> int:
+    return count * math.ceil(math.prod(job.shape) / PADDING)
 
 
 def _upload(device: Device, job: Job) -> _Resident:

@@ -41,6 +41,7 @@ class Piece(NamedTuple):
     most_blocks: int = MOST_TASKS
     # Given a run's first formula, the kernel's last arguments. Without them it has one run.
     arguments: Callable[[int], Sequence[int]] | None = None
+    queue: View | None = None  # which deals the tasks out, if they are more than `most_blocks`
 
 
 GpuEngine: TypeAlias = Callable[[Device, Job, Variant], Sequence[Piece]]
@@ -194,6 +195,7 @@ def launch(
     first = (
         run.formulas,
         tasks,
+        run.queue.address if run.queue else 0,
         rows,
         span,
         address_of(array),

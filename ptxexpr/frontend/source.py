@@ -75,12 +75,14 @@ class Source(NamedTuple):
         raising[CODE["pow"], 1] = True
         for code, macro in enumerate(program.macros, MACRO):
             raising[code, list(macro.exponents())] = True
-        powers = np.flatnonzero(np.take(raising.any(1), codes))
+        powers = np.flatnonzero(
+            np.any([codes == c for c in raising.any(1).nonzero()[0].tolist()], 0)
+        )
         exponents = (starts[program.owners(powers), None] + operands[powers])[
             raising[codes[powers]]
         ]
         whole = (codes[exponents] == NUMBER) & (np.floor(values[exponents]) == values[exponents])
-        return self.with_literals(exponents[whole])
+        return self.with_literals(exponents[whole]) if whole.any() else self
 
     def with_literals(self, places: Integers) -> "Source":
         """With the NUMBERs at these nodes made literals, so that they are never parameters."""

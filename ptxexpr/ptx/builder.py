@@ -192,6 +192,18 @@ class Builder:
         of, _ = _alike(("integer",), count)
         return self._define(of, f"atom.{_space(address)}.add.{of.name}", _memory(address, 0), count)
 
+    def take_turn(self, address: Value, last: Value) -> Value:
+        """As `claim` of 1, once for a whole warp. After `last` the count is 0 again."""
+        turn = self.variable(immediate(U32, 0))
+        with self.when(self.compare("eq", self.special("tid.x"), 0)):
+            self._emit(
+                "atom.global.inc.u32", turn, _memory(_of(ADDRESS, address), 0), _of(U32, last)
+            )
+        return turn
+
+    def first_lane(self, x: Value) -> Value:
+        return self._define(U32, "shfl.sync.idx.b32", _of(U32, x), f"0, {WARP - 1}, 0xffffffff")
+
     # Arithmetic
 
     def add(self, a: Value, b: Operand) -> Value:

@@ -1,8 +1,8 @@
 """Division and square roots for several float32 rows at once, with no branch between the rows.
 
 For `div.rn` and `sqrt.rn`, ptxas refines an approximation and then branches on the operands' range,
-once for each row. These are the same refinements, which round correctly, with one test for all the
-rows. That halves the code, of which the busy part must fit in a 32 KB cache.
+once for each row. These are the same refinements, which round correctly, with one branch for all
+the rows. That halves the code, of which the busy part must fit in a 32 KB cache.
 """
 
 from collections.abc import Callable

@@ -35,6 +35,7 @@ MOST_TOTALS = 64
 _TASKS = {
     "count": U32,  # of formulas
     "tasks": U32,  # counted by the block
+    "queue": POINTER,  # 0, and 0 again at the end. Only for fewer blocks than tasks.
     "rows": U64,
     "span": U64,  # of a segment, in rows
     "table": POINTER,
@@ -96,15 +97,22 @@ class Frame:
 
     @contextmanager
     def tasks(self) -> Iterator[Task]:
-        """The loop over a block's tasks."""
+        """The loop over a block's tasks. A lone warp takes its next one from the queue, which keeps
+        those that run together on the same rows."""
         k = self.k
-        with k.loop(self.block, k.param("tasks"), k.special("nctaid.x")) as task:
+        tasks, blocks = k.param("tasks"), k.special("nctaid.x")
+        with k.loop(self.block, tasks, blocks) as task:
+            turn = k.variable(task)
+            if self._warps == 1:
+                with k.when(k.compare("lt", blocks, tasks)):
+                    k.assign(turn, k.take_turn(k.param("queue"), k.sub(tasks, 1)))
             segment = k.div(task, k.param("count"))
             formula = k.sub(task, k.mul(segment, k.param("count")))
             if self._warps > 1:
                 segment = k.mad(segment, self._warps, k.div(k.special("tid.x"), WARP))
             self._formula, first = formula, k.mul(segment, tiles := self._tiles_in("span"))
             yield Task(formula, segment, first, k.min(k.add(first, tiles), self._tiles_in("rows")))
+            k.assign(task, k.first_lane(turn))
 
     def _tiles_in(self, name: str) -> Value:
         k, rows = self.k, self.lanes * WARP

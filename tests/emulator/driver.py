@@ -228,7 +228,7 @@ class EmulatedBindings:
         return handle
 
     def _cuOccupancyMaxPotentialBlockSize(self, function, shared, size, limit):
-        return 1, min(limit, 128)
+        return 24 if limit == 32 else 1, min(limit, 128)
 
     def _cuLaunchKernel(self, function, blocks, gy, gz, threads, by, bz, shared, stream, _, extra):
         pointer_tag, data, size_tag, size, end = struct.unpack("5Q", ctypes.string_at(extra, 40))

@@ -100,6 +100,7 @@ _COMPARISONS = {
     "ne": lambda a, b: (a < b) | (a > b),
     "neu": np.not_equal,
 }
+_ATOMIC = {"add": lambda old, x: old + x, "inc": lambda old, last: (old + 1) * (old < last)}
 _CONVERSIONS = {
     "": lambda x: x,
     "rn": lambda x: x,
@@ -248,8 +249,11 @@ class _Grid:
             assert sources[2] == "31"
             self._check_whole_warps(sources[3])
             result = self._read(sources[0], dtype)[np.arange(len(self.active)) ^ int(sources[1])]
-        elif name == "atom.global.add":
-            result = self._claim(dtype, *sources)
+        elif name.startswith("atom.global."):
+            result = self._take_turns(name, dtype, *sources)
+        elif name == "shfl.sync.idx":
+            self._check_whole_warps(sources[3])
+            result = self._read(sources[0], dtype)[int(sources[1]) :: 32].repeat(32)
         elif name in ("shl", "shr"):
             count = self._read(sources[1], _TYPES["u32"]).astype(dtype)
             result = _INTEGER[name](self._read(sources[0], dtype), count)
@@ -282,13 +286,13 @@ class _Grid:
         np.maximum.at(held[:, 0], owners, values)
         self.memory.store(addresses, held.view(np.uint8))
 
-    def _claim(self, dtype, place, source):
+    def _take_turns(self, name, dtype, place, source):
         """The threads go from the last, as a GPU's may."""
         assert place[1:-1] in self.addresses
         address = np.unique(self._read(place[1:-1], _TYPES["u64"]))
         [values] = self.memory.load(address, dtype.itemsize).view(dtype).tolist()
         for operand in self._read(source, dtype).tolist()[::-1]:
-            values.append(values[-1] + operand)
+            values.append(_ATOMIC[name.rpartition(".")[2]](values[-1], operand))
         self.memory.store(address, np.array([values[-1:]], dtype).view(np.uint8))
         return np.array(values[-2::-1], dtype)
 
