@@ -39,6 +39,11 @@ def load(name: str) -> Any:
         return importlib.import_module(name)
 
 
+def before(call: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=call)
+
+
 def in_child(call: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=call)

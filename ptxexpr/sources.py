@@ -1,16 +1,23 @@
-"""A digest of the package's source, under which compiled code is cached.
+"""The package's source, which keys the caches of compiled code and is itself compiled to PTX.
 
-It is taken on import, so that it is of the code that runs even if the package is then upgraded.
+It is read on import, so that it is the code that runs even if the package is then upgraded.
 """
 
 import hashlib
+import inspect
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+# Empty where only bytecode was installed.
+TEXTS = {str(path): path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))}
+DIGEST = hashlib.sha256(b"\0".join(TEXTS.values()) or os.urandom(32)).digest()
 
 
-def _digest() -> bytes:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    return hashlib.sha256(b"\0".join(sources) or os.urandom(32)).digest()
-
-
-DIGEST = _digest()
+def text_of(function: Callable[..., Any]) -> str:
+    """Of a function that is defined at the top of its module, with its decorators."""
+    if (text := TEXTS.get(function.__globals__["__file__"])) is None:
+        return inspect.getsource(function)
+    lines = text.decode().splitlines(keepends=True)[function.__code__.co_firstlineno - 1 :]
+    return "".join(inspect.getblock(lines))

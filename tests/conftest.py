@@ -13,7 +13,7 @@ import ptxexpr as px
 from ptxexpr.api import evaluation
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.driver import Driver
-from ptxexpr.engines import reading
+from ptxexpr.engines import resident
 from ptxexpr.errors import DeviceError
 from ptxexpr.jit import loops
 from ptxexpr.passes.resolve import Role
@@ -75,8 +75,8 @@ def loops_run_by(request, monkeypatch):
 def read_on_the_gpu(monkeypatch):
     """However few the formulas are, a GPU takes them through the passes."""
     monkeypatch.setattr(loops, "_PATIENCE", -1)
-    monkeypatch.setattr(reading, "LEAST_NODES", 0)
-    monkeypatch.setattr(reading, "LEAST_FORMULAS", 0)
+    monkeypatch.setattr(resident, "LEAST_NODES", 0)
+    monkeypatch.setattr(resident, "LEAST_FORMULAS", 0)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The passes on a GPU, against the same passes on the host and against NumPy."""
 
+import os
 import pickle
 import random
 
@@ -11,7 +12,7 @@ import ptxexpr as px
 from benchmarks import forms, workloads
 from ptxexpr.cuda.copies import to_host, upload
 from ptxexpr.engines import encoding
-from ptxexpr.engines.reading import DeviceProgram
+from ptxexpr.engines.resident import DeviceProgram
 from ptxexpr.ir import Program
 from ptxexpr.ops.table import OP
 from ptxexpr.passes import simplify
@@ -28,8 +29,8 @@ TREES = workloads.population(3)
 X, Y = workloads.table(50, np.float64)
 PREDICTIONS = np.array([workloads.reference(tree, X) for tree in TREES])
 # Those that fold with no help from the host's math library.
-OWN = "add sub mul div neg fma sqrt exp exp2 log log2 log10 logbase sin cos tan cot tanh sech abs"
-OWN += " sign floor ceil frac min max heaviside lt ge eq and or not where"
+OWN = "add sub mul div neg fma sqrt exp log logbase sin cos abs sign floor ceil frac min max"
+OWN += " heaviside lt ge eq and or not where"
 
 
 def both(device, population, wrt=None, commons=None):
@@ -64,7 +65,7 @@ def assert_the_same(here, there):
     ("texts", "dialect"),
     [
         (
-            ["x*sin(0.7)/4 - -log(3)*(x*y + y*x)", "2", "where(1 > 2, x, y)**3", "x/tanh(exp(-2))"],
+            ["x*sin(0.7)/4 - -log(3)*(x*y + y*x)", "2", "where(1 > 2, x, y)**3", "x/cos(exp(-2))"],
             None,
         ),
         (["div(X0, sub(X1, 0.5))", "log(sqrt(div(2, 0)))"], "gplearn"),
@@ -157,6 +158,18 @@ def test_it_is_a_population_like_any_other(device):
     free = px.Population.from_prefix(*on_the(device), parameters="constants")
     assert list(free.constants[1][: free.constant_counts[1]]) == forms.constants(TREES[1])
     assert read().to_text() == px.Population(map(workloads.text, TREES)).to_text()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_it_too(device):
+    population = px.Population.from_prefix(*on_the(device))
+    expected = px.Population(map(workloads.text, TREES)).to_text()
+    if not (child := os.fork()):
+        try:
+            os._exit(population.to_text() != expected)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_its_sample_is_its_first_formulas(device):

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ptxexpr as px
-from ptxexpr.engines.reading import DeviceProgram
+from ptxexpr.engines.resident import DeviceProgram
 from ptxexpr.integrations.evogp import to_population
 from tests.foreign import Foreign
 

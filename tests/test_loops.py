@@ -1,5 +1,6 @@
 """Python compiled to PTX, against Python."""
 
+import inspect
 import math
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from ptxexpr import solver, sources
 from ptxexpr.cuda.copies import to_device, to_host
 from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.jit import loops
@@ -65,7 +67,7 @@ def test_the_subset(device, monkeypatch):
     work = Work(table, rng.integers(-2, 5, 40, np.int8), np.zeros((40, 7)), 0.5, True)
     with device:
         there = map_leaves(lambda x: to_device(device, x) if np.ndim(x) else x, work)
-        DeviceLoop(device, everything, 3).queue(len(table), None, there)
+        DeviceLoop(device, everything, threads=3).queue(len(table), None, there)
         results = [to_host(device, view) for view in (there.out, there.small)]
     with np.errstate(all="ignore"):
         for i in range(len(table)):
@@ -103,3 +105,9 @@ def an_unknown_call(i, x):
 def test_what_it_cannot_compile_is_refused(function):
     with pytest.raises(TypeError):
         LoopKernel.of(function, (1.0,), 1).generate("sm_90")
+
+
+def test_a_helper_is_read_as_it_was_imported(monkeypatch):
+    expected = inspect.getsource(solver.advance)
+    monkeypatch.setattr(inspect, "getsource", None)  # which would read today's file
+    assert sources.text_of(solver.advance) == expected

@@ -1,11 +1,12 @@
 """Folding, sharing, scheduling and bytecode, seen through the IR's printed form."""
 
+import mpmath
 import numpy as np
 import pytest
 
 import ptxexpr as px
-from ptxexpr.passes.assemble import assemble
-from ptxexpr.passes.resolve import Role
+from ptxexpr.passes.encode import Recipe, encode
+from ptxexpr.passes.resolve import Resolver, Role
 from tests.conftest import simplified
 
 pytestmark = pytest.mark.usefixtures("loops_run_by")
@@ -16,12 +17,40 @@ def operators(text):
     return [word for word in words if word.isalpha() and word != "variable"]
 
 
+def assemble(program, places=None):
+    names = program.variables
+    resolver = Resolver(names, [Role.VARIABLE] * len(names))
+    return encode(program, Recipe(resolver, places or tuple(range(len(names))))).code
+
+
 def test_constants_fold():
     assert str(simplified("x*(sqrt(16) + 2*3)")) == "%0 = variable 'x'\n%1 = 10.0\n%2 = mul %0, %1"
 
 
 def test_constants_fold_in_float64_whatever_the_dtype():
     assert px.evaluate("x*(1e60/1e59)", np.ones(1, np.float32), device="cpu") == 10
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "sin", "cos"])
+def test_the_common_functions_of_constants_are_correctly_rounded(name):
+    rng = np.random.default_rng(0)
+    sizes = [*range(1, 101), *rng.uniform(0, 10, 100), *(10 ** rng.uniform(-20, 2.8, 100))]
+    sizes += [
+        *(1 + rng.normal(size=50) * 2.0 ** -rng.integers(3, 50, 50)),
+        *np.arange(1, 30) * np.pi / 2,
+    ]
+    sizes += {"exp": [], "log": [5e-324, 1e-310, 1.7e308]}.get(name, [1e6, 123456789012.0])
+    numbers = [float(sign * size) for size in sizes for sign in (1, -1)[: 1 + (name != "log")]]
+    folded = simplified(*(f"{name}({number!r})" for number in numbers)).nodes.values
+    with mpmath.workprec(200):
+        assert folded.tolist() == [float(getattr(mpmath, name)(number)) for number in numbers]
+
+
+def test_constants_that_users_expect_to_be_exact():
+    texts = ["exp(1) == E", "log(9, 3)", "exp(1)**x - exp(x)", "cos(0)", "1/sin(-0.0)", "log(1)"]
+    texts += ["exp(-inf)", "exp(1000)", "log(0)", "log(inf)", "log(-1)", "sin(inf)", "exp(nan)"]
+    expected = [1, 2, 0, 1, -np.inf, 0, 0, np.inf, -np.inf, np.inf, np.nan, np.nan, np.nan]
+    np.testing.assert_array_equal(px.evaluate(texts, [700.0], device="cpu")[:, 0], expected)
 
 
 def test_equal_subexpressions_are_shared():

@@ -12,7 +12,8 @@ from pathlib import Path
 from ptxexpr.errors import OptionError
 
 _DEFAULT_MEGABYTES = 256
-_DIGEST_BYTES = 32
+_DIGEST_BYTES, _SLACK = 32, 16
+_room: dict[tuple[Path, int], int] = {}  # the bytes that this process may yet add unseen
 
 
 def cached(key: tuple[object, ...], build: Callable[[], bytes]) -> bytes:
@@ -31,7 +32,7 @@ def cached(key: tuple[object, ...], build: Callable[[], bytes]) -> bytes:
     if most:
         with contextlib.suppress(OSError):
             _write(path, _digest(name, data) + data)
-            _evict(folder, most)
+            _keep_within(folder, most, _DIGEST_BYTES + len(data))
     return data
 
 
@@ -44,6 +45,14 @@ def _write(path: Path, data: bytes) -> None:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _keep_within(folder: Path, most: int, added: int) -> None:
+    """Listing the folder takes a while, so that makes room for some more entries."""
+    _room[folder, most] = room = _room.get((folder, most), 0) - added
+    if room < 0:
+        _evict(folder, most - most // _SLACK)
+        _room[folder, most] = most // _SLACK
 
 
 def _evict(folder: Path, most: int) -> None:

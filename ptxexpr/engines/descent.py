@@ -32,7 +32,6 @@ from ptxexpr.solver import Solver
 # In float32 it is well above the square of the rounding, as few derivatives are rounded just once.
 _NOISE = {FLOAT32: 1e-10, FLOAT64: 1e-14}
 _WORK_BETWEEN_LOOKS, _MOST_UNSEEN = 2 * 10**9, 6  # in nodes × rows, and in passes
-_THREADS = 4  # of a block
 _ADVANCE, _MEMBERS_FOR_A_THREAD = Loop(solver.advance_all), 256
 
 
@@ -152,7 +151,7 @@ def _on_gpu(
     totalling = derivatives.Totalling(
         device, job, question, observed.placed, there.members, there.scratch.sums
     )
-    advance = DeviceLoop(device, solver.advance, _THREADS).bound(count, None, there)
+    advance = DeviceLoop(device, solver.advance).bound(count, None, there)
 
     # A look at the statuses leaves the GPU idle for as long as a short pass takes.
     passes = itertools.count(1)

@@ -8,7 +8,7 @@ from ptxexpr.cuda.copies import download, to_device, to_host, upload
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.engines.loops import DeviceLoop
-from ptxexpr.engines.reading import is_large, nodes_on
+from ptxexpr.engines.resident import goes_to_gpu, nodes_on, room_for
 from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.ir import ARITY, Nodes, Program
 from ptxexpr.passes.assemble import MOST_WORDS, Target
@@ -23,7 +23,6 @@ from ptxexpr.ptx.python import map_leaves
 from ptxexpr.recent import Recent
 from ptxexpr.strided import View
 
-_THREADS = 4  # of a block
 _INT32, _INT64, _DOUBLE, _BOOL = map(np.dtype, (np.int32, np.int64, np.float64, np.bool_))
 # What the host is told, in int32: whether it failed, `Target.tally`, and `Target.codes`.
 _TALLY, _CODES = 1, 3
@@ -44,7 +43,7 @@ _loops: Recent[tuple[object, ...], _Kept] = Recent(32)
 def encode(device: Device, program: Program, recipe: Recipe) -> Encoding | None:
     """None if the host is to do it: for few formulas, or for ones that grow unusually much."""
     longest = program.longest()
-    if not is_large(recipe.growth * program.size, recipe.growth * longest):
+    if not goes_to_gpu(recipe.growth * program.size, recipe.growth * longest):
         return None
     try:
         with device:
@@ -56,15 +55,15 @@ def encode(device: Device, program: Program, recipe: Recipe) -> Encoding | None:
 def _encode(device: Device, program: Program, recipe: Recipe, longest: int) -> Encoding | None:
     count, width = len(program), recipe.wrt.width if recipe.wrt else 0
     # At most every other node of a tree is a macro of several operands.
-    growth = (Macros.of(program.macros).longest + 1) // 2
-    loop, commons, room = _loop(device, program, recipe, growth * (longest + -longest % 16))
+    written_out = (Macros.of(program.macros).longest + 1) // 2
+    loop, commons, room = _loop(device, program, recipe, written_out * room_for(longest))
     if (most := MOST_WORDS * count * (room + 1)) >= 2**31:
         return None
-    if recipe.commons is not NO_COMMONS:
+    if recipe.commons.columns:
         commons = _placed(device, recipe.commons)
 
     # Formulas seldom grow as much on average as there is room for one to.
-    growth = (growth * recipe.growth + 1) // 2 + bool(known_powers())
+    growth = (written_out * recipe.growth + 1) // 2 + bool(known_powers())
     size = min(MOST_WORDS * (growth * program.size + count), most)
     shapes = (size, 2), (count, width), (count, 2), (_REPORT,)
     forms = zip(shapes, (_INT32, _INT32, _INT64, _INT32), strict=True)
@@ -101,11 +100,8 @@ def _finish(
     if used + len(rest.words) > code.words.shape[0]:
         return None
     spans[left] = rest.spans + used
-    pairs = [
-        (code.spans.address, spans),
-        (code.words.address + used * _DOUBLE.itemsize, rest.words),
-    ]
-    upload(device, pairs)
+    after = code.words.address + used * code.words.strides[0]
+    upload(device, [(code.spans.address, spans), (after, rest.words)])
     device.synchronize()  # as other streams will read them
     numbers = to_host(device, outputs)
     numbers[left] = rest_outputs
@@ -118,12 +114,8 @@ def _loop(device: Device, program: Program, recipe: Recipe, longest: int) -> _Ke
     key = device, program.macros, resolver.key, places, wrt, longest, known_powers()
     if (found := _loops.get(key)) is None:
         none, bench = _placed(device, NO_COMMONS), Bench.room_for(program.macros, recipe, longest)
-        _loops.put(
-            key,
-            found := _Kept(
-                DeviceLoop(device, _encode_one, _THREADS, bench), none, len(bench.simple.codes)
-            ),
-        )
+        found = _Kept(DeviceLoop(device, _encode_one, bench), none, len(bench.simple.codes))
+        _loops.put(key, found)
     return found
 
 

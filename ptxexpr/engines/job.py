@@ -58,6 +58,7 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a process that has the same operator table. It derives the rest anew."""
+        assert not self._commons.columns  # which is made where it runs
         return Plan, (self.source, self.resolver, self.wrt)
 
     @lazy

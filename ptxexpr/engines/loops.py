@@ -14,6 +14,7 @@ from ptxexpr.ptx.python import map_leaves
 from ptxexpr.strided import View, address_of
 
 _BYTE, _ALIGNMENT = np.dtype(np.uint8), 32
+_THREADS = 4  # of a block. Few, as each goes its own way and waits for the others' ways.
 _MOST_OWN_BYTES = 256 * 2**20
 
 
@@ -25,7 +26,7 @@ class DeviceLoop:
     """
 
     def __init__(
-        self, device: Device, function: Callable[..., Any], threads: int, *kept: object
+        self, device: Device, function: Callable[..., Any], *kept: object, threads: int = _THREADS
     ) -> None:
         self._device, self._function, self._threads = device, function, threads
         self._kernel: Kernel | None = None
@@ -58,6 +59,9 @@ class DeviceLoop:
         blocks = kernel.blocks_for(count, _MOST_OWN_BYTES // (size or 1))
         own = allocate(self._device, (blocks * size,), _BYTE) if size else None
         rest = self._own_bytes, *self._flat, *flatten(arguments)
-        return lambda: kernel.launch(
-            blocks, (count, *(x.address if x else 0 for x in (failed, own)), *rest)
-        )
+
+        def queue() -> None:
+            pointers = (view.address if view else 0 for view in (failed, own))
+            kernel.launch(blocks, (count, *pointers, *rest))
+
+        return queue

@@ -9,73 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.cuda import discovery
-from ptxexpr.cuda.copies import download, to_device, to_device_together, to_host, upload
+from ptxexpr.cuda.copies import download, to_device, upload
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate_together, clear
+from ptxexpr.engines import resident
 from ptxexpr.engines.loops import DeviceLoop
-from ptxexpr.errors import OutOfMemoryError, host_memory
-from ptxexpr.forks import lazy
+from ptxexpr.engines.resident import DeviceProgram
+from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.frontend import prefix
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.frontend.prefix import USUAL_COLUMNS, Conversion, convert_into
 from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.text import macros_of
-from ptxexpr.ir import MAX_ARITY, VARIABLE, Integers, Macro, Nodes, Program, arities
-from ptxexpr.jit.loops import is_worth_compiling
+from ptxexpr.ir import MAX_ARITY, VARIABLE, Integers, Macro, Nodes, arities
 from ptxexpr.strided import View, is_dense
 
-# A GPU's thread is so much slower than a core that it takes many formulas to make up for it.
-LEAST_NODES, LEAST_FORMULAS = 20_000, 200
-_THREADS = 4  # of a block
-_MOST_NODES = 2**30  # as the GPU counts them in 32 bits
 _BYTE, _BOOL, _INT32, _DOUBLE = map(np.dtype, ("u1", "?", "i4", "f8"))
 _VALUES = frozenset(map(np.dtype, ("f4", "f8", "i4", "i8")))
-
-
-class DeviceProgram(Program):
-    """The host gets its nodes only when something there asks for them."""
-
-    def __init__(
-        self,
-        device: Device,
-        there: Nodes,
-        starts: Integers,
-        variables: tuple[str, ...],
-        macros: tuple[Macro, ...],
-    ) -> None:
-        vars(self).update(variables=variables, parameters=(), macros=macros, starts=starts)
-        self.copies[device] = there
-
-    @lazy
-    def nodes(self) -> Nodes:
-        return self._first(len(self))
-
-    def sample(self, nodes: int) -> Program:
-        """The first formulas, which come in one copy."""
-        count = int(np.searchsorted(self.starts, nodes, "right")) - 1
-        return self.with_nodes(self._first(count))
-
-    def _first(self, count: int) -> Nodes:
-        (device, there), size = next(iter(self.copies.items())), int(self.starts[count])
-        with host_memory(), device:
-            arrays = [to_host(device, x._replace(shape=(size, *x.shape[1:]))) for x in there[:-1]]
-        return Nodes._make([*arrays, self.starts[: count + 1]]).frozen()
-
-
-def is_large(nodes: int, longest: int) -> bool:
-    """Whether a GPU should take a population through the passes."""
-    return max(LEAST_NODES, LEAST_FORMULAS * longest) <= nodes < _MOST_NODES and is_worth_compiling(
-        nodes
-    )
-
-
-def nodes_on(device: Device, program: Program) -> Nodes:
-    """As `View`s, with 32-bit starts. Needs `with device:`."""
-    if device not in program.copies:
-        views = to_device_together(device, *program.nodes[:-1], program.starts.astype(np.int32))
-        device.synchronize()  # as other streams will read them
-        program.copies[device] = views
-    return Nodes._make(program.copies[device])
 
 
 def from_arrays(
@@ -89,20 +39,20 @@ def from_arrays(
     """As `prefix.from_arrays`, to which None leaves few formulas, odd arrays and any mistake."""
     prefix.check_arrays(codes, values, lengths)
     usual = is_dense(codes) and is_dense(values) and values.dtype in _VALUES
-    if not (usual and codes.device == values.device and len(lengths) >= LEAST_FORMULAS):
+    if not (usual and codes.device == values.device and len(lengths) >= resident.LEAST_FORMULAS):
         return None
     if lengths.min() < 1 or (longest := int(lengths.max())) > codes.shape[1]:
         return None
     starts = np.zeros(len(lengths) + 1, np.int64)
     lengths.cumsum(out=starts[1:], dtype=np.int64)
-    if not is_large(starts.item(-1), longest):
+    if not resident.goes_to_gpu(starts.item(-1), longest):
         return None
 
     device, macros = discovery.SYSTEM.device(codes.device), macros_of(dialect)
     columns = USUAL_COLUMNS if variables is None else min(len(variables), USUAL_COLUMNS)
     try:
         with device:
-            table, room = prefix.table_for(operators, dialect), longest + -longest % 16
+            table, room = prefix.table_for(operators, dialect), resident.room_for(longest)
             loop = _loop(device, table, macros, room, codes.dtype, values.dtype)
             there, used = _convert(device, loop, codes, values, starts, columns)
     except OutOfMemoryError:
@@ -135,7 +85,7 @@ def _convert(
     used = told[1:].view(_BOOL).nonzero()[0].tolist()
     if used and len(used) <= used[-1]:
         places = to_device(device, told[1:].view(_BOOL).cumsum() - 1)
-        DeviceLoop(device, _rename, 128).queue(size, None, there, places)
+        DeviceLoop(device, _rename, threads=128).queue(size, None, there, places)
         device.synchronize()
     return there, used
 
@@ -146,7 +96,7 @@ def _loop(
 ) -> DeviceLoop:
     """The rest are the arrays' types."""
     work = Conversion.room_for(table, arities(macros), longest)
-    return DeviceLoop(device, _convert_one, _THREADS, work)
+    return DeviceLoop(device, _convert_one, work)
 
 
 def _convert_one(

@@ -54,7 +54,10 @@ def with_commons(job: Job, device: Device | None) -> Job | None:
     columns, rest = split
     if not chunks.fits(device, None, columns.count * column_bytes + 2 * job.scratch):
         return None
-    wider = _widen(job._replace(plan=columns, parameters=np.empty((1, 0))), device)
+    try:
+        wider = _widen(job._replace(plan=columns, parameters=np.empty((1, 0))), device)
+    except MemoryError:  # another thread was first
+        return None
     return job._replace(plan=rest, columns=(), places=rest.in_order, table=wider)
 
 

@@ -76,7 +76,7 @@ class Source(NamedTuple):
         for code, macro in enumerate(program.macros, MACRO):
             raising[code, list(macro.exponents())] = True
         powers = np.flatnonzero(
-            np.any([codes == c for c in raising.any(1).nonzero()[0].tolist()], 0)
+            np.any([codes == c for c in np.flatnonzero(raising.any(1)).tolist()], 0)
         )
         exponents = (starts[program.owners(powers), None] + operands[powers])[
             raising[codes[powers]]

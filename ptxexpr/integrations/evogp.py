@@ -12,7 +12,7 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import on_host
-from ptxexpr.engines import reading
+from ptxexpr.engines import resident
 from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.errors import FormulaError, InputTypeError
 from ptxexpr.frontend.dialects import DIALECTS
@@ -118,7 +118,7 @@ def _on_gpu(*arrays: Array) -> tuple[Any, Any, Any] | None:
     count, width = arrays[0].shape
     if [view.dtype for view in views] != _DTYPES or len({view.device for view in views}) > 1:
         return None
-    if count < reading.LEAST_FORMULAS:
+    if count < resident.LEAST_FORMULAS:
         return None
     device = discovery.SYSTEM.device(views[0].device)
     with device:
@@ -132,7 +132,7 @@ def _on_gpu(*arrays: Array) -> tuple[Any, Any, Any] | None:
 
 @functools.cache
 def _translation(device: Device) -> DeviceLoop:
-    return DeviceLoop(device, _translate_one, _THREADS, _types())
+    return DeviceLoop(device, _translate_one, _types(), threads=_THREADS)
 
 
 def _translate_one(

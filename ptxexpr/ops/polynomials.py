@@ -75,7 +75,7 @@ _TANH = {
 # fmt: on
 
 # Constants as sums: each term is the format's nearest number to what the ones before it leave.
-_LN2 = {
+LN2 = {
     FLOAT32: (0.6931472, -1.9046542e-09),
     FLOAT64: (0.6931471805599453, 2.3190468138462996e-17),
 }
@@ -91,12 +91,12 @@ _LOG10_2 = {
     FLOAT32: (0.30103, -1.4320989e-08),
     FLOAT64: (0.3010299956639812, -2.8037281277851704e-18),
 }
-_HALF_PI = {
+HALF_PI = {
     FLOAT32: (1.5707964, -4.371139e-08, -1.7151245e-15),
     FLOAT64: (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
 }
 # Beyond these, exp is 0 or inf.
-_EXP_RANGE = {FLOAT32: 105.0, FLOAT64: 746.0}
+EXP_RANGE = {FLOAT32: 105.0, FLOAT64: 746.0}
 # Beyond these, three terms of π/2 are too few and the library reduces the angle.
 _ANGLE_RANGE = {FLOAT32: 1e5, FLOAT64: 1e12}
 
@@ -114,7 +114,7 @@ def _inline(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]
     return decorate
 
 
-def _circular(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]:
+def circular(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]:
     """As `_inline`, with `library` also taking the angles that are too large to reduce inline."""
 
     def decorate(inline: Callable[[Real, Format], Real]) -> Unary:
@@ -127,7 +127,7 @@ def _circular(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unar
     return decorate
 
 
-def _horner(x: Real, coefficients: Sequence[float]) -> Real:
+def horner(x: Real, coefficients: Sequence[float]) -> Real:
     first, second, *rest = coefficients
     return functools.reduce(lambda total, c: fma(total, x, c), rest, fma(first, x, second))
 
@@ -137,41 +137,49 @@ def _shifter(fmt: Format) -> float:
     return math.ldexp(1.5, fmt.fraction_bits)
 
 
-def _reduce(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
-    """k and r with x = k·period + r and |r| ≤ period/2. Only the low bits of k are meaningful."""
+def periods(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
+    """The nearest whole number of them, in the low bits of an integer and as a real."""
     shifted = fma(x, 1 / sum(period), _shifter(fmt))
-    k = shifted - _shifter(fmt)
+    return Bits.of(shifted), shifted - _shifter(fmt)
+
+
+def _reduce(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
+    """k and r with x = k·period + r and |r| ≤ period/2."""
+    bits, k = periods(x, period, fmt)
     for term in period:
         x = fma(k, -term, x)
-    return Bits.of(shifted), x
+    return bits, x
 
 
 def _exponential(k: Bits, r: Real, fmt: Format) -> Real:
     """2^k·e^r, for |r| ≤ log(2)/2."""
-    near_one = fma(_horner(r, _EXP[fmt]), r * r, r) + 1
-    # 2^k may be out of range where the result is not, so scale by its halves in turn.
+    return scaled(fma(horner(r, _EXP[fmt]), r * r, r) + 1, k, fmt)
+
+
+def scaled(x: Real, k: Bits, fmt: Format) -> Real:
+    """2^k·x. The power may be out of range where that is not, so its halves are taken in turn."""
     exponents = k + 2 * fmt.bias
     half = exponents >> 1
     first, second = (e << fmt.fraction_bits for e in (half, exponents - half))
-    return near_one * first.to_real() * second.to_real()
+    return x * first.to_real() * second.to_real()
 
 
 @_inline(lambda x: call("exp", x))
 def exp(x: Real, fmt: Format) -> Real:
-    return _exponential(*_reduce(clamp(x, _EXP_RANGE[fmt]), _LN2[fmt], fmt), fmt)
+    return _exponential(*_reduce(clamp(x, EXP_RANGE[fmt]), LN2[fmt], fmt), fmt)
 
 
 @_inline(lambda x: call("exp2", x))
 def exp2(x: Real, fmt: Format) -> Real:
-    k, r = _reduce(clamp(x, _EXP_RANGE[fmt] / math.log(2)), (1,), fmt)
-    high, low = _LN2[fmt]
+    k, r = _reduce(clamp(x, EXP_RANGE[fmt] / math.log(2)), (1,), fmt)
+    high, low = LN2[fmt]
     return _exponential(k, fma(r, high, r * low), fmt)
 
 
 @_inline(lambda x: call("tanh", x))
 def tanh(x: Real, fmt: Format) -> Real:
     size, square = abs(x), x * x
-    small = fma(_horner(square, _TANH[fmt]), square * size, size)
+    small = fma(horner(square, _TANH[fmt]), square * size, size)
     # Clamped, because the GPU divides an infinity by its slow path.
     large = 1 - 2 / (exp(2 * where(size > 20, 20, size)) + 1)
     return copysign(where(size < 0.625, small, large), x)
@@ -187,7 +195,7 @@ def _octaves(x: Real, offset: Operand, fmt: Format) -> tuple[Real, Real, Real]:
     exponent = (bits + (one - fmt.encode(math.sqrt(0.5)))) >> fmt.fraction_bits
     f = (bits - (exponent << fmt.fraction_bits) + one).to_real() - 1
     e = (exponent + fmt.encode(_shifter(fmt))).to_real() - offset
-    return e, f, _horner(f, (*_LOG[fmt], -0.5)) * (f * f)
+    return e, f, horner(f, (*_LOG[fmt], -0.5)) * (f * f)
 
 
 def _logarithm(name: str) -> Callable[[Callable[[Real, Real, Real, Format], Real]], Unary]:
@@ -200,8 +208,8 @@ def _logarithm(name: str) -> Callable[[Callable[[Real, Real, Real, Format], Real
 
             def general() -> Real:
                 subnormal, shift = x < least, fmt.fraction_bits
-                scaled = where(subnormal, x * math.ldexp(1, shift), x)
-                value = join(*_octaves(scaled, where(subnormal, offset + shift, offset), fmt), fmt)
+                normal = where(subnormal, x * math.ldexp(1, shift), x)
+                value = join(*_octaves(normal, where(subnormal, offset + shift, offset), fmt), fmt)
                 return where(
                     x > 0, where(x < math.inf, value, x), where(x == 0, -math.inf, math.nan)
                 )
@@ -216,7 +224,7 @@ def _logarithm(name: str) -> Callable[[Callable[[Real, Real, Real, Format], Real
 
 @_logarithm("log")
 def log(e: Real, f: Real, g: Real, fmt: Format) -> Real:
-    high, low = _LN2[fmt]
+    high, low = LN2[fmt]
     return fma(e, high, f + fma(e, low, g))
 
 
@@ -235,46 +243,46 @@ def log10(e: Real, f: Real, g: Real, fmt: Format) -> Real:
 
 def _quadrant(x: Real, fmt: Format) -> tuple[Bits, Real, Real]:
     """k, sin(r) and cos(r), where |x| = k·π/2 + r."""
-    k, r = _reduce(abs(x), _HALF_PI[fmt], fmt)
+    k, r = _reduce(abs(x), HALF_PI[fmt], fmt)
     square = r * r
-    sine = fma(_horner(square, _SIN[fmt]), square * r, r)
-    return k, sine, _horner(square, (*_COS[fmt], -0.5, 1))
+    sine = fma(horner(square, _SIN[fmt]), square * r, r)
+    return k, sine, horner(square, (*_COS[fmt], -0.5, 1))
 
 
-def _flip(x: Real, bits: Bits, position: int, fmt: Format) -> Real:
+def flip(x: Real, bits: Bits, position: int, fmt: Format) -> Real:
     """-x where that bit is set, else x."""
     top = fmt.bits - 1
     return (Bits.of(x) ^ (bits << top - position) & 1 << top).to_real()
 
 
-@_circular(lambda x: call("sin", x))
+@circular(lambda x: call("sin", x))
 def sin(x: Real, fmt: Format) -> Real:
     k, sine, cosine = _quadrant(x, fmt)
-    of_size = _flip(where(k.test(1), cosine, sine), k, 1, fmt)
-    return _flip(of_size, Bits.of(x), fmt.bits - 1, fmt)
+    of_size = flip(where(k.test(1), cosine, sine), k, 1, fmt)
+    return flip(of_size, Bits.of(x), fmt.bits - 1, fmt)
 
 
-@_circular(lambda x: call("cos", x))
+@circular(lambda x: call("cos", x))
 def cos(x: Real, fmt: Format) -> Real:
     k, sine, cosine = _quadrant(x, fmt)
-    return _flip(where(k.test(1), sine, cosine), k + 1, 1, fmt)
+    return flip(where(k.test(1), sine, cosine), k + 1, 1, fmt)
 
 
 def _tangent(x: Real, fmt: Format) -> tuple[Real, Real]:
     """A numerator and a denominator of tan(x)."""
     k, sine, cosine = _quadrant(x, fmt)
     odd = k.test(1)
-    numerator = _flip(where(odd, -cosine, sine), Bits.of(x), fmt.bits - 1, fmt)
+    numerator = flip(where(odd, -cosine, sine), Bits.of(x), fmt.bits - 1, fmt)
     return numerator, where(odd, sine, cosine)
 
 
-@_circular(lambda x: call("tan", x))
+@circular(lambda x: call("tan", x))
 def tan(x: Real, fmt: Format) -> Real:
     numerator, denominator = _tangent(x, fmt)
     return numerator / denominator
 
 
-@_circular(lambda x: call("cos", x) / call("sin", x))
+@circular(lambda x: call("cos", x) / call("sin", x))
 def cot(x: Real, fmt: Format) -> Real:
     numerator, denominator = _tangent(x, fmt)
     return denominator / numerator

@@ -17,9 +17,8 @@ from ptxexpr.ir import (
     Indices,
     Integers,
     Nodes,
-    Program,
 )
-from ptxexpr.jit.loops import Loop, claim, helper, raise_to, shared
+from ptxexpr.jit.loops import claim, helper, raise_to, shared
 from ptxexpr.passes.bytecode import (
     ACCUMULATOR,
     COLUMN,
@@ -101,24 +100,6 @@ class Target(NamedTuple):
     def finish(self) -> Bytecode:
         size, slots = self.tally.tolist()
         return Bytecode(self.words[:size], self.spans, self.codes, slots)
-
-
-def assemble(program: Program, places: Sequence[int] | None = None) -> Bytecode:
-    """`program` must be simplified. `places` are its variables' columns, by default 0, 1, ..."""
-    places = range(len(program.variables)) if places is None else places
-    target = Target.room_for(MOST_WORDS * (program.size + len(program)), len(program))
-    _assemble.over(program.size)(
-        program.nodes, Assembly.room_for(program.longest(), places), target
-    )
-    return target.finish()
-
-
-@Loop
-def _assemble(nodes: Nodes, work: Assembly, target: Target) -> None:
-    for formula in range(len(target.spans)):
-        start, stop = nodes.starts[formula], nodes.starts[formula + 1]
-        assemble_into(nodes, start, stop - start, work, target, formula)
-        compact(target, formula)
 
 
 @helper

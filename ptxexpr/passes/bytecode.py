@@ -38,7 +38,7 @@ HEAD = 1 << KIND_BITS
 # Opcodes follow the kinds, so that one number can say what any word is. No word has FETCH: it is
 # for an interpreter that reads the words a page at a time.
 END, FETCH = HEAD, HEAD + 1
-LONG = FETCH - 1  # so that LONG + 2 is next
+LONG = END  # no opcode itself: the first is LONG + 2, which follows FETCH
 SHORT = LONG + MAX_ARITY + 1
 
 LOAD = len(ALL_OPS)  # in place of an operator's code
@@ -49,6 +49,10 @@ class Form(NamedTuple):
     code: int
     kinds: tuple[int, ...]
     store: int = ACCUMULATOR  # where the accumulator goes first
+
+    @property
+    def words(self) -> int:
+        return max(sum(kind > REGISTER for kind in (self.store, *self.kinds)), 1)
 
 
 def _forms() -> Iterator[Form]:
@@ -110,13 +114,13 @@ class Bytecode(NamedTuple):
         at, words = 0, self.words[start:stop].tolist()
         while (opcode := words[at][0] // HEAD) != END:
             if opcode >= SHORT:
-                code, kinds, store = FORMS[opcode - SHORT]
-                following = iter(words[at : at + 1 + MAX_ARITY])
+                code, kinds, store = form = FORMS[opcode - SHORT]
+                following = iter(words[at : at + form.words])
                 stored, *shown = (
                     show(kind, next(following)[1] if kind > REGISTER else 0)
                     for kind in (store, *kinds)
                 )
-                at += max(sum(kind > REGISTER for kind in (store, *kinds)), 1)
+                at += form.words
             else:
                 code, stored, arity = words[at][1], "acc", opcode - LONG
                 shown = [show(*word) for word in words[at + 1 : at + 1 + arity]]

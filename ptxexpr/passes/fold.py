@@ -1,7 +1,7 @@
 """Computes an operator on constants, in float64, by running its own lowering.
 
-Python, native code and the GPU get the same bits from the primitives and the polynomials. The other
-functions are those of the host's C library, so the GPU leaves them to the host.
+Python, native code and the GPU get the same bits from the primitives and from `ops.precise`. The
+other functions are those of the host's C library, so the GPU leaves them to the host.
 """
 
 import ctypes
@@ -9,14 +9,17 @@ import functools
 import operator
 import struct
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ptxexpr.jit.loops import emitted_by
-from ptxexpr.ops.machine import FLOAT64, BitPrimitive, NativeMachine, Primitive
+from ptxexpr.ops import precise
+from ptxexpr.ops.machine import FLOAT64, BitPrimitive, Machine, NativeMachine, Primitive
 from ptxexpr.ops.table import ALL_OPS
+
+T = TypeVar("T")
 
 _OPERATORS: dict[Primitive, Callable[..., Any]] = {
     "add": operator.add,
@@ -74,6 +77,31 @@ class _Folder(NativeMachine[Any]):
         return rare() if flag else usual
 
 
+class _WithoutPolynomials(Machine[Any]):
+    """A native machine that does not say that it is one."""
+
+    def __init__(self, native: Machine[Any]) -> None:
+        self._native = native
+
+    def constant(self, value: float) -> Any:
+        return self._native.constant(value)
+
+    def primitive(self, name: Primitive, *operands: Any) -> Any:
+        return self._native.primitive(name, *operands)
+
+    def library(self, name: str, *operands: Any) -> Any:
+        return self._native.library(name, *operands)
+
+
+def fold_on(machine: NativeMachine[T], code: int, operands: Sequence[T]) -> T:
+    """Operands beyond the operator's arity are ignored."""
+    op = ALL_OPS[code]
+    if op.name in precise.FUNCTIONS:
+        return machine.run(precise.FUNCTIONS[op.name], operands[0])
+    result: T = _WithoutPolynomials(machine).run(op.lower, *operands[: op.arity])
+    return result
+
+
 def _emit(b: Any, code: Any, *operands: Any) -> Any:
     from numba.core import cgutils
 
@@ -83,15 +111,13 @@ def _emit(b: Any, code: Any, *operands: Any) -> Any:
     vectors = [native.spread(operand) for operand in operands]
     result = cgutils.alloca_once(b, native.vector)
     with native.switch(code) as case:
-        for number, op in enumerate(ALL_OPS):
+        for number in range(len(ALL_OPS)):
             with case(number):
-                b.store(native.run(op.lower, *vectors[: op.arity]), result)
+                b.store(fold_on(native, number, vectors), result)
     return b.bitcast(b.load(result), native.real)
 
 
 @emitted_by(_emit)
 def fold(code: int, a: float, b: float, c: float) -> float:
-    """Operands beyond the operator's arity are ignored."""
-    op = ALL_OPS[code]
     with np.errstate(all="ignore"):
-        return float(_Folder().run(op.lower, *(a, b, c)[: op.arity]))
+        return float(fold_on(_Folder(), code, (a, b, c)))

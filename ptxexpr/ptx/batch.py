@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ptxexpr.ir import Node, Program
-from ptxexpr.ptx.machine import Lanes, PtxMachine, spread
+from ptxexpr.ptx.machine import Lanes, PtxMachine
 from ptxexpr.ptx.module import Module
 from ptxexpr.ptx.straight import StraightMachine
 from ptxexpr.ptx.tiles import Frame, Variant
@@ -48,12 +48,8 @@ class BatchKernel(NamedTuple):
                 lambda parameter: frame.scalar(frame.parameters(), parameter * F64.size),
             )
 
-        def assign(values: Lanes) -> None:
-            for variable, value in zip(result, values, strict=True):
-                k.assign(variable, value)
-
-        assign(spread(compute(machine, None), frame.lanes))
+        machine.assign(result, compute(machine, None))
         if machine.doubt is not None:
             lanes = immediate(U32, 0), immediate(U32, frame.lanes)
             with k.when(machine.doubt), k.loop(*lanes, 1, unroll=False) as lane:
-                assign(result[1:] + compute(frame.machine, lane))
+                machine.assign(result, result[1:] + compute(frame.machine, lane))

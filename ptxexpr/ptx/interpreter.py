@@ -25,16 +25,16 @@ from ptxexpr.passes.bytecode import (
 )
 from ptxexpr.ptx.builder import Builder, Case
 from ptxexpr.ptx.layout import VECTOR_BYTES
-from ptxexpr.ptx.machine import Lanes, OptimisticMachine, spread
+from ptxexpr.ptx.machine import Lanes, OptimisticMachine
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.pages import PAGE_BYTES, Pages
+from ptxexpr.ptx.rare import RarePath
 from ptxexpr.ptx.straight import StraightMachine
 from ptxexpr.ptx.tiles import WARP_BYTES, Frame, Variant
-from ptxexpr.ptx.types import LOCAL, POINTER, S64, SHARED, U32, U64, Type, Value, immediate
+from ptxexpr.ptx.types import POINTER, S64, SHARED, U32, U64, Type, Value, immediate
 
 _VECTORS = 2
 SLOT_BYTES = _VECTORS * WARP_BYTES
-_LOCAL_BYTES = 256  # more than the operands take, as ptxas would put a small array in registers
 _DIV, _TIMES = CODE["div"], CODE["times"]
 _MOST_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
 
@@ -85,13 +85,21 @@ def _codes(complete: bool, differentiated: bool) -> frozenset[int]:
 class Interpreter:
     def __init__(self, frame: Frame, complete: bool, *, differentiated: bool = False) -> None:
         self._frame, self._codes = frame, _codes(complete, differentiated) | {LOAD}
-        self._k, self._differentiated = frame.k, differentiated
-        self._lanes = frame.k.reserve(LOCAL, _LOCAL_BYTES)
+        self._k, self._assign, self._differentiated = frame.k, frame.machine.assign, differentiated
         shared = frame.k.reserve(SHARED, NEAR_SLOTS * SLOT_BYTES + PAGE_BYTES)
         self._near = frame.k.element(shared, frame.lane, VECTOR_BYTES)
         page = frame.k.element(shared, immediate(U32, NEAR_SLOTS), SLOT_BYTES)
         self._pages = Pages(frame, page, SLOT_BYTES)
         self._far = self._own_far() if differentiated else None
+
+        self._accumulator, self._register = self._variables(), self._variables()
+        self._operands = operands = [self._variables() for _ in range(MAX_ARITY)]
+        self._rare = RarePath(frame, self._accumulator, self._register, operands)
+        # These two operators are long, so their forms share one body. A scalar divisor makes a
+        # shorter one, as it has only one reciprocal.
+        self._product = frame.k.tail(partial(self._operate, _TIMES, self._accumulator, operands[0]))
+        self._quotient = frame.k.tail(partial(self._operate, _DIV, *operands[:2]))
+        self._quotients = [frame.k.tail(partial(self._divide_held, side)) for side in range(2)]
 
     def far(self) -> Value:
         """The warp's far slots."""
@@ -103,21 +111,12 @@ class Interpreter:
 
     def begin(self, formula: Value) -> Callable[[], Lanes]:
         self._pages.begin(formula)
-        self._accumulator, self._register = self._variables(), self._variables()
         for variables in self._accumulator, self._register:  # which may be stored before any use
             self._assign(variables, self._frame.machine.constant(0))
         return self._run
 
     def _run(self) -> Lanes:
         k, pages = self._k, self._pages
-        self._operands = [self._variables() for _ in range(MAX_ARITY)]
-        self._divisions = [k.tail(partial(self._divide, side)) for side in range(2)]
-        self._quotient = k.tail(partial(self._operate, _DIV, *self._operands[:2]))
-        self._product = k.tail(partial(self._operate, _TIMES, self._accumulator, self._operands[0]))
-        self._rare, self._rare_codes = k.register(U32), set[int]()
-        sources = [(self._accumulator,), tuple(self._operands[:2]), tuple(self._operands)]
-        self._giving_up = {each: k.aside(partial(self._save_all, each)) for each in sources}
-        self._slowly = k.aside(self._lane_by_lane)
         pages.rewind()
         with k.forever() as leave:
             cases: dict[int, Case] = {bytecode.END: leave, bytecode.FETCH: pages.fetch}
@@ -127,7 +126,7 @@ class Interpreter:
                     cases[number] = partial(self._short, form)
             for arity in range(2, MAX_ARITY + 1):
                 cases[bytecode.LONG + arity] = partial(self._long, arity)
-            k.switch(pages.opcode, cases, *self._giving_up.values(), self._slowly)
+            k.switch(pages.opcode, cases, *self._rare.cases)
         return self._accumulator
 
     def _rarity(self, form: bytecode.Form) -> tuple[bool, int]:
@@ -138,8 +137,7 @@ class Interpreter:
 
     def _short(self, form: bytecode.Form) -> None:
         code, kinds, store = form
-        count = sum(kind > REGISTER for kind in (store, *kinds))
-        words = iter(self._pages.take(max(count, 1)))
+        words = iter(self._pages.take(form.words))
         if store == REGISTER:
             self._assign(self._register, self._copy(self._accumulator))
         elif store:
@@ -150,19 +148,17 @@ class Interpreter:
         elif code == _TIMES:
             self._assign(self._operands[0], operands[1])
             self._product()
-        elif code != _DIV or self._frame.variant.fast:
+        elif code == _DIV and not self._frame.variant.fast and kinds[1] != SCALAR:
+            self._divide(operands)
+        else:
             self._operate(code, *operands)
-        else:  # an exact division is long, so all its forms share one copy
-            for side, kind in enumerate(kinds):
-                if kind != ACCUMULATOR or (side and not kinds[0]):
-                    self._assign(self._operands[side], operands[side])
-            (
-                self._divisions[kinds.index(ACCUMULATOR)]
-                if ACCUMULATOR in kinds
-                else self._quotient
-            )()
 
-    def _divide(self, side: int) -> None:
+    def _divide(self, operands: Sequence[Lanes]) -> None:
+        held = operands.index(self._accumulator)
+        self._assign(self._operands[1 - held], operands[1 - held])
+        self._quotients[held]()
+
+    def _divide_held(self, side: int) -> None:
         self._assign(self._operands[side], self._copy(self._accumulator))
         self._quotient()
 
@@ -182,17 +178,16 @@ class Interpreter:
     def _operate(self, code: int, *operands: Lanes) -> None:
         k, variant = self._k, self._frame.variant
         k.comment(ALL_OPS[code].name)
-        k.assign(self._rare, immediate(U32, code))
         if _calls_library(code, variant):
-            self._give_up(code, operands)
+            self._rare.take(code, operands)
             return
         machine = StraightMachine(k, variant.format, variant.fast)
         result = machine.operate(code, *operands)
         if machine.doubt is not None:
             with k.when(k.anywhere(machine.doubt)):
-                self._give_up(code, operands)
+                self._rare.take(code, operands)
         if code in _HALVED and not variant.fast:
-            half = self._frame.lanes // 2
+            half = self._frame.lanes // 2  # and ptxas drops all of `result` but the doubt
             first, second = self._accumulator[:half], self._accumulator[half:]
             with k.twice():
                 done = StraightMachine(k, variant.format, variant.fast).operate(code, first)
@@ -200,44 +195,6 @@ class Interpreter:
                 self._assign(second, done)
         else:
             self._assign(self._accumulator, result)
-
-    def _give_up(self, code: int, operands: tuple[Lanes, ...]) -> None:
-        """Leaves the operator to `_lane_by_lane`."""
-        self._rare_codes.add(code)
-        self._k.jump(self._giving_up[operands])
-
-    def _save_all(self, operands: Sequence[Lanes]) -> None:
-        for place, operand in enumerate(operands):
-            self._save(place, operand)
-        self._k.jump(self._slowly)
-
-    def _lane_by_lane(self) -> None:
-        """Through local memory. Were the lanes alive across a call, they would take the few
-        registers that survive one, and push the program counter out of its own."""
-        k, machine, lanes = self._k, self._frame.machine, self._frame.lanes
-        size = machine.real.size
-
-        def operate(code: int) -> None:
-            places = range(ALL_OPS[code].arity)
-            operands = [(k.load(machine.real, address, i * lanes * size),) for i in places]
-            k.store(address, *machine.operate(code, *operands))
-
-        self._save(MAX_ARITY, self._register)
-        with k.loop(immediate(U32, 0), immediate(U32, lanes), 1, unroll=False) as lane:
-            address = k.element(self._lanes, lane, size)
-            k.synchronize_warp()
-            k.switch(
-                self._rare, {code: partial(operate, code) for code in sorted(self._rare_codes)}
-            )
-        k.synchronize_warp()
-        for variables, place in (self._accumulator, 0), (self._register, MAX_ARITY):
-            offsets = range(place * lanes * size, (place + 1) * lanes * size, size)
-            self._assign(variables, [k.load(machine.real, self._lanes, at) for at in offsets])
-
-    def _save(self, place: int, value: Lanes) -> None:
-        lanes = self._frame.lanes
-        for number, lane in enumerate(spread(value, lanes), place * lanes):
-            self._k.store(self._lanes, lane, offset=number * lane.type.size)
 
     def _move(self, variables: Lanes, kind: int, operand: Value) -> None:
         self._assign(variables, self._fetch(kind, operand))
@@ -263,10 +220,6 @@ class Interpreter:
 
     def _variables(self) -> Lanes:
         return tuple(self._k.register(self._frame.machine.real) for _ in range(self._frame.lanes))
-
-    def _assign(self, variables: Collection[Value], values: Collection[Value]) -> None:
-        for variable, value in zip(variables, spread(tuple(values), len(variables)), strict=True):
-            self._k.assign(variable, value)
 
 
 def _calls_library(code: int, variant: Variant) -> bool:

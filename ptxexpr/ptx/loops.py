@@ -11,7 +11,7 @@ import numpy as np
 from ptxexpr.jit.loops import claim, converge, raise_to
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.ops.table import ALL_OPS
-from ptxexpr.passes.fold import fold
+from ptxexpr.passes.fold import fold, fold_on
 from ptxexpr.ptx.builder import WARP, Builder, Case
 from ptxexpr.ptx.machine import Lanes, PtxMachine
 from ptxexpr.ptx.module import Module, Signature
@@ -23,7 +23,7 @@ from ptxexpr.strided import View
 _MOST_REGISTERS = 96  # with which 10,000 items run at once on 128 multiprocessors
 _FIRST = {
     "count": U64,  # of the items
-    "failed": POINTER,  # an int32, which is set if an item is left undone
+    "failed": POINTER,  # an int32, which is set if an item is left undone. Null if none can be.
     "own": POINTER,  # (threads, own_bytes)
     "own_bytes": S64,
 }
@@ -62,8 +62,7 @@ class LoopKernel(NamedTuple):
 
     function: Callable[..., bool | None]
     forms: Any  # the arguments, with a `_Form` for each of their arrays and numbers
-    # Of a block. Fewer than a warp, as each thread goes its own way and waits for the others' ways.
-    threads: int
+    threads: int  # of a block
 
     @staticmethod
     def of(function: Callable[..., bool | None], arguments: Any, threads: int) -> "LoopKernel":
@@ -134,12 +133,9 @@ class _Folder(PtxMachine):
 def _fold(k: Builder, give_up: Case, call: Call, code: Any, *operands: Value) -> Value:
     machine, result = _Folder(k, give_up), k.register(F64)
     with k.block() as leave:
-        for number, op in enumerate(ALL_OPS):
-            if isinstance(code, Value) or code == number:
-                with k.when(k.compare("eq", call.number(code), number)):
-                    k.assign(
-                        result, *machine.operate(number, *((x,) for x in operands[: op.arity]))
-                    )
-                    leave()
+        for number in range(len(ALL_OPS)) if isinstance(code, Value) else [code]:
+            with k.when(k.compare("eq", call.number(code), number)):
+                k.assign(result, *fold_on(machine, number, [(x,) for x in operands]))
+                leave()
         give_up()
     return result

@@ -78,8 +78,7 @@ class PtxMachine(NativeMachine[Lanes]):
         k = self._k
         result = _each(k.variable, usual)
         with k.when(self._any(flag)):
-            for variable, value in zip(result, _each(k.select, flag, rare(), usual), strict=True):
-                k.assign(variable, value)
+            self.assign(result, _each(k.select, flag, rare(), usual))
         return result
 
     def approximate(self, name: Instruction, x: Lanes) -> Lanes:
@@ -114,6 +113,10 @@ class PtxMachine(NativeMachine[Lanes]):
             else:
                 values.append(self.operate(code, *(values[i] for i in operands)))
         return values[-1]
+
+    def assign(self, variables: Lanes, value: Lanes) -> None:
+        for variable, lane in zip(variables, spread(value, len(variables)), strict=True):
+            self._k.assign(variable, lane)
 
     def convert(self, element: Value, storage: np.dtype[Any]) -> Value:
         """A column's element as a real. As in NumPy, a boolean is 1 for any byte but 0."""

@@ -15,10 +15,8 @@ It takes a part of what `jit.loops` allows, with the same bits for the result:
 import ast
 import builtins
 import functools
-import inspect
 import math
 import operator
-import textwrap
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -28,6 +26,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ptxexpr import sources
 from ptxexpr.jit.loops import HELPERS
 from ptxexpr.ptx.builder import Builder, Case
 from ptxexpr.ptx.types import F32, F64, PRED, S32, S64, TYPES, U32, U64, Type, Value, immediate
@@ -53,7 +52,7 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 @functools.cache
 def _definition(function: Callable[..., Any]) -> tuple[ast.FunctionDef, Counter[str]]:
     """With how many places give each name a value."""
-    [definition] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    [definition] = ast.parse(sources.text_of(function)).body
     assert isinstance(definition, ast.FunctionDef)
     names = (node for node in ast.walk(definition) if isinstance(node, ast.Name))
     stores = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))

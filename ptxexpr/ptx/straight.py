@@ -11,7 +11,8 @@ from ptxexpr.ops.machine import FLOAT32, Primitive, Real, fma
 from ptxexpr.ptx.machine import Lanes, OptimisticMachine
 
 # From this on, a remainder is exact. Any other operand that is out of range, or a result that is,
-# leads to an infinity or a 0 on the way, and so to a result that is NaN or too small.
+# leads to an infinity or a 0 on the way, as the approximations flush subnormals. The result is then
+# NaN or too small.
 _SMALLEST = 2.0**-100
 
 
