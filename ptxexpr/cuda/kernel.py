@@ -101,7 +101,7 @@ class Generator(Hashable, Protocol):
 
 @functools.lru_cache(maxsize=MOST_KERNELS)
 def load(device: Device, generator: Generator) -> Kernel:
-    """From the disk cache if it is there, when not even its text is written."""
+    """If the disk cache has it, not even its text is written."""
 
     def build() -> bytes:
         return Linked.of(device, generator.generate(arch_for(device.capability))).dump()

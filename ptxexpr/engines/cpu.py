@@ -47,9 +47,8 @@ def predict(job: Job, columns: Sequence[NDArray[Any]], out: NDArray[Any]) -> Non
     start, pitch = address_of(out), out.strides[0]
     if job.plan.wrt:
         unused = 0, 0, False, _NOBODY, *_NO_TARGETS
-        _run(
-            job, columns, derivatives.Sink(start, pitch, job.encoding(None).outputs, *unused), None
-        )
+        sink = derivatives.Sink(start, pitch, job.encoding(None).outputs, *unused)
+        _run(job, columns, sink, None)
     else:
         _run(job, columns, kernel.Sink(start, pitch, 0, *_NO_TARGETS, _NOTHING[None]), None)
 
@@ -150,9 +149,8 @@ def _run(
     sizes = [MAX_ARITY + 1, wide, *[vectors] * blocks]
     sizes += [vectors if each else 1 for each in copied]
 
-    tasks, turns = _tasks(
-        job, len(starts), (len(code.words) + len(columns)) / plan.count, block, span
-    )
+    length = (len(code.words) + len(columns)) / plan.count
+    tasks, turns = _tasks(job, len(starts), length, block, span)
     function = derivatives.run if plan.wrt else kernel.run
     offsets = VECTOR_BYTES * np.cumsum([0, *sizes])
 
@@ -176,11 +174,9 @@ def _tasks(job: Job, count: int, length: float, block: int, span: int | None) ->
     work = min(whole / (threads * _TASKS_FOR_A_THREAD if threads > 1 else 1), _MOST_WORK)
     group = min(math.ceil(work / length / min(span or 8 * block, rows)), count)
     span = span or math.ceil(work / length / group / block) * block
-    number, most = (
-        math.ceil(count / group) * math.ceil(rows / span),
-        max(int(_TURN // (group * span * length)), 1),
-    )
-    unpadded, most = job.table.rows if job.table else rows, min(most, number)
+    number = math.ceil(count / group) * math.ceil(rows / span)
+    most = min(max(int(_TURN // (group * span * length)), 1), number)
+    unpadded = job.table.rows if job.table else rows
     tasks = Tasks(np.zeros(1, np.int64), count, group, rows, span, unpadded, most)
     return tasks, min(math.ceil(number / most) + threads - 1, number)
 

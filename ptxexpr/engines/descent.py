@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ptxexpr import interrupts, solver
-from ptxexpr.cuda.copies import download, to_device
+from ptxexpr.cuda.copies import download, to_device_together
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.memory import allocate
+from ptxexpr.cuda.memory import allocate_together
 from ptxexpr.engines import chunks, derivatives, interpreted
 from ptxexpr.engines.job import Job, Question
 from ptxexpr.engines.loops import DeviceLoop
@@ -137,27 +137,17 @@ def _resident(job: Job, device: Device, question: Question, state: Solver) -> Jo
 def _on_gpu(
     job: Job, device: Device, question: Question, observed: Observed, descending: Descending
 ) -> None:
-    state = descending.state
-
-    def place(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray):
-            return leaf
-        if any(leaf is unset for unset in state.scratch):
-            return allocate(device, leaf.shape, leaf.dtype)
-        return to_device(device, leaf)
-
     assert observed.placed
-    there, count = map_leaves(place, state), len(state.tally)
+    state = descending.state
+    there, count = _placed(device, state), len(state.tally)
     totalling = derivatives.Totalling(
         device, job, question, observed.placed, there.members, there.scratch.sums
     )
     advance = DeviceLoop(device, solver.advance).bound(count, None, there)
 
     # A look at the statuses leaves the GPU idle for as long as a short pass takes.
-    passes = itertools.count(1)
-    between_looks = min(
-        max(_WORK_BETWEEN_LOOKS // (job.plan.nodes * observed.rows), 1), _MOST_UNSEEN
-    )
+    passes, work = itertools.count(1), job.plan.nodes * observed.rows
+    between_looks = min(max(_WORK_BETWEEN_LOOKS // work, 1), _MOST_UNSEEN)
 
     def look() -> None:
         download(device, there.members.status.address, state.members.status)
@@ -172,6 +162,15 @@ def _on_gpu(
     look()
     download(device, there.members.parameters.address, state.members.parameters)
     download(device, there.tally.address, state.tally)
+
+
+def _placed(device: Device, state: Solver) -> Any:
+    """With a `View` for each array. The scratch is only allocated."""
+    given = *state.members, state.tally, state.outputs, state.columns
+    views = to_device_together(device, *given)
+    views += allocate_together(device, *((array.shape, array.dtype) for array in state.scratch))
+    in_order = iter(views)
+    return map_leaves(lambda leaf: next(in_order) if isinstance(leaf, np.ndarray) else leaf, state)
 
 
 def _advance_on_host(state: Solver, sums: Floats) -> None:

@@ -66,11 +66,8 @@ def to_population(
             values.batch_subtree_size,
         )
     arrays = to_column(values, "values"), to_column(types, "types"), to_column(sizes, "sizes")
-    if (
-        len({array.shape for array in arrays}) > 1
-        or len(arrays[0].shape) != 2
-        or not arrays[0].shape[1]
-    ):
+    shape = arrays[0].shape
+    if len(shape) != 2 or not shape[1] or any(array.shape != shape for array in arrays):
         shapes = ", ".join(str(array.shape) for array in arrays)
         raise FormulaError(f"the tensors must all be (trees, max_len), not {shapes}")
     if arrays[1].dtype.kind not in "iu":
@@ -123,9 +120,8 @@ def _on_gpu(*arrays: Array) -> tuple[Any, Any, Any] | None:
     device = discovery.SYSTEM.device(views[0].device)
     with device:
         codes, report = allocate_together(device, ((count, width), _INT8), ((1 + count,), _INT32))
-        _translation(device).queue(
-            count, clear(device, report), *views, codes, report.part(1, _INT32, count), width
-        )
+        lengths = clear(device, report).part(1, _INT32, count)
+        _translation(device).queue(count, report, *views, codes, lengths, width)
         told = to_host(device, report)
     return None if told[0] else (codes, views[0], told[1:])
 

@@ -61,8 +61,6 @@ def _key(store: int, a: int, b: int, c: int) -> int:
 _OPCODES = np.zeros((LOAD + 1, _KINDS ** (1 + MAX_ARITY)), np.uint8)
 for _opcode, (_code, _kinds, _store) in enumerate(FORMS, SHORT):
     _OPCODES[_code, _key(_store, *(*_kinds, ACCUMULATOR, ACCUMULATOR)[:MAX_ARITY])] = _opcode
-
-
 shared(_OPCODES)
 
 

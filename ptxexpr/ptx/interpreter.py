@@ -95,8 +95,7 @@ class Interpreter:
         self._accumulator, self._register = self._variables(), self._variables()
         self._operands = operands = [self._variables() for _ in range(MAX_ARITY)]
         self._rare = RarePath(frame, self._accumulator, self._register, operands)
-        # These two operators are long, so their forms share one body. A scalar divisor makes a
-        # shorter one, as it has only one reciprocal.
+        # These two operators are long, so all the forms of each share one body.
         self._product = frame.k.tail(partial(self._operate, _TIMES, self._accumulator, operands[0]))
         self._quotient = frame.k.tail(partial(self._operate, _DIV, *operands[:2]))
         self._quotients = [frame.k.tail(partial(self._divide_held, side)) for side in range(2)]
@@ -148,7 +147,7 @@ class Interpreter:
         elif code == _TIMES:
             self._assign(self._operands[0], operands[1])
             self._product()
-        elif code == _DIV and not self._frame.variant.fast and kinds[1] != SCALAR:
+        elif code == _DIV and not self._frame.variant.fast:
             self._divide(operands)
         else:
             self._operate(code, *operands)

@@ -86,9 +86,8 @@ class LoopKernel(NamedTuple):
             if not form.axes:
                 return k.compare("ne", first, 0) if form.dtype.kind == "b" else first
             address = k.index(own, first, 1) if form.own else first
-            return Array(
-                address, TYPES[form.dtype], rest[0], rest[1] if rest[1:] else None, fixed=True
-            )
+            length, pitch, *_ = *rest, None
+            return Array(address, TYPES[form.dtype], length, pitch, fixed=True)
 
         arguments = map_leaves(receive, self.forms)
         apart = 1 < self.threads < WARP and threads_can_wait(arch)

@@ -21,9 +21,9 @@ class RarePath:
     def __init__(
         self, frame: Frame, accumulator: Lanes, register: Lanes, operands: Sequence[Lanes]
     ) -> None:
-        """An operator of one operand has it in the accumulator, and others mostly in `operands`."""
+        """An operator of one operand has it in the accumulator, and any other in `operands`."""
         self._frame, self._k = frame, (k := frame.k)
-        self._accumulator, self._register, self._operands = accumulator, register, operands
+        self._accumulator, self._register = accumulator, register
         self._memory, self._code, self._codes = (
             k.reserve(LOCAL, _LOCAL_BYTES),
             k.register(U32),
@@ -38,10 +38,6 @@ class RarePath:
         """Ends a handler. The whole warp must come."""
         self._codes.add(code)
         self._k.assign(self._code, immediate(U32, code))
-        if operands not in self._entries:
-            for variables, operand in zip(self._operands, operands, strict=False):
-                self._frame.machine.assign(variables, operand)
-            operands = tuple(self._operands[: len(operands)])
         self._k.jump(self._entries[operands])
 
     def _enter(self, operands: Sequence[Lanes]) -> None:
