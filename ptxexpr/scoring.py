@@ -94,13 +94,8 @@ class LocalScorer(Scorer):
         if request.scaling is not None:
             lines = request.scaling.reshape(self.job.plan.count, observed.targets, -1)
             request = request._replace(scaling=np.require(lines, requirements=["C", "W"]))
-        if (
-            self.shares
-            and engine != "compiled"
-            and (shared := sharing.with_commons(self.job, self._device))
-        ):
-            return totals.total(shared, self._device, "interpreted", request, observed)
-        return totals.total(self.job, self._device, engine, request, observed)
+        total = sharing.total if self.shares else totals.total
+        return total(self.job, self._device, engine, request, observed)
 
     def outputs(self) -> NDArray[np.int32]:
         return self.job.encoding(self._device).outputs

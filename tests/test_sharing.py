@@ -1,4 +1,4 @@
-"""Subexpressions that a population's formulas have in common, and formulas that fail early."""
+"""What a population's formulas have in common, and formulas that fail early."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import forms, workloads
-from ptxexpr.engines import sharing
+from ptxexpr.engines import sharing, totals
 from ptxexpr.passes.commons import choose
+from ptxexpr.passes.twins import first_twins
 from tests.conftest import simplified
 
 X, Y = workloads.table(1100, np.float64)
@@ -31,14 +32,14 @@ def by_numpy(x):
 @pytest.fixture
 def tables(monkeypatch):
     """Shares however little work there is. Gives the widths of the tables that were made."""
-    widths, with_commons = [], sharing.with_commons
+    widths, with_commons = [], sharing._with_commons
 
     def spy(*arguments):
         job = with_commons(*arguments)
         widths.extend([job.table.array.shape[0]] if job else [])
         return job
 
-    monkeypatch.setattr(sharing, "with_commons", spy)
+    monkeypatch.setattr(sharing, "_with_commons", spy)
     monkeypatch.setattr(sharing, "_SHARE", 1e9)
     monkeypatch.setattr(sharing, "_NODES_FOR_A_VARIABLE", 0)
     return widths
@@ -77,6 +78,49 @@ def test_nothing_is_kept_from_other_data(place, tables):
         expected = np.mean((by_numpy(x)[:3] - Y) ** 2, axis=1)
         assert_allclose(px.score(population, px.Dataset(x, Y, device=place)), expected, 1e-13)
     assert len(tables) == 2
+
+
+@pytest.mark.usefixtures("loops_run_by")
+def test_twins_are_equal_in_every_bit():
+    texts = ["x - y", "y - x", "x + y", "x", "y", "x/0.0", "x/-0.0", "x - y - y", "x - (y - y)"]
+    texts += ["nan", "1.0000000000000002*x", "1.0*x", *(f"x*{i}.5" for i in range(200))]
+    texts = np.random.default_rng(0).choice(texts, 1500).tolist()
+    program = px.Population(texts)._formulas.source.program
+    assert first_twins(program).tolist() == list(map(texts.index, texts))
+
+
+@pytest.fixture
+def counts(monkeypatch, tables):
+    """Of the formulas in each pass over the rows."""
+    seen, total = [], totals.total
+    monkeypatch.setattr(
+        totals, "total", lambda job, *rest: seen.append(job.plan.count) or total(job, *rest)
+    )
+    return seen
+
+
+@pytest.mark.parametrize("options", [{}, {"linear_scaling": True}, {"rows": slice(3, 700)}])
+def test_twins_run_once(place, options, counts, monkeypatch):
+    members, y = [3, 0, 3, 7, 0, 0, 4, 7], np.column_stack([Y, -Y])
+    data, params = px.Dataset(X, y, device=place), {"k": K[members]}
+    population = px.Population([TEXTS[i] for i in members])
+    shared = px.score(population, data, params=params, **options)
+    assert set(counts) == {4}
+    monkeypatch.setattr(sharing, "_SHARE", 0)
+    assert_array_equal(shared, px.score(population, data, params=params, **options))
+    if not options:
+        expected = np.mean((by_numpy(X)[members, :, None] - y) ** 2, axis=1)
+        assert_allclose(shared, np.where(np.isnan(expected), np.inf, expected), 1e-13)
+
+
+@pytest.mark.parametrize(("k", "run"), [([2, 2, 3], 3), ([0.0, -0.0, 0.0], 3), ([2, 2, 2], 1)])
+def test_twins_with_parameters_of_their_own(place, k, run, counts):
+    population = px.Population(["atan2(2.5*x0, -1)"] * 3, parameters="constants")
+    lines = np.column_stack([k, -np.ones(3)])[:, : population.constants.shape[1]]
+    found = px.score(population, px.Dataset(X, Y, device=place), params=lines)
+    expected = np.mean((np.arctan2(np.outer(k, X[:, 0]), -1) - Y) ** 2, axis=1)
+    assert_allclose(found, expected, 1e-13)
+    assert counts == [run]
 
 
 def test_a_budget_rules_it_out(place, tables):

@@ -1,22 +1,27 @@
-"""Adds a population's common subexpressions to its table, where the rows are enough to repay it.
+"""Does once what a population's formulas have in common, where the rows repay looking for it.
 
-They are evaluated anew in each call, and as any formulas are, so every result keeps its bits.
+Of equal formulas just one runs, and common subexpressions are added to the table. All is evaluated
+anew in each call, and as any formulas are, so every result keeps its bits.
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from ptxexpr import forks
 from ptxexpr.cuda.device import Device
-from ptxexpr.engines import chunks, interpreted, packing, tiled
-from ptxexpr.engines.job import Job, Plan, Table
-from ptxexpr.ir import CODE, VARIABLE, Floats, Program, join
+from ptxexpr.engines import chunks, interpreted, packing, tiled, totals
+from ptxexpr.engines.job import Job, Plan, Request, Table
+from ptxexpr.engines.targets import Observed
+from ptxexpr.ir import CODE, VARIABLE, Floats, Integers, Program, join
 from ptxexpr.jit.threads import thread_count
 from ptxexpr.ops.table import OPS
+from ptxexpr.options import Engine
 from ptxexpr.passes.commons import Commons, choose
 from ptxexpr.passes.encode import simplified
 from ptxexpr.passes.resolve import Resolver, Role
+from ptxexpr.passes.twins import first_twins
 from ptxexpr.progress import SILENT
 from ptxexpr.ptx.cost import instructions
 from ptxexpr.strided import View
@@ -30,24 +35,73 @@ _MOST_COLUMNS, _MOST_HOST_BYTES = 128, 512 * 2**20
 _NODES_FOR_A_VARIABLE = 200  # as each of their columns is copied
 # In instructions: what every operator costs besides its own, and what one of `fast_math` does.
 _DISPATCH, _APPROXIMATION = 3, 4
+# So many nodes are matched in the time that one of a sample takes. Twins are left out only if they
+# have this share of the nodes, as the others must then be copied.
+_MATCHED, _LEAST_TWINS = 16, 0.05
 
 
-def with_commons(job: Job, device: Device | None) -> Job | None:
+class _Distinct(NamedTuple):
+    plan: Plan  # without the twins
+    kept: Integers  # the formulas that it has
+    places: Integers  # of each formula among those
+
+
+def total(
+    job: Job, device: Device | None, engine: Engine, request: Request, observed: Observed
+) -> Floats:
+    """As `totals.total`."""
+    plan, rate = job.plan, _GPU_WORK if device else _CORE_WORK * thread_count()
+    earned = _SHARE * plan.nodes * observed.rows / rate
+    if job.budget or engine == "compiled" or earned < _SAMPLES[0] / 10:
+        return totals.total(job, device, engine, request, observed)
+    plan.affordable += earned
+
+    if distinct := _without_twins(job, request):
+        if len(job.parameters) > 1:
+            job = job._replace(parameters=job.parameters[distinct.kept])
+        if request.scaling is not None:
+            request = request._replace(scaling=request.scaling[distinct.kept])
+        job = job._replace(plan=distinct.plan)
+    if wider := _with_commons(job, device, plan.affordable):
+        job, engine = wider, "interpreted"
+    found = totals.total(job, device, engine, request, observed)
+    return found[distinct.places] if distinct else found
+
+
+def _without_twins(job: Job, request: Request) -> _Distinct | None:
+    """None also if any twins differ in the numbers that they are given."""
+    plan = job.plan
+    if plan.count < 2 or _MATCHED * plan.affordable < plan.nodes:
+        return None
+    for distinct in plan.keep(_distinct, lambda: _distinct(plan)):
+        firsts = distinct.kept[distinct.places]
+        given = (x for x in (job.parameters, request.scaling) if x is not None and len(x) > 1)
+        if all(lines[firsts].tobytes() == lines.tobytes() for lines in given):
+            return distinct
+    return None
+
+
+def _distinct(plan: Plan) -> list[_Distinct]:
+    """One, or none if there are too few twins."""
+    firsts = first_twins(plan.source)
+    kept = np.flatnonzero(firsts == np.arange(plan.count))
+    if plan.source.sizes()[kept].sum() > (1 - _LEAST_TWINS) * plan.nodes:
+        return []
+    return [_Distinct(Plan(plan.source.take(kept), plan.resolver), kept, kept.searchsorted(firsts))]
+
+
+def _with_commons(job: Job, device: Device | None, affordable: float) -> Job | None:
     """The same work over a wider table, if the job has one and that is worth it."""
     plan, variables = job.plan, len(job.columns)
-    if job.budget or not job.table or plan.nodes < _NODES_FOR_A_VARIABLE * variables:
+    if not job.table or plan.nodes < _NODES_FOR_A_VARIABLE * variables:
         return None
-    rate = _GPU_WORK if device else _CORE_WORK * thread_count()
-    if (affordable := _SHARE * plan.nodes * job.table.rows / rate) < _SAMPLES[0] / 10:
-        return None
-    plan.affordable += affordable
     column_bytes = packing.bytes_for(1, job.table.rows, job.format)
     most_bytes = device.allocator.most_kept if device else _MOST_HOST_BYTES
     most = min(most_bytes // column_bytes - variables, _MOST_COLUMNS)
-    if most < 1 or plan.affordable < _SAMPLES[0]:
+    if most < 1 or affordable < _SAMPLES[0]:
         return None
 
-    sample = max(size for size in _SAMPLES if size <= plan.affordable)
+    sample = max(size for size in _SAMPLES if size <= affordable)
     how = min(sample, plan.nodes), most, job.fast and device is not None
     if not (split := plan.keep((_split, *how), lambda: _split(plan, *how))):
         return None
