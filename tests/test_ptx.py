@@ -14,7 +14,8 @@ import sympy
 
 import ptxexpr as px
 from ptxexpr import solver, terms
-from ptxexpr.cuda import nvrtc
+from ptxexpr.cuda import discovery, nvrtc
+from ptxexpr.engines import loops
 from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.ops.machine import FLOAT32, FORMATS
 from ptxexpr.ops.reductions import LARGEST, LOGISTIC, MOMENTS
@@ -34,6 +35,7 @@ from ptxexpr.ptx.tiles import MergeKernel, Variant
 from ptxexpr.ptx.types import F32, F64, POINTER, U32, U64
 from ptxexpr.strided import STORAGE, View
 from tests.conftest import simplified
+from tests.foreign import Foreign
 
 SIGNATURE = Signature({"p": POINTER, "a": F32, "n": U64, "i": U32, "b": F64})
 MISUSES = {
@@ -184,13 +186,30 @@ def kernels(dtype):
     ]
 
 
+def assemble(generators, arch, folder):
+    ptxas = tool("ptxas", cuda=13 if int(arch[3:]) >= 75 else 12)
+    for kernel in generators:
+        (folder / "k.ptx").write_text(kernel.generate(arch).text)
+        run(ptxas, "-c", f"-arch={arch}", folder / "k.ptx", "-o", folder / "k.o")
+        assert (folder / "k.o").read_bytes().startswith(b"\x7fELF")
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_it_assembles(arch, dtype, tmp_path):
-    ptxas = tool("ptxas", cuda=13 if int(arch[3:]) >= 75 else 12)
-    for kernel in kernels(dtype):
-        (tmp_path / "k.ptx").write_text(kernel.generate(arch).text)
-        run(ptxas, "-c", f"-arch={arch}", tmp_path / "k.ptx", "-o", tmp_path / "k.o")
-        assert (tmp_path / "k.o").read_bytes().startswith(b"\x7fELF")
+    assemble(kernels(dtype), arch, tmp_path)
+
+
+@pytest.mark.usefixtures("emulator", "read_on_the_gpu")
+@pytest.mark.parametrize("arch", ["sm_60", "sm_75", "sm_121"])
+def test_the_passes_assemble(arch, tmp_path, monkeypatch):
+    seen, load = [], loops.load
+    monkeypatch.setattr(loops, "load", lambda on, kernel: seen.append(kernel) or load(on, kernel))
+    arrays = np.array([[0, px.VARIABLE, px.CONSTANT]]), np.array([[0, 1, 2.5]])
+    there = (Foreign(discovery.SYSTEM.device(0), array) for array in arrays)
+    population = px.Population.from_prefix(*there, [3], ["div"], dialect="gplearn")
+    px.jacobian(population, np.ones((1, 2)), wrt=["X1"])
+    assert [each.function.__name__ for each in seen] == ["_convert_one", "_rename", "_encode_one"]
+    assemble(seen, arch, tmp_path)
 
 
 @pytest.mark.parametrize("driver", [99_000, 12_000], ids=["cubin", "ptx"])
