@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# Empty where only bytecode was installed.
-TEXTS = {str(path): path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))}
+# There are none where only bytecode was installed. An editor's lock file may be a broken link.
+_FILES = sorted(filter(Path.is_file, Path(__file__).parent.rglob("*.py")))
+TEXTS = {str(path): path.read_bytes() for path in _FILES}
 DIGEST = hashlib.sha256(b"\0".join(TEXTS.values()) or os.urandom(32)).digest()
 
 

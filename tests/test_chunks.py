@@ -15,6 +15,7 @@ import ptxexpr as px
 from benchmarks.harness import device_peak
 from ptxexpr import progress
 from ptxexpr.boxes import Boxes
+from ptxexpr.cpu.tasks import Tasks
 from ptxexpr.cuda import copies, discovery
 from ptxexpr.engines import chunks, tiled, transfer
 from ptxexpr.losses import LOSSES
@@ -409,3 +410,13 @@ def test_a_dataset_stored_in_format_1_opens():
     assert px.score("a", data) == 13 / 4
     with pytest.raises(px.PtxExprError, match="newer ptxexpr"):
         data.__setstate__(state | {"version": 2})
+
+
+def test_the_cpus_tasks_are_cut_by_length(monkeypatch):
+    cpu, made = "ptxexpr.engines.cpu", []
+    monkeypatch.setattr(f"{cpu}._MOST_WORK", 10**5)
+    monkeypatch.setattr(f"{cpu}.Tasks", lambda *fields: made.append(Tasks(*fields)) or made[-1])
+    long, x = " + ".join(f"x*{i}" for i in range(200)), np.arange(1000.0)
+    scores = px.score([long] * 4 + ["x"] * 1000, px.Dataset({"x": x}, x, device="cpu"))
+    assert_allclose(scores, [np.mean((19_899 * x) ** 2)] * 4 + [0] * 1000)
+    assert {1, 2, 3} <= set(made[0].cuts)  # each long one is apart from the others

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import time
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -105,6 +106,21 @@ def test_fits_and_gradients(client, hardware):
     if hardware == "cuda":
         devices = data._shards.ask(where_it_is, None, dict.fromkeys(range(len(CHUNKS))))
         assert set(devices) == {"cuda:0"}
+
+
+def test_a_fit_takes_no_memory_for_common_subexpressions(client, monkeypatch):
+    data, seen = on_cluster(CURVE), []
+    ask = spread.SpreadScorer._ask
+
+    def spy(self, call, chunks):
+        seen.extend(ask(self, attrgetter("shares"), chunks))
+        return ask(self, call, chunks)
+
+    monkeypatch.setattr(spread.SpreadScorer, "_ask", spy)
+    px.fit(MODELS, data, iterations=1)
+    assert set(seen) == {False}
+    px.score(MODELS, data)
+    assert seen[-1]
 
 
 def where_it_is(data, *_):

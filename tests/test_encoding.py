@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ptxexpr as px
 from benchmarks import forms, workloads
 from ptxexpr.cuda.copies import to_host, upload
-from ptxexpr.engines import encoding
+from ptxexpr.engines import encoding, sharing
 from ptxexpr.engines.resident import DeviceProgram
 from ptxexpr.ir import Program
 from ptxexpr.ops.table import OP
@@ -161,12 +161,14 @@ def test_it_is_a_population_like_any_other(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_has_it_too(device):
+def test_a_forked_child_has_it_too(device, monkeypatch):
+    monkeypatch.setattr(sharing, "_SHARE", 1e9)  # so that it takes a sample
+    monkeypatch.setattr(sharing, "_NODES_FOR_A_VARIABLE", 0)
     population = px.Population.from_prefix(*on_the(device))
-    expected = px.Population(map(workloads.text, TREES)).to_text()
     if not (child := os.fork()):
         try:
-            os._exit(population.to_text() != expected)
+            scores = px.score(population, px.Dataset(X, Y, device="cpu"))
+            os._exit(not np.allclose(scores, np.mean((PREDICTIONS - Y) ** 2, axis=1), 1e-12, 0))
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0

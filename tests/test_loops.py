@@ -2,14 +2,18 @@
 
 import inspect
 import math
+import runpy
+import shutil
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import ptxexpr as px
 from ptxexpr import solver, sources
 from ptxexpr.cuda.copies import to_device, to_host
+from ptxexpr.engines import descent
 from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.jit import loops
 from ptxexpr.ptx.loops import LoopKernel
@@ -111,3 +115,16 @@ def test_a_helper_is_read_as_it_was_imported(monkeypatch):
     expected = inspect.getsource(solver.advance)
     monkeypatch.setattr(inspect, "getsource", None)  # which would read today's file
     assert sources.text_of(solver.advance) == expected
+
+
+def test_a_fit_needs_no_source(device, monkeypatch):
+    monkeypatch.setattr(sources, "TEXTS", {})
+    monkeypatch.setattr(descent, "DeviceLoop", None)
+    assert px.fit("1.5*x", px.Dataset({"x": [1, 2]}, [3, 6])).params == pytest.approx([3])
+
+
+def test_an_editors_lock_file_is_no_source(tmp_path):
+    shutil.copy(sources.__file__, tmp_path)
+    (tmp_path / ".#sources.py").symlink_to("nowhere")
+    path = str(tmp_path / "sources.py")
+    assert list(runpy.run_path(path)["TEXTS"]) == [path]

@@ -119,7 +119,7 @@ class SpreadScorer(Scorer):
     def _ask(self, call: Callable[[Scorer], Any], chunks: dict[int, Integers | None]) -> list[Any]:
         plan, client = self.job.plan, self._shards.client
         parcel = plan.keep(self._shards.key, lambda: Parcel(client, plan))
-        own = call, self._places, np.array(self.job.parameters), self._settings
+        own = call, self._places, np.array(self.job.parameters), self._settings, self.shares
         return self._shards.ask(functools.partial(_on_chunk, *own), parcel, chunks)
 
 
@@ -147,6 +147,7 @@ def _on_chunk(
     places: Places,
     parameters: Floats,
     settings: Settings,
+    shares: bool,
     data: Dataset,
     plan: Plan,
     rows: Integers | None,
@@ -155,4 +156,6 @@ def _on_chunk(
         store = data._open().under(settings)
         columns = Guarded(store.columns(), data._header.refusals)
         job = store.job(plan, [columns[place] for place in places], places, parameters, settings)
-        return call(LocalScorer(job, store, rows, settings.engine))
+        scorer = LocalScorer(job, store, rows, settings.engine)
+        scorer.shares = shares
+        return call(scorer)

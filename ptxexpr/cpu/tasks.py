@@ -9,8 +9,7 @@ from ptxexpr.jit.loops import helper
 
 class Tasks(NamedTuple):
     taken: Integers  # one number, which the threads share
-    formulas: int
-    group: int  # the formulas of a task
+    cuts: Integers  # between the runs of formulas, from 0 to their number
     rows: int
     span: int  # the rows of a task
     unpadded: int  # the rows that count as progress
@@ -20,9 +19,8 @@ class Tasks(NamedTuple):
 @helper
 def take(tasks: Tasks) -> tuple[int, tuple[int, int], tuple[int, int], int]:
     """A segment, its formulas and its rows, and its values. One past the last has no rows."""
-    groups = -(-tasks.formulas // tasks.group)
-    segment, number = divmod(count_up(tasks.taken), groups)
-    first, stop = number * tasks.group, min((number + 1) * tasks.group, tasks.formulas)
+    segment, number = divmod(count_up(tasks.taken), len(tasks.cuts) - 1)
+    first, stop = tasks.cuts[number], tasks.cuts[number + 1]
     row, end = segment * tasks.span, min((segment + 1) * tasks.span, tasks.rows)
     return (
         segment,

@@ -128,10 +128,10 @@ def _run(
     """`span` is the length of a segment, if that is not free. `members` are the formulas to run."""
     plan, dtype = job.plan, job.format.dtype
     code = job.encoding(None).code
-    starts = code.spans[slice(None) if members is None else members, 0].copy()
+    starts, stops = (code.spans if members is None else code.spans[members]).T
     lengths, strides = collapse(job.shape, columns)
     arguments = (
-        kernel.Code(code.words, starts, job.parameters),
+        kernel.Code(code.words, starts.copy(), job.parameters),
         kernel.Columns(
             np.array([address_of(column) for column in columns], np.int64),
             np.array(strides, np.int64).reshape(len(columns), len(lengths)),
@@ -149,8 +149,7 @@ def _run(
     sizes = [MAX_ARITY + 1, wide, *[vectors] * blocks]
     sizes += [vectors if each else 1 for each in copied]
 
-    length = (len(code.words) + len(columns)) / plan.count
-    tasks, turns = _tasks(job, len(starts), length, block, span)
+    tasks, turns = _tasks(job, (stops - starts).cumsum(), block, span)
     function = derivatives.run if plan.wrt else kernel.run
     offsets = VECTOR_BYTES * np.cumsum([0, *sizes])
 
@@ -166,18 +165,21 @@ def _run(
     share(evaluate, range(turns))
 
 
-def _tasks(job: Job, count: int, length: float, block: int, span: int | None) -> tuple[Tasks, int]:
-    """For so many formulas of about this length. With the turns in which they are all taken."""
-    rows = math.prod(job.shape)
+def _tasks(job: Job, ends: Integers, block: int, span: int | None) -> tuple[Tasks, int]:
+    """With the turns in which all are taken. `ends` is the running total of the formulas' words."""
+    rows, count, words = math.prod(job.shape), len(ends), ends.item(-1)
+    length = (words + len(job.columns)) / count
     whole = rows * length * count
     threads = min(math.ceil(whole / _LEAST_WORK), thread_count())
     work = min(whole / (threads * _TASKS_FOR_A_THREAD if threads > 1 else 1), _MOST_WORK)
     group = min(math.ceil(work / length / min(span or 8 * block, rows)), count)
     span = span or math.ceil(work / length / group / block) * block
-    number = math.ceil(count / group) * math.ceil(rows / span)
+    groups = math.ceil(count / group)
+    cuts = ends.searchsorted(np.arange(groups + 1) * words // groups, "right")
+    number = groups * math.ceil(rows / span)
     most = min(max(int(_TURN // (group * span * length)), 1), number)
     unpadded = job.table.rows if job.table else rows
-    tasks = Tasks(np.zeros(1, np.int64), count, group, rows, span, unpadded, most)
+    tasks = Tasks(np.zeros(1, np.int64), cuts, rows, span, unpadded, most)
     return tasks, min(math.ceil(number / most) + threads - 1, number)
 
 

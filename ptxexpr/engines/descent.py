@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxexpr import interrupts, solver
+from ptxexpr import interrupts, solver, sources
 from ptxexpr.cuda.copies import download, to_device_together
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate_together
@@ -25,8 +25,7 @@ from ptxexpr.ir import Floats, Integers
 from ptxexpr.jit.loops import Loop
 from ptxexpr.jit.threads import share
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
-from ptxexpr.products import WANTED, Products
-from ptxexpr.ptx.python import map_leaves
+from ptxexpr.products import WANTED, Members, Products
 from ptxexpr.solver import Solver
 
 # In float32 it is well above the square of the rounding, as few derivatives are rounded just once.
@@ -66,8 +65,8 @@ def descend(
 ) -> Descent:
     """It changes the members' parameters from their starts to their ends, and their statuses."""
     descending = Descending(job, question, effort, observed.rows, device)
-    resident = device and observed.placed and _resident(job, device, question, descending.state)
-    if device and resident:
+    possible = observed.placed and sources.TEXTS  # from which the GPU's solver is compiled
+    if device and possible and (resident := _resident(job, device, question, descending.state)):
         with device:
             _on_gpu(resident, device, question, observed, descending)
         return descending.outcome()
@@ -167,10 +166,11 @@ def _on_gpu(
 def _placed(device: Device, state: Solver) -> Any:
     """With a `View` for each array. The scratch is only allocated."""
     given = *state.members, state.tally, state.outputs, state.columns
-    views = to_device_together(device, *given)
-    views += allocate_together(device, *((array.shape, array.dtype) for array in state.scratch))
-    in_order = iter(views)
-    return map_leaves(lambda leaf: next(in_order) if isinstance(leaf, np.ndarray) else leaf, state)
+    *members, tally, outputs, columns = to_device_together(device, *given)
+    scratch = allocate_together(device, *((array.shape, array.dtype) for array in state.scratch))
+    groups = {"members": Members._make(members), "scratch": solver.Scratch._make(scratch)}
+    views: dict[str, Any] = {"tally": tally, "outputs": outputs, "columns": columns, **groups}
+    return state._replace(**views)
 
 
 def _advance_on_host(state: Solver, sums: Floats) -> None:

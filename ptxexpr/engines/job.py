@@ -86,10 +86,10 @@ class Plan:
 
     def keep(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something that is to last as long as the plan, such as its code on a device."""
-        kept: T | None = self._kept.get(key)
+        kept: tuple[T] | None = self._kept.get(key)  # in a tuple, as it may be None
         if kept is None:
-            self._kept.put(key, kept := make())
-        return kept
+            self._kept.put(key, kept := (make(),))
+        return kept[0]
 
 
 class Table(NamedTuple):

@@ -43,7 +43,9 @@ class DeviceProgram(Program):
         return self._first(len(self))
 
     def sample(self, nodes: int) -> Program:
-        """The first formulas, which come in one copy."""
+        """The first formulas, which come in one copy; unless all have come."""
+        if "nodes" in vars(self):
+            return super().sample(nodes)
         count = int(np.searchsorted(self.starts, nodes, "right")) - 1
         return self.with_nodes(self._first(count))
 

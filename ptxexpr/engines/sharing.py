@@ -73,21 +73,19 @@ def _without_twins(job: Job, request: Request) -> _Distinct | None:
     plan = job.plan
     if plan.count < 2 or _MATCHED * plan.affordable < plan.nodes:
         return None
-    for distinct in plan.keep(_distinct, lambda: _distinct(plan)):
-        firsts = distinct.kept[distinct.places]
-        given = (x for x in (job.parameters, request.scaling) if x is not None and len(x) > 1)
-        if all(lines[firsts].tobytes() == lines.tobytes() for lines in given):
-            return distinct
-    return None
+    if not (distinct := plan.keep(_distinct, lambda: _distinct(plan))):
+        return None
+    firsts = distinct.kept[distinct.places]
+    given = (x for x in (job.parameters, request.scaling) if x is not None and len(x) > 1)
+    return distinct if all(x[firsts].tobytes() == x.tobytes() for x in given) else None
 
 
-def _distinct(plan: Plan) -> list[_Distinct]:
-    """One, or none if there are too few twins."""
+def _distinct(plan: Plan) -> _Distinct | None:
     firsts = first_twins(plan.source)
     kept = np.flatnonzero(firsts == np.arange(plan.count))
     if plan.source.sizes()[kept].sum() > (1 - _LEAST_TWINS) * plan.nodes:
-        return []
-    return [_Distinct(Plan(plan.source.take(kept), plan.resolver), kept, kept.searchsorted(firsts))]
+        return None
+    return _Distinct(Plan(plan.source.take(kept), plan.resolver), kept, kept.searchsorted(firsts))
 
 
 def _with_commons(job: Job, device: Device | None, affordable: float) -> Job | None:
@@ -115,17 +113,17 @@ def _with_commons(job: Job, device: Device | None, affordable: float) -> Job | N
     return job._replace(plan=rest, columns=(), places=rest.in_order, table=wider)
 
 
-def _split(plan: Plan, nodes: int, most: int, fast: bool) -> list[Plan]:
-    """One for the variables and the common subexpressions, and one for the rest; or neither."""
+def _split(plan: Plan, nodes: int, most: int, fast: bool) -> tuple[Plan, Plan] | None:
+    """One for the variables and the common subexpressions, and one for the rest."""
     sample, names = plan.source.sample(nodes), plan.resolver.variables
     scale = plan.nodes / max(sample.size, 1)
     chosen = choose(simplified(sample, plan.resolver), scale, _costs(fast), most)
     if not len(chosen):
-        return []
+        return None
     variables = Program.of([[(VARIABLE, (), place)] for place in range(len(names))], names)
     program = variables.with_nodes(join([variables.nodes, chosen.nodes]))
     columns = Plan(program, Resolver(names, [Role.VARIABLE] * len(names)))
-    return [columns, Plan(plan.source, plan.resolver, None, Commons.of(chosen))]
+    return columns, Plan(plan.source, plan.resolver, None, Commons.of(chosen))
 
 
 def _widen(job: Job, device: Device | None) -> Table:
