@@ -20,6 +20,7 @@ Check: TypeAlias = Callable[[Any], None]  # raises if a call's result is wrong
 
 _FEWEST_CALLS, _MOST_CALLS = 3, 1001
 _LONG = 5  # budgets, beyond which one call is sample enough
+_STEADY = 1.5  # times the first call's time, beyond which the second has done something only once
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"], "1")
 
 
@@ -49,9 +50,8 @@ def warm_seconds(call: Call, check: Check, budget: float) -> float:
 
     The second is checked because a repeated call may take another path than the first.
     """
-    check(call())
-    second = checked_seconds(call, check)
-    if second > _LONG * budget:
+    first, second = (checked_seconds(call, check) for _ in range(2))
+    if _LONG * budget < second < _STEADY * first:
         return second
     count = min(max(int(budget / second), _FEWEST_CALLS), _MOST_CALLS)
     return statistics.median(seconds(call) for _ in range(count))

@@ -59,6 +59,13 @@ def python(*arguments, stdin=None, **environment):
     )
 
 
+def in_use(emulator):
+    """The addresses of its allocations, but for those that are only kept for later calls."""
+    with (device := discovery.SYSTEM.device(0)):
+        device.allocator.give_back()
+    return set(emulator.memory.live)
+
+
 def simplified(*texts):
     """The IR that the engines get, if every name is a column."""
     formulas = px.Population(texts)._formulas

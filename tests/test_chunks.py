@@ -19,6 +19,7 @@ from ptxexpr.cpu.tasks import Tasks
 from ptxexpr.cuda import copies, discovery
 from ptxexpr.engines import chunks, tiled, transfer
 from ptxexpr.losses import LOSSES
+from tests.conftest import in_use
 from tests.foreign import Foreign
 
 RNG = np.random.default_rng(0)
@@ -380,7 +381,7 @@ def test_a_failure_in_a_lane_stops_the_rest_and_leaks_nothing(emulator, monkeypa
     with pytest.raises(px.PtxExprError, match="cuLaunchKernel failed"):
         px.evaluate(FORMULAS[0], TABLE, engine="compiled", memory_budget=BUDGET)
     assert emulator.calls["cuLaunchKernel"] < 15
-    assert len(emulator.memory.live) <= 1  # the allocator's spare
+    assert not in_use(emulator)
 
 
 @pytest.mark.parametrize("budget", [None, BUDGET])

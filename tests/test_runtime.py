@@ -17,6 +17,7 @@ from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.module import Import
 from ptxexpr.ptx.tiles import Variant
 from ptxexpr.ptx.types import F32
+from tests.conftest import in_use
 from tests.emulator.driver import EmulatedBindings
 from tests.foreign import Foreign
 
@@ -108,10 +109,9 @@ def test_only_the_inputs_and_the_output_take_device_memory(emulator):
     assert emulator.calls["cuMemAllocFromPoolAsync"] == 2
     pointer, address = result.ptr, int(result.ptr)
     del result, table
-    assert address in emulator.memory.live
+    assert in_use(emulator) == {address}
     del pointer
-    assert address not in emulator.memory.live
-    assert len(emulator.memory.live) == 1  # the allocator's spare
+    assert not in_use(emulator)
     assert not emulator.contexts
 
 
@@ -126,12 +126,21 @@ def test_a_freed_result_is_reused_and_a_live_one_never(device):
     assert len(addresses) == 1
 
 
+def test_a_repeated_score_allocates_nothing(emulator):
+    x = np.arange(2000.0)
+    population, data = px.Population(["x", "x + 2", "x - 3"]), px.Dataset(x, x)
+    px.score(population, data)
+    before = emulator.calls["cuMemAllocFromPoolAsync"]
+    assert_array_equal(px.score(population, data), [0, 4, 9])
+    assert emulator.calls["cuMemAllocFromPoolAsync"] == before
+
+
 def test_a_gpu_without_memory_pools(monkeypatch):
     bindings = EmulatedBindings(pools=False)
     monkeypatch.setattr(discovery, "SYSTEM", discovery.System(Driver(bindings)))
     assert_array_equal(px.evaluate("2*x", X, engine="compiled"), 2 * X)
     assert bindings.calls["cuMemAlloc"] == 2
-    assert len(bindings.memory.live) == 1  # the allocator's spare
+    assert not in_use(bindings)
 
 
 def test_out_of_memory_gives_the_sizes_and_the_next_call_works(device):
@@ -167,9 +176,9 @@ def test_every_failure_is_reported_and_leaks_nothing(call, engine, emulator):
     with pytest.raises(px.PtxExprError, match=f"{call} failed with CUDA_ERROR_UNKNOWN"):
         px.evaluate(["2*x"], X, device="cuda", engine=engine)
     gc.collect()
-    assert len(emulator.memory.live) <= 1  # the allocator's spare
     assert not emulator.contexts
     emulator.failures.clear()
+    assert not in_use(emulator)
     assert_array_equal(px.evaluate("2*x", X, device="cuda"), 2 * X)
 
 

@@ -9,7 +9,7 @@ from benchmarks import forms, workloads
 from ptxexpr.engines import sharing, totals
 from ptxexpr.passes.commons import choose
 from ptxexpr.passes.twins import first_twins
-from tests.conftest import simplified
+from tests.conftest import in_use, simplified
 
 X, Y = workloads.table(1100, np.float64)
 TEXTS = [
@@ -121,6 +121,18 @@ def test_twins_with_parameters_of_their_own(place, k, run, counts):
     expected = np.mean((np.arctan2(np.outer(k, X[:, 0]), -1) - Y) ** 2, axis=1)
     assert_allclose(found, expected, 1e-13)
     assert counts == [run]
+
+
+def test_it_is_done_without_them_if_memory_is_short(emulator, tables):
+    population, data = px.Population(TEXTS[:3]), px.Dataset(X, Y)
+    expected = np.mean((by_numpy(X)[:3] - Y) ** 2, axis=1)
+    in_use(emulator)
+    emulator.memory.capacity = emulator.memory.used + X.nbytes // 4
+    assert_allclose(px.score(population, data), expected, 1e-13)
+    assert not tables
+    emulator.memory.capacity *= 10
+    assert_allclose(px.score(population, data), expected, 1e-13)
+    assert tables
 
 
 def test_a_budget_rules_it_out(place, tables):

@@ -34,18 +34,17 @@ class Sink(NamedTuple):
 
 def run(
     code: Code, columns: Columns, sink: Sink, scratch: Scratch, block: int, tasks: Tasks
-) -> int:
-    """Gives the values that it has done."""
-    done = 0
+) -> None:
     for _ in range(tasks.most):
         segment, formulas, (row, stop), values = take(tasks)
+        if row >= stop:
+            return
         while row < stop:
             count = fetch_rows(columns, scratch, row, min(block, stop - row))
             for formula in range(formulas[0], formulas[1]):
                 _run_block(code, sink, scratch, formula, segment, row, count)
             row += count
-        done += values
-    return done
+        scratch.done[0] += values
 
 
 @helper

@@ -66,22 +66,22 @@ class Scratch(NamedTuple):
     homes: Integers  # where each column's current rows are
     scalars: NDArray[Any]  # begins with a vector for each operand, and one for a load
     wide: int  # the address of any blocks of float64 that the sink needs
+    done: Integers  # one number: the values so far
 
 
 def run(
     code: Code, columns: Columns, sink: Sink, scratch: Scratch, block: int, tasks: Tasks
-) -> int:
-    """Gives the values that it has done."""
-    done = 0
+) -> None:
     for _ in range(tasks.most):
         segment, formulas, (row, stop), values = take(tasks)
+        if row >= stop:
+            return
         while row < stop:
             count = fetch_rows(columns, scratch, row, min(block, stop - row))
             for formula in range(formulas[0], formulas[1]):
                 _run_block(code, sink, scratch, formula, segment, row, count)
             row += count
-        done += values
-    return done
+        scratch.done[0] += values
 
 
 @helper

@@ -11,7 +11,7 @@ LEGACY_STREAM = 1
 
 # The share of the GPU's memory that we may hold on to once it is free. Mapping memory anew for
 # each result would take longer than computing the result.
-_KEPT_SHARE = 1 / 16
+_KEPT_SHARE, _MOST_SPARES = 1 / 16, 8
 # Of the free memory, left for the driver's kernels and stacks, and for the pool's rounding.
 _HEADROOM = 256 * 2**20
 
@@ -24,32 +24,32 @@ class Allocator:
     ) -> None:
         self._driver, self._ordinal, self._memory, self._stream = driver, ordinal, memory, stream
         self.most_kept = int(memory * _KEPT_SHARE)
-        # The size and address of a block freed on the default stream. A loop's next result there
-        # takes it with no driver call.
-        self._spare: list[tuple[int, int]] = []
+        # The addresses of blocks freed on the default stream, by size. A loop's next call there
+        # takes them with no driver call. All are freed before any other block is allocated, so
+        # they never add to the peak.
+        self._spares: dict[int, int] = {}
         self.pool = self._create_pool() if pooled else None
 
     def allocate(self, size: int) -> int:
-        if spare := self._take_spare():
-            if spare[0] == size and self._stream() == LEGACY_STREAM:
-                return spare[1]
-            self._free_on(LEGACY_STREAM, *spare)
+        if self._stream() == LEGACY_STREAM and (address := self._spares.pop(size, 0)):
+            return address
+        self._free_spares()
         return self._allocate(size)
 
     def keep(self, size: int, address: int) -> bool:
-        """Takes a block back as the spare. If it says no, the block must be freed."""
-        if self._spare or size > self.most_kept or self._stream() != LEGACY_STREAM:
+        """Takes a block back as a spare. If it says no, the block must be freed."""
+        if size + sum(self._spares.copy()) > self.most_kept or self._stream() != LEGACY_STREAM:
             return False
-        self._spare.append((size, address))
-        return True
+        return (
+            len(self._spares) < _MOST_SPARES and self._spares.setdefault(size, address) == address
+        )
 
     def free(self, size: int, address: int) -> None:
         self._free_on(self._stream(), size, address)
 
     def give_back(self) -> None:
         """All that we hold and do not use."""
-        if spare := self._take_spare():
-            self._free_on(LEGACY_STREAM, *spare)
+        self._free_spares()
         self._driver.cuCtxSynchronize()
         if self.pool is not None:
             self._driver.cuMemPoolTrimTo(self.pool, 0)
@@ -57,11 +57,11 @@ class Allocator:
     def room(self, wanted: int) -> int:
         """How many of these bytes are to be had."""
         idle = self.statistic("RESERVED_MEM_CURRENT") - self.statistic("USED_MEM_CURRENT")
+        idle += sum(self._spares.copy())
         if wanted <= idle:
             return wanted
         free: int = self._driver.cuMemGetInfo()[0]
-        spare = sum(size for size, _ in self._spare[:])
-        return min(wanted, idle + spare + max(free - _HEADROOM, free // 2))
+        return min(wanted, idle + max(free - _HEADROOM, free // 2))
 
     def statistic(self, name: str) -> int:
         """One of the pool's, in bytes."""
@@ -85,11 +85,10 @@ class Allocator:
             f"{total:,} free; free some arrays, pass a host array as out=, or set memory_budget="
         )
 
-    def _take_spare(self) -> tuple[int, int] | None:
-        try:
-            return self._spare.pop() if self._spare else None
-        except IndexError:  # another thread was first
-            return None
+    def _free_spares(self) -> None:
+        for size in self._spares.copy():
+            if address := self._spares.pop(size, 0):  # unless another thread was first
+                self._free_on(LEGACY_STREAM, size, address)
 
     def _free_on(self, stream: int, size: int, address: int) -> None:
         if self.pool is None:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr import interrupts
 from ptxexpr.cpu import derivatives, kernel, sinks
 from ptxexpr.cpu.tasks import Tasks
 from ptxexpr.engines.job import Job, Question, Request, Targets
 from ptxexpr.ir import MAX_ARITY, Integers
-from ptxexpr.jit.compiler import compile_for
+from ptxexpr.jit import crew
+from ptxexpr.jit.compiler import compile_task
 from ptxexpr.jit.machine import VECTOR_BYTES
 from ptxexpr.jit.threads import share, thread_count
 from ptxexpr.ops.reductions import UNSCALED
 from ptxexpr.products import Members, Products
+from ptxexpr.progress import Progress
 from ptxexpr.strided import address_of, collapse
 
 _Sink: TypeAlias = kernel.Sink | derivatives.Sink
@@ -28,6 +31,7 @@ _ALL_BLOCKS_BYTES = 512 * 1024
 # In rows × instructions: what repays waking a thread; the most in a task; and what a thread does
 # in a turn, which takes some hundredths of a second. Between turns Ctrl-C is seen.
 _LEAST_WORK, _MOST_WORK, _TURN = 500_000, 20_000_000, 60_000_000
+_BRIEF_TURNS = 4  # for each thread, which Ctrl-C can wait for
 _TASKS_FOR_A_THREAD = 32  # so that none is idle for long at the end
 # Totals are taken over segments that depend on the rows alone, and not on the number of threads.
 # The columns of a short one stay in L2.
@@ -39,7 +43,15 @@ _DERIVATIVE_BLOCKS = 2048, 32 * 2**20
 _NOTHING = np.zeros((0, 0))
 _NO_TARGETS, _NO_OUTPUTS = (_NOTHING, np.zeros(0), 0, 0.0), np.zeros((0, 0), np.int32)
 _NOBODY = Members.of(Products(), np.arange(0), np.arange(0), _NOTHING, _NOTHING)
-_kernels: dict[tuple[object, np.dtype[Any]], Callable[..., int]] = {}
+_kernels: dict[tuple[object, np.dtype[Any]], Callable[[Any], tuple[crew.Task, object]]] = {}
+
+
+class _Call(NamedTuple):
+    """Of a kernel, by one thread."""
+
+    task: crew.Task
+    memory: object  # which it uses
+    done: Integers  # as in `Scratch`
 
 
 def predict(job: Job, columns: Sequence[NDArray[Any]], out: NDArray[Any]) -> None:
@@ -149,24 +161,49 @@ def _run(
     sizes = [MAX_ARITY + 1, wide, *[vectors] * blocks]
     sizes += [vectors if each else 1 for each in copied]
 
-    tasks, turns = _tasks(job, (stops - starts).cumsum(), block, span)
     function = derivatives.run if plan.wrt else kernel.run
     offsets = VECTOR_BYTES * np.cumsum([0, *sizes])
 
-    def evaluate(own: Iterator[int]) -> None:
+    def prepare(tasks: Tasks) -> _Call:
         memory = _filled(offsets.item(-1), dtype)
         addresses = address_of(memory) + offsets[:-1]
-        homes = np.empty(len(columns), np.int64)
+        homes, done = np.empty(len(columns), np.int64), np.zeros(1, np.int64)
         slots, copies = addresses[2 : blocks + 2], addresses[blocks + 2 :]
-        scratch = kernel.Scratch(slots, copies, homes, memory, addresses.item(1))
+        scratch = kernel.Scratch(slots, copies, homes, memory, addresses.item(1), done)
+        own = *arguments, scratch, block, tasks
+        if (function, dtype) not in _kernels:
+            _kernels[function, dtype] = compile_task(function, own)
+        return _Call(*_kernels[function, dtype](own), done)
+
+    _work_through(*_tasks(job, (stops - starts).cumsum(), block, span), prepare, job.progress)
+
+
+def _work_through(
+    tasks: Tasks, number: int, threads: int, prepare: Callable[[Tasks], _Call], progress: Progress
+) -> None:
+    """Python's threads take turns, so that Ctrl-C is seen. But a crew is at work much sooner."""
+    turns = math.ceil(number / tasks.most)
+    if threads > 1 and crew.CAN_HELP and turns <= _BRIEF_TURNS * threads:
+        calls, tasks = [], tasks._replace(most=number)
+        with interrupts.deferred(), crew.hired() as workers:
+            for _ in range(min(threads, number)):
+                calls.append(call := prepare(tasks))
+                workers.post([call.task], call)
+        progress.advance(sum(call.done.item() for call in calls))
+        return
+
+    def evaluate(own: Iterator[int]) -> None:
+        call = prepare(tasks)
         for _ in own:
-            job.progress.advance(_call(function, *arguments, scratch, block, tasks))
+            call.done[0] = 0
+            call.task.run()
+            progress.advance(call.done.item())
 
-    share(evaluate, range(turns))
+    share(evaluate, range(min(turns + threads - 1, number)))
 
 
-def _tasks(job: Job, ends: Integers, block: int, span: int | None) -> tuple[Tasks, int]:
-    """With the turns in which all are taken. `ends` is the running total of the formulas' words."""
+def _tasks(job: Job, ends: Integers, block: int, span: int | None) -> tuple[Tasks, int, int]:
+    """With their number and their threads. `ends` is the running total of the formulas' words."""
     rows, count, words = math.prod(job.shape), len(ends), ends.item(-1)
     length = (words + len(job.columns)) / count
     whole = rows * length * count
@@ -179,15 +216,7 @@ def _tasks(job: Job, ends: Integers, block: int, span: int | None) -> tuple[Task
     number = groups * math.ceil(rows / span)
     most = min(max(int(_TURN // (group * span * length)), 1), number)
     unpadded = job.table.rows if job.table else rows
-    tasks = Tasks(np.zeros(1, np.int64), cuts, rows, span, unpadded, most)
-    return tasks, min(math.ceil(number / most) + threads - 1, number)
-
-
-def _call(function: object, *arguments: Any) -> int:
-    key = function, arguments[3].scalars.dtype
-    if key not in _kernels:
-        _kernels[key] = compile_for(function, arguments)
-    return _kernels[key](*arguments)
+    return Tasks(np.zeros(1, np.int64), cuts, rows, span, unpadded, most), number, threads
 
 
 def _filled(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -62,10 +62,21 @@ def total(
         if request.scaling is not None:
             request = request._replace(scaling=request.scaling[distinct.kept])
         job = job._replace(plan=distinct.plan)
-    if wider := _with_commons(job, device, plan.affordable):
-        job, engine = wider, "interpreted"
-    found = totals.total(job, device, engine, request, observed)
+    found = _total_with_commons(job, device, plan.affordable, request, observed)
+    if found is None:
+        found = totals.total(job, device, engine, request, observed)
     return found[distinct.places] if distinct else found
+
+
+def _total_with_commons(
+    job: Job, device: Device | None, affordable: float, request: Request, observed: Observed
+) -> Floats | None:
+    """It tries whether there is room, as asking a GPU for its free memory takes long."""
+    try:
+        wider = _with_commons(job, device, affordable)
+        return totals.total(wider, device, "interpreted", request, observed) if wider else None
+    except MemoryError:
+        return None
 
 
 def _without_twins(job: Job, request: Request) -> _Distinct | None:
@@ -104,12 +115,9 @@ def _with_commons(job: Job, device: Device | None, affordable: float) -> Job | N
     if not (split := plan.keep((_split, *how), lambda: _split(plan, *how))):
         return None
     columns, rest = split
-    if not chunks.fits(device, None, columns.count * column_bytes + 2 * job.scratch):
+    if device is None and not chunks.fits(None, None, columns.count * column_bytes):
         return None
-    try:
-        wider = _widen(job._replace(plan=columns, parameters=np.empty((1, 0))), device)
-    except MemoryError:  # another thread was first
-        return None
+    wider = _widen(job._replace(plan=columns, parameters=np.empty((1, 0))), device)
     return job._replace(plan=rest, columns=(), places=rest.in_order, table=wider)
 
 

@@ -30,6 +30,8 @@ _COPY_TASKS, _LEAST_SHARED_BYTES = 8, 2**20
 # about as long as waking it would: some tenths of a millisecond.
 _POLLS = 2000
 
+CAN_HELP = sys.platform == "linux"  # which has the semaphores
+
 _TASK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 
 
@@ -45,15 +47,19 @@ class Task(NamedTuple):
     b_step: int = 0
     done: int = 0
 
+    def run(self) -> None:
+        """On this thread, without the GIL."""
+        for time in range(self.times):
+            _TASK(self.function)(self.a + time * self.a_step, self.b + time * self.b_step, self.c)
+
 
 class Crew:
     """Serves one caller at a time, who also takes tasks while waiting. This one has no helpers."""
 
     def post(self, tasks: Sequence[Task], keep: object) -> int:
         """Gives a ticket for `wait`. `keep` is held for as long as the tasks may run."""
-        for function, a, b, c, times, a_step, b_step, _ in tasks:
-            for time in range(times):
-                _TASK(function)(a + time * a_step, b + time * b_step, c)
+        for task in tasks:
+            task.run()
         return 0
 
     def wait(self, ticket: int | None = None) -> None:
@@ -122,7 +128,7 @@ forks.in_child(_made.clear)
 @contextlib.contextmanager
 def hired() -> Iterator[Crew]:
     """A crew, all of whose tasks are done by the end."""
-    if not _idle and len(_made) < _MOST_CREWS and sys.platform == "linux":
+    if not _idle and len(_made) < _MOST_CREWS and CAN_HELP:
         with interrupts.deferred():
             _made.append(new := _Helped())
             _idle.append(new)
@@ -142,7 +148,7 @@ def hired() -> Iterator[Crew]:
 
 def concatenate(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Of C-ordered arrays of one dtype, with a thread for each if they are large."""
-    if sum(part.nbytes for part in parts) < _LEAST_SHARED_BYTES or sys.platform != "linux":
+    if sum(part.nbytes for part in parts) < _LEAST_SHARED_BYTES or not CAN_HELP:
         return np.concatenate(parts)
     whole = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
     places = itertools.accumulate((part.nbytes for part in parts), initial=address_of(whole))
