@@ -11,14 +11,16 @@ from typing import Any
 
 from ptxexpr.cuda.device import Device
 
-# The internal functions of each stage, as "module:name" or "module:Class.method".
+# The internal functions of each stage, as "module:name" or "module:Class.method". They are wrapped
+# while they are timed, so none may be one that serves as the key of a cache.
 STAGES = {
     "parse": ["ptxexpr.frontend:read_all", "ptxexpr.population:_from_prefix"],
     "encode": [
         "ptxexpr.passes.encode:encode",
         "ptxexpr.passes.encode:simplified",
         "ptxexpr.engines.encoding:encode",
-        "ptxexpr.engines.sharing:_split",
+        "ptxexpr.passes.commons:choose",
+        "ptxexpr.passes.twins:first_twins",
     ],
     "link": ["ptxexpr.cuda.kernel:load"],
     "transfer": ["ptxexpr.cuda.copies:upload", "ptxexpr.cuda.copies:download"],

@@ -279,6 +279,15 @@ def test_each_timed_call_does_its_work_again(device):
     assert not again["parse"] and not again["encode"]
 
 
+def test_timing_the_stages_does_not_make_a_call_find_its_common_parts_again():
+    population, data = Work(quick=True).population(), dataset(2**16, device="cpu")
+    for _ in range(30):  # until the sample has been the whole population
+        px.score(population, data)
+    with stages.split(None) as again:
+        px.score(population, data)
+    assert again["kernel"] and not again["encode"]
+
+
 @pytest.mark.parametrize("name", ["throughput", "bus", "fit_memory"])
 def test_scenarios_on_an_emulated_gpu(name, emulator, monkeypatch):
     for peer in "cupy", "evogp.tree":  # which would be on another GPU

@@ -28,6 +28,7 @@ def throughput(work: Work) -> Results:
 
 def few(work: Work) -> Results:
     """The same for 1 and for 100 formulas."""
+    px.score(work.population(), dataset(_ROWS[0], device="cpu"))  # loads the host's native passes
     for count in 1, work.size(100, 10):
         yield from _against_rows(work, count)
 
