@@ -17,25 +17,26 @@ from benchmarks.work import Work, dataset, table
 from ptxexpr.integrations.evogp import to_population
 
 _ROWS = 64, 256, 1024, 4096, 16_384, 131_072, 1_310_720
+_ROWS_FOR_FEW = 64, 1024, 16_384, 131_072, 1_310_720
 # In nodes × rows. The second is less because pyoperon stores every prediction.
 _MOST_FOR_THE_CPU, _MOST_FOR_OPERON = 5e10, 5e9
 
 
 def throughput(work: Work) -> Results:
     """10,000 formulas against rows, on the GPU and the CPU, beside EvoGP and pyoperon."""
-    return _against_rows(work, len(work.trees))
+    return _against_rows(work, len(work.trees), _ROWS)
 
 
 def few(work: Work) -> Results:
     """The same for 1 and for 100 formulas."""
     px.score(work.population(), dataset(_ROWS[0], device="cpu"))  # loads the host's native passes
     for count in 1, work.size(100, 10):
-        yield from _against_rows(work, count)
+        yield from _against_rows(work, count, _ROWS_FOR_FEW)
 
 
-def _against_rows(work: Work, count: int) -> Results:
+def _against_rows(work: Work, count: int, row_counts: tuple[int, ...]) -> Results:
     race = _Race(work, count)
-    for rows in work.size(_ROWS, _ROWS[:2]):
+    for rows in work.size(row_counts, _ROWS[:2]):
         size = {"formulas": count, "nodes": race.nodes, "rows": rows}
         for contenders in race.on_gpu, race.on_cpu, race.evogp, race.operon:
             with work.apart():
