@@ -160,7 +160,8 @@ def test_it_is_a_population_like_any_other(device):
     assert read().to_text() == px.Population(map(workloads.text, TREES)).to_text()
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+# Python warns of threads, and so does JAX if an earlier test has started it.
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*fork:RuntimeWarning")
 def test_a_forked_child_has_it_too(device, monkeypatch):
     monkeypatch.setattr(sharing, "_SHARE", 1e9)  # so that it takes a sample
     monkeypatch.setattr(sharing, "_NODES_FOR_A_VARIABLE", 0)
