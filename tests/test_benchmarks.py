@@ -86,8 +86,6 @@ def test_a_quick_run_of_everything_becomes_a_page(tmp_path):
 
 
 def test_the_published_page_is_the_report_of_the_published_results():
-    if not (DOCS / "performance.json").exists():
-        pytest.skip("no results are published")
     records = results.load(DOCS / "performance.json")
     assert not any(each["quick"] or each["errors"] for each in records.values())
     assert page.filled(PAGE, records) == PAGE
@@ -207,6 +205,15 @@ def test_targets_and_choices_are_computed_from_the_results():
         ["10,000", "CPU", "GPU", "1,024", "3.00x"],
         ["10,000", "EvoGP", "GPU", "None up to 1,024", ""],
     ]
+
+
+def test_a_fit_is_not_set_against_a_peer_on_another_machine():
+    ours = record({"work": "again", "rows": 1024, "fits": 10_000, "seconds": 0.02})
+    peer = record({"contender": "pyoperon", "fits_per_second": 25_000})
+    elsewhere = peer | {"hardware": peer["hardware"] | {"gpu": None, "cpu": "Another chip"}}
+    for theirs, cells in (peer, "pyoperon: 25,000 fits/s | 20x"), (elsewhere, " | "):
+        text = page.summary({"fits": ours, "cpu_fits": theirs})
+        assert f"| 500,000 fits/s | {cells} | **no** |" in text and "Another chip" not in text
 
 
 def test_the_calls_that_repay_compiling():

@@ -53,13 +53,12 @@ def tables_of(scenario: str, record: Record) -> str:
 
 def summary(records: Records) -> str:
     """For the console: the targets, if any was measured."""
-    measured = any(name in records and not records[name]["quick"] for name in targets.SCENARIOS)
-    return _region("targets", records) + "\n" if measured else ""
+    return _region("targets", records) + "\n" if targets.sources(records) else ""
 
 
 def _region(name: str, records: Records) -> str:
     if name == "targets":
-        used = [records[each] for each in targets.SCENARIOS if each in records]
+        used = list(targets.sources(records).values())
         return f"{markdown(targets.targets(records))}\n{_caption(used)}" if used else _ABSENT
     if name == "versions":
         return _versions(records) if records else _ABSENT

@@ -8,7 +8,7 @@ from benchmarks.report.cells import Grid, figure, speed, times, where
 from benchmarks.results import Records, Result
 from benchmarks.workloads import SINGLE
 
-SCENARIOS = "throughput", "reading", "fits", "cpu_fits", "single", "startup"
+_SCENARIOS = "throughput", "reading", "fits", "cpu_fits", "single", "startup"
 _PEERS_OF_ONE_FORMULA = "torch.compile", "jax.jit", "cupy.fuse", "lambdify to CuPy"
 
 
@@ -63,10 +63,19 @@ class _Target(NamedTuple):
         return [self.work, wanted, unit.show(value), peer, lead, met]
 
 
+def sources(records: Records) -> Records:
+    """Not quick runs, and not the peers' fits unless ours ran on the same machine."""
+    used = {name: records[name] for name in _SCENARIOS if name in records}
+    used = {name: record for name, record in used.items() if not record["quick"]}
+    ours, peers = used.get("fits"), used.get("cpu_fits")
+    if peers and not (ours and ours["hardware"] == peers["hardware"]):
+        del used["cpu_fits"]
+    return used
+
+
 def targets(records: Records) -> Grid:
-    """A quick run measures none of them."""
-    full = {name: record["results"] for name, record in records.items() if not record["quick"]}
-    rows = (target.row() for target in _targets(*(full.get(name, []) for name in SCENARIOS)))
+    used = {name: record["results"] for name, record in sources(records).items()}
+    rows = (target.row() for target in _targets(*(used.get(name, []) for name in _SCENARIOS)))
     return [["Work", "Target", "ptxexpr", "Best peer", "Speed against it", "Met"], *rows]
 
 
