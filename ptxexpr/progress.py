@@ -31,6 +31,17 @@ class Progress:
             with self._lock:
                 self._bar.update(values)
 
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If this fails, it is taken off the bar."""
+        before = None if self._bar is None else (self._bar.total, self._bar.n)
+        try:
+            yield
+        except Exception:
+            if before:
+                self._bar.total, self._bar.n = before
+            raise
+
 
 SILENT = Progress()
 

@@ -135,6 +135,22 @@ def test_it_is_done_without_them_if_memory_is_short(emulator, tables):
     assert tables
 
 
+def test_a_pass_that_ran_out_of_memory_is_taken_off_the_bar(tables, monkeypatch, capsys):
+    population, data = px.Population(TEXTS[:3]), px.Dataset(X, Y, device="cpu")
+    in_chunks, failures = totals.in_chunks, [MemoryError]
+
+    def fail_once(job, *arguments):
+        if failures:
+            job.progress.advance(1000)
+            raise failures.pop()
+        return in_chunks(job, *arguments)
+
+    monkeypatch.setattr(totals, "in_chunks", fail_once)
+    losses = px.score(population, data, progress=True)
+    assert_allclose(losses, np.mean((by_numpy(X)[:3] - Y) ** 2, axis=1), 1e-13)
+    assert tables and "3.30k/3.30k" in capsys.readouterr().err.split("\r")[-1]
+
+
 def test_a_budget_rules_it_out(place, tables):
     px.score(TEXTS[:3], px.Dataset(X, Y, device=place), memory_budget=10**7)
     assert not tables

@@ -73,8 +73,10 @@ def _total_with_commons(
 ) -> Floats | None:
     """It tries whether there is room, as asking a GPU for its free memory takes long."""
     try:
-        wider = _with_commons(job, device, affordable)
-        return totals.total(wider, device, "interpreted", request, observed) if wider else None
+        if not (wider := _with_commons(job, device, affordable)):
+            return None
+        with job.progress.attempt():
+            return totals.total(wider, device, "interpreted", request, observed)
     except MemoryError:
         return None
 
