@@ -28,7 +28,7 @@ _held: list[Any] = []
 @contextmanager
 def setup() -> Iterator[None]:
     """Ctrl-C waits for it too, as an import that was cut short cannot be made again."""
-    with _SETUP, interrupts.deferred():
+    with _SETUP, interrupts.deferred_once():
         yield
 
 

@@ -16,32 +16,48 @@ from typing import Any
 # The module `signal` wraps this one in enumerations, which take 10 µs a call.
 signal = importlib.import_module("_signal")
 
-# An alarm too, since searches use one to raise a timeout.
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGALRM") if hasattr(signal, name)]
+# An alarm too, since searches use one to raise a timeout. It is the first to be held and the last
+# to be let go, as it may repeat fast enough to strike while the other's handler is changed.
+_SIGNALS = [getattr(signal, name) for name in ("SIGALRM", "SIGINT") if hasattr(signal, name)]
 _LIBC = ctypes.CDLL(None) if os.name == "posix" else None
 _ACTION_BYTES = 256  # more than any struct sigaction
 
 # The program's own handlers, bound to the signals that they are yet to be told of.
 _pending: list[Callable[[], object]] = []
 _deferring: list[None] = []
+_escapable: list[None] = []
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Inside, Ctrl-C takes effect at `check`, or else at the end. A second one does at once."""
+    """Inside, Ctrl-C takes effect at `check`, or else at the end."""
     if _deferring or not _is_main():
         yield
         return
     try:
+        _deferring.append(None)
         with ExitStack() as undo:
             for number in _SIGNALS:
                 if callable(theirs := signal.getsignal(number)):
                     _intercept(number, theirs, undo)
-            undo.callback(_deferring.clear)
-            _deferring.append(None)
             yield
     finally:
+        _deferring.clear()
         check()
+
+
+@contextmanager
+def deferred_once() -> Iterator[None]:
+    """A second Ctrl-C takes effect at once. Never wait in here for threads that use our memory."""
+    if _escapable or not _is_main():
+        yield
+        return
+    with deferred():
+        try:
+            _escapable.append(None)
+            yield
+        finally:
+            _escapable.clear()
 
 
 def check() -> None:
@@ -54,8 +70,12 @@ def check() -> None:
 def _intercept(number: int, theirs: Callable[..., Any], undo: ExitStack) -> None:
     def ours(*arguments: object) -> None:
         _pending.append(partial(theirs, *arguments))
-        if len(_pending) > 1 or not _deferring:
+        if not _deferring:
             check()
+        elif _escapable and len(_pending) > 1:
+            _escapable.clear()  # so that a third cannot strike while this one unwinds
+            check()
+            _escapable.append(None)
 
     if _LIBC:  # libraries such as polars put a C handler first, which `signal.signal` drops
         action = ctypes.create_string_buffer(_ACTION_BYTES)

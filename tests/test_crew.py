@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ptxexpr.jit import crew
+from tests.conftest import python
 
 SOURCE = np.arange(24_000, dtype="i4").reshape(20, 30, 40)
 
@@ -44,6 +45,24 @@ def test_more_tasks_than_the_ring_holds_from_more_callers_than_crews():
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(work, range(16)))
+
+
+def test_callers_who_come_at_once_start_no_more_than_four_crews():
+    code = """if True:
+        import threading
+        from ptxexpr.jit import crew
+        together, helped = threading.Barrier(16), []
+        def hire():
+            together.wait()
+            with crew.hired() as workers:
+                helped.append(isinstance(workers, crew._Helped))
+                together.wait()
+        threads = [threading.Thread(target=hire) for _ in range(16)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        print(sum(helped), threading.active_count() - 1)
+    """
+    done = python("-c", code, NUMBA_NUM_THREADS="3")
+    assert done.stdout.split() == ["4", "8"], done.stderr
 
 
 def test_concatenate():

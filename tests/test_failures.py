@@ -190,7 +190,7 @@ work()
 for delay in np.linspace(0.003, 0.05, 20):
     assert interrupted(lambda stop=time.time() + delay: time.time() > stop)
 work()
-assert crew._idle
+assert any(crew._idle)
 assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 """
 

@@ -31,7 +31,7 @@ _ALL_BLOCKS_BYTES = 512 * 1024
 # In rows × instructions: what repays waking a thread; the most in a task; and what a thread does
 # in a turn, which takes some hundredths of a second. Between turns Ctrl-C is seen.
 _LEAST_WORK, _MOST_WORK, _TURN = 500_000, 20_000_000, 60_000_000
-_BRIEF_TURNS = 4  # for each thread, which Ctrl-C can wait for
+_BRIEF_TURNS = 4  # for each thread
 _TASKS_FOR_A_THREAD = 32  # so that none is idle for long at the end
 # Totals are taken over segments that depend on the rows alone, and not on the number of threads.
 # The columns of a short one stay in L2.
@@ -181,25 +181,40 @@ def _run(
 def _work_through(
     tasks: Tasks, number: int, threads: int, prepare: Callable[[Tasks], _Call], progress: Progress
 ) -> None:
-    """Python's threads take turns, so that Ctrl-C is seen. But a crew is at work much sooner."""
-    turns = math.ceil(number / tasks.most)
-    if threads > 1 and crew.CAN_HELP and turns <= _BRIEF_TURNS * threads:
-        calls, tasks = [], tasks._replace(most=number)
-        with interrupts.deferred(), crew.hired() as workers:
-            for _ in range(min(threads, number)):
-                calls.append(call := prepare(tasks))
-                workers.post([call.task], call)
-        progress.advance(sum(call.done.item() for call in calls))
-        return
+    """This thread takes turns, so that it sees Ctrl-C. For brief work it hires one of the few
+    crews, which start soonest. Otherwise Python's threads take turns too."""
 
-    def evaluate(own: Iterator[int]) -> None:
+    def take_turns(own: Iterator[object]) -> None:
         call = prepare(tasks)
         for _ in own:
             call.done[0] = 0
             call.task.run()
             progress.advance(call.done.item())
 
-    share(evaluate, range(min(turns + threads - 1, number)))
+    def while_any_is_left() -> Iterator[None]:
+        while tasks.taken.item() < number:
+            interrupts.check()
+            yield
+
+    def with_crew(workers: crew.Crew) -> None:
+        calls = []
+        try:
+            for _ in range(min(threads, number) - 1):
+                calls.append(call := prepare(tasks._replace(most=number)))
+                workers.post([call.task], call)
+            take_turns(while_any_is_left())
+        finally:
+            tasks.taken[0] = number  # after an interrupt, takes the rest away
+        workers.wait()
+        progress.advance(sum(call.done.item() for call in calls))
+
+    turns = math.ceil(number / tasks.most)
+    if threads > 1 and turns <= _BRIEF_TURNS * threads:
+        with interrupts.deferred(), crew.hired() as workers:
+            if workers.has_helpers:
+                with_crew(workers)
+                return
+    share(take_turns, range(min(turns + threads - 1, number)))
 
 
 def _tasks(job: Job, ends: Integers, block: int, span: int | None) -> tuple[Tasks, int, int]:

@@ -30,7 +30,7 @@ _COPY_TASKS, _LEAST_SHARED_BYTES = 8, 2**20
 # about as long as waking it would: some tenths of a millisecond.
 _POLLS = 2000
 
-CAN_HELP = sys.platform == "linux"  # which has the semaphores
+_CAN_HELP = sys.platform == "linux"  # which has the semaphores
 
 _TASK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 
@@ -54,7 +54,9 @@ class Task(NamedTuple):
 
 
 class Crew:
-    """Serves one caller at a time, who also takes tasks while waiting. This one has no helpers."""
+    """Serves one caller at a time, who also takes tasks while waiting."""
+
+    has_helpers = False
 
     def post(self, tasks: Sequence[Task], keep: object) -> int:
         """Gives a ticket for `wait`. `keep` is held for as long as the tasks may run."""
@@ -72,6 +74,8 @@ class Crew:
 
 
 class _Helped(Crew):
+    has_helpers = True
+
     def __init__(self) -> None:
         self._words = np.zeros(_RING + _RING_TASKS * _TASK_WORDS, np.int64)
         self._ring = self._words[_RING:].reshape(_RING_TASKS, _TASK_WORDS)
@@ -119,36 +123,42 @@ class _Helped(Crew):
         self._code.serve(self._address, 0, 0)
 
 
-_idle: list[Crew] = []
-_made: list[Crew] = []
-forks.in_child(_idle.clear)  # a child has none of the threads
-forks.in_child(_made.clear)
+_idle: list[Crew | None] = []  # None is the place of one that is yet to be started
+
+
+def _vacate() -> None:
+    _idle[:] = [None] * (_MOST_CREWS if _CAN_HELP else 0)
+
+
+_vacate()
+forks.in_child(_vacate)  # a child has none of the threads
 
 
 @contextlib.contextmanager
 def hired() -> Iterator[Crew]:
     """A crew, all of whose tasks are done by the end."""
-    if not _idle and len(_made) < _MOST_CREWS and CAN_HELP:
-        with interrupts.deferred():
-            _made.append(new := _Helped())
-            _idle.append(new)
     try:
         crew = _idle.pop()
     except IndexError:
         crew = Crew()
     try:
-        yield crew
-    finally:
+        if crew is None:
+            with interrupts.deferred():
+                crew = _Helped()
         try:
-            crew.wait()
+            yield crew
         finally:
-            if isinstance(crew, _Helped):
-                _idle.append(crew)
+            crew.wait()
+    finally:
+        if crew is None:
+            _idle.insert(0, None)
+        elif crew.has_helpers:
+            _idle.append(crew)
 
 
 def concatenate(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Of C-ordered arrays of one dtype, with a thread for each if they are large."""
-    if sum(part.nbytes for part in parts) < _LEAST_SHARED_BYTES or not CAN_HELP:
+    if sum(part.nbytes for part in parts) < _LEAST_SHARED_BYTES or not _CAN_HELP:
         return np.concatenate(parts)
     whole = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
     places = itertools.accumulate((part.nbytes for part in parts), initial=address_of(whole))

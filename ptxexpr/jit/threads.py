@@ -103,7 +103,7 @@ def _end(tasks: Iterable[Future[Any]]) -> list[Future[Any]]:
     started = [task for task in tasks if not task.cancel()]
     try:
         wait(started)
-    except KeyboardInterrupt:
+    except BaseException:  # from the handler of a signal that is not deferred
         _end(started)
         raise
     return started
