@@ -102,6 +102,7 @@ _RIVALS = [
     ("CPU", "GPU"),
     ("CPU, new from host arrays", "GPU, new from host arrays"),
     ("EvoGP", "GPU"),
+    ("EvoGP", "GPU, new from host arrays"),
     ("EvoGP", "GPU, new from device arrays"),
     ("EvoGP", "GPU, new from an EvoGP forest"),
     ("pyoperon", "GPU"),

@@ -122,6 +122,8 @@ def _targets(
 
     first = where(startup, device="cuda", cache="filled")
     for result in first:
-        yield _Target(f"First result: {result['work'].lower()}", _SECONDS, 0.3, [result])
+        yield _Target(
+            f"First result, warm cache: {result['work'].lower()}", _SECONDS, 0.3, [result]
+        )
     if not first:
-        yield _Target("First result", _SECONDS, 0.3, [])
+        yield _Target("First result, warm cache", _SECONDS, 0.3, [])
