@@ -39,7 +39,8 @@ class Progress:
             yield
         except Exception:
             if before:
-                self._bar.total, self._bar.n = before
+                self._bar.total, done = before
+                self.advance(done - self._bar.n)
             raise
 
 

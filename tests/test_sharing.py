@@ -1,7 +1,10 @@
 """What a population's formulas have in common, and formulas that fail early."""
 
+import io
+
 import numpy as np
 import pytest
+import tqdm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
@@ -9,6 +12,7 @@ from benchmarks import forms, workloads
 from ptxexpr.engines import sharing, totals
 from ptxexpr.passes.commons import choose
 from ptxexpr.passes.twins import first_twins
+from ptxexpr.progress import Progress
 from tests.conftest import in_use, simplified
 
 X, Y = workloads.table(1100, np.float64)
@@ -149,6 +153,19 @@ def test_a_pass_that_ran_out_of_memory_is_taken_off_the_bar(tables, monkeypatch,
     losses = px.score(population, data, progress=True)
     assert_allclose(losses, np.mean((by_numpy(X)[:3] - Y) ** 2, axis=1), 1e-13)
     assert tables and "3.30k/3.30k" in capsys.readouterr().err.split("\r")[-1]
+
+
+def test_the_bar_moves_from_the_start_of_the_second_attempt():
+    screen = io.StringIO()
+    with tqdm.tqdm(total=0, file=screen, mininterval=0, miniters=1) as bar:
+        progress = Progress(bar)
+        with pytest.raises(MemoryError), progress.attempt():
+            progress.expect(100)
+            progress.advance(80)
+            raise MemoryError
+        progress.expect(100)
+        progress.advance(10)
+        assert " 10/100" in screen.getvalue().split("\r")[-1]
 
 
 def test_a_budget_rules_it_out(place, tables):
