@@ -9,7 +9,7 @@ import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -22,8 +22,8 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGALRM", "SIGINT") if hasattr(s
 _LIBC = ctypes.CDLL(None) if os.name == "posix" else None
 _ACTION_BYTES = 256  # more than any struct sigaction
 
-# The program's own handlers, bound to the signals that they are yet to be told of.
-_pending: list[Callable[[], object]] = []
+# The signals that the program is yet to be told of, each with the call that tells it.
+_pending: list[tuple[int, Callable[[], object]]] = []
 _deferring: list[None] = []
 _escapable: list[None] = []
 
@@ -36,11 +36,11 @@ def deferred() -> Iterator[None]:
         return
     try:
         _deferring.append(None)
-        with ExitStack() as undo:
-            for number in _SIGNALS:
-                if callable(theirs := signal.getsignal(number)):
-                    _intercept(number, theirs, undo)
+        try:
+            _hold()
             yield
+        finally:
+            _let_go()
     finally:
         _deferring.clear()
         check()
@@ -61,15 +61,38 @@ def deferred_once() -> Iterator[None]:
 
 
 def check() -> None:
-    if _pending and _is_main():
-        handlers, _pending[:] = _pending[:], []
-        for handler in handlers:
-            handler()
+    """Calls the program's handlers. Ctrl-C's is last, so that no timeout takes its place."""
+    if not _pending or not _is_main():
+        return
+    due, _pending[:] = _pending[:], []
+    try:
+        for number, tell in due:
+            if number != signal.SIGINT:
+                tell()
+    finally:
+        for number, tell in due:
+            if number == signal.SIGINT:
+                tell()
+    if _deferring:
+        _hold()  # any handler that those have installed
 
 
-def _intercept(number: int, theirs: Callable[..., Any], undo: ExitStack) -> None:
-    def ours(*arguments: object) -> None:
-        _pending.append(partial(theirs, *arguments))
+def abandon() -> None:
+    """For a forked child, which may never come to the end of its parent's call."""
+    _let_go()
+    for state in _deferring, _escapable, _pending:
+        state.clear()
+
+
+class _Holder:
+    """Stands in for a handler of the program's."""
+
+    def __init__(self, theirs: Callable[..., Any]) -> None:
+        self._theirs = theirs
+        self._action = ctypes.create_string_buffer(_ACTION_BYTES)
+
+    def __call__(self, number: int, frame: object) -> None:
+        _pending.append((number, partial(self._theirs, number, frame)))
         if not _deferring:
             check()
         elif _escapable and len(_pending) > 1:
@@ -77,13 +100,33 @@ def _intercept(number: int, theirs: Callable[..., Any], undo: ExitStack) -> None
             check()
             _escapable.append(None)
 
-    if _LIBC:  # libraries such as polars put a C handler first, which `signal.signal` drops
-        action = ctypes.create_string_buffer(_ACTION_BYTES)
-        _LIBC.sigaction(number, None, action)
-        undo.callback(_LIBC.sigaction, number, action, None)
-    with suppress(ValueError):  # in a subinterpreter, which gets no signals
-        signal.signal(number, ours)
-        undo.callback(signal.signal, number, theirs)
+    def step_in(self, number: int) -> None:
+        if _LIBC:  # libraries such as polars put a C handler first, which `signal.signal` drops
+            _LIBC.sigaction(number, None, self._action)
+        self._theirs = signal.signal(number, self)  # their handler may just have installed another
+        if not callable(self._theirs):
+            signal.signal(number, self._theirs)
+
+    def step_down(self, number: int) -> None:
+        try:
+            signal.signal(number, self._theirs)
+        finally:
+            if _LIBC:
+                _LIBC.sigaction(number, self._action, None)
+
+
+def _hold() -> None:
+    for number in _SIGNALS:
+        # A signal that struck in `_let_go` may have left a holder behind.
+        if callable(theirs := signal.getsignal(number)) and not isinstance(theirs, _Holder):
+            with suppress(ValueError):  # in a subinterpreter, which gets no signals
+                _Holder(theirs).step_in(number)
+
+
+def _let_go() -> None:
+    for number in reversed(_SIGNALS):
+        if isinstance(holder := signal.getsignal(number), _Holder):
+            holder.step_down(number)
 
 
 def _is_main() -> bool:

@@ -2,9 +2,12 @@
 
 import signal
 
+import numpy as np
 import pytest
 
+import ptxexpr as px
 from ptxexpr import forks, interrupts
+from ptxexpr.engines import cpu
 from tests.conftest import python
 
 STORM = """
@@ -84,3 +87,141 @@ def test_a_second_ctrl_c_breaks_only_into_an_import_or_a_compile(guard, expected
     finally:
         assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert survived == expected
+
+
+@pytest.fixture
+def handlers():
+    """Python's own for Ctrl-C, and a timeout for an alarm."""
+
+    def time_out(*_):
+        raise TimeoutError
+
+    ours = {signal.SIGINT: signal.default_int_handler, signal.SIGALRM: time_out}
+    before = {number: signal.signal(number, handler) for number, handler in ours.items()}
+    yield ours
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_neither_of_two_signals_is_lost(handlers, order):
+    with pytest.raises((KeyboardInterrupt, TimeoutError)) as caught, interrupts.deferred():
+        for number in list(handlers)[::order]:
+            signal.raise_signal(number)
+    assert caught.type is KeyboardInterrupt
+    assert isinstance(caught.value.__context__, TimeoutError)
+
+
+def test_a_handler_that_a_handler_installs_is_held_back_and_stays(handlers):
+    told = []
+
+    def second(*_):
+        told.append("second")
+
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, second))
+    with interrupts.deferred():
+        signal.raise_signal(signal.SIGINT)
+        interrupts.check()
+        signal.raise_signal(signal.SIGINT)
+        told.append("end")
+    assert told == ["end", "second"]
+    assert signal.getsignal(signal.SIGINT) is second
+
+
+@pytest.mark.parametrize("second", [print, signal.SIG_IGN])
+def test_a_handler_that_is_installed_just_as_a_call_begins_stays(handlers, monkeypatch, second):
+    step_in = interrupts._Holder.step_in
+
+    def strike_first(holder, number):
+        if number == signal.SIGALRM:
+            signal.raise_signal(number)
+        step_in(holder, number)
+
+    monkeypatch.setattr(interrupts._Holder, "step_in", strike_first)
+    signal.signal(signal.SIGALRM, lambda *_: signal.signal(signal.SIGALRM, second))
+    with interrupts.deferred():
+        pass
+    assert signal.getsignal(signal.SIGALRM) is second
+
+
+def test_a_stand_in_that_was_left_behind_works_and_goes_with_the_next_call(handlers):
+    with interrupts.deferred():
+        stand_in = signal.getsignal(signal.SIGALRM)
+    signal.signal(signal.SIGALRM, stand_in)
+    with pytest.raises(TimeoutError):
+        signal.raise_signal(signal.SIGALRM)
+    with interrupts.deferred():
+        pass
+    assert signal.getsignal(signal.SIGALRM) is handlers[signal.SIGALRM]
+
+
+FORK = """
+import os, signal, threading
+from ptxexpr import forks, interrupts
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def fork():
+    if child := os.fork():
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        return
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        os._exit(2)
+    os._exit(0)
+
+with interrupts.deferred():
+    (thread := threading.Thread(target=fork)).start()
+    thread.join()
+    fork()
+"""
+
+
+def test_a_child_that_is_forked_during_a_call_heeds_ctrl_c():
+    done = python("-c", FORK)
+    assert done.stdout.split() == ["2", "2"], done.stderr
+
+
+ABANDONED = """
+import gc, weakref, numpy as np, ptxexpr as px
+from ptxexpr.jit import crew
+formula = px.compile("sin(x)*x", device="cpu")
+x, out = np.linspace(1, 3, 2_000_000), np.zeros(2_000_000)
+arrays, wait = [weakref.ref(x), weakref.ref(out)], crew._Helped.wait
+
+def time_out(*_):
+    raise TimeoutError
+
+crew._Helped.wait = time_out
+try:
+    formula(x, out=out)
+except TimeoutError:
+    del x, out
+gc.collect()
+print(*(array() is not None for array in arrays))
+crew._Helped.wait = wait
+formula(np.ones(2_000_000))
+gc.collect()
+print(*(array() is not None for array in arrays))
+"""
+
+
+def test_a_crew_that_is_not_waited_for_keeps_the_arrays_until_it_is():
+    """As when the handler of a signal that is not held back raises twice."""
+    done = python("-c", ABANDONED, NUMBA_NUM_THREADS="2")
+    assert done.stdout.splitlines() == ["True True", "False False"], done.stderr
+
+
+def test_the_kernel_is_compiled_before_any_thread_is_given_work(monkeypatch):
+    compiled_at_the_start, share = [], cpu.share
+
+    def spy(*arguments):
+        compiled_at_the_start.append(len(cpu._kernels))
+        share(*arguments)
+
+    monkeypatch.setattr(cpu, "_kernels", {})
+    monkeypatch.setattr(cpu, "_BRIEF_TURNS", 0)
+    monkeypatch.setattr(cpu, "share", spy)
+    x = np.linspace(1, 3, 2_000_000)
+    np.testing.assert_array_equal(px.evaluate("x*x", x, device="cpu"), x * x)
+    assert set(compiled_at_the_start) == {1}

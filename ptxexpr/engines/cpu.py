@@ -50,19 +50,20 @@ class _Call(NamedTuple):
     """Of a kernel, by one thread."""
 
     task: crew.Task
-    memory: object  # which it uses
+    memory: object  # all that it uses, as any signal's handler may raise and leave it running
     done: Integers  # as in `Scratch`
 
 
 def predict(job: Job, columns: Sequence[NDArray[Any]], out: NDArray[Any]) -> None:
     """Fills a dense line of `out` for each formula, from aligned columns of the job's dtype."""
     start, pitch = address_of(out), out.strides[0]
+    sink: _Sink
     if job.plan.wrt:
         unused = 0, 0, False, _NOBODY, *_NO_TARGETS
         sink = derivatives.Sink(start, pitch, job.encoding(None).outputs, *unused)
-        _run(job, columns, sink, None)
     else:
-        _run(job, columns, kernel.Sink(start, pitch, 0, *_NO_TARGETS, _NOTHING[None]), None)
+        sink = kernel.Sink(start, pitch, 0, *_NO_TARGETS, _NOTHING[None])
+    _run(job, columns, sink, out, None)
 
 
 def total(job: Job, request: Request, placed: Targets) -> NDArray[np.float64]:
@@ -77,7 +78,7 @@ def total(job: Job, request: Request, placed: Targets) -> NDArray[np.float64]:
         float(setting),
         np.tile(UNSCALED, (1, targets, 1)) if scaling is None else scaling,
     )
-    _run_table(job, sink)
+    _run_table(job, sink, parts)
     with np.errstate(all="ignore"):
         totals: NDArray[np.float64] = parts.max(0) if reduction.largest else parts.sum(0)
     return totals
@@ -98,7 +99,7 @@ def products(job: Job, question: Question, placed: Targets) -> NDArray[np.float6
         *_on_host(placed),
         float(setting),
     )
-    _run_table(job._replace(parameters=members.parameters), sink, members.formulas)
+    _run_table(job._replace(parameters=members.parameters), sink, parts, members.formulas)
     with np.errstate(all="ignore"):
         sums: NDArray[np.float64] = parts.sum(0)
     return sums
@@ -122,22 +123,24 @@ def segments(job: Job) -> int:
     return math.ceil(rows / span)
 
 
-def _run_table(job: Job, sink: _Sink, members: Integers | None = None) -> None:
+def _run_table(job: Job, sink: _Sink, out: NDArray[Any], members: Integers | None = None) -> None:
     assert job.table
     array, (rows, span) = job.table.array, _rows_and_span(job)
     assert isinstance(array, np.ndarray)
     columns = [array[place, :rows] for place in job.places]
-    _run(job._replace(shape=(rows,)), columns, sink, span, members)
+    _run(job._replace(shape=(rows,)), columns, sink, out, span, members)
 
 
 def _run(
     job: Job,
     columns: Sequence[NDArray[Any]],
     sink: _Sink,
+    out: NDArray[Any],
     span: int | None,
     members: Integers | None = None,
 ) -> None:
-    """`span` is the length of a segment, if that is not free. `members` are the formulas to run."""
+    """The sink points into `out`. `span` is the length of a segment, if that is not free.
+    `members` are the formulas to run."""
     plan, dtype = job.plan, job.format.dtype
     code = job.encoding(None).code
     starts, stops = (code.spans if members is None else code.spans[members]).T
@@ -164,18 +167,23 @@ def _run(
     function = derivatives.run if plan.wrt else kernel.run
     offsets = VECTOR_BYTES * np.cumsum([0, *sizes])
 
-    def prepare(tasks: Tasks) -> _Call:
+    def new_scratch() -> kernel.Scratch:
         memory = _filled(offsets.item(-1), dtype)
         addresses = address_of(memory) + offsets[:-1]
         homes, done = np.empty(len(columns), np.int64), np.zeros(1, np.int64)
         slots, copies = addresses[2 : blocks + 2], addresses[blocks + 2 :]
-        scratch = kernel.Scratch(slots, copies, homes, memory, addresses.item(1), done)
-        own = *arguments, scratch, block, tasks
-        if (function, dtype) not in _kernels:
-            _kernels[function, dtype] = compile_task(function, own)
-        return _Call(*_kernels[function, dtype](own), done)
+        return kernel.Scratch(slots, copies, homes, memory, addresses.item(1), done)
 
-    _work_through(*_tasks(job, (stops - starts).cumsum(), block, span), prepare, job.progress)
+    def prepare(tasks: Tasks) -> _Call:
+        scratch = new_scratch()
+        task, memory = _kernels[function, dtype]((*arguments, scratch, block, tasks))
+        return _Call(task, (memory, columns, out), scratch.done)
+
+    tasks, number, threads = _tasks(job, (stops - starts).cumsum(), block, span)
+    if (function, dtype) not in _kernels:  # on this thread, where Ctrl-C can break in
+        example = *arguments, new_scratch(), block, tasks
+        _kernels[function, dtype] = compile_task(function, example)
+    _work_through(tasks, number, threads, prepare, job.progress)
 
 
 def _work_through(
