@@ -2,6 +2,7 @@ import functools
 import importlib.util
 import math
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,20 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PTXEXPR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def handlers():
+    """Python's own for Ctrl-C, and a timeout for an alarm."""
+
+    def time_out(*_):
+        raise TimeoutError
+
+    ours = {signal.SIGINT: signal.default_int_handler, signal.SIGALRM: time_out}
+    before = {number: signal.signal(number, handler) for number, handler in ours.items()}
+    yield ours
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 def pytest_runtest_setup(item):

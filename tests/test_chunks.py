@@ -335,7 +335,7 @@ def test_progress_counts_every_value(where, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("call", ["evaluate", "streamed score", "resident score"])
-def test_ctrl_c_stops_between_chunks_and_the_next_call_works(call, where, monkeypatch):
+def test_ctrl_c_stops_between_chunks_and_the_next_call_works(call, where, monkeypatch, handlers):
     monkeypatch.setattr(tiled, "MOST_WORK", 1000)
     monkeypatch.setattr(tiled, "MOST_IN_A_BATCH", 2)
     monkeypatch.setattr("ptxexpr.engines.compiled.MOST_IN_A_BATCH", 2)
@@ -359,13 +359,11 @@ def test_ctrl_c_stops_between_chunks_and_the_next_call_works(call, where, monkey
         if len(done) >= 2:
             handled.wait(0.1)  # so that other threads do not finish it all first
 
-    before = signal.signal(signal.SIGINT, handler)
-    try:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(progress.Progress, "advance", advance)
-            function(formulas, data, **where)
-    finally:
-        assert signal.signal(signal.SIGINT, before) is handler
+    signal.signal(signal.SIGINT, handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(progress.Progress, "advance", advance)
+        function(formulas, data, **where)
+    assert signal.getsignal(signal.SIGINT) is handler
     assert sum(done) < len(formulas) * rows
     expected = EXPECTED[:, :rows].astype(float)
     expected = expected if function is px.evaluate else ((expected - B[:rows]) ** 2).mean(1)

@@ -328,7 +328,7 @@ def test_device_memory_does_not_grow_with_the_rows():
     assert peaks[1] < 1.1 * peaks[0] < 4 * 65_536 * population.constant_counts.sum() / 10
 
 
-def test_ctrl_c_stops_a_fit(place, monkeypatch):
+def test_ctrl_c_stops_a_fit(place, monkeypatch, handlers):
     data, passes = px.Dataset(T, DECAY, device=place), []
 
     def advance(*_):
@@ -336,13 +336,9 @@ def test_ctrl_c_stops_a_fit(place, monkeypatch):
         if len(passes) == 2:
             signal.raise_signal(signal.SIGINT)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(progress.Progress, "advance", advance)
-            px.fit("9.0*exp(-5.0*t)", data, iterations=1000)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(progress.Progress, "advance", advance)
+        px.fit("9.0*exp(-5.0*t)", data, iterations=1000)
     assert len(passes) == 2
     assert_allclose(px.fit("1.0", data).params, [DECAY.mean()])
 

@@ -77,30 +77,14 @@ def test_a_crew_leaves_the_rest_undone():
 @pytest.mark.parametrize(
     ("guard", "expected"), [(interrupts.deferred, [1, 2, 3]), (forks.setup, [1])]
 )
-def test_a_second_ctrl_c_breaks_only_into_an_import_or_a_compile(guard, expected):
-    before, survived = signal.signal(signal.SIGINT, signal.default_int_handler), []
-    try:
-        with pytest.raises(KeyboardInterrupt), interrupts.deferred(), guard():
-            for number in 1, 2, 3:
-                signal.raise_signal(signal.SIGINT)
-                survived.append(number)
-    finally:
-        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+def test_a_second_ctrl_c_breaks_only_into_an_import_or_a_compile(handlers, guard, expected):
+    survived = []
+    with pytest.raises(KeyboardInterrupt), interrupts.deferred(), guard():
+        for number in 1, 2, 3:
+            signal.raise_signal(signal.SIGINT)
+            survived.append(number)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert survived == expected
-
-
-@pytest.fixture
-def handlers():
-    """Python's own for Ctrl-C, and a timeout for an alarm."""
-
-    def time_out(*_):
-        raise TimeoutError
-
-    ours = {signal.SIGINT: signal.default_int_handler, signal.SIGALRM: time_out}
-    before = {number: signal.signal(number, handler) for number, handler in ours.items()}
-    yield ours
-    for number, handler in before.items():
-        signal.signal(number, handler)
 
 
 @pytest.mark.parametrize("order", [1, -1])
