@@ -25,7 +25,6 @@ from ptxexpr.frontend import flattening, prefix, printing, stored
 from ptxexpr.frontend.source import Source, concatenate
 from ptxexpr.options import Names, Parameters
 from ptxexpr.passes.expand import expand
-from ptxexpr.strided import View
 
 Errors: TypeAlias = Literal["raise", "nan"]
 
@@ -262,10 +261,7 @@ class Population:
 def _from_prefix(codes: object, values: object, lengths: object, *meaning: Any) -> Source:
     codes, values = to_column(codes, "codes"), to_column(values, "values")
     lengths = on_host(lengths, "lengths")
-    source = None
-    if isinstance(codes, View) and isinstance(values, View):
-        source = reading.from_arrays(codes, values, lengths, *meaning)
-    return source or prefix.from_arrays(
+    return reading.from_arrays(codes, values, lengths, *meaning) or prefix.from_arrays(
         on_host(codes, "codes"), on_host(values, "values"), lengths, *meaning
     )
 

@@ -1,36 +1,39 @@
-"""Reads prefix arrays where they lie on a GPU, into a program that stays there."""
+"""Reads large prefix arrays on a GPU, into a program that stays there."""
 
 from __future__ import annotations
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.cuda import discovery
-from ptxexpr.cuda.copies import download, to_device, upload
+from ptxexpr.cuda.copies import download, to_device, to_device_together, upload
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.engines import resident
 from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.engines.resident import DeviceProgram
-from ptxexpr.errors import OutOfMemoryError
+from ptxexpr.errors import DeviceError, OutOfMemoryError
 from ptxexpr.frontend import prefix
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.frontend.prefix import USUAL_COLUMNS, Conversion, convert_into
 from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.text import macros_of
 from ptxexpr.ir import MAX_ARITY, VARIABLE, Integers, Macro, Nodes, arities
-from ptxexpr.strided import View, is_dense
+from ptxexpr.strided import Array, View, is_dense
 
 _BYTE, _BOOL, _INT32, _DOUBLE = map(np.dtype, ("u1", "?", "i4", "f8"))
 _VALUES = frozenset(map(np.dtype, ("f4", "f8", "i4", "i8")))
+# Host arrays of more than so many elements for each node take longer to send than to read.
+_MOST_PADDED = 3
 
 
 def from_arrays(
-    codes: View,
-    values: View,
+    codes: Array,
+    values: Array,
     lengths: NDArray[Any],
     operators: tuple[str, ...],
     dialect: Vocabulary,
@@ -38,29 +41,48 @@ def from_arrays(
 ) -> Source | None:
     """As `prefix.from_arrays`, to which None leaves few formulas, odd arrays and any mistake."""
     prefix.check_arrays(codes, values, lengths)
-    usual = is_dense(codes) and is_dense(values) and values.dtype in _VALUES
-    if not (usual and codes.device == values.device and len(lengths) >= resident.LEAST_FORMULAS):
+    usual = len(lengths) >= resident.LEAST_FORMULAS and codes.dtype.isnative
+    if not (usual and values.dtype in _VALUES and (device := _reader(codes, values))):
         return None
     if lengths.min() < 1 or (longest := int(lengths.max())) > codes.shape[1]:
         return None
     starts = np.zeros(len(lengths) + 1, np.int64)
     lengths.cumsum(out=starts[1:], dtype=np.int64)
+    sent = not isinstance(codes, View)
+    if sent and longest * len(lengths) > _MOST_PADDED * starts.item(-1):
+        return None
     if not resident.goes_to_gpu(starts.item(-1), longest):
         return None
 
-    device, macros = discovery.SYSTEM.device(codes.device), macros_of(dialect)
+    macros = macros_of(dialect)
     columns = USUAL_COLUMNS if variables is None else min(len(variables), USUAL_COLUMNS)
-    try:
-        with device:
-            table, room = prefix.table_for(operators, dialect), resident.room_for(longest)
-            loop = _loop(device, table, macros, room, codes.dtype, values.dtype)
-            there, used = _convert(device, loop, codes, values, starts, columns)
-    except OutOfMemoryError:
+    table, room = prefix.table_for(operators, dialect), resident.room_for(longest)
+    # The host can always read its own arrays, whatever has become of the GPU.
+    with suppress(OutOfMemoryError, *[DeviceError] * sent), device:
+        loop = _loop(device, table, macros, room, codes.dtype, values.dtype)
+        placed = _placed(device, codes, values, longest)
+        there, used = _convert(device, loop, *placed, starts, columns)
+        if used is not None:
+            names = tuple(map(prefix.labels_for(used, dialect, variables).__getitem__, used))
+            program = DeviceProgram(device, there, starts, names, macros)
+            return prefix.source_of(program.on_both() if sent else program, dialect, variables)
+    return None
+
+
+def _reader(codes: Array, values: Array) -> Device | None:
+    """The GPU that has the arrays. For the host's, one that this process works on already."""
+    if isinstance(codes, View) and isinstance(values, View):
+        usual = is_dense(codes) and is_dense(values) and codes.device == values.device
+        return discovery.SYSTEM.device(codes.device) if usual else None
+    if isinstance(codes, View) or isinstance(values, View):
         return None
-    if used is None:
-        return None
-    names = tuple(map(prefix.labels_for(used, dialect, variables).__getitem__, used))
-    return prefix.source_of(DeviceProgram(device, there, starts, names, macros), dialect, variables)
+    return discovery.SYSTEM.sole_device()
+
+
+def _placed(device: Device, codes: Any, values: Any, longest: int) -> tuple[View, View]:
+    if not isinstance(codes, View):
+        codes, values = to_device_together(device, codes[:, :longest], values[:, :longest])
+    return codes, values
 
 
 def _convert(

@@ -42,6 +42,12 @@ class DeviceProgram(Program):
     def nodes(self) -> Nodes:
         return self._first(len(self))
 
+    def on_both(self) -> Program:
+        """A plain program, which will outlast the GPU but need not be sent there."""
+        program = self.with_nodes(self.nodes)
+        program.copies.update(self.copies)
+        return program
+
     def sample(self, nodes: int) -> Program:
         """The first formulas, which come in one copy; unless all have come."""
         if "nodes" in vars(self):

@@ -41,7 +41,6 @@ MAX_COLUMNS, USUAL_COLUMNS = 1_000_000, 4096
 
 _BAD_LENGTH, _BAD_CODE, _BAD_COLUMN, _INCOMPLETE, _LEFT_OVER = range(1, 6)
 _RE = CODE["re"]
-_EFFORT = 0.4  # beside the other passes
 # The fields of an operator that waits for operands, which follow them.
 _CODE, _PLACE, _COUNT, _OPERANDS = range(4)
 
@@ -83,7 +82,7 @@ def convert(
     def prepare(share: tuple[int, int]) -> tuple[Any, ...]:
         return prefix, *share, Conversion.room_for(table, arity, longest), out, used, mistakes
 
-    _convert.each(len(out.codes), shares(out.starts, _EFFORT), prepare)
+    _convert.each(len(out.codes), shares(out.starts), prepare)
     return out, used.nonzero()[0].tolist(), mistakes
 
 

@@ -1,5 +1,6 @@
 """What the front ends produce: formulas before they meet data."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -75,9 +76,8 @@ class Source(NamedTuple):
         raising[CODE["pow"], 1] = True
         for code, macro in enumerate(program.macros, MACRO):
             raising[code, list(macro.exponents())] = True
-        powers = np.flatnonzero(
-            np.any([codes == c for c in np.flatnonzero(raising.any(1)).tolist()], 0)
-        )
+        uses = (codes == code for code in np.flatnonzero(raising.any(1)).tolist())
+        powers = np.flatnonzero(functools.reduce(np.logical_or, uses))
         exponents = (starts[program.owners(powers), None] + operands[powers])[
             raising[codes[powers]]
         ]
