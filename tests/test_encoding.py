@@ -6,10 +6,13 @@ import random
 
 import numpy as np
 import pytest
+from cuda.bindings.driver import CUresult
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import forms, workloads
+from benchmarks.work import host_alone
+from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import to_host, upload
 from ptxexpr.engines import encoding, sharing
 from ptxexpr.engines.resident import DeviceProgram
@@ -26,6 +29,7 @@ from tests.foreign import Foreign
 pytestmark = pytest.mark.usefixtures("read_on_the_gpu")
 
 TREES = workloads.population(3)
+ARRAYS = forms.prefix_arrays(TREES)
 X, Y = workloads.table(50, np.float64)
 PREDICTIONS = np.array([workloads.reference(tree, X) for tree in TREES])
 # Those that fold with no help from the host's math library.
@@ -127,9 +131,8 @@ def test_formulas_that_grow_too_much_are_all_left(device):
 
 
 def on_the(device, codes=np.int64, values=np.float64):
-    arrays = forms.prefix_arrays(TREES)
-    typed = arrays[0].astype(codes), arrays[1].astype(values), arrays[2]
-    return *(Foreign(device, array) for array in typed), arrays[3]
+    typed = ARRAYS[0].astype(codes), ARRAYS[1].astype(values), ARRAYS[2]
+    return *(Foreign(device, array) for array in typed), ARRAYS[3]
 
 
 @pytest.mark.parametrize(("codes", "values"), [("i8", "f8"), ("i1", "f4")])
@@ -177,7 +180,8 @@ def test_a_forked_child_has_it_too(device, monkeypatch):
 
 def test_its_sample_is_its_first_formulas(device):
     program = px.Population.from_prefix(*on_the(device))._formulas.source.program
-    host = px.Population.from_prefix(*forms.prefix_arrays(TREES))._formulas.source.program
+    with host_alone():
+        host = px.Population.from_prefix(*ARRAYS)._formulas.source.program
     assert program.sample(program.size - 1) == host.between(0, 2) and not len(program.sample(1))
 
 
@@ -203,11 +207,97 @@ def test_columns_that_no_formula_uses(device):
         (px.CONSTANT, 0, 0, "its length is 0"),
     ],
 )
-def test_mistakes_are_named(device, code, value, length, message):
+@pytest.mark.parametrize("put", [Foreign, lambda _, array: array], ids=["device", "host"])
+def test_mistakes_are_named(device, put, code, value, length, message):
     codes, values = np.array([[0, px.VARIABLE, px.CONSTANT]] * 2), np.ones((2, 3))
     codes[1, 1], values[1, 1] = code, value
-    arrays = Foreign(device, codes), Foreign(device, values), [3, length], ["add"]
+    arrays = put(device, codes), put(device, values), [3, length], ["add"]
     with pytest.raises(px.PtxExprError, match=f"formula 1: .*{message}"):
         px.Population.from_prefix(*arrays)
     result = px.evaluate(px.Population.from_prefix(*arrays, errors="nan"), X, device="cpu")
     assert_array_equal(result, [X[:, 1] + 1, np.full(len(X), np.nan)])
+
+
+def read_from_the_host(arrays=ARRAYS):
+    """A population, which must be right on the CPU, and the GPUs that have its nodes."""
+    population = px.Population.from_prefix(*arrays)
+    devices = list(population._formulas.source.program.copies)
+    assert_allclose(px.evaluate(population, X, device="cpu"), PREDICTIONS, 1e-12)
+    return population, devices
+
+
+def padded(array):
+    return np.pad(array, [(0, 0), (0, 500)], constant_values=99)
+
+
+def misaligned(array):
+    moved = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    moved[:] = array
+    return moved
+
+
+@pytest.mark.parametrize(
+    "lay_out",
+    [np.copy, np.asfortranarray, padded, misaligned, lambda array: array[::-1].copy()[::-1]],
+)
+def test_host_arrays_are_read_on_the_gpu_in_use(device, lay_out):
+    codes, values = lay_out(ARRAYS[0].astype("i2")), lay_out(ARRAYS[1])
+    population, devices = read_from_the_host((codes, values, *ARRAYS[2:]))
+    assert devices == [device]
+    codes[:], values[:] = 0, 0  # they are not kept
+    assert_allclose(px.evaluate(population, X, engine="interpreted"), PREDICTIONS, 1e-12)
+
+
+@pytest.mark.parametrize(("codes", "values"), [(">i4", "f8"), ("i8", ">f8"), ("i8", "g")])
+def test_the_host_reads_types_that_the_gpu_lacks(device, codes, values):
+    assert not read_from_the_host((ARRAYS[0].astype(codes), ARRAYS[1].astype(values), *ARRAYS[2:]))[
+        1
+    ]
+
+
+def test_the_host_reads_arrays_that_are_mostly_padding(device):
+    codes, values = np.full((8, 20), px.VARIABLE), np.ones((8, 20))
+    codes[0, :-1] = 0
+    population = px.Population.from_prefix(codes, values, [20] + [1] * 7, ["neg"])
+    assert not population._formulas.source.program.copies
+    assert_array_equal(px.evaluate(population, X, device="cpu"), [-X[:, 1]] + [X[:, 1]] * 7)
+
+
+def test_reading_opens_no_gpu_and_chooses_among_none(emulator):
+    assert not read_from_the_host()[1] and not emulator.calls
+    discovery.SYSTEM.device(0), discovery.SYSTEM.device(1)
+    assert not read_from_the_host()[1]
+
+
+@pytest.mark.parametrize(
+    ("call", "status"),
+    [
+        ("cuMemAllocFromPoolAsync", CUresult.CUDA_ERROR_OUT_OF_MEMORY),
+        ("cuLaunchKernel", CUresult.CUDA_ERROR_ILLEGAL_ADDRESS),
+    ],
+)
+def test_the_host_reads_its_arrays_when_the_gpu_cannot(emulator, call, status):
+    discovery.SYSTEM.device(0)
+    emulator.failures[call] = status
+    assert not read_from_the_host()[1] and emulator.calls[call]
+    assert not read_from_the_host()[1] and not emulator.contexts
+
+
+def test_a_population_from_host_arrays_outlasts_the_gpu(emulator):
+    data = px.Dataset(X, Y)
+    population = px.Population.from_prefix(*ARRAYS)
+    assert population._formulas.source.program.copies
+    emulator.failures["cuLaunchKernel"] = CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
+    with pytest.raises(px.PtxExprError, match="ILLEGAL_ADDRESS"):
+        px.score(population, data)
+    assert_allclose(px.evaluate(population, X, device="cpu"), PREDICTIONS, 1e-12)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*fork:RuntimeWarning")
+def test_a_forked_child_reads_host_arrays_itself(device):
+    if not (child := os.fork()):
+        try:
+            os._exit(len(read_from_the_host()[1]))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
