@@ -12,7 +12,7 @@ from benchmarks.harness import Call, Check, process_for_each_core, timed
 from benchmarks.peers import lambdify
 from benchmarks.peers.operon import Operon
 from benchmarks.results import Results
-from benchmarks.work import Work, dataset, table
+from benchmarks.work import Work, dataset, host_alone, table
 from benchmarks.workloads import Tree
 from ptxexpr.jit.threads import thread_count
 
@@ -63,7 +63,8 @@ def fits(work: Work) -> Results:
 
 def cpu_fits(work: Work) -> Results:
     """Fits on the CPU, beside lambdify with SciPy, and pyoperon."""
-    new, data = partial(work.population, parameters="constants"), dataset(_ROWS, device="cpu")
+    new = host_alone()(partial(work.population, parameters="constants"))
+    data = dataset(_ROWS, device="cpu")
     free, trees = new(), work.trees[: work.size(2000, 30)]
     outcomes: dict[str, _Outcome] = {}
     for label, formulas in ("ptxexpr, again", lambda: free), ("ptxexpr, new", new):
