@@ -34,16 +34,6 @@ def dataset(rows: int, **options: Any) -> px.Dataset:
     return px.Dataset(*table(rows), **options)
 
 
-@contextlib.contextmanager
-def host_alone() -> Iterator[None]:
-    """For the CPU's figures, as a GPU that is in use would read the prefix arrays."""
-    system, discovery.SYSTEM = discovery.SYSTEM, discovery.System()
-    try:
-        yield
-    finally:
-        discovery.SYSTEM = system
-
-
 class Work:
     """Whatever is slow to prepare is made on first use and kept for the run."""
 

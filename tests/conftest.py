@@ -98,7 +98,7 @@ def read_on_the_gpu(monkeypatch):
     """However few the formulas are, a GPU takes them through the passes."""
     monkeypatch.setattr(loops, "_PATIENCE", -1)
     monkeypatch.setattr(resident, "LEAST_NODES", 0)
-    monkeypatch.setattr(resident, "LEAST_FORMULAS", 0)
+    monkeypatch.setattr(resident, "LEAST_FORMULAS", 1)
 
 
 @pytest.fixture

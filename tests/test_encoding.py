@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,19 +12,20 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import forms, workloads
-from benchmarks.work import host_alone
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import to_host, upload
 from ptxexpr.engines import encoding, sharing
+from ptxexpr.engines.reading import host_alone
 from ptxexpr.engines.resident import DeviceProgram
 from ptxexpr.ir import Program
+from ptxexpr.jit import loops
 from ptxexpr.ops.table import OP
 from ptxexpr.passes import simplify
 from ptxexpr.passes.commons import Commons
 from ptxexpr.passes.differentiate import Wrt
 from ptxexpr.passes.encode import Recipe, encode
 from ptxexpr.passes.resolve import Role
-from tests.conftest import simplified
+from tests.conftest import in_use, simplified
 from tests.foreign import Foreign
 
 pytestmark = pytest.mark.usefixtures("read_on_the_gpu")
@@ -269,18 +271,55 @@ def test_reading_opens_no_gpu_and_chooses_among_none(emulator):
     assert not read_from_the_host()[1]
 
 
-@pytest.mark.parametrize(
-    ("call", "status"),
-    [
-        ("cuMemAllocFromPoolAsync", CUresult.CUDA_ERROR_OUT_OF_MEMORY),
-        ("cuLaunchKernel", CUresult.CUDA_ERROR_ILLEGAL_ADDRESS),
-    ],
-)
-def test_the_host_reads_its_arrays_when_the_gpu_cannot(emulator, call, status):
+def test_the_host_reads_its_arrays_when_the_gpu_is_full(emulator):
     discovery.SYSTEM.device(0)
-    emulator.failures[call] = status
-    assert not read_from_the_host()[1] and emulator.calls[call]
-    assert not read_from_the_host()[1] and not emulator.contexts
+    emulator.failures["cuMemAllocFromPoolAsync"] = CUresult.CUDA_ERROR_OUT_OF_MEMORY
+    assert not read_from_the_host()[1] and emulator.calls["cuMemAllocFromPoolAsync"]
+    assert not emulator.contexts
+
+
+def test_a_fault_is_raised_and_then_the_host_reads_its_arrays(emulator):
+    discovery.SYSTEM.device(0)
+    emulator.failures["cuLaunchKernel"] = CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
+    with pytest.raises(px.PtxExprError, match="ILLEGAL_ADDRESS"):
+        px.Population.from_prefix(*ARRAYS)
+    assert not read_from_the_host()[1]
+
+
+def test_only_the_last_population_from_the_host_waits_on_the_gpu(emulator):
+    discovery.SYSTEM.device(0)
+    first = px.Population.from_prefix(*ARRAYS)
+    blocks = len(in_use(emulator))
+    later = [px.Population.from_prefix(*ARRAYS) for _ in range(2)]
+    assert len(in_use(emulator)) == blocks
+    del later
+    assert len(in_use(emulator)) == blocks - 1
+    assert_allclose(px.evaluate(first, X, engine="interpreted"), PREDICTIONS, 1e-12)
+
+
+def test_another_thread_may_read_a_population_while_one_is_encoded(emulator, monkeypatch):
+    device, download = discovery.SYSTEM.device(0), encoding.download
+    population, backwards = px.Population.from_prefix(*ARRAYS), forms.prefix_arrays(TREES[::-1])
+
+    def download_later(*arguments):
+        with ThreadPoolExecutor() as pool:
+            for _ in range(2):  # the second may take the memory that the first frees
+                pool.submit(px.Population.from_prefix, *backwards).result()
+        download(*arguments)
+
+    monkeypatch.setattr(encoding, "download", download_later)
+    with device.aside():
+        assert_the_same(*both(device, population))
+
+
+def test_work_that_the_gpu_declines_counts_once_towards_compiling(emulator, monkeypatch):
+    discovery.SYSTEM.device(0)
+    nodes = int(ARRAYS[2].sum())
+    monkeypatch.setattr(loops, "_PATIENCE", 1.5 * nodes)
+    monkeypatch.setattr(loops, "_work_done", 0)
+    assert not px.Population.from_prefix(*ARRAYS)._formulas.source.program.copies
+    assert loops._work_done == nodes
+    assert read_from_the_host()[1]
 
 
 def test_a_population_from_host_arrays_outlasts_the_gpu(emulator):

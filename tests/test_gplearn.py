@@ -208,3 +208,12 @@ def test_an_untested_release_is_refused(monkeypatch):
     monkeypatch.setattr(gplearn, "__version__", "0.5.0")
     with pytest.raises(px.PtxExprError, match=r"0\.5\.0 is installed"):
         SymbolicRegressor().fit(X, Y)
+
+
+def test_on_the_cpu_it_leaves_an_open_gpu_alone(emulator, read_on_the_gpu):
+    x = np.arange(20.0).reshape(10, 2)
+    px.Dataset(x, device="cuda")
+    emulator.calls.clear()
+    settings = {"population_size": 5, "generations": 1, "init_depth": (2, 2), "random_state": 0}
+    SymbolicRegressor(device="cpu", **settings).fit(x, x[:, 0])
+    assert not emulator.calls["cuLaunchKernel"]

@@ -12,8 +12,9 @@ from benchmarks.harness import Call, Check, process_for_each_core, timed
 from benchmarks.peers import lambdify
 from benchmarks.peers.operon import Operon
 from benchmarks.results import Results
-from benchmarks.work import Work, dataset, host_alone, table
+from benchmarks.work import Work, dataset, table
 from benchmarks.workloads import Tree
+from ptxexpr.engines.reading import host_alone
 from ptxexpr.jit.threads import thread_count
 
 _ROWS, _ITERATIONS = 1024, 10

@@ -1,7 +1,6 @@
 """Other tools, with and without ptxexpr. A search is timed whole and once, from the same seed."""
 
 import random
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from benchmarks import checks, workloads
 from benchmarks.harness import checked_seconds, process_for_each_core, seconds, timed
 from benchmarks.results import Results
 from benchmarks.scenarios.fitting import fit_check
-from benchmarks.work import Work, host_alone, table
+from benchmarks.work import Work, table
 
 _FUNCTIONS = "add", "sub", "mul", "div", "sqrt", "log", "sin", "cos"
 
@@ -36,8 +35,7 @@ def gplearn(work: Work) -> Results:
     stock, ours = (
         partial(kind, function_set=_FUNCTIONS, random_state=0, **size) for kind in _regressors()
     )
-    on_cpu = "ptxexpr, CPU"
-    whole = {"Stock": stock(), on_cpu: ours(device="cpu")}
+    whole = {"Stock": stock(), "ptxexpr, CPU": ours(device="cpu")}
     whole |= {"ptxexpr, GPU": ours()} if work.has_gpu() else {}
     whole |= {} if work.quick else {"Stock, n_jobs=-1": stock(n_jobs=-1)}
     drawn = {
@@ -53,7 +51,7 @@ def gplearn(work: Work) -> Results:
         case = {"rows": rows, "stock_seconds": seconds(partial(baseline.fit, x, y))}
         yield {"fit_by": name, **case, "seconds": case["stock_seconds"]}
         for name, model in others:
-            with work.apart(), host_alone() if name == on_cpu else nullcontext():
+            with work.apart():
                 taken = checked_seconds(partial(model.fit, x, y), partial(_same_program, baseline))
                 yield {"fit_by": name, **case, "seconds": taken}
 

@@ -11,7 +11,8 @@ from benchmarks import checks, forms, workloads
 from benchmarks.harness import timed
 from benchmarks.peers.operon import Operon
 from benchmarks.results import Results
-from benchmarks.work import Work, host_alone, table
+from benchmarks.work import Work, table
+from ptxexpr.engines.reading import host_alone
 
 _ROWS = 1024
 

@@ -13,7 +13,8 @@ from benchmarks.harness import Call, Check
 from benchmarks.peers import evogp
 from benchmarks.peers.operon import Operon
 from benchmarks.results import Result, Results
-from benchmarks.work import Work, dataset, host_alone, table
+from benchmarks.work import Work, dataset, table
+from ptxexpr.engines.reading import host_alone
 from ptxexpr.integrations.evogp import to_population
 
 _ROWS = 64, 256, 1024, 4096, 16_384, 131_072, 1_310_720

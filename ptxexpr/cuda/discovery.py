@@ -44,9 +44,9 @@ class System:
         return self._devices[ordinal]
 
     def sole_device(self) -> Device | None:
-        """The GPU that this process has used, if that is just one. It opens none."""
+        """The GPU that this process has used, if that is just one and still usable."""
         opened = list(self._devices.values())
-        return opened[0] if len(opened) == 1 else None
+        return opened[0] if len(opened) == 1 and opened[0].driver.usable else None
 
     def default_device(self) -> Device | None:
         """The first GPU, or None. If there is one that cannot be used, this warns once."""

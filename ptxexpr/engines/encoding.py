@@ -79,7 +79,8 @@ def _encode(device: Device, program: Program, recipe: Recipe, longest: int) -> E
         report.part(_CODES, _BOOL, len(ARITY)),
         report.part(_TALLY, _INT32, _CODES - _TALLY),
     )
-    loop.queue(count, report, nodes_on(device, program), commons, Target._make(target), outputs)
+    nodes = nodes_on(device, program)  # held until the download, as the program may lose them
+    loop.queue(count, report, nodes, commons, Target._make(target), outputs)
     download(device, report.address, told := np.empty(_REPORT, _INT32))
     failed, used, slots = told[:_CODES].tolist()
     code = Bytecode(words, spans, told[_CODES:].view(np.bool_)[: len(ARITY)], slots)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.engines import resident
 from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.engines.resident import DeviceProgram
-from ptxexpr.errors import DeviceError, OutOfMemoryError
+from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.frontend import prefix
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.frontend.prefix import USUAL_COLUMNS, Conversion, convert_into
@@ -29,6 +31,18 @@ _BYTE, _BOOL, _INT32, _DOUBLE = map(np.dtype, ("u1", "?", "i4", "f8"))
 _VALUES = frozenset(map(np.dtype, ("f4", "f8", "i4", "i8")))
 # Host arrays of more than so many elements for each node take longer to send than to read.
 _MOST_PADDED = 3
+
+_may_send = ContextVar("may_send", default=True)
+
+
+@contextmanager
+def host_alone() -> Iterator[None]:
+    """In here, no GPU reads the host's arrays."""
+    token = _may_send.set(False)
+    try:
+        yield
+    finally:
+        _may_send.reset(token)
 
 
 def from_arrays(
@@ -57,8 +71,7 @@ def from_arrays(
     macros = macros_of(dialect)
     columns = USUAL_COLUMNS if variables is None else min(len(variables), USUAL_COLUMNS)
     table, room = prefix.table_for(operators, dialect), resident.room_for(longest)
-    # The host can always read its own arrays, whatever has become of the GPU.
-    with suppress(OutOfMemoryError, *[DeviceError] * sent), device:
+    with suppress(OutOfMemoryError), device:
         loop = _loop(device, table, macros, room, codes.dtype, values.dtype)
         placed = _placed(device, codes, values, longest)
         there, used = _convert(device, loop, *placed, starts, columns)
@@ -74,7 +87,7 @@ def _reader(codes: Array, values: Array) -> Device | None:
     if isinstance(codes, View) and isinstance(values, View):
         usual = is_dense(codes) and is_dense(values) and codes.device == values.device
         return discovery.SYSTEM.device(codes.device) if usual else None
-    if isinstance(codes, View) or isinstance(values, View):
+    if isinstance(codes, View) or isinstance(values, View) or not _may_send.get():
         return None
     return discovery.SYSTEM.sole_device()
 

@@ -18,6 +18,7 @@ LEAST_NODES, LEAST_FORMULAS = 20_000, 200
 _MOST_NODES = 2**30  # as the GPU counts them in 32 bits
 
 _only_there: "weakref.WeakValueDictionary[int, DeviceProgram]" = weakref.WeakValueDictionary()
+_last_on_both: "weakref.WeakValueDictionary[Device, Program]" = weakref.WeakValueDictionary()
 
 
 class DeviceProgram(Program):
@@ -43,9 +44,14 @@ class DeviceProgram(Program):
         return self._first(len(self))
 
     def on_both(self) -> Program:
-        """A plain program, which will outlast the GPU but need not be sent there."""
-        program = self.with_nodes(self.nodes)
-        program.copies.update(self.copies)
+        """A plain program, which will outlast the GPU but need not be sent there.
+
+        As it may never run there, it loses that copy when the next one is made.
+        """
+        device, program = self._home, self.with_nodes(self.nodes)
+        if (last := _last_on_both.get(device)) is not None:
+            last.copies.pop(device, None)
+        program.copies[device], _last_on_both[device] = self.copies[device], program
         return program
 
     def sample(self, nodes: int) -> Program:
@@ -75,15 +81,15 @@ forks.before(_fetch_all)
 
 def nodes_on(device: Device, program: Program) -> Nodes:
     """As `View`s, with 32-bit starts. Needs `with device:`."""
-    if device not in program.copies:
+    if (views := program.copies.get(device)) is None:
         views = to_device_together(device, *program.nodes[:-1], program.starts.astype(np.int32))
         device.synchronize()  # as other streams will read them
         program.copies[device] = views
-    return Nodes._make(program.copies[device])
+    return Nodes._make(views)
 
 
 def goes_to_gpu(nodes: int, longest: int) -> bool:
-    """The work that it is asked about counts towards compiling the loops."""
+    """Work that it accepts counts towards compiling the loops."""
     large = max(LEAST_NODES, LEAST_FORMULAS * longest) <= nodes < _MOST_NODES
     return large and bool(sources.TEXTS) and is_worth_compiling(nodes)
 

@@ -13,6 +13,7 @@ from ptxexpr.api import fit, score
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.data.params import on_host
 from ptxexpr.dialect import Dialect, DialectLike, check_dialect
+from ptxexpr.engines.reading import host_alone
 from ptxexpr.errors import DataError, FormulaError, InputTypeError, OptionError
 from ptxexpr.frontend.dialects import PLAIN_PREFIX
 from ptxexpr.frontend.prefix import CONSTANT_CODE, VARIABLE_CODE
@@ -176,9 +177,10 @@ class _Reader:
             return CONSTANT_CODE, self._number(node)
 
         arrays = *_trees.to_arrays(trees, read), self._operators
-        population = Population.from_prefix(
-            *arrays, variables=self._variables, dialect=self._dialect
-        )
+        with host_alone():  # as the nodes are changed there next
+            population = Population.from_prefix(
+                *arrays, variables=self._variables, dialect=self._dialect
+            )
         source = population._formulas.source
         numbers = np.flatnonzero(source.program.nodes.codes == NUMBER)
         return population._with(source.with_literals(numbers[np.array(fixed, np.bool_)]))

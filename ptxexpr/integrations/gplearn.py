@@ -23,6 +23,7 @@ from ptxexpr import options
 from ptxexpr.api import evaluate, score
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.dialect import Dialect, DialectLike, check_dialect
+from ptxexpr.engines.reading import host_alone
 from ptxexpr.errors import FormulaError, OptionError
 from ptxexpr.frontend.prefix import CONSTANT_CODE, VARIABLE_CODE
 from ptxexpr.frontend.stored import too_new
@@ -127,7 +128,8 @@ class _Reader:
 
     def __call__(self, programs: Sequence[Any]) -> Population:
         arrays = _trees.to_arrays([program.program for program in programs], self.read)
-        return Population.from_prefix(*arrays, self._operators, dialect=self._dialect)
+        with host_alone():  # as the estimator's device may be the CPU
+            return Population.from_prefix(*arrays, self._operators, dialect=self._dialect)
 
     def read(self, node: Any) -> tuple[int, float]:
         if isinstance(node, int):

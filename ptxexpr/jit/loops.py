@@ -83,14 +83,14 @@ class Loop(Generic[P, R]):
 
     def over(self, work: int) -> Callable[P, R]:
         """The function to call for this many nodes or characters."""
-        return self.run_native if is_worth_compiling(work) else self._run_python
+        return self.run_native if _is_due_after(work) else self._run_python
 
     def each(self, work: int, items: Sequence[T], prepare: Callable[[T], A]) -> list[A]:
         """Makes a call for each item, on several threads, and gives their prepared arguments.
 
         What the loop returns is lost, so it must write its results to those.
         """
-        calls, native = [], is_worth_compiling(work)
+        calls, native = [], _is_due_after(work)
         with crew.hired() if native and len(items) > 1 else nullcontext(crew.Crew()) as workers:
             for item in items:
                 calls.append(arguments := prepare(item))
@@ -115,6 +115,11 @@ class Loop(Generic[P, R]):
 
 
 def is_worth_compiling(work: int) -> bool:
+    """For another back end. If not, the work is counted by the `Loop` that then does it."""
+    return _work_done + work > _PATIENCE and _is_due_after(work)
+
+
+def _is_due_after(work: int) -> bool:
     global _work_done
     _work_done += work
     return _work_done > _PATIENCE
