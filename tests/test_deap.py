@@ -263,3 +263,14 @@ def test_what_it_cannot_take():
     pset.addADF(gp.PrimitiveSet("part", 1))
     with pytest.raises(px.PtxExprError, match="ADF"):
         BatchMap(pset, data)
+
+
+def test_on_the_cpu_it_leaves_an_open_gpu_alone(emulator, read_on_the_gpu):
+    pset = primitives()
+    toolbox, tree = toolbox_of(pset), creator.Tree.from_string("add(mul(v, v), u)", pset)
+    # Made first, as with the fixture even its probe of one formula counts as large.
+    batch = BatchMap(pset, px.Dataset(X, Y, device="cpu"))
+    px.Dataset(X, device="cuda")
+    emulator.calls.clear()
+    assert_allclose(list(batch(toolbox.evaluate, [tree])), [error(tree, pset)], 1e-12)
+    assert not emulator.calls["cuLaunchKernel"]

@@ -252,9 +252,8 @@ def test_host_arrays_are_read_on_the_gpu_in_use(device, lay_out):
 
 @pytest.mark.parametrize(("codes", "values"), [(">i4", "f8"), ("i8", ">f8"), ("i8", "g")])
 def test_the_host_reads_types_that_the_gpu_lacks(device, codes, values):
-    assert not read_from_the_host((ARRAYS[0].astype(codes), ARRAYS[1].astype(values), *ARRAYS[2:]))[
-        1
-    ]
+    arrays = ARRAYS[0].astype(codes), ARRAYS[1].astype(values), *ARRAYS[2:]
+    assert not read_from_the_host(arrays)[1]
 
 
 def test_the_host_reads_arrays_that_are_mostly_padding(device):
