@@ -11,6 +11,8 @@ from scipy import special
 
 import ptxexpr as px
 from ptxexpr.frontend.dialects import DIALECTS
+from ptxexpr.frontend.text import parse
+from ptxexpr.ir import LITERAL
 
 EDGES = [0, -0.0, 1e-10, -1e-10, 1e-9, 5e-4, 0.001, -0.0011, 0.5, -0.5, 1, -1, 2.5, -3, 3.5, nan]
 
@@ -124,6 +126,34 @@ def test_every_operator_at_its_edges(dialect, evaluate):
 )
 def test_signs_and_column_names(dialect, text, expected):
     assert_allclose(px.evaluate(text, [[2.0, 0.0]], dialect=dialect, device="cpu"), [expected])
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_fixed_number_is_one_literal(dialect):
+    numbers = ["2.5", "-1e-9", "3", "+.5", "-1e999"]
+    source = parse([f"fixed({number})" for number in numbers], DIALECTS[dialect])
+    assert list(source.program.formulas()) == [[(LITERAL, (), float(n))] for n in numbers]
+    population = px.Population(["fixed(-1.5)^x*0.5"], dialect=dialect, parameters="constants")
+    assert population.constants.tolist() == [[0.5]]
+    assert px.evaluate(population, {"x": [2.0]}, device="cpu") == 1.125
+
+
+@pytest.mark.parametrize("rest", ["", ")", "x)", "1 + 2)", "1, 2)", "--1)", "(1))", "~1)", "1"])
+def test_fixed_takes_only_a_number(rest):
+    with pytest.raises(px.PtxExprError, match="fixed takes a single number"):
+        px.Population([f"fixed({rest}"])
+
+
+def test_fixed_is_otherwise_an_ordinary_name():
+    population = px.Population(["fixed*fixed(2)"])
+    assert px.evaluate(population, {"fixed": [3.0]}, device="cpu") == 6
+    assert population.to_text(0).startswith("fixed*")
+    own = px.Dialect({"fixed(x)": "x + 1"})
+    assert px.evaluate("fixed(2)*fixed(x0)", [[3.0]], dialect=own, device="cpu") == 12
+    with pytest.raises(px.PtxExprError, match="unsupported operator 'fixed'"):
+        px.Population.from_prefix([[0, px.CONSTANT]], [[0.0, 1.0]], [2], ["fixed"])
+    with pytest.raises(px.PtxExprError, match=r"expected '\)' to close"):
+        px.Population(["fixed(2]"])
 
 
 def test_a_wrong_dialect_is_named():

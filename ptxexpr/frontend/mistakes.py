@@ -15,6 +15,7 @@ _MESSAGES = {
     parser.EXPECTED_BRANCH: "Piecewise takes pairs: Piecewise((value, condition), ...)",
     parser.AFTER_BRANCH: "expected ',' or ')' after a branch of Piecewise",
     parser.BAD_BRANCH: "a branch of Piecewise is (value, condition)",
+    parser.BAD_FIXED: "fixed takes a single number, as in fixed(-2.5)",
     parser.LOOSE_NOT: "'not' would take in all that follows; write Not(...)",
     parser.STRAY_COMMA: "a comma outside a call; the decimal mark is a point",
     parser.TWO_SUPERSCRIPTS: "a superscript is one whole number; write ^(...)",

@@ -14,6 +14,7 @@ from ptxexpr.frontend.words import (
     COMMA,
     COMPARISON,
     DEFAULTED,
+    FIXED,
     INFIX_STRENGTH,
     KIND,
     NAME,
@@ -45,6 +46,7 @@ _VALUE_NEXT, _OPERATOR_NEXT = -2, -1
     EXPECTED_BRANCH,
     AFTER_BRANCH,
     BAD_BRANCH,
+    BAD_FIXED,
     UNKNOWN_FUNCTION,
     WRONG_COUNT,
     LOOSE_NOT,
@@ -54,7 +56,7 @@ _VALUE_NEXT, _OPERATOR_NEXT = -2, -1
     WRONG_CLOSER,
     TOO_MANY_NODES,
     TOO_MANY_BRACKETS,
-) = range(18)
+) = range(19)
 
 # What waits: an operator, by its strength, or one of these brackets. Under them all is _BOTTOM.
 _BOTTOM, _GROUP, _CALL, _BRANCHES, _BRANCH = range(-5, 0)
@@ -120,12 +122,14 @@ def _before_value(p: Parser, token: int, word: int) -> int:
         value = p.numbers[p.tokens[token, VALUE]]
         _push(p, _node(p, LITERAL if word == INTEGER else NUMBER, 0, 0, 0, value))
         return _OPERATOR_NEXT
-    if kind in (NAME, PIECEWISE) and p.meanings[p.tokens[token + 1, WORD], KIND] == OPEN:
+    if kind in (NAME, PIECEWISE, FIXED) and p.meanings[p.tokens[token + 1, WORD], KIND] == OPEN:
+        if kind == FIXED:
+            return _fixed(p, token + 1)
         if kind == NAME and max(_code(p, word, 1), _code(p, word, 2), _code(p, word, 3)) < 0:
             return UNKNOWN_FUNCTION
         p.counts[_AT] = token + 1
         return _open(p, _CALL if kind == NAME else _BRANCHES, token + 1)
-    if kind in (NAME, PIECEWISE, QUOTED):
+    if kind in (NAME, PIECEWISE, FIXED, QUOTED):
         _push(p, _node(p, VARIABLE, 0, 0, 0, float(word)))
         return _OPERATOR_NEXT
 
@@ -137,6 +141,25 @@ def _before_value(p: Parser, token: int, word: int) -> int:
     if p.meanings[word, UNARY] != _RE:
         _wait(p, strength, p.meanings[word, UNARY], 1)
     return _VALUE_NEXT
+
+
+@helper
+def _fixed(p: Parser, opening: int) -> int:
+    """Read the bracketed, optionally signed number after `fixed` as one literal."""
+    first = p.tokens[opening + 1, WORD]
+    sign = p.meanings[first, UNARY] if p.meanings[first, KIND] == OPERATOR else -1
+    p.counts[_AT] = number = opening + 1 + (sign in (_NEG, _RE))
+    if p.tokens[number, WORD] not in (INTEGER, FLOAT):
+        return BAD_FIXED
+    p.counts[_AT], closer = number + 1, p.tokens[number + 1, WORD]
+    if p.meanings[closer, KIND] != CLOSE:
+        return BAD_FIXED
+    if p.meanings[closer, BRACKET] != p.meanings[p.tokens[opening, WORD], BRACKET]:
+        p.counts[_FACT] = opening
+        return WRONG_CLOSER
+    value = p.numbers[p.tokens[number, VALUE]]
+    _push(p, _node(p, LITERAL, 0, 0, 0, -value if sign == _NEG else value))
+    return _OPERATOR_NEXT
 
 
 @helper

@@ -40,10 +40,12 @@ PREFIXES, INFIXES = (
     for table in (PREFIX, INFIX)
 )
 PIECEWISE_NAME = "Piecewise"
+FIXED_NAME = "fixed"  # fixed(2.5) is a number that is never a parameter
 CLOSERS = {"(": ")", "[": "]"}
 _PLAIN = str.maketrans(SUPERSCRIPT_DIGITS + "⁺⁻" + "₀₁₂₃₄₅₆₇₈₉", "0123456789+-0123456789")
 
-STRAY, NAME, PIECEWISE, QUOTED, OPERATOR, SUPERSCRIPT, OPEN, CLOSE, COMMA = range(9)
+STRAY, NAME, PIECEWISE, FIXED, QUOTED, OPERATOR, SUPERSCRIPT, OPEN, CLOSE, COMMA = range(10)
+_SPECIAL_FORMS = {PIECEWISE_NAME: PIECEWISE, FIXED_NAME: FIXED}
 
 
 class Meaning(NamedTuple):
@@ -83,7 +85,7 @@ def meaning(word: str, dialect: Vocabulary) -> Meaning:
     if not word or stray_character(word) is not None:
         return Meaning(STRAY)
     if (function := dialect.functions.get(word)) is None:
-        return Meaning(PIECEWISE if word == PIECEWISE_NAME else NAME)
+        return Meaning(_SPECIAL_FORMS.get(word, NAME))
 
     codes = [function.code if arity == function.arity else -1 for arity in range(1, MAX_ARITY + 1)]
     if function.code == CODE["log"]:
@@ -95,7 +97,7 @@ def meaning(word: str, dialect: Vocabulary) -> Meaning:
 
 def is_name(text: str) -> bool:
     """Whether a formula can hold it as a name, with no backticks."""
-    return text in scan([text]).words and meaning(text, PLAIN).kind == NAME
+    return text in scan([text]).words and meaning(text, PLAIN).kind in (NAME, FIXED)
 
 
 def stray_character(word: str) -> int | None:
