@@ -17,6 +17,7 @@ from ptxexpr.data.dataset import Dataset
 from ptxexpr.dialect import Dialect
 from ptxexpr.errors import PtxExprError
 from ptxexpr.frontend.prefix import CONSTANT_CODE as CONSTANT
+from ptxexpr.frontend.prefix import FIXED_CODE as FIXED
 from ptxexpr.frontend.prefix import VARIABLE_CODE as VARIABLE
 from ptxexpr.population import Population
 from ptxexpr.solver import FitStatus
@@ -24,6 +25,7 @@ from ptxexpr.solver import FitStatus
 __version__ = "0.1.0"
 __all__ = [
     "CONSTANT",
+    "FIXED",
     "VARIABLE",
     "CompiledFormula",
     "CuPtr",
@@ -42,3 +44,7 @@ __all__ = [
     "score",
     "to_ptx",
 ]
+
+# Pickles name a class by its module, and this is the one that never moves.
+for _class in CompiledFormula, Dataset, Dialect, FitResult, FitStatus, Population:
+    _class.__module__ = __name__

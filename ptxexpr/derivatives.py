@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from ptxexpr import options
-from ptxexpr.data.binding import find
 from ptxexpr.engines.job import Job, Question, Request
 from ptxexpr.errors import DataError, OptionError, did_you_mean
 from ptxexpr.formulas import Bound, Formulas
@@ -32,25 +31,24 @@ def by_parameters(formulas: Formulas, job: Job, *, strict: bool = True) -> Job:
 
 def by_columns(formulas: Formulas, bound: Bound) -> Job:
     """In the order of the data."""
-    table = bound.table
-    return _by(formulas, bound.job, lambda name: find(name, table, formulas.source), len(table))
+    return _by(formulas, bound.job, bound.scope.column, len(bound.scope.table))
 
 
 def by_names(formulas: Formulas, bound: Bound, names: tuple[str, ...]) -> Job:
     """A column may have another name in the formulas, as x0 is the first in a prefix array."""
-    table, by_place, by_name = bound.table, dict[int, int](), dict[str, int]()
+    scope, by_place, by_name = bound.scope, dict[int, int](), dict[str, int]()
     for column, name in enumerate(names):
-        if (place := find(name, table, formulas.source)) is not None:
+        if (place := scope.column(name)) is not None:
             if by_place.setdefault(place, column) != column:
                 raise DataError(f"{name!r} and {names[by_place[place]]!r} are the same column")
-        elif name in bound.given:
+        elif name in scope.parameters:
             by_name[name] = column
         else:
-            advice = did_you_mean(name, [*bound.given, *bound.job.plan.resolver.variables])
+            advice = did_you_mean(name, [*scope.parameters, *bound.job.plan.resolver.variables])
             raise DataError(f"{name!r} is neither a column nor a parameter{advice}")
 
     def column_of(name: str) -> int | None:
-        place = find(name, table, formulas.source)
+        place = scope.column(name)
         return by_name.get(name) if place is None else by_place.get(place)
 
     return _by(formulas, bound.job, column_of, len(names))
@@ -70,7 +68,7 @@ def _by(
     def columns(names: tuple[str, ...]) -> tuple[int, ...]:
         return tuple(-1 if (column := column_of(name)) is None else column for name in names)
 
-    resolver, free = job.plan.resolver, formulas.constants[0].shape[1]
+    resolver, free = job.plan.resolver, formulas.most_constants
     named = resolver.parameters[: len(resolver.parameters) - free]
     parameters = *columns(named), *(range(free) if constants else [-1] * free)
     wrt = Wrt(columns(resolver.variables), parameters, width, strict)

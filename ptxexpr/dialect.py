@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from ptxexpr import pickles
 from ptxexpr.errors import InputTypeError, OptionError, PtxExprError
 from ptxexpr.frontend import definitions, stored
 from ptxexpr.frontend.dialects import DIALECTS, PLAIN, Vocabulary
@@ -40,10 +41,11 @@ class Dialect:
         return f"<Dialect: {self._vocabulary}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return stored.dump_dialect(self._vocabulary)
+        return pickles.seal(stored.dump_dialect(self._vocabulary))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._vocabulary = stored.load_dialect(state)
+    def __setstate__(self, envelope: dict[str, Any]) -> None:
+        with pickles.unsealed(envelope) as state:
+            self._vocabulary = stored.load_dialect(state)
 
 
 DialectLike: TypeAlias = Dialect | str | None

@@ -17,6 +17,7 @@ from ptxexpr.formulas import Formulas
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.options import check_count
+from ptxexpr.passes.resolve import Role
 from ptxexpr.products import Members, Products
 from ptxexpr.scalars import is_real, to_float
 from ptxexpr.scoring import Scorer
@@ -63,10 +64,13 @@ class Recipe(NamedTuple):
 
 class Fits(NamedTuple):
     values: Floats  # (formulas, parameters)
-    scores: tuple[Floats, ...]  # as `losses.scores` gives them
+    scores: tuple[Floats, ...]  # as `losses.scores` gives them, centred
     status: NDArray[np.int8]
     iterations: Integers
     held: tuple[list[str], Floats]  # the names that were held still, and each formula's values
+    constants: list[str]  # the names that meant constants
+    dtype: np.dtype[Any]
+    target_size: float  # the root of the targets' weighted mean square
 
 
 def fit(recipe: Recipe, scorer: Scorer, params: object, free: Formulas, written: Formulas) -> Fits:
@@ -81,7 +85,7 @@ def fit(recipe: Recipe, scorer: Scorer, params: object, free: Formulas, written:
         raise DataError(f"no formula uses {free.named[0]!r} or another key of params, to fit")
     derived = by_parameters(free, job, strict=False)
     start = np.broadcast_to(job.parameters, (free.count, job.parameters.shape[1]))
-    end, status, iterations = _descend(scorer.under(derived.plan, start), recipe)
+    end, status, iterations = _descend(scorer.under(derived.plan, start), recipe, free)
 
     if written.parameters is not None or free.named is not None:
         before, after = scorer, scorer.under(job.plan, end)
@@ -89,7 +93,7 @@ def fit(recipe: Recipe, scorer: Scorer, params: object, free: Formulas, written:
         first = written if params is None else written.holding(params)
         plans = (each.plan(job.plan.resolver.roles) for each in (first, written.holding(end)))
         before, after = (scorer.under(plan, np.empty((1, 0))) for plan in plans)
-    starting, ending = losses.scores(before, loss), losses.scores(after, loss)
+    starting, ending = (losses.scores(each, loss, centred=True) for each in (before, after))
     no_better = ~(ending[0] < starting[0])
     end[no_better] = start[no_better]
     scores = tuple(np.where(no_better, *pair) for pair in zip(starting, ending, strict=True))
@@ -100,15 +104,20 @@ def fit(recipe: Recipe, scorer: Scorer, params: object, free: Formulas, written:
     if free.named is None:
         values = end[:, end.shape[1] - free.width :]
         if params is not None:  # whose padding may be anything
-            values = np.where(np.arange(free.width) < free.constants[1][:, None], values, 0)
+            values = np.where(np.arange(free.width) < free.constant_counts[:, None], values, 0)
     else:
         values = free.values(params).copy()
         values[:, columns[columns >= 0]] = end[:, columns >= 0]
     names = list(compress(job.plan.resolver.parameters, columns < 0))
-    return Fits(values, scores, status, iterations, (names, end[:, columns < 0]))
+    roles = zip(free.source.program.variables, job.plan.resolver.roles, strict=True)
+    constants = [name for name, role in roles if role is Role.CONSTANT]
+    held, size = (names, end[:, columns < 0]), math.sqrt(scorer.sample.squares / scorer.sample.mass)
+    return Fits(values, scores, status, iterations, held, constants, job.format.dtype, size)
 
 
-def _descend(scorer: Scorer, recipe: Recipe) -> tuple[Floats, NDArray[np.int8], Integers]:
+def _descend(
+    scorer: Scorer, recipe: Recipe, free: Formulas
+) -> tuple[Floats, NDArray[np.int8], Integers]:
     """The job's parameters at the end of each formula's best fit; its status; its iterations."""
     job, start = scorer.job, scorer.job.parameters
     count, sample, starts = len(start), scorer.sample, 1 + recipe.restarts
@@ -130,6 +139,8 @@ def _descend(scorer: Scorer, recipe: Recipe) -> tuple[Floats, NDArray[np.int8], 
     effort = descent.Effort(recipe.iterations, tolerance, float(sample.squares))
     passes = descent.passes(products, recipe.iterations)
     job.progress.expect(passes * len(chosen) * starts * sample.rows)
+    if recipe.restarts:
+        outputs = np.where(_whole_exponents(free), 0, outputs)
     for numbers in _groups(job, products, widths[chosen], starts):
         own, restart = chosen[numbers // starts], numbers % starts
         parameters = start.take(own, axis=0)
@@ -148,6 +159,15 @@ def _descend(scorer: Scorer, recipe: Recipe) -> tuple[Floats, NDArray[np.int8], 
         _lines(end)[own[best]], status[own[best]] = _lines(parameters)[best], members.status[best]
         iterations[own[best]] = ended.iterations[best]
     return end, status, iterations
+
+
+def _whole_exponents(free: Formulas) -> NDArray[np.bool_]:
+    """Mark the constants that a restart must not move, as a negative base would then give NaN."""
+    if free.named is not None:
+        return np.zeros((free.count, free.width), np.bool_)
+    marks = np.zeros(free.source.program.size, np.bool_)
+    marks[free.source.whole_exponents()] = True
+    return free.source.numbers(marks) > 0
 
 
 def _lines(table: Floats) -> NDArray[np.void]:

@@ -1,7 +1,6 @@
 """Formulas with their declared names: what a `CompiledFormula` and a `Population` both hold."""
 
 import math
-from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,16 +13,17 @@ from ptxexpr.data.binding import Binding, bind, check_out
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.data.header import Header
 from ptxexpr.data.params import is_named, named_params, stack, to_matrix, to_scalar
+from ptxexpr.data.scope import Scope
 from ptxexpr.data.store import Store
-from ptxexpr.data.tables import Table, open_table
+from ptxexpr.data.tables import open_table
 from ptxexpr.engines import results
 from ptxexpr.engines.dispatch import choose_device
 from ptxexpr.engines.job import Job, Places, Plan
 from ptxexpr.engines.predictions import predict
-from ptxexpr.errors import DataError, did_you_mean
+from ptxexpr.errors import DataError, FormulaError, OptionError, did_you_mean
 from ptxexpr.forks import lazy
 from ptxexpr.frontend import stored
-from ptxexpr.frontend.source import Source
+from ptxexpr.frontend.source import Errors, Source
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.options import Parameters, Settings
 from ptxexpr.passes.resolve import Resolver, Role
@@ -32,6 +32,9 @@ from ptxexpr.strided import Array, View, as_one_line
 
 # Formulas keep this many plans, for the different data that they meet.
 _MOST_VARIANTS = 16
+# A table of constants is mostly padding, and not worth making, from so many cells for each node.
+_MOST_CELLS_A_NODE = 8
+_MOST_ADVISED = 20  # of the unknown names in a population, as advice takes a search of all names
 
 
 class Outcome(NamedTuple):
@@ -44,8 +47,7 @@ class Bound(NamedTuple):
     job: Job
     home: int | None  # the GPU that the data came from
     store: Store | None  # if it is a Dataset
-    table: Table
-    given: Collection[str]  # the names in `params` and `parameters`
+    scope: Scope
     places: Places  # of the job's columns in the data
 
     def fill(self, settings: Settings, out: object, *, batch: bool) -> Outcome:
@@ -81,16 +83,22 @@ class Formulas:
     def declare(
         source: Source, variables: tuple[str, ...] | None, parameters: Parameters
     ) -> "Formulas":
-        """From formulas as they were written. Which numbers are constants is settled here."""
-        source = source.with_fixed_exponents() if parameters == "constants" else source
-        return Formulas(source, variables, parameters)
+        """Record the roles of the declared names."""
+        named = parameters if isinstance(parameters, tuple) else ()
+        if "constants" in named and "constants" not in source.program.variables:
+            raise OptionError(
+                "no formula has a parameter named 'constants'; parameters='constants' goes alone, "
+                "so to fit both kinds, give the numbers names too, or write the names as floats"
+            )
+        return Formulas(source.with_inputs((*(variables or ()), *named)), variables, parameters)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load, (stored.dump(self.source), self.variables, self.parameters)
 
     def between(self, first: int, stop: int) -> "Formulas":
         """A run of them. It keeps all the names, so that it takes the same arguments."""
-        source = self.source._replace(program=self.source.program.between(first, stop), errors={})
+        program = self.source.program.between(first, stop)
+        source = self.source._replace(program=program, errors={}, notes={})
         return Formulas(source, self.variables, self.parameters)
 
     def with_parameters(self, params: object) -> "Formulas":
@@ -108,7 +116,7 @@ class Formulas:
     @property
     def width(self) -> int:
         """The number of declared parameters."""
-        return self.constants[0].shape[1] if self.named is None else len(self.named)
+        return self.most_constants if self.named is None else len(self.named)
 
     def values(self, params: object) -> Floats:
         """Of the declared parameters: (formulas, width). One that no formula uses may be NaN."""
@@ -132,33 +140,86 @@ class Formulas:
         return Formulas(free.source.with_values(free.named, values), self.variables, None)
 
     @lazy
-    def constants(self) -> tuple[NDArray[np.float64], Integers]:
-        """Those that are parameters, as `Source.numbers` gives them."""
+    def constant_counts(self) -> Integers:
+        """How many of each formula's numbers are parameters."""
         if self.parameters == "constants":
-            return self.source.numbers()
-        return np.empty((self.count, 0)), np.zeros(self.count, np.int64)
+            return self.source.number_counts()
+        return np.zeros(self.count, np.int64)
+
+    @lazy
+    def most_constants(self) -> int:
+        return int(self.constant_counts.max(initial=0)) if self.parameters == "constants" else 0
+
+    @lazy
+    def constants(self) -> Floats:
+        """Their values as written: (formulas, most_constants), padded with 0."""
+        return self.source.numbers() if self.most_constants else np.empty((self.count, 0))
+
+    def to_evaluate(self, params: object) -> "Formulas":
+        """Return formulas with the same values, for a call that takes no derivatives.
+
+        Where a few have far more constants than the rest, the constants go in the bytecode.
+        """
+        cells, most = (
+            self.count * self.most_constants,
+            _MOST_CELLS_A_NODE * self.source.program.size,
+        )
+        if cells <= most or not (params is None or is_named(params)):
+            return self
+        self._check_used(params)
+        return self._with_inline_constants
+
+    @lazy
+    def _with_inline_constants(self) -> "Formulas":
+        return Formulas(self.source.unfolded(), self.variables, None)
+
+    def check_no_equation(self) -> None:
+        """Refuse `y == a*x` where a prediction of y is wanted, as its value is 0 or 1."""
+        for member in self.source.noted("equation")[:1] if self.source.notes else ():
+            raise FormulaError(
+                f"{f'formula {member}' if self.count > 1 else 'the formula'} is an equation; pass "
+                "only the side that predicts y, or for its truth value write eq(a, b)"
+            )
 
     def plan(self, roles: tuple[Role, ...]) -> Plan:
         plan = self._plans.get(roles)
         if plan is None:
             program = self.source.program
-            free = self.constants[0].shape[1] if self.parameters == "constants" else 0
-            plan = Plan(program, Resolver(program.variables, roles, free), reused=self.reused)
+            resolver = Resolver(program.variables, roles, self.most_constants)
+            plan = Plan(program, resolver, reused=self.reused)
             self._plans.put(roles, plan)
         return plan
 
-    def declared_role(self, name: str) -> Role:
-        """A name's role where there is no data to tell it."""
-        if name in (self.named or ()):
-            return Role.PARAMETER
-        if name in (self.variables or ()):
-            return Role.VARIABLE
-        if name in self.source.constants:
-            return Role.CONSTANT
-        if self.variables is not None:
-            advice = did_you_mean(name, [*self.variables, *(self.named or ())])
-            raise DataError(f"{name!r} is in neither variables nor parameters{advice}")
-        return Role.VARIABLE
+    def declared_roles(self) -> tuple[Role, ...]:
+        """Give each name its role where there is no data to tell it."""
+        for error in self.unknown_names().values():
+            raise error
+        constants, named = self.source.constants, frozenset(self.named or ())
+        return tuple(
+            Role.PARAMETER
+            if name in named
+            else Role.CONSTANT
+            if name in constants
+            else Role.VARIABLE
+            for name in self.source.program.variables
+        )
+
+    def unknown_names(self) -> Errors:
+        """Find the formulas that need a name which is not declared, if `variables` are."""
+        if self.variables is None:
+            return {}
+        names, known = self.source.program.variables, [*self.variables, *(self.named or ())]
+        unknown = frozenset(names).difference(known, self.source.constants)
+        if not unknown:
+            return {}
+        errors: Errors = {}
+        users, places = self.source.uses(unknown, constants=False)
+        for user, place in zip(users.tolist(), places.tolist(), strict=True):
+            if user not in errors:
+                name = names[place]
+                advice = did_you_mean(name, known) if len(errors) < _MOST_ADVISED else ""
+                errors[user] = DataError(f"{name!r} is in neither variables nor parameters{advice}")
+        return errors
 
     def job(
         self, data: object, params: object, variables: tuple[str, ...] | None, settings: Settings
@@ -175,6 +236,8 @@ class Formulas:
         else:
             bound = bind(self.source, partial(open_table, data), given, names)
 
+        scope = Scope(self.source, bound.table, given, names)
+        scope.check_members(bound.by_place)
         plan, parameters = self.plan(bound.roles), stack(bound.parameters, free, self.count)
         if store:
             job = store.job(plan, bound.columns, bound.places, parameters, settings)
@@ -182,13 +245,13 @@ class Formulas:
             fmt = settings.format or bound.format
             job = Job.of(plan, fmt, bound.shape, bound.columns, parameters, settings)
         home = data._home if isinstance(data, Dataset) else bound.home
-        return Bound(job, home, store, bound.table, given, bound.places)
+        return Bound(job, home, store, scope, bound.places)
 
     def _bind_to(
         self, store: Store, header: Header, given: dict[str, object], names: tuple[str, ...] | None
     ) -> Binding:
         """A search's populations all have the same names, and a resident table never changes."""
-        program, dialect, constants, numbered, _ = self.source
+        program, dialect, constants, numbered, *_ = self.source
         key, lasting = (
             (program.variables, dialect, constants, numbered, names),
             store.table and not given,
@@ -201,20 +264,20 @@ class Formulas:
 
     def _free(self, params: Any) -> tuple[NDArray[Any], object]:
         """The constants' values, and what is left of `params` for parameters with names."""
-        written = self.constants[0]
-        if params is None:
-            return written, None
-        if not is_named(params):
-            return to_matrix(params, self.count, range(written.shape[1]), or_wider=True), None
+        if params is not None and not is_named(params):
+            return to_matrix(params, self.count, range(self.most_constants), or_wider=True), None
+        self._check_used(params)
+        return self.constants, params
+
+    def _check_used(self, params: object) -> None:
         for name in named_params(params, None, self.count).keys() - self.source.program.variables:
             raise DataError(f"no formula uses {name!r}; constants have no names, so pass an array")
-        return written, params
 
 
 def _load(
     state: dict[str, Any], variables: tuple[str, ...] | None, declared: Parameters
 ) -> Formulas:
-    return Formulas(stored.load(state), variables, declared)
+    return Formulas(stored.load(state, variables, declared), variables, declared)
 
 
 def check_reach(out: Array | None, device: Device | None) -> None:

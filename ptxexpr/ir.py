@@ -29,12 +29,21 @@ NO_ROOM = -1  # what a pass gives in place of a length, if it must be run again 
 _NODES_FOR_A_THREAD = 15_000
 
 # A node's code is an operator's place in the table, or a kind of leaf, or MACRO plus a macro's
-# place in its program. A NUMBER is a float as a formula wrote it, which `passes.resolve` makes a
-# literal or a parameter. A formula with several results has an OUTPUT for each, whose value is its
-# number, and ends with one. Codes change with the table, so they must never be stored.
-VARIABLE, PARAMETER, LITERAL, NUMBER, OUTPUT, MACRO = range(len(ALL_OPS), len(ALL_OPS) + 6)
+# place in its program. Codes change with the table, so they must never be stored.
+(
+    VARIABLE,
+    NAMED_CONSTANT,  # a name such as pi in text, which is a constant unless the data has it
+    PARAMETER,
+    LITERAL,  # a fixed number
+    NUMBER,  # a free one, which `passes.resolve` makes a literal or a parameter
+    OUTPUT,  # one of several results, whose index is its value. Such a formula ends with one.
+    MACRO,
+) = range(len(ALL_OPS), len(ALL_OPS) + 7)
+# A number has no operands, so its first holds this flag or 0. One that has it never folds, and so
+# gives the bits that it would as a parameter. From `passes.resolve` on, just those are NUMBERs.
+UNFOLDED = 1
 CODE = {op.name: code for code, op in enumerate(ALL_OPS)}
-ARITY = bytes([*(op.arity for op in ALL_OPS), 0, 0, 0, 0, 1])
+ARITY = bytes([*(op.arity for op in ALL_OPS), 0, 0, 0, 0, 0, 1])
 
 # A code, the operands, and a leaf's value: a number, or the place of a name.
 Node: TypeAlias = tuple[int, tuple[int, ...], float]
@@ -166,7 +175,8 @@ class Program:
         return self.with_nodes(Nodes(codes[run], operands[run], values[run], starts))
 
     def take(self, members: Integers) -> Program:
-        return self.runs(self.nodes.starts[members], self.sizes()[members])
+        firsts = self.starts[members]
+        return self.runs(firsts, self.starts[members + 1] - firsts)
 
     def sample(self, nodes: int) -> Program:
         """Formulas from all over it, with about so many nodes in all."""
@@ -202,7 +212,7 @@ class Program:
         code, operands, value = node
         if code in (LITERAL, NUMBER):
             return repr(value)
-        if code == VARIABLE:
+        if code in (VARIABLE, NAMED_CONSTANT):
             return f"variable {self.variables[int(value)]!a}"
         if code == PARAMETER:
             return f"parameter {self.parameters[int(value)]!a}"

@@ -122,17 +122,22 @@ def check_smooth(loss: Loss) -> None:
         )
 
 
-def scores(scorer: Scorer, loss: Loss) -> tuple[Floats, ...]:
-    """The scores; and under linear scaling, the slopes and the intercepts."""
+def scores(scorer: Scorer, loss: Loss, *, centred: bool = False) -> tuple[Floats, ...]:
+    """Return the scores; and under linear scaling, the slopes and the intercepts.
+
+    `centred` adds a point of each line, at the predictions' mean, which has lost no digits to the
+    intercept: its abscissa, and its ordinate.
+    """
     values, _, line = _scores(scorer, loss)
     if line is None:
         return (values,)
+    level, (slope, centre, rest, *_) = scorer.sample.moments.level, line
     with np.errstate(all="ignore"):
-        return (
-            values,
-            line.slope,
-            scorer.sample.moments.level - line.slope * line.centre + line.rest,
-        )
+        intercept = level - slope * centre + rest
+        if not centred:
+            return values, slope, intercept
+        mean = centre - np.where(slope != 0, rest / slope, 0)
+        return values, slope, intercept, mean, level + (rest + slope * (mean - centre))
 
 
 def chain_rule(scorer: Scorer, loss: Loss) -> tuple[Floats, Request, Floats]:

@@ -6,7 +6,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr import forks, frontend, options
+from ptxexpr import forks, frontend, options, pickles
+from ptxexpr.data.alignment import FormulaLabels, check_mask, index_of
 from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import is_named, named_params, on_host
 from ptxexpr.data.sample import to_places
@@ -17,7 +18,6 @@ from ptxexpr.errors import (
     InputTypeError,
     MemberError,
     OptionError,
-    PtxExprError,
     host_memory,
 )
 from ptxexpr.formulas import Formulas
@@ -27,8 +27,6 @@ from ptxexpr.options import Names, Parameters
 from ptxexpr.passes.expand import expand
 
 Errors: TypeAlias = Literal["raise", "nan"]
-
-_VERSION = 1
 
 
 class Population:
@@ -46,6 +44,8 @@ class Population:
             row, and keeps the reason in `errors`.
     """
 
+    _labels = FormulaLabels()
+
     def __init__(
         self,
         formulas: Iterable[object],
@@ -59,7 +59,7 @@ class Population:
         if not is_batch(formulas):
             kind = type(formulas).__name__
             raise InputTypeError(f"formulas must be a list of formulas, in order, not a {kind}")
-        members = list(formulas)
+        members, self._labels = list(formulas), FormulaLabels(index_of(formulas))
         if Population in map(type, members):
             raise InputTypeError("formulas holds a Population; use Population.concatenate")
         with host_memory():
@@ -81,8 +81,8 @@ class Population:
         """Formulas from arrays in which each operator comes before its operands.
 
         Args:
-            codes: (formulas, max_len) integers: a place in `operators`, `px.VARIABLE` or
-                `px.CONSTANT`.
+            codes: (formulas, max_len) integers: a place in `operators`, `px.VARIABLE`,
+                `px.CONSTANT`, or `px.FIXED` for a number that is never a parameter.
             values: In the same shape: a variable's column, from 0, or a constant's number.
             lengths: How many nodes each formula has. Whatever follows them is ignored.
             operators: Names such as "add" and "sin", or signs such as "+".
@@ -95,7 +95,7 @@ class Population:
             source = _from_prefix(
                 codes, values, lengths, names, check_dialect(dialect), declared[0]
             )
-            return cls.__new__(cls)._adopt(source, *declared, errors)
+            return cls.__new__(cls)._adopt(source.within_limit(), *declared, errors)
 
     @classmethod
     def concatenate(cls, populations: Iterable["Population"]) -> "Population":
@@ -123,8 +123,12 @@ class Population:
         if isinstance(index, int | np.integer):
             members = np.array([self._member(index)])
         else:
+            labels = self._labels.compared_with(index_of(index), len(self))
+            check_mask(index, "the mask", "the formulas", labels)
             members = to_places(index, len(self), "the index")
-        return self._with(self._formulas.source.take(members))
+        part = self._with(self._formulas.source.take(members))
+        part._labels = self._labels.take(members)
+        return part
 
     def __iter__(self) -> Iterator["Population"]:
         return map(self.__getitem__, range(len(self)))
@@ -150,12 +154,12 @@ class Population:
     @property
     def constants(self) -> NDArray[np.float64]:
         """Under parameters="constants", their values as written: (formulas, k), padded with 0."""
-        return self._formulas.constants[0].copy()
+        return self._formulas.constants.copy()
 
     @property
     def constant_counts(self) -> NDArray[np.int64]:
         """How many of `constants` each formula has."""
-        return self._formulas.constants[1].copy()
+        return self._formulas.constant_counts.copy()
 
     def with_params(self, params: object) -> "Population":
         """The formulas with these values of their parameters written in as numbers.
@@ -164,17 +168,22 @@ class Population:
         """
         formulas = self._formulas
         if is_named(params):
+            self._labels.check_params(params, len(self))
             named = formulas.with_parameters(params).named or ()
             for name in named_params(params, None, len(self)).keys() - named:
                 if name in formulas.source.program.variables:
                     raise DataError(f"{name!r} is not among the population's parameters")
         with host_memory():
-            return self._of(formulas.holding(params))
+            population = self._of(formulas.holding(params))
+        population._labels = self._labels
+        return population
 
     def to_prefix(
         self, operators: Iterable[str], *, max_len: int | None = None
     ) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.int64]]:
         """The codes, values and lengths that `from_prefix` takes, padded with `CONSTANT` and 0.
+
+        Under parameters="constants", a number that is no parameter has the code `FIXED`.
 
         Args:
             operators: As for `from_prefix`. They must hold all that the formulas use.
@@ -185,39 +194,32 @@ class Population:
         formulas, names = self._formulas, _check_operators(operators)
         with host_memory():
             return flattening.to_arrays(
-                formulas.source, names, formulas.variables, formulas.named or (), max_len
+                formulas.source, names, formulas.variables, formulas.parameters, max_len
             )
 
     def to_text(self, index: int | None = None) -> Any:
         """A list of strings, or one formula's. In this dialect they read as the same values."""
         if index is not None:
             return self[self._member(index)].to_text()[0]
-        return list(printing.to_text(self._formulas.source))
+        declared = self._formulas.parameters == "constants"
+        return list(printing.to_text(self._formulas.source, keep_parameters=declared))
 
     def to_sympy(self, index: int | None = None) -> Any:
         """A list of expressions, or one formula's. They are unevaluated; `.doit()` simplifies."""
         if index is not None:
             return self[self._member(index)].to_sympy()[0]
-        formulas = self._formulas
-        constants = formulas.source.constants.difference(
-            formulas.variables or (), formulas.named or ()
-        )
         exporting = forks.load("ptxexpr.frontend.exporting")
-        return list(exporting.to_sympy(expand(formulas.source.program), constants))
+        return list(exporting.to_sympy(expand(self._formulas.source.program)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "version": _VERSION,
-            "formulas": stored.dump(self._formulas.source),
-            "variables": self._formulas.variables,
-            "parameters": self._formulas.parameters,
-        }
+        formulas = self._formulas
+        declared = {"variables": formulas.variables, "parameters": formulas.parameters}
+        return pickles.seal({"formulas": stored.dump(formulas.source), **declared})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _VERSION:
-            raise stored.too_new()
-        source = stored.load(state["formulas"])
-        self._formulas = Formulas(source, state["variables"], state["parameters"])
+    def __setstate__(self, envelope: dict[str, Any]) -> None:
+        with pickles.unsealed(envelope) as state:
+            declared = _check(state["variables"], state["parameters"], "raise")
+            self._formulas = Formulas(stored.load(state["formulas"], *declared), *declared)
 
     def _adopt(
         self,
@@ -227,18 +229,12 @@ class Population:
         errors: Errors,
     ) -> "Population":
         self._formulas = Formulas.declare(source, variables, parameters)
-        unknown: dict[int, PtxExprError] = {}
-        for name in source.program.variables if variables is not None else ():
-            try:
-                self._formulas.declared_role(name)
-            except DataError as error:
-                unknown |= dict.fromkeys(source.users([name]).tolist(), error.with_traceback(None))
-        source = source.without(unknown) if unknown else source
-        if source.errors and errors == "raise":
-            first = min(source.errors)
-            raise type(source.errors[first])(f"formula {first}: {source.errors[first]}")
+        unknown = self._formulas.unknown_names()
+        if errors == "raise" and (bad := {**source.errors, **unknown}):
+            first = min(bad)
+            raise type(bad[first])(f"formula {first}: {bad[first]}")
         if unknown:
-            self._formulas = Formulas.declare(source, variables, parameters)
+            self._formulas = Formulas(self._formulas.source.without(unknown), variables, parameters)
         return self
 
     @classmethod

@@ -123,7 +123,7 @@ def test_a_formula_stored_in_format_1_still_loads():
     f.__setstate__({"formula": formula, "engine": "auto", **options})
     assert_array_equal(f(X), np.pi * X - 0.5)
     with pytest.raises(px.PtxExprError, match="newer ptxexpr"):
-        f.__setstate__({"formula": formula | {"version": 2}, "engine": "auto", **options})
+        f.__setstate__({"formula": formula | {"version": 3}, "engine": "auto", **options})
 
 
 def test_threads_share_a_formula(hardware):

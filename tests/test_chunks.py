@@ -408,7 +408,7 @@ def test_a_dataset_stored_in_format_1_opens():
     data.__setstate__(state)
     assert px.score("a", data) == 13 / 4
     with pytest.raises(px.PtxExprError, match="newer ptxexpr"):
-        data.__setstate__(state | {"version": 2})
+        data.__setstate__(state | {"version": 3})
 
 
 def test_the_cpus_tasks_are_cut_by_length(monkeypatch):

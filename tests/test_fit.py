@@ -263,6 +263,41 @@ def test_the_fitted_population():
     assert named.with_params([[1.5], [2.5]]).to_text() == ["1.5/X0 + g", "2.5"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["exp(t - 95)", "exp(t + 83)", "t + 1000000", "1/(t + 3000)", "(t + 50000)*1e-44", "t", "2"],
+)
+def test_a_scaled_population_has_the_reported_loss(text, place):
+    data = px.Dataset({"t": T.astype("float32")}, 3 * T + np.sin(9 * T) / 100, device=place)
+    result = px.fit([text, "log(-t)"], data, parameters=[], linear_scaling=True)
+    assert np.isfinite(result.loss[0])
+    for each in result.population, result.population.to_text():
+        assert_allclose(px.score(each, data), result.loss, rtol=1e-3)
+
+
+def test_a_line_is_centred_only_where_that_matters():
+    data = px.Dataset({"t": T}, 3 * T + 1)
+    result = px.fit(["t + 100", "t + 10000000000000"], data, linear_scaling=True)
+    assert result.population.sizes.tolist() == [7, 9]
+    assert_allclose(px.score(result.population, data), result.loss, rtol=1e-6, atol=1e-25)
+    free = px.Population(result.population.to_text(), parameters="constants")
+    assert free.constant_counts.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "dialect"),
+    [("sin(a*b*t)", None), ("sqrt(t - a/b)", "gplearn"), ("a + b - a + t", None)],
+)
+def test_parameters_that_are_written_in_keep_their_rounding(text, dialect, where):
+    """Folded in float64, these constant parts would differ from what the fit saw."""
+    data = px.Dataset({"t": T.astype("float32")}, np.sin(T), device=where["device"])
+    options = {"params": {"a": 1234567.1, "b": 3210.3}, "iterations": 0, "dialect": dialect}
+    for parameters in ["a", "b"], ["a"]:
+        result = px.fit([text], data, parameters=parameters, **options)
+        for each in result.population, pickle.loads(pickle.dumps(result)).population:
+            assert px.score(each, data, **where) == result.loss
+
+
 def test_device_data_gives_device_results(device):
     data, out = px.Dataset(Foreign(device, T), 3 * T), np.empty((1, 1))
     result = px.fit(["1.0*t"], data, iterations=3)

@@ -116,7 +116,7 @@ def test_it_pickles_clones_and_starts_warm():
         each.set_params(generations=4).fit(X, Y)
     assert_same_search(stock, ours)
     with pytest.raises(px.PtxExprError, match="newer ptxexpr"):
-        clone(ours).__setstate__(ours.__getstate__() | {"_ptxexpr_version": 2})
+        clone(ours).__setstate__(ours.__getstate__() | {"_ptxexpr_version": 3})
 
 
 def test_in_a_pipeline_and_a_grid_search():

@@ -118,7 +118,7 @@ def test_a_missing_column_names_its_first_user():
         ([0, V, V], [0, 0, 0], 2, "lacks operands"),
         ([V, V, V], [0, 0, 0], 3, "whole after 1 of its 3"),
         ([0, V, 1], [0, 0, 0], 3, "node 2 has the code 1"),
-        ([0, -3, V], [0, 0, 0], 3, "node 1 has the code -3"),
+        ([0, -4, V], [0, 0, 0], 3, "node 1 has the code -4"),
         ([0, 2**40, V], [0, 0, 0], 3, "node 1 has the code"),
         *(([0, V, V], [0, 0, bad], 3, "node 2 is a variable") for bad in (-1, 0.5, np.nan, 1e30)),
         *(([0, V, V], [0, 0, 0], bad, f"length is {bad}") for bad in (0, -1, 4)),
@@ -176,7 +176,7 @@ def test_parameters_in_every_form(evaluate):
 
 
 def test_constants_as_parameters(evaluate):
-    formulas = ["1.5*x0 + -2.0*x1**2.0 + 1.5", x0 / 2, sympy.Float(0.5) * x1, "1.0*x0"]
+    formulas = ["1.5*x0 + -2.0*x1**2 + 1.5", x0 / 2, sympy.Float(0.5) * x1, "1.0*x0"]
     population = px.Population(formulas, parameters="constants")
     assert population.constant_counts.tolist() == [3, 0, 1, 1]
     assert population.constants.tolist() == [[1.5, -2, 1.5], [0] * 3, [0.5, 0, 0], [1, 0, 0]]
@@ -328,4 +328,4 @@ def test_the_first_stored_format_opens():
     assert population.errors == {1: "the formula is empty"}
     assert population.constants.tolist() == [[3], [0]]
     with pytest.raises(px.PtxExprError, match="newer ptxexpr"):
-        population.__setstate__(state | {"version": 2})
+        population.__setstate__(state | {"version": 3})

@@ -11,9 +11,10 @@ import pytest
 from tests.conftest import ROOT
 
 # Each may import only from itself and those before it.
-LAYERS = """errors sources interrupts forks progress scalars recent strided boxes ops jit ir
+LAYERS = """errors pickles sources interrupts forks progress scalars recent strided boxes ops jit ir
 products solver options passes frontend dialect ptx cuda cpu engines calls data shortcut formulas
-population scoring terms losses derivatives fitting cluster api integrations __init__ report
+population scoring terms losses derivatives fitting fitted
+cluster api integrations __init__ report
 __main__"""
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import sympy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
+from ptxexpr.frontend.source import Source
 from ptxexpr.ir import MAX_NAMES, MAX_NODES
 from tests.conftest import lacking, simplified
 
@@ -81,6 +83,66 @@ def test_a_million_nodes(hardware):
     formula = " + ".join(f"{i}*x" for i in range(terms))
     result = px.evaluate(formula, np.arange(5.0), device=hardware)
     assert_array_equal(result, np.arange(5.0) * sum(range(terms)))
+
+
+def peak_bytes(call):
+    tracemalloc.start()
+    try:
+        return call(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_each_unknown_name_is_reported_from_one_search(monkeypatch):
+    searches, uses = [], Source.uses
+    monkeypatch.setattr(Source, "uses", lambda *a, **k: searches.append(1) or uses(*a, **k))
+    texts = [f"x + y{i}*z" for i in range(500)]
+    errors = px.Population([*texts, "x"], variables=["x"], errors="nan").errors
+    assert len(searches) == 1 and len(errors) == 500
+    assert all(f"'y{i}' is in neither" in errors[i] for i in errors)
+
+
+@pytest.mark.parametrize("params", [None, {"k": 2}])
+def test_one_formulas_many_constants_pad_no_other(params, hardware):
+    """A table of them would take 400 MB."""
+    many = " + ".join(f"{i}.1*0.7*x" for i in range(2500))
+    texts = ["(0.1 + 1000.3)*x" + "*k" * bool(params)] * 10_000 + [many]
+    population = px.Population(texts, parameters="constants")
+    data = px.Dataset({"x": X.astype("float32")}, X, device=hardware)
+    px.score(population[-3000:], data, params=params)  # which compiles
+    for function in px.score, px.evaluate:
+        found, peak = peak_bytes(partial(function, population, data, params=params))
+        assert peak < 40e6
+        assert_array_equal(found[0], function(population[:1], data, params=params)[0])
+        assert_array_equal(found[-1], function(population[-1], data)[0])
+    assert_allclose(found[-1], X * 0.7 * (sum(range(2500)) + 250), rtol=1e-4)
+
+
+def test_the_node_limit_counts_custom_operators_as_written_out():
+    dialect = px.Dialect({"f(x)": " + ".join(["sin(x)"] * 250)})  # of 499 operators
+    texts = ["+".join(["f(x0)"] * count) for count in (5000, 3)]
+    with pytest.raises(px.PtxExprError, match="operators written out.*limit of 2,000,000 nodes"):
+        px.compile(texts[0], dialect=dialect)
+    population = px.Population(texts, dialect=dialect, errors="nan")
+    assert_allclose(px.evaluate(population, X), [X * np.nan, 750 * np.sin(X)])
+    codes = [[0] * 5000 + [px.VARIABLE]]
+    with pytest.raises(px.PtxExprError, match="operators written out"):
+        px.Population.from_prefix(codes, np.zeros((1, 5001)), [5001], ["f"], dialect=dialect)
+
+
+@pytest.mark.parametrize(
+    ("piece", "message"), [("x+", "2,000,000 nodes"), ("(", "brackets"), ("x?", "column 2")]
+)
+def test_a_huge_text_is_refused_from_its_beginning(piece, message):
+    px.Population(["x + 1"] * 40_000)  # which compiles
+    text = piece * (99_000_000 // len(piece))
+    population, peak = peak_bytes(lambda: px.Population([text], errors="nan"))
+    assert message in population.errors[0] and peak < 2.5 * len(text)
+
+
+def test_a_long_text_of_few_nodes_is_read_whole():
+    name = "a(" * 3_000_000
+    assert px.evaluate(f"(x{' ' * 5_000_000}+ `{name}`)", {"x": [1], name: [2]}) == 3
 
 
 def test_beyond_the_limits():

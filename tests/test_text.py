@@ -52,7 +52,7 @@ def test_reading(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["I", "zoo", "nan", "log(-2)", "0/0", "(-inf)^0.5", "Piecewise((1, x > y))"]
+    "text", ["zoo", "nan", "log(-2)", "0/0", "(-inf)^0.5", "Piecewise((1, x > y))"]
 )
 def test_not_a_number(text):
     assert math.isnan(value(text))

@@ -50,7 +50,7 @@ def jacobian(
     """
     settings, by = Settings.of(dtype, device, engine, fast_math), derivatives.check_wrt(wrt)
     variables = options.check_names(variables, "variables")
-    held, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
+    held, batch = read(formulas, variables, options.check_parameters(parameters), dialect, params)
     with calling(settings, "jacobian", stream, memory_budget, progress) as settings:
         held = held.with_parameters(params) if by == "parameters" else held
         function = partial(_jacobian, by, variables)
@@ -117,7 +117,7 @@ def gradient(
     both = options.check_flag(return_score, "return_score")
     scaled = options.check_flag(linear_scaling, "linear_scaling")
     variables = options.check_names(variables, "variables")
-    held, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
+    held, batch = read(formulas, variables, options.check_parameters(parameters), dialect, params)
     losses.check_smooth(chosen := losses.check_loss(loss, delta, scaled, held.source.dialect))
     with calling(settings, "gradient", stream, memory_budget, progress) as settings:
         call, held = Call.of(data, variables, rows, settings), held.with_parameters(params)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
-from ptxexpr import frontend, options
+from ptxexpr import frontend, options, pickles
 from ptxexpr.api.reading import read
 from ptxexpr.calls import calling
 from ptxexpr.cluster import lazily
@@ -94,8 +94,9 @@ def evaluate(
         formula = None
     if formula is None:
         settings = Settings.of(dtype, device, engine, fast)
-        formulas, batch = read(expr, variables, parameters, dialect)
+        formulas, batch = read(expr, variables, parameters, dialect, params)
         if batch:
+            formulas = formulas.to_evaluate(params)
             with calling(settings, "evaluate", stream, memory_budget, progress) as settings:
                 fill, given = partial(_fill, variables), (formulas, data, params, settings, out)
                 if lazily.is_lazy(data):
@@ -193,7 +194,7 @@ class CompiledFormula:
     def __getstate__(self) -> dict[str, Any]:
         """Not the expression, which sympy would evaluate anew when it is unpickled."""
         fmt, place, engine, fast, *_ = self._settings
-        return {
+        state = {
             "formula": stored.dump(self._formulas.source),
             "variables": self._formulas.variables,
             "parameters": self._formulas.parameters,
@@ -202,15 +203,19 @@ class CompiledFormula:
             "engine": engine,
             "fast_math": fast,
         }
+        return pickles.seal(state)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        CompiledFormula.__init__(self, stored.load(state.pop("formula")), **state)
+    def __setstate__(self, envelope: dict[str, Any]) -> None:
+        with pickles.unsealed(envelope) as state:
+            source = stored.load(state.pop("formula"), state["variables"], state["parameters"])
+            if len(source.program) != 1:
+                raise pickles.unreadable("it does not hold one formula")
+            CompiledFormula.__init__(self, source, **state)
 
     def _ptx(self, arch: str) -> str:
         ptx_version(arch)
         formulas, fmt = self._formulas, self._settings.format or FLOAT64
-        roles = tuple(map(formulas.declared_role, formulas.source.program.variables))
-        program = formulas.plan(roles).program
+        program = formulas.plan(formulas.declared_roles()).program
         layout = Layout.dense(len(program.variables), fmt.dtype, most_lanes(program, fmt))
         fast = self._settings.fast and fmt is FLOAT32
         return FormulaKernel(program, fmt, layout, fast).generate(arch).text

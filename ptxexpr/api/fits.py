@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ptxexpr import fitting, options
+from ptxexpr import fitted, fitting, options, pickles
 from ptxexpr.api.reading import read
 from ptxexpr.api.sampled import Call, Delivery
 from ptxexpr.calls import calling
@@ -17,13 +17,9 @@ from ptxexpr.dialect import DialectLike
 from ptxexpr.errors import host_memory
 from ptxexpr.forks import lazy
 from ptxexpr.formulas import Formulas
-from ptxexpr.frontend.stored import too_new
-from ptxexpr.ir import LITERAL
 from ptxexpr.options import Engine, Names, Parameters, Settings
 from ptxexpr.population import Population
 from ptxexpr.solver import FitStatus
-
-_VERSION = 1
 
 
 class FitResult:
@@ -66,12 +62,11 @@ class FitResult:
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "_model"}
-        return {"version": _VERSION, "fields": fields | {"population": self.population}}
+        return pickles.seal({"fields": fields | {"population": self.population}})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _VERSION:
-            raise too_new()
-        vars(self).update(state["fields"])
+    def __setstate__(self, envelope: dict[str, Any]) -> None:
+        with pickles.unsealed(envelope) as state:
+            vars(self).update(state["fields"])
 
 
 def fit(
@@ -118,7 +113,9 @@ def fit(
     settings = Settings.of(dtype, device, engine, fast_math)._replace(engine="interpreted")
     scaled = options.check_flag(linear_scaling, "linear_scaling")
     variables = options.check_names(variables, "variables")
-    written, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
+    written, batch = read(
+        formulas, variables, options.check_parameters(parameters), dialect, params
+    )
     with calling(settings, "fit", stream, memory_budget, progress) as settings:
         recipe = fitting.Recipe.of(iterations, restarts, tolerance, seed, scaled)
         call, free = Call.of(data, variables, rows, settings), written.with_parameters(params)
@@ -127,22 +124,14 @@ def fit(
         deliver = Delivery(call, free.count, out, batch=batch, tail=(free.width,))
         fits = call.run(partial(fitting.fit, recipe), given, free, written)
         loss, *line = fits.scores
-        slope, intercept = [deliver(each.copy()) for each in line] or [None, None]
+        slope, intercept = [deliver(each.copy()) for each in line[:2]] or [None, None]
         return FitResult(
-            partial(_model, written if free.named is None else free, fits),
+            partial(fitted.model, written if free.named is None else free, fits),
             params=deliver(fits.values.copy(), out),
             parameters=free.parameters,
-            loss=deliver(loss),
+            loss=deliver(loss.copy()),
             status=deliver(fits.status) if batch else FitStatus(fits.status[0]),
             iterations=deliver(fits.iterations) if batch else int(fits.iterations[0]),
             slope=slope,
             intercept=intercept,
         )
-
-
-def _model(formulas: Formulas, fits: fitting.Fits) -> Formulas:
-    fitted, (_, *line), (names, values) = formulas.holding(fits.values), fits.scores, fits.held
-    source = fitted.source.with_values(names, values, LITERAL) if names else fitted.source
-    if line:  # which is NaN for a formula that is not finite
-        source = source.with_lines(*np.where(np.isnan(line), [[1], [0]], line))
-    return Formulas(source, fitted.variables, fitted.parameters)

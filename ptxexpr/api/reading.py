@@ -14,6 +14,7 @@ def read(
     variables: tuple[str, ...] | None,
     parameters: options.Parameters,
     dialect: DialectLike,
+    params: object,
 ) -> tuple[Formulas, bool]:
     """The formulas, and whether the result has an axis for them."""
     if isinstance(expr, Population):
@@ -22,9 +23,12 @@ def read(
             raise OptionError("a Population has its parameters; declare them when it is made")
         if dialect is not None and check_dialect(dialect) != formulas.source.dialect:
             raise OptionError("a Population has its dialect; name it when it is made")
-        return formulas, True
-    if is_batch(expr):
-        return Population(expr, parameters=parameters, dialect=dialect)._formulas, True
-    with host_memory():
-        source = frontend.read(expr, check_dialect(dialect))
-        return Formulas.declare(source, variables, parameters), False
+    elif is_batch(expr):
+        expr = Population(expr, parameters=parameters, dialect=dialect)
+    else:
+        with host_memory():
+            source = frontend.read(expr, check_dialect(dialect))
+            return Formulas.declare(source, variables, parameters), False
+    if params is not None:
+        expr._labels.check_params(params, len(expr))
+    return expr._formulas, True

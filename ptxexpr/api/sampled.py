@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ptxexpr.cluster import members
 from ptxexpr.cluster.rows import SpreadScorer
+from ptxexpr.data.alignment import check_mask
 from ptxexpr.data.binding import check_out
 from ptxexpr.data.dataset import Dataset, check_no_stream
 from ptxexpr.data.sample import to_places
@@ -39,6 +40,8 @@ class Call(NamedTuple):
             raise DataError("the Dataset has no y to score against; make it as Dataset(X, y)")
         if data._on_cluster:
             check_no_stream()
+        if rows is not None:
+            check_mask(rows, "rows", "the data", data._index)
         return Call(data, variables, rows, settings)
 
     @property
@@ -52,6 +55,7 @@ class Call(NamedTuple):
 
     def run(self, function: Callable[..., R], params: object, *formulas: Formulas) -> R:
         """`function(scorer, params, *formulas)`, with the first formulas bound to the sample."""
+        formulas[0].check_no_equation()
         if not self.data._replica:
             return function(self._scorer(formulas[0], params), params, *formulas)
         self._bind_here(formulas[0], params)  # so that errors count formulas as the caller does

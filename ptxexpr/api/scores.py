@@ -69,12 +69,12 @@ def score(
     if options.check_flag(return_scaling, "return_scaling") and not scales:
         raise OptionError("return_scaling needs linear_scaling=True")
     variables = options.check_names(variables, "variables")
-    held, batch = read(formulas, variables, options.check_parameters(parameters), dialect)
+    held, batch = read(formulas, variables, options.check_parameters(parameters), dialect, params)
     chosen = losses.check_loss(loss, delta, scales, held.source.dialect)
     with calling(settings, "score", stream, memory_budget, progress) as settings:
         call = Call.of(data, variables, rows, settings)
         deliver = Delivery(call, held.count, out, batch=batch, tail=call.targets)
-        scores, *line = call.run(partial(_scores, chosen), params, held)
+        scores, *line = call.run(partial(_scores, chosen), params, held.to_evaluate(params))
         result = deliver(scores, out)
         return Scaled(result, *map(deliver, line)) if return_scaling else result
 

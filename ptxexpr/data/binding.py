@@ -1,24 +1,23 @@
 """Binds formulas' names to columns, parameters and constants, and checks `out`."""
 
 from collections.abc import Callable, Mapping
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from ptxexpr.cuda.interop import borrow
+from ptxexpr.data.alignment import check_order, index_of
 from ptxexpr.data.columns import to_column
 from ptxexpr.data.layout import broadcast, format_of, home_of
 from ptxexpr.data.params import Scalar, to_scalar
+from ptxexpr.data.scope import Scope
 from ptxexpr.data.tables import Naming, Table
-from ptxexpr.errors import DataError, InputTypeError, PtxExprError, did_you_mean, listing
+from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.frontend.source import Source
 from ptxexpr.ops.machine import Format
 from ptxexpr.passes.resolve import Role
 from ptxexpr.scalars import to_float
 from ptxexpr.strided import Array, Shape, View
-
-_MOST_NAMES_COMPARED = 20_000
 
 
 class Binding(NamedTuple):
@@ -30,6 +29,7 @@ class Binding(NamedTuple):
     format: Format  # that the data calls for
     home: int | None  # the GPU that has the columns, or None for the host
     table: Table
+    by_place: frozenset[str]  # the names that mean a column of another name, by its number
 
 
 def bind(
@@ -38,18 +38,23 @@ def bind(
     given: Mapping[str, object],
     variables: tuple[str, ...] | None,
 ) -> Binding:
-    """`given` is what `named_params` returns."""
+    """Give each name its role. `given` is what `named_params` returns.
+
+    The result holds for any formulas with the same names that pass `Scope.check_members`.
+    """
     names = source.program.variables
     unbound = [name for name in names if name not in given]
     table = opener(Naming(variables, source.dialect, unbound, source.constants))
+    scope = Scope(source, table, given, variables)
 
     roles: list[Role] = []
     columns: list[Array] = []
     places: list[int] = []
     scalars: list[Scalar] = []
     typed: list[Array] = []  # the values that have a say in the dtype
+    by_place, indexes = [], []
     for name in names:
-        place = find(name, table, source)
+        place = scope.column(name)
         if name in given:
             if place is not None:
                 raise DataError(f"{name!r} is both a column of the data and a parameter")
@@ -58,6 +63,10 @@ def bind(
         elif place is not None:
             value = table[place]
             column = to_column(value, f"column {name!r}")
+            if table.find(name) is None:
+                by_place.append(name)
+            if not table.ordered:
+                indexes.append((f"column {name!r}", index_of(value)))
             if column.shape or hasattr(value, "dtype") or isinstance(column, View):
                 typed.append(column)
             if column.shape or isinstance(column, View):
@@ -67,16 +76,16 @@ def bind(
             else:
                 roles.append(Role.PARAMETER)
                 scalars.append(to_float(column))
-        elif name in source.constants and name not in (variables or ()):
-            roles.append(Role.CONSTANT)
         else:
-            raise _missing(name, table, given, source)
+            scope.check_constant(name)
+            roles.append(Role.CONSTANT)
 
+    check_order(indexes)
     shape = broadcast(table.shapes(), columns)
     if not columns:  # the formula is the same on every row, so the rest of the data decides
         typed += _usable_columns(table)
-    fmt, home = format_of(typed), home_of(typed)
-    return Binding(tuple(roles), columns, tuple(places), scalars, shape, fmt, home, table)
+    found = tuple(roles), columns, tuple(places), scalars, shape
+    return Binding(*found, format_of(typed), home_of(typed), table, frozenset(by_place))
 
 
 def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array:
@@ -97,38 +106,6 @@ def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array
     if isinstance(array, View) and home not in (None, array.device):
         raise DataError(f"out is on cuda:{array.device}, but the data is on cuda:{home}")
     return array if isinstance(array, View) else np.asarray(array)
-
-
-def find(name: str, table: Table, source: Source) -> int | None:
-    """The place of the column that a name in the formulas means."""
-    place = table.find(name)
-    if not (table.ordered and name in source.numbered):
-        return place
-    number = source.dialect.place(name)
-    assert number is not None
-    if number >= len(table):
-        user = source.users([name])[0]
-        raise DataError(
-            f"formula {user} uses column {number}, but the data has {len(table)} column(s), "
-            "which are numbered from 0"
-        )
-    if place not in (None, number):
-        raise DataError(
-            f"{name!r} is column {number} to the formulas, but the name of the data's column "
-            f"{place}; give from_prefix the columns' names as variables=[...]"
-        )
-    return number
-
-
-def _missing(name: str, table: Table, given: Mapping[str, object], source: Source) -> DataError:
-    known = [*islice(table.names(), _MOST_NAMES_COMPARED), *given]
-    advice = "; for Euler's number write E" if name == "e" else did_you_mean(name, known)
-    columns = listing(map(repr, table.names())) or "no named columns"
-    user = f"formula {source.users([name])[0]}" if len(source.program) > 1 else "the formula"
-    return DataError(
-        f"{user} uses {name!r}, which is neither a column nor a parameter{advice}\n"
-        f"The data has {columns}{table.hint}"
-    )
 
 
 def _usable_columns(table: Table) -> list[Array]:

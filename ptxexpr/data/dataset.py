@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ptxexpr import forks, options
+from ptxexpr import forks, options, pickles
 from ptxexpr.calls import calling
 from ptxexpr.cuda import streams
 from ptxexpr.data import header
+from ptxexpr.data.alignment import check_order, indexes_in
 from ptxexpr.data.columns import holds_dask
 from ptxexpr.data.header import Header
 from ptxexpr.data.layout import format_of, home_of
@@ -22,14 +23,11 @@ from ptxexpr.data.store import Store
 from ptxexpr.engines.dispatch import choose_device
 from ptxexpr.engines.transfer import fetched
 from ptxexpr.errors import ClosedError, DataError, InputTypeError, OptionError, host_memory
-from ptxexpr.frontend.stored import too_new
 from ptxexpr.options import Names, Place, Settings
 from ptxexpr.strided import Array, Shape, View
 
 if TYPE_CHECKING:
     from ptxexpr.data.shards import Shards
-
-_VERSION = 1
 
 
 class Dataset:
@@ -56,6 +54,7 @@ class Dataset:
     _store: Store | None  # None once it is closed
     _shards: "Shards | None" = None  # if the rows are on a cluster; the store then has none
     _replica: Parcel | None = None  # if a cluster's workers each have a copy, to share formulas out
+    _index: Any = None  # the rows' labels, if they came from pandas
 
     def __init__(
         self,
@@ -72,6 +71,7 @@ class Dataset:
     ) -> None:
         asked, names = Settings.of(dtype, device), options.check_names(variables, "variables")
         with calling(asked, "Dataset", stream, memory_budget, progress) as settings:
+            self._align(X, y, weights)
             if holds_dask(X):
                 pieces = forks.load("ptxexpr.data.pieces")
                 if (client := pieces.client()) and not pieces.in_a_task():
@@ -80,6 +80,7 @@ class Dataset:
                     self._spread(client, partial(make, memory_budget=memory_budget), X, y, weights)
                     return
                 X, y, weights = pieces.computed(X, y, weights)
+                self._align(X, y, weights)
             self._header, columns, typed = header.read(X, names)
             shape, self._home = self._header.shape, home_of(typed)
             y = None if y is None else _per_row(y, "y", shape, several=True)
@@ -139,27 +140,38 @@ class Dataset:
         store, (shape, variables, labels, ordered, flat, refusals) = self._open(), self._header
         with host_memory():
             columns = [fetched(c) if isinstance(c, View) else c for c in store.columns()]
-        return {
-            "version": _VERSION,
+        state = {
             "header": (shape, variables, labels, ordered, flat),
             "refusals": {i: (isinstance(e, TypeError), str(e)) for i, e in refusals.items()},
             "columns": columns,
             "targets": (store.y, store.weights),
             "options": self._options,
         }
+        with host_memory():
+            return pickles.seal(state)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _VERSION:
-            raise too_new()
-        (dtype, device, budget), columns = state["options"], state["columns"]
-        refusals = {
-            place: (InputTypeError if of_type else DataError)(message)
-            for place, (of_type, message) in state["refusals"].items()
-        }
-        self._header, self._home = Header._make([*state["header"], refusals]), None
-        y, weights = state["targets"]
+    def __setstate__(self, envelope: dict[str, Any]) -> None:
+        with pickles.unsealed(envelope) as state:
+            (dtype, device, budget), columns = state["options"], state["columns"]
+            refusals = {
+                place: (InputTypeError if of_type else DataError)(message)
+                for place, (of_type, message) in state["refusals"].items()
+            }
+            self._header, self._home = Header._make([*state["header"], refusals]), None
+            (y, weights), shape = state["targets"], self._header.shape
+            for column in columns:
+                np.broadcast_to(column, shape)
+            for array in y, weights:  # which the engines read without checking bounds
+                form = None if array is None else (array.shape[-1], array.dtype, array.flags.carray)
+                if form not in (None, (math.prod(shape), np.float64, True)):
+                    raise pickles.unreadable("y or the weights do not fit its rows")
         with calling(Settings.of(dtype, device), "Dataset", None, budget, False) as settings:
             self._fill(lambda: columns, y, weights, settings)
+
+    def _align(self, X: object, y: object, weights: object) -> None:
+        indexes = [*indexes_in(X, "X"), *indexes_in(y, "y"), *indexes_in(weights, "weights")]
+        check_order(indexes)
+        self._index = next((index for _, index in indexes if index is not None), None)
 
     def _spread(self, client: Any, make: Callable[..., "Dataset"], *arrays: object) -> None:
         shards: Shards = forks.load("ptxexpr.data.shards").Shards(client, make, *arrays)

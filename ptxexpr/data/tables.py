@@ -1,12 +1,15 @@
 """Every form of `data` as a table of named columns, read only when a formula asks for them."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ptxexpr.data.alignment import index_of
 from ptxexpr.data.columns import to_array
 from ptxexpr.errors import DataError, InputTypeError, listing
+from ptxexpr.forks import lazy
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.options import name_of
 from ptxexpr.strided import Array, Shape, View
@@ -41,6 +44,8 @@ class Naming(NamedTuple):
 def open_table(data: Any, naming: Naming) -> Table:
     if isinstance(data, Mapping):
         return _Mapping(data)
+    if _is_row(data, naming.variables):
+        return _Row(data, data.index)
     keys = _column_keys(data)
     if keys is not None:
         if any(name_of(key) is not None for key in keys) or not keys:
@@ -66,6 +71,14 @@ def open_table(data: Any, naming: Naming) -> Table:
     return Numbered([array], array.shape, naming, flat=True)
 
 
+def _is_row(data: Any, variables: tuple[str, ...] | None) -> bool:
+    """Tell whether this is a Series with text labels, which `variables` does not make a column."""
+    if (index := index_of(data)) is None or data.ndim != 1 or index.dtype.kind not in "OUT":
+        return False
+    is_column = variables is not None and len(variables) == 1 and variables[0] not in index
+    return not is_column and any(name_of(label) is not None for label in index)
+
+
 def _only_variable(unbound: Sequence[str], constants: Set[str]) -> tuple[str, ...] | None:
     """The name for a 1-D array."""
     needed = [name for name in unbound if name not in constants]
@@ -74,7 +87,7 @@ def _only_variable(unbound: Sequence[str], constants: Set[str]) -> tuple[str, ..
             f"a 1-D array is one column, but the formula needs both {needed[0]!r} and "
             f"{needed[1]!r}; pass a (rows, columns) array or a mapping"
         )
-    if not needed and (letters := [name for name in unbound if name in ("E", "I")]):
+    if not needed and (letters := [name for name in unbound if name == "E"]):
         raise DataError(
             f"{letters[0]!r} could be the constant or the 1-D array; name the array with "
             "variables=[...]"
@@ -108,8 +121,15 @@ class Named:
 
     def __getitem__(self, place: int) -> Any:
         name = self.labels[place]
-        if len(self._places) < len(self._keys) and self.labels.count(name) > 1:
+        if len(self._places) < len(self._keys) and name is not None and self._counts[name] > 1:
             raise DataError(f"the data has more than one column named {name!r}; rename or drop one")
+        return self._entry(place)
+
+    @lazy
+    def _counts(self) -> Counter[str | None]:
+        return Counter(self.labels)
+
+    def _entry(self, place: int) -> Any:
         return self._data[self._keys[place]]
 
     def find(self, name: str) -> int | None:
@@ -139,6 +159,18 @@ class _Frame(Named):
         if isinstance(self._data, np.ndarray) and column.shape != self._data.shape:
             raise DataError(f"column {self.labels[place]!r} has several values in each row")
         return column
+
+
+class _Row(Named):
+    """A pandas Series with text labels, such as one row of a frame."""
+
+    hint = "; a Series with text labels is one row, so for a column pass its .to_numpy()"
+
+    def shapes(self) -> Iterable[tuple[str, Shape]]:
+        return [("the data", (1,))]
+
+    def _entry(self, place: int) -> Any:
+        return self._data.iloc[place : place + 1]
 
 
 class Numbered:

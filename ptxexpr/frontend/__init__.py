@@ -34,12 +34,15 @@ def read_all(formulas: Sequence[object], dialect: Vocabulary) -> Source:
         for kind in set(map(type, formulas))
     }
     if len(distinct := set(readers.values())) < 2:
-        return next(iter(distinct), _rest)(formulas, dialect)  # type: ignore[arg-type]
+        reader: Any = next(iter(distinct), _rest)
+        source: Source = reader(formulas, dialect)
+        return source.within_limit()
     groups: dict[Any, list[int]] = {}
     for i, formula in enumerate(formulas):
         groups.setdefault(readers[type(formula)], []).append(i)
     parts = [reader([formulas[i] for i in group], dialect) for reader, group in groups.items()]
-    return concatenate(parts).take(np.argsort(np.concatenate(list(groups.values()))))
+    order = np.argsort(np.concatenate(list(groups.values())))
+    return concatenate(parts).take(order).within_limit()
 
 
 def _convert(expressions: Sequence[Any], dialect: Vocabulary) -> Source:

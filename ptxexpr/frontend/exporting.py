@@ -1,31 +1,39 @@
 """IR back to sympy, unevaluated, as sympy's own simplifications would change values."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 
 import sympy
 from sympy.functions.elementary.piecewise import ExprCondPair
 
+from ptxexpr.frontend.printing import simple_fraction
 from ptxexpr.frontend.symbolic import CLASSES, Expr
-from ptxexpr.ir import NUMBER, VARIABLE, Node, Program
-from ptxexpr.ops.table import CONSTANT_SPELLINGS, OPS
+from ptxexpr.ir import NAMED_CONSTANT, NUMBER, VARIABLE, Node, Program
+from ptxexpr.ops.table import CONSTANT_SPELLINGS, OPS, SYMPY_CONSTANTS, TEXT_CONSTANTS
+from ptxexpr.passes.fold import fold
 
 _ARE_CONDITIONS = {"and", "or", "xor", "not"}
 _GIVE_CONDITIONS = _ARE_CONDITIONS | {"lt", "le", "gt", "ge", "eq", "ne"}
+_IRRATIONALS = {
+    value: getattr(sympy, name)
+    for name, value in SYMPY_CONSTANTS.items()
+    if math.isfinite(value) and not value.is_integer()
+}
 
 
-def to_sympy(program: Program, constants: Collection[str]) -> Iterator[Expr]:
-    """`program` must have no macros."""
-    names = [
-        _constant(CONSTANT_SPELLINGS[name]) if name in constants else sympy.Symbol(name)
-        for name in program.variables
-    ]
-    return (_expression(nodes, names) for nodes in program.formulas())
+def to_sympy(program: Program) -> Iterator[Expr]:
+    """Export each formula. A NUMBER becomes a Float, and a fixed number never does.
+
+    `program` must have no macros.
+    """
+    return (_expression(nodes, program.variables) for nodes in program.formulas())
 
 
-def _expression(nodes: Sequence[Node], names: Sequence[Expr]) -> Expr:
+def _expression(nodes: Sequence[Node], names: Sequence[str]) -> Expr:
     values: list[Expr] = []
     conditions: dict[int, Expr] = {}  # of the nodes that are 1 where one holds, and else 0
+    known: dict[int, float] = {}  # the values of the nodes that hold no variable
 
     def condition(node: int) -> Expr:
         return (
@@ -33,21 +41,36 @@ def _expression(nodes: Sequence[Node], names: Sequence[Expr]) -> Expr:
         )
 
     for i, (code, operands, value) in enumerate(nodes):
+        if code == VARIABLE:
+            values.append(sympy.Symbol(names[int(value)]))
+            continue
+        if code == NAMED_CONSTANT:
+            known[i] = TEXT_CONSTANTS[names[int(value)]]
+            values.append(_constant(CONSTANT_SPELLINGS[names[int(value)]]))
+            continue
         if not operands:
-            values.append(names[int(value)] if code == VARIABLE else _number(value, code == NUMBER))
+            known[i] = value
+            values.append(_number(value, code == NUMBER))
             continue
         op, arguments = OPS[code], [values[operand] for operand in operands]
         if op.name == "where":
-            values.append(_choice(condition(operands[0]), *arguments[1:]))
+            expr = _choice(condition(operands[0]), *arguments[1:])
         elif op.name in _GIVE_CONDITIONS:
             arguments = list(map(condition, operands)) if op.name in _ARE_CONDITIONS else arguments
             conditions[i] = _raw(CLASSES[op][0], *arguments)
-            values.append(_choice(conditions[i], sympy.S.One, sympy.S.Zero))
+            expr = _choice(conditions[i], sympy.S.One, sympy.S.Zero)
         elif op.name in _SPECIAL:
-            values.append(_SPECIAL[op.name](*arguments))
+            expr = _SPECIAL[op.name](*arguments)
         else:
-            values.append(_raw(CLASSES[op][0], *arguments))
-        hash(values[-1])  # which sympy keeps, and would otherwise find by recursion
+            expr = _raw(CLASSES[op][0], *arguments)
+        if all(operand in known for operand in operands):
+            a, b, c, *_ = *(known[operand] for operand in operands), 0.0, 0.0
+            known[i] = fold(code, a, b, c)
+            # Sympy's printers evaluate what is constant. They raise at a pole, or run for ever.
+            if not math.isfinite(known[i]) and all(map(math.isfinite, (a, b, c))):
+                expr = sympy.UnevaluatedExpr(expr)
+        hash(expr)  # which sympy keeps, and would otherwise find by recursion
+        values.append(expr)
     return values[-1]
 
 
@@ -74,12 +97,23 @@ def _choice(condition: Expr, yes: Expr, no: Expr) -> Expr:
 
 
 def _negated(x: Expr) -> Expr:
-    return -x if x.is_Number and not x.is_zero else _raw(sympy.Mul, sympy.S.NegativeOne, x)
+    """Leave a Float its own sign, as it is a parameter."""
+    return -x if x.is_Rational and not x.is_zero else _raw(sympy.Mul, sympy.S.NegativeOne, x)
+
+
+def _product(a: Expr, b: Expr) -> Expr:
+    return _raw(sympy.Mul, _factor(a), _factor(b))
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
-    inverse = _raw(sympy.Pow, b, sympy.S.NegativeOne)
-    return inverse if a is sympy.S.One else _raw(sympy.Mul, a, inverse)
+    return _raw(sympy.Mul, _factor(a), _raw(sympy.Pow, b, sympy.S.NegativeOne))
+
+
+def _factor(x: Expr) -> Expr:
+    """Give a product of its own to what would be read as a divisor, and so be moved to the end."""
+    divides = x.is_Pow and x.exp.is_Rational and x.exp.p < 0
+    rounds = x.is_Rational and x.q.bit_count() > 1
+    return _raw(sympy.Mul, sympy.S.One, x) if divides or rounds else x
 
 
 def _floordiv(a: Expr, b: Expr) -> Expr:
@@ -93,6 +127,7 @@ def _floordiv(a: Expr, b: Expr) -> Expr:
 _SPECIAL: dict[str, Callable[..., Expr]] = {
     "sub": lambda a, b: _raw(sympy.Add, a, _negated(b)),
     "neg": _negated,
+    "mul": _product,
     "div": _quotient,
     "floordiv": _floordiv,
     "sqrt": lambda x: _raw(sympy.Pow, x, sympy.S.Half),
@@ -111,6 +146,11 @@ def _constant(name: str) -> Expr:
 def _number(value: float, is_float: bool) -> Expr:
     if value == 0 and math.copysign(1, value) < 0:  # sympy has only one zero
         return _negated(_number(0.0, is_float))
-    if not is_float and value.is_integer():
-        return sympy.Integer(int(value))
-    return sympy.Float(value, precision=53)
+    if is_float and not math.isfinite(value):  # oo and nan are no Floats, but this one overflows
+        huge = sympy.Float("-1e999" if value < 0 else "1e999", precision=53)
+        return _product(huge, sympy.nan) if math.isnan(value) else huge
+    if is_float or not math.isfinite(value):
+        return sympy.Float(value, precision=53)
+    if value in _IRRATIONALS:
+        return _IRRATIONALS[value]
+    return sympy.Rational(simple_fraction(value) or Fraction(repr(value)))

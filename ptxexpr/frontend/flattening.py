@@ -1,19 +1,21 @@
 """IR back to arrays in prefix order."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.errors import FormulaError
 from ptxexpr.frontend.dialects import PLAIN_PREFIX
-from ptxexpr.frontend.prefix import CONSTANT_CODE, VARIABLE_CODE, operator_code
-from ptxexpr.frontend.source import Source
+from ptxexpr.frontend.prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE, operator_code
+from ptxexpr.frontend.printing import parameters_lost
+from ptxexpr.frontend.source import Source, named_leaves
 from ptxexpr.ir import (
     CODE,
     LITERAL,
     MACRO,
     MAX_NODES,
+    NAMED_CONSTANT,
     NUMBER,
     VARIABLE,
     Floats,
@@ -24,18 +26,20 @@ from ptxexpr.ir import (
 )
 from ptxexpr.jit.loops import Loop
 from ptxexpr.ops.table import OPS, TEXT_CONSTANTS
+from ptxexpr.options import Parameters
 
 _RE = CODE["re"]  # which only passes its operand on, and is left out
-_UNLISTED = -3
+_UNLISTED = FIXED_CODE - 1
 
 
 def to_arrays(
     source: Source,
     operators: Sequence[str],
     variables: tuple[str, ...] | None,
-    parameters: Collection[str],
+    parameters: Parameters,
     width: int | None,
 ) -> tuple[Integers, Floats, Integers]:
+    """Under parameters="constants", the arrays keep which numbers are parameters, in order."""
     program, arity = source.program, arities(source.program.macros)
     sizes = np.empty(program.size, np.int64)
     _measure.over(program.size)(program.nodes, arity, sizes)
@@ -48,7 +52,9 @@ def to_arrays(
     shape = len(program), longest if width is None else width
     out, stack = (np.full(shape, CONSTANT_CODE), np.zeros(shape)), np.empty(longest + 1, np.int64)
     public = _translate(source, operators, variables, parameters)
-    _flatten.over(program.size)(program.nodes, arity, *public, stack, *out)
+    disordered = _flatten.over(program.size)(program.nodes, arity, *public, stack, *out)
+    if parameters == "constants" and disordered >= 0:
+        raise parameters_lost(disordered, "prefix arrays")
     return *out, lengths
 
 
@@ -56,13 +62,14 @@ def _translate(
     source: Source,
     operators: Sequence[str],
     variables: tuple[str, ...] | None,
-    parameters: Collection[str],
+    parameters: Parameters,
 ) -> tuple[Integers, Floats]:
     """Each node's code and value, as the caller knows them."""
     program, table = source.program, np.full(MACRO + len(source.program.macros), _UNLISTED)
     for place, name in reversed(list(enumerate(operators))):
         table[operator_code(name, source.dialect)] = place
-    table[[LITERAL, NUMBER, VARIABLE, _RE]] = CONSTANT_CODE
+    fixed = FIXED_CODE if parameters == "constants" else CONSTANT_CODE
+    table[[NUMBER, VARIABLE, _RE]], table[[LITERAL, NAMED_CONSTANT]] = CONSTANT_CODE, fixed
     codes, values = table[program.nodes.codes], program.nodes.values.copy()
     for node in (codes == _UNLISTED).nonzero()[0][:1]:
         code, user = int(program.nodes.codes[node]), program.owners(node)
@@ -71,21 +78,23 @@ def _translate(
         raise FormulaError(f"formula {user} uses {name!r}, which is not among the operators")
 
     places = {name: place for place, name in enumerate(variables or ())}
+    named = frozenset(parameters if isinstance(parameters, tuple) else ())
 
-    def leaf(name: str) -> tuple[int, float]:
+    def column(name: str) -> float:
         place = source.dialect.place(name) if variables is None else places.get(name)
-        if name not in parameters and place is not None:
-            return VARIABLE_CODE, place
-        if name not in parameters and name in source.constants:
-            return CONSTANT_CODE, TEXT_CONSTANTS[name]
-        raise FormulaError(
-            f"formula {source.users([name])[0]} uses {name!r}, which has no column number; give "
-            "the population variables=[...], or a parameter its value by with_params"
-        )
+        return np.nan if place is None or name in named else place
 
-    named = (program.nodes.codes == VARIABLE).nonzero()[0]
-    leaves = np.array(list(map(leaf, program.variables))).reshape(-1, 2)
-    codes[named], values[named] = leaves[values[named].astype(np.intp)].T
+    leaves = named_leaves(program.nodes)
+    names, is_input = values[leaves].astype(np.intp), program.nodes.codes[leaves] == VARIABLE
+    columns = np.array(list(map(column, program.variables)))[names]
+    constants = np.array([TEXT_CONSTANTS.get(name, 0) for name in program.variables])[names]
+    for leaf in np.flatnonzero(is_input & np.isnan(columns))[:1]:
+        raise FormulaError(
+            f"formula {program.owners(leaves[leaf])} uses {program.variables[names[leaf]]!r}, "
+            "which has no column number; give the population variables=[...], or a parameter its "
+            "value by with_params"
+        )
+    codes[leaves[is_input]], values[leaves] = VARIABLE_CODE, np.where(is_input, columns, constants)
     return codes, values
 
 
@@ -110,7 +119,9 @@ def _flatten(
     stack: Integers,
     out_codes: Integers,
     out_values: Floats,
-) -> None:
+) -> int:
+    """Return the first formula whose NUMBERs come out twice or in another order, or -1."""
+    disordered = last_number = -1
     for formula in range(len(nodes.starts) - 1):
         start, top, size = nodes.starts[formula], 1, 0
         stack[0] = nodes.starts[formula + 1] - 1
@@ -118,6 +129,10 @@ def _flatten(
             top -= 1
             at = stack[top]
             count = int(arity[nodes.codes[at]])
+            if nodes.codes[at] == NUMBER:
+                if at <= last_number and disordered < 0:
+                    disordered = formula
+                last_number = at
             if nodes.codes[at] != _RE:
                 out_codes[formula, size] = codes[at]
                 out_values[formula, size] = 0.0 if count else values[at]
@@ -125,3 +140,4 @@ def _flatten(
             for i in range(count):
                 stack[top + i] = start + nodes.operands[at, count - 1 - i]
             top += count
+    return disordered

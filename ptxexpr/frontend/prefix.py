@@ -34,7 +34,7 @@ from ptxexpr.jit.loops import Loop, helper, shared
 from ptxexpr.strided import Array
 
 # The codes of leaves in a caller's arrays. They are public, and so can never change.
-VARIABLE_CODE, CONSTANT_CODE = -1, -2
+VARIABLE_CODE, CONSTANT_CODE, FIXED_CODE = -1, -2, -3
 # In place of a node's code: the subtree that began at the place that the value gives.
 REFERENCE = 255
 MAX_COLUMNS, USUAL_COLUMNS = 1_000_000, 4096
@@ -46,7 +46,7 @@ _CODE, _PLACE, _COUNT, _OPERANDS = range(4)
 
 
 class Prefix(NamedTuple):
-    codes: Integers  # counted from CONSTANT_CODE, they are places in a table of the IR's codes
+    codes: Integers  # counted from FIXED_CODE, they are places in a table of the IR's codes
     values: NDArray[np.float64]
     offsets: Integers  # where each formula begins
     lengths: Integers  # 0 for one that is to be NaN
@@ -119,10 +119,10 @@ def convert_into(
     mistake, size, top, place = _INCOMPLETE if length else _BAD_LENGTH, 0, -1, 0
     for place in range(length):
         given, value = codes[start + place], float(values[start + place])
-        if not mistake or not CONSTANT_CODE <= given < CONSTANT_CODE + len(table):
+        if not mistake or not FIXED_CODE <= given < FIXED_CODE + len(table):
             mistake = _BAD_CODE if mistake else _LEFT_OVER
             break
-        code = table[given - CONSTANT_CODE]
+        code = table[given - FIXED_CODE]
         if code == REFERENCE:
             put(out, base + size, _RE, made[int(value)], 0, 0, 0.0)
         elif arity[code]:
@@ -194,19 +194,19 @@ def from_arrays(
             return FormulaError(f"node {place} is a variable of column {found}, not of {wanted}")
         return FormulaError(
             f"node {place} has the code {codes[member, place]}, which is not px.VARIABLE, "
-            f"px.CONSTANT or the place of one of the {len(operators)} operator(s)"
+            f"px.CONSTANT, px.FIXED or the place of one of the {len(operators)} operator(s)"
         )
 
     errors = {i: explain(i) for i in mistakes[:, 0].nonzero()[0].tolist()}
     names = tuple(labels := labels_for(used, dialect, variables))
     if errors or len(used) < len(labels) or len(used) > MAX_NAMES:
-        nodes, names, _ = name_variables(nodes, labels)
+        nodes, names = name_variables(nodes, labels)
     return source_of(Program(nodes, names, (), macros), dialect, variables)._replace(errors=errors)
 
 
 @functools.lru_cache(maxsize=64)
 def table_for(operators: tuple[str, ...], dialect: Vocabulary) -> tuple[int, ...]:
-    return NUMBER, VARIABLE, *(operator_code(name, dialect) for name in operators)
+    return LITERAL, NUMBER, VARIABLE, *(operator_code(name, dialect) for name in operators)
 
 
 def labels_for(

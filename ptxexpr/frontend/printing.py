@@ -1,94 +1,154 @@
-"""IR back to text that reads, in the same dialect, as the same operations in the same order."""
+"""IR back to text that reads, in the same dialect, as the same operations and parameters."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import TypeAlias
 
 from ptxexpr.errors import FormulaError
 from ptxexpr.frontend import words
 from ptxexpr.frontend.dialects import PLAIN_PREFIX, Vocabulary
-from ptxexpr.frontend.source import Source
-from ptxexpr.ir import CODE, MACRO, MAX_NODES, NUMBER, VARIABLE, Node, too_large
+from ptxexpr.frontend.source import Note, Source
+from ptxexpr.ir import CODE, LITERAL, MACRO, MAX_NODES, NUMBER, VARIABLE, Node, too_large
 from ptxexpr.ops.table import OPS, TEXT_CONSTANTS
 
 _ATOM = words.POWER + 1
 _SPACED = words.OR, words.AND, words.COMPARISON, words.SUM
+_LARGEST_DENOMINATOR = 64  # of a fixed number that is written as a fraction
+
+# Text to write, or a node with the weakest binding that it may have without brackets.
+Part: TypeAlias = str | tuple[int, int]
 
 
-def to_text(source: Source) -> Iterator[str]:
+def to_text(source: Source, *, keep_parameters: bool) -> Iterator[str]:
+    """Print each formula. `keep_parameters` refuses one whose NUMBERs text cannot hold."""
     printer = _Printer(source)
-    return map(printer.text, source.program.formulas())
+    for member, nodes in enumerate(source.program.formulas()):
+        text, numbers = printer.text(nodes, source.notes.get(member, Note()))
+        if keep_parameters and numbers != sorted(set(numbers)):
+            raise parameters_lost(member, "text")
+        yield text
+
+
+def parameters_lost(member: int, form: str) -> FormulaError:
+    return FormulaError(
+        f"formula {member} uses one of its constants twice, or has them in an order that {form} "
+        "cannot keep; pickle it, or read it without parameters='constants'"
+    )
+
+
+def simple_fraction(value: float) -> Fraction | None:
+    """Find the fraction of small integers that rounds to this finite value, if there is one."""
+    fraction = Fraction(value).limit_denominator(_LARGEST_DENOMINATOR)
+    return fraction if abs(value) < _LARGEST_DENOMINATOR and float(fraction) == value else None
 
 
 class _Printer:
     def __init__(self, source: Source) -> None:
-        dialect = source.dialect
-        self._names = [_name(name, source) for name in source.program.variables]
+        dialect, self._names = source.dialect, source.program.variables
+        self._variables = list(map(_variable, self._names))
         self._functions = [_function(op.name, dialect) for op in OPS]
         self._functions += [""] * (MACRO - len(OPS)) + [name for name, *_ in dialect.signatures]
         self._functions[dialect.functions["not"].code] = "Not"  # as `not` is a sign
-        product = self._functions[CODE["mul"]]
-        self._nan = "(1e999*0)" if product == "mul" else f"{product}(1e999, 0)"
+        self._where = dialect.functions["where"].code
         self._signs = {
             dialect.of_sign(name).code: (strength, signs.split()[0])
             for name, strength, signs in words.INFIX
         }
 
-    def text(self, nodes: Sequence[Node]) -> str:
+    def text(self, nodes: Sequence[Node], note: Note) -> tuple[str, list[int]]:
+        """Print a formula; return its text, and its NUMBER nodes in the order of the text."""
         sizes: list[int] = []  # as trees, which text is
         for _, operands, _ in nodes:
             sizes.append(min(1 + sum(sizes[operand] for operand in operands), MAX_NODES + 1))
         if sizes[-1] > MAX_NODES:
             raise too_large("nodes as text, which cannot share them")
 
-        pieces: list[str] = []
-        # Text to write, or a node with the weakest binding that it may have without brackets.
-        stack: list[str | tuple[int, int]] = [(len(nodes) - 1, words.OR)]
+        spellings = {repr(TEXT_CONSTANTS[name]): name for name in note.constants}
+        root, pieces, numbers = _skip_identities(nodes, len(nodes) - 1), [], []
+        stack: list[Part] = [(root, words.OR)]
+        if nodes[root][0] == CODE["eq"] and not note.equation:
+            stack = self._call(nodes[root])[::-1]
         while stack:
             if isinstance(item := stack.pop(), str):
                 pieces.append(item)
                 continue
-            node, weakest = item
-            strength, parts = self._parts(nodes[node], weakest)
+            node, weakest = _skip_identities(nodes, item[0]), item[1]
+            if nodes[node][0] == NUMBER:
+                numbers.append(node)
+            strength, parts = self._parts(nodes, node, spellings)
             stack += reversed(parts if strength >= weakest else ["(", *parts, ")"])
-        return "".join(pieces)
+        return "".join(pieces), numbers
 
-    def _parts(self, node: Node, weakest: int) -> tuple[int, list[str | tuple[int, int]]]:
-        code, operands, value = node
-        if code == VARIABLE:
-            return _ATOM, [self._names[int(value)]]
-        if not operands:
-            text = self._nan if math.isnan(value) else _number(value, code == NUMBER)
+    def _parts(
+        self, nodes: Sequence[Node], at: int, spellings: Mapping[str, str]
+    ) -> tuple[int, list[Part]]:
+        code, operands, value = nodes[at]
+        if code == LITERAL and repr(value) in spellings:
+            return _ATOM, [spellings[repr(value)]]
+        if code in (LITERAL, NUMBER):
+            text = self._free(value) if code == NUMBER else self._fixed(value)
             return words.SIGN if text[0] == "-" else _ATOM, [text]
-        if code == CODE["re"]:
-            return _ATOM, [(operands[0], weakest)]
-        if code == CODE["neg"]:
+        if not operands:
+            return _ATOM, [(self._variables if code == VARIABLE else self._names)[int(value)]]
+        # A minus sign before a number would become the number's own.
+        if code == CODE["neg"] and nodes[_skip_identities(nodes, operands[0])][0] != NUMBER:
             return words.SIGN, ["-", (operands[0], words.POWER)]
         if code in self._signs:
             strength, sign = self._signs[code]
             left = strength + (strength in (words.POWER, words.COMPARISON))
             sign = f" {sign} " if strength in _SPACED else sign
             return strength, [(operands[0], left), sign, (operands[1], strength + 1)]
-        parts: list[str | tuple[int, int]] = [self._functions[code] + "("]
+        return _ATOM, self._piecewise(nodes, at) or self._call(nodes[at])
+
+    def _call(self, node: Node) -> list[Part]:
+        code, operands, _ = node
+        parts: list[Part] = [self._functions[code] + "("]
         for operand in operands:
             parts += [(operand, words.OR), ", "]
-        return _ATOM, [*parts[:-1], ")"]
+        return [*parts[:-1], ")"]
+
+    def _piecewise(self, nodes: Sequence[Node], at: int) -> list[Part]:
+        """Print what was read from Piecewise, where each value precedes its condition."""
+        parts: list[Part] = []
+        while nodes[at][0] == self._where and nodes[at][1][1] < nodes[at][1][0]:
+            condition, value, at = nodes[at][1]
+            parts += "(", (value, words.OR), ", ", (condition, words.OR), ")", ", "
+        return parts and [words.PIECEWISE_NAME + "(", *parts[:-1], ")"]
+
+    def _free(self, value: float) -> str:
+        """Avoid inf and nan, which are names that a column could take over."""
+        if math.isnan(value):
+            return self._plainly("mul", "1e999", "0")
+        return repr(value).replace("inf", "1e999")
+
+    def _fixed(self, value: float) -> str:
+        if math.isnan(value):
+            return self._plainly("div", "0", "0")
+        if value.is_integer() and abs(value) < 1e16:
+            return f"{value:.0f}"
+        if math.isfinite(value) and (fraction := simple_fraction(value)):
+            return self._plainly("div", str(fraction.numerator), str(fraction.denominator))
+        return f"fixed({self._free(value)})"
+
+    def _plainly(self, name: str, a: str, b: str) -> str:
+        """Apply the plain operator of this name to two numbers, whatever the dialect's does."""
+        if CODE[name] in self._signs:
+            return f"({a}{self._signs[CODE[name]][1]}{b})"
+        return f"{self._functions[CODE[name]]}({a}, {b})"
+
+
+def _skip_identities(nodes: Sequence[Node], at: int) -> int:
+    while nodes[at][0] == CODE["re"]:
+        [at] = nodes[at][1]
+    return at
 
 
 def _function(name: str, dialect: Vocabulary) -> str:
     return name if dialect.functions[name].code == CODE[name] else PLAIN_PREFIX + name
 
 
-def _name(name: str, source: Source) -> str:
+def _variable(name: str) -> str:
     if "`" in name:
         raise FormulaError(f"the name {name!r} holds a backtick, and text has no way to write it")
-    shadowed = name in TEXT_CONSTANTS and name not in source.constants
-    return name if words.is_name(name) and not shadowed else f"`{name}`"
-
-
-def _number(value: float, is_float: bool) -> str:
-    """Not inf, which like nan is a name that a column could take over."""
-    if math.isinf(value):
-        return "1e999" if value > 0 else "-1e999"
-    return (
-        f"{value:.0f}" if not is_float and value.is_integer() and abs(value) < 1e16 else repr(value)
-    )
+    return name if words.is_name(name) and name not in TEXT_CONSTANTS else f"`{name}`"

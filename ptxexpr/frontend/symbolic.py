@@ -15,12 +15,13 @@ import sympy
 from mpmath import libmp
 from sympy.codegen import cfunctions, numpy_nodes
 from sympy.core.function import AppliedUndef
+from sympy.functions.elementary.piecewise import ExprCondPair
 
 from ptxexpr.errors import FormulaError, PtxExprError
 from ptxexpr.frontend import prefix
 from ptxexpr.frontend.dialects import PLAIN, Vocabulary
 from ptxexpr.frontend.mistakes import wrong_count
-from ptxexpr.frontend.source import Errors, Source, name_variables
+from ptxexpr.frontend.source import Errors, Note, Source, name_variables
 from ptxexpr.frontend.text import macros_of
 from ptxexpr.ir import (
     CODE,
@@ -71,23 +72,27 @@ _ZERO, _ONE, _NAN = (_token(LITERAL, value) for value in (0, 1, math.nan))
 _NEGATED = _MUL + _token(LITERAL, -1)
 _UNARY = {kind: _token(CODE[op.name], 0) for op in OPS if op.arity == 1 for kind in CLASSES[op]}
 _END = object()  # at the bottom of a stack
-_TABLE = [0, 0, *range(256)]  # the IR's own codes, after those that only callers' arrays have
+_TABLE = [0, 0, 0, *range(256)]  # the IR's own codes, after those that only callers' arrays have
 
 _Symbol, _Rational, _Float = sympy.Symbol, sympy.Rational, sympy.Float
 _Add, _Mul, _Pow, _Log = sympy.Add, sympy.Mul, sympy.Pow, sympy.log
 _MINUS_ONE = sympy.S.NegativeOne
 _FRACTIONS = frozenset({_Rational, type(sympy.S.Half)})
 _MAY_DIVIDE = _FRACTIONS | {_Pow}
+_ARITHMETIC = {_Add, _Mul, sympy.Piecewise, ExprCondPair, sympy.UnevaluatedExpr, type(sympy.I)}
 
 
 def convert(expressions: Sequence[Expr], dialect: Vocabulary) -> Source:
     """They are sympy's mathematics in every dialect, which only defines undefined functions."""
     walk, macros = _Walk(dialect), macros_of(dialect)
     errors: Errors = {}
+    notes: dict[int, Note] = {}
     bounds = [0]
     for number, expr in enumerate(expressions):
         try:
             walk.write(expr)
+            if type(expr) is sympy.Eq:
+                notes[number] = Note(equation=True)
         except PtxExprError as error:
             errors[number] = error.with_traceback(None)
             walk.tokens[bounds[-1] :] = _NAN
@@ -100,8 +105,8 @@ def convert(expressions: Sequence[Expr], dialect: Vocabulary) -> Source:
     names = tuple(walk.symbols)
     nodes, _, _ = prefix.convert(arrays, _TABLE, arities(macros), len(names))
     if errors or len(names) > MAX_NAMES:
-        nodes, names, _ = name_variables(nodes, names)
-    return Source(Program(nodes, names, (), macros), dialect, errors=errors)
+        nodes, names = name_variables(nodes, names)
+    return Source(Program(nodes, names, (), macros), dialect, errors=errors, notes=notes)
 
 
 class _Walk:
@@ -111,6 +116,7 @@ class _Walk:
         self.symbols: dict[str, tuple[Expr, Tokens]] = {}
         self._variables: dict[str, Tokens] = {}  # for plain Symbols, once one has been accepted
         self._leaves: dict[int, Tokens] = {}
+        self._imaginary = False  # whether the expression in hand has I
 
     def write(self, item: Item) -> None:
         """A call costs as much as a node, so the commonest nodes are written here, with no rule.
@@ -122,6 +128,7 @@ class _Walk:
         tree_end = start + _SIZE * _NODES_AS_A_TREE
         places: dict[int, int] = {}
         stack: Stack = [_END]
+        root, self._imaginary = item, False
         while True:
             kind = type(item)
             if kind is _Symbol and item.name in variables:
@@ -170,6 +177,11 @@ class _Walk:
             item = stack.pop()
         if len(tokens) > start + _SIZE * MAX_NODES:
             raise too_large()
+        if self._imaginary and _may_be_real(root):
+            raise FormulaError(
+                "the imaginary unit I stands where the result may be real, and complex arithmetic "
+                "is unsupported; give the symbols real=True and call .expand(complex=True) first"
+            )
 
     def _place(self, start: int) -> int:
         """That of the next token, in the formula whose first is at that byte."""
@@ -196,6 +208,9 @@ class _Walk:
             again = _token(prefix.REFERENCE, self._place(start) + 2)
             stack += _ZERO + _NAN + _CBRT + again, item.base
             return _WHERE + _LT
+        if item is sympy.I:
+            self._imaginary = True
+            return _NAN
         if isinstance(item, AppliedUndef):
             self._rules[type(item)] = _defined(item, self._dialect)
             stack.append(item)
@@ -227,6 +242,22 @@ class _CubeRoot(NamedTuple):
     """An item for the root that is NaN below 0."""
 
     base: Expr
+
+
+def _may_be_real(expr: Expr) -> bool:
+    """Tell whether I may cancel, which it cannot if it occurs once and only in arithmetic."""
+    counts: dict[int, int] = {}  # of I in each subexpression; 2 stands for any doubt
+    stack = [expr]
+    while stack:
+        node = stack[-1]
+        if waiting := [operand for operand in node.args if id(operand) not in counts]:
+            stack += waiting
+            continue
+        found = [counts[id(operand)] for operand in stack.pop().args]
+        count = max(found) if type(node) is sympy.Piecewise else sum(found) + (node is sympy.I)
+        is_arithmetic = type(node) in _ARITHMETIC or (type(node) is _Pow and node.exp is _MINUS_ONE)
+        counts[id(node)] = min(count if is_arithmetic else 2 * count, 2)
+    return counts[id(expr)] > 1
 
 
 def _rational_value(number: Expr) -> float:
@@ -333,9 +364,7 @@ def _product(factors: Sequence[Expr], stack: Stack) -> Tokens:
 
 
 def _divisor(base: Expr, exponent: Expr) -> Item | None:
-    """What a power divides by, if its exponent is a negative number."""
-    if isinstance(exponent, _Float) and exponent._mpf_[0]:
-        return _POW, base, _token(NUMBER, -_float_value(exponent))
+    """What a power divides by, if its exponent is a negative fraction. A float keeps its sign."""
     if not isinstance(exponent, _Rational) or exponent.p >= 0:
         return None
     if (exponent.p, exponent.q) == (-1, 3):

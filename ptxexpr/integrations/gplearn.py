@@ -6,6 +6,7 @@ that see other globals, and so gplearn itself is never changed.
 
 import functools
 import types
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,14 +20,14 @@ from numpy.typing import DTypeLike
 from sklearn.utils.random import sample_without_replacement
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ptxexpr import options
+from ptxexpr import options, pickles
 from ptxexpr.api import evaluate, score
+from ptxexpr.data.alignment import check_order, index_of
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.dialect import Dialect, DialectLike, check_dialect
 from ptxexpr.engines.reading import host_alone
 from ptxexpr.errors import FormulaError, OptionError
 from ptxexpr.frontend.prefix import CONSTANT_CODE, VARIABLE_CODE
-from ptxexpr.frontend.stored import too_new
 from ptxexpr.integrations import _trees
 from ptxexpr.ir import Floats
 from ptxexpr.population import Population
@@ -34,7 +35,6 @@ from ptxexpr.population import Population
 __all__ = ["SymbolicRegressor"]
 
 _TESTED = ("0.4.3",)
-_VERSION = 1
 _LOSSES = {"mean absolute error": "mae", "mse": "mse", "rmse": "rmse", "pearson": "pearson"}
 _PREDICTION_BYTES = 128 * 2**20  # at a time, where they are stored
 
@@ -91,6 +91,8 @@ class SymbolicRegressor(genetic.SymbolicRegressor):  # type: ignore[misc]
                 f"{gplearn.__version__} is installed"
             )
         options.Settings.of(self.dtype, self.device)
+        given = {"X": X, "y": y, "sample_weight": sample_weight}
+        check_order((name, index_of(value)) for name, value in given.items())
         reader = _Reader(self.dialect or "gplearn")
         for function in self.function_set:
             if isinstance(function, _Function):
@@ -112,12 +114,22 @@ class SymbolicRegressor(genetic.SymbolicRegressor):  # type: ignore[misc]
         return self._program.execute(X)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_ptxexpr_version": _VERSION}
+        """Leave the state to the caller's pickler, as it may hold the user's own functions."""
+        state = super().__getstate__()
+        return {**state, "_ptxexpr_version": pickles.FORMAT, "_ptxexpr_crc32": _checksum(state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (state := dict(state)).pop("_ptxexpr_version") > _VERSION:
-            raise too_new()
+        pickles.check_format(version := (state := dict(state)).pop("_ptxexpr_version"))
+        if version > 1 and state.pop("_ptxexpr_crc32", None) != _checksum(state):
+            raise pickles.unreadable("its checksum does not match")
         super().__setstate__(state)
+
+
+def _checksum(state: dict[str, Any]) -> int:
+    """Compute the CRC of the program that predicts."""
+    nodes = state["_program"].program if "_program" in state else []
+    words = (f"{n.name}/{n.arity}" if isinstance(n, _Function) else f"{n:.17g}" for n in nodes)
+    return zlib.crc32(" ".join(words).encode())
 
 
 class _Reader:

@@ -203,6 +203,7 @@ _CONSTANT_ALIASES = {
 CONSTANT_SPELLINGS = {
     spelling: name
     for name in SYMPY_CONSTANTS
+    if name != "I"  # which in text is far likelier to be a current or an intensity
     for spelling in (name, *_CONSTANT_ALIASES.get(name, "").split())
 }
 TEXT_CONSTANTS = {spelling: SYMPY_CONSTANTS[name] for spelling, name in CONSTANT_SPELLINGS.items()}

@@ -11,6 +11,7 @@ from ptxexpr.ir import (
     CODE,
     LITERAL,
     MAX_ARITY,
+    NUMBER,
     OUTPUT,
     PARAMETER,
     VARIABLE,
@@ -120,7 +121,7 @@ def assemble_into(
         code, value = nodes.codes[start + i], nodes.values[start + i]
         if not codes[code]:  # threads share this memory
             codes[code] = True
-        size += code == LITERAL
+        size += code in (LITERAL, NUMBER)
         outputs += code == OUTPUT
         facts[i, _LAST_USE] = i
         for j in range(_ARITY[code]):
@@ -135,7 +136,7 @@ def assemble_into(
             facts[i, _KIND], facts[i, _OPERAND] = COLUMN, columns[int(value)]
         elif code == PARAMETER:
             facts[i, _KIND], facts[i, _OPERAND] = SCALAR, int(value)
-        elif code == LITERAL:
+        elif code in (LITERAL, NUMBER):
             literal -= 1
             literals[first + literal] = value
             facts[i, _KIND], facts[i, _OPERAND] = SCALAR, literal

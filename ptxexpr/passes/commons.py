@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptxexpr.ir import ARITY, PARAMETER, VARIABLE, Floats, Indices, Integers, Nodes, Program
+from ptxexpr.ir import ARITY, NUMBER, PARAMETER, VARIABLE, Floats, Indices, Integers, Nodes, Program
 from ptxexpr.jit.loops import Loop, helper
 from ptxexpr.passes.graph import OP, SIZE, A, B, C, Graph, define, find, operands_of, share
 from ptxexpr.passes.simplify import simplify
@@ -74,7 +74,7 @@ def _join(nodes: Nodes, graph: Graph, moved: Indices) -> None:
         for at in range(start, nodes.starts[formula + 1]):
             code, moved[at] = int(nodes.codes[at]), -1
             a, b, c = operands_of(nodes, at, moved, start)
-            if code != PARAMETER and _are_known(code, a, b, c):
+            if code not in (PARAMETER, NUMBER) and _are_known(code, a, b, c):
                 moved[at] = share(graph, code, a, b, c, nodes.values[at])
 
 

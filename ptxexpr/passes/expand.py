@@ -95,7 +95,7 @@ def expand_into(nodes: Nodes, start: int, stop: int, work: Expansion, out: Nodes
         if base + size + growth[code] > len(out.codes):
             return NO_ROOM
         if code < MACRO:
-            put(out, base + size, code, 0, 0, 0, nodes.values[at])
+            put(out, base + size, code, nodes.operands[at, 0], 0, 0, nodes.values[at])
             for i in range(arity[code]):
                 out.operands[base + size, i] = moved[nodes.operands[at, i]]
             size += 1

@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import LITERAL, NUMBER, PARAMETER, VARIABLE, Nodes, Program, put
+from ptxexpr.ir import (
+    LITERAL,
+    NAMED_CONSTANT,
+    NUMBER,
+    PARAMETER,
+    UNFOLDED,
+    VARIABLE,
+    Nodes,
+    Program,
+    put,
+)
 from ptxexpr.jit.loops import Loop, helper, shared
 from ptxexpr.ops.table import TEXT_CONSTANTS
 
@@ -79,11 +89,11 @@ def resolve_into(
     codes, values, free = resolution
     for at in range(start, stop):
         code, value = int(nodes.codes[at]), nodes.values[at]
-        if code == VARIABLE:
-            code, value = int(codes[int(value)]), values[int(value)]
-        elif code == NUMBER and free < 0:
-            code = LITERAL
-        elif code == NUMBER:
-            code, value, free = PARAMETER, float(free), free + 1
         a, b, c = nodes.operands[at, 0], nodes.operands[at, 1], nodes.operands[at, 2]
+        if code in (VARIABLE, NAMED_CONSTANT):
+            code, value = int(codes[int(value)]), values[int(value)]
+        elif code == NUMBER and free >= 0:
+            code, value, free = PARAMETER, float(free), free + 1
+        elif code in (NUMBER, LITERAL):
+            code = NUMBER if a == UNFOLDED else LITERAL
         put(out, base + at - start, code, a, b, c, value)

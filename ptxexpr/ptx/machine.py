@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ptxexpr.ir import LITERAL, PARAMETER, VARIABLE, Node, Program
+from ptxexpr.ir import LITERAL, NUMBER, PARAMETER, VARIABLE, Node, Program
 from ptxexpr.ops.approximations import Instruction
 from ptxexpr.ops.machine import BitPrimitive, Format, NativeMachine, Primitive
 from ptxexpr.ops.table import ALL_OPS
@@ -100,7 +100,7 @@ class PtxMachine(NativeMachine[Lanes]):
         for number, node in enumerate(nodes):
             code, operands, value = node
             self._k.comment(f"%{number} = {program.describe(node)}")
-            if code == LITERAL:
+            if code in (LITERAL, NUMBER):
                 values.append(self.constant(value))
             elif code == PARAMETER:
                 values.append((parameter(int(value)),))
