@@ -209,7 +209,8 @@ class Population:
         if index is not None:
             return self[self._member(index)].to_sympy()[0]
         exporting = forks.load("ptxexpr.frontend.exporting")
-        return list(exporting.to_sympy(expand(self._formulas.source.program)))
+        program, declared = self._formulas.source.program, self._formulas.parameters == "constants"
+        return list(exporting.to_sympy(expand(program), keep_parameters=declared))
 
     def __getstate__(self) -> dict[str, Any]:
         formulas = self._formulas

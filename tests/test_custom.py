@@ -53,10 +53,10 @@ def test_it_differentiates_and_fits(place):
     assert_allclose(px.fit("bump(x0, 0.5, 1.5)", data, dialect=MINE).params, [0.3, 0.8], 1e-9)
 
 
-def test_only_whole_exponents_stay_fixed():
+def test_every_float_operand_is_a_constant():
     texts = ["pow3(2.0)", "raised(2.0, 3.0)", "raised(2.5, x0)", "second(4.0, 5.0)"]
     population = px.Population(texts, dialect=MINE, parameters="constants")
-    assert population.constants.tolist() == [[2, 0], [3, 0], [2.5, 0], [4, 5]]
+    assert population.constants.tolist() == [[2, 0], [2, 3], [2.5, 0], [4, 5]]
 
 
 def test_it_belongs_to_its_dialect_alone():

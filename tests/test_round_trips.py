@@ -57,8 +57,7 @@ def test_a_round_trip_keeps_the_parameters(formula, constants, way):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_random_formulas_keep_their_parameters(way):
-    rng, lacking = random.Random(0), {"cbrt", "floordiv", "xor"} if way == "sympy" else ()
-    codes = [i for i, op in enumerate(OPS) if op.name not in lacking]
+    rng, codes = random.Random(0), list(range(len(OPS)))
     codes += [i for i in codes if OPS[i].name in ("add", "sub", "mul", "div", "pow", "neg")] * 15
 
     def grow(depth):
@@ -81,7 +80,8 @@ def test_random_formulas_keep_their_parameters(way):
 def test_piecewise_text_keeps_its_order():
     population = px.Population(["Piecewise((1.5, x0 > 2.5), (3.5*x0, x1 < 4.5))"], **CONSTANTS)
     assert population.constants.tolist() == [[1.5, 2.5, 3.5, 4.5]]
-    assert_same(WAYS["text"](population), population)
+    for way in "text", "sympy":
+        assert_same(WAYS[way](population), population)
     with pytest.raises(px.PtxExprError, match="in an order that prefix arrays cannot keep"):
         population.to_prefix(NAMES)
 
@@ -90,6 +90,16 @@ def test_piecewise_text_keeps_its_order():
 def test_a_constant_that_is_used_twice_is_not_written_as_two(way):
     with pytest.raises(px.PtxExprError, match="formula 1 uses one of its constants twice"):
         WAYS[way](px.Population(["1.5", "x0 < 1.5 < x1"], **CONSTANTS))
+
+
+@pytest.mark.parametrize("way", ["text", "sympy", "pickle"])
+def test_a_dialects_operators_keep_their_operands_parameters(way):
+    dialect = px.Dialect({"second(a, b)": "b*1.5"}, base="gplearn")
+    texts = ["div(1.5, 2.5*X0) + log(3.5)", "second(4.5, X0*5.5)", "sqrt(X1*-0.0 + 6.5)"]
+    population = px.Population(texts, dialect=dialect, **CONSTANTS)
+    assert_same(WAYS[way](population), population)
+    function = sympy.lambdify(sympy.Symbol("X0"), population.to_sympy(0))
+    assert_allclose(function(T), 1.5 / (2.5 * T) + np.log(3.5))
 
 
 def test_fixed_numbers_in_a_dialect_that_replaces_division():
@@ -131,12 +141,14 @@ def test_restarts_leave_a_whole_exponent_whole():
     assert_allclose(result.params, [2, 2])
 
 
-@pytest.mark.parametrize(
-    "constant",
-    ["cot(-0)", "csc(0)", "coth(0.0)", "gamma(-1)", "1 % 0", "exp(exp(exp(100.0)))", "9**9**9**9"],
-)
-def test_sympy_can_print_a_constant_that_is_not_finite(constant):
-    population = px.Population([f"x0 - {constant}", f"x0 + sin({constant})*2"])
+UNPRINTABLE = """cot(-0) coth(0.0) gamma(-1) 1%0 exp(exp(exp(100.0))) 9**9**9**9 x0//0.0 nan/0.0
+hypot(nan*0.0,0) log(nan,-1) atan2(erf(pi),sec(-2.5)) Or(x0,nan) (1<2)**x0 floor(sinh(1e999)/0.0)
+coth(0**0.0)"""
+
+
+@pytest.mark.parametrize("part", UNPRINTABLE.split())
+def test_sympy_can_print_what_it_cannot_evaluate(part):
+    population = px.Population([f"x0 - {part}", f"x0 + sin({part})*2"])
     for expr in population.to_sympy():
         assert all("x" in show(expr) for show in (str, sympy.latex, sympy.pretty))
     assert_array_equal(px.evaluate(population.to_sympy(), X), px.evaluate(population, X))

@@ -121,7 +121,7 @@ def test_one_formulas_many_constants_pad_no_other(params, hardware):
 def test_the_node_limit_counts_custom_operators_as_written_out():
     dialect = px.Dialect({"f(x)": " + ".join(["sin(x)"] * 250)})  # of 499 operators
     texts = ["+".join(["f(x0)"] * count) for count in (5000, 3)]
-    with pytest.raises(px.PtxExprError, match="operators written out.*limit of 2,000,000 nodes"):
+    with pytest.raises(px.PtxExprError, match=r"operators written out.*limit of 2,000,000 nodes"):
         px.compile(texts[0], dialect=dialect)
     population = px.Population(texts, dialect=dialect, errors="nan")
     assert_allclose(px.evaluate(population, X), [X * np.nan, 750 * np.sin(X)])

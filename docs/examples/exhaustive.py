@@ -19,7 +19,7 @@ import ptxexpr as px
 
 UNARY, BINARY = ["exp", "log", "sqrt"], ["add", "mul", "sub", "div", "pow"]
 OPERATORS = UNARY + BINARY
-CONSTANT = ((px.CONSTANT, 0.5),)  # not 1, as a whole exponent would stay fixed
+CONSTANT = ((px.CONSTANT, 0.5),)  # not 1, where a product or a power would have no effect
 
 Formula = tuple[tuple[int, float], ...]  # codes and values, each operator before its operands
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from itertools import pairwise
 
 import sympy
 from sympy.functions.elementary.piecewise import ExprCondPair
@@ -15,6 +16,8 @@ from ptxexpr.passes.fold import fold
 
 _ARE_CONDITIONS = {"and", "or", "xor", "not"}
 _GIVE_CONDITIONS = _ARE_CONDITIONS | {"lt", "le", "gt", "ge", "eq", "ne"}
+_REPEAT_OPERANDS = {"cbrt", "floordiv", "xor"}  # as sympy has no class for just what they do
+_DIVISIONS = {"div", "floordiv", "logbase"}  # which hold the inverse of their second operand
 _IRRATIONALS = {
     value: getattr(sympy, name)
     for name, value in SYMPY_CONSTANTS.items()
@@ -22,15 +25,38 @@ _IRRATIONALS = {
 }
 
 
-def to_sympy(program: Program) -> Iterator[Expr]:
-    """Export each formula. A NUMBER becomes a Float, and a fixed number never does.
+def to_sympy(program: Program, *, keep_parameters: bool) -> Iterator[Expr]:
+    """Export each formula of a program with no macros. Only a NUMBER becomes a Float.
 
-    `program` must have no macros.
+    Under `keep_parameters`, Floats that would read back twice or in another order are first
+    listed in a branch that is never taken, which `symbolic` reads as their declaration.
     """
-    return (_expression(nodes, program.variables) for nodes in program.formulas())
+    for nodes in program.formulas():
+        values = _expressions(nodes, program.variables)
+        if keep_parameters and not _reads_in_order(nodes):
+            numbers = [x for x, node in zip(values, nodes, strict=True) if node[0] == NUMBER]
+            declaration = _raw(ExprCondPair, _raw(sympy.Add, *numbers), sympy.false)
+            yield _raw(sympy.Piecewise, declaration, _raw(ExprCondPair, values[-1], sympy.true))
+        else:
+            yield values[-1]
 
 
-def _expression(nodes: Sequence[Node], names: Sequence[str]) -> Expr:
+def _reads_in_order(nodes: Sequence[Node]) -> bool:
+    """Tell whether the formula's expression holds each NUMBER once, in the nodes' order."""
+    spans: list[range] = []  # for each node, the indices of the NUMBERs in its expression
+    count = 0
+    for code, operands, _ in nodes:
+        parts = [spans[operand] for operand in operands if spans[operand]]
+        if parts and OPS[code].name in _REPEAT_OPERANDS:
+            return False
+        if any(left.stop != right.start for left, right in pairwise(parts)):
+            return False
+        own = range(count, count := count + (code == NUMBER))
+        spans.append(range(parts[0].start, parts[-1].stop) if parts else own)
+    return spans[-1] == range(count)
+
+
+def _expressions(nodes: Sequence[Node], names: Sequence[str]) -> list[Expr]:
     values: list[Expr] = []
     conditions: dict[int, Expr] = {}  # of the nodes that are 1 where one holds, and else 0
     known: dict[int, float] = {}  # the values of the nodes that hold no variable
@@ -53,6 +79,9 @@ def _expression(nodes: Sequence[Node], names: Sequence[str]) -> Expr:
             values.append(_number(value, code == NUMBER))
             continue
         op, arguments = OPS[code], [values[operand] for operand in operands]
+        a, b, c, *_ = *(known.get(operand, 2.0) for operand in operands), 0.0, 0.0
+        if op.name in _DIVISIONS and not math.isfinite(fold(code, 2, b, c)):
+            arguments[1] = _shielded(arguments[1])
         if op.name == "where":
             expr = _choice(condition(operands[0]), *arguments[1:])
         elif op.name in _GIVE_CONDITIONS:
@@ -64,20 +93,26 @@ def _expression(nodes: Sequence[Node], names: Sequence[str]) -> Expr:
         else:
             expr = _raw(CLASSES[op][0], *arguments)
         if all(operand in known for operand in operands):
-            a, b, c, *_ = *(known[operand] for operand in operands), 0.0, 0.0
             known[i] = fold(code, a, b, c)
-            # Sympy's printers evaluate what is constant. They raise at a pole, or run for ever.
-            if not math.isfinite(known[i]) and all(map(math.isfinite, (a, b, c))):
-                expr = sympy.UnevaluatedExpr(expr)
+            is_misread = op.name == "atan2" or (op.name == "pow" and a == 0)  # by sympy's evalf
+            if is_misread or not (all(map(math.isfinite, (known[i], a, b, c))) or expr.is_Atom):
+                expr = _shielded(expr)
         hash(expr)  # which sympy keeps, and would otherwise find by recursion
         values.append(expr)
-    return values[-1]
+    return values
+
+
+def _shielded(constant: Expr) -> Expr:
+    """Keep sympy's printers from evaluating it. They raise at a pole, or run for ever."""
+    return sympy.UnevaluatedExpr(constant)
 
 
 def _raw(kind: Expr, *arguments: Expr) -> Expr:
     """Even with evaluate=False, many classes examine their arguments, or rewrite them."""
-    if kind in (sympy.Add, sympy.Mul, sympy.Pow):  # whose printers fail at a bare NaN
-        arguments = tuple(sympy.UnevaluatedExpr(x) if x is sympy.nan else x for x in arguments)
+    if kind is not ExprCondPair:
+        arguments = tuple(_shielded(x) if x is sympy.nan else x for x in arguments)
+    if kind is sympy.Pow and arguments[0].is_Piecewise:  # which the LaTeX printer cannot raise
+        arguments = _raw(sympy.Mul, sympy.S.One, arguments[0]), arguments[1]
     if kind is sympy.Xor:  # which holds a set of its arguments, and so could not have one twice
         a, b = arguments
         return _raw(sympy.And, _raw(sympy.Or, a, b), _raw(sympy.Not, _raw(sympy.And, a, b)))
@@ -144,9 +179,10 @@ def _constant(name: str) -> Expr:
 
 
 def _number(value: float, is_float: bool) -> Expr:
-    if value == 0 and math.copysign(1, value) < 0:  # sympy has only one zero
-        return _negated(_number(0.0, is_float))
-    if is_float and not math.isfinite(value):  # oo and nan are no Floats, but this one overflows
+    # Sympy has no Float for inf, nan or -0, but these overflow and underflow to them.
+    if value == 0 and math.copysign(1, value) < 0:
+        return sympy.Float("-1e-999", precision=53) if is_float else _negated(sympy.S.Zero)
+    if is_float and not math.isfinite(value):
         huge = sympy.Float("-1e999" if value < 0 else "1e999", precision=53)
         return _product(huge, sympy.nan) if math.isnan(value) else huge
     if is_float or not math.isfinite(value):

@@ -128,11 +128,16 @@ class _Walk:
         tree_end = start + _SIZE * _NODES_AS_A_TREE
         places: dict[int, int] = {}
         stack: Stack = [_END]
-        root, self._imaginary = item, False
+        root, self._imaginary, declared = item, False, _declared_floats(item)
         while True:
             kind = type(item)
             if kind is _Symbol and item.name in variables:
                 tokens += variables[item.name]
+            elif kind is _Float and declared and id(item) in declared:
+                if (place := places.setdefault(id(item), self._place(start))) < self._place(start):
+                    tokens += _token(prefix.REFERENCE, place)
+                else:
+                    tokens += self._leaf(item)
             elif kind is _Float:
                 sign, mantissa, exponent, bits = item._mpf_
                 if mantissa and bits <= 53 and exponent < 900:  # `float` takes ten times as long
@@ -242,6 +247,13 @@ class _CubeRoot(NamedTuple):
     """An item for the root that is NaN below 0."""
 
     base: Expr
+
+
+def _declared_floats(expr: Expr) -> set[int]:
+    """Find the ids of the Floats that `exporting` has declared, each of which is one parameter."""
+    if type(expr) is not sympy.Piecewise or expr.args[0].cond is not sympy.false:
+        return set()
+    return {id(x) for x in sympy.preorder_traversal(expr.args[0].expr) if type(x) is _Float}
 
 
 def _may_be_real(expr: Expr) -> bool:
