@@ -9,12 +9,16 @@ CUDA := $(CUDA)
 # The tests emulate a GPU where there is none, and need the bindings and NVRTC for that.
 # Where there is one, they and the benchmark also need CuPy.
 TEST_CUDA := $(or $(CUDA),cu13)
+# A second environment has CUDA 12 and Google Colab's older packages. Its host code is cached apart,
+# as each version of Numba would replace the other's.
+VENV_CU12 ?= $(VENV)-cu12
+TESTS_CU12 ?= tests/test_linking.py tests/test_dlpack.py tests/test_loops.py tests/test_runtime.py
 
 # Arguments for `make bench`, such as "targets" or "--quick", and the files that `make report` publishes.
 BENCH ?=
 RESULTS ?= build/performance.json
 
-.PHONY: demo test bench report clean
+.PHONY: demo test test-cu12 bench report clean
 
 demo: $(VENV)/installed-$(CUDA)
 	$(BIN)/python docs/examples/demo.py
@@ -25,6 +29,11 @@ test: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
 	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(MAKE) test-cu12
+
+test-cu12: $(VENV_CU12)/installed
+	NUMBA_CACHE_DIR=$(abspath $(VENV_CU12))/numba-cache \
+		$(VENV_CU12)/bin/pytest -q -n auto --maxprocesses 8 $(TESTS_CU12)
 
 bench: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/python -m benchmarks $(BENCH)
@@ -33,7 +42,7 @@ report: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/python -m benchmarks.report $(RESULTS) --out docs/performance.json
 
 clean:
-	rm -rf $(VENV) build dist search.png .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(VENV_CU12) build dist search.png .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -43,5 +52,12 @@ $(VENV)/installed-$(CUDA): pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev-$(TEST_CUDA): pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[dev,$(TEST_CUDA)]" $(CUDA:cu%="cupy-cuda%x[ctk]")
+	$(BIN)/pip install -q -e ".[dev,$(TEST_CUDA)]" $(CUDA:cu%="cupy-cuda%x[ctk]") \
+		$(if $(filter cu12,$(TEST_CUDA)),nvidia-nvjitlink-cu12)
+	touch $@
+
+$(VENV_CU12)/installed: pyproject.toml tests/requirements-cu12.txt
+	$(PYTHON) -m venv $(VENV_CU12)
+	$(VENV_CU12)/bin/pip install -q -e ".[cu12]" -r tests/requirements-cu12.txt
+	$(VENV_CU12)/bin/pip check
 	touch $@

@@ -1,7 +1,6 @@
 """What `python -m ptxexpr info` says of this machine."""
 
 import ctypes
-import importlib.metadata
 import os
 import platform
 import sys
@@ -14,13 +13,13 @@ from typing import TypeAlias
 import numpy as np
 
 import ptxexpr as px
-from ptxexpr.cuda import cache, discovery, nvrtc
+from ptxexpr.cuda import cache, discovery, nvrtc, packages
 from ptxexpr.jit.threads import thread_count
 from ptxexpr.options import Engine
 
 Lines: TypeAlias = Iterator[tuple[str, str]]
 
-_PACKAGES = "numpy", "numba", "sympy", "tqdm", "cuda-bindings", "cuda-core"
+_PACKAGES = "numpy", "numba", "sympy", "tqdm", packages.BINDINGS
 _SEARCH = "LD_LIBRARY_PATH, the ld.so cache and the system's library folders"
 _LABEL_WIDTH = 20
 
@@ -59,11 +58,8 @@ def _versions() -> Lines:
     yield "ptxexpr", f"{px.__version__} in {Path(px.__file__).parent}"
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
     for name in _PACKAGES:
-        try:
-            yield name, importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            extra = "; a GPU needs the [cu12] or [cu13] extra" if name.startswith("cuda") else ""
-            yield name, f"not installed{extra}"
+        extra = "; a GPU needs the [cu12] or [cu13] extra" if name == packages.BINDINGS else ""
+        yield name, packages.installed(name) or f"not installed{extra}"
 
 
 def _libraries() -> Lines:

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from ptxexpr.__main__ import main
-from ptxexpr.cuda import cache, discovery, nvrtc
+from ptxexpr.cuda import cache, discovery, nvrtc, packages
 from tests.conftest import python
 from tests.foreign import Foreign, new_stream
 
@@ -280,7 +280,7 @@ def test_info_reports_a_failed_self_test(emulator, capsys):
 def pretend(monkeypatch):
     """That the driver is for this CUDA, or absent; and that the bindings are, or are absent."""
 
-    def machine(driver, bindings=None):
+    def machine(driver, bindings=None, installed=()):
         def load(name):
             if driver is None:
                 raise OSError(f"{name}: cannot open shared object file")
@@ -301,6 +301,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(
             discovery, "importlib", types.SimpleNamespace(import_module=import_module)
         )
+        monkeypatch.setattr(packages, "installed", dict(installed).get)
         monkeypatch.setattr(discovery, "_DEVICE_FILE", "/no/such/file")
 
     return machine
@@ -320,6 +321,7 @@ def test_without_a_gpu_the_cpu_is_silent_and_a_named_device_fails(pretend, capsy
 @pytest.mark.parametrize(
     ("driver", "bindings", "cure"),
     [
+        (0, None, "toolkit's stub"),
         (11080, None, "release 525"),
         (12040, None, r"No module named .* \[cu12\] extra"),
         (13000, None, r"No module named .* \[cu13\] extra"),
@@ -337,12 +339,47 @@ def test_an_unusable_gpu_warns_once_with_the_cure(driver, bindings, cure, preten
     assert str(caught[0].message).partition("because ")[2] in text
 
 
-def test_info_without_nvrtc(emulator, capsys, monkeypatch):
+def test_bindings_that_are_installed_but_do_not_import(pretend, capsys):
+    pretend(12040, None, {"cuda-bindings": "12.9.4"})
+    status, text = info(capsys)
+    assert status == 1
+    assert "cuda-bindings 12.9.4 is installed" in text and "extra" not in text
+
+
+def test_a_running_driver_whose_library_is_not_found(pretend, monkeypatch):
+    pretend(None)
+    monkeypatch.setattr(discovery, "_DEVICE_FILE", __file__)
+    with pytest.raises(px.PtxExprError, match=r"driver is running.*LD_LIBRARY_PATH") as caught:
+        px.evaluate("2*x", X, device="cuda")
+    assert "install" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("installed", "cure"),
+    [
+        ({}, "cuda-bindings is missing; install ptxexpr with its [cu12] or [cu13] extra"),
+        (
+            {"cuda-bindings": "13.3.1", "nvidia-cuda-nvrtc-cu12": "12.8.93"},
+            "nvidia-cuda-nvrtc is missing; install ptxexpr with its [cu13] extra",
+        ),
+        (
+            {"cuda-bindings": "12.9.4", "nvidia-cuda-nvrtc": "13.0.88"},
+            "nvidia-cuda-nvrtc-cu12 is missing; install ptxexpr with its [cu12] extra",
+        ),
+        (
+            {"cuda-bindings": "12.9.4", "nvidia-cuda-nvrtc-cu12": "12.8.93"},
+            "nvidia-cuda-nvrtc-cu12 12.8.93 is installed",
+        ),
+    ],
+)
+def test_info_without_nvrtc(installed, cure, emulator, capsys, monkeypatch):
     def absent(*_):
         raise RuntimeError('Failure finding "libnvrtc.so"')
 
     monkeypatch.setattr(nvrtc, "version", nvrtc.version.__wrapped__)
     monkeypatch.setattr(nvrtc, "_call", absent)
+    monkeypatch.setattr(packages, "installed", installed.get)
     status, text = info(capsys)
     assert status == 1
-    assert "[cu12] or [cu13] extra" in text and "sought in site-packages" in text
+    assert cure in text and "sought in site-packages" in text
+    assert ("extra" in text) == ("extra" in cure)

@@ -1,7 +1,6 @@
 """Arrays and streams of CuPy, PyTorch, JAX and Numba, in and out."""
 
 import gc
-import importlib
 import types
 
 import numpy as np
@@ -154,7 +153,7 @@ def test_a_slow_producer_in_numba_and_in_jax(monkeypatch):
 
 
 def test_a_stream_of_cuda_core():
-    device = importlib.import_module("cuda.core").Device(0)
+    device = pytest.importorskip("cuda.core", exc_type=ImportError).Device(0)
     device.set_current()
     assert px.evaluate("2*x", [4.0], stream=device.create_stream()) == 8
 

@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ptxexpr import forks, options
-from ptxexpr.cuda import discovery, streams
+from ptxexpr.cuda import discovery, dlpack, streams
 from ptxexpr.cuda.copies import to_host
 from ptxexpr.cuda.memory import CuPtr, ForeignPtr
 from ptxexpr.cuda.pointers import allocation_of
 from ptxexpr.errors import ClosedError, DataError, InputTypeError, OptionError, host_memory
 from ptxexpr.strided import STORAGE, Shape, View, dense_strides
 
-DLPACK_CUDA = 2
 _LABEL = "the DeviceArray"
 
 
@@ -144,14 +143,26 @@ class DeviceArray:
             "stream": None,  # every call that writes an array waits for its kernel
         }
 
-    def __dlpack__(self, **options: Any) -> object:
-        view, pointer = self._open(_LABEL)
-        exporter = forks.load("cuda.core.utils").StridedMemoryView
-        with pointer._device:
-            return exporter.from_cuda_array_interface(DeviceArray(view), -1).__dlpack__(**options)
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """Export the array without a copy. It is complete by then, so `stream` need not wait."""
+        view, pointer = self._settled()
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError(
+                f"a DeviceArray is exported only in place, on {self.device}; copy the view that "
+                "you get, or use .to_numpy()"
+            )
+        pointer._shared = True
+        return dlpack.export(view, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_CUDA, self._view.device
+        return dlpack.CUDA, self._view.device
 
     def __jax_array__(self) -> Any:
         """JAX would otherwise take the interface, and not keep the array alive."""

@@ -7,6 +7,7 @@ import sys
 import warnings
 
 from ptxexpr import forks
+from ptxexpr.cuda import packages
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.driver import Driver, DriverError
 from ptxexpr.errors import DeviceError, DeviceLostError, OutOfMemoryError
@@ -79,26 +80,31 @@ def _load_driver() -> Driver:
     except OSError as error:
         if os.path.exists(_DEVICE_FILE):
             raise DeviceError(
-                f"the driver's library did not load ({error}); reinstall the NVIDIA driver"
+                f"the NVIDIA driver is running, but its library did not load ({error}); add its "
+                "folder to LD_LIBRARY_PATH, or start the container with the driver's libraries"
             ) from None
         raise NoGpuError(
             "no NVIDIA driver is installed; for a GPU, install release 525 or later"
         ) from None
 
-    if (version := cuda_version(library)) < 12000:
+    if not (version := cuda_version(library)):
+        raise DeviceError(
+            f"{LIBRARY} does not give its version, so it may be the CUDA toolkit's stub; take any "
+            "stubs folder out of LD_LIBRARY_PATH"
+        )
+    if version < 12000:
         raise DeviceError("the NVIDIA driver is too old; install release 525 or later")
-    extra = "cu13" if version >= 13000 else "cu12"
+    cuda = version // 1000
     try:
         bindings = importlib.import_module("cuda.bindings.driver")
-        importlib.import_module("cuda.core.utils")
     except ImportError as error:
         if library.cuInit(0) == 100:  # CUDA_ERROR_NO_DEVICE
             raise NoGpuError("the NVIDIA driver sees no GPU") from None
-        raise DeviceError(f"{error}; install ptxexpr with its [{extra}] extra") from None
-    if version // 1000 < bindings.CUDA_VERSION // 1000:
+        raise DeviceError(f"{error}; {packages.advice_for_bindings(cuda)}") from None
+    if cuda < bindings.CUDA_VERSION // 1000:
         raise DeviceError(
-            f"the driver is for CUDA {version // 1000}, which is older than cuda-bindings; "
-            f"update the driver, or install ptxexpr with its [{extra}] extra"
+            f"the driver is for CUDA {cuda}, which is older than cuda-bindings; "
+            f"update the driver, or install ptxexpr with its [cu{cuda}] extra"
         )
 
     driver = Driver(bindings)

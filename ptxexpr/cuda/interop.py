@@ -10,9 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ptxexpr import forks
-from ptxexpr.cuda import discovery, streams
-from ptxexpr.cuda.array import DLPACK_CUDA, DeviceArray
+from ptxexpr.cuda import discovery, dlpack, streams
+from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.pointers import allocation_of
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.strided import STORAGE, Shape, View, dense_strides, extent
@@ -35,7 +34,6 @@ class Getters(NamedTuple):
 
 
 GETTERS: dict[type, Getters] = {}  # which `lender` fills
-_DLPACK_MANAGED = 13
 
 
 def borrow(value: object, label: str) -> View | None:
@@ -129,23 +127,20 @@ def _from_dlpack(value: Any, label: str, *, immutable: bool = False) -> Loan | N
         kind, ordinal = value.__dlpack_device__()
     except (BufferError, RuntimeError, TypeError, ValueError):  # it may yet be a host array
         return None
-    if kind not in (DLPACK_CUDA, _DLPACK_MANAGED):
+    if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
         return None
     device = discovery.SYSTEM.device(ordinal)
     try:
-        with device:  # the producer makes our stream wait for its own
-            importer = forks.load("cuda.core.utils").StridedMemoryView
-            memory = importer.from_dlpack(value, device.stream())
-        dtype, steps = memory.dtype, memory.strides
-        strides = None
-        if steps and steps != dense_strides(memory.shape, 1):
-            strides = tuple([step * dtype.itemsize for step in steps])
+        with device:
+            tensor = dlpack.read(value, ordinal, device.stream())
     except PtxExprError:
         raise
     except (BufferError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
         raise InputTypeError(f"{label} cannot be read through DLPack: {error}") from error
-    form = dtype, memory.shape, strides, ordinal, immutable or memory.readonly, None
-    return memory.ptr, form, (memory, value)
+    dtype, shape = _to_dtype(tensor.element, label), tensor.shape
+    strides = None if tensor.strides == dense_strides(shape, dtype.itemsize) else tensor.strides
+    form = dtype, shape, strides or None, ordinal, immutable or tensor.read_only, None
+    return tensor.address, form, (tensor.capsule, value)
 
 
 @dataclass(frozen=True)

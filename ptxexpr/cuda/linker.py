@@ -19,16 +19,21 @@ def toolchain(device: Device) -> tuple[object, ...]:
     return device.capability, device.driver_version, nvrtc.version()
 
 
-def _math_function(device: Device, function: Import) -> bytes:
-    build = partial(nvrtc.compile_function, function, device.capability, device.driver_version)
-    return cached((*toolchain(device), nvrtc.source(function)), build)
+def _math_function(device: Device, function: Import, max_registers: int | None) -> bytes:
+    target = device.capability, device.driver_version, max_registers
+    build = partial(nvrtc.compile_function, function, *target)
+    return cached((*toolchain(device), max_registers, nvrtc.source(function)), build)
 
 
 def link(device: Device, module: Module) -> bytes:
-    """The module's cubin."""
-    driver, api = device.driver, device.driver.bindings
+    """Return the module's cubin.
+
+    A link fails if a function takes more registers than the kernel that calls it may, and what
+    libdevice takes varies with the GPU and the release. So it is compiled under the kernel's limit.
+    """
+    driver, api, limit = device.driver, device.driver.bindings, module.max_registers
     inputs = {module.entry: module.text.encode("ascii") + b"\0"}
-    inputs |= {each.symbol: _math_function(device, each) for each in module.imports}
+    inputs |= {each.symbol: _math_function(device, each, limit) for each in module.imports}
 
     # The driver writes to `log` for as long as the state lives, and the bindings do not hold it.
     log = bytearray(_LOG_BYTES)
@@ -36,6 +41,8 @@ def link(device: Device, module: Module) -> bytes:
         api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER: log,
         api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES: len(log),
     }
+    if limit:  # for the inputs that the driver compiles from PTX
+        options[api.CUjit_option.CU_JIT_MAX_REGISTERS] = limit
     state = driver.cuLinkCreate(len(options), list(options), list(options.values()))
     try:
         for name, data in inputs.items():

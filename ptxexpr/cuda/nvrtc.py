@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from ptxexpr import forks
+from ptxexpr.cuda import packages
 from ptxexpr.errors import DeviceError, LinkError
 from ptxexpr.ptx.module import Import
 from ptxexpr.ptx.types import F32
@@ -30,9 +31,10 @@ def version() -> tuple[int, int]:
         major, minor = _call("nvrtcVersion")
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise DeviceError(
-            f"NVRTC did not load ({cause}); install ptxexpr with its [cu12] or [cu13] extra"
-        ) from None
+        # Without working bindings, it is they that need the cure.
+        broken = isinstance(error, ImportError)
+        advice = packages.advice_for_bindings() if broken else packages.advice_for_nvrtc()
+        raise DeviceError(f"NVRTC did not load ({cause}); {advice}") from None
     return major, minor
 
 
@@ -44,6 +46,11 @@ def check_support(capability: int) -> None:
         )
 
 
+def is_widened(function: Import) -> bool:
+    """Tell whether a float32 function does its work in float64."""
+    return function.type is F32 and f"{function.name}f" in _SUBSTITUTES
+
+
 def source(function: Import) -> str:
     real, suffix = ("float", "f") if function.type is F32 else ("double", "")
     names = "xyz"[: function.arity]
@@ -53,23 +60,29 @@ def source(function: Import) -> str:
     return f'extern "C" __device__ {real} {function.symbol}({parameters}) {{ {body} }}'
 
 
-def compile_function(function: Import, capability: int, driver_version: int) -> bytes:
+def compile_function(
+    function: Import, capability: int, driver_version: int, max_registers: int | None = None
+) -> bytes:
     """A relocatable cubin, which links fastest; or PTX, where a cubin would not link.
 
     That is so if the GPU is newer than NVRTC, or NVRTC newer than the driver, as it often is
     after a plain `pip install`. A driver also refuses PTX that is stamped newer than itself, but
     code for NVRTC's oldest architecture needs nothing new, so the stamp can be set back.
+
+    A cubin keeps within `max_registers`. PTX cannot state a limit for a function that is no
+    kernel, so there the linker must be given it.
     """
     known = _call("nvrtcGetSupportedArchs")
     driver = driver_version // 1000, driver_version % 1000 // 10
     if capability in known and version() <= driver:
-        return _compile(function, f"sm_{capability}", "CUBIN")
+        limit = [f"--maxrregcount={max_registers}".encode()] if max_registers else []
+        return _compile(function, f"sm_{capability}", "CUBIN", *limit)
     text = _compile(function, f"compute_{min(known)}", "PTX")
     return re.sub(rb"(?m)^\.version .*$", _PTX_OF_CUDA_12, text, count=1)
 
 
-def _compile(function: Import, arch: str, output: str) -> bytes:
-    options = [f"--gpu-architecture={arch}".encode(), b"--relocatable-device-code=true"]
+def _compile(function: Import, arch: str, output: str, *extra: bytes) -> bytes:
+    options = [f"--gpu-architecture={arch}".encode(), b"--relocatable-device-code=true", *extra]
     program = _call("nvrtcCreateProgram", source(function).encode(), b"math.cu", 0, [], [])
     try:
         try:

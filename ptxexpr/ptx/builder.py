@@ -56,7 +56,7 @@ class Builder:
             self._arguments = self.cvta(self._define(POINTER, "ld.param.u64", "[arguments]"))
 
     def finish(self, arch: str, most_registers: int | None = None) -> Module:
-        imports = tuple(sorted(self._imports, key=lambda function: function.symbol))
+        imports = self.imports()
         declared = (
             {"arguments": POINTER} if self._signature.indirect else self._signature.parameters
         )
@@ -84,7 +84,12 @@ class Builder:
             "}",
             "",
         ]
-        return Module("\n".join(lines), self._entry, self._signature, imports, self._threads)
+        text = "\n".join(lines)
+        return Module(text, self._entry, self._signature, imports, self._threads, most_registers)
+
+    def imports(self) -> tuple[Import, ...]:
+        """Return the library functions that the body has called so far."""
+        return tuple(sorted(self._imports, key=lambda function: function.symbol))
 
     def listing(self) -> list[str]:
         """The lines of the body so far."""

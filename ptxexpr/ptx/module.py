@@ -55,3 +55,4 @@ class Module:
     signature: Signature
     imports: tuple[Import, ...]
     threads: int | None = None  # of a block, if the kernel was written for one size
+    max_registers: int | None = None  # its `.maxnreg`, which its imports must also keep within

@@ -21,7 +21,8 @@ NEED_A_CONTEXT = "cuMem", "cuLink", "cuMod", "cuLaunch", "cuCtxSync", "cuStreamS
 
 
 class EmulatedBindings:
-    def __init__(self, *, pools=True, capability=(9, 0), capacity=2**30):
+    def __init__(self, *, pools=True, capability=(9, 0), capacity=2**30, **attributes):
+        """Make an H100, but for the `attributes`, which are named as in cuda.h."""
         self.memory = Memory(capacity)
         self.queues = {LEGACY: collections.deque()}  # by stream
         self.launched_on = []
@@ -35,7 +36,10 @@ class EmulatedBindings:
             "MEMORY_POOLS_SUPPORTED": pools,
             "COMPUTE_CAPABILITY_MAJOR": capability[0],
             "COMPUTE_CAPABILITY_MINOR": capability[1],
-        }
+            "MULTIPROCESSOR_COUNT": 132,
+            "CLOCK_RATE": 1_980_000,
+            "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO": 2,
+        } | attributes
         self._thread = threading.local()
         self._lock = threading.RLock()
         self._streams = {}  # handle -> (its context, the memory that it points to)
