@@ -316,7 +316,7 @@ def test_a_large_host_table_in_lanes(order):
 
 
 def test_progress_counts_every_value(where, capsys, monkeypatch):
-    monkeypatch.setattr(tiled, "MOST_WORK", 1000)
+    monkeypatch.setattr("ptxexpr.engines.pacing.LAUNCH_SECONDS", 2e-10)
     table, y, device = TABLE[:2500], B[:2500], where["device"]
     for budget in None, BUDGET:
         options = where | {"progress": True, "memory_budget": budget}
@@ -336,7 +336,7 @@ def test_progress_counts_every_value(where, capsys, monkeypatch):
 
 @pytest.mark.parametrize("call", ["evaluate", "streamed score", "resident score"])
 def test_ctrl_c_stops_between_chunks_and_the_next_call_works(call, where, monkeypatch, handlers):
-    monkeypatch.setattr(tiled, "MOST_WORK", 1000)
+    monkeypatch.setattr("ptxexpr.engines.pacing.LAUNCH_SECONDS", 2e-10)
     monkeypatch.setattr(tiled, "MOST_IN_A_BATCH", 2)
     monkeypatch.setattr("ptxexpr.engines.compiled.MOST_IN_A_BATCH", 2)
     monkeypatch.setattr("ptxexpr.engines.cpu._MOST_WORK", 1)

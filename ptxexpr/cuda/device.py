@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from ptxexpr.cuda import nvrtc
 from ptxexpr.cuda.allocator import LEGACY_STREAM, Allocator
@@ -11,6 +12,16 @@ from ptxexpr.errors import DeviceError, PtxExprError
 from ptxexpr.ptx.targets import OLDEST_CAPABILITY
 
 _NON_BLOCKING = 1
+# A multiprocessor has 64 float32 units at these compute capabilities, and 128 at the others.
+_HALF_WIDTH = frozenset({60, 70, 72, 75, 80})
+
+
+class Speed(NamedTuple):
+    """Holds a GPU's peak arithmetic throughput."""
+
+    multiprocessors: int
+    float32_rate: float  # in instructions a second, each on one thread
+    float64_ratio: int  # how many times slower float64 is: 2 on an H100, and 64 on a recent GeForce
 
 
 class Device:
@@ -35,6 +46,7 @@ class Device:
         if self.capability < OLDEST_CAPABILITY:
             raise DeviceError(f"{self.name} has compute capability {major}.{minor}; 6.0 is needed")
         nvrtc.check_support(self.capability)
+        self.speed = self._speed()
         self.driver_version: int = driver.cuDriverGetVersion()
         self._stream = ContextVar("stream", default=LEGACY_STREAM)
         self.stream: Callable[[], int] = self._stream.get
@@ -87,6 +99,13 @@ class Device:
                 call(*arguments)
         except PtxExprError:
             return
+
+    def _speed(self) -> Speed:
+        multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        units = multiprocessors * (64 if self.capability in _HALF_WIDTH else 128)
+        hertz = 1e3 * self._attribute("CLOCK_RATE") or 1e9  # if the driver does not know it
+        ratio = self._attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")
+        return Speed(multiprocessors, units * hertz, max(ratio, 1))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.bindings.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

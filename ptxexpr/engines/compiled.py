@@ -7,12 +7,16 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from ptxexpr.boxes import Box, Boxes
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
+from ptxexpr.engines import pacing
 from ptxexpr.engines.job import Job, Plan
 from ptxexpr.engines.tiled import MOST_IN_A_BATCH, Piece
 from ptxexpr.ir import VARIABLE, Program
@@ -23,23 +27,24 @@ from ptxexpr.ptx.batch import BatchKernel
 from ptxexpr.ptx.formula import FormulaKernel, most_lanes
 from ptxexpr.ptx.layout import Layout
 from ptxexpr.ptx.tiles import Variant
-from ptxexpr.strided import View, collapse
+from ptxexpr.strided import Shape, View, collapse
 
 # Of a batch. Larger ones take longer to compile for each formula, and smaller ones to launch.
 _MOST_INSTRUCTIONS = 12_000
 # The grid is this many times what the GPU runs at once, so that blocks that finish early are
 # replaced and no multiprocessor idles at the end.
 _WAVES = 128
+_ROW_MULTIPLE = 1024  # of a launch for part of the rows, so that the next one's vectors are aligned
 
 
 def pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
-    plan = job.plan
+    plan, code = job.plan, job.encoding(None).code
 
     def link(batch: tuple[int, int]) -> Piece:
         program = plan.program.between(*batch)
         with device:
             kernel = load(device, BatchKernel(program, job.places, variant))
-        return Piece(kernel, batch[0], len(program))
+        return Piece(kernel, batch[0], len(program), code)
 
     return plan.keep((device, job.places, variant), lambda: spread(link, _batches(plan)))
 
@@ -84,11 +89,46 @@ class Launch:
         layout = Layout.of(views, strides, most_lanes(program, job.format))
         generator = FormulaKernel(program, job.format, layout, job.fast)
         self._kernel = kernel = load(device, generator)
-        self._blocks = kernel.blocks_for(-(-rows // layout.lanes), _WAVES * kernel.resident_blocks)
-        self._geometry = generator.geometry(lengths, strides)
         self.loaded = [access.first for access in layout.accesses[:-1]]  # the columns pointed to
-        self._format = job.format
+        self._device, self._format = device, job.format
+
+        def part(box: Box) -> _Part:
+            threads = -(-box.size // layout.lanes)
+            return _Part(
+                kernel.blocks_for(threads, _WAVES * kernel.resident_blocks),
+                generator.geometry(box.shape, strides),
+                [_offset(box, strides[access.first]) for access in layout.accesses],
+                box.size * seconds,
+            )
+
+        code = job.encoding(None).code
+        seconds = len(code.words) * pacing.word_seconds(device, job.format, code)
+        most = max(int(pacing.LAUNCH_SECONDS / seconds) // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+        boxes = Boxes(lengths, most) if rows > most else [Box.at_origin(lengths)]
+        self._parts = [part(box) for box in boxes]
 
     def start(self, pointers: Sequence[int], out: int, parameters: Sequence[float]) -> None:
-        scalars = parameters and map(self._format.clamp, parameters)
-        self._kernel.launch(self._blocks, (*self._geometry, *pointers, out, *scalars))
+        """Queue the kernel over all the rows, without waiting for the last launch."""
+        scalars = parameters and [*map(self._format.clamp, parameters)]
+        if len(self._parts) == 1:  # as on the path of every repeated small call
+            blocks, geometry, _, _ = self._parts[0]
+            self._kernel.launch(blocks, (*geometry, *pointers, out, *scalars))
+            return
+        pacer = pacing.Pacer(self._device)
+        for blocks, geometry, offsets, seconds in self._parts:
+            pacer.admit(seconds)
+            moved = map(operator.add, (*pointers, out), offsets)
+            self._kernel.launch(blocks, (*geometry, *moved, *scalars))
+
+
+class _Part(NamedTuple):
+    """Describes the launch for a box of the rows."""
+
+    blocks: int
+    geometry: list[int]
+    offsets: list[int]  # of its pointers from those for the first row, in bytes
+    seconds: float
+
+
+def _offset(box: Box, strides: Shape) -> int:
+    return sum(index * stride for index, stride in zip(box.corner, strides, strict=True))

@@ -10,18 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from ptxexpr import forks, interrupts
+from ptxexpr import forks
 from ptxexpr.cuda.copies import download, to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
 from ptxexpr.cuda.memory import zeros
-from ptxexpr.engines import interpreted, tiled
+from ptxexpr.engines import interpreted, pacing, tiled
 from ptxexpr.engines.job import Job, Question, Targets
 from ptxexpr.engines.targets import Observed
 from ptxexpr.engines.tiled import Piece
 from ptxexpr.engines.totals import Pass, in_chunks
 from ptxexpr.ir import Floats
+from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.ops.reductions import SQUARES
+from ptxexpr.ptx.cost import reduction_instructions
 from ptxexpr.ptx.derivatives import JacobianKernel, ProductsKernel
 from ptxexpr.ptx.tiles import MergeKernel, Variant
 from ptxexpr.strided import View, address_of
@@ -29,9 +31,7 @@ from ptxexpr.strided import View, address_of
 # A formula has many sums, so there are fewer segments than for a score, and at most this many
 # bytes of the segments' sums at a time, unless one formula needs more.
 _MOST_SEGMENTS, _PARTIAL_BYTES = 2048, 32 * 2**20
-# A sum takes about as long as so many nodes do, when they are only evaluated.
-_NODES_FOR_A_SUM = 2
-_GROWTH = 3  # of a formula, on average, when it is differentiated
+_INSTRUCTIONS_PER_SUM = 5  # in float64 and for one row, with its share of the warp's reduction
 _DOUBLE = np.dtype(np.float64)
 
 
@@ -100,8 +100,13 @@ class Totalling:
         self._device, self._question, self._placed = device, question, placed
         self._job = job._replace(parameters=question.members.parameters)
         self._members, self._out = members, out
-        self._runs = list(_runs(job, question))
-        size = _partial_sums(job, question, self._runs)
+        runs, seconds = list(_runs(job, question)), self._seconds()
+        self._runs = [
+            (first + start, first + end, time)
+            for first, stop in runs
+            for start, end, time in pacing.split(seconds[first:stop])
+        ]
+        size = _partial_sums(job, question, runs)
         self._parts = zeros(device, (size,), _DOUBLE) if size else None
 
     def queue(self) -> None:
@@ -109,13 +114,11 @@ class Totalling:
         device, job, placed, parts = self._device, self._job, self._placed, self._parts
         _, members, setting = self._question
         formulas, widths, offsets, status, parameters, lines = self._members
-        rows, (span, segments) = math.prod(job.shape), _segments(job)
+        span, segments = _segments(job)
+        launcher = tiled.Launcher(device, job, span, parameters)
         assert self._piece.arguments
         code = self._piece.arguments(0)  # as the kernel looks each member's formula up
-        for first, stop in self._runs:
-            if first:
-                device.synchronize()
-                interrupts.check()
+        for first, stop, seconds in self._runs:
             out = _from(self._out, int(members.offsets[first]))
             arguments: list[Any] = [parts.address if parts else out, segments, placed.plain_rows]
             arguments += address_of(placed.values), address_of(placed.weights), setting
@@ -123,11 +126,22 @@ class Totalling:
                 _from(array, first) for array in (formulas, widths, offsets, status, lines)
             )
             run = self._piece._replace(first=first, formulas=stop - first, arguments=None)
-            tiled.launch(job, run, span, parameters, [*arguments, *code])
+            launcher.launch(run, seconds, [*arguments, *code])
             if parts:
                 sums = int(members.offsets[stop] - members.offsets[first])
                 load(device, MergeKernel(SQUARES)).launch(sums, (segments, parts.address, out))
-            job.progress.advance((stop - first) * rows)
+        launcher.finish()
+
+    def _seconds(self) -> Floats:
+        """Estimate how long each member takes over all the rows."""
+        device, job, code = self._device, self._job, self._piece.code
+        products, members, _ = self._question
+        words = pacing.word_counts(device, job, code)[members.formulas]
+        sums = _INSTRUCTIONS_PER_SUM * np.diff(members.offsets)
+        sums += reduction_instructions(products.gradient or SQUARES)
+        evaluating = words * pacing.word_seconds(device, job.format, code)
+        summing = sums * pacing.instruction_seconds(device, FLOAT64)
+        return np.asarray(math.prod(job.shape) * (evaluating + summing))
 
 
 def _from(array: View, first: int) -> int:
@@ -142,11 +156,9 @@ def _segments(job: Job) -> tuple[int, int]:
 
 
 def _runs(job: Job, question: Question) -> Iterator[tuple[int, int]]:
-    """Runs of members whose segments' sums fit, and that take about a tenth of a second."""
+    """Cut the members into runs whose segments' sums fit in memory."""
     offsets, (_, segments) = question.members.offsets, _segments(job)
-    count, nodes = len(offsets) - 1, _GROWTH * job.plan.nodes / job.plan.count
-    effort = math.prod(job.shape) * (_NODES_FOR_A_SUM + nodes * count / int(offsets[-1]))
-    most = min(tiled.MOST_WORK / effort, tiled.MOST_TASKS / segments)
+    count, most = len(offsets) - 1, tiled.MOST_TASKS / segments
     if segments > 1:
         most = min(most, min(job.scratch, _PARTIAL_BYTES) / (segments * _DOUBLE.itemsize))
     cuts = [0]

@@ -33,6 +33,7 @@ class _Resident(NamedTuple):
     spans: View
     complete: bool  # whether it needs the kernel that has every operator
     far_bytes: int
+    source: Bytecode
 
 
 def pieces(device: Device, job: Job, variant: Variant) -> list[Piece]:
@@ -51,7 +52,7 @@ def piece(
     code = job.plan.keep((_Resident, device, job.places), lambda: _upload(device, job))
     # A rare operator in the loss needs the larger kernel's registers as well.
     rare = reduction is not None and needs_complete(reduction.codes, differentiated=False)
-    whole = Piece(load(device, kernel(code.complete or rare)), 0, count)
+    whole = Piece(load(device, kernel(code.complete or rare)), 0, count, code.source)
     far = code.words  # as any pointer will do where there are no far slots
     tasks, blocks = _most_tasks(job, count), whole.kernel.resident_blocks
     if code.far_bytes:
@@ -97,4 +98,4 @@ def _upload(device: Device, job: Job) -> _Resident:
         words, spans = to_device_together(device, words, spans)
         device.synchronize()  # as other streams will read them
     complete = needs_complete(codes.nonzero()[0].tolist(), differentiated=bool(job.plan.wrt))
-    return _Resident(words, spans, complete, _far_bytes(code))
+    return _Resident(words, spans, complete, _far_bytes(code), code)

@@ -1,14 +1,17 @@
 """Runs the host's loops on a GPU. All of it needs `with device:`."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from ptxexpr import interrupts
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate
+from ptxexpr.engines import pacing
 from ptxexpr.ptx.loops import LoopKernel, Own, flatten
 from ptxexpr.ptx.python import map_leaves
 from ptxexpr.strided import View, address_of
@@ -16,6 +19,9 @@ from ptxexpr.strided import View, address_of
 _BYTE, _ALIGNMENT = np.dtype(np.uint8), 32
 _THREADS = 4  # of a block. Few, as each goes its own way and waits for the others' ways.
 _MOST_OWN_BYTES = 256 * 2**20
+# What an item costs is not known, so launches are sized by measured time. The first has this many
+# blocks for each multiprocessor, and each one is at most so many times as large as the last.
+_FIRST_BLOCKS, _MOST_GROWTH = 64, 8
 
 
 class DeviceLoop:
@@ -60,8 +66,25 @@ class DeviceLoop:
         own = allocate(self._device, (blocks * size,), _BYTE) if size else None
         rest = self._own_bytes, *self._flat, *flatten(arguments)
 
+        least = min(blocks, _FIRST_BLOCKS * self._device.speed.multiprocessors) * self._threads
+
         def queue() -> None:
-            pointers = (view.address if view else 0 for view in (failed, own))
-            kernel.launch(blocks, (count, *pointers, *rest))
+            pointers = [view.address if view else 0 for view in (failed, own)]
+            for first, stop in _paced(self._device, count, least):
+                grid = kernel.blocks_for(stop - first, blocks)
+                kernel.launch(grid, (first, stop, *pointers, *rest))
 
         return queue
+
+
+def _paced(device: Device, count: int, least: int) -> Iterator[tuple[int, int]]:
+    """Yield ranges of items to launch. Each but the last is waited for, and timed."""
+    first, size = 0, least
+    while first + size < count:
+        start = time.perf_counter()
+        yield first, first + size
+        device.synchronize()
+        seconds = max(time.perf_counter() - start, pacing.LAUNCH_SECONDS / _MOST_GROWTH)
+        interrupts.check()
+        first, size = first + size, max(int(size * pacing.LAUNCH_SECONDS / seconds), least)
+    yield first, count

@@ -1,20 +1,24 @@
 """Launches the kernels that `ptx.tiles` frames. Both GPU engines come here with theirs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr import interrupts
 from ptxexpr.cuda.copies import download, to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate, zeros
+from ptxexpr.engines import pacing
 from ptxexpr.engines.job import Job, Request, Targets
+from ptxexpr.engines.pacing import Pacer
+from ptxexpr.ops.machine import FLOAT64
+from ptxexpr.passes.bytecode import Bytecode
 from ptxexpr.progress import SILENT
 from ptxexpr.ptx.builder import WARP
+from ptxexpr.ptx.cost import reduction_instructions
 from ptxexpr.ptx.layout import VECTOR_BYTES
 from ptxexpr.ptx.tiles import MOST_TOTALS, PADDING, MergeKernel, Variant
 from ptxexpr.strided import View, address_of
@@ -25,10 +29,9 @@ _SPAN, _MOST_SEGMENTS = 1024, 8192
 _MANY_ROWS = 64 * _SPAN  # from which segments are twice as long, to start half as many tasks
 # Of one launch. This bounds the memory for the segments' totals, at 32 MB for each total.
 MOST_TASKS = 2**22
-# And in nodes × rows, which take about a tenth of a second. Between launches Ctrl-C is seen.
-MOST_WORK = 4 * 10**11
 MOST_IN_A_BATCH = 32  # of the formulas of a kernel that cannot be launched for just some of them
 _TASKS_TO_FILL_A_GPU = 8192
+_INSTRUCTIONS_PER_STORE = 40  # that take as long as storing one element of a result
 _DOUBLE, _FLAG = np.dtype(np.float64), np.dtype(np.uint32)
 
 
@@ -38,6 +41,7 @@ class Piece(NamedTuple):
     kernel: Kernel
     first: int
     formulas: int
+    code: Bytecode  # of all the job's formulas, from which their time is estimated
     most_blocks: int = MOST_TASKS
     # Given a run's first formula, the kernel's last arguments. Without them it has one run.
     arguments: Callable[[int], Sequence[int]] | None = None
@@ -57,9 +61,12 @@ def predict(device: Device, job: Job, engine: GpuEngine, out: View) -> None:
     )
     aligned = math.gcd(out.address, step) % VECTOR_BYTES == 0
     span = PADDING if job.plan.count * rows < _TASKS_TO_FILL_A_GPU * _SPAN else span_of(rows)
-    for run in _paced(device, job, pieces, MOST_TASKS // math.ceil(rows / span)):
+    stores = _INSTRUCTIONS_PER_STORE * math.prod(job.tail) / device.speed.float32_rate
+    launcher, most = Launcher(device, job, span, parameters), MOST_TASKS // math.ceil(rows / span)
+    for run, seconds in _timed(device, job, _runs(pieces, max(most, 1)), stores):
         arguments = out.address + run.first * step, step // out.dtype.itemsize, rows * aligned
-        launch(job, run, span, parameters, arguments)
+        launcher.launch(run, seconds, arguments)
+    launcher.finish()
 
 
 def total(
@@ -102,16 +109,19 @@ def _total(
     if size:
         parts = allocate(device, (size // _DOUBLE.itemsize,), _DOUBLE)
         failed = zeros(device, (job.plan.count,), _FLAG)
-    for run in _paced(device, job, pieces, _most_formulas(job, request, segments)):
+    sums = targets * reduction_instructions(reduction) * pacing.instruction_seconds(device, FLOAT64)
+    launcher, most = Launcher(device, job, span, parameters), _most_formulas(job, request, segments)
+    for run, seconds in _timed(device, job, _runs(pieces, most), sums):
         address, count = out.address + run.first * out.strides[0], run.formulas * totals[0].size
         arguments: list[float] = [parts.address if parts else address, segments, placed.plain_rows]
         arguments += y, address_of(placed.weights), setting
         arguments.append(failed.address + run.first * _FLAG.itemsize)
         arguments += [lines.address + run.first * lines.strides[0]] if lines else []
         arguments += () if first is None else (targets, pitch)
-        launch(job, run, span, parameters, arguments)
+        launcher.launch(run, seconds, arguments)
         if parts:
             load(device, MergeKernel(reduction)).launch(count, (segments, parts.address, address))
+    launcher.finish()
     download(device, out.address, totals)
     return totals
 
@@ -157,20 +167,30 @@ def _parameters(device: Device, job: Job) -> View | None:
     return to_device(device, job.parameters) if job.parameters.size else None
 
 
-def _paced(device: Device, job: Job, pieces: Sequence[Piece], most: int) -> Iterator[Piece]:
-    """Runs of up to `most` formulas to launch. Between them it waits now and then."""
+def _timed(
+    device: Device, job: Job, runs: Iterable[Piece], extra: float
+) -> Iterator[tuple[Piece, float]]:
+    """Cut runs by their formulas until each fits in a launch, and yield each with its seconds.
+
+    `extra` is the seconds that a formula takes for a row besides being evaluated.
+    """
     rows = math.prod(job.shape)
-    at_a_time = max(MOST_WORK * job.plan.count // (job.plan.nodes * rows), 1)
-    queued = 0
-    for run in _runs(pieces, max(min(most, at_a_time), 1)):
-        if queued and 2 * queued >= at_a_time:
-            device.synchronize()
-            job.progress.advance(queued * rows)
-            interrupts.check()
-            queued = 0
-        yield run
-        queued += run.formulas
-    job.progress.advance(queued * rows)
+    for run in runs:
+        word = pacing.word_seconds(device, job.format, run.code)
+        # Most jobs are seen to be short without a look at each formula.
+        bound = rows * (run.code.words.shape[0] * word + job.plan.count * extra)
+        if bound <= pacing.LAUNCH_SECONDS:
+            yield run, bound * run.formulas / job.plan.count
+            continue
+        stop = run.first + run.formulas
+        seconds = rows * (
+            pacing.word_counts(device, job, run.code)[run.first : stop] * word + extra
+        )
+        if run.arguments is None:
+            yield run, float(seconds.sum())
+            continue
+        for start, end, time in pacing.split(seconds):
+            yield run._replace(first=run.first + start, formulas=end - start), time
 
 
 def _runs(pieces: Sequence[Piece], most: int) -> Iterator[Piece]:
@@ -184,24 +204,45 @@ def _runs(pieces: Sequence[Piece], most: int) -> Iterator[Piece]:
             )
 
 
-def launch(
-    job: Job, run: Piece, span: int, parameters: View | None, arguments: Sequence[float]
-) -> None:
-    assert job.table
-    (array, rows), (lines, width) = job.table, job.parameters.shape
-    tasks = run.formulas * math.ceil(rows / (span * run.kernel.block_threads // WARP))
-    pitch = width if lines > 1 else 0
-    own = parameters.address + run.first * pitch * _DOUBLE.itemsize if parameters else 0
-    first = (
-        run.formulas,
-        tasks,
-        run.queue.address if run.queue else 0,
-        rows,
-        span,
-        address_of(array),
-        array.shape[1] // PADDING,
-        own,
-        pitch,
-    )
-    last = run.arguments(run.first) if run.arguments else ()
-    run.kernel.launch(min(tasks, run.most_blocks), (*first, *arguments, *last))
+class Launcher(Pacer):
+    """Launches runs of a job's formulas over segments of `span` rows."""
+
+    def __init__(self, device: Device, job: Job, span: int, parameters: View | None) -> None:
+        super().__init__(device, job.progress)
+        self._job, self._span, self._parameters = job, span, parameters
+
+    def launch(self, run: Piece, seconds: float, arguments: Sequence[float]) -> None:
+        """Queue a run over all the rows; a range of its segments at a time, if it takes long."""
+        job, parameters = self._job, self._parameters
+        assert job.table
+        (array, rows), (lines, width) = job.table, job.parameters.shape
+        pitch = width if lines > 1 else 0
+        own = parameters.address + run.first * pitch * _DOUBLE.itemsize if parameters else 0
+        rest = (
+            run.queue.address if run.queue else 0,
+            rows,
+            self._span,
+            address_of(array),
+            array.shape[1] // PADDING,
+            own,
+            pitch,
+            *arguments,
+            *(run.arguments(run.first) if run.arguments else ()),
+        )
+        # From here on, a segment is the rows of all of a block's warps.
+        length = self._span * run.kernel.block_threads // WARP
+        step = segments = math.ceil(rows / length)
+        if seconds > pacing.LAUNCH_SECONDS:
+            least = self._least_segments(run)
+            step = max(int(segments * pacing.LAUNCH_SECONDS / seconds) // least, 1) * least
+        for first in range(0, segments, step):
+            tasks = run.formulas * min(step, segments - first)
+            covered = min(step * length, rows - first * length)
+            self.admit(seconds * covered / rows, run.formulas * covered)
+            run.kernel.launch(min(tasks, run.most_blocks), (run.formulas, tasks, first, *rest))
+
+    def _least_segments(self, run: Piece) -> int:
+        """Return how many segments it takes for a run to keep every multiprocessor busy."""
+        device, warps = self._device, run.kernel.block_threads // WARP
+        blocks = pacing.least_warps(device, self._job.format) // warps
+        return math.ceil(max(blocks, device.speed.multiprocessors) / run.formulas)

@@ -1,15 +1,16 @@
-"""How long a formula's kernel would take to compile, known before generating it."""
+"""Counts instructions and library calls, to estimate costs before a kernel is generated."""
 
 import functools
 
 import numpy as np
 
 from ptxexpr.ir import ARITY, VARIABLE, Integers, Program
-from ptxexpr.ops.machine import FLOAT64
-from ptxexpr.ops.table import OPS
+from ptxexpr.ops.machine import FLOAT64, Format, Real
+from ptxexpr.ops.reductions import Reduction
+from ptxexpr.ops.table import ALL_OPS, OPS
 from ptxexpr.ptx.builder import Builder
-from ptxexpr.ptx.machine import PtxMachine
-from ptxexpr.ptx.module import Signature
+from ptxexpr.ptx.machine import OptimisticMachine, PtxMachine
+from ptxexpr.ptx.module import Import, Signature
 
 # ptxas expands these into a short routine with a branch, or into a call.
 _EXPANDED = ("div.", "sqrt.", "call")
@@ -35,5 +36,31 @@ def instructions() -> Integers:
         k = Builder("probe", Signature({}))
         machine = PtxMachine(k, FLOAT64)
         machine.run(op.lower, *[machine.constant(1)] * op.arity)
-        counts[code] = sum(_EXPANSION if line.startswith(_EXPANDED) else 1 for line in k.listing())
+        counts[code] = _count(k)
     return counts
+
+
+@functools.lru_cache(maxsize=256)
+def reduction_instructions(reduction: Reduction) -> int:
+    """Count the float64 instructions that add one row to a reduction's totals."""
+    k = Builder("probe", Signature({}))
+    machine = OptimisticMachine(k, FLOAT64, False)
+    one = Real(machine, machine.constant(1))
+    for term in reduction.terms(one, one, one):
+        reduction.merge(one, term, one)
+    return 1 + _count(k)  # with the prediction's conversion
+
+
+@functools.cache
+def library_calls(code: int, fmt: Format, fast: bool = False) -> tuple[Import, ...]:
+    """Return the library functions that a node of this code calls even off its rare paths."""
+    if code >= len(ALL_OPS):
+        return ()
+    k = Builder("probe", Signature({}))
+    machine = OptimisticMachine(k, fmt, fast)
+    machine.operate(code, *[machine.constant(1)] * ALL_OPS[code].arity)
+    return k.imports()
+
+
+def _count(k: Builder) -> int:
+    return sum(_EXPANSION if line.startswith(_EXPANDED) else 1 for line in k.listing())

@@ -23,10 +23,11 @@ from ptxexpr.passes.bytecode import (
     REGISTER,
     SCALAR,
 )
-from ptxexpr.ptx.builder import Builder, Case
+from ptxexpr.ptx.builder import Case
+from ptxexpr.ptx.cost import library_calls
 from ptxexpr.ptx.layout import VECTOR_BYTES
-from ptxexpr.ptx.machine import Lanes, OptimisticMachine
-from ptxexpr.ptx.module import Module, Signature
+from ptxexpr.ptx.machine import Lanes
+from ptxexpr.ptx.module import Module
 from ptxexpr.ptx.pages import PAGE_BYTES, Pages
 from ptxexpr.ptx.rare import RarePath
 from ptxexpr.ptx.straight import StraightMachine
@@ -177,7 +178,7 @@ class Interpreter:
     def _operate(self, code: int, *operands: Lanes) -> None:
         k, variant = self._k, self._frame.variant
         k.comment(ALL_OPS[code].name)
-        if _calls_library(code, variant):
+        if library_calls(code, variant.format, variant.fast):
             self._rare.take(code, operands)
             return
         machine = StraightMachine(k, variant.format, variant.fast)
@@ -219,11 +220,3 @@ class Interpreter:
 
     def _variables(self) -> Lanes:
         return tuple(self._k.register(self._frame.machine.real) for _ in range(self._frame.lanes))
-
-
-def _calls_library(code: int, variant: Variant) -> bool:
-    """Whether an operator does so even off its rare paths."""
-    k = Builder("probe", Signature({}))
-    machine = OptimisticMachine(k, variant.format, variant.fast)
-    machine.operate(code, *[machine.constant(1)] * ALL_OPS[code].arity)
-    return any(line.startswith("call") for line in k.listing())

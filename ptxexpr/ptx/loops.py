@@ -22,7 +22,8 @@ from ptxexpr.strided import View
 
 _MOST_REGISTERS = 96  # with which 10,000 items run at once on 128 multiprocessors
 _FIRST = {
-    "count": U64,  # of the items
+    "first": U64,  # of this launch's items
+    "stop": U64,
     "failed": POINTER,  # an int32, which is set if an item is left undone. Null if none can be.
     "own": POINTER,  # (threads, own_bytes)
     "own_bytes": S64,
@@ -91,7 +92,8 @@ class LoopKernel(NamedTuple):
 
         arguments = map_leaves(receive, self.forms)
         apart = 1 < self.threads < WARP and threads_can_wait(arch)
-        with k.loop(thread, k.param("count"), threads) as item, k.block() as finish:
+        first = k.add(k.param("first"), thread)
+        with k.loop(first, k.param("stop"), threads) as item, k.block() as finish:
             with k.block() as give_up:
                 intrinsics: dict[object, Callable[..., Any]] = {
                     converge: lambda _: k.synchronize_warp(self.threads) if apart else None,

@@ -35,6 +35,7 @@ MOST_TOTALS = 64
 _TASKS = {
     "count": U32,  # of formulas
     "tasks": U32,  # counted by the block
+    "first_segment": U32,  # of this launch, likewise
     "queue": POINTER,  # 0, and 0 again at the end. Only for fewer blocks than tasks.
     "rows": U64,
     "span": U64,  # of a segment, in rows
@@ -108,6 +109,7 @@ class Frame:
                     k.assign(turn, k.take_turn(k.param("queue"), k.sub(tasks, 1)))
             segment = k.div(task, k.param("count"))
             formula = k.sub(task, k.mul(segment, k.param("count")))
+            segment = k.add(segment, k.param("first_segment"))
             if self._warps > 1:
                 segment = k.mad(segment, self._warps, k.div(k.special("tid.x"), WARP))
             self._formula, first = formula, k.mul(segment, tiles := self._tiles_in("span"))
