@@ -7,6 +7,7 @@ import math
 import operator
 import pickle
 import random
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,7 @@ from ptxexpr.integrations.deap import BatchMap
 X = np.random.default_rng(0).uniform(-2, 2, (30, 2))
 Y = 1.7 * X[:, 0] ** 2 + X[:, 1]
 DRAW = functools.partial(random.uniform, -1, 1)
+pytestmark = pytest.mark.filterwarnings("error:toolbox.evaluate")
 creator.create("Error", base.Fitness, weights=(-1.0,))
 creator.create("Tree", gp.PrimitiveTree, fitness=creator.Error)
 
@@ -66,6 +68,12 @@ def toolbox_of(pset):
     return toolbox
 
 
+def register(toolbox, batch):
+    toolbox.register("map", batch)
+    toolbox.register("evaluate", batch.evaluate)
+    return batch
+
+
 def run(algorithm, toolbox):
     random.seed(1)
     trees = [toolbox.tree() for _ in range(60)]
@@ -83,44 +91,96 @@ def run(algorithm, toolbox):
 def test_the_stock_algorithms_take_the_same_course(algorithm, hardware):
     toolbox = toolbox_of(pset := primitives())
     expected = run(algorithm, toolbox)
-    toolbox.register("map", BatchMap(pset, px.Dataset(X, Y, device=hardware)))
+    register(toolbox, BatchMap(pset, px.Dataset(X, Y, device=hardware)))
     trees = run(algorithm, toolbox)
     assert list(map(str, trees)) == list(map(str, expected))
     assert_allclose([t.fitness.values for t in trees], [t.fitness.values for t in expected], 1e-11)
 
 
-def test_it_calls_evaluate_only_to_check_and_maps_other_functions():
-    toolbox, calls = toolbox_of(pset := primitives()), []
-    toolbox.register("evaluate", lambda tree: calls.append(tree) or error(tree, pset))
-    toolbox.register("map", BatchMap(pset, px.Dataset(X, Y)))
+def test_a_generation_is_one_score_and_other_functions_are_mapped_in_silence(monkeypatch):
+    toolbox, sizes = toolbox_of(pset := primitives()), []
+    batch = register(toolbox, BatchMap(pset, px.Dataset(X, Y)))
+    monkeypatch.setattr(
+        "ptxexpr.integrations.deap.score",
+        lambda trees, *data, **options: (
+            sizes.append(len(trees)) or px.score(trees, *data, **options)
+        ),
+    )
     trees = run(algorithms.eaSimple, toolbox)
-    assert 6 <= len(calls) <= 10  # five short trees, and at most one a generation
+    assert len(sizes) == 5 and sizes[0] == 60
+    toolbox.register("alias", toolbox.evaluate)
+    for function in batch.evaluate, toolbox.alias:
+        assert_allclose(toolbox.map(function, trees), [error(tree, pset) for tree in trees], 1e-11)
+    assert sizes[5:] == [60, 60]
+    assert list(toolbox.map(toolbox.clone, trees)) == trees
     assert list(toolbox.map(len, trees)) == list(map(len, trees))
+    assert list(toolbox.map(operator.add, [1, 2], [3, 4])) == [4, 6]
     assert toolbox.map(toolbox.evaluate, []) == []
 
 
-def test_another_fitness_is_noticed_and_can_be_matched():
+def is_allowed(tree):
+    return "cos(cos" not in str(tree)
+
+
+class Strict(BatchMap):
+    def evaluate(self, tree):
+        return super().evaluate(tree) if is_allowed(tree) else (1e9,)
+
+
+@pytest.mark.parametrize("iterations", [0, 5])
+@pytest.mark.parametrize("form", ["function", "decorator", "subclass"])
+def test_a_rule_in_another_evaluate_counts_with_one_warning(form, iterations):
+    toolbox, kind = toolbox_of(pset := primitives()), Strict if form == "subclass" else BatchMap
+    register(toolbox, kind(pset, px.Dataset(X, Y), iterations=iterations))
+    if form == "function":
+        toolbox.register("evaluate", lambda tree: error(tree, pset) if is_allowed(tree) else (1e9,))
+    if form == "decorator":
+        toolbox.decorate("evaluate", tools.DeltaPenalty(is_allowed, 1e9))
+    texts = ["v", "mul(0.5, u)", "cos(cos(v))", "add(v, mul(u, u))"]
+    trees = [creator.Tree.from_string(text, pset) for text in texts]
+    expected = [(1e9,) if "cos" in str(tree) else error(tree, pset) for tree in trees]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            assert_allclose(list(toolbox.map(toolbox.evaluate, trees)), expected)
+    [message] = [str(warning.message) for warning in caught]
+    assert 'toolbox.register("evaluate", batch.evaluate)' in message
+    assert ("no constants are fitted" in message) == bool(iterations)
+    assert list(map(str, trees)) == texts
+
+
+def test_bound_arguments_and_another_maps_evaluate_are_not_dropped():
     toolbox, data = toolbox_of(pset := primitives()), px.Dataset(X, Y)
-    toolbox.register("evaluate", lambda tree: (error(tree, pset)[0] ** 0.5, len(tree)))
+    tree = creator.Tree.from_string("v", pset)
+    for arguments, keywords in ([tree], {}), ([], {"points": X}):
+        batch = BatchMap(pset, data)
+        toolbox.register("evaluate", batch.evaluate, *arguments, **keywords)
+        with pytest.warns(UserWarning), pytest.raises(TypeError, match="argument"):
+            list(batch(toolbox.evaluate, [tree]))
+    toolbox.register("evaluate", BatchMap(pset, px.Dataset(X, X[:, 0])).evaluate)
+    with pytest.warns(UserWarning, match="not this BatchMap's own"):
+        assert list(BatchMap(pset, data)(toolbox.evaluate, [tree])) == [(0,)]
+
+
+def test_the_warning_points_at_the_users_line():
+    toolbox, data = toolbox_of(pset := primitives()), px.Dataset(X, Y)
+    for call in (
+        lambda: toolbox.map(toolbox.evaluate, []),
+        lambda: algorithms.eaSimple([toolbox.tree()], toolbox, 0, 0, 2, verbose=False),
+    ):
+        toolbox.register("map", BatchMap(pset, data))
+        with pytest.warns(UserWarning) as caught:
+            call()
+        places = [(warning.filename, warning.lineno) for warning in caught]
+        assert places == [(__file__, call.__code__.co_firstlineno)]
+
+
+def test_a_fitness_of_ones_own():
+    toolbox, data = toolbox_of(pset := primitives()), px.Dataset(X, Y)
     trees = [toolbox.tree() for _ in range(20)]
-    for options in {}, {"loss": "rmse"}, {"fitness": lambda loss, tree: (loss, len(tree))}:
-        with pytest.raises(px.PtxExprError, match=r"toolbox\.evaluate gives"):
-            BatchMap(pset, data, **options)(toolbox.evaluate, trees)
     batch = BatchMap(pset, data, loss="rmse", fitness=lambda loss, tree: (loss, len(tree)))
-    expected = list(map(toolbox.evaluate, trees))
-    assert_allclose(batch(toolbox.evaluate, trees), expected)
+    expected = [(error(tree, pset)[0] ** 0.5, len(tree)) for tree in trees]
+    assert_allclose(batch(batch.evaluate, trees), expected)
     assert_allclose(batch.evaluate(trees[0]), expected[0])
-
-
-def test_each_evaluate_is_checked_and_another_maps_goes_to_it():
-    toolbox, batch = toolbox_of(pset := primitives()), BatchMap(pset, px.Dataset(X, Y))
-    trees = [creator.Tree.from_string(text, pset) for text in ("v", "cos(u)")]
-    batch(toolbox.evaluate, trees)
-    toolbox.register("evaluate", lambda tree: (1 + error(tree, pset)[0],))
-    with pytest.raises(px.PtxExprError, match=r"toolbox\.evaluate gives"):
-        batch(toolbox.evaluate, trees)
-    toolbox.register("evaluate", (other := BatchMap(pset, px.Dataset(X, X[:, 0]))).evaluate)
-    assert batch(toolbox.evaluate, trees)[0] == batch(other.evaluate, trees)[0] == (0,)
 
 
 @pytest.mark.parametrize("iterations", [0, 3])
@@ -131,18 +191,6 @@ def test_a_loss_may_use_the_operators_of_the_trees(dialect, iterations):
     batch = BatchMap(pset := primitives(), px.Dataset(X, y, device="cpu"), **options)
     expected = np.mean([abs(protectedDiv(*pair)) for pair in np.c_[X[:, 0], y].tolist()])
     assert_allclose(batch(batch.evaluate, [creator.Tree.from_string("v", pset)]), [[expected]])
-
-
-def test_a_rule_for_long_trees_is_noticed():
-    toolbox, batch = toolbox_of(pset := primitives()), BatchMap(pset, px.Dataset(X, Y))
-    trees = [creator.Tree.from_string("cos(" * n + "v" + ")" * n, pset) for n in range(20)]
-    toolbox.decorate("evaluate", tools.DeltaPenalty(lambda tree: len(tree) < 15, 1e6))
-    with pytest.raises(px.PtxExprError, match="has a decorator"):
-        batch(toolbox.evaluate, trees)
-    toolbox.register("evaluate", lambda tree: error(tree, pset) if len(tree) < 15 else (1e6,))
-    batch(toolbox.evaluate, trees[:10])
-    with pytest.warns(UserWarning, match=r"gives \(1000000\.0,\)"):
-        batch(toolbox.evaluate, trees)
 
 
 @pytest.mark.parametrize("function", _trees.KNOWN, ids=lambda function: function.__name__)
@@ -181,22 +229,35 @@ def test_columns_go_by_the_arguments_names_or_else_by_place(data):
 
 
 def test_fitted_constants_are_written_back_and_clones_keep_theirs(hardware):
-    toolbox = toolbox_of(pset := primitives())
+    pset = primitives()
     tree = creator.Tree.from_string("add(mul(0.5, mul(v, v)), mul(sub(2, 0.25), u))", pset)
     tree[2] = pset.mapping["draw"]()
     clone, text, state = copy.deepcopy(tree), str(tree), random.getstate()
     batch = BatchMap(pset, px.Dataset(X, Y, device=hardware), iterations=10)
-    [(loss,)] = batch(toolbox.evaluate, [tree])
+    [(loss,)] = batch(batch.evaluate, [tree])
     assert loss < 1e-25 and error(tree, pset)[0] < 1e-25
     assert_allclose([tree[i].value for i in (2, 8, 9)], [1.7, 2, 1])
     assert type(tree[2]) is type(clone[2]) and str(clone) == text and random.getstate() == state
     assert str(pickle.loads(pickle.dumps(tree))) == str(tree)
 
 
+def test_a_terminal_as_an_exponent_stays_and_the_fitness_is_the_written_trees():
+    pset, x = primitives(), np.abs(X)
+    pset.addPrimitive(operator.pow, 2)
+    y = 1.7 * x[:, 0] ** 2.5
+    texts = "mul(0.5, pow(v, 2))", "mul(0.5, pow(v, 2.0))", "mul(0.5, pow(v, 2.25))"
+    trees = [creator.Tree.from_string(text, pset) for text in texts]
+    batch = BatchMap(pset, px.Dataset(x, y), iterations=30)
+    losses = np.ravel(batch(batch.evaluate, trees))
+    expected = [np.mean((gp.compile(tree, pset)(*x.T) - y) ** 2) for tree in trees]
+    assert_allclose(losses, expected, rtol=1e-9, atol=1e-20)
+    assert_allclose([trees[0][-1].value, trees[2][-1].value], [2, 2.5])
+
+
 @pytest.mark.parametrize("options", [{}, {"loss": "mae"}, {"loss": "r2", "linear_scaling": True}])
 def test_after_a_search_with_fits_every_fitness_is_its_trees(options):
     toolbox, data = toolbox_of(pset := primitives()), px.Dataset(X, Y)
-    toolbox.register("map", batch := BatchMap(pset, data, iterations=5, check=False, **options))
+    batch = register(toolbox, BatchMap(pset, data, iterations=5, **options))
     trees = run(algorithms.eaSimple, toolbox)
     expected = px.score(batch.to_population(trees), data, **options)
     assert_allclose([tree.fitness.values[0] for tree in trees], expected, rtol=1e-12)
@@ -267,10 +328,10 @@ def test_what_it_cannot_take():
 
 def test_on_the_cpu_it_leaves_an_open_gpu_alone(emulator, read_on_the_gpu):
     pset = primitives()
-    toolbox, tree = toolbox_of(pset), creator.Tree.from_string("add(mul(v, v), u)", pset)
+    tree = creator.Tree.from_string("add(mul(v, v), u)", pset)
     # Made first, as with the fixture even its probe of one formula counts as large.
     batch = BatchMap(pset, px.Dataset(X, Y, device="cpu"))
     px.Dataset(X, device="cuda")
     emulator.calls.clear()
-    assert_allclose(list(batch(toolbox.evaluate, [tree])), [error(tree, pset)], 1e-12)
+    assert_allclose(batch(batch.evaluate, [tree]), [error(tree, pset)], 1e-12)
     assert not emulator.calls["cuLaunchKernel"]

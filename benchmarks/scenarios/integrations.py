@@ -107,8 +107,12 @@ def deap(work: Work) -> Results:
 
     def best_fitness(x: np.ndarray, y: np.ndarray, *, batched: bool) -> Any:
         random.seed(0)
-        toolbox.register("evaluate", error, columns=x.T.copy(), y=y)
-        toolbox.register("map", BatchMap(pset, px.Dataset(x, y)) if batched else map)
+        if batched:
+            toolbox.register("map", batch := BatchMap(pset, px.Dataset(x, y)))
+            toolbox.register("evaluate", batch.evaluate)
+        else:
+            toolbox.register("map", map)
+            toolbox.register("evaluate", error, columns=x.T.copy(), y=y)
         trees = [creator.Tree(grow(pset)) for _ in range(work.size(1000, 50))]
         trees, _ = algorithms.eaSimple(trees, toolbox, 0.5, 0.1, 10, verbose=False)
         return min(tree.fitness.values[0] for tree in trees)

@@ -1,8 +1,10 @@
 """A `map` for DEAP's toolbox that evaluates a whole generation of trees in one batch."""
 
+import inspect
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,16 +27,13 @@ from ptxexpr.scalars import is_real, to_float
 __all__ = ["BatchMap"]
 
 _LOGICAL = {operator.and_: "and", operator.or_: "or", operator.xor: "xor"}
-_TREES_CHECKED = 5
-_CURE = "set loss= or fitness= to match it, or check=False to replace it"
-_TOLERANCES = {"float32": 1e-4, "float64": 1e-6}
 
 
 class BatchMap:
-    """For `toolbox.register("map", BatchMap(pset, data))`.
+    """Score a generation of trees in one batch, as the `map` of a DEAP toolbox.
 
-    Mapping the toolbox's `evaluate` gives every tree's fitness by one `score`, without calling it.
-    Any other function is mapped as usual.
+    Register it as "map", and its `evaluate` as "evaluate". Any other function is mapped as usual,
+    and so is its `evaluate` with a decorator or with bound arguments.
 
     Args:
         pset: The trees' PrimitiveSet or PrimitiveSetTyped.
@@ -45,8 +44,9 @@ class BatchMap:
         iterations: If above 0, each tree's constants are fitted in so many steps, and written back.
         dialect: A `px.Dialect(..., base="deap")` with a formula for each primitive of your own,
             under its name.
-        check: Call `evaluate` on a few trees, and object if it gives other fitness values.
     """
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -60,16 +60,13 @@ class BatchMap:
         iterations: int = 0,
         dialect: Dialect | None = None,
         fast_math: bool = False,
-        check: bool = True,
     ) -> None:
         if not isinstance(pset, gp.PrimitiveSetTyped):
             raise InputTypeError(f"pset must be a PrimitiveSet, not a {type(pset).__name__}")
         if not (fitness is None or callable(fitness)):
             raise InputTypeError(f"fitness must be a function, not a {type(fitness).__name__}")
         self._iterations = options.check_count(iterations, "iterations")
-        self._checks, self._fitness = options.check_flag(check, "check"), fitness
-        self._checked: object = None  # the function that has agreed with us
-        self._longest = 0.0  # and on trees of up to this length
+        self._fitness = fitness
         self._data, self._loss = data, dict[str, Any](loss=loss, delta=delta)
         self._shared = dict[str, Any](linear_scaling=linear_scaling, fast_math=fast_math)
         self._reader = _Reader(pset, data, dialect or "deap")
@@ -80,26 +77,46 @@ class BatchMap:
         self._sign, self._is_mse = np.sign(chosen.worst), chosen is losses.LOSSES["mse"]
 
     def __call__(self, function: Callable[..., Any], *iterables: Iterable[Any]) -> Iterable[Any]:
-        if getattr(function, "__name__", None) != "evaluate" or len(iterables) != 1:
+        if len(iterables) != 1 or not self._is_own_evaluate(function):
+            # A toolbox names each function after the alias that it is registered under.
+            if getattr(function, "__name__", None) == "evaluate" and not self._has_warned:
+                self._warn_not_batched()
             return map(function, *iterables)
-        owner = getattr(getattr(function, "func", function), "__self__", None)
-        if isinstance(owner, BatchMap) and owner is not self:
-            return owner(function, *iterables)
         trees = list(iterables[0])
         scores = self._score(population := self.to_population(trees))
-        if self._checks and owner is not self:
-            self._check(function, trees, scores)
         if self._iterations:
             self._fit(trees, population, scores)
         return list(map(self._values, scores.tolist(), trees))
 
     def evaluate(self, tree: Any) -> tuple[float, ...]:
-        """One tree's fitness values as it is, for a toolbox that has no `evaluate` of its own."""
+        """Return one tree's fitness values, without fitting its constants."""
         return self._values(self._score(self.to_population([tree]))[0].tolist(), tree)
 
     def to_population(self, trees: Iterable[Any]) -> Population:
         """For any other call, such as `evaluate` on new data or `to_sympy`."""
         return self._reader(list(trees))
+
+    def _is_own_evaluate(self, function: object) -> bool:
+        """Tell whether calling the function is calling `BatchMap.evaluate` on this, and no more."""
+        while type(function) is partial and not (function.args or function.keywords):
+            function = function.func
+        # A subclass may override `evaluate`, and the batch would leave out what it adds.
+        return (
+            inspect.ismethod(function)
+            and function.__self__ is self
+            and function.__func__ is BatchMap.evaluate
+        )
+
+    def _warn_not_batched(self) -> None:
+        self._has_warned = True
+        unfitted = f", and no constants are fitted despite iterations={self._iterations}"
+        warnings.warn(
+            "toolbox.evaluate is not this BatchMap's own evaluate, so it is called on one tree at "
+            f"a time{unfitted if self._iterations else ''}. To score a generation in one batch, "
+            'change its line to toolbox.register("evaluate", batch.evaluate), where batch is the '
+            "BatchMap, and move any penalty or decorator into BatchMap(..., fitness=...)",
+            stacklevel=_user_stacklevel(),
+        )
 
     def _score(self, population: Population) -> Floats:
         return on_host(score(population, self._data, **self._loss, **self._shared), "scores")
@@ -117,37 +134,6 @@ class BatchMap:
         better = np.flatnonzero(self._sign * ending < self._sign * scores)
         self._reader.write([trees[i] for i in better], fitted[better])
         scores[better] = ending[better]
-
-    def _check(self, evaluate: Callable[[Any], Any], trees: list[Any], scores: Floats) -> None:
-        """Rounding can ruin a tree's value. So most must differ, and long ones only warn."""
-        finite = np.flatnonzero(np.isfinite(scores).all(tuple(range(1, scores.ndim)))).tolist()
-        if not (order := sorted(finite, key=lambda i: len(trees[i]))):
-            return
-
-        def difference(members: list[int]) -> str | None:
-            found = [self._difference(evaluate, trees[i], scores[i]) for i in members]
-            return next(filter(None, found)) if 2 * found.count(None) < len(found) else None
-
-        if evaluate is not self._checked:
-            if hasattr(evaluate, "__wrapped__") and not self._fitness:
-                raise OptionError(f"toolbox.evaluate has a decorator, which would not run; {_CURE}")
-            if text := difference(order[:_TREES_CHECKED]):
-                raise OptionError(f"{text}; {_CURE}")
-            self._checked, self._longest = evaluate, 0
-        if (length := len(trees[order[-1]])) <= self._longest:
-            return
-        if not difference(order[-1:]):
-            self._longest = length
-        elif text := difference(order[-_TREES_CHECKED:]):
-            self._longest = np.inf
-            warnings.warn(f"{text}; unless that is rounding, {_CURE}", stacklevel=3)
-
-    def _difference(self, evaluate: Callable[[Any], Any], tree: Any, loss: Any) -> str | None:
-        ours, theirs = self._values(loss.tolist(), tree), np.ravel(evaluate(tree))
-        tolerance = _TOLERANCES[self._data.dtype.name]
-        if len(ours) == len(theirs) and np.allclose(ours, theirs, tolerance, 0):
-            return None
-        return f"toolbox.evaluate gives {tuple(theirs.tolist())} for {tree}, but BatchMap {ours}"
 
 
 class _Reader:
@@ -213,6 +199,17 @@ class _Reader:
         if not is_real(value):
             raise FormulaError(f"the terminal {node.name!r} is a {type(value).__name__}, no number")
         return to_float(value)
+
+
+def _user_stacklevel() -> int:
+    """Return the caller's `stacklevel` for the nearest frame outside this module and DEAP."""
+    frame, level = inspect.currentframe(), 0
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if module != __name__ and not module.startswith("deap."):
+            break
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _variables(arguments: list[str], data: object) -> list[str] | None:
