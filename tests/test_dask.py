@@ -1,11 +1,16 @@
 """On real clusters of processes on loopback, against NumPy and against one machine."""
 
+import collections
 import contextlib
 import functools
 import os
 import pickle
 import signal
+import subprocess
+import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 
 import numpy as np
@@ -16,6 +21,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from ptxexpr.losses import LOSSES
+from tests.foreign import Foreign
 from tests.test_score import FORMULAS, defined, sample
 
 distributed = pytest.importorskip("distributed")
@@ -25,7 +31,8 @@ import dask.array as da  # noqa: E402
 import dask.dataframe as dd  # noqa: E402
 
 from ptxexpr.cluster import rows as spread  # noqa: E402
-from ptxexpr.data import parcels  # noqa: E402
+from ptxexpr.data import parcels, waiting  # noqa: E402
+from ptxexpr.errors import ClusterError  # noqa: E402
 from ptxexpr.integrations.dask import replicate  # noqa: E402
 
 X, Y, WEIGHTS, PREDICTIONS = sample(1000)
@@ -341,6 +348,165 @@ def test_the_only_worker_is_killed_and_a_changed_chunk_is_an_error(tmp_path):
         assert_allclose([px.score(FORMULAS[0], each) for each in steady], expected)
         with pytest.raises(px.PtxExprError, match="has other values than before"):
             px.score(FORMULAS[0], data)
+
+
+@contextlib.contextmanager
+def unattended():
+    """Give a client whose cluster starts empty, and a function that adds a worker with no nanny."""
+    processes = []
+
+    def add_worker():
+        before = set(client.nthreads())
+        command = [sys.executable, "-m", "distributed.cli.dask_worker", client.scheduler.address]
+        options = "--host 127.0.0.1 --no-nanny --no-dashboard --nthreads 1 --memory-limit 0"
+        processes.append(subprocess.Popen([*command, *options.split()], stderr=subprocess.DEVNULL))
+        until(lambda: set(client.nthreads()) - before)
+        return processes[-1]
+
+    # The cluster closes first, which ends any call that a failed test has left waiting.
+    with ThreadPoolExecutor(8) as pool, cluster(0) as client, client.as_current():
+        try:
+            yield client, add_worker, lambda call: pool.submit(client.as_current()(call))
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def calls_on(rows, copies):
+    """Return every kind of call that waits for a cluster. Each gives the MSE of FORMULAS[0]."""
+    frame = dd.from_pandas(pd.DataFrame(X[:, :2], columns=["x0", "x1"]), 2)
+    makers = [
+        on_cluster,
+        lambda: px.Dataset(frame, Y, device="cpu"),  # whose lengths are computed first
+        lambda: replicate(chunked(), Y, device="cpu"),
+        lambda: copies,
+        *([lambda: rows] if rows else []),
+    ]
+    return [lambda make=make: px.score(FORMULAS[0], make()) for make in makers]
+
+
+def assert_all_lost(calls):
+    for call in calls:
+        with pytest.raises(ClusterError, match=r"lost all its workers.*start new ones"):
+            call.result(120)
+
+
+def assert_all_right(calls):
+    assert_allclose([call.result(120) for call in calls], defined("mse", PREDICTIONS[0], Y))
+
+
+def test_all_workers_die_before_a_call_and_others_come_later(monkeypatch):
+    monkeypatch.setattr(waiting, "_GRACE_SECONDS", 1)
+    with unattended() as (client, add_worker, start):
+        scheduler, workers = client.cluster.scheduler, [add_worker(), add_worker()]
+        plugins = set(scheduler.plugins)
+        theirs = client.submit(abs, -1, workers=[min(client.nthreads())], allow_other_workers=True)
+        rows, copies, unused = on_cluster(), *(replicate(X, Y, device="cpu") for _ in range(2))
+        calls = [*calls_on(rows, copies), lambda: px.score(FORMULAS[0], unused)]
+        assert_all_right(map(start, calls[3:5]))
+        lazy = px.evaluate(FORMULAS[0], rows)
+        assert not any(scheduler.tasks[f.key].worker_restrictions for f in rows._shards._futures)
+        for worker in workers:
+            worker.kill()
+        until(lambda: not client.nthreads())
+        assert_all_lost([*map(start, [*calls, lambda: px.evaluate("x0", rows)])])
+
+        add_worker()
+        assert_array_equal(start(lazy.compute).result(120), PREDICTIONS[0])
+        assert_all_right([*map(start, calls)])
+        assert set(scheduler.plugins) == plugins
+        assert scheduler.tasks[theirs.key].worker_restrictions
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_all_workers_die_during_a_call(replaced, monkeypatch):
+    monkeypatch.setattr(parcels, "_PIECE_BYTES", 500)  # for tasks that depend on no others
+    monkeypatch.setattr(waiting, "_GRACE_SECONDS", 1)
+    with unattended() as (client, add_worker, start):
+        scheduler, worker = client.cluster.scheduler, add_worker()
+        calls = calls_on(on_cluster(), replicate(X, Y, device="cpu"))
+        assert_all_right(map(start, calls[3:]))
+        # The calls do not look until the loss is over, and the new worker, if any, has come.
+        over, looking, look = threading.Event(), set(), waiting._Watch.workers
+
+        def late(watch):
+            looking.add(watch)
+            over.wait(120)
+            return look(watch)
+
+        monkeypatch.setattr(waiting._Watch, "workers", late)
+        worker.send_signal(signal.SIGSTOP)
+        started = [*map(start, calls)]
+        until(lambda: len(looking) == len(calls))
+        worker.kill()
+        until(lambda: not client.nthreads())
+        if replaced:
+            add_worker()
+            assert scheduler.unrunnable  # which Dask would never take up
+        over.set()
+        (assert_all_right if replaced else assert_all_lost)(started)
+
+
+def set_status(name, dask_worker):
+    dask_worker.status = distributed.Status[name]
+
+
+def test_a_worker_dies_while_the_other_is_paused():
+    with unattended() as (client, add_worker, start):
+        scheduler, _, [survivor] = client.cluster.scheduler, add_worker(), client.nthreads()
+        doomed, copies = add_worker(), replicate(X, Y, device="cpu")
+        px.score(FORMULAS, copies)
+        client.run(set_status, "paused", workers=[survivor])
+        doomed.send_signal(signal.SIGSTOP)
+        call = start(lambda: px.score(FORMULAS, copies))
+        until(lambda: len(scheduler.running) == 1 and any(client.processing().values()))
+        doomed.kill()
+        until(lambda: len(client.nthreads()) == 1 and scheduler.unrunnable)
+        client.run(set_status, "running", workers=[survivor])
+        assert_allclose(call.result(120), [defined("mse", p, Y) for p in PREDICTIONS])
+
+
+def test_a_cluster_that_is_scaling_up_is_waited_for(monkeypatch):
+    monkeypatch.setattr(waiting, "_GRACE_SECONDS", 0)
+    looks, look = collections.Counter(), waiting._Watch.workers
+    monkeypatch.setattr(waiting._Watch, "workers", lambda w: looks.update([w]) or look(w))
+    with unattended() as (client, add_worker, start):
+        for _ in "at first", "after scaling down to none":
+            looks.clear()
+            calls = [*map(start, calls_on(None, copies := replicate(X, Y, device="cpu")))]
+            until(lambda: sum(count > 3 for count in list(looks.values())) == 4)
+            add_worker()
+            assert_all_right(calls)
+            rows = on_cluster()
+            for worker in client.nthreads():
+                remove = client.cluster.scheduler.remove_worker
+                client.sync(remove, worker, stimulus_id="retire", expected=True)
+            assert_all_lost([*map(start, calls_on(rows, copies)[3:])])
+
+
+def test_a_chunk_that_kills_every_worker_is_an_error():
+    fatal = da.from_delayed(dask.delayed(os._exit)(1), X.shape, float)
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 1}),
+        cluster(1) as client,
+        client.as_current(),
+        pytest.raises(ClusterError, match="one Dask worker after another died"),
+    ):
+        px.Dataset(fatal, Y)
+
+
+def test_targets_and_columns_on_a_gpu_go_with_dasks(client, device):
+    y = Foreign(device, Y)
+    data = px.Dataset({"a": chunked()[:, 0], "b": y}, y, device="cpu")
+    assert_allclose(px.score(["a", "b"], data), [np.mean((X[:, 0] - Y) ** 2), 0])
 
 
 def test_bad_input(client, monkeypatch):

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ptxexpr.data.params import portable
-from ptxexpr.data.parcels import Parcel, reaching, run, workers_of
+from ptxexpr.data.parcels import Parcel, run, workers_of
+from ptxexpr.data.waiting import gather, reaching
 from ptxexpr.formulas import Formulas
 from ptxexpr.ir import even_runs
 
@@ -19,14 +20,20 @@ def share(
 
     `params` are for the first. It must give arrays with a line for each formula, or tuples of them.
     """
-    client, whole, params, tasks = replica.client, formulas[0], portable(params), []
+    client, whole, params = replica.client, formulas[0], portable(params)
+    calls: list[Callable[..., Any]] = []
+
+    def submit(chosen: dict[int, str | None]) -> list[Any]:
+        return [run(client, worker, calls[i], replica.on(worker)) for i, worker in chosen.items()]
+
     with reaching(client):
         runs = even_runs(whole.source.program.nodes.starts, len(workers := workers_of(client)))
-        for worker, (first, stop) in zip(workers, runs, strict=False):
+        for first, stop in runs:
             some = _between(params, first, stop, whole.count)
-            call = partial(function, some, *(each.between(first, stop) for each in formulas))
-            tasks.append(run(client, worker, call, replica.on(worker)))
-        return _join(client.gather(tasks))
+            calls.append(partial(function, some, *(each.between(first, stop) for each in formulas)))
+        parts = gather(client, submit, workers[: len(calls)], had_workers=replica.was_used)
+    replica.was_used = True
+    return _join(parts)
 
 
 def _between(params: Any, first: int, stop: int, count: int) -> object:

@@ -4,9 +4,7 @@ What is scattered dies with its worker. These are tasks, which the scheduler can
 """
 
 import pickle
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from ptxexpr.errors import ClusterError
@@ -21,15 +19,19 @@ class Parcel:
 
     def __init__(self, client: Any, value: object) -> None:
         self.client, self._bytes = client, pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        self.was_used = False  # by a call that has ended, so the cluster has had workers
         self._pieces: list[Any] = []
         self._copies: dict[str | None, Any] = {}
 
     def on(self, worker: str | None) -> Any:
-        """Its future."""
-        if worker not in self._copies:
-            self._pieces = self._pieces or _send(self.client, worker, self._bytes)
-            self._copies[worker] = _submit(self.client, worker, _unpack, _OPERATORS, *self._pieces)
-        return self._copies[worker]
+        """Return the future of that worker's copy."""
+        if (copy := self._copies.get(worker)) is None:
+            # The pieces prefer no worker, as they must outlive each one.
+            self._pieces = self._pieces or _send(self.client, None, self._bytes)
+            copy = _submit(self.client, worker, _unpack, _OPERATORS, *self._pieces)
+            kept = {w: each for w, each in self._copies.items() if each.status != "lost"}
+            self._copies = kept | {worker: copy}
+        return copy
 
 
 def run(client: Any, worker: str | None, function: Callable[..., Any], *futures: Any) -> Any:
@@ -37,20 +39,6 @@ def run(client: Any, worker: str | None, function: Callable[..., Any], *futures:
     data = pickle.dumps(function, pickle.HIGHEST_PROTOCOL)
     pieces = [data] if len(data) <= _PIECE_BYTES else _send(client, worker, data)
     return _submit(client, worker, _call, _OPERATORS, pieces, *futures)
-
-
-@contextmanager
-def reaching(client: Any) -> Iterator[None]:
-    """Around every exchange with a cluster that holds a Dataset."""
-    if client.status != "running":
-        raise ClusterError(f"the Dataset's Dask client is {client.status}; make another Dataset")
-    try:
-        with client.as_current():
-            yield
-    except CancelledError as error:
-        raise ClusterError(
-            "the cluster has dropped the Dataset, as it does when it is restarted; make another"
-        ) from error
 
 
 def preferring(worker: str | None) -> dict[str, Any]:

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple, Protocol
 
 import dask
 import numpy as np
-from distributed import futures_of, wait
+from distributed import futures_of
 
 from ptxexpr.boxes import Box
-from ptxexpr.data import pieces, stranded
+from ptxexpr.cuda.interop import borrow
+from ptxexpr.data import pieces
+from ptxexpr.data.columns import is_dask
 from ptxexpr.data.header import Header
 from ptxexpr.data.params import on_host
-from ptxexpr.data.parcels import Parcel, preferring, reaching, run, workers_of
+from ptxexpr.data.parcels import Parcel, preferring, run, workers_of
 from ptxexpr.data.sample import Summary
 from ptxexpr.data.store import Store
+from ptxexpr.data.waiting import gather, reaching, require_a_worker, watched
 from ptxexpr.errors import ClusterError, DataError, PtxExprError
 from ptxexpr.ops.machine import Format
 from ptxexpr.strided import Shape
@@ -84,23 +87,23 @@ class Shards:
     def __init__(
         self, client: Any, make: Callable[..., Local], X: Any, y: object, weights: object
     ) -> None:
-        cut, *others = pieces.cut_sample(X, y, weights)
+        sample = _off_device(X, "X"), _off_device(y, "y"), _off_device(weights, "weights")
+        with reaching(client):
+            cut, *others = watched(client, partial(pieces.cut_sample, *sample))
         self.client, self.rest = client, cut.rest
         self.key = object()  # for what others keep on its account, and which must not keep it alive
         self.whole: Summary | None = None  # of all the rows, once a call has needed it
         self.starts = np.cumsum([0, *cut.lengths]) * math.prod(cut.rest)
         self.lengths = [int(length) for length in cut.lengths]
-        # Chunks that are on workers stay there. Others are dealt out in turn.
-        workers = [None] if futures_of(X) else workers_of(client)
-        tasks = []
-        for i, (length, *arrays) in enumerate(zip(self.lengths, cut.parts, *others, strict=True)):
-            shard = partial(Shard, make, int(self.starts[i]), (length, *cut.rest))
-            with dask.annotate(**preferring(workers[i % len(workers)])):
-                tasks.append(dask.delayed(shard)(*arrays))
-        stranded.prevent(client)
-        self._futures = list(client.compute(tasks, optimize_graph=False))
-
-        described = client.gather(client.map(Shard.describe, self._futures, pure=False))
+        chunks = [
+            (partial(Shard, make, int(self.starts[i]), (length, *cut.rest)), *arrays)
+            for i, (length, *arrays) in enumerate(
+                zip(self.lengths, cut.parts, *others, strict=True)
+            )
+        ]
+        with reaching(client):
+            # Chunks that are on workers stay there. Others are dealt out in turn.
+            described = self._place(chunks, [None] if futures_of(X) else workers_of(client))
         forms, headers, targets, streamed, self._checksums = zip(*described, strict=True)
         full = int(np.argmax(self.lengths))
         self.form, self.header, self.targets = forms[full], headers[full], targets[full]
@@ -112,8 +115,31 @@ class Shards:
                     "than the rest"
                 )
 
+    def _place(self, chunks: list[tuple[Any, ...]], workers: list[str | None]) -> list[Any]:
+        """Make each chunk's `Shard` from its function and arguments; return their descriptions."""
+        client, futures = self.client, dict[int, Any]()
+
+        def submit(chosen: dict[int, str | None]) -> list[Any]:
+            tasks = []
+            for i, worker in chosen.items():
+                with dask.annotate(**preferring(worker)):
+                    tasks.append(dask.delayed(chunks[i][0])(*chunks[i][1:]))
+            futures.update(zip(chosen, client.compute(tasks, optimize_graph=False), strict=True))
+            return list(client.map(Shard.describe, [futures[i] for i in chosen], pure=False))
+
+        dealt = [workers[i % len(workers)] for i in range(len(chunks))]
+        described = gather(client, submit, dealt, had_workers=False)
+        if any(workers):
+            # From now on any worker may compute a lost chunk, also for a lazy result.
+            unpinned = {future.key: None for future in futures.values()}
+            client.sync(client.scheduler.set_restrictions, worker=unpinned)
+        self._futures = list(futures.values())
+        return described
+
     def datasets(self) -> list[Any]:
-        """For Dask graphs."""
+        """Return each chunk's Dataset as a `Delayed`, unless the cluster has lost its workers."""
+        with reaching(self.client):
+            require_a_worker(self.client)
         pairs = zip(self._futures, self._checksums, strict=True)
         return [dask.delayed(Shard.open)(future, checksum) for future, checksum in pairs]
 
@@ -125,23 +151,44 @@ class Shards:
         A worker gets one task for all of its chunks. So it is never behind with its tasks, which
         is when Dask would hand one, and its chunks, to another.
         """
-        with reaching(self.client):
-            wait(futures := [self._futures[chunk] for chunk in each])
-            holders, groups = self.client.who_has(futures), dict[str | None, list[int]]()
-            for chunk, future in zip(each, futures, strict=True):
-                worker = min(
-                    holders.get(future.key) or [None], key=lambda w: len(groups.get(w, ()))
-                )
-                groups.setdefault(worker, []).append(chunk)
+
+        def submit(chosen: dict[int, str | None]) -> list[Any]:
             tasks = []
-            for worker, chunks in groups.items():
+            for group, worker in chosen.items():
+                chunks = groups[workers[group]]
                 call = partial(_answer, function, [(self._checksums[i], each[i]) for i in chunks])
                 held = shared and shared.on(worker), *(self._futures[chunk] for chunk in chunks)
                 tasks.append(run(self.client, worker, call, *held))
-            answers: dict[int, Any] = {}
-            for chunks, results in zip(groups.values(), self.client.gather(tasks), strict=True):
-                answers.update(zip(chunks, results, strict=True))
-            return [answers[chunk] for chunk in each]
+            return tasks
+
+        with reaching(self.client):
+            workers = list(groups := self._by_worker(list(each)))
+            results = gather(self.client, submit, workers, had_workers=True)
+        answers: dict[int, Any] = {}
+        for chunks, own in zip(groups.values(), results, strict=True):
+            answers.update(zip(chunks, own, strict=True))
+        return [answers[chunk] for chunk in each]
+
+    def _by_worker(self, chunks: list[int]) -> dict[str | None, list[int]]:
+        """Group the chunks by a worker that holds them, once any lost ones are computed again."""
+        client, futures = self.client, [self._futures[chunk] for chunk in chunks]
+        holders, groups = client.who_has(futures), dict[str | None, list[int]]()
+        if lost := [future for future in futures if not holders.get(future.key)]:
+            arrived = client.map(bool, lost, pure=False)
+            gather(client, lambda _: arrived, [None] * len(lost), had_workers=True)
+            holders = client.who_has(futures)
+        for chunk, future in zip(chunks, futures, strict=True):
+            worker = min(holders.get(future.key) or [None], key=lambda w: len(groups.get(w, ())))
+            groups.setdefault(worker, []).append(chunk)
+        return groups
+
+
+def _off_device(value: Any, label: str) -> Any:
+    """Copy any GPU arrays to the host, which must be done on the thread whose stream fills them."""
+    if isinstance(value, Mapping):
+        return {key: _off_device(entry, f"column {key!r}") for key, entry in value.items()}
+    view = None if is_dask(value) else borrow(value, label)
+    return value if view is None else on_host(view, label)
 
 
 def _answer(

@@ -3,16 +3,18 @@
 To share out the rows instead, give `Dataset` Dask's arrays.
 """
 
+from functools import partial
 from typing import Any
 
 import distributed
 from numpy.typing import DTypeLike
 
 from ptxexpr import options
-from ptxexpr.data import pieces, stranded
+from ptxexpr.data import pieces
 from ptxexpr.data.columns import holds_dask
 from ptxexpr.data.dataset import Dataset
 from ptxexpr.data.parcels import Parcel
+from ptxexpr.data.waiting import reaching, watched
 from ptxexpr.errors import InputTypeError, OptionError
 from ptxexpr.options import Names
 
@@ -44,9 +46,10 @@ def replicate(
         raise OptionError("there is no Dask client; start a distributed.Client first")
     if not isinstance(client, distributed.Client):
         raise InputTypeError(f"client must be a distributed.Client, not a {type(client).__name__}")
-    arrays = pieces.computed(X, y, weights) if holds_dask(X) else (X, y, weights)
-    data = Dataset(*arrays, variables=variables, dtype=dtype, device="cpu")
+    if holds_dask(X):
+        with reaching(client):
+            X, y, weights = watched(client, partial(pieces.computed, X, y, weights))
+    data = Dataset(X, y, weights, variables=variables, dtype=dtype, device="cpu")
     data._options = data.dtype.name, place and str(place), None  # with which it is unpickled
-    stranded.prevent(client)
     data._replica = Parcel(client, data)
     return data
