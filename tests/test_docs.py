@@ -158,7 +158,7 @@ def test_the_api_reference_is_the_code():
         ("iterations=10", "iterations=20", "fit"),
         ("lengths, operators", "operators, lengths", "Population.from_prefix"),
         ("Dialect(operators, *,", "Dialect(operators,", "Dialect"),
-        (", check=True", "", "deap.BatchMap"),
+        ("iterations=0, ", "", "deap.BatchMap"),
         ("`progress=False`", "`progress=True`", "score"),
         ("dask.replicate(", "# (", "dask.replicate"),
         ("Dataset.close()", "Dataset.close()\nDataset.open()", "Dataset.open"),
