@@ -1,18 +1,25 @@
 """Other tools' operators, against their definitions in NumPy and against their own predictions."""
 
+import builtins
 import csv
+import math
+import operator
 import re
 
+import mpmath as mp
 import numpy as np
 import pytest
+import sympy
 from numpy import abs, log, nan, sqrt, where
 from numpy.testing import assert_allclose
 from scipy import special
 
 import ptxexpr as px
-from ptxexpr.frontend.dialects import DIALECTS
+from ptxexpr.frontend.definitions import MOST_OPERATORS
+from ptxexpr.frontend.dialects import DIALECTS, PLAIN
+from ptxexpr.frontend.mistakes import advice_on
 from ptxexpr.frontend.text import parse
-from ptxexpr.ir import LITERAL
+from ptxexpr.ir import LITERAL, MACRO
 
 EDGES = [0, -0.0, 1e-10, -1e-10, 1e-9, 5e-4, 0.001, -0.0011, 0.5, -0.5, 1, -1, 2.5, -3, 3.5, nan]
 
@@ -21,6 +28,13 @@ def guarded(x):
     return where(abs(x) <= 1e-9, np.copysign(1e-9, x), x)
 
 
+def on_bits(function):
+    return np.vectorize(
+        lambda a, b: function(int(a), int(b)) if {a, b} <= {0, 1} else nan, otypes=[float]
+    )
+
+
+PYTHONS = {"min": np.vectorize(min), "max": np.vectorize(max)}
 EXPECTED = {
     "gplearn": {
         "div": lambda a, b: where(abs(b) > 0.001, a / b, 1),
@@ -29,13 +43,22 @@ EXPECTED = {
         "sqrt": lambda x: sqrt(abs(x)),
         "sig": special.expit,
     },
-    "deap": {"protectedDiv": lambda a, b: where(b == 0, 1, a / b), "if_then_else": where},
+    "deap": {
+        "protectedDiv": lambda a, b: where(b == 0, 1, a / b),
+        "if_then_else": where,
+        "and_": on_bits(operator.and_),
+        "or_": on_bits(operator.or_),
+        "xor": on_bits(operator.xor),
+        **PYTHONS,
+    },
     "operon": {
         "aq": lambda a, b: a / np.hypot(1, b),
         "logabs": lambda x: log(abs(x)),
         "sqrtabs": lambda x: sqrt(abs(x)),
         "powabs": lambda a, b: abs(a) ** b,
         "square": np.square,
+        "min": lambda a, b: where(np.isnan(b), a, np.minimum(a, b)),
+        "max": lambda a, b: where(np.isnan(b), a, np.maximum(a, b)),
     },
     "pysr": {
         "pow": lambda a, b: where((a == 0) & (b < 0), nan, a**b),
@@ -58,6 +81,10 @@ EXPECTED = {
         "log_abs": lambda x: log(abs(x)),
         "log2_abs": lambda x: np.log2(abs(x)),
         "log10_abs": lambda x: np.log10(abs(x)),
+        "log1p_abs": lambda x: np.log1p(abs(x)),
+        "acosh_abs": lambda x: np.log1p(abs(x) + sqrt(x * x + 2 * abs(x))),
+        "sinc": np.vectorize(lambda x: float(mp.sincpi(x))),
+        "clamp": lambda a, b, c: np.select([a > c, a < b], [c, b], a),
     },
     "evogp": {
         "if": lambda a, b, c: where(a > 0, b, c),
@@ -89,6 +116,8 @@ EXPECTED = {
         "inv": np.reciprocal,
         "square": np.square,
         "cube": lambda x: x**3,
+        "log10_abs": lambda x: np.log10(abs(x)),
+        "tenexp": special.exp10,
     },
 }
 
@@ -100,7 +129,7 @@ def test_every_operator_at_its_edges(dialect, evaluate):
     signatures = DIALECTS[dialect].signatures
     assert [name for name, *_ in signatures] == list(EXPECTED[dialect])
     texts = [
-        re.sub("^(and|or|not)", lambda m: m[1].title(), t) for t in DIALECTS[dialect].definitions
+        re.sub(r"^(and|or|not)\b", lambda m: m[1].title(), t) for t in DIALECTS[dialect].definitions
     ]
     results = evaluate(texts, columns, dialect=dialect)
     for (name, *operands), result in zip(signatures, results, strict=True):
@@ -122,10 +151,180 @@ def test_every_operator_at_its_edges(dialect, evaluate):
         ("evogp", "0 < x0 < 1", -1),
         ("gplearn", "ln(-X0)", log(2)),
         ("esr", "(-x)**3 + pow(-x, 3)", 0),
+        ("esr", "sqrt_abs(-2*x) + log_abs(-x) + pow_abs(-x, 3) + tenexp(x)", 110 + log(2)),
+        ("pysr", "-1.5 ^ x0", 2.25),
+        ("pysr", "x0 - -3 ^ x0", -7),
+        ("pysr", "x0 - 1.5 ^ x0", -0.25),
+        ("pysr", "x0 -1.5 ^ x0", -0.25),
+        ("pysr", "x0 ^ -1.0 ^ x0", 2),
+        ("pysr", "-1.5**x0", -2.25),
+        ("pysr", "-(1.5 ^ x0)", -2.25),
+        ("pysr", "-x0 ^ 2", -4),
+        ("plain", "-1.5 ^ x0", -2.25),
+        ("pysr", "x₀ - x₁ + x0", 4),
+        ("pysr", "muladd(x0, x0, 0.25) + max(x0, x1, 3.0)", 7.25),
+        ("pysr", "clamp(x1, 3.0, 1.0) + 10*clamp(x0, 3.0, 1.0)", 13),  # as Julia gives
+        ("pysr", "sinc(Inf) + sinc(1e300) + sinc(x0)", 0),
+        ("operon", "max(X2, log(-X1), 1.0) + fmin(X1, log(-X1))", 3),
+        ("operon", "max(log(-X1), X1)", nan),
+        ("evogp", "((x0 max -3.00) − (x1 min (x0 * -1.50)))", 5),
+        ("evogp", "x0 + 1 min 2*x0", 3),
+        ("evogp", "(max(x0, 5) max min(x0, x1))", 5),
+        ("deap", "maximum(ARG0, nan)", nan),
+        ("deap", "sub(np.float64(-0.5), mul(np.int64(3), ARG0))", -6.5),
     ],
 )
 def test_signs_and_column_names(dialect, text, expected):
     assert_allclose(px.evaluate(text, [[2.0, 0.0]], dialect=dialect, device="cpu"), [expected])
+    again = px.Population([text], dialect=dialect).to_text(0)
+    assert_allclose(px.evaluate(again, [[2.0, 0.0]], dialect=dialect, device="cpu"), [expected])
+
+
+def test_a_signed_base_is_one_constant():
+    population = px.Population(["-1.5 ^ x0"], dialect="pysr", parameters="constants")
+    assert population.constants.tolist() == [[-1.5]]
+
+
+def test_the_words_of_a_notation_can_still_be_columns():
+    data = {"max": [1.0], "min": [3.0], "np": [4.0], "float64": [5.0]}
+    assert px.evaluate("(max max min) + max(max, 0)", data, dialect="evogp", device="cpu") == 4
+    assert px.evaluate("np*float64", data, dialect="deap", device="cpu") == 20
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text", "message"),
+    [
+        ("plain", "(x0 max x1)", "give dialect='evogp'"),
+        ("evogp", "(x0 pow x1)", "expected an operator"),
+        ("evogp", "x0 max", "ends too early"),
+        ("plain", "np.float64(1.5)", "unexpected '.'"),
+        ("deap", "np.int64(ARG0)", "unexpected '.'"),
+        ("deap", "np.int64(1/2)", "unexpected '.'"),
+        ("deap", "np.float64(", "unexpected '.'"),
+    ],
+)
+def test_a_notation_reaches_no_further_than_its_tool(dialect, text, message):
+    with pytest.raises(px.PtxExprError, match=message):
+        px.Population([text], dialect=dialect)
+
+
+def test_a_custom_operator_wins_over_another_name():
+    own = px.Dialect({"truediv(a, b)": "a + b", "max(a, b)": "a*b"}, base="deap")
+    texts = ["truediv(ARG0, 3)", "maximum(ARG0, 3)", "divide(ARG0, 4)"]
+    assert px.evaluate(texts, [[2.0]], dialect=own, device="cpu").tolist() == [[5], [6], [0.5]]
+
+
+def test_the_slope_of_pysrs_sinc(place):
+    x = np.array([0, 1e-9, -1e-3, 0.3, 0.5, 0.5000001, -1, 1.5, 2, -2.5, 1000.25])
+    slopes = px.jacobian("sinc(x0)", x[:, None], wrt="variables", dialect="pysr", device=place)
+    with mp.workdps(50):
+        expected = [float(mp.diff(mp.sincpi, mp.mpf(each))) for each in x]
+    assert_allclose(slopes[:, 0], expected, 1e-13, 1e-30)
+
+
+def test_every_dialect_has_codes_left_for_custom_operators():
+    assert MACRO + max(len(each.definitions) for each in DIALECTS.values()) + MOST_OPERATORS < 255
+
+
+@pytest.mark.parametrize(
+    ("module", "unary", "binary", "numbers"),
+    [
+        (operator, "not_", "and_ or_ xor", [0, 1]),
+        (operator, "neg pos abs", "add sub mul truediv floordiv mod lt ge eq", [-1.5, 0.25, 3.0]),
+        (builtins, "abs", "min max", [-1.5, 3.0, nan]),
+        (
+            np,
+            "negative positive absolute logical_not",
+            "subtract multiply divide floor_divide minimum maximum logical_and logical_or "
+            "logical_xor equal not_equal less less_equal greater greater_equal",
+            [-1.5, 0.0, 3.0, nan],
+        ),
+    ],
+)
+def test_what_deap_prints_has_the_value_that_deap_computes(module, unary, binary, numbers):
+    gp = pytest.importorskip("deap.gp")
+    pset = gp.PrimitiveSet("main", 2)
+    for arity, names in enumerate([unary, binary], 1):
+        for name in names.split():
+            pset.addPrimitive(getattr(module, name), arity)
+    trees = [
+        gp.PrimitiveTree([f, *pset.terminals[object][: f.arity]]) for f in pset.primitives[object]
+    ]
+    rows = [(a, b) for a in numbers for b in numbers]
+    with np.errstate(all="ignore"):
+        expected = [[float(gp.compile(tree, pset)(*row)) for row in rows] for tree in trees]
+    assert_allclose(
+        px.evaluate(list(map(str, trees)), rows, dialect="deap", device="cpu"), expected
+    )
+    constant = gp.PrimitiveTree([gp.Terminal(np.float64(-0.25), False, object)])
+    assert px.evaluate(str(constant), rows[:1], dialect="deap", device="cpu") == -0.25
+
+
+def test_what_operon_prints_has_the_value_that_operon_computes():
+    operon = pytest.importorskip("pyoperon")
+    table = np.array([each.ravel() for each in np.meshgrid(*[[0, 0.5, -2, 1, 3, nan]] * 2)], "f4").T
+    data, leaves = operon.Dataset(table), []
+    for variable in sorted(data.Variables, key=lambda variable: -variable.Index):
+        leaves.append(operon.Node(operon.NodeType.Variable))
+        leaves[-1].HashValue, leaves[-1].Value = variable.Hash, -0.5
+    for name, kind in operon.NodeType.__members__.items():
+        if name not in ("Dyn", "Constant", "Variable"):
+            node = operon.Node(kind)
+            tree = operon.Tree([*leaves[-node.Arity :], node]).UpdateNodes()
+            text = operon.InfixFormatter.Format(tree, data, 3)
+            expected = operon.Evaluate(tree, data, operon.Range(0, len(table)))
+            result = px.evaluate(text, table, dialect="operon", device="cpu")
+            signless = [where(np.isinf(each), np.inf, each) for each in (result, expected)]
+            assert_allclose(*signless, 1e-4, 1e-6, err_msg=text)  # its (-0) ^ -1 is +inf
+
+
+def suggestion(name, dialect=PLAIN):
+    match = re.search(r"did you mean '(\w+)'", advice_on(name, dialect))
+    return match and match[1]
+
+
+SLIPS = (
+    "sinn:sin SIN:sin sine:sin sqtr:sqrt tnah:tanh coss:cos flor:floor gama:gamma log_10:log10 "
+    "arc_sinh:arcsinh arcsinhh:arcsinh sechh:sech Heavyside:heaviside piecewise:Piecewise "
+    "Picewise:Piecewise Fixed:fixed log_gamma:loggamma"
+)
+# PyTorch's pointwise functions that NumPy and SciPy do not name, and other near misses.
+OTHERS = (
+    "addcdiv addcmul addmm addr amax amin clamp clamp_max clamp_min elu gelu hardtanh igamma "
+    "igammac lerp logsigmoid mish mm mv mvlgamma relu relu6 rsqrt rsub selu sigmoid silu softmin "
+    "softplus softsign tanhshrink sqr cosc sinhc tanc sinpi sind arcsinc asinc log3 log100 exp22"
+)
+# The names of those libraries that are one of our functions under another spelling.
+SAME = {
+    "absolute": "abs",
+    "divide": "div",
+    "true_divide": "div",
+    "floor_divide": "floordiv",
+    "multiply": "mul",
+    "negative": "neg",
+    "subtract": "sub",
+    "piecewise": "Piecewise",
+    "and_": "and",
+    "or_": "or",
+    "not_": "not",
+}
+
+
+def test_a_slip_gets_its_function():
+    expected = dict(pair.split(":") for pair in SLIPS.split())
+    assert {name: suggestion(name) for name in expected} == expected
+    assert suggestion("protected_div", DIALECTS["deap"]) == "protectedDiv"
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=str)
+def test_no_function_is_offered_for_another(dialect):
+    modules = np, math, special, sympy, mp, operator, builtins
+    names = {name for module in modules for name, f in vars(module).items() if callable(f)}
+    lacking = {name for name in names if name[0] != "_"}.union(OTHERS.split())
+    lacking -= {*dialect.functions, "Piecewise"}
+    assert len(lacking) > 1500
+    offered = {name: meant for name in lacking if (meant := suggestion(name, dialect))}
+    assert {name: meant for name, meant in offered.items() if SAME.get(name) != meant} == {}
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)

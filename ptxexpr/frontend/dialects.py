@@ -13,6 +13,7 @@ from ptxexpr.ops.table import OP, OPS
 
 # Before an operator's name, this means the table's own in every dialect.
 PLAIN_PREFIX = "plain_"
+_SUBSCRIPTS = str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")
 
 
 class Function(NamedTuple):
@@ -36,6 +37,10 @@ class Vocabulary:
     stem: str = "x"  # an array's columns are this and a number,
     first: int = 0  # counted from here
     alias: str = ""  # another name for the first
+    subscripts: bool = False  # whether a column's number may also be written as in x₀
+    infix_names: frozenset[str] = frozenset()  # the functions that may be written (a max b)
+    signed_bases: bool = False  # whether -1.5 ^ x has the base -1.5
+    numpy_scalars: bool = False  # whether a number may be written np.float64(1.5)
     custom: tuple[Macro, ...] = ()  # the user's own operators, on top of the named dialect's
 
     def __eq__(self, other: object) -> bool:
@@ -72,13 +77,19 @@ class Vocabulary:
     @lazy
     def functions(self) -> dict[str, Function]:
         functions: dict[str, Function] = {}
+        custom: set[str] = set()
         for op in OPS:
             function = Function(op.name, CODE[op.name], op.arity, op.variadic, op.default)
             functions |= dict.fromkeys([*op.spellings, PLAIN_PREFIX + op.name], function)
         for code, (name, *operands) in enumerate(self.signatures, MACRO):
             spellings = OP[name].spellings if name in OP else [name]
-            functions |= dict.fromkeys(spellings, Function(name, code, len(operands)))
-        return {name: functions[meant] for name, meant in self.synonyms.items()} | functions
+            is_custom = code >= MACRO + len(self.definitions)
+            variadic = not is_custom and name in OP and OP[name].variadic
+            functions |= dict.fromkeys(spellings, Function(name, code, len(operands), variadic))
+            if is_custom:
+                custom.update(spellings)
+        synonyms = {name: functions[meant] for name, meant in self.synonyms.items()}
+        return functions | {name: meant for name, meant in synonyms.items() if name not in custom}
 
     def of_sign(self, name: str) -> Function:
         """What the sign for the table's operator of this name means."""
@@ -87,7 +98,8 @@ class Vocabulary:
 
 @functools.lru_cache(maxsize=4096)
 def _place(dialect: Vocabulary, name: str) -> int | None:
-    if match := re.fullmatch(f"{dialect.stem}(0|[1-9][0-9]{{0,17}})", name):
+    spelt = name.translate(_SUBSCRIPTS) if dialect.subscripts else name
+    if match := re.fullmatch(f"{dialect.stem}(0|[1-9][0-9]{{0,17}})", spelt):
         return place if (place := int(match[1]) - dialect.first) >= 0 else None
     return 0 if name and name == dialect.alias else None
 
@@ -96,7 +108,14 @@ def _safe(*names: str) -> dict[str, str]:
     return {f"safe_{name}": name for name in names}
 
 
+_COMPARISONS = {"greater": "gt", "less": "lt", "greater_equal": "ge", "less_equal": "le"}
 _GUARDED = "where(abs({0}) <= 1e-9, where(1/{0} < 0, -1e-9, 1e-9), {0})"
+# Python's & | ^ are bitwise. They agree with the logical operators only on 0 and 1.
+_BITWISE = "where((a == 0 or a == 1) and (b == 0 or b == 1), {}, nan)"
+# Python's and C++'s min and max keep the first operand unless the second beats it, as NaN cannot.
+_FIRST_UNLESS_BEATEN = {"min(a, b)": "where(b < a, b, a)", "max(a, b)": "where(b > a, b, a)"}
+# sin(πx), reduced exactly, so that it is 0 at whole numbers.
+_SIN_PI = "sin(pi*(x - floor(x + 0.5)))*(1 - 2*mod(floor(x + 0.5), 2))"
 
 PLAIN = Vocabulary("plain")
 _OTHERS = (
@@ -113,8 +132,25 @@ _OTHERS = (
     ),
     Vocabulary(
         "deap",
-        {"protectedDiv(a, b)": "where(b == 0, 1, a/b)", "if_then_else(a, b, c)": "where(a, b, c)"},
+        {
+            "protectedDiv(a, b)": "where(b == 0, 1, a/b)",
+            "if_then_else(a, b, c)": "where(a, b, c)",
+            "and_(a, b)": _BITWISE.format("a and b"),
+            "or_(a, b)": _BITWISE.format("a or b"),
+            "xor(a, b)": _BITWISE.format("xor(a, b)"),
+            **_FIRST_UNLESS_BEATEN,
+        },
+        # DEAP prints a primitive's own name: from `operator`, from NumPy, or from its examples.
+        {"truediv": "div", "not_": "not", "pos": "re"}
+        | {"subtract": "sub", "multiply": "mul", "divide": "div", "floor_divide": "floordiv"}
+        | {"negative": "neg", "positive": "re", "absolute": "abs"}
+        | {"minimum": PLAIN_PREFIX + "min", "maximum": PLAIN_PREFIX + "max"}
+        | {"logical_and": "and", "logical_or": "or", "logical_not": "not"}
+        | {"logical_xor": PLAIN_PREFIX + "xor", "equal": "eq", "not_equal": "ne"}
+        | _COMPARISONS
+        | {f"v{name}": name for name in ("add", "sub", "mul", "neg", "cos", "sin")},
         stem="ARG",
+        numpy_scalars=True,
     ),
     Vocabulary(
         "operon",
@@ -124,6 +160,7 @@ _OTHERS = (
             "sqrtabs(x)": "sqrt(abs(x))",
             "powabs(a, b)": "abs(a)**b",
             "square(x)": "x*x",
+            **_FIRST_UNLESS_BEATEN,
         },
         {"fmin": "min", "fmax": "max"},
         stem="X",
@@ -152,10 +189,16 @@ _OTHERS = (
             "log_abs(x)": "log(abs(x))",
             "log2_abs(x)": "log2(abs(x))",
             "log10_abs(x)": "log10(abs(x))",
+            "log1p_abs(x)": "log1p(abs(x))",
+            "acosh_abs(x)": "2*asinh(sqrt(abs(x)/2))",  # acosh(abs(x) + 1), with no digits lost
+            "sinc(x)": f"where(0.5 < abs(x) < inf, {_SIN_PI}/(pi*x), sinc(pi*x))",
+            "clamp(a, b, c)": "where(a > c, c, where(a < b, b, a))",
         },
-        {"plus": "add", "mult": "mul", "greater": "gt", "less": "lt"}
-        | {"greater_equal": "ge", "less_equal": "le"}
+        {"plus": "add", "mult": "mul", "muladd": "fma"}
+        | _COMPARISONS
         | _safe("pow", "sqrt", "log", "log2", "log10", "log1p", "asin", "acos", "acosh", "atanh"),
+        subscripts=True,
+        signed_bases=True,
     ),
     Vocabulary(
         "evogp",
@@ -182,6 +225,7 @@ _OTHERS = (
             "loose_pow(a, b)": "where(a == 0 and b == 0, 0, abs(a)**b)",
             "loose_sqrt(x)": "sqrt(abs(x))",
         },
+        infix_names=frozenset({"max", "min"}),
     ),
     Vocabulary(
         "esr",
@@ -192,7 +236,10 @@ _OTHERS = (
             "inv(x)": "1/x",
             "square(x)": "x*x",
             "cube(x)": "x*x*x",
+            "log10_abs(x)": "log10(abs(x))",
+            "tenexp(x)": "10**x",
         },
+        {"pow_abs": "pow", "sqrt_abs": "sqrt", "log_abs": "log"},
         plain_signs=frozenset({"pow"}),  # ESR prints x**3 for a cube, whose sign stays
         alias="x",
     ),

@@ -2,11 +2,13 @@
 
 import functools
 import unicodedata
+from collections.abc import Iterable
 
-from ptxexpr.errors import FormulaError, PtxExprError, did_you_mean
+from ptxexpr.errors import FormulaError, PtxExprError
 from ptxexpr.frontend import parser, words
-from ptxexpr.frontend.dialects import DIALECTS, PLAIN, Function, Vocabulary
+from ptxexpr.frontend.dialects import DIALECTS, Function, Vocabulary
 from ptxexpr.frontend.scanner import END, START, WORD, Tokens
+from ptxexpr.frontend.spelling import intended_function
 from ptxexpr.ir import CODE, too_large
 
 _MESSAGES = {
@@ -46,7 +48,10 @@ def explain(
             message = _unexpected(text[at])
         case parser.EXPECTED_OPERATOR:
             is_sign = words.meaning(word, dialect).kind == words.OPERATOR
-            message = "expected an operator here" + ("" if is_sign else "; write * for a product")
+            advice = "" if is_sign else "; write * for a product"
+            if tools := _choices(each for each in DIALECTS.values() if word in each.infix_names):
+                advice += f", and for (a {word} b) give dialect={tools}"
+            message = f"expected an operator here{advice}"
         case parser.UNKNOWN_FUNCTION:
             advice = advice_on(word, dialect) or "; write * if this is a product"
             message = f"unsupported function {word!r}{advice}"
@@ -63,10 +68,14 @@ def explain(
 @functools.lru_cache(maxsize=256)
 def advice_on(name: str, dialect: Vocabulary) -> str:
     """A clause about a function that the dialect lacks, or ""."""
-    if others := [repr(each.name) for each in DIALECTS.values() if name in each.functions]:
-        return f"; it needs dialect={' or '.join(others)}"
-    known = [*PLAIN.functions, *dialect.functions, words.PIECEWISE_NAME]
-    return did_you_mean(name, known)
+    intended = intended_function(name, dialect)
+    tools = _choices(each for each in DIALECTS.values() if name in each.functions)
+    advice = f"; it needs dialect={tools}" if tools else ""
+    return advice + (f"; did you mean {intended!r}?" if intended else "")
+
+
+def _choices(dialects: Iterable[Vocabulary]) -> str:
+    return " or ".join(repr(dialect.name) for dialect in dialects)
 
 
 def wrong_count(function: Function, count: int) -> str:

@@ -19,15 +19,20 @@ from ptxexpr.frontend.words import (
     KIND,
     NAME,
     NOT,
+    NUMPY,
     OPEN,
     OPERATOR,
     OR,
     PIECEWISE,
+    POINT,
     POWER,
     PREFIX_STRENGTH,
     QUOTED,
+    ROLE,
+    SCALAR_TYPE,
     STRAY,
     SUPERSCRIPT,
+    TAKES_SIGNED_BASE,
     UNARY,
     VARIADIC,
 )
@@ -119,9 +124,12 @@ def _before_value(p: Parser, token: int, word: int) -> int:
     if top == _BRANCHES:
         return EXPECTED_BRANCH
     if word in (INTEGER, FLOAT):
-        value = p.numbers[p.tokens[token, VALUE]]
-        _push(p, _node(p, LITERAL if word == INTEGER else NUMBER, 0, 0, 0, value))
-        return _OPERATOR_NEXT
+        return _number(p, token, 1.0)
+    if _is_signed_base(p, token):
+        return _number(p, token + 1, -1.0)
+    if _is_numpy_scalar(p, token):
+        p.counts[_AT] = token + 2  # which leaves the number in brackets
+        return _VALUE_NEXT
     if kind in (NAME, PIECEWISE, FIXED) and p.meanings[p.tokens[token + 1, WORD], KIND] == OPEN:
         if kind == FIXED:
             return _fixed(p, token + 1)
@@ -144,12 +152,60 @@ def _before_value(p: Parser, token: int, word: int) -> int:
 
 
 @helper
+def _field(p: Parser, token: int, field: int) -> int:
+    return int(p.meanings[p.tokens[token, WORD], field])
+
+
+@helper
+def _is_number(p: Parser, token: int) -> bool:
+    return p.tokens[token, WORD] in (INTEGER, FLOAT)
+
+
+@helper
+def _sign(p: Parser, token: int) -> int:
+    """Return -1 for a minus sign, 1 for a plus sign, and 0 for any other token."""
+    code = _field(p, token, UNARY) if _field(p, token, KIND) == OPERATOR else -1
+    return int(code == _RE) - int(code == _NEG)
+
+
+@helper
+def _number(p: Parser, token: int, sign: float) -> int:
+    code = LITERAL if p.tokens[token, WORD] == INTEGER else NUMBER
+    _push(p, _node(p, code, 0, 0, 0, sign * p.numbers[p.tokens[token, VALUE]]))
+    p.counts[_AT] = token
+    return _OPERATOR_NEXT
+
+
+@helper
+def _is_signed_base(p: Parser, token: int) -> bool:
+    """Tell whether `-1.5 ^` starts here, in a dialect where that minus is part of the base."""
+    return (
+        _sign(p, token) < 0
+        and _is_number(p, token + 1)
+        and _field(p, token + 2, ROLE) == TAKES_SIGNED_BASE
+    )
+
+
+@helper
+def _is_numpy_scalar(p: Parser, token: int) -> bool:
+    """Tell whether `np.float64(-1.5)` starts here, in a dialect that prints numbers so."""
+    if not (
+        _field(p, token, ROLE) == NUMPY
+        and _field(p, token + 1, ROLE) == POINT
+        and _field(p, token + 2, ROLE) == SCALAR_TYPE
+        and _field(p, token + 3, KIND) == OPEN
+    ):
+        return False
+    number = token + 4 + abs(_sign(p, token + 4))
+    return _is_number(p, number) and _field(p, number + 1, KIND) == CLOSE
+
+
+@helper
 def _fixed(p: Parser, opening: int) -> int:
     """Read the bracketed, optionally signed number after `fixed` as one literal."""
-    first = p.tokens[opening + 1, WORD]
-    sign = p.meanings[first, UNARY] if p.meanings[first, KIND] == OPERATOR else -1
-    p.counts[_AT] = number = opening + 1 + (sign in (_NEG, _RE))
-    if p.tokens[number, WORD] not in (INTEGER, FLOAT):
+    sign = _sign(p, opening + 1)
+    p.counts[_AT] = number = opening + 1 + abs(sign)
+    if not _is_number(p, number):
         return BAD_FIXED
     p.counts[_AT], closer = number + 1, p.tokens[number + 1, WORD]
     if p.meanings[closer, KIND] != CLOSE:
@@ -158,7 +214,7 @@ def _fixed(p: Parser, opening: int) -> int:
         p.counts[_FACT] = opening
         return WRONG_CLOSER
     value = p.numbers[p.tokens[number, VALUE]]
-    _push(p, _node(p, LITERAL, 0, 0, 0, -value if sign == _NEG else value))
+    _push(p, _node(p, LITERAL, 0, 0, 0, -value if sign < 0 else value))
     return _OPERATOR_NEXT
 
 
@@ -175,11 +231,11 @@ def _after_value(p: Parser, token: int, word: int) -> int:
             exponent = _node(p, LITERAL, 0, 0, 0, p.constants[word])
             _push(p, _node(p, p.meanings[word, BINARY], _pop(p), exponent, 0, 0.0))
             return _OPERATOR_NEXT
-        if kind != OPERATOR or strength < 0:
+        if kind not in (OPERATOR, NAME) or strength < 0:
             return EXPECTED_OPERATOR
 
     # Powers group from the right, and comparisons wait for the rest of their chain.
-    _reduce(p, strength + (strength in (POWER, COMPARISON)) if kind == OPERATOR else OR)
+    _reduce(p, OR if kind in (CLOSE, COMMA) else strength + (strength in (POWER, COMPARISON)))
     if kind == CLOSE:
         return _close(p, word)
     if kind == COMMA:

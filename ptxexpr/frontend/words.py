@@ -46,6 +46,11 @@ _PLAIN = str.maketrans(SUPERSCRIPT_DIGITS + "⁺⁻" + "₀₁₂₃₄₅₆₇
 
 STRAY, NAME, PIECEWISE, FIXED, QUOTED, OPERATOR, SUPERSCRIPT, OPEN, CLOSE, COMMA = range(10)
 _SPECIAL_FORMS = {PIECEWISE_NAME: PIECEWISE, FIXED_NAME: FIXED}
+# A word's part in how a tool prints numbers: the ^ of -1.5 ^ x, and the words of np.float64(1.5).
+NO_ROLE, TAKES_SIGNED_BASE, NUMPY, POINT, SCALAR_TYPE = range(5)
+_NUMPY_ROLES = {"np": NUMPY, ".": POINT} | dict.fromkeys(
+    ("float32", "float64", "int32", "int64"), SCALAR_TYPE
+)
 
 
 class Meaning(NamedTuple):
@@ -59,15 +64,28 @@ class Meaning(NamedTuple):
     unary: int = -1  # the codes for 1, 2 and 3 operands
     binary: int = -1
     ternary: int = -1
+    role: int = NO_ROLE
     value: float = 0
 
 
 KIND, PREFIX_STRENGTH, INFIX_STRENGTH, VARIADIC, DEFAULTED, UNARY, BINARY = range(7)
-BRACKET = INFIX_STRENGTH
+BRACKET, ROLE = INFIX_STRENGTH, Meaning._fields.index("role")
 
 
 @functools.lru_cache(maxsize=4096)
 def meaning(word: str, dialect: Vocabulary) -> Meaning:
+    """Return what a word means in a dialect, with any part it has in that tool's own notation."""
+    usual = _usual_meaning(word, dialect)
+    if word in dialect.infix_names:
+        return usual._replace(infix=OR)
+    if dialect.signed_bases and word == "^":
+        return usual._replace(role=TAKES_SIGNED_BASE)
+    if dialect.numpy_scalars and word in _NUMPY_ROLES:
+        return usual._replace(role=_NUMPY_ROLES[word])
+    return usual
+
+
+def _usual_meaning(word: str, dialect: Vocabulary) -> Meaning:
     if word in PREFIXES or word in INFIXES:
         (before, prefix), (between, infix) = (t.get(word, ("", -1)) for t in (PREFIXES, INFIXES))
         unary, binary = (dialect.of_sign(name).code if name else -1 for name in (before, between))
@@ -92,7 +110,9 @@ def meaning(word: str, dialect: Vocabulary) -> Meaning:
         codes[1] = CODE["logbase"]
     variadic = function.code if function.variadic else -1
     defaulted = -1 if function.default is None else function.code
-    return Meaning(NAME, -1, -1, variadic, defaulted, *codes, function.default or 0)  # type: ignore[call-arg]
+    unary, binary, ternary = codes
+    value = function.default or 0
+    return Meaning(NAME, -1, -1, variadic, defaulted, unary, binary, ternary, value=value)
 
 
 def is_name(text: str) -> bool:
