@@ -335,3 +335,16 @@ def test_on_the_cpu_it_leaves_an_open_gpu_alone(emulator, read_on_the_gpu):
     emulator.calls.clear()
     assert_allclose(batch(batch.evaluate, [tree]), [error(tree, pset)], 1e-12)
     assert not emulator.calls["cuLaunchKernel"]
+
+
+@pytest.mark.parametrize("function", [min, max, np.minimum, np.maximum])
+def test_min_and_max_treat_nan_as_their_functions_do(function):
+    pset = gp.PrimitiveSet("main", 2)
+    pset.addPrimitive(function, 2, name="pick")
+    table = np.array([[1, np.nan], [np.nan, 1], [1, 2]])
+    data, tree = (
+        px.Dataset(table, [0, 0, 0]),
+        gp.PrimitiveTree.from_string("pick(ARG0, ARG1)", pset),
+    )
+    found = px.evaluate(BatchMap(pset, data).to_population([tree]), data)
+    np.testing.assert_array_equal(found, [[function(*row) for row in table.tolist()]])

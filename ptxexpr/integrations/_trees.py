@@ -58,7 +58,9 @@ def translate(name: str, function: Any, arity: int, dialect: DialectLike) -> str
     vocabulary = check_dialect(dialect)
     known = next((own for theirs, own in KNOWN.items() if theirs is function), None)
     if known and known.arity == arity and all(macro.name != name for macro in vocabulary.custom):
-        return PLAIN_PREFIX + known.name
+        # Python's min and max drop a second NaN, and so do those of the dialect for DEAP.
+        drops_nan = function in (min, max) and vocabulary.name == "deap"
+        return known.name if drops_nan else PLAIN_PREFIX + known.name
     if (namesake := vocabulary.functions.get(name)) is None or namesake.arity != arity:
         problem = f"cannot translate the function {name!r}"
     elif difference := _difference(name, function, arity, dialect):
