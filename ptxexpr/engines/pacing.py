@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,13 +16,15 @@ from ptxexpr import interrupts
 from ptxexpr.cuda import nvrtc
 from ptxexpr.cuda.copies import to_host
 from ptxexpr.cuda.device import Device
-from ptxexpr.engines.job import Job
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.ops.machine import FLOAT64, Format
 from ptxexpr.passes.bytecode import Bytecode
 from ptxexpr.progress import SILENT, Progress
 from ptxexpr.ptx.cost import library_calls
 from ptxexpr.strided import View
+
+if TYPE_CHECKING:
+    from ptxexpr.engines.job import Job
 
 LAUNCH_SECONDS = 0.1
 # A word of bytecode, about one node, takes as long for one row as this many instructions of its
