@@ -1,4 +1,4 @@
-"""The partial derivatives that are too long for the table, and the chain rule's two products.
+"""The partial derivatives that are too long for the table.
 
 A partial derivative is a function of the operator's result and then its operands. It is only ever
 written out as IR, so `call` here names an operator of the table.
@@ -11,7 +11,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from ptxexpr.ops.machine import Real, call, copysign, floor, isnan, sqrt, square, where
+from ptxexpr.ops.machine import Real, call, floor, isnan, sqrt, square, where
 
 # B(2n)/2n for n = 7 down to 1, with Bernoulli's numbers. The next term is 4e-17 at `_FAR_ENOUGH`.
 _DIGAMMA = 1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12
@@ -25,23 +25,6 @@ class Factors(NamedTuple):
 
     first: Real
     second: Real
-
-
-def times(a: Real, b: Real) -> Real:
-    """a·b, but 0 if either is, even beside an infinity or NaN."""
-    return where((a == 0) | (b == 0), 0, a * b)
-
-
-def chain(product: Real, partial: Real, moving: Real) -> Real:
-    """A product of partial derivatives, times one more. It tells two kinds of zero apart.
-
-    -0 is a path that carries no change at all, such as a branch not taken, and it stays -0 through
-    any infinity or NaN. +0 is a path that is level at this one point, as cos(x) is at 0; times an
-    infinity, that could be anything, and is NaN. A partial that is 0 is of the second kind if
-    `moving` is 0 too, which stands for an operand that is passing through 0.
-    """
-    dead = ((product == 0) & (copysign(1, product) < 0)) | ((partial == 0) & (moving != 0))
-    return where(dead, -0.0, product * partial + 0)
 
 
 def defined(y: Real, partial: Real | float) -> Real:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ptxexpr.forks import lazy
 from ptxexpr.ops import approximations as approx
+from ptxexpr.ops import chain_rule, partials
 from ptxexpr.ops import compositions as comp
-from ptxexpr.ops import partials
 from ptxexpr.ops import polynomials as poly
 from ptxexpr.ops.machine import (
     Flag,
@@ -135,7 +135,7 @@ OPS = (
     Op("erf", _library("erf"), "erf", d=lambda y, x: partials.erf(x)),
     Op("erfc", _library("erfc"), "erfc", d=lambda y, x: -partials.erf(x)),
     Op("gamma", _library("tgamma"), "gamma", doc="±inf at ±0, NaN at negative whole numbers",
-       d=lambda y, x: y * partials.digamma(x)),
+       d=lambda y, x: (Factors(y, partials.digamma(x)),)),
     Op("loggamma", comp.loggamma, "loggamma", doc="NaN below 0, where sympy's is not real",
        d=lambda y, x: defined(y, partials.digamma(x))),
 
@@ -172,8 +172,9 @@ OPS = (
 )
 # fmt: on
 
-# With those that derivatives are made of, and that no formula can name. The back ends run these.
-ALL_OPS = (*OPS, Op("times", partials.times), Op("chain", partials.chain))
+# Derivatives are also made of these, which no formula can name.
+CHAIN_RULE_OPS = tuple(Op(lower.__name__, lower) for lower in chain_rule.OPERATORS)
+ALL_OPS = (*OPS, *CHAIN_RULE_OPS)  # what the back ends run
 
 OP = {op.name: op for op in OPS}
 

@@ -1,45 +1,64 @@
 """Reverse-mode differentiation: a formula becomes one with OUTPUTs, its value and its derivatives.
 
 A node's adjoint is the derivative of the result by that node. Each operator hands its own adjoint
-down to its operands, times the table's partial derivatives, and only along paths that end at
-something wanted. It runs before `simplify`, so that a power is still one operator.
+down to its operands, and only along paths that end at something wanted. This pass walks the formula
+and copies in the templates of `passes.adjoints`, which hold the calculus. It runs before
+`simplify`, so that a power is still one operator.
 """
 
-import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.errors import FormulaError
 from ptxexpr.ir import (
     ARITY,
     CODE,
     LITERAL,
-    MAX_ARITY,
     NO_ROOM,
     OUTPUT,
     PARAMETER,
     VARIABLE,
     Indices,
     Integers,
-    Node,
     Nodes,
     Program,
     put,
 )
 from ptxexpr.jit.loops import Loop, helper, shared
-from ptxexpr.ops.machine import Operand, Real
-from ptxexpr.ops.table import ALL_OPS, OPS, Op
-from ptxexpr.passes.tracing import trace
+from ptxexpr.ops.table import OPS
+from ptxexpr.passes.adjoints import (
+    ADJOINT,
+    ADJOINT_MAGNITUDE,
+    ARGUMENTS,
+    FINISH,
+    JOIN,
+    JOIN_MAGNITUDE,
+    LIVE,
+    LOGARITHMIC,
+    LONGEST_TEMPLATE,
+    MAGNITUDE,
+    MAGNITUDES,
+    MOVES,
+    NOT_FINITE,
+    OPERANDS,
+    RESULT,
+    WARY,
+    template_of,
+    templates,
+)
 
-_ADD, _MUL, _TIMES, _CHAIN = (CODE[name] for name in ("add", "mul", "times", "chain"))
+_ADD, _MUL = CODE["add"], CODE["mul"]
 _ARITY = tuple(ARITY)
 # There is room at the first try for so many nodes for each one written.
-USUAL_GROWTH = 6
-# Of the nodes for one operand: in its partial, and in joining that to the chain.
-_LONGEST_PARTIAL, _MOST_LINKS = 128, 2 * (MAX_ARITY + 1) + 2
-MARGIN = _LONGEST_PARTIAL + _MOST_LINKS  # of nodes, which must be free before each step
+USUAL_GROWTH, _STRICT_GROWTH = 6, 20
+MARGIN = LONGEST_TEMPLATE + 8  # of nodes, which must be free before each template
+_BITS = 63
+_ABSENT, _ZERO = -2, -1  # in `totals`
+# The nodes that stand for facts about a node of the formula; -1 before there is one. The last three
+# are only for strict derivatives.
+_ADJOINT, _ADJOINT_MAGNITUDE, _MAGNITUDE, _MOVES, _FACTS = range(5)
 
 
 class Wrt(NamedTuple):
@@ -48,80 +67,43 @@ class Wrt(NamedTuple):
     variables: tuple[int, ...]
     parameters: tuple[int, ...]
     width: int  # the number of columns
-    # Whether to multiply with `chain`, which is never wrong, or with `times`, which is faster and
-    # never doubts. That suits a fit, which checks each step by its loss.
+    # Whether each derivative is right or NaN. If not, 0·∞ is 0, which is several times faster. That
+    # suits a fit, which checks each step and each zero by its loss.
     strict: bool = True
 
-
-class _Rules(NamedTuple):
-    """By `_rule`, and the next for the second factor of a partial that has one."""
-
-    partials: Nodes  # whose variable 0 is the result, and the rest the operands. Empty for 0.
-    varies: Integers  # a bit for each operand that the partial changes smoothly with
+    @property
+    def growth(self) -> int:
+        return _STRICT_GROWTH if self.strict else USUAL_GROWTH
 
 
 class Differentiation(NamedTuple):
-    rules: _Rules
+    templates: Nodes
+    logarithmic: Indices  # as `LOGARITHMIC`
     columns: Indices  # of the variables, and then of the parameters
     first_parameter: int
     strict: bool
     # For each node, a bit for each column that it varies with. Columns share the bits, which at
-    # worst makes `chain` doubt a zero.
+    # worst takes a stationary node for a moving one.
     masks: Integers
-    adjoints: Indices  # of each node, or -1
-    moved: Indices  # where each node of a partial has gone
+    facts: NDArray[np.int32]  # (nodes, _FACTS)
+    arguments: Indices  # the node for each of a template's variables
+    moved: Indices  # where each node of a template has gone
     totals: Indices  # the node for each column's derivative
 
     @staticmethod
     def room_for(wrt: Wrt | None, longest: int) -> "Differentiation":
         """Without `wrt` it is only there to have the type."""
-        variables, parameters, width, strict = wrt or Wrt((), (), 0)
+        variables, parameters, width, strict = wrt or Wrt((), (), 0, False)
         return Differentiation(
-            _rules(OPS if wrt else ()),
+            templates(OPS if wrt else (), strict),
+            LOGARITHMIC,
             shared(np.array([*variables, *parameters], np.int32)),
             len(variables),
             strict,
             np.empty(longest, np.int64),
-            *(np.empty(length, np.int32) for length in (longest, _LONGEST_PARTIAL, width)),
+            np.empty((longest, _FACTS), np.int32),
+            *(np.empty(length, np.int32) for length in (ARGUMENTS, LONGEST_TEMPLATE, width)),
         )
-
-
-_BITS = 63
-_ABSENT, _ZERO = -2, -1  # in `totals`
-
-
-def _partials(op: Op) -> list[list[Node]]:
-    """Two factors for each of MAX_ARITY operands."""
-    if (rule := op.d) is None:
-        raise FormulaError(f"the operator {op.name!r} has no rule for its derivative")
-
-    def factors(*arguments: Real) -> tuple[Operand, ...]:
-        result = rule(*arguments)
-        partials = [*(result if isinstance(result, tuple) else [result]), 0, 0][:MAX_ARITY]
-        return tuple(
-            x for each in partials for x in (each if isinstance(each, tuple) else (each, 0))
-        )
-
-    return [[] if each == [(LITERAL, (), 0)] else each for each in trace(factors, 1 + op.arity)]
-
-
-@functools.cache
-def _rules(ops: tuple[Op, ...]) -> _Rules:
-    flat = [each for op in ops for each in _partials(op)]
-    flat += [[]] * (_rule(len(ALL_OPS), 0) - len(flat))
-    assert all(sum(map(len, flat[i : i + 2])) <= _LONGEST_PARTIAL for i in range(0, len(flat), 2))
-
-    def varies(nodes: list[Node]) -> int:
-        bits: list[int] = []
-        for code, operands, value in nodes:
-            own = 0 if code != VARIABLE else 1 << int(value) - 1 if value else 2**MAX_ARITY - 1
-            for place, operand in enumerate(operands):
-                jumps = code < len(ops) and not flat[_rule(code, place)]
-                own |= 0 if jumps else bits[operand]
-            bits.append(own)
-        return bits[-1] if bits else 0
-
-    return _Rules(Program.of(flat, ()).nodes, shared(np.array(list(map(varies, flat)), np.int64)))
 
 
 def differentiate(program: Program, wrt: Wrt, outputs: NDArray[np.int32]) -> Program:
@@ -129,7 +111,7 @@ def differentiate(program: Program, wrt: Wrt, outputs: NDArray[np.int32]) -> Pro
 
     It fills `outputs`, (formulas, columns), with which OUTPUT each is, or 0 if it does not occur.
     """
-    run, room = _differentiate.over(program.size), USUAL_GROWTH * program.size + 2 * MARGIN
+    run, room = _differentiate.over(program.size), wrt.growth * program.size + 2 * MARGIN
     work = Differentiation.room_for(wrt, program.longest())
     while not run(program.nodes, work, out := Nodes.room_for(room, len(program)), outputs):
         room *= 2
@@ -162,50 +144,25 @@ def differentiate_into(
     outputs: NDArray[np.int32],
     formula: int,
 ) -> int:
-    """Writes one formula from `base` on. Gives its length, or NO_ROOM."""
-    rules, masks, adjoints, totals = work.rules, work.masks, work.adjoints, work.totals
-    room = len(out.codes) - base - MARGIN
+    """Write one formula from `base` on; return its length, or NO_ROOM."""
+    totals, room = work.totals, len(out.codes) - base - MARGIN
     if length >= room:
         return NO_ROOM
-    for column in range(len(totals)):
-        totals[column] = _ABSENT
+    logarithmic = _copy(nodes, start, length, work, out, base)
+    one, zero = length, length + 1
+    size = _emit(out, base, one, LITERAL, 0, 0, 1.0)
+    size = _emit(out, base, zero, LITERAL, 0, 0, 0.0)
+    still = zero  # whether a node that holds nothing wanted counts as moving
+    if work.strict:
+        work.arguments[RESULT] = length - 1
+        still, size = _instantiate(work, out, base, size, NOT_FINITE, zero)
+        work.arguments[WARY] = one if logarithmic else still
+        size = _sweep_forwards(work, out, base, size, length, still)
+    size = _sweep_backwards(work, out, base, size, length, still)
+    if size >= room:
+        return NO_ROOM
 
-    for i in range(length):
-        code, masks[i], adjoints[i] = int(nodes.codes[start + i]), 0, -1
-        put(out, base + i, code, 0, 0, 0, nodes.values[start + i])
-        for j in range(_ARITY[code]):
-            out.operands[base + i, j] = nodes.operands[start + i, j]
-            if _has_partial(rules, code, j):
-                masks[i] |= masks[nodes.operands[start + i, j]]
-        column = _column(work, out, base + i)
-        if column >= 0:
-            masks[i], totals[column] = 1 << column % _BITS, _ZERO
-
-    one = length
-    size = _emit(out, base, one, LITERAL, 0, 0, 0, 1.0)
-    adjoints[length - 1] = one
-    for i in range(length - 1, -1, -1):
-        code, adjoint = int(out.codes[base + i]), adjoints[i]
-        if adjoint < 0:
-            continue
-        if size >= room:
-            return NO_ROOM
-        column = _column(work, out, base + i)
-        if column >= 0:
-            totals[column], size = _add(out, base, size, totals[column], adjoint)
-        for j in range(_ARITY[code]):
-            operand = out.operands[base + i, j]
-            if masks[operand] and _has_partial(rules, code, j):
-                if size >= room:
-                    return NO_ROOM
-                term = adjoint
-                for rule in range(_rule(code, j), _rule(code, j + 1)):
-                    term, size = _multiply(work, out, base, size, term, rule, i, operand, one)
-                adjoints[operand], size = _add(out, base, size, adjoints[operand], term)
-
-    zero, number = size, 0
-    size = _emit(out, base, zero, LITERAL, 0, 0, 0, 0.0)
-    size = _emit(out, base, size, OUTPUT, length - 1, 0, 0, 0.0)
+    size, number = _emit(out, base, size, OUTPUT, length - 1, 0, 0.0), 0
     for column in range(len(totals)):
         outputs[formula, column] = 0
         if totals[column] != _ABSENT:
@@ -214,62 +171,170 @@ def differentiate_into(
             total, number = zero if totals[column] == _ZERO else totals[column], number + 1
             if work.strict:  # as -0 was only a mark
                 total, size = _add(out, base, size, total, zero)
-            size = _emit(out, base, size, OUTPUT, total, 0, 0, float(number))
+            size = _emit(out, base, size, OUTPUT, total, 0, float(number))
             outputs[formula, column] = number
     return size
 
 
 @helper
-def _multiply(
-    work: Differentiation,
-    out: Nodes,
-    base: int,
-    size: int,
-    adjoint: int,
-    rule: int,
-    node: int,
-    operand: int,
-    one: int,
-) -> tuple[int, int]:
-    """An adjoint times a factor of a node's partial by an operand; and the new size."""
-    (partials, varies), masks, moved = work.rules, work.masks, work.moved
-    first, stop = partials.starts[rule], partials.starts[rule + 1]
-    if stop == first or (partials.codes[stop - 1] == LITERAL and partials.values[stop - 1] == 1):
-        return adjoint, size
+def _copy(
+    nodes: Nodes, start: int, length: int, work: Differentiation, out: Nodes, base: int
+) -> bool:
+    """Copy the formula and fill its masks; return whether a logarithm in it can move."""
+    masks, totals, logarithmic = work.masks, work.totals, False
+    for column in range(len(totals)):
+        totals[column] = _ABSENT
+    for i in range(length):
+        code, masks[i] = int(nodes.codes[start + i]), 0
+        for fact in range(_FACTS):
+            work.facts[i, fact] = -1
+        put(out, base + i, code, 0, 0, 0, nodes.values[start + i])
+        for j in range(_ARITY[code]):
+            operand = nodes.operands[start + i, j]
+            out.operands[base + i, j] = operand
+            if masks[operand] and _follows(work, code, j):
+                masks[i] |= masks[operand]
+                logarithmic = logarithmic or work.logarithmic[code] >> j & 1 == 1
+        column = _column(work, out, base + i)
+        if column >= 0:
+            masks[i], totals[column] = 1 << column % _BITS, _ZERO
+    return logarithmic
 
-    for at in range(first, stop):
-        own, value = int(partials.codes[at]), partials.values[at]
-        if own == VARIABLE:
-            moved[at - first] = out.operands[base + node, int(value) - 1] if value else node
-            continue
-        moved[at - first] = size
-        size = _emit(out, base, size, own, 0, 0, 0, value)
-        for j in range(_ARITY[own]):
-            out.operands[base + size - 1, j] = moved[partials.operands[at, j]]
-    partial = moved[stop - first - 1]
-    if not work.strict:
-        if adjoint == one:
-            return int(partial), size
-        return size, _emit(out, base, size, _TIMES, adjoint, partial, 0, 0.0)
 
-    # The product of the operands that move along with this one, and that the partial follows.
-    moving = one
+@helper
+def _sweep_forwards(
+    work: Differentiation, out: Nodes, base: int, size: int, length: int, still: int
+) -> int:
+    """Write each node's magnitude and whether it moves; return the new size.
+
+    A node moves on a row if an operand does, along an edge that is live there. Otherwise it is
+    stationary: constant for all nearby values of what is wanted.
+    """
+    masks, facts, one = work.masks, work.facts, length
+    for i in range(length):
+        code, moves = int(out.codes[base + i]), -1
+        _bind(work, out, base, i, masks[i], one, still)
+        facts[i, _MAGNITUDE], size = _instantiate(
+            work, out, base, size, template_of(code, 0, MAGNITUDE), one
+        )
+        for j in range(_ARITY[code]):
+            operand = out.operands[base + i, j]
+            if masks[operand] and _follows(work, code, j):
+                live, size = _instantiate(work, out, base, size, template_of(code, j, LIVE), one)
+                if _is_full(out, base, size):
+                    return size
+                size = _emit(out, base, size, _MUL, facts[operand, _MOVES], live, 0.0)
+                moves, size = _add(out, base, size, moves, size - 1)
+        facts[i, _MOVES] = one if moves < 0 else moves
+    return size
+
+
+@helper
+def _sweep_backwards(
+    work: Differentiation, out: Nodes, base: int, size: int, length: int, still: int
+) -> int:
+    """Hand the adjoints down from the result to the totals; return the new size."""
+    masks, facts, arguments, one, zero = work.masks, work.facts, work.arguments, length, length + 1
+    facts[length - 1, _ADJOINT], facts[length - 1, _ADJOINT_MAGNITUDE] = one, zero
+    if _column(work, out, base + length - 1) >= 0:
+        work.totals[_column(work, out, base + length - 1)] = one
+    for i in range(length - 1, -1, -1):
+        code = int(out.codes[base + i])
+        for j in range(_ARITY[code] if facts[i, _ADJOINT] >= 0 else 0):
+            operand = out.operands[base + i, j]
+            if masks[operand] and _has(work, template_of(code, j, ADJOINT)):
+                _bind(work, out, base, i, masks[operand], one, still)
+                arguments[ADJOINT] = facts[i, _ADJOINT]
+                arguments[ADJOINT_MAGNITUDE] = facts[i, _ADJOINT_MAGNITUDE]
+                arguments[LIVE] = one
+                for kind in range(LIVE if work.strict else ADJOINT, MAGNITUDE):
+                    arguments[kind], size = _instantiate(
+                        work, out, base, size, template_of(code, j, kind), arguments[kind]
+                    )
+                size = _accumulate(work, out, base, size, operand, length - 1)
+                if _is_full(out, base, size):
+                    return size
+    return size
+
+
+@helper
+def _accumulate(
+    work: Differentiation, out: Nodes, base: int, size: int, node: int, result: int
+) -> int:
+    """Add the adjoint in `work.arguments` to a node's, or its column's; return the new size."""
+    facts, arguments, column = work.facts, work.arguments, _column(work, out, base + node)
+    term, magnitude = arguments[ADJOINT], arguments[ADJOINT_MAGNITUDE]
+    if column >= 0:
+        arguments[RESULT] = result
+        term, size = _instantiate(work, out, base, size, FINISH, term)
+        work.totals[column], size = _add(out, base, size, work.totals[column], term)
+        return size
+    if facts[node, _ADJOINT] >= 0:
+        arguments[RESULT] = facts[node, _ADJOINT]
+        arguments[MAGNITUDE] = facts[node, _ADJOINT_MAGNITUDE]
+        term, size = _instantiate(work, out, base, size, JOIN, term)
+        magnitude, size = _instantiate(work, out, base, size, JOIN_MAGNITUDE, magnitude)
+    facts[node, _ADJOINT], facts[node, _ADJOINT_MAGNITUDE] = term, magnitude
+    return size
+
+
+@helper
+def _bind(
+    work: Differentiation, out: Nodes, base: int, node: int, mask: int, one: int, still: int
+) -> None:
+    """Make a node and its operands the arguments. Only the columns in `mask` count as moving."""
+    arguments, facts = work.arguments, work.facts
+    arguments[RESULT], arguments[MAGNITUDE] = node, facts[node, _MAGNITUDE]
     for j in range(_ARITY[out.codes[base + node]]):
-        other = out.operands[base + node, j]
-        if varies[rule] >> j & 1 and masks[other] & masks[operand]:
-            moving, size = size, _emit(out, base, size, _MUL, moving, other, 0, 0.0)
-    return size, _emit(out, base, size, _CHAIN, adjoint, partial, moving, 0.0)
+        operand = out.operands[base + node, j]
+        arguments[OPERANDS + j] = operand
+        if work.strict:
+            arguments[MAGNITUDES + j] = facts[operand, _MAGNITUDE]
+            arguments[MOVES + j] = facts[operand, _MOVES] if work.masks[operand] & mask else still
+            if (
+                out.codes[base + operand] == LITERAL
+                and 0 < abs(out.values[base + operand]) < math.inf
+            ):
+                arguments[MOVES + j] = one  # as it cannot absorb, which then folds away
 
 
 @helper
-def _rule(code: int, place: int) -> int:
-    return 2 * (MAX_ARITY * code + place)
+def _instantiate(
+    work: Differentiation, out: Nodes, base: int, size: int, template: int, default: int
+) -> tuple[int, int]:
+    """Copy a template in; return its root, or `default` if it is empty, and the new size."""
+    bodies, moved, root = work.templates, work.moved, int(default)
+    if _is_full(out, base, size):
+        return root, size
+    first = bodies.starts[template]
+    for at in range(first, bodies.starts[template + 1]):
+        code, value = int(bodies.codes[at]), bodies.values[at]
+        if code == VARIABLE:
+            root = int(work.arguments[int(value)])
+        else:
+            root, size = size, _emit(out, base, size, code, 0, 0, value)
+            for j in range(_ARITY[code]):
+                out.operands[base + root, j] = moved[bodies.operands[at, j]]
+        moved[at - first] = root
+    return root, size
 
 
 @helper
-def _has_partial(rules: _Rules, code: int, place: int) -> bool:
-    starts, rule = rules.partials.starts, _rule(code, place)
-    return bool(starts[rule + 1] > starts[rule])
+def _is_full(out: Nodes, base: int, size: int) -> bool:
+    return bool(base + size + MARGIN >= len(out.codes))
+
+
+@helper
+def _has(work: Differentiation, template: int) -> bool:
+    return bool(work.templates.starts[template + 1] > work.templates.starts[template])
+
+
+@helper
+def _follows(work: Differentiation, code: int, place: int) -> bool:
+    """Return whether an operator can move when this operand does."""
+    return _has(work, template_of(code, place, ADJOINT)) or _has(
+        work, template_of(code, place, LIVE)
+    )
 
 
 @helper
@@ -286,10 +351,10 @@ def _add(out: Nodes, base: int, size: int, total: int, term: int) -> tuple[int, 
     """The new total, which is negative before its first term; and the new size."""
     if total < 0:
         return term, size
-    return size, _emit(out, base, size, _ADD, total, term, 0, 0.0)
+    return size, _emit(out, base, size, _ADD, total, term, 0.0)
 
 
 @helper
-def _emit(out: Nodes, base: int, size: int, code: int, a: int, b: int, c: int, value: float) -> int:
-    put(out, base + size, code, a, b, c, value)
+def _emit(out: Nodes, base: int, size: int, code: int, a: int, b: int, value: float) -> int:
+    put(out, base + size, code, a, b, 0, value)
     return size + 1

@@ -1,0 +1,210 @@
+"""Rules for a value's magnitude: log|value|, as it would be without overflow or underflow.
+
+A float that is 0 or infinite may be exactly so, or may only be out of range. Its magnitude tells
+which: it is ∓inf in the first case and finite in the second. NaN means that it is not known.
+
+Like partial derivatives, these rules are only ever written out as IR, so `call` names an operator.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ptxexpr.ops import partials
+from ptxexpr.ops.machine import Flag, Machine, Operand, Primitive, Real, call, square, where
+
+_LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
+
+
+class Scaled(NamedTuple):
+    value: Real
+    magnitude: Real
+
+
+def measure(x: Real) -> Real:
+    """Return the magnitude of `x`, taking it as exact."""
+    return call("log", abs(x))
+
+
+def is_unsure(a: Scaled, b: Scaled) -> Flag:
+    """Return whether an overflow or an underflow may have changed which of two values is larger."""
+    less = (abs(a.value) < abs(b.value)) ^ (a.magnitude < b.magnitude)
+    greater = (abs(a.value) > abs(b.value)) ^ (a.magnitude > b.magnitude)
+    return (_is_saturated(a) | _is_saturated(b)) & (less | greater)
+
+
+def of_result(name: str, y: Real, operands: Sequence[Scaled]) -> Real:
+    """Return the magnitude of an operator's result `y`."""
+    return _RULES.get(name, _by_default)(y, *operands)
+
+
+def of_partials(
+    name: str, factors: Callable[..., Sequence[Operand]], y: Scaled, *operands: Scaled
+) -> list[Operand]:
+    """Return the magnitudes of `factors(y, *operands)`, which make up an operator's partials."""
+    if name in _PARTIAL_RULES:
+        return _PARTIAL_RULES[name](y, *operands)
+    machine = _ScaledMachine(y.value.machine)
+    results = factors(*(Real(machine, each) for each in (y, *operands)))
+    scaled = [x.handle if isinstance(x, Real) else machine.constant(x) for x in results]
+    if name in _MEASURED_PARTIALS:
+        return [measure(each.value) for each in scaled]
+    return [each.magnitude for each in scaled]
+
+
+class _ScaledMachine(Machine[Scaled]):
+    """Computes each value on another machine, together with its magnitude."""
+
+    def __init__(self, inner: Machine[Any]) -> None:
+        self._inner = inner
+
+    def constant(self, value: float) -> Scaled:
+        magnitude = math.log(abs(value)) if value else -math.inf
+        return Scaled(*(Real(self._inner, self._inner.constant(x)) for x in (value, magnitude)))
+
+    def primitive(self, name: Primitive, *operands: Scaled) -> Scaled:
+        return self.library(name, *operands)
+
+    def library(self, name: str, *operands: Scaled) -> Scaled:
+        y = call(name, *(operand.value for operand in operands))
+        return Scaled(y, of_result(name, y, operands))
+
+
+def _is_saturated(x: Scaled) -> Flag:
+    return (x.value == 0) | (abs(x.value) == math.inf)
+
+
+def _in_range_or(y: Real, estimate: Operand) -> Real:
+    """Measure `y` if it is a normal number, and otherwise take the estimate."""
+    return call("normal_or", measure(y), estimate)
+
+
+def _by_default(y: Real, *operands: Scaled) -> Real:
+    """Take a zero or an infinity as exact, unless an operand is out of range."""
+    inexact = (_is_saturated(x) & (abs(x.magnitude) != math.inf) for x in operands)
+    return _in_range_or(y, where(functools.reduce(operator.or_, inexact), math.nan, measure(y)))
+
+
+def _unbounded(x: Scaled) -> Real:
+    """Return the value, which is finite again if only an operand of it had overflowed."""
+    restored = call("sign", x.value) * call("exp", x.magnitude)
+    return where(abs(x.value) == math.inf, restored, x.value)
+
+
+def _sum(y: Real, a: Scaled, b: Scaled) -> Real:
+    return call("sum_magnitude", measure(y), a.magnitude, b.magnitude)
+
+
+def _times(_: Real, a: Scaled, b: Scaled) -> Real:
+    zero = (a.magnitude == -math.inf) | (b.magnitude == -math.inf)
+    return where(zero, -math.inf, a.magnitude + b.magnitude)
+
+
+def _extreme(y: Real, a: Scaled, b: Scaled) -> Real:
+    chosen = where(y == a.value, a.magnitude, b.magnitude)
+    return where(a.value == b.value, call("max", a.magnitude, b.magnitude), chosen)
+
+
+def _logarithm(y: Real, x: Scaled) -> Real:
+    return _in_range_or(y, where(y == 0, -math.inf, measure(x.magnitude)))
+
+
+def _linear_then_logarithmic(y: Real, x: Scaled) -> Real:
+    far = where(x.value == -1, math.inf, measure(x.magnitude))
+    return _in_range_or(y, where(abs(y) < 1, x.magnitude, far))
+
+
+def _sinh(x: Scaled) -> Real:
+    return where(abs(x.value) < 1, x.magnitude, abs(_unbounded(x)) - _LOG_2)
+
+
+def _gamma(y: Real, x: Scaled) -> Real:
+    return _in_range_or(y, where(abs(x.value) < 1, -x.magnitude, call("loggamma", _unbounded(x))))
+
+
+def _each(names: str, rule: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    return dict.fromkeys(names.split(), rule)
+
+
+# An operator needs a rule if it can overflow or underflow where its operands do not.
+_RULES: dict[str, Callable[..., Real]] = {
+    **_each("add sub", _sum),
+    "mul": lambda y, a, b: a.magnitude + b.magnitude,
+    "div": lambda y, a, b: a.magnitude - b.magnitude,
+    "fma": lambda y, a, b, c: _sum(y, Scaled(y, a.magnitude + b.magnitude), c),
+    "times": _times,
+    **_each("neg abs re", lambda y, x: x.magnitude),
+    "sqrt": lambda y, x: 0.5 * x.magnitude,
+    "cbrt": lambda y, x: x.magnitude / 3,
+    "pow": lambda y, a, b: _in_range_or(y, _unbounded(b) * a.magnitude),
+    "hypot": lambda y, a, b: _in_range_or(y, call("max", a.magnitude, b.magnitude)),
+    "exp": lambda y, x: _unbounded(x),
+    "exp2": lambda y, x: _LOG_2 * _unbounded(x),
+    "expm1": lambda y, x: _in_range_or(y, where(x.value < 1, x.magnitude, _unbounded(x))),
+    "sinh": lambda y, x: _in_range_or(y, _sinh(x)),
+    "csch": lambda y, x: _in_range_or(y, -_sinh(x)),
+    "cosh": lambda y, x: _in_range_or(y, abs(_unbounded(x)) - _LOG_2),
+    "sech": lambda y, x: _in_range_or(y, _LOG_2 - abs(_unbounded(x))),
+    "erfc": lambda y, x: _in_range_or(y, -square(_unbounded(x)) - x.magnitude - _LOG_PI / 2),
+    "gamma": _gamma,
+    **_each("log log2 log10", _logarithm),
+    **_each("log1p asinh", _linear_then_logarithmic),
+    **_each("sin tan asin atan tanh erf", lambda y, x: _in_range_or(y, x.magnitude)),
+    **_each("cot csc coth acot acsc sinc", lambda y, x: _in_range_or(y, -x.magnitude)),
+    "atan2": lambda y, a, b: _in_range_or(y, a.magnitude - b.magnitude),
+    "sign": lambda y, x: where(x.magnitude == -math.inf, -math.inf, 0),
+    **_each("min max", _extreme),
+    "where": lambda y, test, a, b: call("where", test.value, a.magnitude, b.magnitude),
+    **_each(
+        "cos floor ceil heaviside im lt le gt ge eq ne and or xor not", lambda y, *_: measure(y)
+    ),
+}
+
+
+def _hypot_partials(y: Scaled, *operands: Scaled) -> list[Operand]:
+    return [where(x.magnitude == -math.inf, -math.inf, x.magnitude - y.magnitude) for x in operands]
+
+
+def _atan2_partials(_: Scaled, a: Scaled, b: Scaled) -> list[Operand]:
+    radius = of_result("hypot", call("hypot", a.value, b.value), (a, b))
+    return [where(radius == math.inf, -math.inf, x.magnitude - 2 * radius) for x in (b, a)]
+
+
+def _extreme_partials(order: int) -> Callable[..., list[Operand]]:
+    """Return the rule for `max`, or at -1 for `min`. An unsure choice has the upper bound 1."""
+
+    def rule(_: Scaled, a: Scaled, b: Scaled) -> list[Operand]:
+        shares = partials.larger(a.value, b.value)[::order]
+        return [where(is_unsure(a, b), 0, measure(share)) for share in shares]
+
+    return rule
+
+
+def _log_partial(scale: float) -> Callable[[Scaled, Scaled], list[Operand]]:
+    return lambda y, x: [math.log(scale) - x.magnitude]
+
+
+def _digamma(x: Scaled) -> Real:
+    estimate = where(abs(x.value) < 1, -x.magnitude, measure(x.magnitude))
+    return _in_range_or(partials.digamma(x.value), estimate)
+
+
+# Following these partial derivatives step by step would be long, or would take an overflow or an
+# underflow for exact, as they test for infinities and zeros. Each list has one item a factor.
+_PARTIAL_RULES: dict[str, Callable[..., list[Operand]]] = {
+    "max": _extreme_partials(1),
+    "min": _extreme_partials(-1),
+    "hypot": _hypot_partials,
+    "atan2": _atan2_partials,
+    "log": _log_partial(1),
+    "log2": _log_partial(math.log2(math.e)),
+    "log10": _log_partial(math.log10(math.e)),
+    "log1p": lambda y, x: [-call("sum_magnitude", measure(1 + x.value), 0, x.magnitude)],
+    "sinc": lambda y, x: [_in_range_or(partials.sinc(y.value, x.value), -abs(x.magnitude))],
+    "gamma": lambda y, x: [y.magnitude, _digamma(x)],
+    "loggamma": lambda y, x: [_digamma(x)],
+}
+# These cannot underflow.
+_MEASURED_PARTIALS = frozenset(["where", "heaviside", "frac", "mod"])
