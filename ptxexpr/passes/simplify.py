@@ -20,7 +20,7 @@ from ptxexpr.passes.tracing import trace
 _ADD, _SUB, _MUL, _DIV, _NEG = (CODE[name] for name in ("add", "sub", "mul", "div", "neg"))
 _POW, _EXP, _RE, _WHERE = (CODE[name] for name in ("pow", "exp", "re", "where"))
 _LOG, _LOG2, _LOG10, _LOGBASE = (CODE[name] for name in ("log", "log2", "log10", "logbase"))
-_TIMES = CODE["times"]
+_TIMES, _CHAIN = CODE["times"], CODE["chain"]
 _ARITY = tuple(ARITY)
 _SHORT = tuple(map(float, SHORT_EXPONENTS))
 # A power can become this many nodes. Once a formula is very large, the long ones call pow.
@@ -152,6 +152,8 @@ def _rewrite(graph: Graph, code: int, a: int, b: int, c: int) -> tuple[int, int,
         flips = (nodes[a, OP] == _NEG) != (nodes[b, OP] == _NEG)
         product = apply(graph, code, _unsigned(graph, a), _unsigned(graph, b), -1, 0.0)
         return _NEG if flips else _RE, product, -1
+    if code == _CHAIN and right == 1 and _known(graph, c) == 1:
+        return _RE, a, -1
     if code == _DIV and _is_ordinary(right) and not graph.bits[b] & _FRACTION:  # a power of 2
         code, right = _MUL, 1 / right
         b = share(graph, LITERAL, -1, -1, -1, right)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ptxexpr.ir import CODE, MAX_ARITY
-from ptxexpr.ops.table import ALL_OPS, OPS
+from ptxexpr.ops.table import ALL_OPS, CHAIN_RULE_OPS, OPS
 from ptxexpr.passes import bytecode
 from ptxexpr.passes.bytecode import (
     ACCUMULATOR,
@@ -43,7 +43,7 @@ _MOST_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
 _COMMON_NAMES = """add sub mul div neg fma pow sqrt exp log log2 log10 sin cos tan tanh
 abs sign floor ceil frac min max heaviside lt le gt ge eq ne and or not where"""
 _COMMON = frozenset(CODE[name] for name in _COMMON_NAMES.split())
-_FOR_DERIVATIVES = frozenset(CODE[name] for name in ("re", "times", "chain"))
+_FOR_DERIVATIVES = frozenset([CODE["re"], *(CODE[op.name] for op in CHAIN_RULE_OPS)])
 _BUSY_NAMES = "add sub mul times div sqrt sin cos exp log neg abs gt eq where"
 _BUSY = [LOAD, *(CODE[name] for name in _BUSY_NAMES.split())]
 # These are so long that half of the lanes at a time, in half the code, is faster.
