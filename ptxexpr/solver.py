@@ -37,9 +37,17 @@ _NO_DERIVATIVE, _NOT_FINITE = FitStatus.NO_DERIVATIVE.value, FitStatus.NOT_FINIT
 # A member's line of `Solver.tally`: its least loss, from infinity; and its trials, the start among
 # them, from 0. Under linear scaling they are counted from -1, as one pass must first find a line.
 LOSS, TRIALS = range(2)
-# Its line of `Scratch.room` has these facts, of which the last two are 0 or 1; and then vectors.
-_RADIUS, _LENGTH, _DAMPING, _PREDICTED, _STEEPEST, _BY_EFFECT, _UNDEFINED, FACTS = range(8)
-_BEST, _SCALES, _STEP, _SPARE, VECTORS = range(5)
+# Its line of `Scratch.room` has these facts, and then vectors. _BY_EFFECT is 0 or 1. _PROBED is the
+# place of the parameter that the trial probes, or -1 for an ordinary step.
+_RADIUS, _LENGTH, _DAMPING, _PREDICTED, _STEEPEST, _BY_EFFECT, _PROBED, FACTS = range(8)
+_BEST, _SCALES, _STEP, _SPARE, _STATES, VECTORS = range(6)
+# The states of a parameter's derivative at the best values. All but the first and the last call
+# for a probe.
+_TRUSTED = 0
+_ZERO, _ZERO_ABOVE = 1, 2  # on every row; and a larger value has been tried
+_UNDEFINED = 3  # on some row
+_WALLED_ABOVE, _OPEN_ABOVE = 4, 5  # and a larger value has no finite loss, or has one
+_UNEXPLAINED = 6  # and both sides have been tried
 
 # A step that gains less than this share of what was predicted shrinks the radius, by this factor;
 _POOR, _SHRINK = 0.25, 0.3
@@ -50,6 +58,8 @@ _SLACK, _MOST_SOLVES = 0.25, 10  # in finding the damping whose step is as long 
 # A fit that can go no further has still converged, if no parameter alone promises this share of
 # its loss, besides what so many roundings of the predictions account for.
 _NEARLY_LEVEL, _ROUNDINGS = 1e-6, 16
+# A probe changes a parameter by this share of itself, or by this much from 0.
+_PROBE = 2.0**-10
 _EPSILON, _NARROW_EPSILON = 2.0**-52, 2.0**-23
 _ROUNDING = 1e-15  # of a sum, beside its size
 
@@ -93,6 +103,7 @@ class _Own(NamedTuple):
     scales: Floats  # a step's squared length is the sum of these times its squares
     step: Floats
     spare: Floats
+    states: Floats
 
 
 def advance_all(first: int, stop: int, solver: Solver) -> None:
@@ -119,21 +130,29 @@ def advance(member: int, solver: Solver) -> None:
     if trials <= 0 and not math.isfinite(loss):
         members.status[member] = _NOT_FINITE
         return
-    if trials <= 0 or loss < tally[LOSS]:
+    probed = int(own.facts[_PROBED]) if trials > 0 else -1
+    # A probe that gains no more than rounding could has found nothing.
+    better = loss < tally[LOSS] - (_negligible_gain(own, solver) if probed >= 0 else 0.0)
+    if trials <= 0 or better:
         line[0], line[1], line[2] = slope, centre, rest
     if trials < 0:
         return
-    if trials == 0:
+    if trials == 0 or (probed >= 0 and better):
         _begin(own, solver, members.formulas[member])
+    elif probed >= 0:
+        own.states[probed] = _after_probe(int(own.states[probed]), math.isfinite(loss))
     else:
         _resize(own.facts, tally[LOSS] - loss)
-    if loss < tally[LOSS]:
+    if better:
         tally[LOSS] = loss
         _accept(own, sums, last, slope)
 
-    goes_on = _propose(own, solver.tolerance, solver.narrow)
+    goes_on = own.facts[_PROBED] < 0 and _propose(own, solver.tolerance, solver.narrow)
     if not goes_on:
-        members.status[member] = _verdict(own, solver)
+        verdict = _verdict(own, solver)
+        goes_on = _probe(own) and (verdict != _NO_DERIVATIVE or trials < solver.iterations)
+        if not goes_on:
+            members.status[member] = verdict
     if not goes_on or trials == solver.iterations:
         for i in range(own.width):
             own.trial[own.places[i]] = own.best[i]
@@ -155,6 +174,7 @@ def _part(solver: Solver, member: int) -> _Own:
         room[FACTS + _SCALES * width :],
         room[FACTS + _STEP * width :],
         room[FACTS + _SPARE * width :],
+        room[FACTS + _STATES * width :],
     )
 
 
@@ -197,7 +217,7 @@ def _begin(own: _Own, solver: Solver, formula: int) -> None:
             own.places[solver.outputs[formula, solver.columns[place]] - 1] = place
     for fact in range(FACTS):
         own.facts[fact] = 0
-    square = 0.0
+    own.facts[_PROBED], square = -1, 0.0
     for i in range(own.width):
         own.scales[i] = 1
         square += own.trial[own.places[i]] * own.trial[own.places[i]]
@@ -220,13 +240,14 @@ def _accept(own: _Own, sums: Floats, last: int, slope: float) -> None:
 
     The noise joins the diagonal, so redundant parameters leave the matrix positive definite.
     """
-    own.facts[_UNDEFINED], own.facts[_STEEPEST] = 0, 0
+    own.facts[_STEEPEST] = 0
     for i in range(own.width):
         own.best[i] = own.trial[own.places[i]]
         line, kept, noise = sums[_at(i, 0) :], own.kept[_at(i, 0) :], own.spare[i]
         size = slope * (line[i] + noise) * slope
+        own.states[i] = _ZERO if noise == 0 else _TRUSTED
         if not math.isfinite(size):
-            own.facts[_UNDEFINED] = 1
+            own.states[i] = _UNDEFINED
         usable = math.isfinite(size) and line[i] > noise
         for j in range(i):
             kept[j] = slope * line[j] * slope if usable and own.kept[_at(j, j)] > 0 else 0.0
@@ -266,17 +287,56 @@ def _propose(own: _Own, tolerance: float, narrow: bool) -> bool:
 
 
 @helper
+def _probe(own: _Own) -> bool:
+    """Set a trial that moves a parameter whose derivative is suspect; return whether one is.
+
+    The fit's derivatives take 0·∞ as 0, so one that is 0 on every row may be wrong, as that of
+    1/(1/a + 1/x) is at a = 0. The loss itself decides, first above the parameter and then below.
+    """
+    probed = -1
+    for i in range(own.width):
+        value, state = own.best[i], own.states[i]
+        if probed < 0 and _TRUSTED < state < _UNEXPLAINED:
+            probed, change = i, _PROBE * (abs(value) if value != 0 else 1.0)
+            value += change if state in (_ZERO, _UNDEFINED) else -change
+        own.trial[own.places[i]] = value
+    own.facts[_PROBED] = probed
+    return probed >= 0
+
+
+@helper
+def _after_probe(state: int, finite: bool) -> int:
+    """Return a parameter's state after a probe that gained nothing.
+
+    One with no finite loss on either side, such as a whole exponent of a negative base, is at an
+    isolated point of the formula's domain. It needs no derivative to be at its best.
+    """
+    if state == _ZERO:
+        return _ZERO_ABOVE
+    if state == _UNDEFINED:
+        return _OPEN_ABOVE if finite else _WALLED_ABOVE
+    if state == _ZERO_ABOVE or (state == _WALLED_ABOVE and not finite):
+        return _TRUSTED
+    return _UNEXPLAINED
+
+
+@helper
 def _verdict(own: _Own, solver: Solver) -> int:
-    """The status of a fit that has no step left."""
-    if own.facts[_UNDEFINED] != 0:
-        return _NO_DERIVATIVE
-    squares, loss = solver.targets, own.tally[LOSS]
+    """Return the status of a fit that has no step left."""
+    for i in range(own.width):
+        if own.states[i] >= _UNDEFINED:
+            return _NO_DERIVATIVE
+    return _CONVERGED if own.facts[_STEEPEST] <= _negligible_gain(own, solver) else _STALLED
+
+
+@helper
+def _negligible_gain(own: _Own, solver: Solver) -> float:
+    squares, loss = solver.targets, float(own.tally[LOSS])
     for i in range(own.width):
         if own.kept[_at(i, i)] > 0:
             squares += own.best[i] * own.kept[_at(i, i)] * own.best[i]
     rounding = _ROUNDINGS * (_NARROW_EPSILON if solver.narrow else _EPSILON) * math.sqrt(squares)
-    level = max(solver.tolerance, _NEARLY_LEVEL) * loss + rounding * math.sqrt(loss)
-    return _CONVERGED if own.facts[_STEEPEST] <= level else _STALLED
+    return max(solver.tolerance, _NEARLY_LEVEL) * loss + rounding * math.sqrt(loss)
 
 
 @helper
