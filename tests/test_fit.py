@@ -164,9 +164,9 @@ def test_statuses_and_company(place):
         "ITERATION_LIMIT",
         "NO_PARAMETERS",
         *["NOT_FINITE"] * 3,
-        "NO_DERIVATIVE",
+        "CONVERGED",
     ]
-    assert result.iterations.tolist() == [2, 0, 0, 0, 0, 0]
+    assert result.iterations.tolist() == [2, 0, 0, 0, 0, 2]
     assert_array_equal(result.params[1:], population.constants[1:])
     assert_array_equal(result.loss[1:], px.score(population, data)[1:])
     assert_array_equal(result.params[0], px.fit(texts[0], data, iterations=2).params)

@@ -14,7 +14,6 @@ from ptxexpr.passes.bytecode import Bytecode
 from ptxexpr.passes.commons import NO_COMMONS, Commons, substitute
 from ptxexpr.passes.differentiate import (
     MARGIN,
-    USUAL_GROWTH,
     Differentiation,
     Wrt,
     differentiate_into,
@@ -38,7 +37,7 @@ class Recipe(NamedTuple):
 
     @property
     def growth(self) -> int:
-        return USUAL_GROWTH if self.wrt else 1
+        return self.wrt.growth if self.wrt else 1
 
 
 class Encoding(NamedTuple):
