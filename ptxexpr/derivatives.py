@@ -23,10 +23,10 @@ def check_wrt(wrt: object) -> str | tuple[str, ...]:
     return options.check_names(wrt, "wrt") or ()
 
 
-def by_parameters(formulas: Formulas, job: Job, *, strict: bool = True) -> Job:
-    """In the order of `params`. `formulas` must have declared them."""
+def by_parameters(formulas: Formulas, job: Job, **how: bool) -> Job:
+    """In the order of `params`. `formulas` must have declared them. `how` is for `Wrt`."""
     columns = {name: column for column, name in enumerate(formulas.named or ())}
-    return _by(formulas, job, columns.get, formulas.width, constants=True, strict=strict)
+    return _by(formulas, job, columns.get, formulas.width, constants=True, **how)
 
 
 def by_columns(formulas: Formulas, bound: Bound) -> Job:
@@ -61,7 +61,7 @@ def _by(
     width: int,
     *,
     constants: bool = False,
-    strict: bool = True,
+    **how: bool,
 ) -> Job:
     """`constants` is whether those that are parameters are wanted. They have no names."""
 
@@ -71,7 +71,7 @@ def _by(
     resolver, free = job.plan.resolver, formulas.most_constants
     named = resolver.parameters[: len(resolver.parameters) - free]
     parameters = *columns(named), *(range(free) if constants else [-1] * free)
-    wrt = Wrt(columns(resolver.variables), parameters, width, strict)
+    wrt = Wrt(columns(resolver.variables), parameters, width, **how)
     return job._replace(plan=job.plan.differentiated(wrt))
 
 
@@ -80,7 +80,7 @@ def gradient(formulas: Formulas, scorer: Scorer, request: Request, factors: Floa
     result = np.zeros((formulas.count, formulas.width))
     if not result.size:
         return result
-    job, count = by_parameters(formulas, scorer.job), formulas.count
+    job, count = by_parameters(formulas, scorer.job, marked=True), formulas.count
     derived = scorer.under(job.plan, job.parameters)
     occurs, kind = derived.outputs() > 0, Products(gradient=request.reduction)
     members = Members.of(

@@ -23,6 +23,7 @@ from ptxexpr.engines.predictions import predict
 from ptxexpr.errors import DataError, FormulaError, OptionError, did_you_mean
 from ptxexpr.forks import lazy
 from ptxexpr.frontend import stored
+from ptxexpr.frontend.ambiguity import calls_for_names, slips_for_constants
 from ptxexpr.frontend.source import Errors, Source
 from ptxexpr.ir import Floats, Integers
 from ptxexpr.options import Parameters, Settings
@@ -134,7 +135,10 @@ class Formulas:
     def holding(self, params: object) -> "Formulas":
         """With the parameters' values written in as numbers."""
         free = self.with_parameters(params)
-        values = free.values(params)
+        values, names = free.values(params), free.named or ()
+        free.source.raise_first(
+            slips_for_constants(free.source, names) | calls_for_names(free.source, names)
+        )
         if free.named is None:
             return Formulas(free.source.with_numbers(values), self.variables, self.parameters)
         return Formulas(free.source.with_values(free.named, values), self.variables, None)
@@ -192,8 +196,7 @@ class Formulas:
 
     def declared_roles(self) -> tuple[Role, ...]:
         """Give each name its role where there is no data to tell it."""
-        for error in self.unknown_names().values():
-            raise error
+        self.source.raise_first(self.name_errors())
         constants, named = self.source.constants, frozenset(self.named or ())
         return tuple(
             Role.PARAMETER
@@ -204,15 +207,15 @@ class Formulas:
             for name in self.source.program.variables
         )
 
-    def unknown_names(self) -> Errors:
-        """Find the formulas that need a name which is not declared, if `variables` are."""
+    def name_errors(self) -> Errors:
+        """Find the formulas that the declared names make ambiguous, or that need another name."""
+        names, known = self.source.program.variables, [*(self.variables or ()), *(self.named or ())]
+        errors = calls_for_names(self.source, known) if self.source.notes else {}
         if self.variables is None:
-            return {}
-        names, known = self.source.program.variables, [*self.variables, *(self.named or ())]
-        unknown = frozenset(names).difference(known, self.source.constants)
-        if not unknown:
-            return {}
-        errors: Errors = {}
+            return errors
+        errors |= slips_for_constants(self.source, known)
+        if not (unknown := frozenset(names).difference(known, self.source.constants)):
+            return errors
         users, places = self.source.uses(unknown, constants=False)
         for user, place in zip(users.tolist(), places.tolist(), strict=True):
             if user not in errors:

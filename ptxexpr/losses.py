@@ -21,6 +21,7 @@ _LEAST_SHARE = 1e-5
 # Between these, squares neither overflow nor lose digits.
 _SMALL, _LARGE = 1e-120, 1e120
 _MOST_PASSES = 4
+_LEAST_SLOPE = np.finfo(np.float64).tiny
 
 
 class Loss(NamedTuple):
@@ -180,6 +181,9 @@ def _scores(scorer: Scorer, loss: Loss) -> tuple[Floats, Request, _Line | None]:
             total = np.where(close, scorer.total(request, again=True)[..., 0], line.squares)
         else:
             total = line.squares
+        if loss.scaled:  # by a line that float64 must be able to hold
+            is_lost = (abs(line.slope) < _LEAST_SLOPE) & (line.correlation != 0)
+            total = np.where(np.isfinite(line.slope) & ~is_lost, total, np.nan)
         return _finished(total, loss, sample), request, line
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr import forks, frontend, options, pickles
-from ptxexpr.data.alignment import FormulaLabels, check_mask, index_of
+from ptxexpr.data.alignment import FormulaLabels
 from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import is_named, named_params, on_host
 from ptxexpr.data.sample import to_places
@@ -59,7 +59,7 @@ class Population:
         if not is_batch(formulas):
             kind = type(formulas).__name__
             raise InputTypeError(f"formulas must be a list of formulas, in order, not a {kind}")
-        members, self._labels = list(formulas), FormulaLabels(index_of(formulas))
+        members, self._labels = list(formulas), FormulaLabels.of(formulas)
         if Population in map(type, members):
             raise InputTypeError("formulas holds a Population; use Population.concatenate")
         with host_memory():
@@ -110,7 +110,9 @@ class Population:
                     raise OptionError(
                         f"cannot join populations of {keyword} {ours!r} and {theirs!r}"
                     )
-        return parts[0]._with(concatenate([part._formulas.source for part in parts]))
+        joined = parts[0]._with(concatenate([part._formulas.source for part in parts]))
+        joined._labels = FormulaLabels.join([part._labels for part in parts])
+        return joined
 
     def __add__(self, other: "Population") -> "Population":
         return self.concatenate([self, other]) if isinstance(other, Population) else NotImplemented
@@ -123,8 +125,7 @@ class Population:
         if isinstance(index, int | np.integer):
             members = np.array([self._member(index)])
         else:
-            labels = self._labels.compared_with(index_of(index), len(self))
-            check_mask(index, "the mask", "the formulas", labels)
+            self._labels.check_mask(index, len(self))
             members = to_places(index, len(self), "the index")
         part = self._with(self._formulas.source.take(members))
         part._labels = self._labels.take(members)
@@ -215,12 +216,14 @@ class Population:
     def __getstate__(self) -> dict[str, Any]:
         formulas = self._formulas
         declared = {"variables": formulas.variables, "parameters": formulas.parameters}
-        return pickles.seal({"formulas": stored.dump(formulas.source), **declared})
+        state = {"formulas": stored.dump(formulas.source), "labels": self._labels.dump()}
+        return pickles.seal(state | declared)
 
     def __setstate__(self, envelope: dict[str, Any]) -> None:
         with pickles.unsealed(envelope) as state:
             declared = _check(state["variables"], state["parameters"], "raise")
             self._formulas = Formulas(stored.load(state["formulas"], *declared), *declared)
+            self._labels = FormulaLabels.load(state.get("labels"))
 
     def _adopt(
         self,
@@ -230,7 +233,7 @@ class Population:
         errors: Errors,
     ) -> "Population":
         self._formulas = Formulas.declare(source, variables, parameters)
-        unknown = self._formulas.unknown_names()
+        unknown = self._formulas.name_errors()
         if errors == "raise" and (bad := {**source.errors, **unknown}):
             first = min(bad)
             raise type(bad[first])(f"formula {first}: {bad[first]}")

@@ -46,6 +46,11 @@ class Products:
         (scaled, target), (_, centre, _, _) = rescale(p, y, *line), line
         return [Real(p.machine, p.machine.constant(1)), p - centre, scaled - target]
 
+    @property
+    def skips_unmoved_rows(self) -> bool:
+        """Whether a derivative of -0 adds nothing, as only a user's loss can have no slope."""
+        return bool(self.gradient and self.gradient.codes)
+
     def sizes(self, widths: Integers) -> Integers:
         """How many sums formulas with so many derivatives have."""
         lines = widths + self.count

@@ -1,5 +1,7 @@
 """Which rows belong together, where pandas objects label them."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -56,6 +58,29 @@ def test_both_cures_and_unrelated_labels():
         *(y.set_axis(LABELS[kind]) for kind in ("text", "pairs", "repeated")),
     ):
         assert px.score("3*x", px.Dataset(shuffled, other)) == by_position
+
+
+def test_equal_labels_of_other_dtypes_are_in_order():
+    hours, x = pd.date_range("2020", periods=3, freq="h", tz="UTC"), np.arange(3.0)
+    for one, other in (
+        *(
+            (pd.RangeIndex(3), pd.Index(range(3), dtype=kind))
+            for kind in ("Int64", "int64[pyarrow]")
+        ),
+        (hours, hours.tz_convert("Asia/Tokyo")),
+    ):
+        assert px.score("x", px.Dataset(pd.Series(x, one), pd.Series(x, other))) == 0
+        with refused():
+            px.Dataset(pd.Series(x, one), pd.Series(x, other[::-1]))
+
+
+def test_a_population_keeps_its_labels():
+    population, data = px.Population(pd.Series(["a", "10*a"], ["p", "q"])), np.ones((1, 1))
+    params = pd.DataFrame({"a": [1.0, 2.0]}, ["p", "q"])
+    for each in pickle.loads(pickle.dumps(population)), population[0] + population[1]:
+        assert px.evaluate(each, data, params=params).tolist() == [[1], [20]]
+        with refused():
+            px.evaluate(each, data, params=params[::-1])
 
 
 def test_a_frame_of_params():

@@ -275,6 +275,20 @@ def test_a_scaled_population_has_the_reported_loss(text, place):
         assert_allclose(px.score(each, data), result.loss, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("text", "size"), [("t*1e-44", 1e35), ("(t + 2)*3", 1e37)])
+def test_a_line_reaches_the_end_of_the_dtypes_range(text, size):
+    data = px.Dataset({"t": T.astype("float32")}, size * T**2)
+    result = px.fit([text], data, linear_scaling=True, parameters=[])
+    assert np.isfinite(result.loss)
+    assert_allclose(px.score(result.population, data), result.loss, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("text", "size"), [("exp(-t - 720)", 1), ("1e300*t", 1e-30)])
+def test_a_slope_beyond_float64_gets_the_worst_loss(text, size):
+    result = px.fit([text], px.Dataset({"t": T}, size * T**2), linear_scaling=True, parameters=[])
+    assert result.loss == np.inf and result.status == px.FitStatus.NOT_FINITE
+
+
 def test_a_line_is_centred_only_where_that_matters():
     data = px.Dataset({"t": T}, 3 * T + 1)
     result = px.fit(["t + 100", "t + 10000000000000"], data, linear_scaling=True)

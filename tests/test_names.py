@@ -182,9 +182,40 @@ def test_an_indexed_name_is_not_a_call(text):
         (px.Dataset({"x": [2.0], "gamma[3]": [10]}), None),
     ):
         assert px.evaluate(["x", "x*gamma(3)"], data, params=params).tolist() == [[2], [4]]
-        with refused(r"formula 1 has gamma\[3\], which would call gamma"):
+        with refused(r"formula 1: gamma\[3\] would call gamma"):
             px.evaluate(population, data, params=params)
         assert px.evaluate(population[0], data, params=params) == 2
+
+
+@pytest.mark.parametrize(("text", "name"), [("gamma[3]*x", "gamma[3]"), ("E*x", "e")])
+def test_ambiguity_is_refused_where_there_is_no_data(text, name):
+    for call in (
+        lambda: px.Population([text], parameters=[name]).with_params([5.0]),
+        lambda: px.Population([text]).with_params({name: 5.0}),
+        lambda: px.Population([text], variables=["x", name]),
+        lambda: px.to_ptx(text, variables=["x", name]),
+    ):
+        with refused("in backticks"):
+            call()
+    assert list(px.Population(["x", text], variables=["x", name], errors="nan").errors) == [1]
+
+
+@pytest.mark.parametrize(("dialect", "names"), [(None, ["x1", "x2"]), ("gplearn", ["X1", "X2"])])
+def test_a_fit_records_names_that_look_like_other_columns_numbers(dialect, names):
+    table, text = np.column_stack([T, T * T]), [f"1.5*{names[0]}"]
+    for data, variables in (
+        (px.Dataset(table, T), names),
+        (px.Dataset(table, T, variables=names), None),
+        (px.Dataset(pd.DataFrame(table, columns=names), T), names),
+        (px.Dataset(pd.DataFrame(table, columns=names), T, variables=names), None),
+    ):
+        fitted = px.fit(text, data, variables=variables, dialect=dialect).population
+        assert_allclose([px.evaluate(fitted, each) for each in (data, table)], [[T], [T]])
+
+
+def test_a_row_has_no_numbered_columns():
+    with refused("one row, so for a column"):
+        px.evaluate("X0*2", pd.Series([3.0, 1.0], index=["a", "b"]), dialect="gplearn")
 
 
 def test_square_brackets_still_call():
@@ -211,7 +242,13 @@ def test_an_equation_is_no_prediction(equation):
 def test_a_truth_value_can_be_scored():
     data = px.Dataset(T, T > 2)
     arrays = px.Population.from_prefix([[0, -1, -1]], [[0, 0, 0]], [3], ["=="])
-    texts = ["eq(x0, x0)", "(eq(x0 == x0, 1))", "(x0 == x0)*1", *arrays.to_text()]
+    texts = [
+        "eq(x0, x0)",
+        "(eq(x0 == x0, 1))",
+        "(x0 == x0)*1",
+        "(x0 > 0) == (x0 < 9)",
+        *arrays.to_text(),
+    ]
     for each in texts, arrays:
         assert_allclose(px.score(each, data), np.mean(T <= 2))
 

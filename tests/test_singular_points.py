@@ -143,3 +143,11 @@ def test_a_whole_exponent_of_a_negative_base_is_held(scaled, place):
 def test_the_edge_of_a_domain_is_not_convergence(place):
     data = px.Dataset({"x": np.ones(4)}, np.zeros(4), device=place)
     assert px.fit("x + sqrt(a)", data, params={"a": 0}).status is FitStatus.NO_DERIVATIVE
+
+
+def test_an_unmoved_row_adds_nothing_where_the_loss_has_no_slope(place):
+    x = np.array([0.0, 1.0, 4.0])
+    data, loss = px.Dataset(x, 2 * x, device=place), "sqrt(abs(prediction - target))"
+    slope = px.gradient("a*x", data, params={"a": 3}, loss=loss)
+    np.testing.assert_allclose(slope, [np.mean(np.sqrt(x)) / 2])  # of the mean of sqrt((a - 2)x)
+    assert np.isnan(px.gradient("a*x", data, params={"a": 2}, loss=loss)).all()

@@ -123,10 +123,11 @@ def fit(
         given = np.ones(free.width) if params is None and free.named else params
         deliver = Delivery(call, free.count, out, batch=batch, tail=(free.width,))
         fits = call.run(partial(fitting.fit, recipe), given, free, written)
+        columns = data._header.column_names(variables)
         loss, *line = fits.scores
         slope, intercept = [deliver(each.copy()) for each in line[:2]] or [None, None]
         return FitResult(
-            partial(fitted.model, written if free.named is None else free, fits),
+            partial(fitted.model, written if free.named is None else free, fits, columns),
             params=deliver(fits.values.copy(), out),
             parameters=free.parameters,
             loss=deliver(loss.copy()),

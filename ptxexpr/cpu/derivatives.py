@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.cpu.intrinsics import call, dot, pointer, weigh
+from ptxexpr.cpu.intrinsics import call, dot, marked_dot, pointer, weigh
 from ptxexpr.cpu.kernel import Code, Columns, Scratch, address, fetch_rows, interpret
 from ptxexpr.cpu.tasks import Tasks, take
 from ptxexpr.ir import Floats
@@ -91,7 +91,9 @@ def _total(sink: Sink, scratch: Scratch, member: int, row: int, count: int, out:
         else:
             weigh(count, weighted, (weighted + (1 + i - width) * pitch, 1, *weights), wide)
         for j in range(i + 1):
-            if j < width:
+            if j < width and not sink.whole:
+                sums[at + j] += marked_dot(count, (weighted, 1, outputs[1 + j], 1), narrow)
+            elif j < width:
                 sums[at + j] += dot(count, (weighted, 1, outputs[1 + j], 1), narrow)
             else:
                 sums[at + j] += dot(

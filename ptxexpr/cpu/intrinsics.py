@@ -10,7 +10,7 @@ from numba.np.numpy_support import as_dtype
 
 from ptxexpr.cpu.vectors import Source, load, load_wide, merged, store
 from ptxexpr.jit.machine import LlvmMachine
-from ptxexpr.ops.machine import FLOAT64, FORMATS, Format, Real, fma
+from ptxexpr.ops.machine import FLOAT64, FORMATS, Format, Real, copysign, fma, where
 from ptxexpr.ops.reductions import SQUARES
 from ptxexpr.ops.table import ALL_OPS
 
@@ -86,13 +86,23 @@ def _weigh(_: Any, rows: Any, target: Any, sources: Any, like: Any) -> Any:
 
 def _dot(_: Any, rows: Any, sources: Any, like: Any) -> Any:
     """dot(rows, sources, like): the sum of a float64 column times another, in float64."""
+    return _products(rows, sources, like, skips=False)
 
+
+def _marked_dot(_: Any, rows: Any, sources: Any, like: Any) -> Any:
+    """As `dot`, but a row adds nothing if its second factor is -0, whatever its first is."""
+    return _products(rows, sources, like, skips=True)
+
+
+def _products(rows: Any, sources: Any, like: Any, *, skips: bool) -> Any:
     def generate(_: Any, b: Any, __: Any, arguments: Any) -> Any:
         (rows, sources, _), machine = arguments, LlvmMachine(b, FLOAT64)
         sums = cgutils.alloca_once_value(b, machine.constant(0))
         with machine.loop(b.udiv(rows, rows.type(machine.lanes))) as i:
             first = load_wide(machine, b, FLOAT64, _source(b, sources, 0), i)
             second = load_wide(machine, b, _format(like), _source(b, sources, 1), i)
+            if skips:
+                first = where((second == 0) & (copysign(1, second) < 0), 0, first)
             b.store(fma(first, second, Real(machine, b.load(sums))).handle, sums)
         return b.bitcast(merged(b, SQUARES, b.load(sums)), machine.real)
 
@@ -105,3 +115,4 @@ operate = intrinsic(_operate)
 call = intrinsic(_call)
 weigh = intrinsic(_weigh)
 dot = intrinsic(_dot)
+marked_dot = intrinsic(_marked_dot)

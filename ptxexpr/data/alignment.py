@@ -1,8 +1,11 @@
 """Rows are matched by position, so pandas objects whose labels say otherwise are refused."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ptxexpr.errors import DataError
 from ptxexpr.ir import Integers
@@ -25,22 +28,33 @@ def check_order(indexes: Iterable[tuple[str, Any]]) -> None:
     """Refuse two indexes that have the same labels in different orders. None is skipped."""
     distinct: list[tuple[str, Any]] = []
     for owner, index in indexes:
-        if index is None or any(index.equals(other) for _, other in distinct):
+        if index is None or not len(index):
             continue
-        for first, other in distinct:
-            if _have_same_labels(index, other):
-                raise DataError(
-                    f"{owner} has the row labels of {first} in another order; to match them by "
-                    "label, reorder one with .loc[other.index], or to match them by position, pass "
-                    "its .to_numpy()"
-                )
-        distinct.append((owner, index))
+        label = index[0]
+        first, other = next(
+            (each for each in distinct if _have_same_labels(index, each[1], label)), ("", None)
+        )
+        if other is None:
+            distinct.append((owner, index))
+        elif not _are_equal(index, other):
+            raise DataError(
+                f"{owner} has the row labels of {first} in another order; to match them by "
+                "label, reorder one with .loc[other.index], or to match them by position, pass "
+                "its .to_numpy()"
+            )
 
 
-def _have_same_labels(one: Any, other: Any) -> bool:
+def _have_same_labels(one: Any, other: Any, first_label: object) -> bool:
     if len(one) != len(other) or one.nlevels != other.nlevels:
         return False
-    return bool(one.isin(other).all() and other.isin(one).all())
+    if one.equals(other):
+        return True
+    return first_label in other and bool(one.isin(other).all() and other.isin(one).all())
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Compare the labels themselves, whatever dtype holds them."""
+    return bool(one.equals(other) or one.astype(object).equals(other.astype(object)))
 
 
 def check_mask(mask: object, label: str, owner: str, index: Any) -> None:
@@ -52,26 +66,49 @@ def check_mask(mask: object, label: str, owner: str, index: Any) -> None:
 class FormulaLabels(NamedTuple):
     """The labels of a population's formulas: those of its Series, or else their numbers."""
 
-    index: Any = None  # pandas', if they came in a Series
-    numbers: Integers | None = None  # that they had in the population that they were taken from
+    values: NDArray[Any] | None = None  # None for 0, 1, ...
+    from_series: bool = False  # if not, they are the numbers that they had before any selection
+
+    @staticmethod
+    def of(formulas: object) -> "FormulaLabels":
+        index = index_of(formulas)
+        return FormulaLabels() if index is None else FormulaLabels(index.to_numpy(), True)
+
+    @staticmethod
+    def join(parts: Sequence["FormulaLabels"]) -> "FormulaLabels":
+        given = [part.values.astype(object) for part in parts if part.values is not None]
+        if not all(part.from_series for part in parts):
+            return FormulaLabels()
+        return FormulaLabels(np.concatenate(given), True)
 
     def take(self, members: Integers) -> "FormulaLabels":
-        if self.index is not None:
-            return FormulaLabels(self.index[members])
-        return FormulaLabels(None, members if self.numbers is None else self.numbers[members])
+        return self._replace(values=members if self.values is None else self.values[members])
 
-    def compared_with(self, other: Any, count: int) -> Any:
-        """Return the index that a pandas object with the index `other` must not contradict."""
-        if self.index is not None or other is None:
-            return self.index
-        pandas = sys.modules["pandas"]
-        in_order = pandas.RangeIndex(count)
-        is_renumbered = self.numbers is None or other.equals(in_order)
-        return in_order if is_renumbered else pandas.Index(self.numbers)
+    def dump(self) -> tuple[list[Any], bool] | None:
+        """Return them as plain values, if they are integers or text."""
+        labels = [] if self.values is None else self.values.tolist()
+        is_plain = labels and set(map(type, labels)) <= {int, str}
+        return (labels, self.from_series) if is_plain else None
+
+    @staticmethod
+    def load(stored: tuple[list[Any], bool] | None) -> "FormulaLabels":
+        return FormulaLabels(np.array(stored[0], object), stored[1]) if stored else FormulaLabels()
 
     def check_params(self, params: Any, count: int) -> None:
         """Refuse parameters, by formula, whose labels put them in another order."""
         if isinstance(params, Mapping) or (index_of(params) is not None and params.ndim == 2):
             indexes = [each for each in indexes_in(params, "params") if each[1] is not None]
-            own = self.compared_with(indexes[0][1], count) if indexes else None
-            check_order([("the formulas", own), *indexes])
+            if indexes:
+                check_order([self._beside(indexes[0][1], count), *indexes])
+
+    def check_mask(self, mask: object, count: int) -> None:
+        if (index := index_of(mask)) is not None:
+            check_mask(mask, "the mask", *self._beside(index, count))
+
+    def _beside(self, other: Any, count: int) -> tuple[str, Any]:
+        """Describe the index that a pandas object with the index `other` must not contradict."""
+        pandas = sys.modules["pandas"]
+        numbers = pandas.RangeIndex(count)
+        if self.values is None or (not self.from_series and other.equals(numbers)):
+            return "a list of formulas (which are 0, 1, ...; a Series would have its own)", numbers
+        return "the formulas", pandas.Index(self.values.tolist())

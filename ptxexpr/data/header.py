@@ -31,10 +31,18 @@ class Header(NamedTuple):
                 f"{list(self.variables)}"
             )
 
+    def column_names(self, variables: tuple[str, ...] | None) -> tuple[str, ...]:
+        """List the columns' names in order, if they have both an order and names."""
+        if self.labels is None or not self.ordered:
+            return (self.variables or variables or ()) if self.ordered else ()
+        return tuple(f"column {i}" if name is None else name for i, name in enumerate(self.labels))
+
     def open(self, columns: Sequence[Array], naming: Naming) -> Table:
         guarded = Guarded(columns, self.refusals)
         if self.labels is not None:
-            return _Labelled(guarded, self.labels, self.shape, ordered=self.ordered)
+            table = _Labelled(guarded, self.labels, self.shape, ordered=self.ordered)
+            table.declared = self.variables is not None
+            return table
         naming = naming._replace(variables=self.variables or naming.variables)
         return Numbered(guarded, self.shape, naming, flat=self.flat)
 

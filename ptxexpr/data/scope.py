@@ -8,17 +8,15 @@ import numpy as np
 
 from ptxexpr.data.tables import Named, Table
 from ptxexpr.errors import DataError, did_you_mean, listing
+from ptxexpr.frontend.ambiguity import calls_for_names, slips_for_constants, unmistakable
 from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.frontend.source import Source
-from ptxexpr.ops.table import CONSTANT_SPELLINGS
 
 _MOST_NAMES_COMPARED = 20_000
 _ADVICE = {
     "e": "; for Euler's number write E",
     "I": "; as the imaginary unit, I is unsupported",
 }
-# How to write a constant so that no name is like it.
-_UNMISTAKABLE = {"E": "exp(1)", "pi": "acos(-1)", "oo": "1/0", "true": "1", "false": "0"}
 
 
 class Scope(NamedTuple):
@@ -54,7 +52,8 @@ class Scope(NamedTuple):
     def _is_numbered(self, name: str) -> bool:
         """Tell whether this is a tool's name for a column's place, such as gplearn's X0."""
         dialect = self.source.dialect
-        if dialect.name == PLAIN.name or self.variables or not isinstance(self.table, Named):
+        is_frame = isinstance(self.table, Named) and not self.table.declared
+        if dialect.name == PLAIN.name or self.variables or not is_frame:
             return False
         is_free = name != dialect.alias and name not in self.parameters
         return is_free and dialect.place(name) is not None
@@ -69,25 +68,20 @@ class Scope(NamedTuple):
         if name not in (self.variables or ()):
             raise DataError(
                 f"{name!r} is a constant, as it is not in variables, but the data has a column of "
-                f"that name; add it to variables, or write {_unmistakable(name)} for the constant"
+                f"that name; add it to variables, or write {unmistakable(name)} for the constant"
             )
 
     def check_constant(self, name: str) -> None:
-        """Check that a name which is neither a column nor a parameter surely means a constant."""
+        """Check that a name which is neither a column nor a parameter means a constant."""
         if name not in self.source.constants or name in (self.variables or ()):
             raise self._missing(name)
-        for other in self._names():
-            if "".join(other.split()).casefold() == name.casefold():
-                raise DataError(
-                    f"{name!r} could be the constant or a slip for {other!r}; write `{other}` in "
-                    f"backticks for that, or {_unmistakable(name)} for the constant"
-                )
+        self.source.raise_first(slips_for_constants(self.source, self._names()))
 
     def check_members(self, by_place: Collection[str]) -> None:
         """Check what depends on the single formulas. `by_place` is that of their `Binding`."""
         source, names = self.source, self.source.program.variables
         if source.notes:
-            self._check_subscripts()
+            source.raise_first(calls_for_names(source, self._names()))
         if not by_place or not (source.notes or source.dialect.name != PLAIN.name):
             return
         # A tool that prints the columns' names does not also number them.
@@ -100,19 +94,6 @@ class Scope(NamedTuple):
 
     def _has_number(self, name: str) -> bool:
         return self.source.dialect.place(name) is not None
-
-    def _check_subscripts(self) -> None:
-        known = {"".join(name.split()): name for name in self._names()}
-        for member in self.source.noted("subscripts"):
-            for call in self.source.notes[member].subscripts:
-                function, _, argument = call[:-1].partition("[")
-                is_element = function in known and argument.lstrip("-").isdecimal()
-                if call in known or is_element:
-                    raise DataError(
-                        f"{self._user(member)} has {call}, which would call {function}, but "
-                        f"{known.get(call, function)!r} is also a given name; write `{call}` in "
-                        f"backticks for a name, or {function}({argument}) for the function"
-                    )
 
     def _names(self) -> Iterator[str]:
         return chain(self.parameters, self.table.names())
@@ -129,7 +110,3 @@ class Scope(NamedTuple):
             f"{user} uses {name!r}, which is neither a column nor a parameter"
             f"{advice or _ADVICE.get(name, '')}\nThe data has {columns}{self.table.hint}"
         )
-
-
-def _unmistakable(constant: str) -> str:
-    return _UNMISTAKABLE.get(CONSTANT_SPELLINGS[constant], "its value")

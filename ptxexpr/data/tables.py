@@ -110,6 +110,7 @@ def _column_keys(data: Any) -> list[Any] | None:
 class Named:
     hint = ""
     ordered = True
+    declared = False  # whether its names were also given as `variables`
 
     def __init__(self, data: Any, keys: Iterable[Any]) -> None:
         self._data, self._keys = data, list(keys)
@@ -165,6 +166,7 @@ class _Row(Named):
     """A pandas Series with text labels, such as one row of a frame."""
 
     hint = "; a Series with text labels is one row, so for a column pass its .to_numpy()"
+    ordered = False
 
     def shapes(self) -> Iterable[tuple[str, Shape]]:
         return [("the data", (1,))]

@@ -80,6 +80,12 @@ class Source(NamedTuple):
         """List the formulas whose note has this field set."""
         return sorted(member for member, note in self.notes.items() if getattr(note, field))
 
+    def raise_first(self, errors: Errors) -> None:
+        """Raise the error of the first of these formulas, if there is any."""
+        if errors:
+            error, many = errors[first := min(errors)], len(self.program) > 1
+            raise type(error)(f"formula {first}: {error}" if many else str(error))
+
     def without(self, errors: Errors) -> "Source":
         """Make these formulas NaN, and record why."""
         nan = Program.of([[(LITERAL, (), math.nan)]], ()).nodes

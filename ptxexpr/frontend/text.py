@@ -32,6 +32,7 @@ MAX_CHARACTERS = 50 * MAX_NODES
 _MAX_TOKENS = 5 * MAX_NODES
 # A call in square brackets with plain arguments, or else a quoted name, in which none is sought.
 _SUBSCRIPT = re.compile(r"`[^`]*`|\b(\w+\s*\[[\w\s,-]*\])")
+_CONDITIONS = frozenset(range(CODE["lt"], CODE["not"] + 1))  # the operators that give truth values
 
 
 def parse(texts: Sequence[str], dialect: Vocabulary) -> Source:
@@ -116,7 +117,9 @@ def _notes(texts: Sequence[str], tokens: Tokens, nodes: Nodes) -> dict[int, Note
             own = tokens.fields[tokens.starts[i] : tokens.starts[i + 1], WORD]
             # In eq(a == b, c), the sign is deeper than the brackets that the formula begins with.
             outer = nesting[own].cumsum() <= np.argmax(nesting[own] != 1)
-            if sign in own[outer]:
+            root = nodes.starts[i + 1] - 1
+            sides = nodes.codes[nodes.starts[i] + nodes.operands[root, :2]].tolist()
+            if sign in own[outer] and _CONDITIONS.isdisjoint(sides):
                 notes[i] = notes.get(i, Note())._replace(equation=True)
     return notes
 

@@ -18,9 +18,9 @@ from ptxexpr.dialect import Dialect, DialectLike, check_dialect
 from ptxexpr.engines.reading import host_alone
 from ptxexpr.errors import DataError, FormulaError, InputTypeError, OptionError
 from ptxexpr.frontend.dialects import PLAIN_PREFIX
-from ptxexpr.frontend.prefix import CONSTANT_CODE, VARIABLE_CODE
+from ptxexpr.frontend.prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE
 from ptxexpr.integrations import _trees
-from ptxexpr.ir import NUMBER, Floats
+from ptxexpr.ir import Floats
 from ptxexpr.population import Population
 from ptxexpr.scalars import is_real, to_float
 
@@ -152,24 +152,17 @@ class _Reader:
                 raise InputTypeError(
                     f"an individual must be a PrimitiveTree, not a {kind.__name__}"
                 )
-        fixed: list[bool] = []
 
         def read(node: Any) -> tuple[int, float]:
             if type(node) is gp.Primitive:
                 return self._codes.get(node.name) or _unknown(node.name)
             if node.conv_fct is str and node.value in self._columns:
                 return self._columns[node.value]
-            fixed.append(not self._is_free(node))
-            return CONSTANT_CODE, self._number(node)
+            return CONSTANT_CODE if self._is_free(node) else FIXED_CODE, self._number(node)
 
         arrays = *_trees.to_arrays(trees, read), self._operators
-        with host_alone():  # as the nodes are changed there next
-            population = Population.from_prefix(
-                *arrays, variables=self._variables, dialect=self._dialect
-            )
-        source = population._formulas.source
-        numbers = np.flatnonzero(source.program.nodes.codes == NUMBER)
-        return population._with(source.with_literals(numbers[np.array(fixed, np.bool_)]))
+        with host_alone():  # as the Dataset may be on the CPU
+            return Population.from_prefix(*arrays, variables=self._variables, dialect=self._dialect)
 
     def write(self, trees: list[Any], fitted: Population) -> None:
         """Clones share their nodes, so a constant that changes is replaced by a new node."""

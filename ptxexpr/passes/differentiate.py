@@ -70,6 +70,7 @@ class Wrt(NamedTuple):
     # Whether each derivative is right or NaN. If not, 0·∞ is 0, which is several times faster. That
     # suits a fit, which checks each step and each zero by its loss.
     strict: bool = True
+    marked: bool = False  # whether a strict derivative is -0 on a row that nothing wanted moves
 
     @property
     def growth(self) -> int:
@@ -82,6 +83,7 @@ class Differentiation(NamedTuple):
     columns: Indices  # of the variables, and then of the parameters
     first_parameter: int
     strict: bool
+    marked: bool
     # For each node, a bit for each column that it varies with. Columns share the bits, which at
     # worst takes a stationary node for a moving one.
     masks: Integers
@@ -93,13 +95,14 @@ class Differentiation(NamedTuple):
     @staticmethod
     def room_for(wrt: Wrt | None, longest: int) -> "Differentiation":
         """Without `wrt` it is only there to have the type."""
-        variables, parameters, width, strict = wrt or Wrt((), (), 0, False)
+        variables, parameters, width, strict, marked = wrt or Wrt((), (), 0, False)
         return Differentiation(
             templates(OPS if wrt else (), strict),
             LOGARITHMIC,
             shared(np.array([*variables, *parameters], np.int32)),
             len(variables),
             strict,
+            marked,
             np.empty(longest, np.int64),
             np.empty((longest, _FACTS), np.int32),
             *(np.empty(length, np.int32) for length in (ARGUMENTS, LONGEST_TEMPLATE, width)),
@@ -169,7 +172,7 @@ def differentiate_into(
             if size >= room:
                 return NO_ROOM
             total, number = zero if totals[column] == _ZERO else totals[column], number + 1
-            if work.strict:  # as -0 was only a mark
+            if work.strict and not work.marked:
                 total, size = _add(out, base, size, total, zero)
             size = _emit(out, base, size, OUTPUT, total, 0, float(number))
             outputs[formula, column] = number

@@ -110,6 +110,7 @@ class _Sums:
         setting, *line = (Real(self._wide, (number,)) for number in numbers)
         p = Real(self._wide, self._output(zero))
         y = Real(self._wide, frame.per_row(k.param("targets"), self._tile))
+        self._skips = products.skips_unmoved_rows
         columns = [column.handle for column in products.columns(p, y, setting, line)]
 
         triangle = k.shift("shr", k.mad(width, width, width), 1) if products.whole else zero
@@ -138,6 +139,9 @@ class _Sums:
     def _add(self, weighted: Sequence[Value], column: Lanes) -> None:
         k, total = self._k, immediate(F64, 0)
         for a, b in zip(weighted, spread(column, len(weighted)), strict=True):
+            if self._skips:
+                is_mark = k.compare("eq", k.bitcast(U64, k.variable(b)), immediate(U64, 2**63))
+                a = k.select(is_mark, immediate(F64, 0), a)
             total = k.mad(a, b, total)
         total = k.variable(across_warp(k, SQUARES, total))
         with k.when(k.compare("eq", self._frame.lane, 0)):
