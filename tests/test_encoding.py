@@ -86,6 +86,13 @@ def test_derivatives_are_the_hosts(device):
     assert_the_same(*both(device, population, Wrt((2,), (0, 1), 3)))
 
 
+def test_every_folded_nan_is_the_same_literal(device):
+    population = px.Population(["x + cos(0/0) + x*-(0/0)", "x + cos(0/0) + x*(0/0)"])
+    assert_the_same(*both(device, population))
+    literals = simplified("x*-(0/0) + x*abs(0/0) + x*(0/0)").nodes.values
+    assert np.isnan(literals).sum() == 1
+
+
 def test_common_subexpressions_are_found(device):
     population = px.Population(["x*sin(x*y) + y", "sin(y*x)", "cos(x - 2.5)/cos(x - 2)"])
     here, there = both(device, population, None, Commons.of(simplified("sin(x*y)", "cos(x - 2.5)")))

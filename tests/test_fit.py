@@ -156,7 +156,7 @@ def test_linear_scaling_from_a_constant_start(hardware):
 
 
 def test_statuses_and_company(place):
-    texts = ["1.0*exp(-1.0*t)", "t", "log(-1.0*t)", "1/(t - t)", "t +", "(-t)**2.0 + (-t)**(2.0*1)"]
+    texts = ["1.0*exp(-1.0*t)", "t", "log(-1.0*t)", "1/(t - t)", "t +", "(-t)**2 + (-t)**(2.0*1)"]
     population = px.Population(texts, parameters="constants", errors="nan")
     data = px.Dataset(T, DECAY, device=place)
     result = px.fit(population, data, iterations=2)

@@ -49,8 +49,8 @@ def calls_for_names(source: Source, names: Iterable[str]) -> Errors:
             if call in known or (function in known and argument.lstrip("-").isdecimal()):
                 errors[member] = DataError(
                     f"{call} would call {function}, but {known.get(call, function)!r} is also a "
-                    f"given name; write `{call}` in backticks for a name, or {function}({argument}) "
-                    "for the function"
+                    f"given name; write `{call}` in backticks for a name, or "
+                    f"{function}({argument}) for the function"
                 )
     return errors
 

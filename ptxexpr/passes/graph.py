@@ -1,5 +1,6 @@
 """One formula's nodes without duplicates, as `simplify` builds them, and their evaluation order."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -122,6 +123,8 @@ def apply(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
     if a >= 0 and code != OUTPUT and literal(graph, a) and literal(graph, b) and literal(graph, c):
         values = graph.values
         value = fold(code, values[a], values[max(b, 0)], values[max(c, 0)])
+        if value != value:  # the sign and payload of a NaN differ between processors
+            value = math.nan
         code, a, b, c = LITERAL, -1, -1, -1
     return share(graph, code, a, b, c, value)
 
