@@ -12,7 +12,8 @@ TEST_CUDA := $(or $(CUDA),cu13)
 # A second environment has CUDA 12 and Google Colab's older packages. Its host code is cached apart,
 # as each version of Numba would replace the other's.
 VENV_CU12 ?= $(VENV)-cu12
-TESTS_CU12 ?= tests/test_linking.py tests/test_dlpack.py tests/test_loops.py tests/test_runtime.py
+TESTS_CU12 ?= tests/ptx/test_linking.py tests/cuda/test_dlpack.py tests/jit/test_loops.py \
+	tests/cuda/test_runtime.py
 
 # Arguments for `make bench`, such as "targets" or "--quick", and the files that `make report` publishes.
 BENCH ?=

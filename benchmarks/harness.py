@@ -67,7 +67,7 @@ def device_peak(device: Device) -> Iterator[list[int]]:
         return int(driver.cuMemPoolGetAttribute(pool, attribute))
 
     with device:
-        device.allocator.give_back()
+        device.allocator.release_cached()
         before, peak = read("CURRENT"), list[int]()
         high = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
         driver.cuMemPoolSetAttribute(pool, high, api.cuuint64_t(0))

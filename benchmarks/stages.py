@@ -14,17 +14,17 @@ from ptxexpr.cuda.device import Device
 # The internal functions of each stage, as "module:name" or "module:Class.method". They are wrapped
 # while they are timed, so none may be one that serves as the key of a cache.
 STAGES = {
-    "parse": ["ptxexpr.frontend:read_all", "ptxexpr.population:_from_prefix"],
+    "parse": ["ptxexpr.frontend:read_all", "ptxexpr.api.population:_from_prefix"],
     "encode": [
-        "ptxexpr.passes.encode:encode",
-        "ptxexpr.passes.encode:simplified",
-        "ptxexpr.engines.encoding:encode",
-        "ptxexpr.passes.commons:choose",
-        "ptxexpr.passes.twins:first_twins",
+        "ptxexpr.passes.pipeline:encode",
+        "ptxexpr.passes.pipeline:simplified",
+        "ptxexpr.backends.gpu.device_encoder:encode",
+        "ptxexpr.passes.cse:choose",
+        "ptxexpr.passes.duplicates:first_duplicates",
     ],
     "link": ["ptxexpr.cuda.kernel:load"],
     "transfer": ["ptxexpr.cuda.copies:upload", "ptxexpr.cuda.copies:download"],
-    "kernel": ["ptxexpr.cuda.kernel:Kernel.launch", "ptxexpr.engines.cpu:_run"],
+    "kernel": ["ptxexpr.cuda.kernel:Kernel.launch", "ptxexpr.backends.cpu.launch:_run"],
 }
 REST = "the rest"
 

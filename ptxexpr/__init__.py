@@ -1,26 +1,20 @@
 """Evaluate sympy expressions and formula strings on NVIDIA GPUs, or on the CPU without one."""
 
-from ptxexpr.api import (
-    CompiledFormula,
-    FitResult,
-    compile,
-    evaluate,
-    fit,
-    gradient,
-    jacobian,
-    score,
-    to_ptx,
-)
+from ptxexpr.api.autodiff import gradient, jacobian
+from ptxexpr.api.dataset import Dataset
+from ptxexpr.api.dialect import Dialect
+from ptxexpr.api.evaluation import CompiledFormula, compile, evaluate, to_ptx
+from ptxexpr.api.fits import FitResult, fit
+from ptxexpr.api.population import Population
+from ptxexpr.api.scores import score
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.memory import CuPtr
-from ptxexpr.data.dataset import Dataset
-from ptxexpr.dialect import Dialect
 from ptxexpr.errors import PtxExprError
-from ptxexpr.frontend.prefix import CONSTANT_CODE as CONSTANT
-from ptxexpr.frontend.prefix import FIXED_CODE as FIXED
-from ptxexpr.frontend.prefix import VARIABLE_CODE as VARIABLE
-from ptxexpr.population import Population
-from ptxexpr.solver import FitStatus
+from ptxexpr.fitting.lm_step import FitStatus
+from ptxexpr.frontend.from_prefix import CONSTANT_CODE as CONSTANT
+from ptxexpr.frontend.from_prefix import FIXED_CODE as FIXED
+from ptxexpr.frontend.from_prefix import VARIABLE_CODE as VARIABLE
+from ptxexpr.util import pickles
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,6 +39,4 @@ __all__ = [
     "to_ptx",
 ]
 
-# Pickles name a class by its module, and this is the one that never moves.
-for _class in CompiledFormula, Dataset, Dialect, FitResult, FitStatus, Population:
-    _class.__module__ = __name__
+pickles.register(__name__, CompiledFormula, Dataset, Dialect, FitResult, FitStatus, Population)

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from ptxexpr import PtxExprError, to_ptx
-from ptxexpr.ptx.targets import DEFAULT_ARCH
-from ptxexpr.report import report
+from ptxexpr.api.info import report
+from ptxexpr.ptx.architectures import DEFAULT_ARCH
 
 
 def _names(text: str) -> list[str]:

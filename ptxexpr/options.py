@@ -9,8 +9,8 @@ import numpy as np
 
 from ptxexpr.errors import InputTypeError, OptionError
 from ptxexpr.ops.machine import FORMATS, Format
-from ptxexpr.progress import SILENT, Progress
-from ptxexpr.scalars import is_real, to_float
+from ptxexpr.util.progress import SILENT, Progress
+from ptxexpr.util.scalars import is_real, to_float
 
 Engine: TypeAlias = Literal["auto", "compiled", "interpreted"]
 Parameters: TypeAlias = tuple[str, ...] | Literal["constants"] | None
@@ -21,7 +21,7 @@ _ENGINES = get_args(Engine)
 _DEVICE = re.compile(r"cuda(?::([0-9]{1,4}))?")
 
 
-class Place(NamedTuple):
+class DeviceSpec(NamedTuple):
     kind: Literal["cpu", "cuda"]
     ordinal: int | None = None
 
@@ -33,7 +33,7 @@ class Settings(NamedTuple):
     """How to run, checked."""
 
     format: Format | None
-    place: Place | None
+    place: DeviceSpec | None
     engine: Engine
     fast: bool
     budget: int | None = None
@@ -47,14 +47,14 @@ class Settings(NamedTuple):
         return Settings(check_dtype(dtype), check_device(device), check_engine(engine), fast)
 
 
-def check_device(device: object) -> Place | None:
+def check_device(device: object) -> DeviceSpec | None:
     if device is None:
         return None
     if isinstance(device, str):
         if device == "cpu":
-            return Place("cpu")
+            return DeviceSpec("cpu")
         if match := _DEVICE.fullmatch(device):
-            return Place("cuda", int(match[1]) if match[1] else None)
+            return DeviceSpec("cuda", int(match[1]) if match[1] else None)
     raise OptionError(f"device must be None, 'cpu', 'cuda' or such as 'cuda:1', not {device!r}")
 
 

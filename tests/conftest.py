@@ -12,13 +12,13 @@ import pytest
 
 import ptxexpr as px
 from ptxexpr.api import evaluation
+from ptxexpr.backends.gpu import device_program
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.driver import Driver
-from ptxexpr.engines import resident
 from ptxexpr.errors import DeviceError
 from ptxexpr.jit import loops
-from ptxexpr.passes.resolve import Role
-from ptxexpr.recent import Recent
+from ptxexpr.passes.bind_names import Role
+from ptxexpr.util.fifo_cache import FifoCache
 from tests.emulator.driver import EmulatedBindings
 
 ROOT = Path(__file__).parent.parent
@@ -77,7 +77,7 @@ def python(*arguments, stdin=None, **environment):
 def in_use(emulator):
     """The addresses of its allocations, but for those that are only kept for later calls."""
     with (device := discovery.SYSTEM.device(0)):
-        device.allocator.give_back()
+        device.allocator.release_cached()
     return set(emulator.memory.live)
 
 
@@ -97,8 +97,8 @@ def loops_run_by(request, monkeypatch):
 def read_on_the_gpu(monkeypatch):
     """However few the formulas are, a GPU takes them through the passes."""
     monkeypatch.setattr(loops, "_PATIENCE", -1)
-    monkeypatch.setattr(resident, "LEAST_NODES", 0)
-    monkeypatch.setattr(resident, "LEAST_FORMULAS", 1)
+    monkeypatch.setattr(device_program, "LEAST_NODES", 0)
+    monkeypatch.setattr(device_program, "LEAST_FORMULAS", 1)
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def cupy():
 @pytest.fixture(autouse=True)
 def no_remembered_formulas(monkeypatch):
     """They hold kernels of whichever GPU, real or emulated, an earlier test had."""
-    monkeypatch.setattr(evaluation, "_remembered", Recent(evaluation._MOST_REMEMBERED))
+    monkeypatch.setattr(evaluation, "_remembered", FifoCache(evaluation._MOST_REMEMBERED))
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import pytest
 import ptxexpr as px
 from ptxexpr import integrations
 from ptxexpr.frontend.dialects import DIALECTS
-from ptxexpr.ops.table import OPS, TEXT_CONSTANTS
+from ptxexpr.ops.registry import OPS, TEXT_CONSTANTS
 from tests.conftest import ROOT
 from tests.reference import REFERENCES, ROUNDED
 

@@ -11,11 +11,8 @@ import pytest
 from tests.conftest import ROOT
 
 # Each may import only from itself and those before it.
-LAYERS = """errors pickles sources interrupts forks progress scalars recent strided boxes ops jit ir
-products solver options passes frontend dialect ptx cuda cpu engines calls data shortcut formulas
-population scoring terms losses derivatives fitting fitted
-cluster api integrations __init__ report
-__main__"""
+LAYERS = """errors util ops jit ir options passes frontend losses runtime ptx cuda backends data
+calls fitting distributed api integrations __init__ __main__"""
 
 
 def run(*command, cwd=ROOT, **environment):

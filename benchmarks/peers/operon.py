@@ -24,12 +24,12 @@ class Operon:
         parse, names = self._api.InfixParser.Parse, self._names
         return [parse(text, names) for text in texts]
 
-    def room_for(self, trees: Sequence[Any]) -> np.ndarray:
+    def allocate(self, trees: Sequence[Any]) -> np.ndarray:
         return np.empty((len(trees), len(self._table)), np.float32)
 
     def evaluate(self, trees: list[Any], out: np.ndarray | None = None) -> np.ndarray:
         """(trees, rows) of predictions, on as many threads as ptxexpr has."""
-        out = self.room_for(trees) if out is None else out
+        out = self.allocate(trees) if out is None else out
         threads = min(thread_count(), len(trees))
         self._api.EvaluateTrees(trees, self._data, self._rows, out.reshape(-1), threads)
         return out

@@ -11,7 +11,7 @@ from benchmarks import checks
 from benchmarks.harness import process_for_each_core
 from benchmarks.results import Results
 from benchmarks.work import Work, table
-from ptxexpr.ops.table import OP
+from ptxexpr.ops.registry import OP
 from tests.reference import REFERENCES, ROUNDED, Expected, expect, samples
 
 _DTYPES = "float32", "float64"

@@ -1,6 +1,6 @@
 """What compiling costs and what it saves, in new processes that have no kernel caches.
 
-The constants in ptxexpr/engines/choice.py rest on these.
+The constants in ptxexpr/backends/gpu/engine_choice.py rest on these.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from benchmarks.peers.arrays import by_numpy
 from benchmarks.results import Result, Results
 from benchmarks.work import Work, dataset, table
 from ptxexpr.errors import LimitError
-from ptxexpr.passes.resolve import Role
+from ptxexpr.passes.bind_names import Role
 
 _ENGINES = "compiled", "interpreted"
 # Given the rows, a function of the engine, and the check of its result.

@@ -14,7 +14,7 @@ from benchmarks.peers.operon import Operon
 from benchmarks.results import Results
 from benchmarks.work import Work, dataset, table
 from benchmarks.workloads import Tree
-from ptxexpr.engines.reading import host_alone
+from ptxexpr.backends.gpu.device_reader import host_alone
 from ptxexpr.jit.threads import thread_count
 
 _ROWS, _ITERATIONS = 1024, 10

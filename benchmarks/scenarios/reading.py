@@ -12,7 +12,7 @@ from benchmarks.harness import timed
 from benchmarks.peers.operon import Operon
 from benchmarks.results import Results
 from benchmarks.work import Work, table
-from ptxexpr.engines.reading import host_alone
+from ptxexpr.backends.gpu.device_reader import host_alone
 
 _ROWS = 1024
 

@@ -14,7 +14,7 @@ from benchmarks.peers import evogp
 from benchmarks.peers.operon import Operon
 from benchmarks.results import Result, Results
 from benchmarks.work import Work, dataset, table
-from ptxexpr.engines.reading import host_alone
+from ptxexpr.backends.gpu.device_reader import host_alone
 from ptxexpr.integrations.evogp import to_population
 
 _ROWS = 64, 256, 1024, 4096, 16_384, 131_072, 1_310_720
@@ -98,7 +98,7 @@ class _Race:
         if self._work.installed("pyoperon") and self.nodes * rows <= _MOST_FOR_OPERON:
             peer = Operon(*table(rows))
             trees = self._parsed = self._parsed or peer.parse(self._texts)
-            call = partial(peer.evaluate, trees, peer.room_for(trees))
+            call = partial(peer.evaluate, trees, peer.allocate(trees))
             yield _who("pyoperon"), call, reference.stored(MOST)
 
 

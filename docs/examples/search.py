@@ -74,7 +74,7 @@ class Breeder:
     def __init__(self, columns: int, seed: int) -> None:
         self.columns, self.rng = columns, np.random.default_rng(seed)
 
-    def anywhere(self, trees: Trees) -> np.ndarray:
+    def vote_any(self, trees: Trees) -> np.ndarray:
         return self.rng.integers(trees.lengths)
 
     def sprouts(self, count: int) -> Trees:
@@ -89,12 +89,12 @@ class Breeder:
 
     def grow(self, trees: Trees) -> Trees:
         """Makes a subtree of each the operand of a new operator."""
-        cuts, sprouts = self.anywhere(trees), self.sprouts(len(trees.lengths))
+        cuts, sprouts = self.vote_any(trees), self.sprouts(len(trees.lengths))
         wrapped = graft(sprouts, self.rng.integers(1, sprouts.lengths), trees, cuts)
         return graft(trees, cuts, wrapped, 0 * cuts)
 
     def cross(self, hosts: Trees, donors: Trees) -> Trees:
-        return graft(hosts, self.anywhere(hosts), donors, self.anywhere(donors))
+        return graft(hosts, self.vote_any(hosts), donors, self.vote_any(donors))
 
     def children(self, trees: Trees, count: int) -> Trees:
         """The trees are in order, the best first, so a tournament's winner is its least index."""

@@ -6,29 +6,30 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
-from ptxexpr import frontend, options, pickles
+from ptxexpr import frontend, options
+from ptxexpr.api.call import calling
+from ptxexpr.api.dialect import DialectLike, check_dialect
 from ptxexpr.api.reading import read
-from ptxexpr.calls import calling
-from ptxexpr.cluster import lazily
+from ptxexpr.calls.formulas import Formulas, Outcome, public
+from ptxexpr.calls.prepared import Shortcuts
 from ptxexpr.cuda import streams
 from ptxexpr.data.params import named_params
-from ptxexpr.dialect import DialectLike, check_dialect
+from ptxexpr.distributed import lazy_results
 from ptxexpr.errors import listing
-from ptxexpr.formulas import Formulas, Outcome, public
-from ptxexpr.frontend import stored
+from ptxexpr.frontend import serialization
 from ptxexpr.frontend.source import Source
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.options import Engine, Names, Settings
-from ptxexpr.ptx.formula import FormulaKernel, most_lanes
-from ptxexpr.ptx.layout import Layout
-from ptxexpr.ptx.targets import DEFAULT_ARCH, ptx_version
-from ptxexpr.recent import Recent
-from ptxexpr.shortcut import Shortcuts
+from ptxexpr.ptx.access_layout import Layout
+from ptxexpr.ptx.architectures import DEFAULT_ARCH, ptx_version
+from ptxexpr.ptx.elementwise import FormulaKernel, max_lanes
+from ptxexpr.util import pickles
+from ptxexpr.util.fifo_cache import FifoCache
 
 # `evaluate` remembers so many formulas, of up to so many nodes.
 _MOST_REMEMBERED, _LARGEST_REMEMBERED = 256, 2000
 
-_remembered: Recent[Hashable, tuple["CompiledFormula", object]] = Recent(_MOST_REMEMBERED)
+_remembered: FifoCache[Hashable, tuple["CompiledFormula", object]] = FifoCache(_MOST_REMEMBERED)
 
 
 def evaluate(
@@ -99,8 +100,8 @@ def evaluate(
             formulas = formulas.to_evaluate(params)
             with calling(settings, "evaluate", stream, memory_budget, progress) as settings:
                 fill, given = partial(_fill, variables), (formulas, data, params, settings, out)
-                if lazily.is_lazy(data):
-                    return lazily.fill(fill, *given, batch=True)
+                if lazy_results.is_lazy(data):
+                    return lazy_results.fill(fill, *given, batch=True)
                 return public(fill(*given, True).result, out)
         formula = CompiledFormula.__new__(CompiledFormula)._adopt(formulas, settings)
         if formulas.source.program.size <= _LARGEST_REMEMBERED:
@@ -175,8 +176,8 @@ class CompiledFormula:
                 partial(_fill, formulas.variables),
                 (formulas, data, params, settings, out),
             )
-            if lazily.is_lazy(data):
-                return lazily.fill(fill, *given, batch=False)
+            if lazy_results.is_lazy(data):
+                return lazy_results.fill(fill, *given, batch=False)
             result, job, device = fill(*given, False)
         if inputs and device:
             self._shortcuts.learn(inputs, device, job, settings.engine, result)
@@ -195,7 +196,7 @@ class CompiledFormula:
         """Not the expression, which sympy would evaluate anew when it is unpickled."""
         fmt, place, engine, fast, *_ = self._settings
         state = {
-            "formula": stored.dump(self._formulas.source),
+            "formula": serialization.dump(self._formulas.source),
             "variables": self._formulas.variables,
             "parameters": self._formulas.parameters,
             "dtype": fmt and fmt.dtype.name,
@@ -207,7 +208,9 @@ class CompiledFormula:
 
     def __setstate__(self, envelope: dict[str, Any]) -> None:
         with pickles.unsealed(envelope) as state:
-            source = stored.load(state.pop("formula"), state["variables"], state["parameters"])
+            source = serialization.load(
+                state.pop("formula"), state["variables"], state["parameters"]
+            )
             if len(source.program) != 1:
                 raise pickles.unreadable("it does not hold one formula")
             CompiledFormula.__init__(self, source, **state)
@@ -216,7 +219,7 @@ class CompiledFormula:
         ptx_version(arch)
         formulas, fmt = self._formulas, self._settings.format or FLOAT64
         program = formulas.plan(formulas.declared_roles()).program
-        layout = Layout.dense(len(program.variables), fmt.dtype, most_lanes(program, fmt))
+        layout = Layout.dense(len(program.variables), fmt.dtype, max_lanes(program, fmt))
         fast = self._settings.fast and fmt is FLOAT32
         return FormulaKernel(program, fmt, layout, fast).generate(arch).text
 

@@ -7,19 +7,21 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ptxexpr import fitted, fitting, options, pickles
+from ptxexpr import options
+from ptxexpr.api.call import calling
+from ptxexpr.api.dataset import Dataset
+from ptxexpr.api.dialect import DialectLike
+from ptxexpr.api.population import Population
 from ptxexpr.api.reading import read
 from ptxexpr.api.sampled import Call, Delivery
-from ptxexpr.calls import calling
-from ptxexpr.data.dataset import Dataset
+from ptxexpr.calls.formulas import Formulas
 from ptxexpr.data.params import on_host
-from ptxexpr.dialect import DialectLike
 from ptxexpr.errors import host_memory
-from ptxexpr.forks import lazy
-from ptxexpr.formulas import Formulas
+from ptxexpr.fitting import model, multistart
+from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.options import Engine, Names, Parameters, Settings
-from ptxexpr.population import Population
-from ptxexpr.solver import FitStatus
+from ptxexpr.util import pickles
+from ptxexpr.util.lazy import lazy
 
 
 class FitResult:
@@ -117,17 +119,17 @@ def fit(
         formulas, variables, options.check_parameters(parameters), dialect, params
     )
     with calling(settings, "fit", stream, memory_budget, progress) as settings:
-        recipe = fitting.Recipe.of(iterations, restarts, tolerance, seed, scaled)
+        recipe = multistart.FitOptions.of(iterations, restarts, tolerance, seed, scaled)
         call, free = Call.of(data, variables, rows, settings), written.with_parameters(params)
         call.check_one_target("fit")
         given = np.ones(free.width) if params is None and free.named else params
         deliver = Delivery(call, free.count, out, batch=batch, tail=(free.width,))
-        fits = call.run(partial(fitting.fit, recipe), given, free, written)
-        columns = data._header.column_names(variables)
+        fits = call.run(partial(multistart.fit, recipe), given, free, written)
+        columns = data._schema.column_names(variables)
         loss, *line = fits.scores
         slope, intercept = [deliver(each.copy()) for each in line[:2]] or [None, None]
         return FitResult(
-            partial(fitted.model, written if free.named is None else free, fits, columns),
+            partial(model.model, written if free.named is None else free, fits, columns),
             params=deliver(fits.values.copy(), out),
             parameters=free.parameters,
             loss=deliver(loss.copy()),

@@ -3,10 +3,10 @@
 from typing import Any
 
 from ptxexpr import frontend, options
-from ptxexpr.dialect import DialectLike, check_dialect
+from ptxexpr.api.dialect import DialectLike, check_dialect
+from ptxexpr.api.population import Population, is_batch
+from ptxexpr.calls.formulas import Formulas
 from ptxexpr.errors import OptionError, host_memory
-from ptxexpr.formulas import Formulas
-from ptxexpr.population import Population, is_batch
 
 
 def read(

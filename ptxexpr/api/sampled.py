@@ -6,19 +6,19 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
-from ptxexpr.cluster import members
-from ptxexpr.cluster.rows import SpreadScorer
+from ptxexpr.api.dataset import Dataset, check_no_stream
+from ptxexpr.backends import results
+from ptxexpr.calls.formulas import Bound, Formulas, check_reach, public
+from ptxexpr.calls.scorer import LocalScorer, Scorer
 from ptxexpr.data.alignment import check_mask
 from ptxexpr.data.binding import check_out
-from ptxexpr.data.dataset import Dataset, check_no_stream
 from ptxexpr.data.sample import to_places
-from ptxexpr.engines import results
+from ptxexpr.distributed import replicas
+from ptxexpr.distributed.backend import SpreadScorer
 from ptxexpr.errors import DataError, InputTypeError, host_memory
-from ptxexpr.formulas import Bound, Formulas, check_reach, public
 from ptxexpr.ops.machine import FLOAT64
-from ptxexpr.options import Place, Settings
-from ptxexpr.scoring import LocalScorer, Scorer
-from ptxexpr.strided import Shape
+from ptxexpr.options import DeviceSpec, Settings
+from ptxexpr.util.strided import Shape
 
 R = TypeVar("R")
 
@@ -62,7 +62,7 @@ class Call(NamedTuple):
         rows = None if self.rows is None else to_places(self.rows, len(self.data), "rows")
         task = partial(_on_replica, function, self.variables, rows, self.settings)
         self.settings.progress.expect(values := formulas[0].count * len(self.data))
-        result: R = members.share(self.data._replica, task, params, *formulas)
+        result: R = replicas.share(self.data._replica, task, params, *formulas)
         self.settings.progress.advance(values)
         return result
 
@@ -76,7 +76,7 @@ class Call(NamedTuple):
 
     def _bind_here(self, formulas: Formulas, params: object) -> Bound:
         """For a cluster, whose devices the client need not have."""
-        settings = self.settings._replace(place=Place("cpu"))
+        settings = self.settings._replace(place=DeviceSpec("cpu"))
         return formulas.job(self.data, params, self.variables, settings)
 
 

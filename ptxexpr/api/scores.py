@@ -5,16 +5,17 @@ from typing import Any, Literal, NamedTuple
 
 from numpy.typing import DTypeLike
 
-from ptxexpr import losses, options
+from ptxexpr import options
+from ptxexpr.api.call import calling
+from ptxexpr.api.dataset import Dataset
+from ptxexpr.api.dialect import DialectLike
 from ptxexpr.api.reading import read
 from ptxexpr.api.sampled import Call, Delivery
-from ptxexpr.calls import calling
-from ptxexpr.data.dataset import Dataset
-from ptxexpr.dialect import DialectLike
+from ptxexpr.calls.scorer import Scorer
 from ptxexpr.errors import OptionError
-from ptxexpr.ir import Floats
+from ptxexpr.ir.program import Floats
+from ptxexpr.losses import builtin
 from ptxexpr.options import Engine, Names, Settings
-from ptxexpr.scoring import Scorer
 
 
 class Scaled(NamedTuple):
@@ -70,7 +71,7 @@ def score(
         raise OptionError("return_scaling needs linear_scaling=True")
     variables = options.check_names(variables, "variables")
     held, batch = read(formulas, variables, options.check_parameters(parameters), dialect, params)
-    chosen = losses.check_loss(loss, delta, scales, held.source.dialect)
+    chosen = builtin.check_loss(loss, delta, scales, held.source.dialect)
     with calling(settings, "score", stream, memory_budget, progress) as settings:
         call = Call.of(data, variables, rows, settings)
         deliver = Delivery(call, held.count, out, batch=batch, tail=call.targets)
@@ -79,5 +80,5 @@ def score(
         return Scaled(result, *map(deliver, line)) if return_scaling else result
 
 
-def _scores(loss: losses.Loss, scorer: Scorer, *_: object) -> tuple[Floats, ...]:
-    return losses.scores(scorer, loss)
+def _scores(loss: builtin.Loss, scorer: Scorer, *_: object) -> tuple[Floats, ...]:
+    return builtin.scores(scorer, loss)

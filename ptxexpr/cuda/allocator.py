@@ -23,7 +23,7 @@ class Allocator:
         self, driver: Driver, ordinal: int, memory: int, stream: Callable[[], int], *, pooled: bool
     ) -> None:
         self._driver, self._ordinal, self._memory, self._stream = driver, ordinal, memory, stream
-        self.most_kept = int(memory * _KEPT_SHARE)
+        self.max_cached_bytes = int(memory * _KEPT_SHARE)
         # The addresses of blocks freed on the default stream, by size. A loop's next call there
         # takes them with no driver call. All are freed before any other block is allocated, so
         # they never add to the peak.
@@ -38,7 +38,10 @@ class Allocator:
 
     def keep(self, size: int, address: int) -> bool:
         """Takes a block back as a spare. If it says no, the block must be freed."""
-        if size + sum(self._spares.copy()) > self.most_kept or self._stream() != LEGACY_STREAM:
+        if (
+            size + sum(self._spares.copy()) > self.max_cached_bytes
+            or self._stream() != LEGACY_STREAM
+        ):
             return False
         return (
             len(self._spares) < _MOST_SPARES and self._spares.setdefault(size, address) == address
@@ -47,7 +50,7 @@ class Allocator:
     def free(self, size: int, address: int) -> None:
         self._free_on(self._stream(), size, address)
 
-    def give_back(self) -> None:
+    def release_cached(self) -> None:
         """All that we hold and do not use."""
         self._free_spares()
         self._driver.cuCtxSynchronize()
@@ -78,7 +81,7 @@ class Allocator:
                     return int(driver.cuMemAlloc(size))
                 return int(driver.cuMemAllocFromPoolAsync(size, self.pool, self._stream()))
             except OutOfMemoryError:
-                self.give_back()
+                self.release_cached()
         available, total = driver.cuMemGetInfo()
         raise OutOfMemoryError(
             f"cannot allocate {size:,} bytes on cuda:{self._ordinal}, which has {available:,} of "
@@ -96,7 +99,7 @@ class Allocator:
             self._driver.cuMemFree(address)
         else:
             self._driver.cuMemFreeAsync(address, stream)
-            if size > self.most_kept:  # a pool only gives memory back at a synchronise
+            if size > self.max_cached_bytes:  # a pool only gives memory back at a synchronise
                 self._driver.cuStreamSynchronize(stream)
 
     def _create_pool(self) -> Any:
@@ -108,5 +111,5 @@ class Allocator:
         properties.location.id = self._ordinal
         pool = self._driver.cuMemPoolCreate(properties)
         threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        self._driver.cuMemPoolSetAttribute(pool, threshold, api.cuuint64_t(self.most_kept))
+        self._driver.cuMemPoolSetAttribute(pool, threshold, api.cuuint64_t(self.max_cached_bytes))
         return pool

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ptxexpr import forks, options
+from ptxexpr import options
 from ptxexpr.cuda import discovery, dlpack, streams
 from ptxexpr.cuda.copies import to_host
 from ptxexpr.cuda.memory import CuPtr, ForeignPtr
 from ptxexpr.cuda.pointers import allocation_of
 from ptxexpr.errors import ClosedError, DataError, InputTypeError, OptionError, host_memory
-from ptxexpr.strided import STORAGE, Shape, View, dense_strides
+from ptxexpr.util import forks
+from ptxexpr.util.strided import STORAGE, Shape, View, dense_strides
 
 _LABEL = "the DeviceArray"
 
@@ -57,7 +58,7 @@ class DeviceArray:
                 device, or its allocation is too small for the shape.
         """
         start, lengths, element = _to_address(address), _to_shape(shape), _to_dtype(dtype)
-        place = options.check_device(device) or options.Place("cuda")
+        place = options.check_device(device) or options.DeviceSpec("cuda")
         if place.kind == "cpu":
             raise OptionError("a DeviceArray is on a GPU; np.ctypeslib.as_array wraps host memory")
         size, allocation, ordinal = math.prod(lengths) * element.itemsize, None, place.ordinal or 0

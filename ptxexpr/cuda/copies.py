@@ -15,12 +15,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.boxes import Boxes
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate, allocate_together
 from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.jit import crew
-from ptxexpr.strided import View, address_of, bytes_at, extent
+from ptxexpr.util.chunks import Chunks
+from ptxexpr.util.strided import View, address_of, bytes_at, extent
 
 # A device address, and the host array whose elements lie there in C order.
 Pair: TypeAlias = tuple[int, NDArray[Any]]
@@ -121,7 +121,7 @@ def _stage(
     with crew.hired() as workers:
         for address, array in pairs:
             array = np.atleast_1d(array)
-            for box in Boxes(array.shape, _SLOT_BYTES // array.itemsize):
+            for box in Chunks(array.shape, _SLOT_BYTES // array.itemsize):
                 if len(pieces) == _SLOTS:
                     move(workers, pieces)
                     pieces = []

@@ -9,7 +9,7 @@ from ptxexpr.cuda import nvrtc
 from ptxexpr.cuda.allocator import LEGACY_STREAM, Allocator
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError, PtxExprError
-from ptxexpr.ptx.targets import OLDEST_CAPABILITY
+from ptxexpr.ptx.architectures import OLDEST_CAPABILITY
 
 _NON_BLOCKING = 1
 # A multiprocessor has 64 float32 units at these compute capabilities, and 128 at the others.

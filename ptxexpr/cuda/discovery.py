@@ -6,11 +6,11 @@ import os
 import sys
 import warnings
 
-from ptxexpr import forks
 from ptxexpr.cuda import packages
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.driver import Driver, DriverError
 from ptxexpr.errors import DeviceError, DeviceLostError, OutOfMemoryError
+from ptxexpr.util import forks
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _DEVICE_FILE = "/dev/nvidiactl"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxexpr.strided import Shape, View, bytes_at
+from ptxexpr.util.strided import Shape, View, bytes_at
 
 CUDA, CUDA_MANAGED = 2, 13  # of DLDeviceType
 

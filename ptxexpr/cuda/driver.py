@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ptxexpr import forks
 from ptxexpr.errors import DeviceError, DeviceLostError, OutOfMemoryError
+from ptxexpr.util import forks
 
 _FORKED = (
     "CUDA does not work in a process forked after its parent used it; start workers with "

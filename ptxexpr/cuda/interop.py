@@ -14,7 +14,7 @@ from ptxexpr.cuda import discovery, dlpack, streams
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.pointers import allocation_of
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
-from ptxexpr.strided import STORAGE, Shape, View, dense_strides, extent
+from ptxexpr.util.strided import STORAGE, Shape, View, dense_strides, extent
 
 # Given the GPU, it waits until the array is filled.
 Wait: TypeAlias = Callable[[int], None]

@@ -10,17 +10,17 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ptxexpr import sources
 from ptxexpr.cuda.cache import cached
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.linker import link, toolchain
+from ptxexpr.ptx.architectures import arch_for
 from ptxexpr.ptx.module import Module, Signature
-from ptxexpr.ptx.targets import arch_for
 from ptxexpr.ptx.types import BY_PREFIX
-from ptxexpr.strided import address_of
+from ptxexpr.util import sources
+from ptxexpr.util.strided import address_of
 
-MOST_KERNELS = 256
+MAX_KERNELS = 256
 _MOST_BLOCK_THREADS = 256
 # cuLaunchKernel's `extra`: BUFFER_POINTER, where, BUFFER_SIZE, where, END. The size follows.
 _EXTRA = struct.Struct("6Q")
@@ -99,7 +99,7 @@ class Generator(Hashable, Protocol):
     def generate(self, arch: str) -> Module: ...
 
 
-@functools.lru_cache(maxsize=MOST_KERNELS)
+@functools.lru_cache(maxsize=MAX_KERNELS)
 def load(device: Device, generator: Generator) -> Kernel:
     """If the disk cache has it, not even its text is written."""
 

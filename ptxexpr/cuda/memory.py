@@ -10,7 +10,7 @@ import numpy as np
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.pointers import Allocation, allocation_of
 from ptxexpr.errors import DataError, InputTypeError
-from ptxexpr.strided import Shape, View, dense_strides
+from ptxexpr.util.strided import Shape, View, dense_strides
 
 _BYTE, _LINE = np.dtype(np.uint8), 128
 

@@ -7,11 +7,11 @@ import functools
 import re
 from typing import Any
 
-from ptxexpr import forks
 from ptxexpr.cuda import packages
 from ptxexpr.errors import DeviceError, LinkError
 from ptxexpr.ptx.module import Import
 from ptxexpr.ptx.types import F32
+from ptxexpr.util import forks
 
 _PTX_OF_CUDA_12 = b".version 8.0"
 # erfcf is up to 4.5 ULP off, beyond its documented 4. The float64 function is rounded instead.

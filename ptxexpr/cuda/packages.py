@@ -1,6 +1,6 @@
 """Says what to do about a CUDA package that did not load, given what is installed."""
 
-from ptxexpr import forks
+from ptxexpr.util import forks
 
 BINDINGS = "cuda-bindings"
 _NVRTC = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}

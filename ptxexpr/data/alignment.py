@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.errors import DataError
-from ptxexpr.ir import Integers
+from ptxexpr.ir.program import Integers
 
 
 def index_of(value: Any) -> Any:

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ptxexpr.cuda.interop import borrow
+from ptxexpr.data.adapters import ColumnSource, Naming
 from ptxexpr.data.alignment import check_order, index_of
+from ptxexpr.data.broadcasting import broadcast, format_of, home_of
 from ptxexpr.data.columns import to_column
-from ptxexpr.data.layout import broadcast, format_of, home_of
 from ptxexpr.data.params import Scalar, to_scalar
 from ptxexpr.data.scope import Scope
-from ptxexpr.data.tables import Naming, Table
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.frontend.source import Source
 from ptxexpr.ops.machine import Format
-from ptxexpr.passes.resolve import Role
-from ptxexpr.scalars import to_float
-from ptxexpr.strided import Array, Shape, View
+from ptxexpr.passes.bind_names import Role
+from ptxexpr.util.scalars import to_float
+from ptxexpr.util.strided import Array, Shape, View
 
 
 class Binding(NamedTuple):
@@ -28,13 +28,13 @@ class Binding(NamedTuple):
     shape: Shape
     format: Format  # that the data calls for
     home: int | None  # the GPU that has the columns, or None for the host
-    table: Table
+    table: ColumnSource
     by_place: frozenset[str]  # the names that mean a column of another name, by its number
 
 
 def bind(
     source: Source,
-    opener: Callable[[Naming], Table],
+    opener: Callable[[Naming], ColumnSource],
     given: Mapping[str, object],
     variables: tuple[str, ...] | None,
 ) -> Binding:
@@ -108,7 +108,7 @@ def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array
     return array if isinstance(array, View) else np.asarray(array)
 
 
-def _usable_columns(table: Table) -> list[Array]:
+def _usable_columns(table: ColumnSource) -> list[Array]:
     usable = []
     for place in range(len(table)):
         try:

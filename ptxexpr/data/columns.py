@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from ptxexpr.cuda.interop import borrow
 from ptxexpr.errors import InputTypeError, PtxExprError
-from ptxexpr.scalars import is_real, to_float
-from ptxexpr.strided import Array, View
+from ptxexpr.util.scalars import is_real, to_float
+from ptxexpr.util.strided import Array, View
 
 _REAL_KINDS = "fiub"
 _MOST_DIMENSIONS = 64  # NumPy's limit

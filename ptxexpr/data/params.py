@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr.backends.transfer import fetched
 from ptxexpr.data.columns import to_column
-from ptxexpr.engines.transfer import fetched
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.options import name_of
-from ptxexpr.scalars import to_float
-from ptxexpr.strided import View
+from ptxexpr.util.scalars import to_float
+from ptxexpr.util.strided import View
 
 # One number for all the formulas, or one for each.
 Scalar: TypeAlias = float | NDArray[Any]

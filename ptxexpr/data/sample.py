@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptxexpr.backends.targets import HostTargets
 from ptxexpr.data.params import on_host
-from ptxexpr.engines.job import Table
-from ptxexpr.engines.targets import Observed
 from ptxexpr.errors import DataError, InputTypeError
-from ptxexpr.forks import lazy
-from ptxexpr.ir import Floats, Integers
-from ptxexpr.strided import Shape
+from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.runtime.job import Table
+from ptxexpr.util.lazy import lazy
+from ptxexpr.util.strided import Shape
 
 _SMALLEST, _LARGEST = 1e-140, 1e140
 
@@ -30,7 +30,7 @@ class Summary(ABC):
     rows: int
     targets: Shape  # () for a y with one value in each row
     exponent: int  # the weights were divided by this power of 2, so that no total overflows
-    mass: float  # their sum
+    weight_sum: float  # their sum
 
     @property
     @abstractmethod
@@ -63,10 +63,10 @@ class Sample(Summary):
     def __init__(self, y: Floats, weights: Floats | None, places: Integers | None) -> None:
         self.exponent = 0 if weights is None else int(np.frexp(weights.max())[1])
         weights = None if weights is None else np.ldexp(weights, -self.exponent)
-        self.y, self.observed = y, Observed(y, weights, places)
+        self.y, self.observed = y, HostTargets(y, weights, places)
         self.rows, self.targets = y.shape[-1], y.shape[:-1]
         self._weights = np.broadcast_to(1.0, self.rows) if weights is None else weights
-        self.mass = float(self.rows if weights is None else weights.sum())
+        self.weight_sum = float(self.rows if weights is None else weights.sum())
         # Once it is resident: a table of just these rows, and the bytes that this has taken.
         self.table: Table | None = None
         self.size = 0
@@ -76,10 +76,12 @@ class Sample(Summary):
         weights = self._weights
         with np.errstate(all="ignore"):
             level = self.y[..., weights.argmax()]
-            level = level + np.sum(weights * (self.y - level[..., None]), -1) / self.mass
+            level = level + np.sum(weights * (self.y - level[..., None]), -1) / self.weight_sum
             rest = self.y - level[..., None]
             left = np.sum(weights * rest, -1)
-            return Moments(level, left, np.sum(weights * rest * rest, -1) - left**2 / self.mass)
+            return Moments(
+                level, left, np.sum(weights * rest * rest, -1) - left**2 / self.weight_sum
+            )
 
     @lazy
     def squares(self) -> Floats:

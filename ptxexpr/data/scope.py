@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptxexpr.data.tables import Named, Table
+from ptxexpr.data.adapters import ColumnSource, Named
 from ptxexpr.errors import DataError, did_you_mean, listing
 from ptxexpr.frontend.ambiguity import calls_for_names, slips_for_constants, unmistakable
 from ptxexpr.frontend.dialects import PLAIN
@@ -21,7 +21,7 @@ _ADVICE = {
 
 class Scope(NamedTuple):
     source: Source
-    table: Table
+    table: ColumnSource
     parameters: Collection[str]
     variables: tuple[str, ...] | None
 

@@ -5,20 +5,20 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from ptxexpr.boxes import stretched
+from ptxexpr.backends import packing, scheduling, targets
+from ptxexpr.backends.selection import choose_device
 from ptxexpr.cuda.device import Device, entered
 from ptxexpr.data.binding import Binding
 from ptxexpr.data.sample import Sample, no_rows, to_places
-from ptxexpr.engines import chunks, packing, targets
-from ptxexpr.engines.dispatch import choose_device
-from ptxexpr.engines.job import SCRATCH_BYTES, Job, Places, Plan, Table
 from ptxexpr.errors import OptionError
-from ptxexpr.ir import Floats, Integers
+from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.options import Settings
-from ptxexpr.progress import SILENT, Progress
-from ptxexpr.recent import Recent
-from ptxexpr.strided import Array, Shape
+from ptxexpr.runtime.job import SCRATCH_BYTES, Job, Places, Plan, Table
+from ptxexpr.util.chunks import broadcast_to
+from ptxexpr.util.fifo_cache import FifoCache
+from ptxexpr.util.progress import SILENT, Progress
+from ptxexpr.util.strided import Array, Shape
 
 _MOST_BINDINGS = 16
 
@@ -43,7 +43,7 @@ class Store:
         self.shape, self.rows, self.format, self.device = shape, math.prod(shape), fmt, device
         self.y, self.weights, self.budget = y, weights, budget  # that is left for the calls
         self.table: Table | None = None
-        self.bindings: Recent[Hashable, Binding] = Recent(_MOST_BINDINGS)
+        self.bindings: FifoCache[Hashable, Binding] = FifoCache(_MOST_BINDINGS)
         self._read = read
         self._other: Store | None = None
 
@@ -64,7 +64,7 @@ class Store:
     def columns(self) -> Sequence[Array]:
         """Each has the whole shape."""
         columns = self._read()
-        return columns if self.table else [stretched(column, self.shape) for column in columns]
+        return columns if self.table else [broadcast_to(column, self.shape) for column in columns]
 
     def under(self, settings: Settings) -> "Store":
         """The same data in the dtype and on the device that a call names. One such copy is kept."""
@@ -131,7 +131,7 @@ class Store:
 
     def _fits(self, size: int, budget: int | None) -> bool:
         """With as much again to work in, or as much as a call can use."""
-        return chunks.fits(self.device, budget, size + min(size, 2 * SCRATCH_BYTES))
+        return scheduling.fits(self.device, budget, size + min(size, 2 * SCRATCH_BYTES))
 
     def _place(self, sample: Sample) -> None:
         y, weights, places, _ = sample.observed
@@ -143,7 +143,7 @@ class Store:
             placed = targets.place(self.device, self.format, y, weights)
             if self.device and sample is self._whole:
                 self.device.synchronize()  # as other streams will read it
-        sample.observed = targets.Observed(y, weights, None, placed)
+        sample.observed = targets.HostTargets(y, weights, None, placed)
 
 
 def _is_single(column: Array) -> bool:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ptxexpr import forks
 from ptxexpr.errors import InputTypeError
 from ptxexpr.frontend.dialects import PLAIN, Vocabulary
 from ptxexpr.frontend.source import Errors, Source, concatenate
-from ptxexpr.frontend.text import macros_of, parse
-from ptxexpr.ir import LITERAL, NUMBER, Node, Program
-from ptxexpr.scalars import to_float
+from ptxexpr.frontend.text.reader import macros_of, parse
+from ptxexpr.ir.program import LITERAL, NUMBER, Node, Program
+from ptxexpr.util import forks
+from ptxexpr.util.scalars import to_float
 
 
 def read(formula: object, dialect: Vocabulary = PLAIN) -> Source:
@@ -46,7 +46,7 @@ def read_all(formulas: Sequence[object], dialect: Vocabulary) -> Source:
 
 
 def _convert(expressions: Sequence[Any], dialect: Vocabulary) -> Source:
-    source: Source = forks.load("ptxexpr.frontend.symbolic").convert(expressions, dialect)
+    source: Source = forks.load("ptxexpr.frontend.from_sympy").convert(expressions, dialect)
     return source
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ptxexpr.errors import DataError
 from ptxexpr.frontend.source import Errors, Source
-from ptxexpr.ops.table import CONSTANT_SPELLINGS
+from ptxexpr.ops.registry import CONSTANT_SPELLINGS
 
 # How to write a constant so that no name is like it.
 _UNMISTAKABLE = {

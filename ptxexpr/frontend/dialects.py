@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ptxexpr.errors import listing
-from ptxexpr.forks import lazy
-from ptxexpr.ir import CODE, MACRO, Macro
-from ptxexpr.ops.table import OP, OPS
+from ptxexpr.ir.program import CODE, MACRO, Macro
+from ptxexpr.ops.registry import OP, OPS
+from ptxexpr.util.lazy import lazy
 
 # Before an operator's name, this means the table's own in every dialect.
 PLAIN_PREFIX = "plain_"

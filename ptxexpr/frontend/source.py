@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ptxexpr.errors import LimitError, OptionError, PtxExprError
 from ptxexpr.frontend.dialects import PLAIN, Vocabulary
-from ptxexpr.ir import (
+from ptxexpr.ir.program import (
     CODE,
     LITERAL,
     MACRO,
@@ -28,7 +28,7 @@ from ptxexpr.ir import (
     join,
     too_many_names,
 )
-from ptxexpr.ops.table import TEXT_CONSTANTS
+from ptxexpr.ops.registry import TEXT_CONSTANTS
 
 T = TypeVar("T")
 Errors: TypeAlias = dict[int, PtxExprError]
@@ -224,7 +224,7 @@ class Source(NamedTuple):
         formula, step = taken_by.nonzero()
         # Each step appends two nodes: the number, then the operator.
         number = sizes[formula] + 2 * (taken_by.cumsum(1)[formula, step] - 1)
-        new = Nodes.room_for(2 * len(step), 0)
+        new = Nodes.allocate(2 * len(step), 0)
         new.operands[:], new.values[:] = 0, 0
         new.codes[::2], new.values[::2] = np.take(leaves, step), np.array(numbers)[step, formula]
         new.codes[1::2] = np.take([CODE[name] for name in names], step)

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ptxexpr.api import evaluate
-from ptxexpr.dialect import Dialect, DialectLike, check_dialect
+from ptxexpr.api.dialect import Dialect, DialectLike, check_dialect
+from ptxexpr.api.evaluation import evaluate
+from ptxexpr.api.population import Population
 from ptxexpr.errors import FormulaError, PtxExprError
 from ptxexpr.frontend.dialects import PLAIN, PLAIN_PREFIX
-from ptxexpr.frontend.prefix import VARIABLE_CODE
-from ptxexpr.frontend.text import macros_of
-from ptxexpr.ir import LITERAL, MACRO, Floats, Integers
-from ptxexpr.population import Population
+from ptxexpr.frontend.from_prefix import VARIABLE_CODE
+from ptxexpr.frontend.text.reader import macros_of
+from ptxexpr.ir.program import LITERAL, MACRO, Floats, Integers
 
 # Their names in these modules, where they differ from ours.
 _OTHER_NAMES = {

@@ -10,11 +10,11 @@ import distributed
 from numpy.typing import DTypeLike
 
 from ptxexpr import options
-from ptxexpr.data import pieces
+from ptxexpr.api.dataset import Dataset
 from ptxexpr.data.columns import holds_dask
-from ptxexpr.data.dataset import Dataset
-from ptxexpr.data.parcels import Parcel
-from ptxexpr.data.waiting import reaching, watched
+from ptxexpr.distributed import partitions
+from ptxexpr.distributed.broadcast import Broadcast
+from ptxexpr.distributed.waiting import reaching, watched
 from ptxexpr.errors import InputTypeError, OptionError
 from ptxexpr.options import Names
 
@@ -39,8 +39,8 @@ def replicate(
 
     The other arguments are those of `Dataset`.
     """
-    place, client = options.check_device(device), pieces.client() if client is None else client
-    if pieces.in_a_task():
+    place, client = options.check_device(device), partitions.client() if client is None else client
+    if partitions.in_a_task():
         raise OptionError("replicate cannot be used in a Dask task; make a px.Dataset there")
     if client is None:
         raise OptionError("there is no Dask client; start a distributed.Client first")
@@ -48,8 +48,8 @@ def replicate(
         raise InputTypeError(f"client must be a distributed.Client, not a {type(client).__name__}")
     if holds_dask(X):
         with reaching(client):
-            X, y, weights = watched(client, partial(pieces.computed, X, y, weights))
+            X, y, weights = watched(client, partial(partitions.computed, X, y, weights))
     data = Dataset(X, y, weights, variables=variables, dtype=dtype, device="cpu")
     data._options = data.dtype.name, place and str(place), None  # with which it is unpickled
-    data._replica = Parcel(client, data)
+    data._replica = Broadcast(client, data)
     return data

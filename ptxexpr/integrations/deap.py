@@ -10,19 +10,21 @@ from typing import Any, NoReturn
 import numpy as np
 from deap import gp
 
-from ptxexpr import losses, options
-from ptxexpr.api import fit, score
-from ptxexpr.data.dataset import Dataset
+from ptxexpr import options
+from ptxexpr.api.dataset import Dataset
+from ptxexpr.api.dialect import Dialect, DialectLike, check_dialect
+from ptxexpr.api.fits import fit
+from ptxexpr.api.population import Population
+from ptxexpr.api.scores import score
+from ptxexpr.backends.gpu.device_reader import host_alone
 from ptxexpr.data.params import on_host
-from ptxexpr.dialect import Dialect, DialectLike, check_dialect
-from ptxexpr.engines.reading import host_alone
 from ptxexpr.errors import DataError, FormulaError, InputTypeError, OptionError
 from ptxexpr.frontend.dialects import PLAIN_PREFIX
-from ptxexpr.frontend.prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE
+from ptxexpr.frontend.from_prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE
 from ptxexpr.integrations import _trees
-from ptxexpr.ir import Floats
-from ptxexpr.population import Population
-from ptxexpr.scalars import is_real, to_float
+from ptxexpr.ir.program import Floats
+from ptxexpr.losses import builtin
+from ptxexpr.util.scalars import is_real, to_float
 
 __all__ = ["BatchMap"]
 
@@ -73,8 +75,8 @@ class BatchMap:
         self._score(nobody := self.to_population([]))  # these report any bad option now
         if self._iterations:
             fit(nobody, data)
-        chosen = losses.check_loss(loss, delta, False, nobody._formulas.source.dialect)
-        self._sign, self._is_mse = np.sign(chosen.worst), chosen is losses.LOSSES["mse"]
+        chosen = builtin.check_loss(loss, delta, False, nobody._formulas.source.dialect)
+        self._sign, self._is_mse = np.sign(chosen.worst), chosen is builtin.LOSSES["mse"]
 
     def __call__(self, function: Callable[..., Any], *iterables: Iterable[Any]) -> Iterable[Any]:
         if len(iterables) != 1 or not self._is_own_evaluate(function):
@@ -209,8 +211,8 @@ def _variables(arguments: list[str], data: object) -> list[str] | None:
     """The arguments, if the data has any of their names. Otherwise they are its columns in turn."""
     if not isinstance(data, Dataset):
         raise InputTypeError(f"data must be a px.Dataset(X, y), not a {type(data).__name__}")
-    names = data._header.labels or data._header.variables or ()
-    if not (data._header.ordered and set(arguments).isdisjoint(names)):
+    names = data._schema.labels or data._schema.variables or ()
+    if not (data._schema.ordered and set(arguments).isdisjoint(names)):
         return arguments
     if (width := data._open().width) != len(arguments):
         raise DataError(f"pset has {len(arguments)} argument(s), but the data {width} column(s)")

@@ -6,23 +6,23 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr.api.population import Errors, Population
+from ptxexpr.backends.gpu import device_program
+from ptxexpr.backends.gpu.device_loop import DeviceLoop
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import to_host
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import on_host
-from ptxexpr.engines import resident
-from ptxexpr.engines.loops import DeviceLoop
 from ptxexpr.errors import FormulaError, InputTypeError
 from ptxexpr.frontend.dialects import DIALECTS
-from ptxexpr.frontend.prefix import CONSTANT_CODE, VARIABLE_CODE, operator_code
-from ptxexpr.frontend.text import macros_of
-from ptxexpr.ir import arities
-from ptxexpr.jit.loops import Loop, helper, shared
+from ptxexpr.frontend.from_prefix import CONSTANT_CODE, VARIABLE_CODE, operator_code
+from ptxexpr.frontend.text.reader import macros_of
+from ptxexpr.ir.program import arities
+from ptxexpr.jit.loops import Loop, helper, read_only
 from ptxexpr.options import Names
-from ptxexpr.population import Errors, Population
-from ptxexpr.strided import Array, View, is_dense
+from ptxexpr.util.strided import Array, View, is_dense
 
 __all__ = ["to_population"]
 
@@ -87,7 +87,7 @@ def _on_host(values: Array, types: Array, sizes: Array, errors: Errors) -> tuple
     numbers, kinds = on_host(values, "values"), on_host(types, "types")
     lengths, codes = on_host(sizes, "sizes")[:, 0], np.empty(kinds.shape, np.int8)
     forms: list[Any] = [(numbers, np.float64), (kinds, np.int64), (lengths, np.int64)]
-    a, b, c = (shared(np.array(array, dtype, order="C")) for array, dtype in forms)
+    a, b, c = (read_only(np.array(array, dtype, order="C")) for array, dtype in forms)
     _translate_all.over(codes.size)(_types(), a, b, c, codes, kinds.shape[1])
     invalid = codes == _INVALID
     if (kinds[invalid] >= _OUTPUT_FLAG).any():
@@ -106,7 +106,7 @@ def _types() -> NDArray[np.uint8]:
     """Of each function."""
     dialect = DIALECTS["evogp"]
     codes = [operator_code(name, dialect) for name in _OPERATORS]
-    return shared(1 + arities(macros_of(dialect))[codes])
+    return read_only(1 + arities(macros_of(dialect))[codes])
 
 
 def _on_gpu(*arrays: Array) -> tuple[Any, Any, Any] | None:
@@ -115,7 +115,7 @@ def _on_gpu(*arrays: Array) -> tuple[Any, Any, Any] | None:
     count, width = arrays[0].shape
     if [view.dtype for view in views] != _DTYPES or len({view.device for view in views}) > 1:
         return None
-    if count < resident.LEAST_FORMULAS:
+    if count < device_program.LEAST_FORMULAS:
         return None
     device = discovery.SYSTEM.device(views[0].device)
     with device:

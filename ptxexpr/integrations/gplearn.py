@@ -20,17 +20,19 @@ from numpy.typing import DTypeLike
 from sklearn.utils.random import sample_without_replacement
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ptxexpr import options, pickles
-from ptxexpr.api import evaluate, score
+from ptxexpr import options
+from ptxexpr.api.dataset import Dataset
+from ptxexpr.api.dialect import Dialect, DialectLike, check_dialect
+from ptxexpr.api.evaluation import evaluate
+from ptxexpr.api.population import Population
+from ptxexpr.api.scores import score
+from ptxexpr.backends.gpu.device_reader import host_alone
 from ptxexpr.data.alignment import check_order, index_of
-from ptxexpr.data.dataset import Dataset
-from ptxexpr.dialect import Dialect, DialectLike, check_dialect
-from ptxexpr.engines.reading import host_alone
 from ptxexpr.errors import FormulaError, OptionError
-from ptxexpr.frontend.prefix import CONSTANT_CODE, VARIABLE_CODE
+from ptxexpr.frontend.from_prefix import CONSTANT_CODE, VARIABLE_CODE
 from ptxexpr.integrations import _trees
-from ptxexpr.ir import Floats
-from ptxexpr.population import Population
+from ptxexpr.ir.program import Floats
+from ptxexpr.util import pickles
 
 __all__ = ["SymbolicRegressor"]
 

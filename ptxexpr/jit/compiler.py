@@ -16,10 +16,10 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
-from ptxexpr import forks, sources
 from ptxexpr.jit.crew import Task
 from ptxexpr.jit.loops import HELPERS
-from ptxexpr.strided import address_of
+from ptxexpr.util import forks, sources
+from ptxexpr.util.strided import address_of
 
 # Loops allocate nothing, so they can do without counting references to their arrays.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}

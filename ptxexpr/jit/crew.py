@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr import forks, interrupts
 from ptxexpr.jit.threads import thread_count
-from ptxexpr.strided import address_of, collapse
+from ptxexpr.util import forks, interrupts
+from ptxexpr.util.strided import address_of, collapse
 
 # A crew's memory, in words: the semaphore, three counts of tasks, and the ring.
 _POSTED, _TAKEN, _FINISHED, _RING = 8, 16, 24, 32

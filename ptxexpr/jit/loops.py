@@ -15,8 +15,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr import forks
 from ptxexpr.jit import crew
+from ptxexpr.util import forks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -49,13 +49,13 @@ def emitted_by(emit: Callable[..., Any]) -> Callable[[Callable[P, float]], Calla
 
 
 @helper
-def raise_to(array: NDArray[Any], place: int, least: int) -> None:
+def atomic_max(array: NDArray[Any], place: int, least: int) -> None:
     """On the GPU this is atomic."""
     array[place] = max(array[place], least)
 
 
 @helper
-def claim(array: NDArray[Any], place: int, count: int) -> int:
+def atomic_add(array: NDArray[Any], place: int, count: int) -> int:
     """Adds to an element, and gives what it was. On the GPU this is atomic."""
     first = array[place]
     array[place] = first + count
@@ -67,7 +67,7 @@ def converge() -> None:
     """On the GPU, threads that have parted go on together from here."""
 
 
-def shared(array: NDArray[S]) -> NDArray[S]:
+def read_only(array: NDArray[S]) -> NDArray[S]:
     """Made read-only, which tells a table that threads share from the memory that each works in."""
     array.setflags(write=False)
     return array

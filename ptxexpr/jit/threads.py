@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from ptxexpr import forks, interrupts
+from ptxexpr.util import forks, interrupts
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -13,12 +13,12 @@ from functools import partial
 import numpy as np
 
 from ptxexpr.errors import FormulaError
-from ptxexpr.ir import ARITY, MAX_ARITY, Node, Nodes, Program
-from ptxexpr.jit.loops import helper, shared
+from ptxexpr.ir.program import ARITY, MAX_ARITY, Node, Nodes, Program
+from ptxexpr.jit.loops import helper, read_only
 from ptxexpr.ops import magnitudes
 from ptxexpr.ops.machine import Operand, Real, call, where
 from ptxexpr.ops.magnitudes import Scaled, measure
-from ptxexpr.ops.table import OPS, Op
+from ptxexpr.ops.registry import OPS, Op
 from ptxexpr.passes.tracing import trace
 
 # A template's variables. The first four are also the kinds of template that an edge has, each of
@@ -38,7 +38,7 @@ _FLAT_AT_POLES = frozenset(_FLAT_NAMES.split())
 # a formula where one moves. By code, this has a bit for each operand that acts as one's.
 _LOGARITHM_NAMES = "log log2 log10 log1p asinh acosh atanh acoth asech acsch loggamma"
 _LOGARITHMS = dict.fromkeys(_LOGARITHM_NAMES.split(), 0b01) | {"logbase": 0b11, "pow": 0b10}
-LOGARITHMIC = shared(np.array([_LOGARITHMS.get(op.name, 0) for op in OPS], np.int32))
+LOGARITHMIC = read_only(np.array([_LOGARITHMS.get(op.name, 0) for op in OPS], np.int32))
 # A term in doubt is ignored beside a sum whose magnitude is larger by this much.
 _SWAMPED = 16
 

@@ -11,11 +11,21 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir import ARITY, CODE, LITERAL, NO_ROOM, Indices, Nodes, Program, join
-from ptxexpr.jit.loops import Loop, helper, shared
+from ptxexpr.ir.program import ARITY, CODE, LITERAL, OUT_OF_SPACE, Indices, Nodes, Program, join
+from ptxexpr.jit.loops import Loop, helper, read_only
 from ptxexpr.ops.powers import LARGEST_EXPONENT, SHORT_EXPONENTS, multiply_out
-from ptxexpr.passes.graph import OP, SIZE, A, Graph, apply, clear, operands_of, schedule, share
 from ptxexpr.passes.tracing import trace
+from ptxexpr.passes.value_numbering import (
+    OP,
+    SIZE,
+    A,
+    Graph,
+    apply,
+    clear,
+    intern,
+    operands_of,
+    schedule,
+)
 
 _ADD, _SUB, _MUL, _DIV, _NEG = (CODE[name] for name in ("add", "sub", "mul", "div", "neg"))
 _POW, _EXP, _RE, _WHERE = (CODE[name] for name in ("pow", "exp", "re", "where"))
@@ -51,9 +61,9 @@ def _power(key: int) -> Nodes:
 def _powers_for(keys: list[int]) -> _Powers:
     places = np.full(4 * LARGEST_EXPONENT + 1, -1, np.int32)
     places[keys] = range(len(keys))
-    bodies = join([Nodes.room_for(0, 0), *map(_power, keys)])
+    bodies = join([Nodes.allocate(0, 0), *map(_power, keys)])
     margin = int(np.diff(bodies.starts).max(initial=_LONGEST_REWRITE))
-    return _Powers(bodies.frozen(), shared(places), margin)
+    return _Powers(bodies.frozen(), read_only(places), margin)
 
 
 # Those that formulas have had so far. Tracing them all would take a second.
@@ -71,10 +81,10 @@ class Simplification(NamedTuple):
     moved: Indices  # the graph's node for each of the formula's, and then of a power's
 
     @staticmethod
-    def room_for(longest: int, times: int = 1) -> "Simplification":
+    def allocate(longest: int, times: int = 1) -> "Simplification":
         powers = _powers
         spare = powers.margin + 2 * _LONGEST_POWER * bool(len(powers.bodies.codes))
-        graph = Graph.room_for(times * (longest + 2 * spare))
+        graph = Graph.allocate(times * (longest + 2 * spare))
         return Simplification(
             powers,
             np.zeros(len(powers.places), np.bool_),
@@ -94,8 +104,8 @@ def simplify(program: Program) -> Program:
     """`program` must be resolved, and have no macros."""
     run, times = _simplify.over(program.size), 1
     while True:
-        work = Simplification.room_for(program.longest(), times)
-        out = Nodes.room_for(times * program.size + len(work.graph.values), len(program))
+        work = Simplification.allocate(program.longest(), times)
+        out = Nodes.allocate(times * program.size + len(work.graph.values), len(program))
         fits = run(program.nodes, work, out)
         if not work.learn() and fits:
             return program.with_nodes(out.trimmed())
@@ -108,7 +118,7 @@ def _simplify(nodes: Nodes, work: Simplification, out: Nodes) -> bool:
     for formula in range(len(nodes.starts) - 1):
         start, base = nodes.starts[formula], out.starts[formula]
         root, _ = build(nodes, start, nodes.starts[formula + 1] - start, work)
-        if root == NO_ROOM or base + work.graph.counts[SIZE] > len(out.codes):
+        if root == OUT_OF_SPACE or base + work.graph.counts[SIZE] > len(out.codes):
             return False
         out.starts[formula + 1] = base + schedule(work.graph, root, work.moved, out, base)
     return True
@@ -119,10 +129,10 @@ def build(nodes: Nodes, start: int, length: int, work: Simplification) -> tuple[
     """Makes one formula's graph. Gives its root or NO_ROOM, and whether it had all the powers."""
     powers, _, graph, moved = work
     clear(graph)
-    node, whole = NO_ROOM, True
+    node, whole = OUT_OF_SPACE, True
     for at in range(start, start + length):
         if max(graph.counts[SIZE] + powers.margin, length) >= len(graph.values):
-            return NO_ROOM, whole
+            return OUT_OF_SPACE, whole
         code, node = int(nodes.codes[at]), -1
         a, b, c = operands_of(nodes, at, moved, 0)
         if code == _POW:
@@ -156,7 +166,7 @@ def _rewrite(graph: Graph, code: int, a: int, b: int, c: int) -> tuple[int, int,
         return _RE, a, -1
     if code == _DIV and _is_ordinary(right) and not graph.bits[b] & _FRACTION:  # a power of 2
         code, right = _MUL, 1 / right
-        b = share(graph, LITERAL, -1, -1, -1, right)
+        b = intern(graph, LITERAL, -1, -1, -1, right)
     if code == _MUL and (abs(left) == 1 or abs(right) == 1):
         sign, a = (left, b) if abs(left) == 1 else (right, a)
         code, b = _RE if sign > 0 else _NEG, -1
@@ -170,7 +180,7 @@ def _rewrite(graph: Graph, code: int, a: int, b: int, c: int) -> tuple[int, int,
     if code == _POW and left == math.e:  # as a power of the rounded e, it would be x/2 ULP off
         return _EXP, b, -1
     if code == _POW and right == 0:
-        return _RE, share(graph, LITERAL, -1, -1, -1, 1.0), -1
+        return _RE, intern(graph, LITERAL, -1, -1, -1, 1.0), -1
     if code == _LOGBASE and right in (2.0, 10.0):
         return _LOG2 if right == 2 else _LOG10, a, -1
     if code == _LOGBASE:  # so that the logarithm of a constant folds

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ptxexpr.ir import CODE, LITERAL, VARIABLE, Node
+from ptxexpr.ir.program import CODE, LITERAL, VARIABLE, Node
 from ptxexpr.ops.machine import Machine, Operand, Primitive, Real
 
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
+from ptxexpr.ptx.architectures import ptx_version
 from ptxexpr.ptx.module import Import, Module, Signature
-from ptxexpr.ptx.targets import ptx_version
 from ptxexpr.ptx.types import (
     ADDRESS,
     CONST,
@@ -123,7 +123,7 @@ class Builder:
         zero = self.special("ctaid.y")  # as every grid is one row of blocks
         return self.bitcast(F32, self.logic("xor", self.bitcast(U32, x), zero))
 
-    def exchange(self, x: Value, distance: int) -> Value:
+    def shfl_xor(self, x: Value, distance: int) -> Value:
         """The float64 of the lane whose number differs by `distance`. The whole warp must call."""
         halves = [self.register(U32) for _ in range(2)]
         self._emit("mov.b64", _braced(halves), _of(F64, x))
@@ -133,7 +133,7 @@ class Builder:
         ]
         return self._define(F64, "mov.b64", _braced(others))
 
-    def anywhere(self, flag: Value) -> Value:
+    def vote_any(self, flag: Value) -> Value:
         """Whether it holds on any thread of the warp, all of which must call."""
         return self._define(PRED, "vote.sync.any.pred", _of(PRED, flag), "0xffffffff")
 
@@ -187,18 +187,18 @@ class Builder:
         suffix, operand = _vector(values)
         self._emit(f"st.{_space(address)}{suffix}", _memory(address, offset), operand)
 
-    def raise_to(self, address: Value, least: Value) -> None:
+    def atomic_max(self, address: Value, least: Value) -> None:
         """Makes an integer in memory no less than this, whatever other threads do meanwhile."""
         of, _ = _alike(("integer",), least)
         self._emit(f"red.{_space(address)}.max.{of.name}", _memory(address, 0), least)
 
-    def claim(self, address: Value, count: Value) -> Value:
+    def atomic_add(self, address: Value, count: Value) -> Value:
         """Adds to an integer in memory likewise, and gives what it was."""
         of, _ = _alike(("integer",), count)
         return self._define(of, f"atom.{_space(address)}.add.{of.name}", _memory(address, 0), count)
 
     def take_turn(self, address: Value, last: Value) -> Value:
-        """As `claim` of 1, once for a whole warp. After `last` the count is 0 again."""
+        """As `atomic_add` of 1, once for a whole warp. After `last` the count is 0 again."""
         turn = self.variable(immediate(U32, 0))
         with self.when(self.compare("eq", self.special("tid.x"), 0)):
             self._emit(
@@ -206,7 +206,7 @@ class Builder:
             )
         return turn
 
-    def first_lane(self, x: Value) -> Value:
+    def shfl_lane0(self, x: Value) -> Value:
         return self._define(U32, "shfl.sync.idx.b32", _of(U32, x), f"0, {WARP - 1}, 0xffffffff")
 
     # Arithmetic

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from ptxexpr.ir import ARITY, VARIABLE, Integers, Program
+from ptxexpr.ir.program import ARITY, VARIABLE, Integers, Program
+from ptxexpr.losses.reductions import Reduction
 from ptxexpr.ops.machine import FLOAT64, Format, Real
-from ptxexpr.ops.reductions import Reduction
-from ptxexpr.ops.table import ALL_OPS, OPS
+from ptxexpr.ops.registry import ALL_OPS, OPS
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.machine import OptimisticMachine, PtxMachine
 from ptxexpr.ptx.module import Import, Signature

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxexpr.ir import Integers
+from ptxexpr.ir.program import Integers
 from ptxexpr.ops.machine import Format
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.machine import PtxMachine
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import POINTER, S64, TYPES, U32, U64, Value, immediate
-from ptxexpr.strided import STORAGE, Shape, View
+from ptxexpr.util.strided import STORAGE, Shape, View
 
 _SIGNATURE = Signature(
     {

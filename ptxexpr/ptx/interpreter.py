@@ -9,29 +9,29 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ptxexpr.ir import CODE, MAX_ARITY
-from ptxexpr.ops.table import ALL_OPS, CHAIN_RULE_OPS, OPS
-from ptxexpr.passes import bytecode
-from ptxexpr.passes.bytecode import (
+from ptxexpr.ir import bytecode
+from ptxexpr.ir.bytecode import (
     ACCUMULATOR,
     COLUMN,
-    FAR,
+    GLOBAL_SLOT,
     KINDS,
     LOAD,
-    NEAR,
-    NEAR_SLOTS,
+    NUM_SHARED_SLOTS,
     REGISTER,
     SCALAR,
+    SHARED_SLOT,
 )
+from ptxexpr.ir.program import CODE, MAX_ARITY
+from ptxexpr.ops.registry import ALL_OPS, CHAIN_RULE_OPS, OPS
+from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import Case
 from ptxexpr.ptx.cost import library_calls
-from ptxexpr.ptx.layout import VECTOR_BYTES
+from ptxexpr.ptx.decode import PAGE_BYTES, Pages
+from ptxexpr.ptx.div_sqrt import BranchlessMachine
 from ptxexpr.ptx.machine import Lanes
 from ptxexpr.ptx.module import Module
-from ptxexpr.ptx.pages import PAGE_BYTES, Pages
-from ptxexpr.ptx.rare import RarePath
-from ptxexpr.ptx.straight import StraightMachine
-from ptxexpr.ptx.tiles import WARP_BYTES, Frame, Variant
+from ptxexpr.ptx.slow_path import SlowPath
+from ptxexpr.ptx.tile_loop import WARP_BYTES, Frame, Variant
 from ptxexpr.ptx.types import POINTER, S64, SHARED, U32, U64, Type, Value, immediate
 
 _VECTORS = 2
@@ -52,8 +52,8 @@ _HALVED = frozenset(CODE[name] for name in ("sin", "cos", "exp", "log", "log2", 
 _PARAMETERS = {
     "words": POINTER,
     "spans": POINTER,
-    "far": POINTER,  # (warps, slots, SLOT_BYTES)
-    "far_bytes": S64,  # for each warp
+    "spill": POINTER,  # (warps, slots, SLOT_BYTES)
+    "spill_bytes": S64,  # for each warp
 }
 
 
@@ -87,15 +87,15 @@ class Interpreter:
     def __init__(self, frame: Frame, complete: bool, *, differentiated: bool = False) -> None:
         self._frame, self._codes = frame, _codes(complete, differentiated) | {LOAD}
         self._k, self._assign, self._differentiated = frame.k, frame.machine.assign, differentiated
-        shared = frame.k.reserve(SHARED, NEAR_SLOTS * SLOT_BYTES + PAGE_BYTES)
+        shared = frame.k.reserve(SHARED, NUM_SHARED_SLOTS * SLOT_BYTES + PAGE_BYTES)
         self._near = frame.k.element(shared, frame.lane, VECTOR_BYTES)
-        page = frame.k.element(shared, immediate(U32, NEAR_SLOTS), SLOT_BYTES)
+        page = frame.k.element(shared, immediate(U32, NUM_SHARED_SLOTS), SLOT_BYTES)
         self._pages = Pages(frame, page, SLOT_BYTES)
         self._far = self._own_far() if differentiated else None
 
         self._accumulator, self._register = self._variables(), self._variables()
         self._operands = operands = [self._variables() for _ in range(MAX_ARITY)]
-        self._rare = RarePath(frame, self._accumulator, self._register, operands)
+        self._rare = SlowPath(frame, self._accumulator, self._register, operands)
         # These two operators are long, so all the forms of each share one body.
         self._product = frame.k.tail(partial(self._operate, _TIMES, self._accumulator, operands[0]))
         self._quotient = frame.k.tail(partial(self._operate, _DIV, *operands[:2]))
@@ -104,10 +104,10 @@ class Interpreter:
     def far(self) -> Value:
         """The warp's far slots."""
         k = self._k
-        return k.index(k.param("far"), k.cvt(U64, self._frame.block), k.param("far_bytes"))
+        return k.index(k.param("spill"), k.cvt(U64, self._frame.block), k.param("spill_bytes"))
 
     def output(self, number: Value) -> Lanes:
-        return self._fetch(FAR, self._k.mul(number, SLOT_BYTES))
+        return self._fetch(GLOBAL_SLOT, self._k.mul(number, SLOT_BYTES))
 
     def begin(self, formula: Value) -> Callable[[], Lanes]:
         self._pages.begin(formula)
@@ -131,7 +131,7 @@ class Interpreter:
 
     def _rarity(self, form: bytecode.Form) -> tuple[bool, int]:
         """The busy handlers must lie together, as the instruction cache reads ahead."""
-        far = FAR in (form.store, *form.kinds) and not self._differentiated
+        far = GLOBAL_SLOT in (form.store, *form.kinds) and not self._differentiated
         odd = form.code != LOAD and form.kinds == (ACCUMULATOR, ACCUMULATOR)
         return far or odd, _BUSY.index(form.code) if form.code in _BUSY else len(_BUSY)
 
@@ -181,16 +181,16 @@ class Interpreter:
         if library_calls(code, variant.format, variant.fast):
             self._rare.take(code, operands)
             return
-        machine = StraightMachine(k, variant.format, variant.fast)
+        machine = BranchlessMachine(k, variant.format, variant.fast)
         result = machine.operate(code, *operands)
-        if machine.doubt is not None:
-            with k.when(k.anywhere(machine.doubt)):
+        if machine.needs_slow_path is not None:
+            with k.when(k.vote_any(machine.needs_slow_path)):
                 self._rare.take(code, operands)
         if code in _HALVED and not variant.fast:
             half = self._frame.lanes // 2  # and ptxas drops all of `result` but the doubt
             first, second = self._accumulator[:half], self._accumulator[half:]
             with k.twice():
-                done = StraightMachine(k, variant.format, variant.fast).operate(code, first)
+                done = BranchlessMachine(k, variant.format, variant.fast).operate(code, first)
                 self._assign(first, second)
                 self._assign(second, done)
         else:
@@ -212,7 +212,7 @@ class Interpreter:
 
     def _slot(self, kind: int, offset: Value) -> Value:
         k = self._k
-        base = self._near if kind == NEAR else self._far or self._own_far()
+        base = self._near if kind == SHARED_SLOT else self._far or self._own_far()
         return k.element(base, k.cvt(U32, offset), 1)
 
     def _own_far(self) -> Value:

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ptxexpr.ir import LITERAL, NUMBER, PARAMETER, VARIABLE, Node, Program
+from ptxexpr.ir.program import LITERAL, NUMBER, PARAMETER, VARIABLE, Node, Program
 from ptxexpr.ops.approximations import Instruction
 from ptxexpr.ops.machine import BitPrimitive, Format, NativeMachine, Primitive
-from ptxexpr.ops.table import ALL_OPS
+from ptxexpr.ops.registry import ALL_OPS
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.types import F32, TYPES, U32, U64, Value, immediate
 
@@ -115,7 +115,7 @@ class PtxMachine(NativeMachine[Lanes]):
         return values[-1]
 
     def assign(self, variables: Lanes, value: Lanes) -> None:
-        for variable, lane in zip(variables, spread(value, len(variables)), strict=True):
+        for variable, lane in zip(variables, broadcast(value, len(variables)), strict=True):
             self._k.assign(variable, lane)
 
     def convert(self, element: Value, storage: np.dtype[Any]) -> Value:
@@ -140,20 +140,22 @@ class OptimisticMachine(PtxMachine):
 
     def __init__(self, k: Builder, fmt: Format, fast: bool) -> None:
         super().__init__(k, fmt, fast)
-        self.doubt: Value | None = None
+        self.needs_slow_path: Value | None = None
 
     def patch(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
-        self.distrust(flag)
+        self.require_slow_path(flag)
         return usual
 
-    def distrust(self, flag: Lanes) -> None:
-        self.doubt = self._any(flag if self.doubt is None else (self.doubt, *flag))
+    def require_slow_path(self, flag: Lanes) -> None:
+        self.needs_slow_path = self._any(
+            flag if self.needs_slow_path is None else (self.needs_slow_path, *flag)
+        )
 
 
-def spread(value: Lanes, lanes: int) -> Lanes:
+def broadcast(value: Lanes, lanes: int) -> Lanes:
     return value * lanes if len(value) == 1 else value
 
 
 def _each(instruction: Callable[..., Value], *operands: Lanes) -> Lanes:
     lanes = max(map(len, operands))
-    return tuple(map(instruction, *(spread(operand, lanes) for operand in operands)))
+    return tuple(map(instruction, *(broadcast(operand, lanes) for operand in operands)))

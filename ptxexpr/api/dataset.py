@@ -1,0 +1,259 @@
+"""Data that stays where the engines can read it, from call to call."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ptxexpr import options
+from ptxexpr.api.call import calling
+from ptxexpr.backends.selection import choose_device
+from ptxexpr.backends.transfer import fetched
+from ptxexpr.cuda import streams
+from ptxexpr.data import schema
+from ptxexpr.data.alignment import check_order, indexes_in
+from ptxexpr.data.broadcasting import format_of, home_of
+from ptxexpr.data.columns import holds_dask
+from ptxexpr.data.params import on_host
+from ptxexpr.data.schema import Schema
+from ptxexpr.data.store import Store
+from ptxexpr.distributed.broadcast import Broadcast
+from ptxexpr.errors import ClosedError, DataError, InputTypeError, OptionError, host_memory
+from ptxexpr.options import DeviceSpec, Names, Settings
+from ptxexpr.util import forks, pickles
+from ptxexpr.util.strided import Array, Shape, View
+
+if TYPE_CHECKING:
+    from ptxexpr.distributed.shards import Shards
+
+
+class Dataset:
+    """A copy of X, y and weights that stays on the device. Threads may share it.
+
+    If X is too large for the device or the budget it is not copied, but `streamed`: every call
+    reads it where it lies, a chunk at a time.
+
+    Args:
+        X: The columns, in any form that `evaluate` takes. With a Dask client, the chunks of Dask's
+            arrays and frames stay on the workers, and the keywords below hold there.
+        y: The target of each row, or (rows, targets) for several. `evaluate` does not need it.
+        weights: For each row, 0 or more. A row of weight 0 takes no part in a score.
+        variables: The names of an array's columns. By default the formulas' dialect names them.
+        dtype: "float32" or "float64". By default float32 if all the numeric columns are.
+            Targets and weights are always kept in float64.
+        device: "cpu", "cuda" or "cuda:1". By default where X is; for host data, the GPU if one
+            is usable.
+        memory_budget: The most bytes of that device's memory for the copy and a call together.
+            The host's copy of y and weights comes on top.
+        stream, progress: As for `evaluate`, while the copy is made.
+    """
+
+    _store: Store | None  # None once it is closed
+    _shards: "Shards | None" = None  # if the rows are on a cluster; the store then has none
+    _replica: Broadcast | None = (
+        None  # if a cluster's workers each have a copy, to share formulas out
+    )
+    _index: Any = None  # the rows' labels, if they came from pandas
+
+    def __init__(
+        self,
+        X: object,
+        y: object = None,
+        weights: object = None,
+        *,
+        variables: Names = None,
+        dtype: DTypeLike | None = None,
+        device: str | None = None,
+        stream: object = None,
+        memory_budget: float | None = None,
+        progress: bool = False,
+    ) -> None:
+        asked, names = Settings.of(dtype, device), options.check_names(variables, "variables")
+        with calling(asked, "Dataset", stream, memory_budget, progress) as settings:
+            self._align(X, y, weights)
+            if holds_dask(X):
+                pieces = forks.load("ptxexpr.distributed.partitions")
+                if (client := pieces.client()) and not pieces.in_a_task():
+                    check_no_stream()
+                    make = partial(Dataset, variables=names, dtype=dtype, device=device)
+                    self._spread(client, partial(make, memory_budget=memory_budget), X, y, weights)
+                    return
+                X, y, weights = pieces.computed(X, y, weights)
+                self._align(X, y, weights)
+            self._schema, columns, typed = schema.read(X, names)
+            shape, self._home = self._schema.shape, home_of(typed)
+            y = None if y is None else _per_row(y, "y", shape, several=True)
+            weights = None if weights is None else _per_row(weights, "weights", shape)
+            _check_targets(y, weights)
+            settings = settings._replace(format=settings.format or format_of(typed))
+            self._fill(_reader(X, self._schema, columns), y, weights, settings)
+        if self.streamed and memory_budget is None:
+            warnings.warn(
+                f"X is too large to copy to {self.device}, so the Dataset streams it and will see "
+                "any change to it; pass memory_budget= to say that this is meant",
+                stacklevel=2,
+            )
+
+    def __len__(self) -> int:
+        """The number of rows."""
+        return self._rows
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._open().format.dtype
+
+    @property
+    def device(self) -> str:
+        """Such as "cpu", "cuda:0" or "cluster"."""
+        device = self._open().device
+        if self._on_cluster:
+            return "cluster"
+        return "cpu" if device is None else f"cuda:{device.ordinal}"
+
+    @property
+    def streamed(self) -> bool:
+        """Whether calls read X itself, and so see changes to it, rather than a copy."""
+        return self._shards.streamed if self._shards else self._open().table is None
+
+    def close(self) -> None:
+        """Frees its memory, once any call that is using it has ended."""
+        self._store = self._shards = self._replica = None
+
+    def __enter__(self) -> "Dataset":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if (store := self._store) is None:
+            return "<Dataset, closed>"
+        size = f"{len(self):,} rows and {store.width:,} columns"
+        where = f"{'streamed to' if self.streamed else 'on'} {'a ' * self._on_cluster}{self.device}"
+        return f"<Dataset of {size}, {self.dtype}, {where}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values and host arrays. A worker that gets it places them anew."""
+        if self._shards:
+            raise InputTypeError("a Dataset on a cluster cannot be pickled; store its Dask arrays")
+        store, (shape, variables, labels, ordered, flat, refusals) = self._open(), self._schema
+        with host_memory():
+            columns = [fetched(c) if isinstance(c, View) else c for c in store.columns()]
+        state = {
+            "header": (shape, variables, labels, ordered, flat),
+            "refusals": {i: (isinstance(e, TypeError), str(e)) for i, e in refusals.items()},
+            "columns": columns,
+            "targets": (store.y, store.weights),
+            "options": self._options,
+        }
+        with host_memory():
+            return pickles.seal(state)
+
+    def __setstate__(self, envelope: dict[str, Any]) -> None:
+        with pickles.unsealed(envelope) as state:
+            (dtype, device, budget), columns = state["options"], state["columns"]
+            refusals = {
+                place: (InputTypeError if of_type else DataError)(message)
+                for place, (of_type, message) in state["refusals"].items()
+            }
+            self._schema, self._home = Schema._make([*state["header"], refusals]), None
+            (y, weights), shape = state["targets"], self._schema.shape
+            for column in columns:
+                np.broadcast_to(column, shape)
+            for array in y, weights:  # which the engines read without checking bounds
+                form = None if array is None else (array.shape[-1], array.dtype, array.flags.carray)
+                if form not in (None, (math.prod(shape), np.float64, True)):
+                    raise pickles.unreadable("y or the weights do not fit its rows")
+        with calling(Settings.of(dtype, device), "Dataset", None, budget, False) as settings:
+            self._fill(lambda: columns, y, weights, settings)
+
+    def _align(self, X: object, y: object, weights: object) -> None:
+        indexes = [*indexes_in(X, "X"), *indexes_in(y, "y"), *indexes_in(weights, "weights")]
+        check_order(indexes)
+        self._index = next((index for _, index in indexes if index is not None), None)
+
+    def _spread(self, client: Any, make: Callable[..., "Dataset"], *arrays: object) -> None:
+        shards: Shards = forks.load("ptxexpr.distributed.shards").Shards(client, make, *arrays)
+        (_, width, fmt), shape = shards.form, (0, *shards.rest)
+        self._schema, self._home = shards.header._replace(shape=shape), None
+        y = None if shards.targets is None else np.empty((*shards.targets, 0))
+        columns = [np.empty(shape, fmt.dtype)] * width
+        self._fill(lambda: columns, y, None, Settings(fmt, DeviceSpec("cpu"), "auto", False))
+        self._shards, self._rows = shards, int(shards.starts[-1])
+
+    @property
+    def _on_cluster(self) -> bool:
+        return bool(self._shards or self._replica)
+
+    def _fill(
+        self,
+        read: Callable[[], Sequence[Array]],
+        y: NDArray[np.float64] | None,
+        weights: NDArray[np.float64] | None,
+        settings: Settings,
+    ) -> None:
+        fmt, place, budget = settings.format, settings.place, settings.budget
+        assert fmt
+        self._options = fmt.dtype.name, place and str(place), budget
+        device, shape = choose_device(place, self._home), self._schema.shape
+        store = Store(read, shape, y, weights, fmt, device, budget, settings.progress)
+        self._store, self._rows = store, store.rows
+
+    def _open(self) -> Store:
+        """Holding it keeps the memory, even if another thread closes the Dataset."""
+        if (store := self._store) is None:
+            raise ClosedError("the Dataset was closed, and its memory is gone; make another")
+        return store
+
+
+def check_no_stream() -> None:
+    if streams.GIVEN.get():
+        raise OptionError("a stream belongs to one process, and cannot be used with Dask")
+
+
+def _reader(data: object, known: Schema, columns: list[Array]) -> Callable[[], Sequence[Array]]:
+    """Reads anew each time: a column may be a stale conversion, or closed, or being filled."""
+    data, unused = dict(data) if isinstance(data, Mapping) else data, [columns]
+    sides = [type(column) is View for column in columns]
+
+    def read() -> list[Array]:
+        if unused:  # the first call, which the constructor makes
+            return unused.pop()
+        now, fresh, _ = schema.read(data, known.variables)
+        for place in now.refusals.keys() - known.refusals.keys():
+            raise now.refusals[place]
+        if now[:-1] != known[:-1] or [type(column) is View for column in fresh] != sides:
+            raise DataError(
+                "X has changed its shape or names since the Dataset that streams it was made"
+            )
+        return fresh
+
+    return read
+
+
+def _per_row(
+    values: object, label: str, shape: Shape, *, several: bool = False
+) -> NDArray[np.float64]:
+    """A copy on the host: (rows,), or (targets, rows) if it has two columns or more."""
+    array = on_host(values, label)
+    lines = array.shape[-1:] if array.shape[:-1] == shape and array.shape[-1] > 1 else ()
+    if array.shape not in (shape, (*shape, 1)) and not (several and lines):
+        rows = f"{shape[0]} rows" if len(shape) == 1 else f"the shape {shape}"
+        raise DataError(f"{label} has the shape {array.shape}, but X has {rows}")
+    with np.errstate(all="ignore"):
+        return array.reshape(math.prod(shape), *lines).T.astype(np.float64, order="C")
+
+
+def _check_targets(y: NDArray[np.float64] | None, weights: NDArray[np.float64] | None) -> None:
+    if weights is not None and len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        raise DataError(
+            f"weights must be finite and not negative, but row {bad[0]} has {weights[bad[0]]}"
+        )
+    counted = True if weights is None else weights != 0
+    if y is not None and len(bad := np.flatnonzero(~np.isfinite(y) & counted)):
+        value, row = y.flat[bad[0]], bad[0] % y.shape[-1]
+        raise DataError(f"y is {value} in row {row}; drop that row, or give it weight 0")

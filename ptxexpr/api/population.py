@@ -1,0 +1,286 @@
+"""Many formulas, kept as flat arrays."""
+
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr import frontend, options
+from ptxexpr.api.dialect import DialectLike, check_dialect, to_public
+from ptxexpr.backends.gpu import device_reader
+from ptxexpr.calls.formulas import Formulas
+from ptxexpr.data.alignment import FormulaLabels
+from ptxexpr.data.columns import to_column
+from ptxexpr.data.params import is_named, named_params, on_host
+from ptxexpr.data.sample import to_places
+from ptxexpr.errors import DataError, InputTypeError, MemberError, OptionError, host_memory
+from ptxexpr.frontend import from_prefix, serialization, to_prefix
+from ptxexpr.frontend.source import Source, concatenate
+from ptxexpr.frontend.text import printer
+from ptxexpr.options import Names, Parameters
+from ptxexpr.passes.inline import expand
+from ptxexpr.util import forks, pickles
+
+Errors: TypeAlias = Literal["raise", "nan"]
+
+
+class Population:
+    """Formulas that are read once and evaluated or scored together. It never changes.
+
+    Args:
+        formulas: Strings, sympy expressions or numbers, in any mixture.
+        variables: The names of an array's columns. With them, a formula that uses an unknown
+            name is a bad one.
+        parameters: The names of the parameters, in the order of `params`. Or "constants", which
+            makes each float in a formula a parameter of its own.
+        dialect: Whose operators and column names the strings use: "gplearn", "deap", "operon",
+            "pysr", "evogp", "esr" or a `Dialect`.
+        errors: "raise" reports the first bad formula by its index. "nan" makes it NaN on every
+            row, and keeps the reason in `errors`.
+    """
+
+    _labels = FormulaLabels()
+
+    def __init__(
+        self,
+        formulas: Iterable[object],
+        *,
+        variables: Names = None,
+        parameters: Names | Literal["constants"] = None,
+        dialect: DialectLike = None,
+        errors: Errors = "raise",
+    ) -> None:
+        declared = _check(variables, parameters, errors)
+        if not is_batch(formulas):
+            kind = type(formulas).__name__
+            raise InputTypeError(f"formulas must be a list of formulas, in order, not a {kind}")
+        members, self._labels = list(formulas), FormulaLabels.of(formulas)
+        if Population in map(type, members):
+            raise InputTypeError("formulas holds a Population; use Population.concatenate")
+        with host_memory():
+            self._adopt(frontend.read_all(members, check_dialect(dialect)), *declared, errors)
+
+    @classmethod
+    def from_prefix(
+        cls,
+        codes: object,
+        values: object,
+        lengths: object,
+        operators: Iterable[str],
+        *,
+        variables: Names = None,
+        parameters: Literal["constants"] | None = None,
+        dialect: DialectLike = None,
+        errors: Errors = "raise",
+    ) -> "Population":
+        """Formulas from arrays in which each operator comes before its operands.
+
+        Args:
+            codes: (formulas, max_len) integers: a place in `operators`, `px.VARIABLE`,
+                `px.CONSTANT`, or `px.FIXED` for a number that is never a parameter.
+            values: In the same shape: a variable's column, from 0, or a constant's number.
+            lengths: How many nodes each formula has. Whatever follows them is ignored.
+            operators: Names such as "add" and "sin", or signs such as "+".
+
+        The keywords are those of `Population`. The arrays are not kept.
+        """
+        declared = _check(variables, parameters, errors)
+        names = _check_operators(operators)
+        with host_memory():
+            source = _from_prefix(
+                codes, values, lengths, names, check_dialect(dialect), declared[0]
+            )
+            return cls.__new__(cls)._adopt(source.within_limit(), *declared, errors)
+
+    @classmethod
+    def concatenate(cls, populations: Iterable["Population"]) -> "Population":
+        """One after another. They must have the same dialect, `variables` and `parameters`."""
+        parts = list(populations) if isinstance(populations, Iterable) else []
+        if not parts or not all(isinstance(part, Population) for part in parts):
+            raise InputTypeError("concatenate takes a list of one Population or more")
+        first, *others = (part._formulas for part in parts)
+        for keyword in "variables", "parameters":
+            for other in others:
+                if (ours := getattr(first, keyword)) != (theirs := getattr(other, keyword)):
+                    raise OptionError(
+                        f"cannot join populations of {keyword} {ours!r} and {theirs!r}"
+                    )
+        joined = parts[0]._with(concatenate([part._formulas.source for part in parts]))
+        joined._labels = FormulaLabels.join([part._labels for part in parts])
+        return joined
+
+    def __add__(self, other: "Population") -> "Population":
+        return self.concatenate([self, other]) if isinstance(other, Population) else NotImplemented
+
+    def __len__(self) -> int:
+        return self._formulas.count
+
+    def __getitem__(self, index: Any) -> "Population":
+        """By a slice, indices or a mask. An integer gives a population of one."""
+        if isinstance(index, int | np.integer):
+            members = np.array([self._member(index)])
+        else:
+            self._labels.check_mask(index, len(self))
+            members = to_places(index, len(self), "the index")
+        part = self._with(self._formulas.source.take(members))
+        part._labels = self._labels.take(members)
+        return part
+
+    def __iter__(self) -> Iterator["Population"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        dialect = "" if self.dialect is None else f" in the {self._formulas.source.dialect} dialect"
+        return f"<Population of {len(self):,} formula{'s' * (len(self) != 1)}{dialect}>"
+
+    @property
+    def dialect(self) -> DialectLike:
+        return to_public(self._formulas.source.dialect)
+
+    @property
+    def errors(self) -> dict[int, str]:
+        """Why each bad formula is NaN, by its index."""
+        return {i: str(error) for i, error in sorted(self._formulas.source.errors.items())}
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """How many nodes each formula has as it was written, leaves included."""
+        return self._formulas.source.program.sizes()
+
+    @property
+    def constants(self) -> NDArray[np.float64]:
+        """Under parameters="constants", their values as written: (formulas, k), padded with 0."""
+        return self._formulas.constants.copy()
+
+    @property
+    def constant_counts(self) -> NDArray[np.int64]:
+        """How many of `constants` each formula has."""
+        return self._formulas.constant_counts.copy()
+
+    def with_params(self, params: object) -> "Population":
+        """The formulas with these values of their parameters written in as numbers.
+
+        The parameters are those that `fit` takes, and `params` is in any form that it does.
+        """
+        formulas = self._formulas
+        if is_named(params):
+            self._labels.check_params(params, len(self))
+            named = formulas.with_parameters(params).named or ()
+            for name in named_params(params, None, len(self)).keys() - named:
+                if name in formulas.source.program.variables:
+                    raise DataError(f"{name!r} is not among the population's parameters")
+        with host_memory():
+            population = self._of(formulas.holding(params))
+        population._labels = self._labels
+        return population
+
+    def to_prefix(
+        self, operators: Iterable[str], *, max_len: int | None = None
+    ) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.int64]]:
+        """The codes, values and lengths that `from_prefix` takes, padded with `CONSTANT` and 0.
+
+        Under parameters="constants", a number that is no parameter has the code `FIXED`.
+
+        Args:
+            operators: As for `from_prefix`. They must hold all that the formulas use.
+            max_len: The arrays' width. By default that of the longest formula.
+        """
+        if max_len is not None:
+            max_len = options.check_count(max_len, "max_len")
+        formulas, names = self._formulas, _check_operators(operators)
+        with host_memory():
+            return to_prefix.to_arrays(
+                formulas.source, names, formulas.variables, formulas.parameters, max_len
+            )
+
+    def to_text(self, index: int | None = None) -> Any:
+        """A list of strings, or one formula's. In this dialect they read as the same values."""
+        if index is not None:
+            return self[self._member(index)].to_text()[0]
+        declared = self._formulas.parameters == "constants"
+        return list(printer.to_text(self._formulas.source, keep_parameters=declared))
+
+    def to_sympy(self, index: int | None = None) -> Any:
+        """A list of expressions, or one formula's. They are unevaluated; `.doit()` simplifies."""
+        if index is not None:
+            return self[self._member(index)].to_sympy()[0]
+        exporting = forks.load("ptxexpr.frontend.to_sympy")
+        program, declared = self._formulas.source.program, self._formulas.parameters == "constants"
+        return list(exporting.to_sympy(expand(program), keep_parameters=declared))
+
+    def __getstate__(self) -> dict[str, Any]:
+        formulas = self._formulas
+        declared = {"variables": formulas.variables, "parameters": formulas.parameters}
+        state = {"formulas": serialization.dump(formulas.source), "labels": self._labels.dump()}
+        return pickles.seal(state | declared)
+
+    def __setstate__(self, envelope: dict[str, Any]) -> None:
+        with pickles.unsealed(envelope) as state:
+            declared = _check(state["variables"], state["parameters"], "raise")
+            self._formulas = Formulas(serialization.load(state["formulas"], *declared), *declared)
+            self._labels = FormulaLabels.load(state.get("labels"))
+
+    def _adopt(
+        self,
+        source: Source,
+        variables: tuple[str, ...] | None,
+        parameters: Parameters,
+        errors: Errors,
+    ) -> "Population":
+        self._formulas = Formulas.declare(source, variables, parameters)
+        unknown = self._formulas.name_errors()
+        if errors == "raise" and (bad := {**source.errors, **unknown}):
+            first = min(bad)
+            raise type(bad[first])(f"formula {first}: {bad[first]}")
+        if unknown:
+            self._formulas = Formulas(self._formulas.source.without(unknown), variables, parameters)
+        return self
+
+    @classmethod
+    def _of(cls, formulas: Formulas) -> "Population":
+        population = cls.__new__(cls)
+        population._formulas = formulas
+        return population
+
+    def _with(self, source: Source) -> "Population":
+        return self._of(Formulas(source, self._formulas.variables, self._formulas.parameters))
+
+    def _member(self, index: int | np.integer[Any]) -> int:
+        if isinstance(index, bool) or not isinstance(index, int | np.integer):
+            raise InputTypeError(f"a formula's index is an integer, not a {type(index).__name__}")
+        if not -len(self) <= index < len(self):
+            raise MemberError(f"there is no formula {index} in a population of {len(self)}")
+        return int(index) % len(self)
+
+
+def _from_prefix(codes: object, values: object, lengths: object, *meaning: Any) -> Source:
+    codes, values = to_column(codes, "codes"), to_column(values, "values")
+    lengths = on_host(lengths, "lengths")
+    return device_reader.from_arrays(codes, values, lengths, *meaning) or from_prefix.from_arrays(
+        on_host(codes, "codes"), on_host(values, "values"), lengths, *meaning
+    )
+
+
+def is_batch(formulas: object) -> bool:
+    """Whether this is formulas in an order, and not one formula or something else."""
+    if isinstance(formulas, str | bytes | Set | Mapping) or hasattr(type(formulas), "free_symbols"):
+        return False
+    return isinstance(formulas, Iterable) and getattr(formulas, "ndim", 1) == 1
+
+
+def _check_operators(operators: object) -> tuple[str, ...]:
+    if isinstance(operators, str | Set) or not isinstance(operators, Iterable):
+        raise InputTypeError("operators must be a list of names, in order")
+    names = tuple(operators)
+    if not all(isinstance(name, str) for name in names):
+        raise InputTypeError("operators must hold strings")
+    return names
+
+
+def _check(
+    variables: Names, parameters: object, errors: object
+) -> tuple[tuple[str, ...] | None, Parameters]:
+    if not (isinstance(errors, str) and errors in ("raise", "nan")):
+        raise OptionError(f"errors must be 'raise' or 'nan', not {errors!r}")
+    return options.check_names(variables, "variables"), options.check_parameters(parameters)

@@ -1,0 +1,102 @@
+"""The Numba kernel for differentiated formulas: it stores their outputs, or totals products."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.backends.cpu.interpreter import Code, Columns, Scratch, address, fetch_rows, interpret
+from ptxexpr.backends.cpu.intrinsics import call, dot, marked_dot, pointer, weigh
+from ptxexpr.backends.cpu.work_queue import Tasks, take
+from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS
+from ptxexpr.ir.program import Floats
+from ptxexpr.jit.loops import helper
+from ptxexpr.jit.vector_machine import VECTOR_BYTES
+from ptxexpr.losses.gram import ACTIVE, MAX_EXTRA_COLUMNS, Problems
+
+# Blocks of float64 to work in, after the scalars: a weighted column, and those of the products.
+WIDE_BLOCKS = 1 + MAX_EXTRA_COLUMNS
+
+
+class Sink(NamedTuple):
+    out: int  # the address of (formulas, rows, columns) of derivatives, or of (segments, sums)
+    pitch: int  # of its first axis, in bytes
+    outputs: NDArray[np.int32]  # for derivatives: the output of each formula and column
+    function: int  # from `sinks.columns`, or 0 for derivatives. The rest is for products.
+    columns: int  # that it makes
+    whole: bool  # as in `Gram`
+    members: Problems
+    targets: Floats  # (1, rows)
+    weights: Floats
+    plain_rows: int  # the first rows, whose weights are all 1
+    setting: float
+
+
+def run(
+    code: Code, columns: Columns, sink: Sink, scratch: Scratch, block: int, tasks: Tasks
+) -> None:
+    for _ in range(tasks.most):
+        segment, formulas, (row, stop), values = take(tasks)
+        if row >= stop:
+            return
+        while row < stop:
+            count = fetch_rows(columns, scratch, row, min(block, stop - row))
+            for formula in range(formulas[0], formulas[1]):
+                _run_block(code, sink, scratch, formula, segment, row, count)
+            row += count
+        scratch.done[0] += values
+
+
+@helper
+def _run_block(
+    code: Code, sink: Sink, scratch: Scratch, formula: int, segment: int, row: int, count: int
+) -> None:
+    if sink.function and sink.members.status[formula] != ACTIVE:
+        return
+    lanes = VECTOR_BYTES // scratch.scalars.itemsize
+    interpret(code, formula, scratch, (count + lanes - 1) // lanes, 0)
+    if sink.function:
+        _total(sink, scratch, formula, row, count, sink.out + segment * sink.pitch)
+    else:
+        _store(sink, scratch, formula, row, count)
+
+
+@helper
+def _store(sink: Sink, scratch: Scratch, formula: int, row: int, count: int) -> None:
+    like, width = scratch.scalars, sink.outputs.shape[1]
+    target = pointer(sink.out + formula * sink.pitch + row * width * like.itemsize, like)
+    for i in range(count * width):
+        target[i] = 0
+    for column in range(width):
+        if sink.outputs[formula, column]:
+            source = pointer(scratch.blocks[NUM_SHARED_SLOTS + sink.outputs[formula, column]], like)
+            for i in range(count):
+                target[i * width + column] = source[i]
+
+
+@helper
+def _total(sink: Sink, scratch: Scratch, member: int, row: int, count: int, out: int) -> None:
+    narrow, wide, members = scratch.scalars, sink.targets, sink.members
+    outputs, width = scratch.blocks[NUM_SHARED_SLOTS:], members.widths[member]
+    weighted, pitch = scratch.wide, 8 * count
+    weights = address(sink.weights) + 8 * row, int(row + count > sink.plain_rows)
+    y, line = address(sink.targets) + 8 * row, address(members.lines[member])
+    call(sink.function, (count, weighted + pitch, outputs[0], 1, y, *weights, line, sink.setting))
+
+    sums: Any = pointer(out, wide)
+    at, lines = members.offsets[member], width + sink.columns
+    for i in range(0 if sink.whole else lines - 1, lines):
+        if i < width:
+            weigh(count, weighted, (outputs[1 + i], 1, *weights), narrow)
+        else:
+            weigh(count, weighted, (weighted + (1 + i - width) * pitch, 1, *weights), wide)
+        for j in range(i + 1):
+            if j < width and not sink.whole:
+                sums[at + j] += marked_dot(count, (weighted, 1, outputs[1 + j], 1), narrow)
+            elif j < width:
+                sums[at + j] += dot(count, (weighted, 1, outputs[1 + j], 1), narrow)
+            else:
+                sums[at + j] += dot(
+                    count, (weighted, 1, weighted + (1 + j - width) * pitch, 1), wide
+                )
+        at += i + 1

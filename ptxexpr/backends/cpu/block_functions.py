@@ -1,0 +1,87 @@
+"""What becomes of a block of predictions, as native functions that the kernels call by address.
+
+Each is compiled when it is first wanted, in some hundredths of a second, so a new loss does not
+make Numba compile a kernel. Their arguments are those of `_Block`.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from ptxexpr.backends.cpu.vectors import load_wide, merged, store
+from ptxexpr.jit.compiler import compile_emitted
+from ptxexpr.jit.vector_machine import LlvmMachine
+from ptxexpr.losses.gram import Gram
+from ptxexpr.losses.reductions import UNSCALED, Reduction, rescale
+from ptxexpr.ops.machine import FLOAT64, Format, Real
+
+_WORD = ir.IntType(64)
+
+
+class _Block(NamedTuple):
+    rows: Any
+    out: Any  # an address, as are the other arrays
+    predictions: Any
+    prediction_step: Any
+    targets: Any
+    weights: Any
+    weight_step: Any
+    line: Any  # the numbers that `rescale` takes
+    setting: Any  # the only float
+
+    def numbers(self, machine: LlvmMachine, b: Any) -> list[Real]:
+        """The setting, and then the line's."""
+        line = [b.load(_double(b, self.line, place)) for place in range(len(UNSCALED))]
+        return [Real(machine, machine.spread(number)) for number in (self.setting, *line)]
+
+    def pair(self, machine: LlvmMachine, b: Any, fmt: Format, index: Any) -> tuple[Real, Real]:
+        """A vector of predictions, and their targets."""
+        p = load_wide(machine, b, fmt, (self.predictions, self.prediction_step), index)
+        return p, load_wide(machine, b, FLOAT64, (self.targets, _WORD(1)), index)
+
+
+_TYPES = [*[_WORD] * (len(_Block._fields) - 1), ir.DoubleType()]
+
+
+@functools.cache
+def totals(reduction: Reduction, fmt: Format, scaled: bool) -> int:
+    """It adds the block to the totals at `out`."""
+
+    def emit(b: Any, *arguments: Any) -> None:
+        block, machine = _Block(*arguments), LlvmMachine(b, FLOAT64)
+        setting, *line = block.numbers(machine, b)
+        sums = [cgutils.alloca_once_value(b, machine.constant(0)) for _ in range(reduction.count)]
+        with machine.loop(b.udiv(block.rows, _WORD(machine.lanes))) as i:
+            both = block.pair(machine, b, fmt, i)
+            terms = reduction.terms(*(rescale(*both, *line) if scaled else both), setting)
+            weight = load_wide(machine, b, FLOAT64, (block.weights, block.weight_step), i)
+            for total, term in zip(sums, terms, strict=True):
+                b.store(reduction.merge(Real(machine, b.load(total)), term, weight).handle, total)
+        one = LlvmMachine(b, FLOAT64, 8)
+        for place, total in enumerate(sums):
+            out = _double(b, block.out, place)
+            parts = one.spread(b.load(out)), merged(b, reduction, b.load(total))
+            b.store(b.bitcast(one.run(reduction.merge, *parts), one.real), out)
+
+    return compile_emitted(emit, _TYPES)
+
+
+@functools.cache
+def columns(products: Gram, fmt: Format) -> int:
+    """It fills `out` with (columns, rows) of float64, and has no use for the weights."""
+
+    def emit(b: Any, *arguments: Any) -> None:
+        block, machine = _Block(*arguments), LlvmMachine(b, FLOAT64)
+        setting, *line = block.numbers(machine, b)
+        with machine.loop(vectors := b.udiv(block.rows, _WORD(machine.lanes))) as i:
+            own = products.columns(*block.pair(machine, b, fmt, i), setting, line)
+            for place, column in enumerate(own):
+                store(b, column.handle, block.out, b.add(i, b.mul(vectors, _WORD(place))))
+
+    return compile_emitted(emit, _TYPES)
+
+
+def _double(b: Any, address: Any, place: int) -> Any:
+    return b.gep(b.inttoptr(address, ir.DoubleType().as_pointer()), [_WORD(place)])

@@ -1,0 +1,237 @@
+"""The Numba kernel: runs bytecode, an instruction at a time, over cache-sized blocks of rows.
+
+A value is the address of a block. So a load moves no data, and a store swaps two addresses.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.backends.cpu.intrinsics import call, operate, pointer
+from ptxexpr.backends.cpu.work_queue import Tasks, take
+from ptxexpr.ir.bytecode import (
+    ACCUMULATOR,
+    COLUMN,
+    END,
+    FORMS,
+    GLOBAL_SLOT,
+    HEAD,
+    LOAD,
+    LONG,
+    NUM_SHARED_SLOTS,
+    REGISTER,
+    SCALAR,
+    SHORT,
+)
+from ptxexpr.ir.program import Integers
+from ptxexpr.jit.loops import helper
+from ptxexpr.jit.vector_machine import VECTOR_BYTES
+
+# The code, the store, and the kinds of the operands, of which those that are not there are held.
+_FORMS = np.array([(code, store, *kinds, 0, 0)[:5] for code, kinds, store in FORMS], np.int64)
+# Blocks that follow the slots'.
+MORE_BLOCKS, _REGISTER_BLOCK, _SPARE_BLOCK = 2, -2, -1
+
+
+class Code(NamedTuple):
+    words: NDArray[np.int32]
+    starts: Integers  # of the formulas' instructions
+    parameters: NDArray[np.float64]  # (formulas or 1, parameters)
+
+
+class Columns(NamedTuple):
+    addresses: Integers
+    strides: Integers  # (columns, axes)
+    lengths: Integers  # of the axes
+
+
+class Sink(NamedTuple):
+    out: int  # the address of (formulas, rows) of predictions, or of (segments, formulas, ...)
+    pitch: int  # between formulas, in bytes
+    function: int  # from `sinks.totals`, or 0 for predictions. The rest is for totals.
+    targets: NDArray[np.float64]  # (targets, rows)
+    weights: NDArray[np.float64]
+    plain_rows: int  # the first rows, whose weights are all 1
+    setting: float
+    scaling: NDArray[np.float64]  # (formulas or 1, targets, 4)
+
+
+class Scratch(NamedTuple):
+    """A thread's own."""
+
+    blocks: Integers  # the address of each slot's, the register's, and the one for the next result
+    copies: Integers  # where each column is copied to, when it cannot be read in place
+    homes: Integers  # where each column's current rows are
+    scalars: NDArray[Any]  # begins with a vector for each operand, and one for a load
+    wide: int  # the address of any blocks of float64 that the sink needs
+    done: Integers  # one number: the values so far
+
+
+def run(
+    code: Code, columns: Columns, sink: Sink, scratch: Scratch, block: int, tasks: Tasks
+) -> None:
+    for _ in range(tasks.most):
+        segment, formulas, (row, stop), values = take(tasks)
+        if row >= stop:
+            return
+        while row < stop:
+            count = fetch_rows(columns, scratch, row, min(block, stop - row))
+            for formula in range(formulas[0], formulas[1]):
+                _run_block(code, sink, scratch, formula, segment, row, count)
+            row += count
+        scratch.done[0] += values
+
+
+@helper
+def _run_block(
+    code: Code, sink: Sink, scratch: Scratch, formula: int, segment: int, row: int, count: int
+) -> None:
+    like = scratch.scalars
+    lanes = VECTOR_BYTES // like.itemsize
+    vectors, first = (count + lanes - 1) // lanes, sink.out + formula * sink.pitch
+    totals, destination = (
+        first + segment * len(code.starts) * sink.pitch,
+        first + row * like.itemsize,
+    )
+    if sink.function and (_has_failed(sink, totals) or _has_failed(sink, first)):
+        return
+    direct = destination if count >= lanes and not sink.function else 0  # whole vectors go there
+    home, step = interpret(code, formula, scratch, vectors, direct)
+    if sink.function:
+        _total(sink, formula, totals, row, count, home, step)
+    elif home != destination:
+        for i in range(count):
+            pointer(destination, like)[i] = pointer(home, like)[i * step]
+
+
+@helper
+def _has_failed(sink: Sink, totals: int) -> bool:
+    """Totals that are not finite stay so, and nothing then depends on which value they have."""
+    for place in range(sink.pitch // 8):
+        if math.isfinite(pointer(totals, sink.weights)[place]):
+            return False
+    return True
+
+
+@helper
+def _total(sink: Sink, formula: int, out: int, row: int, count: int, home: int, step: int) -> None:
+    weights = address(sink.weights) + 8 * row, int(row + count > sink.plain_rows)
+    lines, size = sink.scaling[min(formula, len(sink.scaling) - 1)], sink.pitch // len(sink.targets)
+    for target in range(len(sink.targets)):
+        y, line = address(sink.targets[target]) + 8 * row, address(lines[target])
+        call(
+            sink.function, (count, out + target * size, home, step, y, *weights, line, sink.setting)
+        )
+
+
+@helper
+def fetch_rows(columns: Columns, scratch: Scratch, row: int, count: int) -> int:
+    """Finds the columns a home for up to so many rows, and returns how many it took.
+
+    Whole vectors of contiguous rows are read where they lie.
+    """
+    like = scratch.scalars
+    lanes = VECTOR_BYTES // like.itemsize
+    whole = count >= lanes
+    count -= count % lanes * whole
+    for i in range(len(columns.addresses)):
+        if whole and len(columns.lengths) == 1 and columns.strides[i, 0] == like.itemsize:
+            scratch.homes[i] = columns.addresses[i] + row * like.itemsize
+        else:
+            scratch.homes[i] = scratch.copies[i]
+            _gather(columns, i, row, count, pointer(scratch.copies[i], like), like)
+    return count
+
+
+@helper
+def interpret(
+    code: Code, formula: int, scratch: Scratch, vectors: int, direct: int
+) -> tuple[int, int]:
+    """The address and the step of a formula's value. Its last operator writes to `direct`."""
+    words, blocks = code.words, scratch.blocks
+    at, held = code.starts[formula], (0, 0)
+    while words[at, 0] != END * HEAD:
+        opcode, first = words[at, 0] // HEAD, at
+        if opcode >= SHORT:
+            form = _FORMS[opcode - SHORT]
+            operator, store, kinds = form[0], form[1], (form[2], form[3], form[4])
+        else:
+            operator, store, at = words[at, 1], ACCUMULATOR, at + 1
+            last = words[at + 2, 0] if opcode - LONG > 2 else ACCUMULATOR
+            kinds = np.int64(words[at, 0]), np.int64(words[at + 1, 0]), np.int64(last)
+        if store:
+            slot = _block(store, words[at, 1])
+            blocks[slot], blocks[_SPARE_BLOCK] = blocks[_SPARE_BLOCK], blocks[slot]
+            at += store > REGISTER
+        long = opcode < SHORT
+        a = _fetch(code, formula, scratch, held, kinds[0], words[at, 1], 3 * (operator == LOAD))
+        at += long or kinds[0] > REGISTER
+        if operator == LOAD:
+            at, held = max(at, first + 1), a
+            continue
+        b = _fetch(code, formula, scratch, held, kinds[1], words[at, 1], 1)
+        at += long or kinds[1] > REGISTER
+        c = _fetch(code, formula, scratch, held, kinds[2], words[at, 1], 2)
+        at = max(at + (opcode - LONG > 2 if long else kinds[2] > REGISTER), first + 1)
+        target = direct if direct and words[at, 0] == END * HEAD else blocks[_SPARE_BLOCK]
+        operate(operator, vectors, target, (*a, *b, *c), scratch.scalars)
+        held = target, 1
+    return held
+
+
+@helper
+def _block(kind: int, operand: int) -> int:
+    return (
+        _REGISTER_BLOCK if kind == REGISTER else operand + NUM_SHARED_SLOTS * (kind == GLOBAL_SLOT)
+    )
+
+
+@helper
+def _fetch(
+    code: Code,
+    formula: int,
+    scratch: Scratch,
+    held: tuple[int, int],
+    kind: int,
+    operand: int,
+    place: int,
+) -> tuple[int, int]:
+    """An operand's address and its step. A scalar is first spread over the vector at `place`."""
+    if kind == ACCUMULATOR:
+        return held
+    if kind == COLUMN:
+        return scratch.homes[operand], 1
+    if kind != SCALAR:
+        return scratch.blocks[_block(kind, operand)], 1
+    if operand < 0:
+        value = pointer(address(code.words), code.parameters)[code.starts[formula] + operand]
+    else:
+        value = code.parameters[min(formula, len(code.parameters) - 1), operand]
+    vector = address(scratch.scalars) + place * VECTOR_BYTES
+    for lane in range(VECTOR_BYTES // scratch.scalars.itemsize):
+        pointer(vector, scratch.scalars)[lane] = value
+    return vector, 0
+
+
+@helper
+def _gather(columns: Columns, i: int, row: int, count: int, target: Any, like: Any) -> None:
+    """Copies a column's rows from `row` on, one run of the last axis at a time."""
+    lengths, strides = columns.lengths, columns.strides[i]
+    done, step = 0, strides[-1] // like.itemsize
+    while done < count:
+        start, rest = columns.addresses[i], row + done
+        for axis in range(len(lengths) - 1, -1, -1):
+            start += rest % lengths[axis] * strides[axis]
+            rest //= lengths[axis]
+        run = min(count - done, lengths[-1] - (row + done) % lengths[-1])
+        source = pointer(start, like)
+        for j in range(run):
+            target[done + j] = source[j * step]
+        done += run
+
+
+@helper
+def address(array: NDArray[Any]) -> Any:
+    return np.int64(array.ctypes.data)

@@ -1,0 +1,39 @@
+"""LLVM IR that moves vectors of rows, and merges their lanes."""
+
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from ptxexpr.jit.vector_machine import LlvmMachine
+from ptxexpr.losses.reductions import Reduction
+from ptxexpr.ops.machine import FLOAT64, Format, Real
+
+# An address and a step: 1, or 0 where one vector serves every row.
+Source: TypeAlias = tuple[Any, Any]
+
+
+def load(b: Any, vector: Any, source: Source, index: Any) -> Any:
+    address, step = source
+    return b.load(b.gep(b.inttoptr(address, vector.as_pointer()), [b.mul(index, step)]), align=4)
+
+
+def load_wide(machine: LlvmMachine, b: Any, fmt: Format, source: Source, index: Any) -> Real:
+    """As float64, from elements of this format."""
+    stored = ir.VectorType(LlvmMachine(b, fmt).real, machine.lanes)
+    return Real(machine, b.fpext(load(b, stored, source, index), machine.vector))
+
+
+def store(b: Any, vector: Any, address: Any, index: Any) -> None:
+    b.store(vector, b.gep(b.inttoptr(address, vector.type.as_pointer()), [index]), align=4)
+
+
+def merged(b: Any, reduction: Reduction, vector: Any) -> Any:
+    """A vector's lanes, as a vector of one."""
+    lanes = vector.type.count
+    while lanes > 1:
+        lanes //= 2
+        places = ir.VectorType(ir.IntType(32), lanes)
+        halves = (places(list(range(first, first + lanes))) for first in (0, lanes))
+        parts = (b.shuffle_vector(vector, vector, half) for half in halves)
+        vector = LlvmMachine(b, FLOAT64, 8 * lanes).run(reduction.merge, *parts)
+    return vector

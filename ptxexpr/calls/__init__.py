@@ -1,0 +1,1 @@
+"""One call: formulas bound to data, and the passes over the rows that it takes."""

@@ -1,1 +1,0 @@
-"""Calls on a Dask cluster, with the rows or the formulas shared out among its workers."""

@@ -1,1 +1,0 @@
-"""The CPU back end: the bytecode, run over blocks of rows by a Numba kernel."""

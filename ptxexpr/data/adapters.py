@@ -1,0 +1,243 @@
+"""Every form of `data` as a table of named columns, read only when a formula asks for them."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ptxexpr.data.alignment import index_of
+from ptxexpr.data.columns import to_array
+from ptxexpr.errors import DataError, InputTypeError, listing
+from ptxexpr.frontend.dialects import Vocabulary
+from ptxexpr.options import name_of
+from ptxexpr.util.lazy import lazy
+from ptxexpr.util.strided import Array, Shape, View
+
+
+class ColumnSource(Protocol):
+    hint: str  # about its names, for an error
+    ordered: bool  # whether a column's place means something
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, place: int) -> Any: ...
+
+    def find(self, name: str) -> int | None:
+        """The place of the column of that name."""
+
+    def names(self) -> Iterable[str]: ...
+
+    def shapes(self) -> Iterable[tuple[str, Shape]]:
+        """The columns' shapes, by name. One may stand for all of the same shape."""
+
+
+class Naming(NamedTuple):
+    """What names the columns of data that has no names of its own."""
+
+    variables: tuple[str, ...] | None
+    dialect: Vocabulary
+    unbound: Sequence[str] = ()  # the formulas' names that are no parameters,
+    constants: Set[str] = frozenset()  # of which these may mean constants
+
+
+def open_table(data: Any, naming: Naming) -> ColumnSource:
+    if isinstance(data, Mapping):
+        return _Mapping(data)
+    if _is_row(data, naming.variables):
+        return _Row(data, data.index)
+    keys = _column_keys(data)
+    if keys is not None:
+        if any(name_of(key) is not None for key in keys) or not keys:
+            return _Frame(data, keys)
+        # pandas, with numbered columns
+        if naming.variables is None and keys != list(range(len(keys))):
+            raise DataError(
+                f"the columns are labelled {listing(map(repr, keys))}, so x0, x1, ... could mean "
+                "their labels or their places; name them with variables=[...]"
+            )
+        columns = [data.iloc[:, i] for i in range(len(keys))]
+        return Numbered(columns, (len(data),), naming)
+
+    array = to_array(data, "the data")
+    if len(array.shape) == 2:
+        return Numbered(_Columns(array), array.shape[:1], naming)
+    if len(array.shape) != 1:
+        found = f"{len(array.shape)}-D array" if array.shape else type(data).__name__
+        raise InputTypeError(
+            f"the data must be a mapping of names to arrays, a DataFrame, or a (rows, columns) or "
+            f"1-D array, not a {found}"
+        )
+    return Numbered([array], array.shape, naming, flat=True)
+
+
+def _is_row(data: Any, variables: tuple[str, ...] | None) -> bool:
+    """Tell whether this is a Series with text labels, which `variables` does not make a column."""
+    if (index := index_of(data)) is None or data.ndim != 1 or index.dtype.kind not in "OUT":
+        return False
+    is_column = variables is not None and len(variables) == 1 and variables[0] not in index
+    return not is_column and any(name_of(label) is not None for label in index)
+
+
+def _only_variable(unbound: Sequence[str], constants: Set[str]) -> tuple[str, ...] | None:
+    """The name for a 1-D array."""
+    needed = [name for name in unbound if name not in constants]
+    if len(needed) > 1:
+        raise DataError(
+            f"a 1-D array is one column, but the formula needs both {needed[0]!r} and "
+            f"{needed[1]!r}; pass a (rows, columns) array or a mapping"
+        )
+    if not needed and (letters := [name for name in unbound if name == "E"]):
+        raise DataError(
+            f"{letters[0]!r} could be the constant or the 1-D array; name the array with "
+            "variables=[...]"
+        )
+    return tuple(needed) or None
+
+
+def _column_keys(data: Any) -> list[Any] | None:
+    """The keys of a structured array, an Arrow table, or a pandas or polars frame."""
+    if isinstance(data, np.ndarray):
+        return list(data.dtype.names) if data.dtype.names else None
+    for attribute in "column_names", "columns":
+        if hasattr(type(data), attribute):
+            if not hasattr(data, "__len__"):
+                raise InputTypeError(f"a {type(data).__name__} has no rows yet; collect it first")
+            return list(getattr(data, attribute))
+    return None
+
+
+class Named:
+    hint = ""
+    ordered = True
+    declared = False  # whether its names were also given as `variables`
+
+    def __init__(self, data: Any, keys: Iterable[Any]) -> None:
+        self._data, self._keys = data, list(keys)
+        self.labels = [key if type(key) is str else name_of(key) for key in self._keys]
+        self._places = {name: i for i, name in enumerate(self.labels) if name is not None}
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, place: int) -> Any:
+        name = self.labels[place]
+        if len(self._places) < len(self._keys) and name is not None and self._counts[name] > 1:
+            raise DataError(f"the data has more than one column named {name!r}; rename or drop one")
+        return self._entry(place)
+
+    @lazy
+    def _counts(self) -> Counter[str | None]:
+        return Counter(self.labels)
+
+    def _entry(self, place: int) -> Any:
+        return self._data[self._keys[place]]
+
+    def find(self, name: str) -> int | None:
+        return self._places.get(name)
+
+    def names(self) -> Iterable[str]:
+        return self._places
+
+
+class _Mapping(Named):
+    ordered = False
+
+    def __init__(self, data: Mapping[Any, Any]) -> None:
+        super().__init__(data, (key for key in data if name_of(key) is not None))
+
+    def shapes(self) -> Iterable[tuple[str, Shape]]:
+        return [(name, _shape_of(self._data[self._keys[i]])) for name, i in self._places.items()]
+
+
+class _Frame(Named):
+    def shapes(self) -> Iterable[tuple[str, Shape]]:
+        data = self._data
+        return [("the data", data.shape if isinstance(data, np.ndarray) else (len(data),))]
+
+    def __getitem__(self, place: int) -> Any:
+        column = super().__getitem__(place)
+        if isinstance(self._data, np.ndarray) and column.shape != self._data.shape:
+            raise DataError(f"column {self.labels[place]!r} has several values in each row")
+        return column
+
+
+class _Row(Named):
+    """A pandas Series with text labels, such as one row of a frame."""
+
+    hint = "; a Series with text labels is one row, so for a column pass its .to_numpy()"
+    ordered = False
+
+    def shapes(self) -> Iterable[tuple[str, Shape]]:
+        return [("the data", (1,))]
+
+    def _entry(self, place: int) -> Any:
+        return self._data.iloc[place : place + 1]
+
+
+class Numbered:
+    """Columns that are known by their place: named by `variables`, or else by the dialect."""
+
+    hint = "; name an array's columns with variables=[...]"
+    ordered = True
+
+    def __init__(self, columns: Any, shape: Shape, naming: Naming, *, flat: bool = False) -> None:
+        """`flat` is for a 1-D array."""
+        variables = naming.variables
+        if flat and not variables:
+            variables = _only_variable(naming.unbound, naming.constants)
+        if variables is not None and len(variables) != len(columns):
+            raise DataError(
+                f"variables has {len(variables)} name(s), but the data has {len(columns)} "
+                f"column(s) of {shape[0]} row(s)"
+            )
+        self._columns, self._shape, self._dialect, self.flat = columns, shape, naming.dialect, flat
+        self._places = None if variables is None else {name: i for i, name in enumerate(variables)}
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __getitem__(self, place: int) -> Any:
+        return self._columns[place]
+
+    def find(self, name: str) -> int | None:
+        if self._places is not None:
+            return self._places.get(name)
+        place = self._dialect.place(name)
+        return place if place is not None and place < len(self._columns) else None
+
+    def names(self) -> Iterable[str]:
+        return self._places or map(self._dialect.column, range(len(self._columns)))
+
+    def shapes(self) -> Iterable[tuple[str, Shape]]:
+        return [("the data", self._shape)]
+
+
+class _Columns:
+    """The columns of a 2-D array, as views."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return self._array.shape[1]
+
+    def __getitem__(self, i: int) -> Array:
+        array = self._array
+        if not isinstance(array, View):
+            return array[:, i]
+        address, dtype, (rows, _), (down, across), *_ = array
+        return View(address + i * across, dtype, (rows,), (down,), array.device, array.owner)
+
+
+def _shape_of(value: Any) -> Shape:
+    """The shape of a column that may be of no use: text, say, or no array at all."""
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple):
+        return tuple(shape)
+    if hasattr(value, "__cuda_array_interface__"):
+        return tuple(value.__cuda_array_interface__["shape"])
+    try:
+        return tuple(np.shape(value))
+    except (RuntimeError, TypeError, ValueError):
+        return ()

@@ -1,1 +1,0 @@
-"""The engines, and the choice between them."""

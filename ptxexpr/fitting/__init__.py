@@ -1,0 +1,1 @@
+"""Levenberg-Marquardt, for a whole population at once."""

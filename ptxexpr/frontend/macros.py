@@ -1,0 +1,85 @@
+"""A user's own mathematics: a formula over named operands, as IR with no macros."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ptxexpr.errors import FormulaError, InputTypeError, LimitError, did_you_mean, listing
+from ptxexpr.frontend import read
+from ptxexpr.frontend.dialects import PLAIN, PLAIN_PREFIX, Vocabulary
+from ptxexpr.frontend.text import lexicon
+from ptxexpr.frontend.text.reader import macros_of, over
+from ptxexpr.ir.program import CODE, MAX_ARITY, VARIABLE, Macro, Program
+from ptxexpr.options import check_names
+from ptxexpr.passes.inline import expand
+
+# Codes are bytes. This leaves the table room to grow, so that a stored dialect will always open.
+MOST_OPERATORS = 100
+MOST_NODES = 1000  # of a definition, with those that it uses written out
+
+_SIGNATURE = re.compile(r"\s*([^\s(]+)\s*(?:\((.*)\)\s*)?")
+
+
+def define(dialect: Vocabulary, signature: object, formula: object) -> Vocabulary:
+    """With one more operator, whose formula is read in the dialect as it was before."""
+    if len(dialect.custom) == MOST_OPERATORS:
+        raise LimitError(f"a dialect can have up to {MOST_OPERATORS} operators of your own")
+    name, operands = _read_signature(signature, formula)
+    if (replaced := PLAIN.functions.get(name)) is not None:
+        name = replaced.name
+        if name in ("neg", "re"):
+            raise FormulaError("it is the sign of a number, and cannot be replaced")
+        if len(operands) != replaced.arity:
+            raise FormulaError(f"it replaces {name}, and so must have {replaced.arity} operand(s)")
+    [nodes] = (body := read_body(formula, operands, dialect)).formulas()
+    if nodes[-1][0] == VARIABLE:  # a macro's result must be a node of its own
+        body = Program.of([[*nodes, (CODE["re"], (len(nodes) - 1,), 0)]], operands)
+    body = replace(body, variables=tuple("abc"[: len(operands)]))  # so their names do not count
+    return replace(dialect, custom=(*dialect.custom, Macro(name, body)))
+
+
+def read_body(formula: Any, operands: Sequence[str], dialect: Vocabulary) -> Program:
+    """Its variables are the operands. A sympy Lambda's own arguments stand for those."""
+    if (arguments := _arguments(formula)) is not None:
+        if len(arguments) != len(operands):
+            raise FormulaError(f"the Lambda has {len(arguments)} argument(s), not {len(operands)}")
+        for argument, operand in zip(arguments, operands, strict=True):
+            if argument != operand and argument in operands:
+                raise FormulaError(f"the Lambda has {argument!r} in the place of {operand!r}")
+        return replace(read_body(formula.expr, arguments, dialect), variables=tuple(operands))
+    source = read(formula, dialect)
+    for name in source.program.variables:
+        if name not in operands and name not in source.constants:
+            advice = did_you_mean(name, operands)
+            raise FormulaError(f"{name!r} is not one of its operands, {listing(operands)}{advice}")
+    if source.program.size > MOST_NODES or (program := expand(source.program)).size > MOST_NODES:
+        raise LimitError(f"it has more than the limit of {MOST_NODES:,} nodes, written out")
+    return over(program, operands)
+
+
+def additions(dialect: Vocabulary) -> Vocabulary:
+    """The plain dialect, and those of this one's operators that replace none."""
+    return replace(PLAIN, custom=tuple(m for m in macros_of(dialect) if m.name not in CODE))
+
+
+def _read_signature(signature: object, formula: object) -> tuple[str, Sequence[str]]:
+    if not isinstance(signature, str):
+        raise InputTypeError(f"it must be named by a string, not a {type(signature).__name__}")
+    name, inside = match.groups() if (match := _SIGNATURE.fullmatch(signature)) else ("", None)
+    if not (name in CODE or lexicon.is_name(name)) or name.startswith(PLAIN_PREFIX):
+        raise FormulaError("that is no name that a function can have")
+    operands = _arguments(formula) if inside is None else [x.strip() for x in inside.split(",")]
+    if operands is None or (inside is not None and not all(map(lexicon.is_name, operands))):
+        raise FormulaError(f"give it with the names of its operands, as in {name}(a, b)")
+    if not 1 <= len(operands) <= MAX_ARITY:
+        raise LimitError(f"an operator has from 1 to {MAX_ARITY} operands, not {len(operands)}")
+    check_names(operands, "it")
+    return name, operands
+
+
+def _arguments(formula: Any) -> tuple[str, ...] | None:
+    """Of a sympy Lambda."""
+    if type(formula).__name__ == "Lambda" and hasattr(formula, "signature"):
+        return check_names(formula.signature, "the Lambda")
+    return None

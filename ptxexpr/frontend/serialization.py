@@ -1,0 +1,155 @@
+"""A `Source` as plain data that later releases can read, and that is verified when they do."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ptxexpr.errors import FormulaError
+from ptxexpr.frontend.dialects import DIALECTS, PLAIN, Vocabulary
+from ptxexpr.frontend.source import Note, Source, named_leaves
+from ptxexpr.frontend.text.reader import macros_of
+from ptxexpr.ir.program import (
+    ARITY,
+    CODE,
+    LITERAL,
+    MACRO,
+    MAX_ARITY,
+    NAMED_CONSTANT,
+    NUMBER,
+    UNFOLDED,
+    VARIABLE,
+    Macro,
+    Nodes,
+    Program,
+    arities,
+)
+from ptxexpr.ops.registry import OPS, TEXT_CONSTANTS
+from ptxexpr.options import Parameters
+from ptxexpr.util import pickles
+
+_LEAVES = {
+    "<variable>": VARIABLE,
+    "<constant>": NAMED_CONSTANT,
+    "<literal>": LITERAL,
+    "<number>": NUMBER,
+}
+
+
+def _codes(dialect: Vocabulary) -> dict[str, int]:
+    """Name each code. Operators are stored by name, as their codes change with the table."""
+    macros = {f"{dialect.name}.{name}": i for i, (name, *_) in enumerate(dialect.signatures, MACRO)}
+    return {op.name: CODE[op.name] for op in OPS} | macros | _LEAVES
+
+
+def dump(source: Source) -> dict[str, Any]:
+    codes, operands, values, starts = source.program.nodes
+    names = {code: name for name, code in _codes(source.dialect).items()}
+    used, places = np.unique(codes, return_inverse=True)
+    return {
+        **dump_dialect(source.dialect),
+        "operators": [names[code] for code in used.tolist()],
+        "nodes": places.astype(np.uint8),
+        "operands": operands,
+        "values": values,
+        "starts": starts,
+        "names": source.program.variables,
+        "constants": sorted(source.constants),
+        "numbered": sorted(source.numbered),
+        "errors": {member: str(error) for member, error in source.errors.items()},
+        "notes": {member: note._asdict() for member, note in source.notes.items()},
+    }
+
+
+def dump_dialect(dialect: Vocabulary) -> dict[str, Any]:
+    custom = [(name, dump(Source(body))) for name, body in dialect.custom]
+    return {"version": pickles.FORMAT, "dialect": dialect.name, "custom": custom}
+
+
+def load_dialect(stored: dict[str, Any]) -> Vocabulary:
+    pickles.check_format(stored["version"])
+    if (name := stored.get("dialect", PLAIN.name)) not in DIALECTS:
+        raise pickles.unreadable(f"it has the unknown dialect {name!r}")
+    custom = tuple(Macro(name, _load(body).program) for name, body in stored.get("custom", ()))
+    for _, body in custom:
+        is_operator = len(body) == 1 and not body.macros and ARITY[body.nodes.codes[-1]]
+        _require(is_operator and 0 < len(body.variables) <= MAX_ARITY, "a dialect's operator")
+    return replace(DIALECTS[name], custom=custom) if custom else DIALECTS[name]
+
+
+def load(
+    stored: dict[str, Any], variables: tuple[str, ...] | None, parameters: Parameters
+) -> Source:
+    """Read what `dump` gave in any release, for formulas that were declared with these names."""
+    source = _load(stored)
+    if stored["version"] == 1:
+        source = _from_format_1(source, variables, parameters)
+    return source
+
+
+def _load(stored: dict[str, Any]) -> Source:
+    known = _codes(dialect := load_dialect(stored))
+    for name in set(stored["operators"]) - known.keys():
+        raise pickles.unreadable(f"it has the unknown operator {name!r}")
+    nodes = Nodes(
+        np.array([known[name] for name in stored["operators"]], np.uint8)[stored["nodes"]],
+        np.require(stored["operands"], np.int32, ["C", "A"]),
+        np.require(stored["values"], np.float64, ["C", "A"]),
+        np.require(stored["starts"], np.int64, ["C", "A"]),
+    )
+    source = Source(
+        Program(nodes, tuple(stored["names"]), (), macros_of(dialect)),
+        dialect,
+        frozenset(stored["constants"]),
+        frozenset(stored.get("numbered", ())),
+        {member: FormulaError(message) for member, message in stored.get("errors", {}).items()},
+        {member: Note(**note) for member, note in stored.get("notes", {}).items()},
+    )
+    _verify(source)
+    return source
+
+
+def _verify(source: Source) -> None:
+    """Check all that the passes and the engines take on trust, as they check no bounds."""
+    program, names = source.program, source.program.variables
+    codes, operands, values, starts = program.nodes
+    size = len(codes)
+    shapes = codes.shape, operands.shape, values.shape, starts.ndim
+    _require(shapes == ((size,), (size, MAX_ARITY), (size,), 1), "an array's shape")
+    _require(len(starts) and starts[0] == 0 and starts[-1] == size, "a formula's extent")
+    _require(((starts >= 0) & (starts <= size)).all(), "a formula's extent")
+    _require((program.sizes() > 0).all(), "a formula's extent")
+
+    earlier = np.arange(size) - starts[:-1].repeat(program.sizes())
+    is_used = np.arange(MAX_ARITY) < arities(program.macros)[codes, None]
+    limits = np.where(is_used, earlier[:, None], UNFOLDED + 1)
+    _require(((operands >= 0) & (operands < limits)).all(), "an operand")
+
+    _require(all(type(name) is str for name in names) and len({*names}) == len(names), "a name")
+    _require(np.isin(values[named_leaves(program.nodes)], range(len(names))).all(), "a variable")
+    constants = np.unique(values[codes == NAMED_CONSTANT]).astype(np.intp).tolist()
+    _require(all(names[place] in TEXT_CONSTANTS for place in constants), "a constant")
+    _require(source.constants <= {*TEXT_CONSTANTS, "I"}, "a constant")
+    _require(None not in map(source.dialect.place, source.numbered), "a column's number")
+    _require(all(0 <= i < len(program) for i in (*source.errors, *source.notes)), "an index")
+
+
+def _require(holds: object, what: str) -> None:
+    if not holds:
+        raise pickles.unreadable(f"{what} is invalid")
+
+
+def _from_format_1(
+    source: Source, variables: tuple[str, ...] | None, parameters: Parameters
+) -> Source:
+    """Record in the nodes what format 1 left to be inferred."""
+    # Whole exponents were fixed when the constants were declared, so the layout has none of them.
+    if parameters != "constants":
+        source = source.with_literals(source.whole_exponents())
+    # The names of constants were VARIABLEs. One was I, which was NaN unless it was declared.
+    declared = {*(variables or ()), *(parameters if isinstance(parameters, tuple) else ())}
+    constants = source.constants - declared
+    source = source.with_leaves(constants - {"I"}, NAMED_CONSTANT)
+    if "I" in constants and variables is not None:
+        source = source.with_values(["I"], np.full((len(source.program), 1), np.nan), LITERAL)
+    return source

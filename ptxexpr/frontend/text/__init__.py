@@ -1,0 +1,1 @@
+"""Formulas as text: the lexer, the parser and the printer."""

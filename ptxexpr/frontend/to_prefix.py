@@ -1,0 +1,143 @@
+"""IR back to arrays in prefix order."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.errors import FormulaError
+from ptxexpr.frontend.dialects import PLAIN_PREFIX
+from ptxexpr.frontend.from_prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE, operator_code
+from ptxexpr.frontend.source import Source, named_leaves
+from ptxexpr.frontend.text.printer import parameters_lost
+from ptxexpr.ir.program import (
+    CODE,
+    LITERAL,
+    MACRO,
+    MAX_NODES,
+    NAMED_CONSTANT,
+    NUMBER,
+    VARIABLE,
+    Floats,
+    Integers,
+    Nodes,
+    arities,
+    too_large,
+)
+from ptxexpr.jit.loops import Loop
+from ptxexpr.ops.registry import OPS, TEXT_CONSTANTS
+from ptxexpr.options import Parameters
+
+_RE = CODE["re"]  # which only passes its operand on, and is left out
+_UNLISTED = FIXED_CODE - 1
+
+
+def to_arrays(
+    source: Source,
+    operators: Sequence[str],
+    variables: tuple[str, ...] | None,
+    parameters: Parameters,
+    width: int | None,
+) -> tuple[Integers, Floats, Integers]:
+    """Under parameters="constants", the arrays keep which numbers are parameters, in order."""
+    program, arity = source.program, arities(source.program.macros)
+    sizes = np.empty(program.size, np.int64)
+    _measure.over(program.size)(program.nodes, arity, sizes)
+    lengths = sizes[program.nodes.starts[1:] - 1]
+    if (longest := int(lengths.max(initial=0))) > MAX_NODES:
+        raise too_large("nodes as a tree, which cannot share them")
+    if width is not None and longest > width:
+        raise FormulaError(f"formula {lengths.argmax()} has {longest} nodes; max_len is {width}")
+
+    shape = len(program), longest if width is None else width
+    out, stack = (np.full(shape, CONSTANT_CODE), np.zeros(shape)), np.empty(longest + 1, np.int64)
+    public = _translate(source, operators, variables, parameters)
+    disordered = _flatten.over(program.size)(program.nodes, arity, *public, stack, *out)
+    if parameters == "constants" and disordered >= 0:
+        raise parameters_lost(disordered, "prefix arrays")
+    return *out, lengths
+
+
+def _translate(
+    source: Source,
+    operators: Sequence[str],
+    variables: tuple[str, ...] | None,
+    parameters: Parameters,
+) -> tuple[Integers, Floats]:
+    """Each node's code and value, as the caller knows them."""
+    program, table = source.program, np.full(MACRO + len(source.program.macros), _UNLISTED)
+    for place, name in reversed(list(enumerate(operators))):
+        table[operator_code(name, source.dialect)] = place
+    fixed = FIXED_CODE if parameters == "constants" else CONSTANT_CODE
+    table[[NUMBER, VARIABLE, _RE]], table[[LITERAL, NAMED_CONSTANT]] = CONSTANT_CODE, fixed
+    codes, values = table[program.nodes.codes], program.nodes.values.copy()
+    for node in (codes == _UNLISTED).nonzero()[0][:1]:
+        code, user = int(program.nodes.codes[node]), program.owners(node)
+        name = OPS[code].name if code < MACRO else program.macros[code - MACRO].name
+        name = name if source.dialect.functions[name].code == code else PLAIN_PREFIX + name
+        raise FormulaError(f"formula {user} uses {name!r}, which is not among the operators")
+
+    places = {name: place for place, name in enumerate(variables or ())}
+    named = frozenset(parameters if isinstance(parameters, tuple) else ())
+
+    def column(name: str) -> float:
+        place = source.dialect.place(name) if variables is None else places.get(name)
+        return np.nan if place is None or name in named else place
+
+    leaves = named_leaves(program.nodes)
+    names, is_input = values[leaves].astype(np.intp), program.nodes.codes[leaves] == VARIABLE
+    columns = np.array(list(map(column, program.variables)))[names]
+    constants = np.array([TEXT_CONSTANTS.get(name, 0) for name in program.variables])[names]
+    for leaf in np.flatnonzero(is_input & np.isnan(columns))[:1]:
+        raise FormulaError(
+            f"formula {program.owners(leaves[leaf])} uses {program.variables[names[leaf]]!r}, "
+            "which has no column number; give the population variables=[...], or a parameter its "
+            "value by with_params"
+        )
+    codes[leaves[is_input]], values[leaves] = VARIABLE_CODE, np.where(is_input, columns, constants)
+    return codes, values
+
+
+@Loop
+def _measure(nodes: Nodes, arity: NDArray[np.uint8], sizes: Integers) -> None:
+    """Each node's size as a tree, up to just beyond the limit."""
+    for formula in range(len(nodes.starts) - 1):
+        start = nodes.starts[formula]
+        for at in range(start, nodes.starts[formula + 1]):
+            size = int(nodes.codes[at] != _RE)
+            for i in range(arity[nodes.codes[at]]):
+                size += sizes[start + nodes.operands[at, i]]
+            sizes[at] = min(size, MAX_NODES + 1)
+
+
+@Loop
+def _flatten(
+    nodes: Nodes,
+    arity: NDArray[np.uint8],
+    codes: Integers,
+    values: Floats,
+    stack: Integers,
+    out_codes: Integers,
+    out_values: Floats,
+) -> int:
+    """Return the first formula whose NUMBERs come out twice or in another order, or -1."""
+    disordered = last_number = -1
+    for formula in range(len(nodes.starts) - 1):
+        start, top, size = nodes.starts[formula], 1, 0
+        stack[0] = nodes.starts[formula + 1] - 1
+        while top:
+            top -= 1
+            at = stack[top]
+            count = int(arity[nodes.codes[at]])
+            if nodes.codes[at] == NUMBER:
+                if at <= last_number and disordered < 0:
+                    disordered = formula
+                last_number = at
+            if nodes.codes[at] != _RE:
+                out_codes[formula, size] = codes[at]
+                out_values[formula, size] = 0.0 if count else values[at]
+                size += 1
+            for i in range(count):
+                stack[top + i] = start + nodes.operands[at, count - 1 - i]
+            top += count
+    return disordered

@@ -1,0 +1,1 @@
+"""The intermediate representation, and the bytecode that the interpreters run."""

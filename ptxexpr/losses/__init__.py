@@ -1,0 +1,1 @@
+"""What is summed over the rows, and how the sums become scores."""

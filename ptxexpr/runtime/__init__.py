@@ -1,0 +1,1 @@
+"""The interface between a call and a back end."""

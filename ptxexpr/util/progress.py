@@ -1,0 +1,63 @@
+"""How far a call has got, counted in values: formulas times rows."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ptxexpr.util import forks
+
+
+class Progress:
+    """Any thread may report to it. Without a bar it does nothing."""
+
+    def __init__(self, bar: Any = None) -> None:
+        self._bar, self._lock = bar, threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A bar stays in its own process."""
+        return Progress, ()
+
+    def expect(self, values: int) -> None:
+        """At the start of each pass over the rows."""
+        if self._bar is not None:
+            with self._lock:
+                self._bar.total += values
+                self._bar.refresh()
+
+    def advance(self, values: int) -> None:
+        if self._bar is not None:
+            with self._lock:
+                self._bar.update(values)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If this fails, it is taken off the bar."""
+        before = None if self._bar is None else (self._bar.total, self._bar.n)
+        try:
+            yield
+        except Exception:
+            if before:
+                self._bar.total, done = before
+                self.advance(done - self._bar.n)
+            raise
+
+
+SILENT = Progress()
+
+
+@contextmanager
+def shown(label: str) -> Iterator[Progress]:
+    with _bar_class()(desc=label, total=0, unit=" values", unit_scale=True) as bar:
+        yield Progress(bar)
+
+
+@functools.cache
+def _bar_class() -> Any:
+    """tqdm's own lock is shared with forked children, and making it fixes the start method."""
+    members = {"_lock": threading.RLock(), "monitor_interval": 0}
+    return type("Bar", (forks.load("tqdm.auto").tqdm,), members)
+
+
+forks.in_child(_bar_class.cache_clear)

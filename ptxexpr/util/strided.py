@@ -1,0 +1,118 @@
+"""Strided arrays in host or device memory, and the geometry that all engines share."""
+
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape: TypeAlias = tuple[int, ...]
+
+# The element types that kernels read from device memory as they are.
+STORAGE = tuple(
+    np.dtype(code)
+    for code in ["f4", "f8", "f2", "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
+)
+
+
+class View(NamedTuple):
+    """An array in device memory, described as NumPy would. It keeps the memory's owner alive."""
+
+    address: int
+    dtype: np.dtype[Any]
+    shape: Shape
+    strides: Shape  # in bytes
+    device: int
+    owner: object
+    writable: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def part(self, first: int, dtype: np.dtype[Any], length: int) -> "View":
+        """The memory of a dense array from that element on, as a line of another type."""
+        address = self.address + first * self.dtype.itemsize
+        return View(address, dtype, (length,), (dtype.itemsize,), self.device, self.owner)
+
+
+Array: TypeAlias = NDArray[Any] | View
+
+
+def address_of(array: Array) -> int:
+    return array.address if isinstance(array, View) else array.ctypes.data
+
+
+def bytes_at(address: int, size: int, owner: object = None) -> NDArray[np.uint8]:
+    """Host memory as an array, which keeps `owner` alive."""
+    interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def with_leading_axis(array: Array) -> Array:
+    """With a new first axis."""
+    if isinstance(array, View):
+        return array._replace(shape=(1, *array.shape), strides=(0, *array.strides))
+    return array[None]
+
+
+def dense_strides(shape: Shape, itemsize: int) -> Shape:
+    """The strides of a C-ordered array."""
+    strides: Shape = ()
+    for length in reversed(shape):
+        strides = (itemsize, *strides)
+        itemsize *= length
+    return strides
+
+
+def is_dense(array: Array) -> bool:
+    wanted = dense_strides(array.shape, array.dtype.itemsize)
+    return array.strides == wanted or all(
+        length == 1 or a == b
+        for length, a, b in zip(array.shape, array.strides, wanted, strict=True)
+    )
+
+
+def extent(array: Array) -> tuple[int, int]:
+    """The address of a non-empty array's lowest byte, and the one past its highest."""
+    low = high = address_of(array)
+    for length, stride in zip(array.shape, array.strides, strict=True):
+        if stride < 0:
+            low += (length - 1) * stride
+        else:
+            high += (length - 1) * stride
+    return low, high + array.dtype.itemsize
+
+
+def may_overlap(array: Array, others: Sequence[Array]) -> bool:
+    low, high = extent(array)
+    return any(low < stop and start < high for start, stop in map(extent, others))
+
+
+def collapse(shape: Shape, arrays: Sequence[Array]) -> tuple[Shape, list[Shape]]:
+    """The fewest axes that walk `shape` in C order, and each array's strides along them.
+
+    The arrays are broadcast to `shape`. There is always at least one axis.
+    """
+    if len(shape) == 1:
+        return shape, [array.strides if array.shape == shape else (0,) for array in arrays]
+
+    lengths: list[int] = []
+    axes: list[list[int]] = []
+    for axis, length in enumerate(shape, start=-len(shape)):
+        if length == 1:
+            continue
+        strides = [
+            array.strides[axis] if len(array.shape) >= -axis and array.shape[axis] > 1 else 0
+            for array in arrays
+        ]
+        if axes and axes[-1] == [stride * length for stride in strides]:
+            length *= lengths.pop()
+            axes.pop()
+        lengths.append(length)
+        axes.append(strides)
+    if not lengths:
+        return (1,), [(0,)] * len(arrays)
+    return tuple(lengths), list(zip(*axes, strict=True))

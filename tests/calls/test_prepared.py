@@ -1,0 +1,136 @@
+"""A repeated call on device data skips the checks, so nothing that matters may escape its key."""
+
+import functools
+import types
+from operator import attrgetter
+
+import numpy as np
+import pytest
+import sympy
+from numpy.testing import assert_array_equal
+
+import ptxexpr as px
+from ptxexpr.calls import formulas
+from ptxexpr.cuda import interop
+from tests.foreign import Foreign
+
+X = np.arange(1, 41, dtype="f4")
+
+
+class Plain(Foreign):
+    """With the attributes of a CuPy array, by which its calls have a second key."""
+
+    def __getattr__(self, name):
+        interface = object.__getattribute__(self, "__cuda_array_interface__")
+        data = types.SimpleNamespace(ptr=interface["data"][0], device_id=0)
+        known = {"dtype": interface["typestr"], "strides": interface["strides"], "data": data}
+        return known[name] if name in known else object.__getattribute__(self, name)
+
+
+@pytest.fixture(params=[Foreign, Plain])
+def put(request, device, monkeypatch):
+    getters = interop.Getters(attrgetter("data.ptr"), attrgetter("dtype", "shape", "strides"))
+    monkeypatch.setitem(interop.GETTERS, Plain, getters)
+    return functools.partial(request.param, device)
+
+
+def repeat(f, data, expected, **options):
+    """After the first call, once by each key and once by the arrays' ids."""
+    for _ in range(5):
+        assert_array_equal(f(data, **options).to_numpy(), expected, strict=True)
+
+
+def test_new_arrays_and_parameters_take_the_shortcut(put, monkeypatch):
+    f, x, c = px.compile("k*x - y + c"), sympy.Symbol("x"), np.float32(3)
+    f({x: put(X), "y": put(X), "c": c, "unused": X}, params={"k": 1.0})
+    g = px.compile("x1/x2")
+    g(put(X.reshape(10, 4)))
+    monkeypatch.setattr(formulas, "bind", None)
+    repeat(f, {x: put(2 * X), "y": put(-X), "c": -c, "unused": X}, 11 * X - 3, params={"k": 5})
+    repeat(f, {x: put(X), "y": put(X), "c": c, "unused": X}, X * np.inf, params={"k": 10**400})
+    table = X[::-1].reshape(10, 4).copy()
+    repeat(g, put(table), table[:, 1] / table[:, 2])
+
+
+def test_whatever_else_changes_is_noticed(put):
+    f, x, y = px.compile("x - E*y"), put(X), put(X * X)
+    for _ in range(2):
+        repeat(f, {"x": x, "y": y, "E": 2}, X - 2 * X * X)
+        repeat(f, {"y": x, "x": y, "E": 2}, X * X - 2 * X)
+        repeat(f, {"x": x, "y": y}, X - np.float32(np.e) * (X * X))
+        repeat(f, {"x": x, "y": y}, X - 3 * X * X, params={"E": 3})
+        repeat(f, {"x": x, "y": y, "E": np.float64(2)}, (X - 2 * X * X).astype("f8"))
+        repeat(f, {"x": x, "y": 2, "E": x}, -X)
+        repeat(f, {"x": x, "y": X, "E": 2}, -X)
+        repeat(f, {"x": x, "y": x, "E": 2, "z": np.ones((2, 1))}, np.stack([-X, -X]))
+        repeat(f, {"x": put(X.astype("i4")), "y": x, "E": 2}, -X.astype("f8"))
+        for where in np.s_[:20], np.s_[1:21], np.s_[::2], np.s_[:19:-1], np.s_[:7], np.s_[:0]:
+            repeat(f, {"x": put(X, lambda a, where=where: a[where]), "y": 1, "E": 2}, X[where] - 2)
+        with pytest.raises(px.PtxExprError, match="both a column"):
+            f({"x": x, "y": y, "E": 2}, params={"E": 3})
+        with pytest.raises(px.PtxExprError, match="unequal"):
+            f({"x": x, "y": y, "E": 2, "z": [1, 2]})
+
+
+def test_arrays_alone_may_change_their_order_type_and_alignment(put):
+    f, x, y = px.compile("x - k*y"), put(X), put(X * X)
+    for k in 1, 2.0:
+        options = {"params": {"unused": 7, "k": k}}
+        repeat(f, {"x": x, "y": y}, X - k * X * X, **options)
+        repeat(f, {"y": x, "x": y}, X * X - k * X, **options)
+        repeat(f, {"x": x, "y": y}, X - 7 * X * X, params={"k": 7, "unused": k})
+        repeat(f, {"x": x, "y": put(X.astype("i4"))}, (X - k * X).astype("f8"), **options)
+        for where in np.s_[:20], np.s_[1:21], np.s_[::2], np.s_[4:24]:
+            part = put(X, lambda a, where=where: a[where])
+            repeat(f, {"x": part, "y": put(X[:20])}, X[where] - k * X[:20], **options)
+
+
+def test_the_same_array_may_change_its_form_and_another_take_its_id(put):
+    f, x = px.compile("2*x"), put(X)
+    repeat(f, {"x": x}, 2 * X)
+    x.shape = x.__cuda_array_interface__["shape"] = 4, 10
+    repeat(f, {"x": x}, 2 * X.reshape(4, 10))
+    for k in range(5):
+        del x
+        x = put(k * X)
+        repeat(f, {"x": x}, 2 * k * X)
+
+
+@pytest.mark.gpu
+def test_cupy_arrays_by_their_second_key(cupy):
+    f, x, y = px.compile("x - k*y"), cupy.asarray(X), cupy.asarray(X * X)
+    for k, (a, b) in enumerate([(x, y), (y, x), (x[1:], y[1:]), (x[::2], y[:20]), (x, x[:1])]):
+        repeat(f, {"x": a, "y": b}, (a - k * b).get(), params={"k": k})
+    x.shape = y.shape = 4, 10
+    repeat(f, {"x": x, "y": y}, (x - y).get(), params={"k": 1})
+    repeat(f, {"x": x.view("i4"), "y": y}, (x.view("i4") - y).get(), params={"k": 1})
+    for _ in range(3):
+        expected = (x - y).get()
+        assert_array_equal(f({"x": x, "y": y}, params={"k": 1}, out=x).get(), expected)
+
+
+def test_columns_that_were_neighbours_need_not_be_again(put):
+    f, table = px.compile("a - b"), X.reshape(10, 4)
+    first, second = put(table), put(-table)
+    repeat(f, {"a": first.column(0), "b": first.column(1)}, table[:, 0] - table[:, 1])
+    repeat(f, {"a": first.column(0), "b": second.column(1)}, table[:, 0] + table[:, 1])
+
+
+def test_nor_need_single_elements(put):
+    f, row = px.compile("x + a - b"), put(X[:2].reshape(1, 2))
+    a, b = row.column(0), row.column(1)
+    for column in a, b:
+        column.__cuda_array_interface__["strides"] = None
+    repeat(f, {"x": put(X), "a": a, "b": b}, X + X[0] - X[1])
+    repeat(f, {"x": put(X), "a": a, "b": put(X, lambda x: x[5:6])}, X + X[0] - X[5])
+
+
+def test_out_may_come_to_overlap_the_data(put):
+    f, out = px.compile("sin(x)"), put(X)
+    angles = X * 1e6  # these take the rare path, which reads a row again after storing it
+    for _ in range(2):
+        assert f(put(angles), out=out) is out
+    x = put(angles)
+    f(x, out=x)
+    assert_array_equal(x.base(), out.base())
+    np.testing.assert_allclose(x.base(), np.sin(angles.astype(float)), rtol=1e-6)

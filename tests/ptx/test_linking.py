@@ -1,0 +1,187 @@
+"""Every kind of kernel links with the math library, for every GPU that this CUDA supports.
+
+`make test` runs this under CUDA 12 and under CUDA 13.
+"""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+from cuda.bindings.nvrtc import nvrtcGetSupportedArchs
+
+import ptxexpr as px
+from ptxexpr.backends.gpu import device_loop
+from ptxexpr.cuda import discovery, linker, nvrtc
+from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.driver import Driver
+from ptxexpr.fitting import lm_step
+from ptxexpr.frontend.dialects import PLAIN
+from ptxexpr.integrations import evogp
+from ptxexpr.losses import custom
+from ptxexpr.losses.gram import Gram, Problems
+from ptxexpr.losses.reductions import LINF, LOGISTIC, MOMENTS
+from ptxexpr.ops.machine import FLOAT32, FLOAT64
+from ptxexpr.ops.registry import OPS
+from ptxexpr.ptx.access_layout import Access, Layout
+from ptxexpr.ptx.architectures import ARCHITECTURES, arch_for
+from ptxexpr.ptx.builder import Builder
+from ptxexpr.ptx.elementwise import FormulaKernel
+from ptxexpr.ptx.gather import GatherKernel
+from ptxexpr.ptx.interpreter import InterpreterKernel
+from ptxexpr.ptx.module import Signature
+from ptxexpr.ptx.parallel_for import LoopKernel
+from ptxexpr.ptx.sinks import GramKernel, JacobianKernel
+from ptxexpr.ptx.straight_line import BatchKernel
+from ptxexpr.ptx.tile_loop import MergeKernel, Variant
+from ptxexpr.ptx.types import F64, POINTER
+from ptxexpr.util.strided import STORAGE, View
+from tests.conftest import simplified
+from tests.emulator.driver import EmulatedBindings
+from tests.emulator.linker import LinkingBindings
+from tests.foreign import Foreign
+
+CAPABILITIES = [int(arch.removeprefix("sm_")) for arch in ARCHITECTURES]
+TARGETS = [each for each in CAPABILITIES if each in nvrtcGetSupportedArchs()[1]]
+# A driver that is older than NVRTC gets the library as PTX, and any other as cubins.
+NEW_DRIVER, OLD_DRIVER = 99_000, 12_000
+
+
+def link(module, capability, driver=NEW_DRIVER):
+    with (device := Device(Driver(LinkingBindings(capability, driver)), 0)):
+        cubin = linker.link(device, module)
+    assert cubin.startswith(b"\x7fELF")
+    for name in module.entry, *(function.symbol for function in module.imports):
+        assert f".text.{name}\0".encode() in cubin
+    return cubin
+
+
+@functools.cache
+def generated(kernel, arch):
+    return kernel.generate(arch)
+
+
+def solver_on_a_gpu():
+    def view(dtype, axes):
+        return View(0, np.dtype(dtype), (1,) * axes, (8,) * axes, 0, None)
+
+    whole, flat, table = view("i8", 1), view("f8", 1), view("f8", 2)
+    members = Problems(whole, view("i4", 1), whole, view("i1", 1), table, table)
+    numbers = view("i4", 2)
+    scratch = lm_step.Scratch(flat, flat, flat, numbers, table)
+    return lm_step.Solver(members, table, numbers, whole, scratch, 1, 1, 0.0, 0.0, 0.0, True, True)
+
+
+def scaled_moments(fmt):
+    return Variant(fmt, fmt is FLOAT32, MOMENTS, True)
+
+
+@functools.cache
+def kernels(fmt):
+    """Return kernels that have between them every operator and every kind of access."""
+    dtype = fmt.dtype
+    calls = [f"{op.spellings[-1]}({', '.join(['x', 'y', '0.3'][: op.arity])})" for op in OPS]
+    everything = simplified(" + ".join(calls))
+    loads = [Access(storage, (i,), False) for i, storage in enumerate(STORAGE)]
+    row = Access(dtype, (len(loads), len(loads) + 1), False)
+    out = Access(dtype, (len(loads) + 2,), False)
+    own_loss = custom.read("log(cosh(prediction - target))^1.5", PLAIN)
+
+    def total(columns):
+        return simplified(" + ".join(f"x{i}" for i in range(columns)))
+
+    return [
+        InterpreterKernel(Variant(fmt), True),
+        BatchKernel(simplified("sin(x)*y", "x**y", "2"), (3, 0), scaled_moments(fmt)),
+        InterpreterKernel(Variant(fmt, False, own_loss, True, several=True), False),
+        JacobianKernel(fmt, False, False),
+        GramKernel(fmt, False, Gram(scaled=True), False),
+        GatherKernel(fmt),
+        MergeKernel(LINF),
+        FormulaKernel(everything, fmt, Layout.dense(2, dtype, lanes=1)),
+        FormulaKernel(simplified("sin(x)*y"), fmt, Layout.dense(2, dtype, 16 // dtype.itemsize)),
+        FormulaKernel(simplified("2"), fmt, Layout.dense(0, dtype, 16 // dtype.itemsize)),
+        FormulaKernel(total(len(loads) + 2), fmt, Layout(3, 1, (*loads, row, out))),
+        FormulaKernel(total(260), fmt, Layout.dense(260, dtype, lanes=1)),
+    ]
+
+
+@pytest.fixture(scope="module")
+def loop_kernels():
+    """Return those of the readers, the encoder and the solver, as the engines make them."""
+    seen, load = [], device_loop.load
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(discovery, "SYSTEM", discovery.System(Driver(EmulatedBindings())))
+        patch.setattr("ptxexpr.jit.loops._PATIENCE", -1)
+        patch.setattr("ptxexpr.backends.gpu.device_program.LEAST_NODES", 0)
+        patch.setattr("ptxexpr.backends.gpu.device_program.LEAST_FORMULAS", 1)
+        patch.setattr(
+            device_loop, "load", lambda on, kernel: seen.append(kernel) or load(on, kernel)
+        )
+        arrays = np.array([[0, px.VARIABLE, px.CONSTANT]]), np.array([[0, 1, 2.5]])
+        there = (Foreign(discovery.SYSTEM.device(0), array) for array in arrays)
+        population = px.Population.from_prefix(*there, [3], ["div"], dialect="gplearn")
+        px.jacobian(population, np.ones((1, 2)), wrt=["X1"])
+        leaf = np.zeros((1, 1), "f4"), np.zeros((1, 1), "i2"), np.ones((1, 1), "i2")
+        evogp.to_population(*(Foreign(discovery.SYSTEM.device(0), array) for array in leaf))
+    kinds = {each.function.__name__: each for each in reversed(seen)}
+    assert kinds.keys() == {"_convert_one", "_rename", "_encode_one", "_translate_one"}
+    return [*kinds.values(), LoopKernel.of(lm_step.advance, (solver_on_a_gpu(),), 4)]
+
+
+def test_the_two_cudas_cover_every_target():
+    newer = nvrtc.version() >= (13, 0)
+    assert {each for each in CAPABILITIES if (each >= 75 if newer else each <= 87)} <= {*TARGETS}
+
+
+@pytest.mark.parametrize("fmt", [FLOAT32, FLOAT64], ids=["float32", "float64"])
+@pytest.mark.parametrize("capability", TARGETS)
+def test_the_kernels_link(capability, fmt):
+    for kernel in kernels(fmt):
+        link(generated(kernel, arch_for(capability)), capability)
+
+
+@pytest.mark.parametrize("fmt", [FLOAT32, FLOAT64], ids=["float32", "float64"])
+def test_other_variants_link_where_the_library_takes_most_registers(fmt):
+    for kernel in (
+        InterpreterKernel(Variant(fmt), False),
+        InterpreterKernel(scaled_moments(fmt), False),
+        GramKernel(fmt, False, Gram(gradient=LOGISTIC), True),
+    ):
+        link(kernel.generate("sm_75"), 75)
+
+
+def test_the_interpreter_links_with_the_library_as_ptx():
+    link(InterpreterKernel(Variant(FLOAT64), False).generate("sm_75"), 75, OLD_DRIVER)
+
+
+@pytest.mark.parametrize("capability", TARGETS)
+def test_the_loops_link(capability, loop_kernels):
+    for kernel in loop_kernels:
+        link(generated(kernel, arch_for(capability)), capability)
+
+
+@pytest.mark.parametrize("capability", TARGETS)
+def test_text_that_names_the_target_links(capability):
+    """As `to_ptx(arch=...)` writes it."""
+    kernel = FormulaKernel(simplified("x**y"), FLOAT64, Layout.dense(2, FLOAT64.dtype, 2))
+    link(kernel.generate(f"sm_{capability}"), capability)
+
+
+@pytest.mark.parametrize("driver", [NEW_DRIVER, OLD_DRIVER], ids=["cubin", "ptx"])
+def test_the_library_keeps_within_any_kernels_registers(driver):
+    """No release of libdevice has a float64 `pow` that takes so few of its own accord."""
+    for limit in 96, 40:  # and the second must not be given the first's functions from the cache
+        k = Builder("everything", Signature({"x": POINTER}))
+        x = k.load(F64, k.param("x"))
+        for function in library():
+            x = k.cvt(F64, k.call(function.name, *[k.cvt(function.type, x)] * function.arity))
+        k.store(k.param("x"), x)
+        link(module := k.finish("sm_75", limit), 75, driver)
+    with pytest.raises(px.PtxExprError, match="cuLinkComplete failed"):
+        link(dataclasses.replace(module, max_registers=None), 75, driver)
+
+
+def library():
+    modules = (generated(InterpreterKernel(Variant(f), True), "sm_75") for f in (FLOAT32, FLOAT64))
+    return [function for module in modules for function in module.imports]
