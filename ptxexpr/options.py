@@ -30,10 +30,10 @@ class DeviceSpec(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """How to run, checked."""
+    """Holds the checked keywords that say how to run."""
 
     format: Format | None
-    place: DeviceSpec | None
+    device: DeviceSpec | None
     engine: Engine
     fast: bool
     budget: int | None = None
@@ -100,7 +100,7 @@ def check_dtype(dtype: Any) -> Format | None:
 
 
 def name_of(key: object) -> str | None:
-    """The name that a string or a sympy symbol stands for; None for anything else."""
+    """Return the name that a string or a sympy symbol stands for, or else None."""
     if isinstance(key, str):
         return str.__str__(key)
     name = getattr(key, "name", None) if getattr(key, "is_Symbol", False) else None
@@ -108,7 +108,7 @@ def name_of(key: object) -> str | None:
 
 
 def check_names(names: object, keyword: str) -> tuple[str, ...] | None:
-    """`variables` or `parameters`: distinct names in an order that the caller chose."""
+    """Check `variables` or `parameters`: distinct names, in an order that the caller chose."""
     if names is None:
         return None
     if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):

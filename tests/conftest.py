@@ -12,13 +12,13 @@ import pytest
 
 import ptxexpr as px
 from ptxexpr.api import evaluation
-from ptxexpr.backends.gpu import device_program
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError
 from ptxexpr.jit import loops
 from ptxexpr.passes.bind_names import Role
 from ptxexpr.util.fifo_cache import FifoCache
+from ptxexpr.util.tuning import TUNING
 from tests.emulator.driver import EmulatedBindings
 
 ROOT = Path(__file__).parent.parent
@@ -97,8 +97,8 @@ def loops_run_by(request, monkeypatch):
 def read_on_the_gpu(monkeypatch):
     """However few the formulas are, a GPU takes them through the passes."""
     monkeypatch.setattr(loops, "_PATIENCE", -1)
-    monkeypatch.setattr(device_program, "LEAST_NODES", 0)
-    monkeypatch.setattr(device_program, "LEAST_FORMULAS", 1)
+    monkeypatch.setattr(TUNING, "min_device_nodes", 0)
+    monkeypatch.setattr(TUNING, "min_device_formulas", 1)
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def cupy():
 @pytest.fixture(autouse=True)
 def no_remembered_formulas(monkeypatch):
     """They hold kernels of whichever GPU, real or emulated, an earlier test had."""
-    monkeypatch.setattr(evaluation, "_remembered", FifoCache(evaluation._MOST_REMEMBERED))
+    monkeypatch.setattr(evaluation, "_cache", FifoCache(evaluation._MAX_CACHED))
 
 
 @functools.cache

@@ -1,44 +1,34 @@
 """`jacobian` and `gradient`."""
 
 from functools import partial
-from typing import Any, Literal
-
-from numpy.typing import DTypeLike
+from typing import Any, Literal, Unpack
 
 from ptxexpr import options
-from ptxexpr.api.call import calling
+from ptxexpr.api.call import Call
 from ptxexpr.api.dataset import Dataset
-from ptxexpr.api.dialect import DialectLike
-from ptxexpr.api.reading import read
-from ptxexpr.api.sampled import Call, Delivery
-from ptxexpr.calls import derivatives
-from ptxexpr.calls.formulas import Formulas, Outcome, public
+from ptxexpr.api.keywords import Keywords, documented
+from ptxexpr.api.outputs import store_outputs
+from ptxexpr.calls import derivatives, scores
+from ptxexpr.calls.bound import Outcome, bind
+from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.sampled import Delivery
 from ptxexpr.calls.scorer import Scorer
-from ptxexpr.distributed import lazy_results
 from ptxexpr.ir.program import Floats
-from ptxexpr.losses import builtin
-from ptxexpr.options import Engine, Names, Settings
+from ptxexpr.losses.builtin import Objective
+from ptxexpr.options import Names, Settings
 
 
+@documented
 def jacobian(
     formulas: object,
     data: object,
     *,
     wrt: Names | Literal["parameters", "variables"] = "parameters",
-    params: object = None,
-    variables: Names = None,
-    parameters: Names | Literal["constants"] = None,
-    dialect: DialectLike = None,
-    dtype: DTypeLike | None = None,
-    device: str | None = None,
-    engine: Engine = "auto",
-    fast_math: bool = False,
-    out: object = None,
-    stream: object = None,
-    memory_budget: float | None = None,
-    progress: bool = False,
+    **keywords: Unpack[Keywords],
 ) -> Any:
-    """Each formula's derivatives on every row, as (formulas, rows, k); for one formula, (rows, k).
+    """Differentiate each formula on every row: (formulas, rows, k), or for one formula (rows, k).
+
+    A derivative by something that a formula lacks is 0.
 
     Args:
         formulas: A `Population` or a list of formulas; or one formula.
@@ -46,67 +36,51 @@ def jacobian(
         wrt: "parameters", in the order of `params`. If none are declared they are the keys of
             `params`, or else the formulas' constants. "variables", in the order of `variables`, or
             else of all the data's columns. Or a list of names of either kind.
-
-    The other arguments are those of `evaluate`, but derivatives are interpreted under any `engine`.
-    A derivative by something that a formula lacks is 0.
     """
-    settings, by = Settings.of(dtype, device, engine, fast_math), derivatives.check_wrt(wrt)
-    variables = options.check_names(variables, "variables")
-    held, batch = read(formulas, variables, options.check_parameters(parameters), dialect, params)
-    with calling(settings, "jacobian", stream, memory_budget, progress) as settings:
+    by = derivatives.check_wrt(wrt)
+    held, many, variables, params, out, scope = Call.of("jacobian", formulas, keywords)
+    with scope as settings:
         held = held.with_parameters(params) if by == "parameters" else held
-        function = partial(_jacobian, by, variables)
-        if lazy_results.is_lazy(data):
-            return lazy_results.fill(function, held, data, params, settings, out, batch=batch)
-        return public(function(held, data, params, settings, out, batch).result, out)
+        compute = partial(_jacobian, held, by, variables, many)
+        return store_outputs(compute, data, params, settings, out, many=many)[0]
 
 
 def _jacobian(
+    formulas: Formulas,
     by: str | tuple[str, ...],
     variables: tuple[str, ...] | None,
-    held: Formulas,
+    many: bool,
     data: object,
     params: object,
     settings: Settings,
     out: object,
-    batch: bool,
 ) -> Outcome:
-    bound = held.job(data, params, variables, settings)
+    bound = bind(formulas, data, params, variables, settings)
     if by == "parameters":
-        job = derivatives.by_parameters(held, bound.job)
-    elif (names := by if isinstance(by, tuple) else variables or held.variables) is not None:
-        job = derivatives.by_names(held, bound, names)
+        plan = derivatives.by_parameters(formulas, bound.job.plan)
+    elif (names := by if isinstance(by, tuple) else variables or formulas.variables) is not None:
+        plan = derivatives.by_names(formulas, bound, names)
     else:
-        job = derivatives.by_columns(held, bound)
-    return bound._replace(job=job).fill(settings, out, batch=batch)
+        plan = derivatives.by_columns(formulas, bound)
+    return bound._replace(job=bound.job._replace(plan=plan)).store_outputs(settings, out, many=many)
 
 
+@documented
 def gradient(
     formulas: object,
     data: Dataset,
     *,
     loss: object = "mse",
-    params: object = None,
     linear_scaling: bool = False,
     return_score: bool = False,
     rows: object = None,
     delta: float | None = None,
-    variables: Names = None,
-    parameters: Names | Literal["constants"] = None,
-    dialect: DialectLike = None,
-    dtype: DTypeLike | None = None,
-    device: str | None = None,
-    engine: Engine = "auto",
-    fast_math: bool = False,
-    out: object = None,
-    stream: object = None,
-    memory_budget: float | None = None,
-    progress: bool = False,
+    **keywords: Unpack[Keywords],
 ) -> Any:
-    """The derivatives of each formula's score by its parameters, as (formulas, k) in float64.
+    """Differentiate each formula's score by its parameters: (formulas, k) in float64.
 
-    They are summed over the rows where those are, and no Jacobian is stored. A formula whose score
-    is not finite has NaN for each of its parameters.
+    The derivatives are summed over the rows where those are, and no Jacobian is stored. A formula
+    whose score is not finite has NaN for each of its parameters.
 
     Args:
         loss: As for `score`, but not "max".
@@ -115,22 +89,21 @@ def gradient(
 
     The other arguments are those of `score`, and the parameters are those of `jacobian`.
     """
-    settings = Settings.of(dtype, device, engine, fast_math)._replace(engine="interpreted")
     both = options.check_flag(return_score, "return_score")
-    scaled = options.check_flag(linear_scaling, "linear_scaling")
-    variables = options.check_names(variables, "variables")
-    held, batch = read(formulas, variables, options.check_parameters(parameters), dialect, params)
-    builtin.check_smooth(chosen := builtin.check_loss(loss, delta, scaled, held.source.dialect))
-    with calling(settings, "gradient", stream, memory_budget, progress) as settings:
-        call, held = Call.of(data, variables, rows, settings), held.with_parameters(params)
-        call.check_one_target("gradient")
-        deliver = Delivery(call, held.count, out, batch=batch, tail=(held.width,))
-        scores, result = call.run(partial(_gradient, chosen), params, held)
-        return (deliver(scores), deliver(result, out)) if both else deliver(result, out)
+    is_scaled = options.check_flag(linear_scaling, "linear_scaling")
+    held, many, _, params, out, scope = call = Call.of("gradient", formulas, keywords)
+    objective = Objective.of(loss, delta, is_scaled, held.source.dialect)
+    objective.check_differentiable()
+    with scope as settings:
+        sampled = call.sample(data, rows, settings._replace(engine="interpreted"))
+        sampled.check_one_target("gradient")
+        held = held.with_parameters(params)
+        deliver = Delivery(sampled, held.count, out, many=many, tail=(held.width,))
+        values, result = sampled.run(partial(_gradient, objective), params, held)
+        return (deliver(values), deliver(result, out)) if both else deliver(result, out)
 
 
 def _gradient(
-    loss: builtin.Loss, scorer: Scorer, _: object, formulas: Formulas
+    objective: Objective, scorer: Scorer, _: object, formulas: Formulas
 ) -> tuple[Floats, Floats]:
-    scores, request, factors = builtin.chain_rule(scorer, loss)
-    return scores, derivatives.gradient(formulas, scorer, request, factors)
+    return scores.gradient(scorer, objective, formulas)

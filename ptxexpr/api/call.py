@@ -1,25 +1,86 @@
-"""The keywords that hold for one call: its stream, its memory budget and its progress bar."""
+"""Checks what the public functions have in common: formulas, data and keywords."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
-from ptxexpr import options
-from ptxexpr.cuda import streams
-from ptxexpr.errors import host_memory
+from ptxexpr import frontend, options
+from ptxexpr.api.dataset import Dataset, check_no_stream
+from ptxexpr.api.dialect import DialectLike, check_dialect
+from ptxexpr.api.keywords import CompileKeywords, Keywords, check_known
+from ptxexpr.api.population import Population, is_batch
+from ptxexpr.api.scope import CallScope
+from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.sampled import Sampled
+from ptxexpr.data.alignment import check_mask
+from ptxexpr.errors import DataError, InputTypeError, OptionError, host_memory
 from ptxexpr.options import Settings
-from ptxexpr.util.progress import SILENT, shown
 
 
-@contextmanager
-def calling(
-    settings: Settings, label: str, stream: object, memory_budget: object, progress: object
-) -> Iterator[Settings]:
-    """Checks them, and gives the settings with them. `label` is for the bar."""
-    if stream is None and memory_budget is None and progress is False:
+class Call(NamedTuple):
+    """The shared arguments of one call."""
+
+    formulas: Formulas
+    many: bool  # whether the result has an axis for the formulas
+    variables: tuple[str, ...] | None
+    params: object
+    out: object
+    scope: CallScope  # which gives the settings, when it is entered
+
+    @staticmethod
+    def of(function: str, formulas: object, keywords: Keywords) -> "Call":
+        check_known(keywords, Keywords, function)
+        settings, (variables, parameters) = settings_of(keywords), names_of(keywords)
+        get, params = keywords.get, keywords.get("params")
+        held, many = _read(formulas, variables, parameters, keywords.get("dialect"), params)
+        scope = CallScope(
+            settings, function, get("stream"), get("memory_budget"), get("progress", False)
+        )
+        return Call(held, many, variables, params, get("out"), scope)
+
+    def sample(self, data: object, rows: object, settings: Settings) -> Sampled:
+        if not isinstance(data, Dataset):
+            kind = type(data).__name__
+            raise InputTypeError(f"the data must be a px.Dataset(X, y), with targets, not a {kind}")
+        cluster, store = data._cluster, data._open()
+        if store.y is None:
+            raise DataError("the Dataset has no y to score against; make it as Dataset(X, y)")
+        if cluster:
+            check_no_stream()
+        if rows is not None:
+            check_mask(rows, "rows", "the data", data._index)
+        return Sampled(store, cluster, self.variables, rows, settings)
+
+
+def settings_of(keywords: CompileKeywords) -> Settings:
+    engine, fast = keywords.get("engine", "auto"), keywords.get("fast_math", False)
+    return Settings.of(keywords.get("dtype"), keywords.get("device"), engine, fast)
+
+
+def names_of(keywords: CompileKeywords) -> tuple[tuple[str, ...] | None, options.Parameters]:
+    """Check `variables` and `parameters`."""
+    variables = options.check_names(keywords.get("variables"), "variables")
+    return variables, options.check_parameters(keywords.get("parameters"))
+
+
+def _read(
+    expr: Any,
+    variables: tuple[str, ...] | None,
+    parameters: options.Parameters,
+    dialect: DialectLike,
+    params: object,
+) -> tuple[Formulas, bool]:
+    """Read formulas in any form; also tell whether they are a population."""
+    if isinstance(expr, Population):
+        formulas = expr._formulas
+        if parameters not in (None, formulas.parameters):
+            raise OptionError("a Population has its parameters; declare them when it is made")
+        if dialect is not None and check_dialect(dialect) != formulas.source.dialect:
+            raise OptionError("a Population has its dialect; name it when it is made")
+    elif is_batch(expr):
+        expr = Population(expr, parameters=parameters, dialect=dialect)
+    else:
         with host_memory():
-            yield settings
-        return
-    budget = options.check_budget(memory_budget)
-    bar = shown(label) if options.check_flag(progress, "progress") else nullcontext(SILENT)
-    with host_memory(), streams.using(stream), bar as meter:
-        yield settings._replace(budget=budget, progress=meter)
+            source = frontend.read(expr, check_dialect(dialect))
+            return Formulas.declare(source, variables, parameters), False
+    if params is not None:
+        expr._labels.check_params(params, len(expr))
+    return expr._formulas, True

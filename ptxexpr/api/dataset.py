@@ -4,15 +4,16 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ptxexpr import options
-from ptxexpr.api.call import calling
-from ptxexpr.backends.selection import choose_device
-from ptxexpr.backends.transfer import fetched
+from ptxexpr.api.scope import CallScope
+from ptxexpr.backends.selection import choose_backend
+from ptxexpr.backends.transfer import to_host
+from ptxexpr.calls.sampled import Cluster
 from ptxexpr.cuda import streams
 from ptxexpr.data import schema
 from ptxexpr.data.alignment import check_order, indexes_in
@@ -20,15 +21,12 @@ from ptxexpr.data.broadcasting import format_of, home_of
 from ptxexpr.data.columns import holds_dask
 from ptxexpr.data.params import on_host
 from ptxexpr.data.schema import Schema
-from ptxexpr.data.store import Store
-from ptxexpr.distributed.broadcast import Broadcast
+from ptxexpr.data.store import ColumnStore, Contents
+from ptxexpr.distributed.backend import PartitionedRows
 from ptxexpr.errors import ClosedError, DataError, InputTypeError, OptionError, host_memory
 from ptxexpr.options import DeviceSpec, Names, Settings
 from ptxexpr.util import forks, pickles
 from ptxexpr.util.strided import Array, Shape, View
-
-if TYPE_CHECKING:
-    from ptxexpr.distributed.shards import Shards
 
 
 class Dataset:
@@ -52,11 +50,8 @@ class Dataset:
         stream, progress: As for `evaluate`, while the copy is made.
     """
 
-    _store: Store | None  # None once it is closed
-    _shards: "Shards | None" = None  # if the rows are on a cluster; the store then has none
-    _replica: Broadcast | None = (
-        None  # if a cluster's workers each have a copy, to share formulas out
-    )
+    _store: ColumnStore | None  # None once it is closed
+    _cluster: Cluster | None = None  # if that has partitioned the rows, the store has none
     _index: Any = None  # the rows' labels, if they came from pandas
 
     def __init__(
@@ -73,24 +68,26 @@ class Dataset:
         progress: bool = False,
     ) -> None:
         asked, names = Settings.of(dtype, device), options.check_names(variables, "variables")
-        with calling(asked, "Dataset", stream, memory_budget, progress) as settings:
+        with CallScope(asked, "Dataset", stream, memory_budget, progress) as settings:
             self._align(X, y, weights)
             if holds_dask(X):
-                pieces = forks.load("ptxexpr.distributed.partitions")
-                if (client := pieces.client()) and not pieces.in_a_task():
+                with forks.setup():
+                    from ptxexpr.distributed import partitions
+                if (client := partitions.client()) and not partitions.in_a_task():
                     check_no_stream()
-                    make = partial(Dataset, variables=names, dtype=dtype, device=device)
-                    self._spread(client, partial(make, memory_budget=memory_budget), X, y, weights)
+                    keywords = {"dtype": dtype, "device": device, "memory_budget": memory_budget}
+                    self._partition(
+                        client, partial(_store_of, variables=names, **keywords), X, y, weights
+                    )
                     return
-                X, y, weights = pieces.computed(X, y, weights)
+                X, y, weights = partitions.computed(X, y, weights)
                 self._align(X, y, weights)
-            self._schema, columns, typed = schema.read(X, names)
-            shape, self._home = self._schema.shape, home_of(typed)
-            y = None if y is None else _per_row(y, "y", shape, several=True)
-            weights = None if weights is None else _per_row(weights, "weights", shape)
+            found, columns, typed = schema.read(X, names)
+            y = None if y is None else _per_row(y, "y", found.shape, several=True)
+            weights = None if weights is None else _per_row(weights, "weights", found.shape)
             _check_targets(y, weights)
-            settings = settings._replace(format=settings.format or format_of(typed))
-            self._fill(_reader(X, self._schema, columns), y, weights, settings)
+            contents = Contents(found, _reader(X, found, columns), y, weights, home_of(typed))
+            self._fill(contents, settings._replace(format=settings.format or format_of(typed)))
         if self.streamed and memory_budget is None:
             warnings.warn(
                 f"X is too large to copy to {self.device}, so the Dataset streams it and will see "
@@ -99,7 +96,7 @@ class Dataset:
             )
 
     def __len__(self) -> int:
-        """The number of rows."""
+        """Return the number of rows."""
         return self._rows
 
     @property
@@ -109,19 +106,19 @@ class Dataset:
     @property
     def device(self) -> str:
         """Such as "cpu", "cuda:0" or "cluster"."""
-        device = self._open().device
-        if self._on_cluster:
-            return "cluster"
-        return "cpu" if device is None else f"cuda:{device.ordinal}"
+        name = self._open().backend.name
+        return "cluster" if self._cluster else name
 
     @property
     def streamed(self) -> bool:
         """Whether calls read X itself, and so see changes to it, rather than a copy."""
-        return self._shards.streamed if self._shards else self._open().table is None
+        if isinstance(self._cluster, PartitionedRows):
+            return self._cluster.shards.streamed
+        return self._open().table is None
 
     def close(self) -> None:
-        """Frees its memory, once any call that is using it has ended."""
-        self._store = self._shards = self._replica = None
+        """Free its memory, once any call that is using it has ended."""
+        self._store = self._cluster = None
 
     def __enter__(self) -> "Dataset":
         return self
@@ -133,16 +130,18 @@ class Dataset:
         if (store := self._store) is None:
             return "<Dataset, closed>"
         size = f"{len(self):,} rows and {store.width:,} columns"
-        where = f"{'streamed to' if self.streamed else 'on'} {'a ' * self._on_cluster}{self.device}"
+        where = (
+            f"{'streamed to' if self.streamed else 'on'} {'a ' * bool(self._cluster)}{self.device}"
+        )
         return f"<Dataset of {size}, {self.dtype}, {where}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values and host arrays. A worker that gets it places them anew."""
-        if self._shards:
+        """Store plain values and host arrays, which are put on a device anew when loaded."""
+        if isinstance(self._cluster, PartitionedRows):
             raise InputTypeError("a Dataset on a cluster cannot be pickled; store its Dask arrays")
-        store, (shape, variables, labels, ordered, flat, refusals) = self._open(), self._schema
+        shape, variables, labels, ordered, flat, refusals = (store := self._open()).schema
         with host_memory():
-            columns = [fetched(c) if isinstance(c, View) else c for c in store.columns()]
+            columns = list(map(to_host, store.columns()))
         state = {
             "header": (shape, variables, labels, ordered, flat),
             "refusals": {i: (isinstance(e, TypeError), str(e)) for i, e in refusals.items()},
@@ -157,57 +156,53 @@ class Dataset:
         with pickles.unsealed(envelope) as state:
             (dtype, device, budget), columns = state["options"], state["columns"]
             refusals = {
-                place: (InputTypeError if of_type else DataError)(message)
-                for place, (of_type, message) in state["refusals"].items()
+                index: (InputTypeError if of_type else DataError)(message)
+                for index, (of_type, message) in state["refusals"].items()
             }
-            self._schema, self._home = Schema._make([*state["header"], refusals]), None
-            (y, weights), shape = state["targets"], self._schema.shape
+            found = Schema._make([*state["header"], refusals])
+            (y, weights), shape = state["targets"], found.shape
             for column in columns:
                 np.broadcast_to(column, shape)
             for array in y, weights:  # which the engines read without checking bounds
                 form = None if array is None else (array.shape[-1], array.dtype, array.flags.carray)
                 if form not in (None, (math.prod(shape), np.float64, True)):
                     raise pickles.unreadable("y or the weights do not fit its rows")
-        with calling(Settings.of(dtype, device), "Dataset", None, budget, False) as settings:
-            self._fill(lambda: columns, y, weights, settings)
+        with CallScope(Settings.of(dtype, device), "Dataset", None, budget, False) as settings:
+            self._fill(Contents(found, lambda: columns, y, weights), settings)
 
     def _align(self, X: object, y: object, weights: object) -> None:
         indexes = [*indexes_in(X, "X"), *indexes_in(y, "y"), *indexes_in(weights, "weights")]
         check_order(indexes)
         self._index = next((index for _, index in indexes if index is not None), None)
 
-    def _spread(self, client: Any, make: Callable[..., "Dataset"], *arrays: object) -> None:
-        shards: Shards = forks.load("ptxexpr.distributed.shards").Shards(client, make, *arrays)
+    def _partition(self, client: Any, make: Callable[..., ColumnStore], *arrays: object) -> None:
+        with forks.setup():
+            from ptxexpr.distributed.shards import Shards
+        shards = Shards(client, make, *arrays)
         (_, width, fmt), shape = shards.form, (0, *shards.rest)
-        self._schema, self._home = shards.header._replace(shape=shape), None
         y = None if shards.targets is None else np.empty((*shards.targets, 0))
         columns = [np.empty(shape, fmt.dtype)] * width
-        self._fill(lambda: columns, y, None, Settings(fmt, DeviceSpec("cpu"), "auto", False))
-        self._shards, self._rows = shards, int(shards.starts[-1])
+        contents = Contents(shards.schema._replace(shape=shape), lambda: columns, y, None)
+        self._fill(contents, Settings(fmt, DeviceSpec("cpu"), "auto", False))
+        self._cluster, self._rows = PartitionedRows(shards), int(shards.starts[-1])
 
-    @property
-    def _on_cluster(self) -> bool:
-        return bool(self._shards or self._replica)
-
-    def _fill(
-        self,
-        read: Callable[[], Sequence[Array]],
-        y: NDArray[np.float64] | None,
-        weights: NDArray[np.float64] | None,
-        settings: Settings,
-    ) -> None:
-        fmt, place, budget = settings.format, settings.place, settings.budget
+    def _fill(self, contents: Contents, settings: Settings) -> None:
+        fmt, device, budget = settings.format, settings.device, settings.budget
         assert fmt
-        self._options = fmt.dtype.name, place and str(place), budget
-        device, shape = choose_device(place, self._home), self._schema.shape
-        store = Store(read, shape, y, weights, fmt, device, budget, settings.progress)
-        self._store, self._rows = store, store.rows
+        self._options = fmt.dtype.name, device and str(device), budget
+        backend = choose_backend(device, contents.home)
+        self._store = store = ColumnStore(contents, fmt, backend, budget, settings.progress)
+        self._rows = store.rows
 
-    def _open(self) -> Store:
-        """Holding it keeps the memory, even if another thread closes the Dataset."""
+    def _open(self) -> ColumnStore:
+        """Return the store. Holding it keeps the memory, even if the Dataset is then closed."""
         if (store := self._store) is None:
             raise ClosedError("the Dataset was closed, and its memory is gone; make another")
         return store
+
+
+def _store_of(*arrays: object, **keywords: Any) -> ColumnStore:
+    return Dataset(*arrays, **keywords)._open()
 
 
 def check_no_stream() -> None:
@@ -216,7 +211,7 @@ def check_no_stream() -> None:
 
 
 def _reader(data: object, known: Schema, columns: list[Array]) -> Callable[[], Sequence[Array]]:
-    """Reads anew each time: a column may be a stale conversion, or closed, or being filled."""
+    """Return what reads the columns anew, as one may be a stale conversion, closed or in use."""
     data, unused = dict(data) if isinstance(data, Mapping) else data, [columns]
     sides = [type(column) is View for column in columns]
 
@@ -224,8 +219,8 @@ def _reader(data: object, known: Schema, columns: list[Array]) -> Callable[[], S
         if unused:  # the first call, which the constructor makes
             return unused.pop()
         now, fresh, _ = schema.read(data, known.variables)
-        for place in now.refusals.keys() - known.refusals.keys():
-            raise now.refusals[place]
+        for index in now.refusals.keys() - known.refusals.keys():
+            raise now.refusals[index]
         if now[:-1] != known[:-1] or [type(column) is View for column in fresh] != sides:
             raise DataError(
                 "X has changed its shape or names since the Dataset that streams it was made"
@@ -238,14 +233,14 @@ def _reader(data: object, known: Schema, columns: list[Array]) -> Callable[[], S
 def _per_row(
     values: object, label: str, shape: Shape, *, several: bool = False
 ) -> NDArray[np.float64]:
-    """A copy on the host: (rows,), or (targets, rows) if it has two columns or more."""
+    """Copy it to the host: (rows,), or (targets, rows) if it has two columns or more."""
     array = on_host(values, label)
-    lines = array.shape[-1:] if array.shape[:-1] == shape and array.shape[-1] > 1 else ()
-    if array.shape not in (shape, (*shape, 1)) and not (several and lines):
+    targets = array.shape[-1:] if array.shape[:-1] == shape and array.shape[-1] > 1 else ()
+    if array.shape not in (shape, (*shape, 1)) and not (several and targets):
         rows = f"{shape[0]} rows" if len(shape) == 1 else f"the shape {shape}"
         raise DataError(f"{label} has the shape {array.shape}, but X has {rows}")
     with np.errstate(all="ignore"):
-        return array.reshape(math.prod(shape), *lines).T.astype(np.float64, order="C")
+        return array.reshape(math.prod(shape), *targets).T.astype(np.float64, order="C")
 
 
 def _check_targets(y: NDArray[np.float64] | None, weights: NDArray[np.float64] | None) -> None:

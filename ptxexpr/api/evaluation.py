@@ -2,78 +2,47 @@
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from numpy.typing import DTypeLike
 
-from ptxexpr import frontend, options
-from ptxexpr.api.call import calling
+from ptxexpr import frontend
+from ptxexpr.api.call import Call, names_of, settings_of
 from ptxexpr.api.dialect import DialectLike, check_dialect
-from ptxexpr.api.reading import read
-from ptxexpr.calls.formulas import Formulas, Outcome, public
-from ptxexpr.calls.prepared import Shortcuts
+from ptxexpr.api.keywords import CallKeywords, CompileKeywords, Keywords, check_known, documented
+from ptxexpr.api.outputs import store_outputs
+from ptxexpr.api.scope import CallScope
+from ptxexpr.calls.bound import Outcome, bind
+from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.prepared import PreparedCalls
 from ptxexpr.cuda import streams
 from ptxexpr.data.params import named_params
-from ptxexpr.distributed import lazy_results
 from ptxexpr.errors import listing
 from ptxexpr.frontend import serialization
 from ptxexpr.frontend.source import Source
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
-from ptxexpr.options import Engine, Names, Settings
+from ptxexpr.options import Names, Settings
 from ptxexpr.ptx.access_layout import Layout
 from ptxexpr.ptx.architectures import DEFAULT_ARCH, ptx_version
 from ptxexpr.ptx.elementwise import FormulaKernel, max_lanes
 from ptxexpr.util import pickles
 from ptxexpr.util.fifo_cache import FifoCache
 
-# `evaluate` remembers so many formulas, of up to so many nodes.
-_MOST_REMEMBERED, _LARGEST_REMEMBERED = 256, 2000
+# `evaluate` keeps so many formulas compiled, of up to so many nodes each.
+_MAX_CACHED, _MAX_CACHED_NODES = 256, 2000
 
-_remembered: FifoCache[Hashable, tuple["CompiledFormula", object]] = FifoCache(_MOST_REMEMBERED)
+_cache: FifoCache[Hashable, tuple["CompiledFormula", object]] = FifoCache(_MAX_CACHED)
 
 
-def evaluate(
-    expr: object,
-    data: object,
-    *,
-    params: object = None,
-    variables: Names = None,
-    parameters: Names | Literal["constants"] = None,
-    dialect: DialectLike = None,
-    dtype: DTypeLike | None = None,
-    device: str | None = None,
-    engine: Engine = "auto",
-    fast_math: bool = False,
-    out: object = None,
-    stream: object = None,
-    memory_budget: float | None = None,
-    progress: bool = False,
-) -> Any:
-    """A formula's value on every row of the data; or many formulas', as (formulas, rows).
+@documented
+def evaluate(expr: object, data: object, **keywords: Unpack[Keywords]) -> Any:
+    """Evaluate a formula on every row of the data; or many formulas, as (formulas, rows).
 
     Args:
         expr: A sympy expression or a string; a list of them; or a `Population`.
         data: A mapping of names to arrays and scalars, which broadcast together; a pandas, polars
             or Arrow table; a structured array; a (rows, columns) array; a 1-D array for a
             formula of one variable; or a `Dataset`. Arrays and frames may be Dask's.
-        params: Values that can change without a new compile: a mapping, or an array in the order
-            of `parameters`. That is (k,), or (formulas, k) for each formula to have its own.
-        variables: The names of an array's columns. The default is x0, x1, ..., or the dialect's.
-        parameters: The names of the parameters, for `params` given as an array. Or "constants",
-            which makes each float in a formula a parameter of its own.
-        dialect: Whose operators and column names a string uses, such as "pysr"; or a `Dialect`.
-        dtype: "float32" or "float64". By default float32 if the columns used all are.
-        device: "cpu", "cuda" or "cuda:1". By default where the data is; for host data, the GPU if
-            one is usable. A device that is named never falls back to another.
-        engine: On the GPU, "compiled" gives formulas kernels of their own and "interpreted" does
-            not. "auto" compiles once the rows or the calls repay it. The results are the same.
-        fast_math: Use the GPU's approximate float32 instructions.
-        out: An array of the result's shape and dtype to fill and return.
-        stream: A CUDA stream to run on, after the work that is queued there. The call still
-            returns only once its result is complete.
-        memory_budget: The most bytes to work in on the device, besides the result. The rows go in
-            chunks that fit. By default the limit is the memory that is free.
-        progress: Show a progress bar.
 
     Returns:
         A NumPy array for host data, a `DeviceArray` for device data, and a Dask array, which is not
@@ -82,106 +51,91 @@ def evaluate(
     Raises:
         PtxExprError: For any bad input, before anything is written.
     """
-    if variables is not None or parameters is not None:
-        variables = options.check_names(variables, "variables")
-        parameters = options.check_parameters(parameters)
     # Sympy's own hash recurses. An id will do, as the expression is kept with its formula.
-    identity = expr if type(expr) is str else id(expr)
-    fast = options.check_flag(fast_math, "fast_math")
-    key = identity, variables, parameters, dialect, options.check_dtype(dtype), device, engine, fast
+    key: Hashable = expr if type(expr) is str else id(expr)
+    if keywords:
+        check_known(keywords, Keywords, "evaluate")
+        keywords["variables"], keywords["parameters"] = names = names_of(keywords)
+        key = key, names, keywords.get("dialect"), settings_of(keywords)
     try:
-        formula, _ = _remembered.get(key, (None, None))
-    except TypeError:  # an option that cannot be hashed, and is refused next
+        formula, _ = _cache.get(key, (None, None))
+    except TypeError:  # a dialect that cannot be hashed, and is refused next
         formula = None
     if formula is None:
-        settings = Settings.of(dtype, device, engine, fast)
-        formulas, batch = read(expr, variables, parameters, dialect, params)
-        if batch:
-            formulas = formulas.to_evaluate(params)
-            with calling(settings, "evaluate", stream, memory_budget, progress) as settings:
-                fill, given = partial(_fill, variables), (formulas, data, params, settings, out)
-                if lazy_results.is_lazy(data):
-                    return lazy_results.fill(fill, *given, batch=True)
-                return public(fill(*given, True).result, out)
-        formula = CompiledFormula.__new__(CompiledFormula)._adopt(formulas, settings)
-        if formulas.source.program.size <= _LARGEST_REMEMBERED:
-            _remembered.put(key, (formula, expr))
-    return formula(
-        data, params=params, out=out, stream=stream, memory_budget=memory_budget, progress=progress
-    )
+        call = Call.of("evaluate", expr, keywords)
+        if call.many:
+            compute = partial(
+                _evaluate, call.formulas.to_evaluate(call.params), call.variables, True
+            )
+            with call.scope as settings:
+                return store_outputs(compute, data, call.params, settings, call.out, many=True)[0]
+        formula = CompiledFormula.__new__(CompiledFormula)._adopt(
+            call.formulas, settings_of(keywords)
+        )
+        if call.formulas.source.program.size <= _MAX_CACHED_NODES:
+            _cache.put(key, (formula, expr))
+    return formula._call(data, keywords)
 
 
-def _fill(
-    variables: tuple[str, ...] | None,
+def _evaluate(
     formulas: Formulas,
+    variables: tuple[str, ...] | None,
+    many: bool,
     data: object,
     params: object,
     settings: Settings,
     out: object,
-    batch: bool,
 ) -> Outcome:
-    return formulas.job(data, params, variables, settings).fill(settings, out, batch=batch)
+    return bind(formulas, data, params, variables, settings).store_outputs(settings, out, many=many)
 
 
 class CompiledFormula:
     """A formula that was read once and can be called many times, from any thread."""
 
-    def __init__(
-        self,
-        expr: object,
-        *,
-        variables: Names = None,
-        parameters: Names | Literal["constants"] = None,
-        dialect: DialectLike = None,
-        dtype: DTypeLike | None = None,
-        device: str | None = None,
-        engine: Engine = "auto",
-        fast_math: bool = False,
-    ) -> None:
-        declared = options.check_names(variables, "variables"), options.check_parameters(parameters)
-        settings = Settings.of(dtype, device, engine, fast_math)
-        source = expr if isinstance(expr, Source) else frontend.read(expr, check_dialect(dialect))
-        self._adopt(Formulas.declare(source, *declared), settings)
+    @documented
+    def __init__(self, expr: object, **keywords: Unpack[CompileKeywords]) -> None:
+        """Read the formula, as `compile` does."""
+        check_known(keywords, CompileKeywords, "compile")
+        names, settings = names_of(keywords), settings_of(keywords)
+        dialect = check_dialect(keywords.get("dialect"))
+        source = expr if isinstance(expr, Source) else frontend.read(expr, dialect)
+        self._adopt(Formulas.declare(source, *names), settings)
         self._formulas.reused = True
 
     def _adopt(self, formulas: Formulas, settings: Settings) -> "CompiledFormula":
         self._formulas, self._settings = formulas, settings
-        self._shortcuts = Shortcuts(formulas.source.program.variables)
+        self._prepared = PreparedCalls(formulas.source.program.variables)
         return self
 
-    def __call__(
-        self,
-        data: object,
-        *,
-        params: object = None,
-        out: object = None,
-        stream: object = None,
-        memory_budget: float | None = None,
-        progress: bool = False,
-    ) -> Any:
-        """As `evaluate`. The first call with each dtype and memory layout builds a kernel."""
-        if stream is not None:
+    @documented
+    def __call__(self, data: object, **keywords: Unpack[CallKeywords]) -> Any:
+        """Evaluate it. The first call with each dtype and memory layout builds a kernel."""
+        if keywords:
+            check_known(keywords, CallKeywords, "CompiledFormula.__call__")
+        return self._call(data, keywords)
+
+    def _call(self, data: object, keywords: CallKeywords) -> Any:
+        formulas, inputs, get = self._formulas, None, keywords.get
+        if (stream := get("stream")) is not None:
             with streams.using(stream):
-                return self(
-                    data, params=params, out=out, memory_budget=memory_budget, progress=progress
-                )
-        formulas, inputs = self._formulas, None
-        if formulas.parameters != "constants" and memory_budget is None and progress is False:
+                return self._call(data, {**keywords, "stream": None})
+        params, out, budget, progress = (
+            get("params"),
+            get("out"),
+            get("memory_budget"),
+            get("progress", False),
+        )
+        if formulas.parameters != "constants" and budget is None and progress is False:
             params = named_params(params, formulas.named, 1)
-            result, inputs = self._shortcuts.run(data, params, out)
+            result, inputs = self._prepared.run(data, params, out)
             if result is not None:
                 return result
-        with calling(self._settings, "evaluate", None, memory_budget, progress) as settings:
-            fill, given = (
-                partial(_fill, formulas.variables),
-                (formulas, data, params, settings, out),
-            )
-            if lazy_results.is_lazy(data):
-                return lazy_results.fill(fill, *given, batch=False)
-            result, job, device = fill(*given, False)
-        if inputs and device:
-            self._shortcuts.learn(inputs, device, job, settings.engine, result)
-        return public(result, out)
+        with CallScope(self._settings, "evaluate", None, budget, progress) as settings:
+            compute = partial(_evaluate, formulas, formulas.variables, False)
+            result, outcome = store_outputs(compute, data, params, settings, out, many=False)
+        if inputs and outcome:
+            self._prepared.learn(inputs, outcome)
+        return result
 
     @property
     def ptx(self) -> str:
@@ -193,14 +147,14 @@ class CompiledFormula:
         return f"<CompiledFormula of {names or 'no names'}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Not the expression, which sympy would evaluate anew when it is unpickled."""
-        fmt, place, engine, fast, *_ = self._settings
+        """Store its IR, as sympy would evaluate the expression anew when it is unpickled."""
+        fmt, device, engine, fast, *_ = self._settings
         state = {
             "formula": serialization.dump(self._formulas.source),
             "variables": self._formulas.variables,
             "parameters": self._formulas.parameters,
             "dtype": fmt and fmt.dtype.name,
-            "device": place and str(place),
+            "device": device and str(device),
             "engine": engine,
             "fast_math": fast,
         }
@@ -224,31 +178,10 @@ class CompiledFormula:
         return FormulaKernel(program, fmt, layout, fast).generate(arch).text
 
 
-def compile(
-    expr: object,
-    *,
-    variables: Names = None,
-    parameters: Names | Literal["constants"] = None,
-    dialect: DialectLike = None,
-    dtype: DTypeLike | None = None,
-    device: str | None = None,
-    engine: Engine = "auto",
-    fast_math: bool = False,
-) -> CompiledFormula:
-    """Reads a formula once, for many calls of `f(data, params=..., out=...)`.
-
-    The arguments are those of `evaluate`.
-    """
-    return CompiledFormula(
-        expr,
-        variables=variables,
-        parameters=parameters,
-        dialect=dialect,
-        dtype=dtype,
-        device=device,
-        engine=engine,
-        fast_math=fast_math,
-    )
+@documented
+def compile(expr: object, **keywords: Unpack[CompileKeywords]) -> CompiledFormula:
+    """Read a formula once, for many calls of `f(data, params=..., out=...)`."""
+    return CompiledFormula(expr, **keywords)
 
 
 def to_ptx(
@@ -261,7 +194,7 @@ def to_ptx(
     fast_math: bool = False,
     arch: str = DEFAULT_ARCH,
 ) -> str:
-    """The PTX module of a formula's kernel for contiguous columns. It needs no GPU.
+    """Return the PTX module of a formula's kernel for contiguous columns. It needs no GPU.
 
     `dtype` defaults to float64. `arch` is the module's target, from "sm_60" to "sm_121".
     """

@@ -2,30 +2,28 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Unpack
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ptxexpr import options
-from ptxexpr.api.call import calling
+from ptxexpr.api.call import Call
 from ptxexpr.api.dataset import Dataset
-from ptxexpr.api.dialect import DialectLike
+from ptxexpr.api.keywords import Keywords, documented
 from ptxexpr.api.population import Population
-from ptxexpr.api.reading import read
-from ptxexpr.api.sampled import Call, Delivery
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.sampled import Delivery
 from ptxexpr.data.params import on_host
 from ptxexpr.errors import host_memory
 from ptxexpr.fitting import model, multistart
 from ptxexpr.fitting.lm_step import FitStatus
-from ptxexpr.options import Engine, Names, Parameters, Settings
+from ptxexpr.options import Parameters
 from ptxexpr.util import pickles
 from ptxexpr.util.lazy import lazy
 
 
 class FitResult:
-    """What `fit` found. Its arrays have a line for each formula, unless it was given just one.
+    """What `fit` found. Its arrays have a row for each formula, unless it was given just one.
 
     Attributes:
         params: The fitted values in float64, in the order of `parameters`.
@@ -46,7 +44,7 @@ class FitResult:
     _model: Callable[[], Formulas]
 
     def __init__(self, model: Callable[[], Formulas], /, **fields: Any) -> None:
-        """Only for `fit`."""
+        """Take the fields from `fit`, which alone calls this."""
         vars(self).update(fields, _model=model)
 
     @lazy
@@ -71,61 +69,48 @@ class FitResult:
             vars(self).update(state["fields"])
 
 
+@documented
 def fit(
     formulas: object,
     data: Dataset,
     *,
-    params: object = None,
     iterations: int = 10,
     restarts: int = 0,
     tolerance: float | None = None,
     seed: "int | np.random.Generator | None" = None,
     linear_scaling: bool = False,
     rows: object = None,
-    variables: Names = None,
-    parameters: Names | Literal["constants"] = None,
-    dialect: DialectLike = None,
-    dtype: DTypeLike | None = None,
-    device: str | None = None,
-    engine: Engine = "auto",
-    fast_math: bool = False,
-    out: object = None,
-    stream: object = None,
-    memory_budget: float | None = None,
-    progress: bool = False,
+    **keywords: Unpack[Keywords],
 ) -> FitResult:
-    """Fits every formula's parameters to a Dataset's y by least squares, all at once.
+    """Fit every formula's parameters to a Dataset's y by least squares, all at once.
 
     Args:
         formulas: A `Population` or a list of formulas; or one formula.
         data: A `Dataset` that has a y.
-        params: Where to start. By default constants start as written, and named parameters at 1.
-            If no parameters are declared, the keys of a mapping are fitted, or else the constants.
         iterations: The most Levenberg-Marquardt steps to try. Each is one pass over the rows.
         restarts: So many more fits of each formula, from random starts. The best is kept.
         tolerance: A fit ends once no step promises to lower its loss by this share. The default is
             1e-7 in float32 and 1e-15 in float64.
         seed: For the restarts.
         linear_scaling: Fit slope·formula + intercept, with the least-squares line at every step.
-        out: For the result's `params`.
+        rows: As for `score`.
 
-    The other arguments are those of `score`, but a fit is interpreted under any `engine`. No
-    formula's result is worse than its start, and none depends on the other formulas.
+    `params` is where to start. By default constants start as written, and named parameters at 1. If
+    no parameters are declared, the keys of a mapping are fitted, or else the constants. `out` is
+    for the result's `params`. No formula's result is worse than its start, and none depends on the
+    other formulas.
     """
-    settings = Settings.of(dtype, device, engine, fast_math)._replace(engine="interpreted")
-    scaled = options.check_flag(linear_scaling, "linear_scaling")
-    variables = options.check_names(variables, "variables")
-    written, batch = read(
-        formulas, variables, options.check_parameters(parameters), dialect, params
-    )
-    with calling(settings, "fit", stream, memory_budget, progress) as settings:
-        recipe = multistart.FitOptions.of(iterations, restarts, tolerance, seed, scaled)
-        call, free = Call.of(data, variables, rows, settings), written.with_parameters(params)
-        call.check_one_target("fit")
-        given = np.ones(free.width) if params is None and free.named else params
-        deliver = Delivery(call, free.count, out, batch=batch, tail=(free.width,))
-        fits = call.run(partial(multistart.fit, recipe), given, free, written)
-        columns = data._schema.column_names(variables)
+    is_scaled = options.check_flag(linear_scaling, "linear_scaling")
+    written, many, variables, params, out, scope = call = Call.of("fit", formulas, keywords)
+    with scope as settings:
+        how = multistart.FitOptions.of(iterations, restarts, tolerance, seed, is_scaled)
+        sampled = call.sample(data, rows, settings._replace(engine="interpreted"))
+        sampled.check_one_target("fit")
+        free = written.with_parameters(params)
+        start = np.ones(free.width) if params is None and free.named else params
+        deliver = Delivery(sampled, free.count, out, many=many, tail=(free.width,))
+        fits = sampled.run(partial(multistart.fit, how), start, free, written)
+        columns = sampled.store.schema.column_names(variables)
         loss, *line = fits.scores
         slope, intercept = [deliver(each.copy()) for each in line[:2]] or [None, None]
         return FitResult(
@@ -133,8 +118,8 @@ def fit(
             params=deliver(fits.values.copy(), out),
             parameters=free.parameters,
             loss=deliver(loss.copy()),
-            status=deliver(fits.status) if batch else FitStatus(fits.status[0]),
-            iterations=deliver(fits.iterations) if batch else int(fits.iterations[0]),
+            status=deliver(fits.status) if many else FitStatus(fits.status[0]),
+            iterations=deliver(fits.iterations) if many else int(fits.iterations[0]),
             slope=slope,
             intercept=intercept,
         )

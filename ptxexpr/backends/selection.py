@@ -1,20 +1,26 @@
-"""Chooses where a job runs."""
+"""Chooses the local back end that a call runs on."""
 
+from ptxexpr.backends.cpu.backend import CPU
+from ptxexpr.backends.gpu.backend import backend_of
 from ptxexpr.cuda import discovery, streams
-from ptxexpr.cuda.device import Device
 from ptxexpr.errors import DataError
 from ptxexpr.options import DeviceSpec
+from ptxexpr.runtime.backend import LocalBackend
 
 
-def choose_device(place: DeviceSpec | None, home: int | None) -> Device | None:
-    """The GPU to run on, or None for the CPU. `home` is the GPU that has the data, if one has."""
-    system = discovery.SYSTEM
-    if place and place.kind == "cpu":
-        return None
-    named = place.ordinal if place else None
-    if home is not None and named not in (None, home):
-        raise DataError(f"the data is on cuda:{home}, not on cuda:{named}; copy it there")
-    for ordinal in home, named:
-        if ordinal is not None:
-            return system.device(ordinal)
-    return streams.GIVEN.get() or (system.device(0) if place else system.default_device())
+def choose_backend(asked: DeviceSpec | None, data_device: int | None) -> LocalBackend:
+    """Follow `device=`, else the GPU that has the data, else the stream's, else the first GPU."""
+    if asked and asked.kind == "cpu":
+        return CPU
+    system, named = discovery.SYSTEM, asked.ordinal if asked else None
+    if data_device is not None and named not in (None, data_device):
+        raise DataError(f"the data is on cuda:{data_device}, not on cuda:{named}; copy it there")
+    if (ordinal := named if data_device is None else data_device) is not None:
+        return backend_at(ordinal)
+    device = streams.GIVEN.get() or (system.device(0) if asked else system.default_device())
+    return backend_of(device) if device else CPU
+
+
+def backend_at(ordinal: int | None) -> LocalBackend:
+    """Return the back end that owns the memory of this GPU, or for None the host's."""
+    return CPU if ordinal is None else backend_of(discovery.SYSTEM.device(ordinal))

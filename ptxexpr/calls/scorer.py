@@ -1,109 +1,125 @@
-"""Runs the passes over the rows that scores, gradients and fits take."""
+"""Runs the passes over a sample's rows that scores, gradients and fits take."""
 
 import copy
-from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends import chunked, deduplicated
-from ptxexpr.backends.chunked_store import predict
-from ptxexpr.backends.gpu import gram_launch
-from ptxexpr.backends.packing import columns_of
-from ptxexpr.data.sample import Sample, Summary
-from ptxexpr.data.store import Store
-from ptxexpr.fitting import lm_loop
+from ptxexpr.backends import transfer
+from ptxexpr.backends.deduplicated import Deduplicated
+from ptxexpr.data.sample import Summary
+from ptxexpr.data.store import ColumnStore
 from ptxexpr.ir.program import Floats
-from ptxexpr.options import Engine
-from ptxexpr.runtime.job import Job, Plan, Question, Request, Table
-from ptxexpr.util.chunks import Chunk
-from ptxexpr.util.progress import SILENT
+from ptxexpr.losses.builtin import Loss, Normalizers
+from ptxexpr.losses.gram import Gram, Problems
+from ptxexpr.losses.reductions import Reduction
+from ptxexpr.runtime.backend import Backend, Executable
+from ptxexpr.runtime.batch import Batch
+from ptxexpr.runtime.job import Arguments, Job
+from ptxexpr.runtime.plan import Plan
+from ptxexpr.runtime.sinks import Reduce
+from ptxexpr.util.strided import Array, reshaped
+
+_MAX_EXECUTABLES = 16
 
 
-class Scorer(ABC):
-    """Formulas that are bound to a sample of a Dataset, wherever its rows are."""
+class Scorer:
+    """Holds formulas that are bound to a sample of a Dataset, and their executables."""
 
-    job: Job
-    sample: Summary
-    shares = True  # whether a total may take memory for each row, to hold common subexpressions
+    def __init__(
+        self, backend: Backend, job: Job, batch: Batch, arguments: Arguments, sample: Summary
+    ) -> None:
+        self.backend, self.job, self.batch = backend, job, batch
+        self.arguments, self.sample = arguments, sample
+        self._executables: dict[Hashable, Executable] = {}
 
-    def under(self, plan: Plan, parameters: Floats) -> Self:
-        """For as many formulas, over the same columns."""
+    @staticmethod
+    def over(
+        store: ColumnStore, rows: object, job: Job, batch: Batch, arguments: Arguments
+    ) -> "Scorer":
+        """Narrow a batch of the whole store to the sample that `rows=` names."""
+        sample = store.sample(rows, job.budget)
+        if sample.table:
+            batch = batch.in_table(sample.table, batch.places)
+        else:
+            batch = Batch.of(batch.format, batch.shape, batch.columns)
+        job = job._replace(budget=job.budget and job.budget - sample.size)
+        batch = batch._replace(targets=sample.targets)
+        return Scorer(Deduplicated(store.backend), job, batch, arguments, sample)
+
+    @property
+    def parameters(self) -> Floats:
+        """The values that the formulas are scored with: (formulas or 1, parameters)."""
+        return transfer.to_host(self.arguments.parameters)
+
+    def under(self, plan: Plan, parameters: Floats, *, cse: bool = False) -> Self:
+        """Return a scorer for as many other formulas, over the same columns."""
         other = copy.copy(self)
-        other.job = self.job._replace(plan=plan, parameters=parameters)
+        other.job, other._executables = self.job._replace(plan=plan, cse=cse), {}
+        other.arguments = self.arguments._replace(parameters=parameters)
         return other
 
-    def total(self, request: Request, *, again: bool = False) -> Floats:
-        """(formulas, *targets, totals). `again` is for a rare pass, which is not worth a compile.
+    def normalizers(self, loss: Loss) -> Normalizers:
+        variation = self.sample.moments.variation if loss.uses_variation else None
+        return Normalizers(self.sample.weight_sum, variation)
 
-        Any scaling in the request has the same axes for the targets.
+    def scores(self, loss: Loss, setting: float) -> Array:
+        """Queue a pass that gives finished scores, (formulas, *targets), wherever it runs."""
+        parameters, *_, progress = self.arguments
+        arguments = Arguments(parameters, setting, None, self.normalizers(loss), None, progress)
+        shape = self.job.count, *self.sample.target_shape
+        return reshaped(self._reduce(loss.reduction, loss, arguments, False), shape)
+
+    def totals(
+        self, reduction: Reduction, setting: float, scaling: Floats | None, *, rare: bool = False
+    ) -> Floats:
+        """Return (formulas, *targets, totals). A `rare` pass is not worth compiling for.
+
+        `scaling` is for `rescale`: (formulas, *targets, 4).
         """
-        shape = self.job.plan.count, *self.sample.targets, request.reduction.count
-        if not self.job.plan.count:
-            return np.empty(shape)
-        return self._total(request, again).reshape(shape)
-
-    @abstractmethod
-    def _total(self, request: Request, again: bool) -> Floats: ...
-
-    @abstractmethod
-    def first_row(self) -> Floats:
-        """Each formula's prediction there."""
-
-    # The rest are for a differentiated plan.
-
-    @abstractmethod
-    def outputs(self) -> NDArray[np.int32]: ...
-
-    @abstractmethod
-    def products(self, question: Question) -> Floats: ...
-
-    @abstractmethod
-    def descend(self, question: Question, effort: lm_loop.LMOptions) -> lm_loop.LMResult: ...
-
-
-class LocalScorer(Scorer):
-    sample: Sample
-
-    def __init__(self, job: Job, store: Store, rows: object, engine: Engine) -> None:
-        """The job is over the whole store."""
-        self.sample = sample = store.sample(rows, job.budget)
-        self._device, self._engine = store.device, engine
-        if (table := sample.table) and (table is not job.table or len(job.shape) > 1):
-            columns = columns_of(table, (table.rows,), job.places)
-            job = job._replace(shape=(table.rows,), columns=columns, table=table)
-        elif not table:
-            job = job._replace(places=job.plan.in_order, table=None)
-        self.job = job._replace(budget=job.budget - sample.size) if job.budget else job
+        shape = self.job.count, *self.sample.target_shape
+        if scaling is not None and self.job.count:
+            scaling = np.require(scaling.reshape(self.job.count, -1, 4), requirements=["C", "W"])
+        arguments = self.arguments._replace(setting=setting, scaling=scaling)
+        totals = transfer.to_host(self._reduce(reduction, None, arguments, rare))
+        return totals.reshape(*shape, reduction.count)
 
     def first_row(self) -> Floats:
-        job, values = self.job, np.empty((self.job.plan.count, 1), self.job.format.dtype)
-        if job.table:
-            table = Table(job.table.array, 1)
-            job = job._replace(shape=(1,), columns=columns_of(table, (1,), job.places), table=table)
-        else:
-            places = self.sample.observed.places
-            corner = np.unravel_index(0 if places is None else places[0], job.shape)
-            job = job.part(Chunk(tuple(map(int, corner)), (1,) * len(corner), 0))
-        lines = values.reshape(len(values), *job.shape)
-        predict(job._replace(progress=SILENT), self._device, "interpreted", lines)
-        return values[:, 0].astype(np.float64)
+        """Return each formula's prediction on the sample's first row."""
+        job, batch = self.job._replace(engine="interpreted"), self.batch.first_row()
+        values = np.empty(job.result_shape(batch), batch.format.dtype)
+        with self.backend:
+            self.backend.prepare(job, batch)(batch, Arguments(self.arguments.parameters), values)
+        return values.reshape(job.count).astype(np.float64)
 
-    def _total(self, request: Request, again: bool) -> Floats:
-        observed, engine = self.sample.observed, "interpreted" if again else self._engine
-        request = request._replace(targets=observed.targets)
-        if request.scaling is not None:
-            lines = request.scaling.reshape(self.job.plan.count, observed.targets, -1)
-            request = request._replace(scaling=np.require(lines, requirements=["C", "W"]))
-        total = deduplicated.total if self.shares else chunked.total
-        return total(self.job, self._device, engine, request, observed)
+    def output_map(self) -> NDArray[np.int32]:
+        with self.backend:
+            return self.backend.output_map(self.job, self.batch)
 
-    def outputs(self) -> NDArray[np.int32]:
-        return self.job.encoding(self._device).outputs
+    def products(self, gram: Gram, problems: Problems, setting: float = 0.0) -> Floats:
+        """Return the problems' sums. The plan must be of derivatives."""
+        job = self.job._replace(sink=gram, problems=problems)
+        arguments = self.arguments._replace(
+            parameters=problems.parameters, setting=setting, problems=problems
+        )
+        with self.backend:
+            return transfer.to_host(self.backend.prepare(job, self.batch)(self.batch, arguments))
 
-    def products(self, question: Question) -> Floats:
-        return gram_launch.products(self.job, self._device, question, self.sample.observed)
-
-    def descend(self, question: Question, effort: lm_loop.LMOptions) -> lm_loop.LMResult:
-        return lm_loop.descend(self.job, self._device, question, self.sample.observed, effort)
+    def _reduce(
+        self, reduction: Reduction, loss: Loss | None, arguments: Arguments, rare: bool
+    ) -> Array:
+        if not self.job.count:
+            return np.empty(0)
+        key = reduction, arguments.scaling is not None, loss, rare
+        arguments.progress.expect(self.job.count * self.sample.rows)
+        with self.backend:
+            if (executable := self._executables.get(key)) is None:
+                sink = Reduce(reduction, key[1], bool(self.sample.target_shape))
+                engine = "interpreted" if rare else self.job.engine
+                job = self.job._replace(sink=sink, engine=engine, loss=loss)
+                executable = self.backend.prepare(job, self.batch)
+                if len(self._executables) < _MAX_EXECUTABLES:
+                    self._executables[key] = executable
+            return executable(self.batch, arguments)

@@ -1,7 +1,7 @@
 """A GPU and its primary context, which we share with CuPy, PyTorch and JAX."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -110,8 +110,3 @@ class Device:
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.bindings.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self.driver.cuDeviceGetAttribute(attribute, self._handle))
-
-
-def entered(device: Device | None) -> AbstractContextManager[object]:
-    """`with device:`, where None stands for the CPU."""
-    return device or nullcontext()

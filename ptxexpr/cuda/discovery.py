@@ -44,11 +44,6 @@ class System:
                     self._devices[ordinal] = Device(driver, ordinal)
         return self._devices[ordinal]
 
-    def sole_device(self) -> Device | None:
-        """The GPU that this process has used, if that is just one and still usable."""
-        opened = list(self._devices.values())
-        return opened[0] if len(opened) == 1 and opened[0].driver.usable else None
-
     def default_device(self) -> Device | None:
         """The first GPU, or None. If there is one that cannot be used, this warns once."""
         if self._has_default:

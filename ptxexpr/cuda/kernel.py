@@ -5,7 +5,7 @@ import json
 import pickle
 import struct
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -21,7 +21,7 @@ from ptxexpr.util import sources
 from ptxexpr.util.strided import address_of
 
 MAX_KERNELS = 256
-_MOST_BLOCK_THREADS = 256
+_MAX_BLOCK_THREADS = 256
 # cuLaunchKernel's `extra`: BUFFER_POINTER, where, BUFFER_SIZE, where, END. The size follows.
 _EXTRA = struct.Struct("6Q")
 
@@ -48,37 +48,47 @@ class Linked(NamedTuple):
 
 
 class Kernel:
-    """Must be made and launched inside `with device:`. It is unloaded with its last reference."""
+    """Holds a loaded module until its last reference goes. Use it inside `with device:`."""
 
     def __init__(self, device: Device, module: Linked) -> None:
         driver = device.driver
         self._device = device
-        self._signature = module.signature
+        self._signature, self.parameters = module.signature, tuple(module.signature.parameters)
         handle = driver.cuModuleLoadData(module.cubin)
         weakref.finalize(self, device.release, driver.cuModuleUnload, handle).atexit = False
         self._function = driver.cuModuleGetFunction(handle, module.entry.encode())
         no_shared_memory = driver.bindings.CUoccupancyB2DSize(0)
         blocks, threads = driver.cuOccupancyMaxPotentialBlockSize(
-            self._function, no_shared_memory, 0, module.threads or _MOST_BLOCK_THREADS
+            self._function, no_shared_memory, 0, module.threads or _MAX_BLOCK_THREADS
         )
         self.resident_blocks: int = blocks  # as many as the GPU runs at once
         self.block_threads: int = module.threads or threads
         self._idle_extras: list[tuple[memoryview, int]] = []
 
-    def blocks_for(self, threads: int, most: int) -> int:
-        return max(1, min(-(-threads // self.block_threads), most))
+    def blocks_for(self, threads: int, limit: int) -> int:
+        return max(1, min(-(-threads // self.block_threads), limit))
 
-    def launch(self, blocks: int, arguments: Sequence[float]) -> None:
-        """Does not wait. Our own memory may be let go at once, as it is freed in stream order."""
-        device, packed = self._device, self._signature.pack(arguments)
+    def launch(self, blocks: int, arguments: Mapping[str, float]) -> None:
+        """Queue it. Our own memory may be dropped at once, as it is freed in stream order."""
+        self._queue(blocks, self._signature.pack(arguments))
+
+    def bind(
+        self, blocks: int, fixed: Mapping[str, float], rest: Sequence[str]
+    ) -> Callable[..., None]:
+        """Return what queues it, given the arguments that `rest` names. They are checked once."""
+        pack, queue = self._signature.packer(fixed, rest), self._queue
+        return lambda *arguments: queue(blocks, pack(*arguments))
+
+    def _queue(self, blocks: int, packed: bytes) -> None:
+        device = self._device
         if self._signature.indirect:
             block = to_device(device, np.frombuffer(packed, np.uint8))
             packed = struct.pack("Q", block.address)
         try:
-            room, start = extra = self._idle_extras.pop()
+            buffer, start = extra = self._idle_extras.pop()
         except IndexError:
-            room, start = extra = _new_extra(len(packed))
-        room[:] = packed
+            buffer, start = extra = _new_extra(len(packed))
+        buffer[:] = packed
         device.driver.cuLaunchKernel(
             self._function, blocks, 1, 1, self.block_threads, 1, 1, 0, device.stream(), 0, start
         )
@@ -86,7 +96,7 @@ class Kernel:
 
 
 def _new_extra(size: int) -> tuple[memoryview, int]:
-    """Room for a launch's arguments, and the address of the `extra` that points to them."""
+    """Allocate a buffer for arguments; return it, and the address of the `extra` that has it."""
     memory = np.empty(_EXTRA.size + size, np.uint8)
     start = address_of(memory)
     _EXTRA.pack_into(memory.data, 0, 1, start + _EXTRA.size, 2, start + _EXTRA.size - 8, 0, size)
@@ -94,14 +104,14 @@ def _new_extra(size: int) -> tuple[memoryview, int]:
 
 
 class Generator(Hashable, Protocol):
-    """Its pickle must hold all that the text depends on, besides the package's source."""
+    """Writes a kernel. Its pickle must hold all that the text depends on, besides our source."""
 
     def generate(self, arch: str) -> Module: ...
 
 
 @functools.lru_cache(maxsize=MAX_KERNELS)
 def load(device: Device, generator: Generator) -> Kernel:
-    """If the disk cache has it, not even its text is written."""
+    """Load a kernel from the disk cache; or generate, link and cache it."""
 
     def build() -> bytes:
         return Linked.of(device, generator.generate(arch_for(device.capability))).dump()

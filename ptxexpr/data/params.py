@@ -7,24 +7,23 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.transfer import fetched
+from ptxexpr.backends.transfer import to_host
 from ptxexpr.data.columns import to_column
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.options import name_of
 from ptxexpr.util.scalars import to_float
-from ptxexpr.util.strided import View
 
 # One number for all the formulas, or one for each.
 Scalar: TypeAlias = float | NDArray[Any]
 
 
 def is_named(params: object) -> bool:
-    """A mapping, or a pandas Series or frame: its labels count, and not its order."""
+    """Tell whether its labels count, as a mapping's or a pandas object's do, and not its order."""
     return hasattr(params, "items")
 
 
 def named_params(params: Any, parameters: tuple[str, ...] | None, count: int) -> dict[str, object]:
-    """Each parameter's value for `count` formulas; None for one that is declared and has none."""
+    """Map each parameter to its value for `count` formulas, or to None if none was given."""
     given: dict[str, object] = dict.fromkeys(parameters) if parameters else {}
     if params is None:
         return given
@@ -47,7 +46,7 @@ def named_params(params: Any, parameters: tuple[str, ...] | None, count: int) ->
 def to_matrix(
     params: object, count: int, names: Sequence[object], *, or_wider: bool = False
 ) -> NDArray[Any]:
-    """An array of (k,) or (count, k), as one line or `count` of them."""
+    """Turn an array of (k,) or (count, k) into one of (1, k) or (count, k)."""
     values, width = on_host(params, "params"), len(names)
     # Rows of a larger population's constants may have more padding.
     padded = or_wider and values.ndim == 2 and len(values) == count and values.shape[1] > width
@@ -57,9 +56,9 @@ def to_matrix(
             f"params has shape {values.shape}, but there are {width} parameter(s){each}"
         )
     if isinstance(params, list | tuple):  # in which the array has made NaN of any None
-        for place, value in enumerate(np.array(params, object).flat):
-            if value is None and place % values.shape[-1] < width:
-                raise _no_value(names[place % values.shape[-1]])
+        for index, value in enumerate(np.array(params, object).flat):
+            if value is None and index % values.shape[-1] < width:
+                raise _no_value(names[index % values.shape[-1]])
     return values[:, :width] if values.ndim == 2 else values[None]
 
 
@@ -78,7 +77,7 @@ def to_scalar(value: object, name: str, count: int) -> Scalar:
 
 
 def portable(params: object) -> Any:
-    """In plain values and host arrays, for another process."""
+    """Convert them to plain values and host arrays, for another process."""
     if params is None or not is_named(params):
         return None if params is None else on_host(params, "params")
     given = named_params(params, None, 0)
@@ -89,24 +88,23 @@ def portable(params: object) -> Any:
 
 
 def stack(scalars: Sequence[Scalar], free: NDArray[Any] | None, count: int) -> NDArray[np.float64]:
-    """The named parameters and then the `free` ones: one line if the formulas all share them."""
+    """Join the named parameters and the `free` ones, in one row if all formulas share them."""
     if not scalars and free is not None and free.dtype == np.float64 and free.flags.carray:
         return free
     shared = all(type(scalar) is float for scalar in scalars) and (free is None or len(free) == 1)
     matrix = np.empty(
         (1 if shared else count, len(scalars) + (0 if free is None else free.shape[1]))
     )
-    for place, scalar in enumerate(scalars):
-        matrix[:, place] = scalar
+    for index, scalar in enumerate(scalars):
+        matrix[:, index] = scalar
     if free is not None:
         matrix[:, len(scalars) :] = free
     return matrix
 
 
 def on_host(value: object, label: str) -> NDArray[Any]:
-    """For arrays that the host must check or arrange, and that are small beside the data."""
-    array = to_column(value, label)
-    return fetched(array) if isinstance(array, View) else array
+    """Return any small array, such as one that the host must check, as a NumPy array."""
+    return to_host(to_column(value, label))
 
 
 def _no_value(name: object) -> DataError:

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptxexpr.backends.targets import HostTargets
 from ptxexpr.data.params import on_host
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.ir.program import Floats, Integers
-from ptxexpr.runtime.job import Table
+from ptxexpr.runtime.batch import Table, Targets
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import Shape
 
@@ -17,18 +16,18 @@ _SMALLEST, _LARGEST = 1e-140, 1e140
 
 
 class Moments(NamedTuple):
-    """Of each target. The sums are weighted, and for equal values they are exactly 0."""
+    """Holds each target's weighted moments. For equal values the sums are exactly 0."""
 
-    level: Floats  # at the mean
-    left: Floats  # the sum of what is left of the values without it
-    spread: Floats  # their sum of squares about the mean
+    mean: Floats  # rounded
+    residue: Floats  # the sum of the values less that mean
+    variation: Floats  # their sum of squares about the exact mean
 
 
 class Summary(ABC):
-    """What the losses need to know of the rows' targets. Every row has some weight."""
+    """Gives what the losses need to know of the rows' targets. Every row has some weight."""
 
     rows: int
-    targets: Shape  # () for a y with one value in each row
+    target_shape: Shape  # () for a y with one value in each row
     exponent: int  # the weights were divided by this power of 2, so that no total overflows
     weight_sum: float  # their sum
 
@@ -39,7 +38,7 @@ class Summary(ABC):
     @property
     @abstractmethod
     def squares(self) -> Floats:
-        """Each target's weighted sum of them."""
+        """Each target's weighted sum of squares."""
 
     @property
     @abstractmethod
@@ -49,7 +48,7 @@ class Summary(ABC):
     def moments(self) -> Moments:
         moments, (low, high) = self.unchecked_moments, self.bounds
         with np.errstate(all="ignore"):
-            sizes = np.maximum(high - moments.level, moments.level - low)
+            sizes = np.maximum(high - moments.mean, moments.mean - low)
         for size in sizes.flat:
             if size and not _SMALLEST < size < _LARGEST:
                 raise DataError(
@@ -60,11 +59,13 @@ class Summary(ABC):
 
 
 class Sample(Summary):
-    def __init__(self, y: Floats, weights: Floats | None, places: Integers | None) -> None:
+    """Holds the targets of some of a store's rows: those at `indices`, or else all."""
+
+    def __init__(self, y: Floats, weights: Floats | None, indices: Integers | None) -> None:
         self.exponent = 0 if weights is None else int(np.frexp(weights.max())[1])
         weights = None if weights is None else np.ldexp(weights, -self.exponent)
-        self.y, self.observed = y, HostTargets(y, weights, places)
-        self.rows, self.targets = y.shape[-1], y.shape[:-1]
+        self.y, self.targets = y, Targets(y, weights, indices)
+        self.rows, self.target_shape = y.shape[-1], y.shape[:-1]
         self._weights = np.broadcast_to(1.0, self.rows) if weights is None else weights
         self.weight_sum = float(self.rows if weights is None else weights.sum())
         # Once it is resident: a table of just these rows, and the bytes that this has taken.
@@ -75,12 +76,12 @@ class Sample(Summary):
     def unchecked_moments(self) -> Moments:
         weights = self._weights
         with np.errstate(all="ignore"):
-            level = self.y[..., weights.argmax()]
-            level = level + np.sum(weights * (self.y - level[..., None]), -1) / self.weight_sum
-            rest = self.y - level[..., None]
-            left = np.sum(weights * rest, -1)
+            mean = self.y[..., weights.argmax()]
+            mean = mean + np.sum(weights * (self.y - mean[..., None]), -1) / self.weight_sum
+            rest = self.y - mean[..., None]
+            residue = np.sum(weights * rest, -1)
             return Moments(
-                level, left, np.sum(weights * rest * rest, -1) - left**2 / self.weight_sum
+                mean, residue, np.sum(weights * rest * rest, -1) - residue**2 / self.weight_sum
             )
 
     @lazy
@@ -98,7 +99,7 @@ def no_rows() -> DataError:
 
 
 def to_places(index: object, count: int, label: str) -> Integers:
-    """The places, from 0, that NumPy would take for a slice, indices or a mask."""
+    """Return the indices, from 0, that NumPy would take for a slice, indices or a mask."""
     if isinstance(index, slice):
         try:
             return np.arange(*index.indices(count))
@@ -117,5 +118,5 @@ def to_places(index: object, count: int, label: str) -> Integers:
     for extreme in (int(chosen.min()), int(chosen.max())) if chosen.size else ():
         if not -count <= extreme < count:
             raise DataError(f"{label} holds {extreme}, which is out of range for {count}")
-    places = chosen.astype(np.int64)
-    return np.where(places < 0, places + count, places)
+    indices = chosen.astype(np.int64)
+    return np.where(indices < 0, indices + count, indices)

@@ -1,153 +1,163 @@
-"""Where a Dataset's numbers are: in a table on its device, or wherever the caller has them."""
+"""Where a Dataset's numbers are: in a table on its back end, or wherever the caller has them."""
 
 import math
+import weakref
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxexpr.backends import packing, scheduling, targets
-from ptxexpr.backends.selection import choose_device
-from ptxexpr.cuda.device import Device, entered
+from ptxexpr.backends import packing, scheduling
+from ptxexpr.backends.selection import choose_backend
 from ptxexpr.data.binding import Binding
 from ptxexpr.data.sample import Sample, no_rows, to_places
+from ptxexpr.data.schema import Schema
 from ptxexpr.errors import OptionError
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.options import Settings
-from ptxexpr.runtime.job import SCRATCH_BYTES, Job, Places, Plan, Table
+from ptxexpr.runtime.backend import LocalBackend
+from ptxexpr.runtime.batch import Batch, PackedTargets, Table
+from ptxexpr.runtime.job import SCRATCH_BYTES
+from ptxexpr.runtime.plan import Places
 from ptxexpr.util.chunks import broadcast_to
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.progress import SILENT, Progress
-from ptxexpr.util.strided import Array, Shape
+from ptxexpr.util.strided import Array
 
-_MOST_BINDINGS = 16
+_MAX_BINDINGS = 16
 
 
-class Store:
-    """Resident if that leaves room to work in, and otherwise streamed. Threads may share it."""
+class Contents(NamedTuple):
+    """What a Dataset was made of."""
+
+    schema: Schema
+    read: Callable[[], Sequence[Array]]  # the columns as they are now
+    y: Floats | None
+    weights: Floats | None
+    home: int | None = None  # the GPU that the columns came from, which gets the results
+
+
+class ColumnStore:
+    """Copies the data if that leaves room to work in, or else streams it. Threads may share it."""
 
     def __init__(
         self,
-        read: Callable[[], Sequence[Array]],
-        shape: Shape,
-        y: Floats | None,
-        weights: Floats | None,
+        contents: Contents,
         fmt: Format,
-        device: Device | None,
+        backend: LocalBackend,
         budget: int | None,
         progress: Progress = SILENT,
         *,
         may_copy: bool = True,
     ) -> None:
-        """`read` gives the columns as they are now. A streamed store calls it for every use."""
-        self.shape, self.rows, self.format, self.device = shape, math.prod(shape), fmt, device
-        self.y, self.weights, self.budget = y, weights, budget  # that is left for the calls
+        self.schema, self._read, self.y, self.weights, self.home = contents
+        self.shape = shape = self.schema.shape
+        self.rows, self.format, self.backend = math.prod(shape), fmt, backend
+        self.budget = budget  # that is left for the calls
         self.table: Table | None = None
-        self.bindings: FifoCache[Hashable, Binding] = FifoCache(_MOST_BINDINGS)
-        self._read = read
-        self._other: Store | None = None
+        self.bindings: FifoCache[Hashable, Binding] = FifoCache(_MAX_BINDINGS)
+        # What was prepared for formulas over this data, which lasts until either of them goes.
+        self.prepared: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._converted: ColumnStore | None = None
 
-        columns = read()
+        columns = self._read()
         self.width = len(columns)
-        self._narrowed = fmt is FLOAT32 and not all(map(_is_single, columns))
+        self._narrowed = fmt is FLOAT32 and not all(map(_fits_float32, columns))
         self._whole = self._among(None)
-        size = packing.bytes_for(self.width, self.rows, fmt)
-        if may_copy and self._fits(size + self._bytes_for(self._whole), budget):
-            self.table = packing.pack_in_chunks(device, columns, shape, fmt, budget, progress)
-            own = packing.columns_of(self.table, shape, range(self.width))
-            self._read = lambda: own
-            if self._whole:
-                size += self._bytes_for(self._whole)
-                self._place(self._whole)
-            self.budget = None if budget is None else budget - size
+        size = Table.bytes_for(self.width, self.rows, fmt) + self._bytes_for(self._whole)
+        with backend:
+            if may_copy and self._fits(size, budget):
+                self.table = packing.pack_in_chunks(backend, columns, shape, fmt, budget, progress)
+                own = self.table.columns(shape, range(self.width))
+                self._read = lambda: own
+                if self._whole:
+                    self._pack(self._whole)
+                    backend.synchronize()  # as other streams will read it
+                self.budget = None if budget is None else budget - size
 
     def columns(self) -> Sequence[Array]:
-        """Each has the whole shape."""
+        """Return every column, in the whole shape. A streamed store reads them anew."""
         columns = self._read()
         return columns if self.table else [broadcast_to(column, self.shape) for column in columns]
 
-    def under(self, settings: Settings) -> "Store":
-        """The same data in the dtype and on the device that a call names. One such copy is kept."""
-        fmt, device = settings.format or self.format, self.device
-        if settings.place:
-            device = choose_device(settings.place, device.ordinal if device else None)
-        for each in self, self._other:
-            if each and each.format is fmt and each.device is device:
+    def under(self, settings: Settings) -> "ColumnStore":
+        """Return the data in the dtype and on the device that a call names. One copy is kept."""
+        fmt, backend = settings.format or self.format, self.backend
+        if settings.device:
+            backend = choose_backend(settings.device, backend.ordinal)
+        for each in self, self._converted:
+            if each and each.format is fmt and each.backend is backend:
                 return each
         if self._narrowed and fmt is not FLOAT32:
             raise OptionError(
                 "the Dataset has rounded its data to float32; make another for float64"
             )
         may_copy = self.table is not None and self.budget is None and settings.budget is None
-        arrays = self._read, self.shape, self.y, self.weights
-        self._other = other = Store(*arrays, fmt, device, self.budget, may_copy=may_copy)
+        contents = Contents(self.schema, self._read, self.y, self.weights, self.home)
+        self._converted = other = ColumnStore(
+            contents, fmt, backend, self.budget, may_copy=may_copy
+        )
         return other
 
-    def job(
-        self,
-        plan: Plan,
-        columns: Sequence[Array],
-        places: Places,
-        parameters: Floats,
-        settings: Settings,
-    ) -> Job:
-        """Over those of its columns that are in these places."""
-        if self.budget and not settings.budget:
-            settings = settings._replace(budget=self.budget)
-        job = Job.of(plan, self.format, self.shape, columns, parameters, settings)
-        return job._replace(places=places, table=self.table) if self.table else job
+    def batch(self, columns: Sequence[Array], places: Places) -> Batch:
+        """Make a batch of all the rows of these columns, whose indices here are `places`."""
+        if self.table:
+            return Batch(self.format, self.shape, columns, places, self.table)
+        return Batch.of(self.format, self.shape, columns)
 
     def sample(self, rows: object, budget: int | None) -> Sample:
-        """For `rows=`. It is placed, if there is room."""
-        if (sample := self.choose(rows)) is None:
+        """Select the rows that `rows=` names, and pack them if there is room."""
+        if (sample := self.select(rows)) is None:
             raise no_rows()
-        if rows is not None and self.table and self._fits(size := self._bytes_for(sample), budget):
-            self._place(sample)
-            sample.size = size
+        if rows is not None and self.table:
+            with self.backend:
+                if self._fits(size := self._bytes_for(sample), budget):
+                    self._pack(sample)
+                    sample.size = size
         return sample
 
-    def choose(self, rows: object) -> Sample | None:
+    def select(self, rows: object) -> Sample | None:
+        """Select those of the rows that have weight; return None if none has."""
         return self._whole if rows is None else self._among(to_places(rows, self.rows, "rows"))
 
-    def _among(self, places: Integers | None) -> Sample | None:
-        """Those of these rows that have weight, if any have."""
+    def _among(self, indices: Integers | None) -> Sample | None:
         y, weights = self.y, self.weights
         if y is None:
             return None
-        if weights is not None and not (chosen := weights[... if places is None else places]).all():
-            places = chosen.nonzero()[0] if places is None else places[chosen != 0]
-        if places is not None:
-            y, weights = y.take(places, -1), None if weights is None else weights[places]
-        return Sample(y, weights, places) if y.size else None
+        if (
+            weights is not None
+            and not (chosen := weights[... if indices is None else indices]).all()
+        ):
+            indices = chosen.nonzero()[0] if indices is None else indices[chosen != 0]
+        if indices is not None:
+            y, weights = y.take(indices, -1), None if weights is None else weights[indices]
+        return Sample(y, weights, indices) if y.size else None
 
     def _bytes_for(self, sample: Sample | None) -> int:
         if sample is None:
             return 0
-        rows, size = sample.rows, targets.bytes_for(sample.rows, sample.observed.targets)
-        if sample.observed.places is None:
+        rows, size = sample.rows, PackedTargets.bytes_for(sample.rows, sample.targets.count)
+        if sample.targets.indices is None:
             return size
-        copies = packing.bytes_for(self.width, rows, self.format) * (1 if self.device else 2)
-        return size + copies + 8 * rows
+        copies = 2 if self.backend.ordinal is None else 1  # as NumPy gathers into temporaries
+        return size + copies * Table.bytes_for(self.width, rows, self.format) + 8 * rows
 
     def _fits(self, size: int, budget: int | None) -> bool:
-        """With as much again to work in, or as much as a call can use."""
-        return scheduling.fits(self.device, budget, size + min(size, 2 * SCRATCH_BYTES))
+        """Tell whether it leaves as much again to work in, or as much as a call can use."""
+        return scheduling.fits(self.backend, budget, size + min(size, 2 * SCRATCH_BYTES))
 
-    def _place(self, sample: Sample) -> None:
-        y, weights, places, _ = sample.observed
+    def _pack(self, sample: Sample) -> None:
+        backend, targets = self.backend, sample.targets
         sample.table = self.table
-        with entered(self.device):
-            if places is not None:
-                columns = self.columns()
-                sample.table = packing.pack(self.device, columns, self.shape, self.format, places)
-            placed = targets.place(self.device, self.format, y, weights)
-            if self.device and sample is self._whole:
-                self.device.synchronize()  # as other streams will read it
-        sample.observed = targets.HostTargets(y, weights, None, placed)
+        if targets.indices is not None:
+            sample.table = backend.pack(self.columns(), self.shape, self.format, targets.indices)
+        packed = backend.pack_targets(targets, self.format)
+        sample.targets = targets._replace(indices=None, packed=packed)
 
 
-def _is_single(column: Array) -> bool:
-    """Whether float32 holds it exactly."""
+def _fits_float32(column: Array) -> bool:
+    """Tell whether float32 holds it exactly."""
     if isinstance(column, np.ndarray) and not column.shape:
         with np.errstate(all="ignore"):
             return np.array_equal(column.astype(np.float32), column, equal_nan=True)

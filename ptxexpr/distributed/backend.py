@@ -1,168 +1,141 @@
-"""Passes over a Dataset whose chunks are on workers. Each takes its sums, which are merged here."""
+"""The back end for a Dataset whose rows are partitioned among workers.
+
+Each worker runs its chunks on a back end of its own, and the client merges their sums in order.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from operator import methodcaller
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.api.dataset import Dataset
-from ptxexpr.calls.scorer import LocalScorer, Scorer
-from ptxexpr.data.sample import Moments, Summary, no_rows, to_places
+from ptxexpr.backends.chunked_sum import finished
+from ptxexpr.backends.transfer import to_host
+from ptxexpr.calls.bound import job_for
+from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.sampled import Cluster, Sampled
+from ptxexpr.calls.scorer import Scorer
 from ptxexpr.data.schema import Guarded
+from ptxexpr.data.store import ColumnStore
 from ptxexpr.distributed.broadcast import Broadcast
+from ptxexpr.distributed.summary import MergedSummary, Selection, summarise
 from ptxexpr.errors import host_memory
-from ptxexpr.fitting import lm_loop
 from ptxexpr.ir.program import Floats, Integers
-from ptxexpr.options import Settings
-from ptxexpr.runtime.job import Job, Places, Plan, Question, Request
+from ptxexpr.options import Engine, Settings
+from ptxexpr.runtime.backend import Backend, Executable
+from ptxexpr.runtime.batch import Batch
+from ptxexpr.runtime.job import Arguments, Job
+from ptxexpr.runtime.plan import Places, Plan
+from ptxexpr.runtime.sinks import Reduce, Sink
 from ptxexpr.util.lazy import lazy
+from ptxexpr.util.strided import Array
 
 if TYPE_CHECKING:
     from ptxexpr.distributed.shards import Shards
 
-
-class _Part(NamedTuple):
-    """A chunk's `Summary`."""
-
-    rows: int
-    exponent: int
-    weight_sum: float
-    moments: Moments
-    squares: Floats
-    bounds: tuple[Floats, Floats]
+R = TypeVar("R")
 
 
-class _Merged(Summary):
-    def __init__(self, parts: Sequence[_Part], chunks: dict[int, Integers | None]) -> None:
-        """`chunks` has the places of each part's rows in its chunk, or None for them all."""
-        self._parts, self.chunks = parts, chunks
-        self.rows, self.targets = sum(part.rows for part in parts), parts[0].squares.shape
-        self.exponent = max(part.exponent for part in parts)
-        self.weight_sum = float(self.total([part.weight_sum for part in parts]))
+class PartitionedRows(Cluster):
+    def __init__(self, shards: Shards) -> None:
+        self.shards = shards
 
-    def total(self, sums: Sequence[Any]) -> Floats:
-        """Of the parts' weighted sums, in their order."""
-        with np.errstate(all="ignore"):
-            pairs = zip(sums, self._parts, strict=True)
-            return np.asarray(sum(np.ldexp(x, part.exponent - self.exponent) for x, part in pairs))
+    def run(
+        self, call: Sampled, function: Callable[..., R], params: object, *formulas: Formulas
+    ) -> R:
+        bound = call.bind_on_host(formulas[0], params)
+        sample = self._whole if call.rows is None else summarise(self.shards, call.rows)
+        backend = DaskBackend(self.shards, sample, bound.places, call.settings)
+        job = bound.job._replace(cse=True)
+        scorer = _ClusterScorer(backend, job, bound.batch, bound.arguments, sample)
+        return function(scorer, params, *formulas)
 
     @lazy
-    def unchecked_moments(self) -> Moments:
-        masses, moments = [p.weight_sum for p in self._parts], [p.moments for p in self._parts]
-        with np.errstate(all="ignore"):
-            level = max(
-                self._parts, key=lambda part: (part.exponent, part.weight_sum)
-            ).moments.level
-            gaps = [
-                weight_sum * (own.level - level)
-                for weight_sum, own in zip(masses, moments, strict=True)
-            ]
-            level = level + self.total(gaps) / self.weight_sum
-            lefts, squares = [], []
-            for weight_sum, own in zip(masses, moments, strict=True):
-                lefts.append(own.left + weight_sum * (own.level - level))
-                squares.append(own.spread + lefts[-1] ** 2 / weight_sum)
-            left = self.total(lefts)
-            return Moments(level, left, self.total(squares) - left**2 / self.weight_sum)
-
-    @lazy
-    def squares(self) -> Floats:
-        return self.total([part.squares for part in self._parts])
-
-    @lazy
-    def bounds(self) -> tuple[Floats, Floats]:
-        lows, highs = zip(*(part.bounds for part in self._parts), strict=True)
-        return np.min(lows, 0), np.max(highs, 0)
+    def _whole(self) -> MergedSummary:
+        return summarise(self.shards, None)
 
 
-class SpreadScorer(Scorer):
-    sample: _Merged
+class DaskBackend(Backend):
+    """Sums over a sample of the rows. Its batches have none; `places` names their columns."""
 
     def __init__(
-        self, job: Job, places: Places, shards: Shards, rows: object, settings: Settings
+        self, shards: Shards, sample: MergedSummary, places: Places, settings: Settings
     ) -> None:
-        """The job's columns have no rows. `places` are theirs in the chunks."""
-        self.job, self._places, self._shards, self._settings = job, places, shards, settings
-        if rows is not None:
-            self.sample = _summarise(shards, _by_chunk(shards.starts, rows))
-        elif not isinstance(whole := shards.whole, _Merged):
-            chunks = dict.fromkeys(np.flatnonzero(np.diff(shards.starts)).tolist())
-            self.sample = shards.whole = _summarise(shards, chunks)
-        else:
-            self.sample = whole
+        self._shards, self.sample, self._places, self._settings = shards, sample, places, settings
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: Any) -> None:
+        pass
+
+    def prepare(self, job: Job, batch: Batch) -> Executable:
+        def run(batch: Batch, arguments: Arguments, out: Array | None = None) -> Array:
+            task = _Sum(job.sink, job.engine, job.cse, arguments)
+            parts = self.ask(task, job.plan, self.sample.chunks)
+            arguments.progress.advance(job.count * self.sample.rows)
+            is_maximum = isinstance(job.sink, Reduce) and job.sink.reduction.largest
+            totals = np.max(parts, 0) if is_maximum else self.sample.total(parts)
+            return finished(job, totals, arguments, out)
+
+        return run
+
+    def output_map(self, job: Job, batch: Batch) -> NDArray[np.int32]:
+        return job.plan.encoding(job.plan.in_order).outputs
+
+    def resident(self, job: Job, batch: Batch, extra_bytes: int) -> None:
+        return None
+
+    def ask(self, task: _Sum | _FirstRow, plan: Plan, chunks: Selection) -> list[Floats]:
+        """Run a task on each of these chunks. The plan is sent to each worker just once."""
+        shards = self._shards
+        sent = plan.cached(shards.key, lambda: Broadcast(shards.client, plan))
+        return shards.ask(partial(_on_chunk, task, self._places, self._settings), sent, chunks)
+
+
+class _ClusterScorer(Scorer):
+    backend: DaskBackend
 
     def first_row(self) -> Floats:
-        first, rows = next(iter(self.sample.chunks.items()))
-        return np.asarray(self._ask(methodcaller("first_row"), {first: rows})[0])
-
-    def _total(self, request: Request, again: bool) -> Floats:
-        values = self.job.plan.count * self.sample.rows
-        self.job.progress.expect(values)
-        parts = self._ask(methodcaller("total", request, again=again), self.sample.chunks)
-        self.job.progress.advance(values)
-        return np.max(parts, 0) if request.reduction.largest else self.sample.total(parts)
-
-    def outputs(self) -> NDArray[np.int32]:
-        return self.job.encoding(None).outputs
-
-    def products(self, question: Question) -> Floats:
-        # The members bring their own parameters.
-        bare = self.under(self.job.plan, self.job.parameters[:1])
-        parts = bare._ask(methodcaller("products", question), self.sample.chunks)
-        self.job.progress.advance(len(question.members.formulas) * self.sample.rows)
-        return self.sample.total(parts)
-
-    def descend(self, question: Question, effort: lm_loop.LMOptions) -> lm_loop.LMResult:
-        descending = lm_loop.Descending(self.job, question, effort, self.sample.rows, None)
-        return descending.on_host(lambda: self.products(question))
-
-    def _ask(self, call: Callable[[Scorer], Any], chunks: dict[int, Integers | None]) -> list[Any]:
-        plan, client = self.job.plan, self._shards.client
-        parcel = plan.keep(self._shards.key, lambda: Broadcast(client, plan))
-        own = call, self._places, np.array(self.job.parameters), self._settings, self.shares
-        return self._shards.ask(functools.partial(_on_chunk, *own), parcel, chunks)
+        first, rows = next(iter(self.backend.sample.chunks.items()))
+        return self.backend.ask(_FirstRow(self.arguments), self.job.plan, {first: rows})[0]
 
 
-def _by_chunk(starts: Integers, rows: object) -> dict[int, Integers | None]:
-    places = np.sort(to_places(rows, int(starts[-1]), "rows"))
-    runs = np.split(places, np.searchsorted(places, starts[1:-1]))
-    return {chunk: run - starts[chunk] for chunk, run in enumerate(runs) if len(run)}
+class _Sum(NamedTuple):
+    sink: Sink
+    engine: Engine
+    cse: bool
+    arguments: Arguments
+
+    def __call__(self, scorer: Scorer) -> Floats:
+        job = scorer.job._replace(
+            sink=self.sink, engine=self.engine, cse=self.cse, problems=self.arguments.problems
+        )
+        with scorer.backend:
+            return to_host(scorer.backend.prepare(job, scorer.batch)(scorer.batch, self.arguments))
 
 
-def _summarise(shards: Shards, chunks: dict[int, Integers | None]) -> _Merged:
-    parts = dict(zip(chunks, shards.ask(_part, None, chunks), strict=True))
-    if not (counted := [chunk for chunk in chunks if parts[chunk]]):
-        raise no_rows()
-    return _Merged([parts[i] for i in counted], {i: chunks[i] for i in counted})
+class _FirstRow(NamedTuple):
+    arguments: Arguments
 
-
-def _part(data: Dataset, _: None, rows: Integers | None) -> _Part | None:
-    if (own := data._open().choose(rows)) is None:
-        return None
-    return _Part(
-        own.rows, own.exponent, own.weight_sum, own.unchecked_moments, own.squares, own.bounds
-    )
+    def __call__(self, scorer: Scorer) -> Floats:
+        return scorer.first_row()
 
 
 def _on_chunk(
-    call: Callable[[Scorer], Any],
+    task: _Sum | _FirstRow,
     places: Places,
-    parameters: Floats,
     settings: Settings,
-    shares: bool,
-    data: Dataset,
+    store: ColumnStore,
     plan: Plan,
     rows: Integers | None,
-) -> Any:
+) -> Floats:
     with host_memory():
-        store = data._open().under(settings)
-        columns = Guarded(store.columns(), data._schema.refusals)
-        job = store.job(plan, [columns[place] for place in places], places, parameters, settings)
-        scorer = LocalScorer(job, store, rows, settings.engine)
-        scorer.shares = shares
-        return call(scorer)
+        store = store.under(settings)
+        columns = Guarded(store.columns(), store.schema.refusals)
+        batch = store.batch([columns[index] for index in places], places)
+        job = job_for(plan, batch, settings, store)
+        return task(Scorer.over(store, rows, job, batch, task.arguments))

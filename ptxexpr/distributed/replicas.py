@@ -2,23 +2,69 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.sampled import Cluster, Sampled
 from ptxexpr.data.params import portable
+from ptxexpr.data.sample import to_places
+from ptxexpr.data.store import ColumnStore
 from ptxexpr.distributed.broadcast import Broadcast, run, workers_of
 from ptxexpr.distributed.waiting import gather, reaching
+from ptxexpr.errors import host_memory
 from ptxexpr.ir.program import even_ranges
+from ptxexpr.options import Settings
+from ptxexpr.util.strided import View
+
+R = TypeVar("R")
 
 
-def share(
+class Replicas(Cluster):
+    def __init__(self, dataset: Broadcast, store_of: Callable[[Any], ColumnStore]) -> None:
+        """`store_of` opens a worker's copy of the Dataset."""
+        self._dataset, self._store_of = dataset, store_of
+
+    def run(
+        self, call: Sampled, function: Callable[..., R], params: object, *formulas: Formulas
+    ) -> R:
+        call.bind_on_host(formulas[0], params)  # so that errors count formulas as the caller does
+        store, _, variables, rows, settings = call
+        rows = None if rows is None else to_places(rows, store.rows, "rows")
+        task = partial(_on_replica, function, self._store_of, variables, rows, settings)
+        settings.progress.expect(values := formulas[0].count * store.rows)
+        result: R = _scatter_gather(self._dataset, task, params, *formulas)
+        settings.progress.advance(values)
+        return result
+
+
+def _on_replica(
+    function: Callable[..., Any],
+    store_of: Callable[[Any], ColumnStore],
+    variables: tuple[str, ...] | None,
+    rows: object,
+    settings: Settings,
+    params: object,
+    *arguments: Any,
+) -> Any:
+    *formulas, dataset = arguments
+    with host_memory():
+        call = Sampled(store_of(dataset), None, variables, rows, settings)
+        result = call.run(function, params, *formulas)
+        return tuple.__new__(
+            type(result), (to_host(x) if isinstance(x, View) else x for x in result)
+        )
+
+
+def _scatter_gather(
     replica: Broadcast, function: Callable[..., Any], params: object, *formulas: Formulas
 ) -> Any:
-    """`function(params, *formulas, dataset)`, for the same formulas in any number of forms.
+    """Call `function(params, *formulas, dataset)` on each worker, for its range of the formulas.
 
-    `params` are for the first. It must give arrays with a line for each formula, or tuples of them.
+    `formulas` are forms of the same ones, and `params` are for the first. The function must return
+    arrays with a row for each formula, or tuples of them.
     """
     client, whole, params = replica.client, formulas[0], portable(params)
     calls: list[Callable[..., Any]] = []
@@ -48,7 +94,7 @@ def _between(params: Any, first: int, stop: int, count: int) -> object:
 
 
 def _join(parts: Sequence[Any]) -> Any:
-    """Runs differ in how many constants their formulas have, so matrices are padded with 0."""
+    """Concatenate results. Matrices are padded with 0, as the ranges differ in their constants."""
     if isinstance(first := parts[0], tuple):
         return tuple.__new__(type(first), map(_join, zip(*parts, strict=True)))
     if not isinstance(first, np.ndarray):

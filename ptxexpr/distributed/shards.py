@@ -1,10 +1,10 @@
-"""A Dataset's rows on a Dask cluster: each chunk is a Dataset of its own, on one worker."""
+"""A Dataset's rows on a Dask cluster: each chunk is a store of its own, on one worker."""
 
 import math
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
@@ -13,9 +13,8 @@ from distributed import futures_of
 from ptxexpr.cuda.interop import borrow
 from ptxexpr.data.columns import is_dask
 from ptxexpr.data.params import on_host
-from ptxexpr.data.sample import Summary
 from ptxexpr.data.schema import Schema
-from ptxexpr.data.store import Store
+from ptxexpr.data.store import ColumnStore
 from ptxexpr.distributed import partitions
 from ptxexpr.distributed.broadcast import Broadcast, preferring, run, workers_of
 from ptxexpr.distributed.waiting import gather, reaching, require_a_worker, watched
@@ -27,14 +26,6 @@ from ptxexpr.util.strided import Shape
 _ROWS_CHECKED = 4096
 
 
-class Local(Protocol):
-    """A Dataset."""
-
-    _schema: Schema
-
-    def _open(self) -> Store: ...
-
-
 class Form(NamedTuple):
     """What all the chunks have in common."""
 
@@ -44,14 +35,16 @@ class Form(NamedTuple):
 
 
 class Shard:
-    """On a worker."""
+    """Holds one chunk, on a worker."""
 
-    def __init__(self, make: Callable[..., Local], first: int, shape: Shape, *arrays: Any) -> None:
+    def __init__(
+        self, make: Callable[..., ColumnStore], first: int, shape: Shape, *arrays: Any
+    ) -> None:
         try:
-            self.data = make(*arrays)
+            self.store = store = make(*arrays)
         except PtxExprError as error:
             raise type(error)(f"in the chunk that begins at row {first}: {error}") from None
-        if (store := self.data._open()).shape != shape:
+        if store.shape != shape:
             raise DataError(f"Dask gives the chunk at row {first} the shape {shape}, not its own")
         start = Chunk.at_origin((min(shape[0], _ROWS_CHECKED), *shape[1:]))
         parts = [on_host(start.of(column), "X") for column in store.columns()]
@@ -61,38 +54,37 @@ class Shard:
                 self._checksum = zlib.crc32(np.ascontiguousarray(part).data, self._checksum)
 
     def __sizeof__(self) -> int:
-        """On the host. Dask weighs it before it moves a task."""
-        store = self.data._open()
+        """Count its host memory, which Dask weighs before it moves a task."""
+        store = self.store
         arrays = store.table and store.table.array, store.y, store.weights
         return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
 
     def describe(self) -> tuple[Form, Schema, Shape | None, bool, int]:
-        header, store = self.data._schema, self.data._open()
+        schema, store = self.store.schema, self.store
         targets = None if store.y is None else store.y.shape[:-1]
-        form = Form(header.labels, store.width, store.format)
-        return form, header, targets, store.table is None, self._checksum
+        form = Form(schema.labels, store.width, store.format)
+        return form, schema, targets, store.table is None, self._checksum
 
-    def open(self, checksum: int) -> Local:
+    def open(self, checksum: int) -> ColumnStore:
         if checksum != self._checksum:
             raise ClusterError(
                 "a lost chunk was computed again, and has other values than before; make the "
                 "Dataset from a source that does not change"
             )
-        return self.data
+        return self.store
 
 
 class Shards:
-    """On the client. Dask keeps each chunk's graph, and computes a chunk again if it is lost."""
+    """Refers to the chunks from the client. Dask computes one again if it is lost."""
 
     def __init__(
-        self, client: Any, make: Callable[..., Local], X: Any, y: object, weights: object
+        self, client: Any, make: Callable[..., ColumnStore], X: Any, y: object, weights: object
     ) -> None:
         sample = _off_device(X, "X"), _off_device(y, "y"), _off_device(weights, "weights")
         with reaching(client):
             cut, *others = watched(client, partial(partitions.cut_sample, *sample))
         self.client, self.rest = client, cut.rest
-        self.key = object()  # for what others keep on its account, and which must not keep it alive
-        self.whole: Summary | None = None  # of all the rows, once a call has needed it
+        self.key = object()  # stands for it in caches, which must not keep it alive
         self.starts = np.cumsum([0, *cut.lengths]) * math.prod(cut.rest)
         self.lengths = [int(length) for length in cut.lengths]
         chunks = [
@@ -104,9 +96,9 @@ class Shards:
         with reaching(client):
             # Chunks that are on workers stay there. Others are dealt out in turn.
             described = self._place(chunks, [None] if futures_of(X) else workers_of(client))
-        forms, headers, targets, streamed, self._checksums = zip(*described, strict=True)
+        forms, schemas, targets, streamed, self._checksums = zip(*described, strict=True)
         full = int(np.argmax(self.lengths))
-        self.form, self.header, self.targets = forms[full], headers[full], targets[full]
+        self.form, self.schema, self.targets = forms[full], schemas[full], targets[full]
         self.streamed = any(streamed)
         for first, length, form in zip(self.starts, self.lengths, forms, strict=False):
             if length and form != self.form:
@@ -136,8 +128,8 @@ class Shards:
         self._futures = list(futures.values())
         return described
 
-    def datasets(self) -> list[Any]:
-        """Return each chunk's Dataset as a `Delayed`, unless the cluster has lost its workers."""
+    def stores(self) -> list[Any]:
+        """Return each chunk's store as a `Delayed`, unless the cluster has lost its workers."""
         with reaching(self.client):
             require_a_worker(self.client)
         pairs = zip(self._futures, self._checksums, strict=True)
@@ -146,7 +138,7 @@ class Shards:
     def ask(
         self, function: Callable[..., Any], shared: Broadcast | None, each: Mapping[int, object]
     ) -> list[Any]:
-        """`function(dataset, shared, each[chunk])` for those chunks, in their order.
+        """Return `function(store, shared, each[chunk])` for those chunks, in their order.
 
         A worker gets one task for all of its chunks. So it is never behind with its tasks, which
         is when Dask would hand one, and its chunks, to another.

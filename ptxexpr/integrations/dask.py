@@ -14,6 +14,7 @@ from ptxexpr.api.dataset import Dataset
 from ptxexpr.data.columns import holds_dask
 from ptxexpr.distributed import partitions
 from ptxexpr.distributed.broadcast import Broadcast
+from ptxexpr.distributed.replicas import Replicas
 from ptxexpr.distributed.waiting import reaching, watched
 from ptxexpr.errors import InputTypeError, OptionError
 from ptxexpr.options import Names
@@ -31,7 +32,7 @@ def replicate(
     device: str | None = None,
     client: Any = None,
 ) -> Dataset:
-    """A `Dataset` that each worker has whole, to score and fit its share of the formulas on.
+    """Make a `Dataset` that each worker has whole, to score and fit its share of the formulas on.
 
     Args:
         device: On the workers. By default each one's GPU, if it has one.
@@ -39,7 +40,7 @@ def replicate(
 
     The other arguments are those of `Dataset`.
     """
-    place, client = options.check_device(device), partitions.client() if client is None else client
+    spec, client = options.check_device(device), partitions.client() if client is None else client
     if partitions.in_a_task():
         raise OptionError("replicate cannot be used in a Dask task; make a px.Dataset there")
     if client is None:
@@ -50,6 +51,6 @@ def replicate(
         with reaching(client):
             X, y, weights = watched(client, partial(partitions.computed, X, y, weights))
     data = Dataset(X, y, weights, variables=variables, dtype=dtype, device="cpu")
-    data._options = data.dtype.name, place and str(place), None  # with which it is unpickled
-    data._replica = Broadcast(client, data)
+    data._options = data.dtype.name, spec and str(spec), None  # with which it is unpickled
+    data._cluster = Replicas(Broadcast(client, data), Dataset._open)
     return data

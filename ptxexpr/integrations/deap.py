@@ -16,7 +16,6 @@ from ptxexpr.api.dialect import Dialect, DialectLike, check_dialect
 from ptxexpr.api.fits import fit
 from ptxexpr.api.population import Population
 from ptxexpr.api.scores import score
-from ptxexpr.backends.gpu.device_reader import host_alone
 from ptxexpr.data.params import on_host
 from ptxexpr.errors import DataError, FormulaError, InputTypeError, OptionError
 from ptxexpr.frontend.dialects import PLAIN_PREFIX
@@ -75,7 +74,7 @@ class BatchMap:
         self._score(nobody := self.to_population([]))  # these report any bad option now
         if self._iterations:
             fit(nobody, data)
-        chosen = builtin.check_loss(loss, delta, False, nobody._formulas.source.dialect)
+        chosen = builtin.Objective.of(loss, delta, False, nobody._formulas.source.dialect).loss
         self._sign, self._is_mse = np.sign(chosen.worst), chosen is builtin.LOSSES["mse"]
 
     def __call__(self, function: Callable[..., Any], *iterables: Iterable[Any]) -> Iterable[Any]:
@@ -163,8 +162,7 @@ class _Reader:
             return CONSTANT_CODE if self._is_free(node) else FIXED_CODE, self._number(node)
 
         arrays = *_trees.to_arrays(trees, read), self._operators
-        with host_alone():  # as the Dataset may be on the CPU
-            return Population.from_prefix(*arrays, variables=self._variables, dialect=self._dialect)
+        return Population.from_prefix(*arrays, variables=self._variables, dialect=self._dialect)
 
     def write(self, trees: list[Any], fitted: Population) -> None:
         """Clones share their nodes, so a constant that changes is replaced by a new node."""
@@ -211,8 +209,8 @@ def _variables(arguments: list[str], data: object) -> list[str] | None:
     """The arguments, if the data has any of their names. Otherwise they are its columns in turn."""
     if not isinstance(data, Dataset):
         raise InputTypeError(f"data must be a px.Dataset(X, y), not a {type(data).__name__}")
-    names = data._schema.labels or data._schema.variables or ()
-    if not (data._schema.ordered and set(arguments).isdisjoint(names)):
+    names = (schema := data._open().schema).labels or schema.variables or ()
+    if not (schema.ordered and set(arguments).isdisjoint(names)):
         return arguments
     if (width := data._open().width) != len(arguments):
         raise DataError(f"pset has {len(arguments)} argument(s), but the data {width} column(s)")

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.api.population import Errors, Population
-from ptxexpr.backends.gpu import device_program
 from ptxexpr.backends.gpu.device_loop import DeviceLoop
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import to_host
@@ -23,6 +22,7 @@ from ptxexpr.ir.program import arities
 from ptxexpr.jit.loops import Loop, helper, read_only
 from ptxexpr.options import Names
 from ptxexpr.util.strided import Array, View, is_dense
+from ptxexpr.util.tuning import TUNING
 
 __all__ = ["to_population"]
 
@@ -115,7 +115,7 @@ def _on_gpu(*arrays: Array) -> tuple[Any, Any, Any] | None:
     count, width = arrays[0].shape
     if [view.dtype for view in views] != _DTYPES or len({view.device for view in views}) > 1:
         return None
-    if count < device_program.LEAST_FORMULAS:
+    if count < TUNING.min_device_formulas:
         return None
     device = discovery.SYSTEM.device(views[0].device)
     with device:

@@ -26,7 +26,6 @@ from ptxexpr.api.dialect import Dialect, DialectLike, check_dialect
 from ptxexpr.api.evaluation import evaluate
 from ptxexpr.api.population import Population
 from ptxexpr.api.scores import score
-from ptxexpr.backends.gpu.device_reader import host_alone
 from ptxexpr.data.alignment import check_order, index_of
 from ptxexpr.errors import FormulaError, OptionError
 from ptxexpr.frontend.from_prefix import CONSTANT_CODE, VARIABLE_CODE
@@ -142,8 +141,7 @@ class _Reader:
 
     def __call__(self, programs: Sequence[Any]) -> Population:
         arrays = _trees.to_arrays([program.program for program in programs], self.read)
-        with host_alone():  # as the estimator's device may be the CPU
-            return Population.from_prefix(*arrays, self._operators, dialect=self._dialect)
+        return Population.from_prefix(*arrays, self._operators, dialect=self._dialect)
 
     def read(self, node: Any) -> tuple[int, float]:
         if isinstance(node, int):

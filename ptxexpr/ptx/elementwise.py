@@ -13,18 +13,18 @@ from ptxexpr.ptx.access_layout import VECTOR_BYTES, Access, Layout
 from ptxexpr.ptx.builder import Builder, Operand
 from ptxexpr.ptx.machine import Lanes, OptimisticMachine, PtxMachine, broadcast
 from ptxexpr.ptx.module import Module, Signature
-from ptxexpr.ptx.types import POINTER, S64, TYPES, U64, Value
+from ptxexpr.ptx.types import POINTER, S64, TYPES, U64, Type, Value
 from ptxexpr.util.strided import Shape
 
 # Loads issued before any arithmetic, so that they are all in flight together. Further ones
 # wait until they are needed, or they would take every register.
 _EARLY_LOADS = 16
 # A formula with more nodes is bound by arithmetic, and more lanes would only slow its compile.
-_MOST_NODES_FOR_LANES = 150
+_MAX_NODES_FOR_LANES = 150
 
 
 class FormulaKernel(NamedTuple):
-    """All that the kernel's text depends on, and so also its key in a cache."""
+    """Holds all that the kernel's text depends on, and so is also its key in a cache."""
 
     program: Program
     format: Format
@@ -35,26 +35,37 @@ class FormulaKernel(NamedTuple):
         return _Generator(self).generate().finish(arch)
 
     def signature(self) -> Signature:
-        """The `geometry`, then a pointer for each access, then the formula's parameters."""
-        axes, real = range(self.layout.axes), TYPES[self.format.dtype]
-        accesses = {_name(access, self.layout): access for access in self.layout.accesses}
-        strided = [name for name, access in accesses.items() if not access.packed]
-        return Signature(
-            {"rows": U64}
-            | {f"length{axis}": U64 for axis in axes[1:]}
-            | {f"{name}_stride{axis}": S64 for name in strided for axis in axes}
-            | dict.fromkeys(accesses, POINTER)
-            | {f"parameter{i}": real for i in range(len(self.program.parameters))}
-        )
+        """List the `geometry`, and then the `inputs`."""
+        lengths = {"rows": U64} | {f"length{axis}": U64 for axis in range(1, self.layout.axes)}
+        return Signature(lengths | dict.fromkeys(self._strides(), S64) | self._inputs())
 
-    def geometry(self, lengths: Shape, strides: Sequence[Shape]) -> list[int]:
-        """The first arguments, from the lengths and the strides that the layout was made of."""
-        strided = [access.first for access in self.layout.accesses if not access.packed]
-        return [math.prod(lengths), *lengths[1:], *(step for i in strided for step in strides[i])]
+    def geometry(self, lengths: Shape, strides: Sequence[Shape]) -> dict[str, int]:
+        """Return the arguments for the lengths and the strides that the layout was made of."""
+        arguments = {"rows": math.prod(lengths)}
+        arguments |= {f"length{axis}": lengths[axis] for axis in range(1, self.layout.axes)}
+        return arguments | {name: strides[i][axis] for name, (i, axis) in self._strides().items()}
+
+    def inputs(self) -> list[str]:
+        """Name the pointer of each access, and then each of the formula's parameters."""
+        return list(self._inputs())
+
+    def _inputs(self) -> dict[str, Type]:
+        real, count = TYPES[self.format.dtype], len(self.program.parameters)
+        pointers = {_name(access, self.layout): POINTER for access in self.layout.accesses}
+        return pointers | {f"parameter{i}": real for i in range(count)}
+
+    def _strides(self) -> dict[str, tuple[int, int]]:
+        """Map the name of each stride to its array and its axis."""
+        return {
+            f"{_name(access, self.layout)}_stride{axis}": (access.first, axis)
+            for access in self.layout.accesses
+            if not access.packed
+            for axis in range(self.layout.axes)
+        }
 
 
 def max_lanes(program: Program, fmt: Format) -> int:
-    return VECTOR_BYTES // fmt.dtype.itemsize if program.size <= _MOST_NODES_FOR_LANES else 1
+    return VECTOR_BYTES // fmt.dtype.itemsize if program.size <= _MAX_NODES_FOR_LANES else 1
 
 
 def _name(access: Access, layout: Layout) -> str:

@@ -1,7 +1,8 @@
 """What the builder hands to the runtime: a module's text, its signature and its imports."""
 
+import functools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ _PARAMETER_BYTES = 4096  # the most that every GPU and driver accept
 
 
 class Signature:
-    """A kernel's parameters. Both its declaration and its packed arguments come from here.
+    """Lists a kernel's parameters. Both its declaration and its packed arguments come from here.
 
     Arguments too many for parameter space are `indirect`: the same bytes lie in global memory,
     and the kernel's one real parameter points to them.
@@ -31,9 +32,18 @@ class Signature:
         self._struct = struct.Struct("".join(layout))
         self.indirect = size > _PARAMETER_BYTES
 
-    def pack(self, arguments: Sequence[float]) -> bytes:
-        """Raises `struct.error` for a wrong count, or a value that its parameter cannot hold."""
-        return self._struct.pack(*arguments)
+    def pack(self, arguments: Mapping[str, float]) -> bytes:
+        """Pack each parameter's argument, and ignore any others.
+
+        Raises `KeyError` for one that is missing, and `struct.error` for one that does not fit.
+        """
+        return self._struct.pack(*map(arguments.__getitem__, self.parameters))
+
+    def packer(self, fixed: Mapping[str, float], rest: Sequence[str]) -> Callable[..., bytes]:
+        """Return what packs the `fixed` arguments and then the `rest`, given in that order."""
+        if [*fixed, *rest] != [*self.parameters]:
+            raise KeyError(f"the parameters are {[*self.parameters]}, not {[*fixed, *rest]}")
+        return functools.partial(self._struct.pack, *fixed.values())
 
 
 class Import(NamedTuple):

@@ -12,7 +12,7 @@ from ptxexpr.util.strided import Array, Shape, View
 class Chunk(NamedTuple):
     corner: Shape
     shape: Shape
-    first: int  # the corner's place in C order
+    first: int  # the corner's index in C order
 
     @staticmethod
     def at_origin(shape: Shape) -> "Chunk":
@@ -27,7 +27,7 @@ class Chunk(NamedTuple):
         return tuple([slice(at, at + n) for at, n in zip(self.corner, self.shape, strict=True)])
 
     def of(self, array: Array) -> Array:
-        """Its part of an array's last axes."""
+        """Return its part of an array's last axes."""
         if isinstance(array, np.ndarray):
             return array[(slice(None),) * (array.ndim - len(self.shape)) + self.slices]
         kept = len(array.shape) - len(self.shape)
@@ -36,18 +36,18 @@ class Chunk(NamedTuple):
 
 
 class Chunks:
-    """Boxes of up to `most` elements that cover a shape in C order.
+    """Covers a shape, in C order, with chunks of up to `limit` elements.
 
     Each has the shape of the first or of the last.
     """
 
-    def __init__(self, shape: Shape, most: int) -> None:
+    def __init__(self, shape: Shape, limit: int) -> None:
         self._shape = shape
         # The axis that is cut. Those after it are whole, and those before it one at a time.
-        self._axis = next((a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= most), 0)
+        self._axis = next((a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= limit), 0)
         self._inner = math.prod(shape[self._axis + 1 :])
         self._length = shape[self._axis] if shape else 1
-        self._step = max(most // max(self._inner, 1), 1)
+        self._step = max(limit // max(self._inner, 1), 1)
         self._cuts = -(-self._length // self._step)
 
     def __len__(self) -> int:
@@ -71,7 +71,7 @@ class Chunks:
 
 
 def broadcast_to(array: Array, shape: Shape) -> Array:
-    """`np.broadcast_to`, for either kind of array."""
+    """Do what `np.broadcast_to` does, for host and device arrays."""
     if array.shape == shape:
         return array
     if not isinstance(array, View):

@@ -10,17 +10,17 @@ from ptxexpr.util import forks
 
 
 class Progress:
-    """Any thread may report to it. Without a bar it does nothing."""
+    """Feeds a progress bar from any thread. Without a bar it does nothing."""
 
     def __init__(self, bar: Any = None) -> None:
         self._bar, self._lock = bar, threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A bar stays in its own process."""
+        """Pickle it without the bar, which stays in its own process."""
         return Progress, ()
 
     def expect(self, values: int) -> None:
-        """At the start of each pass over the rows."""
+        """Add to the total, at the start of a pass over the rows."""
         if self._bar is not None:
             with self._lock:
                 self._bar.total += values
@@ -33,7 +33,7 @@ class Progress:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """If this fails, it is taken off the bar."""
+        """Undo the progress that is made inside, if that raises."""
         before = None if self._bar is None else (self._bar.total, self._bar.n)
         try:
             yield
@@ -55,7 +55,7 @@ def shown(label: str) -> Iterator[Progress]:
 
 @functools.cache
 def _bar_class() -> Any:
-    """tqdm's own lock is shared with forked children, and making it fixes the start method."""
+    """Replace tqdm's lock, which forked children share and which fixes the start method."""
     members = {"_lock": threading.RLock(), "monitor_interval": 0}
     return type("Bar", (forks.load("tqdm.auto").tqdm,), members)
 

@@ -1,5 +1,6 @@
 """Strided arrays in host or device memory, and the geometry that all engines share."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -15,6 +16,10 @@ STORAGE = tuple(
     np.dtype(code)
     for code in ["f4", "f8", "f2", "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
 )
+_word_at = ctypes.c_size_t.from_address
+
+# Gathering a strided array costs about as much as sending this many times its bytes over the bus.
+MAX_WASTE = 4
 
 
 class View(NamedTuple):
@@ -33,7 +38,7 @@ class View(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def part(self, first: int, dtype: np.dtype[Any], length: int) -> "View":
-        """The memory of a dense array from that element on, as a line of another type."""
+        """View a dense array's memory, from element `first` on, as a vector of another type."""
         address = self.address + first * self.dtype.itemsize
         return View(address, dtype, (length,), (dtype.itemsize,), self.device, self.owner)
 
@@ -42,24 +47,56 @@ Array: TypeAlias = NDArray[Any] | View
 
 
 def address_of(array: Array) -> int:
-    return array.address if isinstance(array, View) else array.ctypes.data
+    return array.address if isinstance(array, View) else host_address(array)
+
+
+def host_address(array: NDArray[Any]) -> int:
+    """Read the first field of the `PyArrayObject`, which is five times faster than `.ctypes`."""
+    return _word_at(id(array) + object.__basicsize__).value
+
+
+def device_of(array: Array) -> int | None:
+    """Return the ordinal of the GPU that has the array, or None for the host."""
+    return array.device if isinstance(array, View) else None
+
+
+def converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return an aligned array of this dtype. Elements that broadcasting repeats are copied once."""
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    distinct = array[..., *(slice(None if stride else 1) for stride in array.strides)]
+    with np.errstate(all="ignore"):
+        return np.broadcast_to(distinct.astype(dtype), array.shape)
 
 
 def bytes_at(address: int, size: int, owner: object = None) -> NDArray[np.uint8]:
-    """Host memory as an array, which keeps `owner` alive."""
+    """View host memory as an array, which keeps `owner` alive."""
     interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def with_leading_axis(array: Array) -> Array:
-    """With a new first axis."""
     if isinstance(array, View):
         return array._replace(shape=(1, *array.shape), strides=(0, *array.strides))
     return array[None]
 
 
+def without_leading_axis(array: Array) -> Array:
+    """Return `array[0]`."""
+    if isinstance(array, View):
+        return array._replace(shape=array.shape[1:], strides=array.strides[1:])
+    return array[0, ...]
+
+
+def reshaped(array: Array, shape: Shape) -> Array:
+    """Return a dense array in another shape."""
+    if isinstance(array, View):
+        return array._replace(shape=shape, strides=dense_strides(shape, array.dtype.itemsize))
+    return array.reshape(shape)
+
+
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
-    """The strides of a C-ordered array."""
+    """Return the strides of a C-ordered array."""
     strides: Shape = ()
     for length in reversed(shape):
         strides = (itemsize, *strides)
@@ -76,7 +113,7 @@ def is_dense(array: Array) -> bool:
 
 
 def extent(array: Array) -> tuple[int, int]:
-    """The address of a non-empty array's lowest byte, and the one past its highest."""
+    """Return the address of a non-empty array's lowest byte, and the one past its highest."""
     low = high = address_of(array)
     for length, stride in zip(array.shape, array.strides, strict=True):
         if stride < 0:
@@ -92,7 +129,7 @@ def may_overlap(array: Array, others: Sequence[Array]) -> bool:
 
 
 def collapse(shape: Shape, arrays: Sequence[Array]) -> tuple[Shape, list[Shape]]:
-    """The fewest axes that walk `shape` in C order, and each array's strides along them.
+    """Find the fewest axes that walk `shape` in C order, and each array's strides along them.
 
     The arrays are broadcast to `shape`. There is always at least one axis.
     """

@@ -13,13 +13,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks.harness import device_peak
-from ptxexpr.backends import scheduling, transfer
 from ptxexpr.backends.cpu.work_queue import Tasks
-from ptxexpr.backends.gpu import tile_launch
 from ptxexpr.cuda import copies, discovery
 from ptxexpr.losses.builtin import LOSSES
 from ptxexpr.util import progress
 from ptxexpr.util.chunks import Chunks
+from ptxexpr.util.tuning import TUNING
 from tests.conftest import in_use
 from tests.foreign import Foreign
 
@@ -151,7 +150,7 @@ def test_a_streamed_dataset_converts_its_columns_anew():
 
 
 def test_a_column_of_a_wide_device_table_comes_down_alone(device, monkeypatch):
-    monkeypatch.setattr(transfer, "_LEAST_GATHERED", 0)
+    monkeypatch.setattr(TUNING, "min_gathered_bytes", 0)
     table, moved = Foreign(device, TABLE), getattr(device.driver.bindings, "moved", {"down": 0})
     before = moved["down"]
     result = px.evaluate("x2", table, device="cpu", out=np.empty_like(B))
@@ -281,7 +280,7 @@ def test_memory_mapped_files_in_and_out(hardware, tmp_path):
 def small_pieces(monkeypatch):
     monkeypatch.setattr(copies, "_LEAST_STAGED", 1000)
     monkeypatch.setattr(copies, "_SLOT_BYTES", 3008)
-    monkeypatch.setattr(scheduling, "CROSSING_BYTES", 60_000)
+    monkeypatch.setattr(TUNING, "transferred_chunk_bytes", 60_000)
 
 
 @pytest.mark.parametrize("can_pin", [True, False])
@@ -317,7 +316,7 @@ def test_a_large_host_table_in_lanes(order):
 
 
 def test_progress_counts_every_value(where, capsys, monkeypatch):
-    monkeypatch.setattr("ptxexpr.backends.gpu.pacing.LAUNCH_SECONDS", 2e-10)
+    monkeypatch.setattr(TUNING, "launch_seconds", 2e-10)
     table, y, device = TABLE[:2500], B[:2500], where["device"]
     for budget in None, BUDGET:
         options = where | {"progress": True, "memory_budget": budget}
@@ -337,11 +336,9 @@ def test_progress_counts_every_value(where, capsys, monkeypatch):
 
 @pytest.mark.parametrize("call", ["evaluate", "streamed score", "resident score"])
 def test_ctrl_c_stops_between_chunks_and_the_next_call_works(call, where, monkeypatch, handlers):
-    monkeypatch.setattr("ptxexpr.backends.gpu.pacing.LAUNCH_SECONDS", 2e-10)
-    monkeypatch.setattr(tile_launch, "MOST_IN_A_BATCH", 2)
-    monkeypatch.setattr("ptxexpr.backends.gpu.compiled.MOST_IN_A_BATCH", 2)
-    monkeypatch.setattr("ptxexpr.backends.cpu.launch._MOST_WORK", 1)
-    monkeypatch.setattr("ptxexpr.backends.cpu.launch._TURN", 1)
+    monkeypatch.setattr(TUNING, "launch_seconds", 2e-10)
+    monkeypatch.setattr(TUNING, "cpu_task_work", 1)
+    monkeypatch.setattr(TUNING, "cpu_slice_work", 1)
     rows, copies = (2000, 100) if call == "resident score" else (len(TABLE), 1)
     formulas, budget = FORMULAS * copies, None if call == "resident score" else 60_000
     data = px.Dataset(
@@ -414,7 +411,7 @@ def test_a_dataset_stored_in_format_1_opens():
 
 def test_the_cpus_tasks_are_cut_by_length(monkeypatch):
     cpu, made = "ptxexpr.backends.cpu.launch", []
-    monkeypatch.setattr(f"{cpu}._MOST_WORK", 10**5)
+    monkeypatch.setattr(TUNING, "cpu_task_work", 10**5)
     monkeypatch.setattr(f"{cpu}.Tasks", lambda *fields: made.append(Tasks(*fields)) or made[-1])
     long, x = " + ".join(f"x*{i}" for i in range(200)), np.arange(1000.0)
     scores = px.score([long] * 4 + ["x"] * 1000, px.Dataset({"x": x}, x, device="cpu"))

@@ -13,6 +13,7 @@ from ptxexpr.backends import chunked, deduplicated
 from ptxexpr.passes.cse import choose
 from ptxexpr.passes.duplicates import first_duplicates
 from ptxexpr.util.progress import Progress
+from ptxexpr.util.tuning import TUNING
 from tests.conftest import in_use, simplified
 
 X, Y = workloads.table(1100, np.float64)
@@ -44,8 +45,8 @@ def tables(monkeypatch):
         return job
 
     monkeypatch.setattr(deduplicated, "_with_commons", spy)
-    monkeypatch.setattr(deduplicated, "_SHARE", 1e9)
-    monkeypatch.setattr(deduplicated, "_NODES_FOR_A_VARIABLE", 0)
+    monkeypatch.setattr(TUNING, "cse_time_share", 1e9)
+    monkeypatch.setattr(TUNING, "cse_nodes_per_column", 0)
     return widths
 
 
@@ -69,7 +70,7 @@ def test_scores_keep_their_bits(place, dtype, options, tables, monkeypatch):
     data = px.Dataset(X, Y, X[:, 7], dtype=dtype, device=place)
     shared = px.score(TEXTS, data, params={"k": K}, **options)
     assert options.get("fast_math") or set(tables) == {6 + 2}  # as k is each one's own
-    monkeypatch.setattr(deduplicated, "_SHARE", 0)
+    monkeypatch.setattr(TUNING, "cse_time_share", 0)
     assert_array_equal(shared, px.score(TEXTS, data, params={"k": K}, **options))
     if not options:
         expected = np.average((by_numpy(X) - Y) ** 2, axis=1, weights=X[:, 7])
@@ -110,7 +111,7 @@ def test_twins_run_once(place, options, counts, monkeypatch):
     population = px.Population([TEXTS[i] for i in members])
     shared = px.score(population, data, params=params, **options)
     assert set(counts) == {4}
-    monkeypatch.setattr(deduplicated, "_SHARE", 0)
+    monkeypatch.setattr(TUNING, "cse_time_share", 0)
     assert_array_equal(shared, px.score(population, data, params=params, **options))
     if not options:
         expected = np.mean((by_numpy(X)[members, :, None] - y) ** 2, axis=1)
@@ -179,7 +180,7 @@ def test_the_standard_population(hardware, fast_math, tables, monkeypatch):
     data = px.Dataset(*workloads.table(20_000), device=hardware)
     shared = px.score(population, data, fast_math=fast_math)
     assert fast_math or tables[0] >= 8 + 32  # the costly functions of each column
-    monkeypatch.setattr(deduplicated, "_SHARE", 0)
+    monkeypatch.setattr(TUNING, "cse_time_share", 0)
     assert_array_equal(shared, px.score(population[:], data, fast_math=fast_math))
 
 

@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import forms, workloads
-from ptxexpr.backends import deduplicated
 from ptxexpr.backends.gpu import device_encoder
 from ptxexpr.backends.gpu.device_program import DeviceProgram
 from ptxexpr.backends.gpu.device_reader import host_alone
@@ -26,6 +25,7 @@ from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Role
 from ptxexpr.passes.cse import CommonSubexpressions
 from ptxexpr.passes.pipeline import EncodeOptions, encode
+from ptxexpr.util.tuning import TUNING
 from tests.conftest import in_use, simplified
 from tests.foreign import Foreign
 
@@ -178,8 +178,8 @@ def test_it_is_a_population_like_any_other(device):
 # Python warns of threads, and so does JAX if an earlier test has started it.
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*fork:RuntimeWarning")
 def test_a_forked_child_has_it_too(device, monkeypatch):
-    monkeypatch.setattr(deduplicated, "_SHARE", 1e9)  # so that it takes a sample
-    monkeypatch.setattr(deduplicated, "_NODES_FOR_A_VARIABLE", 0)
+    monkeypatch.setattr(TUNING, "cse_time_share", 1e9)  # so that it takes a sample
+    monkeypatch.setattr(TUNING, "cse_nodes_per_column", 0)
     population = px.Population.from_prefix(*on_the(device))
     if not (child := os.fork()):
         try:

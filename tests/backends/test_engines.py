@@ -6,9 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import forms, workloads
-from ptxexpr.backends import scheduling
-from ptxexpr.backends.gpu import compiled, engine_choice, tile_launch
 from ptxexpr.ops.registry import OPS
+from ptxexpr.util.tuning import TUNING
 from tests.foreign import Foreign
 
 X = np.arange(1.0, 6.0)
@@ -28,13 +27,13 @@ def test_a_first_call_is_interpreted_and_reuse_compiles(emulator):
 
 def test_many_rows_or_px_compile_compile_at_once(emulator, monkeypatch):
     assert_array_equal(px.compile("2*x")(X), 2 * X)
-    monkeypatch.setattr(engine_choice, "STAYING_BYTES", X.nbytes - 1)
+    monkeypatch.setattr(TUNING, "local_chunk_bytes", X.nbytes - 1)
     assert_array_equal(px.evaluate("3*x", X), 3 * X)
     assert kernels(emulator) == ["formula", "formula"]
 
 
 def test_one_formula_compiles_once_that_is_repaid_and_a_population_never(emulator, monkeypatch):
-    monkeypatch.setattr(engine_choice, "_NODE", 2e-4)
+    monkeypatch.setattr(TUNING, "interpreted_node_seconds", 2e-4)
     population, data = px.Population(["2*x", "x - 1"]), px.Dataset(X, X)
     one = population[0]
     assert px.score(one, data).tolist() == [11]
@@ -115,9 +114,8 @@ def test_a_wide_table(score):
 
 
 def test_work_in_several_launches_batches_and_chunks(where, monkeypatch):
-    monkeypatch.setattr(tile_launch, "MOST_TASKS", 4)
-    monkeypatch.setattr(compiled, "MOST_IN_A_BATCH", 2)
-    monkeypatch.setattr(scheduling, "CROSSING_BYTES", 4096)
+    monkeypatch.setattr(TUNING, "max_tasks", 4)
+    monkeypatch.setattr(TUNING, "transferred_chunk_bytes", 4096)
     x, k = np.arange(1100.0), np.arange(1.0, 6.0)
     population = px.Population([f"k*x + {i}" for i in range(5)], parameters=["k"])
     expected = k[:, None] * x + np.arange(5)[:, None]

@@ -45,7 +45,7 @@ def install(monkeypatch, attributes):
     monkeypatch.setattr(
         discovery, "SYSTEM", discovery.System(Driver(EmulatedBindings(**attributes)))
     )
-    monkeypatch.setattr(evaluation, "_remembered", FifoCache(8))
+    monkeypatch.setattr(evaluation, "_cache", FifoCache(8))
     return discovery.SYSTEM.device(0)
 
 
@@ -126,7 +126,7 @@ def test_a_slow_gpu_takes_more_launches_to_the_same_bits(
         device = install(monkeypatch, card(1, 0.001, 4, (7, 5)))
     else:
         monkeypatch.setattr(device, "speed", Speed(1, 64e3, 4))
-        monkeypatch.setattr(evaluation, "_remembered", FifoCache(8))
+        monkeypatch.setattr(evaluation, "_cache", FifoCache(8))
     launches.clear()
     assert np.asarray(CALLS[call](table, device)).tobytes() == expected.tobytes()
     assert len(launches) >= whole + 2

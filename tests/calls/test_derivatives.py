@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import forms, workloads
-from ptxexpr.backends.gpu import gram_launch
+from ptxexpr.util.tuning import TUNING
 from tests.api.test_score import defined
 from tests.backends.test_chunks import within
 from tests.foreign import Foreign
@@ -258,7 +258,7 @@ def test_gradients_in_segments_runs_and_chunks(dtype, place, monkeypatch):
     (u, v), texts = table.T.astype(float), ["2.0*x0 + 1.0", "x1", "log(-3.0*x0*x0)", "x1*0.5"] * 3
     r, s = 2 * u + 1 - v, -0.5 * v
     lines = [[r * u, r], [0 * u, 0 * u], [np.nan * u, 0 * u], [s * v, 0 * u]] * 3
-    monkeypatch.setattr(gram_launch, "_PARTIAL_BYTES", 200)
+    monkeypatch.setattr(TUNING, "max_partial_bytes", 200)
     for budget, rows in (None, slice(None)), (None, slice(7, None, 3)), (60_000, slice(None)):
         data = px.Dataset(table, v, device=place, memory_budget=budget)
         out = np.empty((len(texts), 2))

@@ -111,7 +111,7 @@ def test_fits_and_gradients(client, hardware):
     expected = 2 * np.average(residuals * X[:, 0] * X[:, 1], weights=WEIGHTS)
     assert_allclose(px.gradient(MODELS[1], data), [expected], rtol=1e-12)
     if hardware == "cuda":
-        devices = data._shards.ask(where_it_is, None, dict.fromkeys(range(len(CHUNKS))))
+        devices = data._cluster.shards.ask(where_it_is, None, dict.fromkeys(range(len(CHUNKS))))
         assert set(devices) == {"cuda:0"}
 
 
@@ -231,12 +231,12 @@ def test_chunks_stay_and_only_formulas_and_sums_travel(client):
             client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values()
         )
 
-    places, before = client.who_has(data._shards._futures), traffic()
+    places, before = client.who_has(data._cluster.shards._futures), traffic()
     assert sorted(map(len, places.values())) == [1] * 4 and len({*map(tuple, places.values())}) == 2
     for generation in range(8):
         px.score([f"x0*{generation}", "x1"], data, linear_scaling=True)
     px.fit(MODELS, data)
-    assert client.who_has(data._shards._futures) == places
+    assert client.who_has(data._cluster.shards._futures) == places
     assert traffic() - before < 200_000  # and a chunk has 2,400,000 bytes
     keys = set(places)
     data.close()
@@ -296,7 +296,7 @@ def test_the_formulas_can_be_shared_out_instead(client, hardware, monkeypatch):
         assert ours.population.to_text() == theirs.population.to_text()
     expected = [defined("mae", p, CURVE, WEIGHTS) for p in PREDICTIONS]
     assert_allclose(px.score(FORMULAS, data, loss="mae"), expected, rtol=1e-13)
-    assert len(data._replica._copies) == 2
+    assert len(data._cluster._dataset._copies) == 2
     with pytest.raises(px.PtxExprError, match="formula 4 uses 'x7'"):
         px.score([*MODELS[:4], "x7"], data)
 
@@ -320,14 +320,14 @@ def test_a_worker_is_killed_in_mid_fit_and_between_calls(tmp_path, monkeypatch):
         data, copies = on_cluster(CURVE), replicate(X, CURVE, device="cpu")
         whole, shared = assert_fits_alike(data), px.score(MODELS, copies)
         first, passes = set(client.nthreads()), []
-        ask = data._shards.ask
+        ask = data._cluster.shards.ask
 
         def sabotaged(function, *arguments):
             if len(passes.append(0) or passes) == 3:
                 function = functools.partial(die_once, tmp_path / "died", *function.args)
             return ask(function, *arguments)
 
-        monkeypatch.setattr(data._shards, "ask", sabotaged)
+        monkeypatch.setattr(data._cluster.shards, "ask", sabotaged)
         assert_array_equal(assert_fits_alike(data).params, whole.params)
         assert (tmp_path / "died").exists() and not first <= set(client.nthreads())
 
@@ -413,7 +413,9 @@ def test_all_workers_die_before_a_call_and_others_come_later(monkeypatch):
         calls = [*calls_on(rows, copies), lambda: px.score(FORMULAS[0], unused)]
         assert_all_right(map(start, calls[3:5]))
         lazy = px.evaluate(FORMULAS[0], rows)
-        assert not any(scheduler.tasks[f.key].worker_restrictions for f in rows._shards._futures)
+        assert not any(
+            scheduler.tasks[f.key].worker_restrictions for f in rows._cluster.shards._futures
+        )
         for worker in workers:
             worker.kill()
         until(lambda: not client.nthreads())

@@ -15,10 +15,10 @@ import ptxexpr as px
 from benchmarks import forms, nist, workloads
 from benchmarks.harness import device_peak
 from ptxexpr import FitStatus
-from ptxexpr.backends.gpu import gram_launch
 from ptxexpr.cuda import discovery
 from ptxexpr.fitting import lm_loop, multistart
 from ptxexpr.util import progress
+from ptxexpr.util.tuning import TUNING
 from tests.backends.test_chunks import within
 from tests.conftest import ROOT, python
 from tests.foreign import Foreign
@@ -212,7 +212,7 @@ def test_restarts(hardware, monkeypatch):
 
     again = px.fit(texts[::-1], data, restarts=60, **options | {"seed": np.random.default_rng(1)})
     assert_array_equal(again.params[::-1], result.params)
-    monkeypatch.setattr(multistart, "_GROUP_BYTES", 3000)
+    monkeypatch.setattr(TUNING, "fit_group_bytes", 3000)
     assert_array_equal(px.fit(texts, data, restarts=60, **options).params, result.params)
     draws = [px.fit(texts[0], data, restarts=3, iterations=0, seed=n).params for n in range(9)]
     assert len(np.unique(draws, axis=0)) > 3
@@ -339,7 +339,7 @@ def test_the_solver_has_the_same_bits_on_the_gpu_and_the_host(device, dtype, mon
 
 
 def test_only_statuses_leave_the_gpu_between_steps(emulator, monkeypatch):
-    monkeypatch.setattr(lm_loop, "_MOST_UNSEEN", 1)
+    monkeypatch.setattr(TUNING, "max_unpolled_passes", 1)
     data, population = px.Dataset(T, DECAY), px.Population(["9.0*sin(5.0*t + 1.0)**3"] * 5)
     moved = []
     for iterations in 1, 1, 4:
@@ -353,7 +353,7 @@ def test_segments_runs_and_chunks(place, monkeypatch, capsys):
     t = RNG.uniform(0, 3, 2500)
     y = decay(t, 2, 0.7) + RNG.normal(0, 0.05, len(t))
     params, loss = by_scipy(decay, [1, 1], t, y)
-    monkeypatch.setattr(gram_launch, "_PARTIAL_BYTES", 300)
+    monkeypatch.setattr(TUNING, "max_partial_bytes", 300)
     for budget in None, 45_000:
         data = px.Dataset(t, y, device=place, memory_budget=budget)
         with within(budget or 1e6, {"device": place}):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ptxexpr.backends.gpu import pacing
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
@@ -14,6 +13,7 @@ from ptxexpr.cuda.memory import allocate
 from ptxexpr.jit.translator import map_leaves
 from ptxexpr.ptx.parallel_for import LoopKernel, Own, flatten
 from ptxexpr.util.strided import View, address_of
+from ptxexpr.util.tuning import TUNING
 
 _BYTE, _ALIGNMENT = np.dtype(np.uint8), 32
 _THREADS = 4  # of a block. Few, as each goes its own way and waits for the others' ways.
@@ -71,7 +71,8 @@ class DeviceLoop:
             pointers = [view.address if view else 0 for view in (failed, own)]
             for first, stop in _paced(self._device, count, least):
                 grid = kernel.blocks_for(stop - first, blocks)
-                kernel.launch(grid, (first, stop, *pointers, *rest))
+                values = first, stop, *pointers, *rest
+                kernel.launch(grid, dict(zip(kernel.parameters, values, strict=True)))
 
         return queue
 
@@ -83,6 +84,6 @@ def _paced(device: Device, count: int, least: int) -> Iterator[tuple[int, int]]:
         start = time.perf_counter()
         yield first, first + size
         device.synchronize()
-        seconds = max(time.perf_counter() - start, pacing.LAUNCH_SECONDS / _MOST_GROWTH)
-        first, size = first + size, max(int(size * pacing.LAUNCH_SECONDS / seconds), least)
+        seconds = max(time.perf_counter() - start, TUNING.launch_seconds / _MOST_GROWTH)
+        first, size = first + size, max(int(size * TUNING.launch_seconds / seconds), least)
     yield first, count

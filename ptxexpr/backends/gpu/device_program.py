@@ -9,60 +9,46 @@ from ptxexpr.cuda.copies import to_device_together, to_host
 from ptxexpr.cuda.device import Device
 from ptxexpr.errors import PtxExprError, host_memory
 from ptxexpr.ir.program import Integers, Macro, Nodes, Program
-from ptxexpr.jit.loops import is_worth_compiling
 from ptxexpr.util import forks, sources
 from ptxexpr.util.lazy import lazy
+from ptxexpr.util.tuning import TUNING
 
-# A GPU's thread is so much slower than a core that it takes many formulas to make up for it.
-LEAST_NODES, LEAST_FORMULAS = 20_000, 200
-_MOST_NODES = 2**30  # as the GPU counts them in 32 bits
+_MAX_NODES = 2**30  # as the GPU counts them in 32 bits
 
-_only_there: "weakref.WeakValueDictionary[int, DeviceProgram]" = weakref.WeakValueDictionary()
-_last_on_both: "weakref.WeakValueDictionary[Device, Program]" = weakref.WeakValueDictionary()
+_live: "weakref.WeakValueDictionary[int, DeviceProgram]" = weakref.WeakValueDictionary()
 
 
 class DeviceProgram(Program):
-    """The host gets its nodes only when something there asks for them."""
+    """Keeps its nodes on a GPU, and downloads them only when the host asks for them."""
 
-    _home: Device
+    _device: Device
 
     def __init__(
         self,
         device: Device,
-        there: Nodes,
+        views: Nodes,
         starts: Integers,
         variables: tuple[str, ...],
         macros: tuple[Macro, ...],
     ) -> None:
-        """`there` is as `nodes_on` gives it."""
+        """Wrap device arrays of the form that `nodes_on` returns."""
         fields = {"variables": variables, "parameters": (), "macros": macros, "starts": starts}
-        vars(self).update(fields, _home=device)  # as it is frozen
-        self.copies[device], _only_there[id(self)] = there, self
+        vars(self).update(fields, _device=device)  # as it is frozen
+        self.copies[device], _live[id(self)] = views, self
 
     @lazy
     def nodes(self) -> Nodes:
         return self._first(len(self))
 
-    def on_both(self) -> Program:
-        """A plain program, which will outlast the GPU but need not be sent there.
-
-        As it may never run there, it loses that copy when the next one is made.
-        """
-        device, program = self._home, self.with_nodes(self.nodes)
-        if (last := _last_on_both.get(device)) is not None:
-            last.copies.pop(device, None)
-        program.copies[device], _last_on_both[device] = self.copies[device], program
-        return program
-
     def sample(self, nodes: int) -> Program:
-        """The first formulas, which come in one copy; unless all have come."""
+        """Download just the first formulas, unless the host already has them all."""
         if "nodes" in vars(self):
             return super().sample(nodes)
         count = int(np.searchsorted(self.starts, nodes, "right")) - 1
         return self.with_nodes(self._first(count))
 
     def _first(self, count: int) -> Nodes:
-        device, size = self._home, int(self.starts[count])
+        device, size = self._device, int(self.starts[count])
         views = (view._replace(shape=(size, *view.shape[1:])) for view in self.copies[device][:-1])
         with host_memory(), device:
             arrays = [to_host(device, view) for view in views]
@@ -70,8 +56,8 @@ class DeviceProgram(Program):
 
 
 def _fetch_all() -> None:
-    """As a forked child cannot use the GPU."""
-    for reference in _only_there.valuerefs():
+    """Download every such program, as a forked child cannot use the GPU."""
+    for reference in _live.valuerefs():
         with contextlib.suppress(PtxExprError):
             getattr(reference(), "nodes", None)
 
@@ -80,7 +66,7 @@ forks.before(_fetch_all)
 
 
 def nodes_on(device: Device, program: Program) -> Nodes:
-    """As `View`s, with 32-bit starts. Needs `with device:`."""
+    """Return the nodes as `View`s, with 32-bit starts. Needs `with device:`."""
     if (views := program.copies.get(device)) is None:
         views = to_device_together(device, *program.nodes[:-1], program.starts.astype(np.int32))
         device.synchronize()  # as other streams will read them
@@ -89,11 +75,11 @@ def nodes_on(device: Device, program: Program) -> Nodes:
 
 
 def goes_to_gpu(nodes: int, longest: int) -> bool:
-    """Work that it accepts counts towards compiling the loops."""
-    large = max(LEAST_NODES, LEAST_FORMULAS * longest) <= nodes < _MOST_NODES
-    return large and bool(sources.TEXTS) and is_worth_compiling(nodes)
+    """Tell whether there are enough formulas, beside the longest, for a GPU to beat the host."""
+    least = max(TUNING.min_device_nodes, TUNING.min_device_formulas * longest)
+    return least <= nodes < _MAX_NODES and bool(sources.TEXTS)
 
 
 def round_up(longest: int) -> int:
-    """Rounded up, so that a search's generations can use the same loop."""
+    """Round a formula's size up, so that a search's generations can use the same loop."""
     return longest + -longest % 16

@@ -1,68 +1,95 @@
-"""Whether the GPU compiles a job or interprets it. The results have the same bits either way."""
+"""Whether a GPU compiles a job or interprets it. The results have the same bits either way."""
 
 import math
-from collections.abc import Hashable
+from dataclasses import dataclass
 
-from ptxexpr.backends.scheduling import STAYING_BYTES
 from ptxexpr.errors import LimitError
+from ptxexpr.ir.program import Integers
 from ptxexpr.options import Engine
-from ptxexpr.runtime.job import Job, Plan, Request
+from ptxexpr.ptx.cost import compile_costs
+from ptxexpr.runtime.batch import Batch
+from ptxexpr.runtime.job import Job
+from ptxexpr.runtime.plan import Plan
+from ptxexpr.runtime.sinks import Store
+from ptxexpr.util.tuning import TUNING
 
 # In instructions, as `compile_costs` counts them.
-_WORTH_COMPILING = 10_000
-MOST_TO_COMPILE = 30_000
+_MAX_FOR_AUTO = 10_000
+MAX_INSTRUCTIONS = 30_000
 
 # In seconds, from `python -m benchmarks break_even sizes`. docs/performance.md has the tables.
-_KERNEL, _INSTRUCTION = 0.07, 1e-4  # to compile one formula
-_CALL, _COPIED_BYTE = 1.6e-4, 1e-12  # what interpreting adds for data that is in no table
-_NODE = 1.5e-14  # and for each node and row
+_KERNEL_SECONDS = 0.07  # to compile any kernel
+_INSTRUCTION_SECONDS = 1e-4  # and for each of its instructions
+_PACKING_SECONDS = 1.6e-4  # that interpreting adds for columns that are in no table
+_PACKED_BYTE_SECONDS = 1e-12
 # A formula's kernel is cheap and stays on disk, so it is made on the promise of this many times
 # the work so far.
 _HORIZON = 10
 
 
-def should_compile(job: Job, engine: Engine, request: Request | None = None) -> bool:
-    """Under "auto", once interpreting has lost enough time. `request` is None for predictions.
+@dataclass
+class _Account:
+    """What interpreting one formula has cost, beyond what its own kernel would have."""
 
-    A population never loses any, as the interpreter is as fast as its kernels would be.
+    lost_seconds: float = 0.0
+    compiled: bool = False
+
+
+def choose(job: Job, batch: Batch) -> Engine:
+    """Under "auto", compile one formula once that is repaid; never a population.
+
+    Only `Store` counts earlier calls: the formula that keeps coming back to `evaluate`.
     """
     plan = job.plan
-    if engine == "compiled":
+    if job.engine == "interpreted" or plan.output_shape:
+        return "interpreted"
+    if job.engine == "compiled":
         _check_sizes(plan)
-        return True
-    if engine == "interpreted" or plan.count > 1:
-        return False
-    if (kind := _kind(job, request)) in plan.compiled:
-        return True
+        return "compiled"
+    if plan.count > 1:
+        return "interpreted"
 
-    rows = math.prod(job.shape)
-    lost = math.inf if plan.reused else rows * plan.nodes * _NODE
-    if job.table is None and request is None:
-        copied = rows * len(job.columns) * job.format.dtype.itemsize
-        lost += _CALL + copied * _COPIED_BYTE if copied <= STAYING_BYTES else math.inf
-    plan.forgone[kind] = plan.forgone.get(kind, 0) + lost
-    affordable = (_HORIZON * plan.forgone[kind] - _KERNEL) / _INSTRUCTION
-    # Counting instructions takes time too, so first count each node as one.
-    if affordable >= plan.nodes and plan.compile_costs[0] <= min(affordable, _WORTH_COMPILING):
-        plan.compiled.add(kind)
-    return kind in plan.compiled
+    stores = isinstance(job.sink, Store)
+    account = _account(job, batch) if stores else _Account()
+    if not account.compiled:
+        rows = batch.targets.rows if batch.targets else batch.rows
+        account.lost_seconds += (
+            math.inf if plan.reused else rows * plan.nodes * TUNING.interpreted_node_seconds
+        )
+        if stores and batch.table is None:
+            size = rows * len(batch.columns) * batch.format.dtype.itemsize
+            fits = size <= TUNING.local_chunk_bytes
+            account.lost_seconds += (
+                _PACKING_SECONDS + size * _PACKED_BYTE_SECONDS if fits else math.inf
+            )
+        affordable = (_HORIZON * account.lost_seconds - _KERNEL_SECONDS) / _INSTRUCTION_SECONDS
+        # Counting instructions takes time too, so first count each node as one.
+        limit = min(affordable, _MAX_FOR_AUTO)
+        account.compiled = affordable >= plan.nodes and _costs(plan)[0] <= limit
+    return "compiled" if account.compiled else "interpreted"
 
 
-def was_compiled(job: Job, engine: Engine) -> bool:
-    """What `should_compile` last said of these predictions."""
-    return _kind(job, None) in job.plan.compiled if engine == "auto" else engine == "compiled"
+def has_compiled(job: Job, batch: Batch) -> bool:
+    """Tell whether `choose` last said to compile this `Store`."""
+    return _account(job, batch).compiled if job.engine == "auto" else job.engine == "compiled"
 
 
-def _kind(job: Job, request: Request | None) -> Hashable:
-    totals = request and (request.reduction, request.scaling is None, request.targets > 1)
-    return job.format, job.fast, job.places, totals
+def _account(job: Job, batch: Batch) -> _Account:
+    return job.plan.cached((_Account, batch.format, job.fast, batch.places), _Account)
+
+
+def _costs(plan: Plan) -> Integers:
+    def count() -> Integers:
+        return compile_costs(plan.program, plan.encoding(plan.in_order).code.slots)
+
+    return plan.cached(compile_costs, count)
 
 
 def _check_sizes(plan: Plan) -> None:
-    largest = int(plan.compile_costs.argmax())
-    if (cost := plan.compile_costs[largest]) > MOST_TO_COMPILE:
-        whose = f"formula {largest}: its" if plan.count > 1 else "the formula's"
+    costs = _costs(plan)
+    if costs.max() > MAX_INSTRUCTIONS:
+        whose = f"formula {costs.argmax()}: its" if plan.count > 1 else "the formula's"
         raise LimitError(
-            f"{whose} kernel would have about {cost:,} instructions, and the limit for "
-            f"engine='compiled' is {MOST_TO_COMPILE:,}; engine='auto' will interpret it"
+            f"{whose} kernel would have about {costs.max():,} instructions, and the limit for "
+            f"engine='compiled' is {MAX_INSTRUCTIONS:,}; engine='auto' will interpret it"
         )

@@ -8,24 +8,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-import numpy as np
 
 from ptxexpr.cuda import nvrtc
-from ptxexpr.cuda.copies import to_host
 from ptxexpr.cuda.device import Device
 from ptxexpr.ir.bytecode import Bytecode
-from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.ir.program import Floats
 from ptxexpr.ops.machine import FLOAT64, Format
 from ptxexpr.ptx.cost import library_calls
 from ptxexpr.util.progress import SILENT, Progress
-from ptxexpr.util.strided import View
+from ptxexpr.util.tuning import TUNING
 
-if TYPE_CHECKING:
-    from ptxexpr.runtime.job import Job
-
-LAUNCH_SECONDS = 0.1
 # A word of bytecode, about one node, takes as long for one row as this many instructions of its
 # type do at the peak rate. It is from the throughput table of docs/performance.md.
 _INSTRUCTIONS_PER_WORD = 5.5
@@ -59,16 +51,6 @@ def _library_format(occurs: bytes, fmt: Format) -> Format | None:
     return FLOAT64 if any(map(nvrtc.is_widened, calls)) else fmt
 
 
-def word_counts(device: Device, job: Job, code: Bytecode) -> Integers:
-    """Return the length of each formula in `code`, which is the job's. Needs `with device:`."""
-
-    def count() -> Integers:
-        spans = to_host(device, code.spans) if isinstance(code.spans, View) else code.spans
-        return np.asarray(spans[:, 1] - spans[:, 0])
-
-    return job.plan.keep(word_counts, count)
-
-
 def least_warps(device: Device, fmt: Format) -> int:
     """Return the number of warps below which a launch only leaves the GPU idle, and is no shorter.
 
@@ -86,7 +68,7 @@ def split(seconds: Floats) -> Iterator[tuple[int, int, float]]:
     """
     ends, start, before = seconds.cumsum(), 0, 0.0
     while start < len(ends):
-        end = max(int(ends.searchsorted(before + LAUNCH_SECONDS, "right")), start + 1)
+        end = max(int(ends.searchsorted(before + TUNING.launch_seconds, "right")), start + 1)
         yield start, end, ends.item(end - 1) - before
         start, before = end, ends.item(end - 1)
 
@@ -100,7 +82,7 @@ class Pacer:
 
     def admit(self, seconds: float, values: int = 0) -> None:
         """Make way for a launch that takes this long and computes this many values."""
-        if 2 * self._seconds >= LAUNCH_SECONDS:
+        if 2 * self._seconds >= TUNING.launch_seconds:
             self._device.synchronize()
             self.finish()
         self._seconds += seconds
@@ -110,3 +92,8 @@ class Pacer:
         """Report the queued launches' progress, without waiting for them."""
         self._progress.advance(self._values)
         self._seconds, self._values = 0.0, 0
+
+    def mute(self) -> None:
+        """Finish, and report no further progress."""
+        self.finish()
+        self._progress = SILENT

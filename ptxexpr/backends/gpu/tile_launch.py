@@ -1,248 +1,265 @@
-"""Launches the kernels that `ptx.tiles` frames. Both GPU engines come here with theirs."""
+"""The executables that launch the kernels of `ptx.tile_loop`, to store or to reduce."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ptxexpr.backends.gpu import pacing
+from ptxexpr.backends.gpu import engines, pacing
+from ptxexpr.backends.gpu.engines import Engine, Stage
 from ptxexpr.backends.gpu.pacing import Pacer
-from ptxexpr.cuda.copies import download, to_device
+from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate, zeros
-from ptxexpr.ir.bytecode import Bytecode
-from ptxexpr.ops.machine import FLOAT64
+from ptxexpr.ops.machine import FLOAT64, Format
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import WARP
 from ptxexpr.ptx.cost import reduction_instructions
-from ptxexpr.ptx.tile_loop import MAX_TOTALS, PADDING, MergeKernel, Variant
-from ptxexpr.runtime.job import Job, PackedTargets, Request
-from ptxexpr.util.progress import SILENT
-from ptxexpr.util.strided import View, address_of
+from ptxexpr.ptx.merge import MergeKernel
+from ptxexpr.ptx.tile_loop import MAX_TOTALS
+from ptxexpr.runtime.batch import PADDING, Batch, Table
+from ptxexpr.runtime.job import Arguments, Job
+from ptxexpr.runtime.sinks import Reduce
+from ptxexpr.util.strided import Array, View, address_of
+from ptxexpr.util.tuning import TUNING
+
+# A kernel's arguments by name. A view stands for its address, and keeps its memory meanwhile.
+Named: TypeAlias = Mapping[str, float | View]
 
 # A segment's columns and targets stay in L1. Its length depends on the rows alone, so that a
 # formula's totals do not depend on the GPU or on the other formulas.
-_SPAN, _MOST_SEGMENTS = 1024, 8192
-_MANY_ROWS = 64 * _SPAN  # from which segments are twice as long, to start half as many tasks
-# Of one launch. This bounds the memory for the segments' totals, at 32 MB for each total.
-MAX_TASKS = 2**22
-MOST_IN_A_BATCH = 32  # of the formulas of a kernel that cannot be launched for just some of them
+_SEGMENT_ROWS = 1024
+_MAX_SEGMENTS = 8192
+_MANY_ROWS = 64 * _SEGMENT_ROWS  # from which segments are twice as long, to start fewer tasks
 _TASKS_TO_FILL_A_GPU = 8192
 _INSTRUCTIONS_PER_STORE = 40  # that take as long as storing one element of a result
-_DOUBLE, _FLAG = np.dtype(np.float64), np.dtype(np.uint32)
+DOUBLE, _FLAG = np.dtype(np.float64), np.dtype(np.uint32)
 
 
-class Piece(NamedTuple):
-    """A kernel and the formulas that it runs."""
+class _Launch(NamedTuple):
+    blocks: int
+    arguments: dict[str, float]
+    seconds: float
+    values: int  # formulas × rows
+
+
+class Run(NamedTuple):
+    """A range of formulas over all the rows: one launch, or several if that would take long."""
 
     kernel: Kernel
     first: int
-    formulas: int
-    code: Bytecode  # of all the job's formulas, from which their time is estimated
-    most_blocks: int = MAX_TASKS
-    # Given a run's first formula, the kernel's last arguments. Without them it has one run.
-    arguments: Callable[[int], Sequence[int]] | None = None
-    queue: View | None = None  # which deals the tasks out, if they are more than `most_blocks`
+    stop: int
+    launches: list[_Launch]
 
-
-GpuEngine: TypeAlias = Callable[[Device, Job, Variant], Sequence[Piece]]
-
-
-def predict(device: Device, job: Job, engine: GpuEngine, out: View) -> None:
-    """Fills a dense line of `out` for each formula, from the job's table. It does not wait."""
-    assert job.table
-    rows, step = job.table.rows, out.strides[0] if job.plan.count > 1 else 0
-    pieces, parameters = (
-        engine(device, job, Variant(job.format, job.fast)),
-        _parameters(device, job),
-    )
-    aligned = math.gcd(out.address, step) % VECTOR_BYTES == 0
-    span = PADDING if job.plan.count * rows < _TASKS_TO_FILL_A_GPU * _SPAN else span_of(rows)
-    stores = _INSTRUCTIONS_PER_STORE * math.prod(job.tail) / device.speed.float32_rate
-    launcher, most = Launcher(device, job, span, parameters), MAX_TASKS // math.ceil(rows / span)
-    for run, seconds in _timed(device, job, _runs(pieces, max(most, 1)), stores):
-        arguments = out.address + run.first * step, step // out.dtype.itemsize, rows * aligned
-        launcher.launch(run, seconds, arguments)
-    launcher.finish()
-
-
-def total(
-    device: Device, job: Job, engine: GpuEngine, request: Request, placed: PackedTargets
-) -> NDArray[np.float64]:
-    """(formulas, targets, totals), over the job's table."""
-    reduction, _, scaling, count = request
-    variant = Variant(job.format, job.fast, reduction, scaling is not None, count > 1)
-    pieces, step = engine(device, job, variant), _at_a_time(request)
-    if count == step:
-        return _total(device, job, pieces, request, placed, None if count == 1 else 0)
-    groups = []
-    for first in range(0, count, step):
-        lines = None if scaling is None else scaling[:, first : first + step]
-        some = request._replace(scaling=lines, targets=min(step, count - first))
-        quiet = job._replace(progress=SILENT) if first else job
-        groups.append(_total(device, quiet, pieces, some, placed, first))
-    return np.concatenate(groups, axis=1)
-
-
-def _total(
-    device: Device,
-    job: Job,
-    pieces: Sequence[Piece],
-    request: Request,
-    placed: PackedTargets,
-    first: int | None,  # of the targets, if the kernel is one for several
-) -> NDArray[np.float64]:
-    assert job.table
-    reduction, setting, scaling, targets = request
-    parameters, span = _parameters(device, job), span_of(job.table.rows)
-    pitch = placed.values.strides[0]
-    y = address_of(placed.values) + (first or 0) * pitch
-    lines = None if scaling is None else to_device(device, scaling)
-    segments = math.ceil(job.table.rows / span)
-    totals = np.empty((job.plan.count, targets, reduction.count))
-    out = allocate(device, totals.shape, _DOUBLE)
-    size = _partial_bytes(job, request)
-    parts, failed = None, out  # as any pointer will do for one segment
-    if size:
-        parts = allocate(device, (size // _DOUBLE.itemsize,), _DOUBLE)
-        failed = zeros(device, (job.plan.count,), _FLAG)
-    sums = targets * reduction_instructions(reduction) * pacing.instruction_seconds(device, FLOAT64)
-    launcher, most = Launcher(device, job, span, parameters), _most_formulas(job, request, segments)
-    for run, seconds in _timed(device, job, _runs(pieces, most), sums):
-        address, count = out.address + run.first * out.strides[0], run.formulas * totals[0].size
-        arguments: list[float] = [parts.address if parts else address, segments, placed.plain_rows]
-        arguments += y, address_of(placed.weights), setting
-        arguments.append(failed.address + run.first * _FLAG.itemsize)
-        arguments += [lines.address + run.first * lines.strides[0]] if lines else []
-        arguments += () if first is None else (targets, pitch)
-        launcher.launch(run, seconds, arguments)
-        if parts:
-            load(device, MergeKernel(reduction)).launch(count, (segments, parts.address, address))
-    launcher.finish()
-    download(device, out.address, totals)
-    return totals
-
-
-def bytes_for(job: Job, request: Request | None) -> int:
-    """The device memory that `total` takes, or without a request `predict`."""
-    if request is None:
-        return job.parameters.nbytes
-    size = job.parameters.nbytes + (0 if request.scaling is None else request.scaling.nbytes)
-    totals = job.plan.count * (_formula_bytes(request) + _FLAG.itemsize)
-    return size + totals + _partial_bytes(job, request)
-
-
-def span_of(rows: int, most_segments: int = _MOST_SEGMENTS) -> int:
-    return _SPAN * max(math.ceil(rows / (_SPAN * most_segments)), 1 + (rows >= _MANY_ROWS))
-
-
-def _at_a_time(request: Request) -> int:
-    """How many of the targets one pass takes."""
-    return min(request.targets, MAX_TOTALS // request.reduction.count)
-
-
-def _formula_bytes(request: Request) -> int:
-    """Of its totals in one pass."""
-    return _at_a_time(request) * request.reduction.count * _DOUBLE.itemsize
-
-
-def _most_formulas(job: Job, request: Request, segments: int) -> int:
-    """Of a launch."""
-    tasks = min(job.scratch // _formula_bytes(request), MAX_TASKS)
-    return max(tasks // segments, 1)
-
-
-def _partial_bytes(job: Job, request: Request) -> int:
-    rows = math.prod(job.shape)
-    if (segments := math.ceil(rows / span_of(rows))) == 1:
-        return 0
-    formulas = min(max(_most_formulas(job, request, segments), MOST_IN_A_BATCH), job.plan.count)
-    return formulas * segments * _formula_bytes(request)
-
-
-def _parameters(device: Device, job: Job) -> View | None:
-    return to_device(device, job.parameters) if job.parameters.size else None
-
-
-def _timed(
-    device: Device, job: Job, runs: Iterable[Piece], extra: float
-) -> Iterator[tuple[Piece, float]]:
-    """Cut runs by their formulas until each fits in a launch, and yield each with its seconds.
-
-    `extra` is the seconds that a formula takes for a row besides being evaluated.
-    """
-    rows = math.prod(job.shape)
-    for run in runs:
-        word = pacing.word_seconds(device, job.format, run.code)
-        # Most jobs are seen to be short without a look at each formula.
-        bound = rows * (run.code.words.shape[0] * word + job.plan.count * extra)
-        if bound <= pacing.LAUNCH_SECONDS:
-            yield run, bound * run.formulas / job.plan.count
-            continue
-        stop = run.first + run.formulas
-        seconds = rows * (
-            pacing.word_counts(device, job, run.code)[run.first : stop] * word + extra
-        )
-        if run.arguments is None:
-            yield run, float(seconds.sum())
-            continue
-        for start, end, time in pacing.split(seconds):
-            yield run._replace(first=run.first + start, formulas=end - start), time
-
-
-def _runs(pieces: Sequence[Piece], most: int) -> Iterator[Piece]:
-    for piece in pieces:
-        if piece.formulas <= most or piece.arguments is None:
-            yield piece
-            continue
-        for first in range(piece.first, piece.first + piece.formulas, most):
-            yield piece._replace(
-                first=first, formulas=min(most, piece.first + piece.formulas - first)
-            )
-
-
-class Launcher(Pacer):
-    """Launches runs of a job's formulas over segments of `span` rows."""
-
-    def __init__(self, device: Device, job: Job, span: int, parameters: View | None) -> None:
-        super().__init__(device, job.progress)
-        self._job, self._span, self._parameters = job, span, parameters
-
-    def launch(self, run: Piece, seconds: float, arguments: Sequence[float]) -> None:
-        """Queue a run over all the rows; a range of its segments at a time, if it takes long."""
-        job, parameters = self._job, self._parameters
-        assert job.table
-        (array, rows), (lines, width) = job.table, job.parameters.shape
-        pitch = width if lines > 1 else 0
-        own = parameters.address + run.first * pitch * _DOUBLE.itemsize if parameters else 0
-        rest = (
-            run.queue.address if run.queue else 0,
-            rows,
-            self._span,
-            address_of(array),
-            array.shape[1] // PADDING,
-            own,
-            pitch,
-            *arguments,
-            *(run.arguments(run.first) if run.arguments else ()),
-        )
-        # From here on, a segment is the rows of all of a block's warps.
-        length = self._span * run.kernel.block_threads // WARP
-        step = segments = math.ceil(rows / length)
-        if seconds > pacing.LAUNCH_SECONDS:
-            least = self._least_segments(run)
-            step = max(int(segments * pacing.LAUNCH_SECONDS / seconds) // least, 1) * least
+    @staticmethod
+    def of(device: Device, stage: Stage, batch: Batch, span: int, seconds: float) -> "Run":
+        """Cut a stage that takes this long by its segments, which have `span` rows."""
+        kernel, rows, count = stage.kernel, batch.rows, stage.stop - stage.first
+        warps = kernel.block_threads // WARP
+        step = segments = math.ceil(rows / (length := span * warps))
+        if seconds > TUNING.launch_seconds:
+            busy = pacing.least_warps(device, batch.format) // warps
+            least = math.ceil(max(busy, device.speed.multiprocessors) / count)
+            step = max(int(segments * TUNING.launch_seconds / seconds) // least, 1) * least
+        launches = []
         for first in range(0, segments, step):
-            tasks = run.formulas * min(step, segments - first)
-            covered = min(step * length, rows - first * length)
-            self.admit(seconds * covered / rows, run.formulas * covered)
-            run.kernel.launch(min(tasks, run.most_blocks), (run.formulas, tasks, first, *rest))
+            tasks, covered = (
+                count * min(step, segments - first),
+                min(step * length, rows - first * length),
+            )
+            geometry = {"count": count, "tasks": tasks, "first_segment": first}
+            arguments: dict[str, float] = {"rows": rows, "span": span, **geometry}
+            blocks = min(tasks, stage.max_blocks)
+            launches.append(_Launch(blocks, arguments, seconds * covered / rows, count * covered))
+        return Run(kernel, stage.first, stage.stop, launches)
 
-    def _least_segments(self, run: Piece) -> int:
-        """Return how many segments it takes for a run to keep every multiprocessor busy."""
-        device, warps = self._device, run.kernel.block_threads // WARP
-        blocks = pacing.least_warps(device, self._job.format) // warps
-        return math.ceil(max(blocks, device.speed.multiprocessors) / run.formulas)
+    def queue(self, pacer: Pacer, arguments: Named, by_formula: Mapping[str, int]) -> None:
+        """Launch it. `by_formula` has the stride, in bytes, of each array with a row for each."""
+        numbers = {name: x.address if isinstance(x, View) else x for name, x in arguments.items()}
+        for name in by_formula.keys() & numbers.keys() if self.first else ():
+            numbers[name] += self.first * by_formula[name]
+        for blocks, geometry, seconds, values in self.launches:
+            pacer.admit(seconds, values)
+            self.kernel.launch(blocks, numbers | geometry)
+
+
+def common_arguments(
+    device: Device, code: Named, table: Table | None, parameters: Array
+) -> tuple[dict[str, float | View], dict[str, int]]:
+    """Add what every tile kernel takes to `Engine.arguments`; also give `Run.queue`'s strides."""
+    assert table
+    count, width = parameters.shape
+    if width and not isinstance(parameters, View):
+        parameters = to_device(device, parameters)
+    pitch = width if count > 1 else 0
+    arguments: dict[str, float | View] = {
+        "table": address_of(table.array),
+        "pitch": table.array.shape[1] // PADDING,
+        "parameters": parameters if isinstance(parameters, View) else 0,
+        "parameters_pitch": pitch,
+        **code,
+    }
+    return arguments, {"parameters": pitch * DOUBLE.itemsize, "spans": 16}
+
+
+def segment_rows(rows: int, max_segments: int = _MAX_SEGMENTS) -> int:
+    multiple = max(math.ceil(rows / (_SEGMENT_ROWS * max_segments)), 1 + (rows >= _MANY_ROWS))
+    return _SEGMENT_ROWS * multiple
+
+
+class TiledStore:
+    def __init__(self, device: Device, job: Job, batch: Batch) -> None:
+        self._device, self._engine = device, engines.engine_for(device, job, batch)
+        self._count, self._tail = job.plan.count, job.plan.output_shape
+        fills_gpu = job.plan.count * batch.rows >= _TASKS_TO_FILL_A_GPU * _SEGMENT_ROWS
+        span = segment_rows(batch.rows) if fills_gpu else PADDING
+        limit = max(TUNING.max_tasks // math.ceil(batch.rows / span), 1)
+        storing = _INSTRUCTIONS_PER_STORE * math.prod(self._tail) / device.speed.float32_rate
+        self._runs = _runs(device, self._engine, batch, span, limit, storing)
+
+    @staticmethod
+    def workspace_bytes(job: Job, batch: Batch, arguments: Arguments) -> int:
+        """Count the table that `GpuBackend.readable` makes."""
+        return 0 if batch.table else Table.bytes_for(len(batch.columns), batch.rows, batch.format)
+
+    def __call__(self, batch: Batch, arguments: Arguments, out: Array | None = None) -> Array:
+        device, dtype = self._device, batch.format.dtype
+        if out is None:
+            out = allocate(device, (self._count, *batch.shape, *self._tail), dtype)
+        assert isinstance(out, View)
+        named, strides = common_arguments(
+            device, self._engine.arguments(), batch.table, arguments.parameters
+        )
+        stride = out.strides[0] if self._count > 1 else 0
+        is_aligned = math.gcd(out.address, stride) % VECTOR_BYTES == 0
+        named |= {"out": out, "out_pitch": stride // dtype.itemsize}
+        named["plain_rows"] = batch.rows if is_aligned else 0
+        strides |= {"out": stride, "outputs": 4 * math.prod(self._tail)}
+        pacer = Pacer(device, arguments.progress)
+        for run in self._runs:
+            run.queue(pacer, named, strides)
+        pacer.finish()
+        return out
+
+
+class _ReduceGeometry(NamedTuple):
+    span: int
+    segments: int
+    targets: int  # that one pass takes
+    formulas: int  # that one run may have
+    part_count: int  # of the segments' totals in a run
+
+    @staticmethod
+    def of(job: Job, batch: Batch) -> "_ReduceGeometry":
+        assert isinstance(job.sink, Reduce) and batch.targets
+        span, totals = segment_rows(batch.rows), job.sink.reduction.count
+        segments, targets = (
+            math.ceil(batch.rows / span),
+            min(batch.targets.count, MAX_TOTALS // totals),
+        )
+        tasks = min(job.scratch // (targets * totals * DOUBLE.itemsize), TUNING.max_tasks)
+        formulas = min(max(tasks // segments, 1), job.plan.count)
+        return _ReduceGeometry(
+            span, segments, targets, formulas, formulas * targets * totals * segments
+        )
+
+
+class TiledReduce:
+    """Each run leaves its segments' totals in scratch memory, for `MergeKernel` to finish."""
+
+    def __init__(self, device: Device, job: Job, batch: Batch) -> None:
+        sink = job.sink
+        assert isinstance(sink, Reduce)
+        self._device, self._engine = device, engines.engine_for(device, job, batch)
+        self._sink, self._shape = sink, job.result_shape(batch)
+        self._geometry = span, _, targets, formulas, _ = _ReduceGeometry.of(job, batch)
+        self._merge = load(device, MergeKernel(sink.reduction, job.loss))
+        summing = targets * reduction_instructions(sink.reduction)
+        seconds = summing * pacing.instruction_seconds(device, FLOAT64)
+        self._runs = _runs(device, self._engine, batch, span, formulas, seconds)
+
+    @staticmethod
+    def workspace_bytes(job: Job, batch: Batch, arguments: Arguments) -> int:
+        shape = job.result_shape(batch)
+        doubles = math.prod(shape) + _ReduceGeometry.of(job, batch).part_count + shape[1]
+        scaling = 0 if arguments.scaling is None else arguments.scaling.nbytes
+        return doubles * DOUBLE.itemsize + scaling + job.plan.count * _FLAG.itemsize
+
+    def __call__(self, batch: Batch, arguments: Arguments, out: Array | None = None) -> Array:
+        packed = batch.targets and batch.targets.packed
+        assert packed
+        device, (count, targets, totals) = self._device, self._shape
+        _, segments, step, _, part_count = self._geometry
+        out = allocate(device, self._shape, DOUBLE) if out is None else out
+        parts, target_pitch = allocate(device, (part_count,), DOUBLE), packed.values.strides[0]
+        named, strides = common_arguments(
+            device, self._engine.arguments(), batch.table, arguments.parameters
+        )
+        named |= {
+            "out": parts,
+            "out_pitch": segments,
+            "plain_rows": packed.unweighted_rows,
+            "weights": address_of(packed.weights),
+            "setting": arguments.setting,
+            # For one segment no flag is read, so any pointer will do.
+            "failed": zeros(device, (count,), _FLAG) if segments > 1 else parts,
+        }
+        strides["failed"] = _FLAG.itemsize
+        weight_sum, variation = arguments.normalizers or (0.0, None)
+        variations = parts if variation is None else to_device(device, np.atleast_1d(variation))
+
+        pacer = Pacer(device, arguments.progress)
+        for first in range(0, targets, step):
+            width = min(step, targets - first)
+            named["targets"] = address_of(packed.values) + first * target_pitch
+            if self._sink.several:
+                named |= {"target_count": width, "target_pitch": target_pitch}
+            if arguments.scaling is not None:
+                named["scaling"] = lines = to_device(
+                    device, arguments.scaling[:, first : first + step]
+                )
+                strides["scaling"] = lines.strides[0]
+            for run in self._runs:
+                run.queue(pacer, named, strides)
+                merging = {
+                    "segments": segments,
+                    "parts": parts.address,
+                    "out": address_of(out)
+                    + (run.first * targets + first) * totals * DOUBLE.itemsize,
+                    "width": width * totals,
+                    "pitch": targets * totals,
+                    "weight_sum": weight_sum,
+                    "variation": variations.address + first * DOUBLE.itemsize,
+                }
+                self._merge.launch((run.stop - run.first) * width * totals, merging)
+            pacer.mute()  # as further targets are no further rows
+        return out
+
+
+def _runs(
+    device: Device, engine: Engine, batch: Batch, span: int, max_formulas: int, sink_seconds: float
+) -> list[Run]:
+    """Plan the launches. `sink_seconds` is what a row takes besides being evaluated."""
+    timed = _timed_stages(device, engine, batch.format, batch.rows, max_formulas, sink_seconds)
+    return [Run.of(device, stage, batch, span, seconds) for stage, seconds in timed]
+
+
+def _timed_stages(
+    device: Device, engine: Engine, fmt: Format, rows: int, max_formulas: int, sink_seconds: float
+) -> Iterator[tuple[Stage, float]]:
+    """Cut the stages by their formulas until each fits in a launch; yield each with its seconds."""
+    word_seconds, count = pacing.word_seconds(device, fmt, engine.code), engine.stages[-1].stop
+    # Most jobs are seen to be short without a look at each formula.
+    bound = rows * (engine.code.words.shape[0] * word_seconds + count * sink_seconds)
+    is_short = bound <= TUNING.launch_seconds
+    seconds = None if is_short else rows * (engine.word_counts * word_seconds + sink_seconds)
+    for stage in engine.stages:
+        for first in range(stage.first, stage.stop, max_formulas):
+            stop = min(first + max_formulas, stage.stop)
+            if seconds is None:
+                yield stage._replace(first=first, stop=stop), bound * (stop - first) / count
+                continue
+            for start, end, time in pacing.split(seconds[first:stop]):
+                yield stage._replace(first=first + start, stop=first + end), time

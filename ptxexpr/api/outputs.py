@@ -1,0 +1,42 @@
+"""Stores outputs for every row, as `evaluate` and `jacobian` do: now, or lazily for Dask's data."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ptxexpr.api.dataset import Dataset, check_no_stream
+from ptxexpr.calls.bound import Outcome, public
+from ptxexpr.data.columns import holds_dask
+from ptxexpr.distributed.backend import PartitionedRows
+from ptxexpr.errors import OptionError
+from ptxexpr.options import Settings
+from ptxexpr.util import forks
+
+
+def store_outputs(
+    compute: Callable[[object, object, Settings, object], Outcome],
+    data: object,
+    params: object,
+    settings: Settings,
+    out: object,
+    *,
+    many: bool,
+) -> tuple[Any, Outcome | None]:
+    """Return the caller's result of `compute(data, params, settings, out)`, and any outcome."""
+    shards = None
+    if isinstance(data, Dataset):
+        shards = data._cluster.shards if isinstance(data._cluster, PartitionedRows) else None
+        data = data._open()
+    if not (shards or holds_dask(data)):
+        outcome = compute(data, params, settings, out)
+        return public(outcome.result, out), outcome
+
+    check_no_stream()
+    if out is not None:
+        raise OptionError("the result is a Dask array, so there is no out=; use its store()")
+    with forks.setup():
+        from ptxexpr.distributed import lazy_results, partitions
+    if shards:
+        parts = partitions.Partitions(shards.stores(), shards.lengths, shards.rest, data)
+    else:
+        parts = partitions.cut(data)
+    return lazy_results.map_partitions(compute, parts, params, settings, many=many), None

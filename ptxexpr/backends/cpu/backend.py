@@ -1,0 +1,165 @@
+"""The back end that runs bytecode on the host's cores."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.backends import transfer
+from ptxexpr.backends.cpu import tables
+from ptxexpr.ir.program import Integers
+from ptxexpr.jit.loops import Loop
+from ptxexpr.jit.threads import share, thread_count
+from ptxexpr.ops.machine import Format
+from ptxexpr.runtime.backend import Executable, Launcher, LocalBackend
+from ptxexpr.runtime.batch import Batch, PackedTargets, Table, Targets
+from ptxexpr.runtime.job import Arguments, Job
+from ptxexpr.util import forks
+from ptxexpr.util.chunks import Chunk
+from ptxexpr.util.strided import Array, Shape, View, converted, extent
+from ptxexpr.util.tuning import TUNING
+
+_CORE_NODE_RATE = 800
+_ITEMS_PER_TASK = 256
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class CpuBackend(LocalBackend):
+    """Its work is done when a call returns, so there is never anything to wait for."""
+
+    name, ordinal, poll_work, max_cse_bytes = "cpu", None, 0, 512 * 2**20
+
+    def __init__(self) -> None:
+        self.node_rate = _CORE_NODE_RATE * thread_count()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: Any) -> None:
+        pass
+
+    def prepare(self, job: Job, batch: Batch) -> Executable:
+        executable: Executable = forks.load("ptxexpr.backends.cpu.launch").CpuExecutable(job)
+        return executable
+
+    def output_map(self, job: Job, batch: Batch) -> NDArray[np.int32]:
+        return job.plan.encoding(job.plan.in_order).outputs
+
+    def resident(self, job: Job, batch: Batch, extra_bytes: int) -> tuple[LocalBackend, Job]:
+        return self, job
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        try:
+            return np.empty(shape, dtype)
+        except ValueError as error:  # more bytes than NumPy can count
+            raise MemoryError(error) from None
+
+    def upload(self, *arrays: NDArray[Any]) -> Sequence[Array]:
+        return arrays
+
+    def available(self, wanted: int) -> int:
+        free = _free_memory() if wanted > TUNING.local_chunk_bytes else wanted
+        return min(wanted, _total_memory() // 2, free)
+
+    def workspace_bytes(self, job: Job, batch: Batch, arguments: Arguments) -> int:
+        if not job.problems:
+            return 0
+        segments: int = forks.load("ptxexpr.backends.cpu.launch").segments(batch)
+        return 8 * math.prod(job.result_shape(batch)) * (1 + segments)
+
+    def code_bytes(self, job: Job, batch: Batch) -> int:
+        return 0
+
+    def readable(self, batch: Batch, job: Job) -> Batch:
+        dtype = batch.format.dtype
+        return batch._replace(
+            columns=[converted(transfer.to_host(c), dtype) for c in batch.columns]
+        )
+
+    def bytes_to_read(self, columns: Sequence[Array], fmt: Format) -> int:
+        size = 0
+        for column in columns:
+            if isinstance(column, View):
+                low, high = extent(column)
+                size += high - low
+            if column.dtype != fmt.dtype or not (isinstance(column, View) or column.flags.aligned):
+                size += math.prod(column.shape) * fmt.dtype.itemsize
+        return size
+
+    def empty_table(self, columns: int, rows: int, fmt: Format) -> Table:
+        return tables.empty_table(columns, rows, fmt)
+
+    def fill_table(self, table: Table, columns: Sequence[Array], chunk: Chunk) -> None:
+        tables.fill_table(table, columns, chunk)
+
+    def bytes_to_fill(self, columns: Sequence[Array], fmt: Format) -> int:
+        return self.bytes_to_read([column for column in columns if isinstance(column, View)], fmt)
+
+    def pack(
+        self, columns: Sequence[Array], shape: Shape, fmt: Format, indices: Integers | None = None
+    ) -> Table:
+        if indices is not None:
+            columns, shape = transfer.take_rows(columns, shape, fmt, indices), indices.shape
+        table = self.empty_table(len(columns), math.prod(shape), fmt)
+        self.fill_table(table, columns, Chunk.at_origin(shape))
+        return table
+
+    def pack_targets(self, targets: Targets, fmt: Format) -> PackedTargets:
+        rows = targets.padded_from(0)
+        return PackedTargets(rows[:-1], rows[-1], targets.unweighted_rows)
+
+    def choose_engine(self, job: Job, batch: Batch) -> Job:
+        return job
+
+    def launcher(self, job: Job, batch: Batch, out: Array) -> Launcher | None:
+        return None
+
+    def parallel_for(
+        self, function: Callable[..., Any], count: int, *arguments: object
+    ) -> Callable[[], None]:
+        loop = _range_loop(function)
+
+        def run(firsts: Iterator[int]) -> None:
+            for first in firsts:
+                loop.run_native(first, min(first + _ITEMS_PER_TASK, count), *arguments)
+
+        return lambda: share(run, range(0, count, _ITEMS_PER_TASK))
+
+    def synchronize(self) -> None:
+        pass
+
+    def own_stream(self) -> contextlib.AbstractContextManager[object]:
+        return self
+
+
+@functools.cache
+def _range_loop(function: Any) -> Loop[..., Any]:
+    return Loop(function.__globals__[f"{function.__name__}_all"])
+
+
+def _free_memory() -> int:
+    """Return three quarters of what the system says is available."""
+    with contextlib.suppress(OSError, ValueError):
+        [kilobytes] = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+        return int(kilobytes) * 1024 * 3 // 4
+    return _total_memory()
+
+
+@functools.cache
+def _total_memory() -> int:
+    limits = [2**62]
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(_CONTAINER_LIMIT.read_text()))
+    return min(limits)
+
+
+CPU = CpuBackend()

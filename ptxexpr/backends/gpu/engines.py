@@ -1,0 +1,186 @@
+"""The two engines that run formulas over tiles: one interpreter, or a kernel for each formula."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ptxexpr.backends.gpu import device_encoder
+from ptxexpr.cuda.copies import to_device_together, to_host
+from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.kernel import Generator, Kernel, load
+from ptxexpr.cuda.memory import allocate, zeros
+from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS, Bytecode
+from ptxexpr.ir.program import Integers
+from ptxexpr.jit.threads import spread
+from ptxexpr.losses.gram import Gram
+from ptxexpr.ops.machine import Format
+from ptxexpr.passes.pipeline import Encoding
+from ptxexpr.ptx.interpreter import SLOT_BYTES, InterpreterKernel, needs_complete
+from ptxexpr.ptx.sinks import GramKernel, JacobianKernel
+from ptxexpr.ptx.straight_line import BatchKernel
+from ptxexpr.ptx.tile_loop import Variant
+from ptxexpr.runtime.batch import PADDING, Batch
+from ptxexpr.runtime.job import Job
+from ptxexpr.runtime.plan import Places
+from ptxexpr.runtime.sinks import Reduce, Store
+from ptxexpr.util.lazy import lazy
+from ptxexpr.util.strided import View
+from ptxexpr.util.tuning import TUNING
+
+# Each warp of the grid has spill slots of its own, so formulas that need any get a smaller grid.
+_MAX_SPILLING_BLOCKS = 8192
+# Beyond so many times the tasks that run at once, blocks stay and take them from a queue.
+_WAVES = 16
+_COUNTER, _BYTE = np.dtype(np.uint32), np.dtype(np.uint8)
+
+
+class Stage(NamedTuple):
+    """A kernel, and the range of the job's formulas that it runs."""
+
+    kernel: Kernel
+    first: int
+    stop: int
+    max_blocks: int
+
+
+class Engine(Protocol):
+    code: Bytecode  # from which the formulas' times are estimated
+    stages: Sequence[Stage]
+
+    @property
+    def word_counts(self) -> Integers:
+        """The length of each formula's bytecode."""
+
+    def arguments(self) -> dict[str, int | View]:
+        """Return its kernels' own arguments, with new scratch memory for one call."""
+
+
+def engine_for(device: Device, job: Job, batch: Batch) -> Engine:
+    return (_Compiled if job.engine == "compiled" else _Interpreted)(device, job, batch)
+
+
+def encode(device: Device, job: Job, places: Places) -> Encoding:
+    """Encode the plan; on the device if that is faster and no budget forbids its memory."""
+    plan = job.plan
+    if job.budget:
+        return plan.encoding(places)
+
+    def on_either() -> Encoding:
+        encoded = device_encoder.encode(device, plan.source, plan.options(places))
+        return encoded or plan.encoding(places)
+
+    return plan.cached((Encoding, places, device), on_either)
+
+
+def code_bytes(device: Device, job: Job, places: Places) -> int:
+    if job.engine == "compiled":
+        return 0
+    code = encode(device, job, places).code
+    return 0 if isinstance(code.words, View) else int(code.words.nbytes + code.spans.nbytes)
+
+
+def workspace_bytes(device: Device, job: Job, batch: Batch) -> int:
+    """Bound the memory of `Engine.arguments`."""
+    if job.engine == "compiled":
+        return 0
+    code, outputs = encode(device, job, batch.places)
+    size = _COUNTER.itemsize + (outputs.nbytes if isinstance(job.sink, Store) else 0)
+    return size + (_spill_bytes(code) and _spill_bytes(code) * _spilling_blocks(job, batch, code))
+
+
+class _Interpreted(Engine):
+    def __init__(self, device: Device, job: Job, batch: Batch) -> None:
+        self._device, (self.code, outputs) = device, encode(device, job, batch.places)
+        self._outputs = outputs if job.sink == Store(several=True) else None
+        self._words, self._spans = job.plan.cached((Bytecode, device, batch.places), self._upload)
+        kernel = load(device, _interpreter(job, batch.format, self.code))
+        self._spill_bytes, blocks = _spill_bytes(self.code), kernel.resident_blocks
+        if self._spill_bytes:
+            blocks = min(_spilling_blocks(job, batch, self.code), blocks)
+        self._blocks = blocks
+        self._queues = _max_tasks(job, batch) > blocks * (1 if self._spill_bytes else _WAVES)
+        self.stages = [Stage(kernel, 0, job.count, blocks if self._queues else TUNING.max_tasks)]
+
+    def _upload(self) -> tuple[View, View]:
+        words, spans, *_ = self.code
+        if not isinstance(words, View):
+            words, spans = to_device_together(self._device, words, spans)
+            self._device.synchronize()  # as other streams will read them
+        return words, spans
+
+    @lazy
+    def word_counts(self) -> Integers:
+        spans = self.code.spans
+        return np.diff(to_host(self._device, spans) if isinstance(spans, View) else spans)[:, 0]
+
+    def arguments(self) -> dict[str, int | View]:
+        device, size = self._device, self._spill_bytes
+        arguments: dict[str, int | View] = {
+            "words": self._words,
+            "spans": self._spans,
+            "spill": allocate(device, (self._blocks, size), _BYTE) if size else self._words.address,
+            "spill_bytes": size,
+            "queue": zeros(device, (1,), _COUNTER) if self._queues else 0,
+        }
+        if self._outputs is not None:
+            [arguments["outputs"]] = to_device_together(device, self._outputs)
+            arguments["width"] = self._outputs.shape[1]
+        return arguments
+
+
+class _Compiled(Engine):
+    def __init__(self, device: Device, job: Job, batch: Batch) -> None:
+        plan, variant = job.plan, _variant(job, batch.format)
+        self.code = plan.encoding(plan.in_order).code
+
+        def link(formula: int) -> Stage:
+            generator = BatchKernel(
+                plan.program.between(formula, formula + 1), batch.places, variant
+            )
+            with device:
+                return Stage(load(device, generator), formula, formula + 1, TUNING.max_tasks)
+
+        key = Stage, device, batch.places, variant
+        self.stages = plan.cached(key, lambda: spread(link, range(plan.count)))
+
+    @property
+    def word_counts(self) -> Integers:
+        return np.diff(self.code.spans).ravel()
+
+    def arguments(self) -> dict[str, int | View]:
+        return {"queue": 0}
+
+
+def _variant(job: Job, fmt: Format) -> Variant:
+    if isinstance(sink := job.sink, Reduce):
+        return Variant(fmt, job.fast, sink.reduction, sink.scaled, sink.several)
+    return Variant(fmt, job.fast)
+
+
+def _interpreter(job: Job, fmt: Format, code: Bytecode) -> Generator:
+    sink, several = job.sink, bool(job.plan.output_shape)
+    reduction = sink.gradient if isinstance(sink, Gram) else getattr(sink, "reduction", None)
+    complete = needs_complete(code.codes.nonzero()[0].tolist(), differentiated=several)
+    # A rare operator in the loss needs the larger kernel's registers as well.
+    complete |= reduction is not None and needs_complete(reduction.codes, differentiated=False)
+    if isinstance(sink, Gram):
+        return GramKernel(fmt, job.fast, sink, complete)
+    if several:
+        return JacobianKernel(fmt, job.fast, complete)
+    return InterpreterKernel(_variant(job, fmt), complete)
+
+
+def _spill_bytes(code: Bytecode) -> int:
+    """Return the global memory that one warp needs."""
+    return max(code.slots - NUM_SHARED_SLOTS, 0) * SLOT_BYTES
+
+
+def _spilling_blocks(job: Job, batch: Batch, code: Bytecode) -> int:
+    fitting = job.scratch // _spill_bytes(code)
+    return max(1, min(fitting, _MAX_SPILLING_BLOCKS, _max_tasks(job, batch)))
+
+
+def _max_tasks(job: Job, batch: Batch) -> int:
+    return job.count * math.ceil(batch.rows / PADDING)

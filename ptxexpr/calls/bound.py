@@ -1,0 +1,129 @@
+"""Binds formulas to data, and stores their outputs for every row."""
+
+from functools import partial
+from typing import NamedTuple
+
+from ptxexpr.backends.chunked import Chunked
+from ptxexpr.backends.selection import backend_at, choose_backend
+from ptxexpr.calls.formulas import Formulas
+from ptxexpr.cuda.array import DeviceArray
+from ptxexpr.data import binding
+from ptxexpr.data.adapters import open_table
+from ptxexpr.data.binding import Binding, check_out
+from ptxexpr.data.params import named_params, stack
+from ptxexpr.data.scope import Scope
+from ptxexpr.data.store import ColumnStore
+from ptxexpr.errors import DataError
+from ptxexpr.ops.machine import FLOAT32
+from ptxexpr.options import Settings
+from ptxexpr.runtime.backend import LocalBackend
+from ptxexpr.runtime.batch import Batch
+from ptxexpr.runtime.job import Arguments, Job
+from ptxexpr.runtime.plan import Places, Plan
+from ptxexpr.runtime.sinks import Store
+from ptxexpr.util.strided import Array, View, with_leading_axis
+
+
+class Outcome(NamedTuple):
+    """A result, and how it was computed."""
+
+    result: Array
+    backend: LocalBackend
+    job: Job
+    batch: Batch
+
+
+class Bound(NamedTuple):
+    """Formulas over checked data."""
+
+    job: Job
+    batch: Batch
+    arguments: Arguments
+    store: ColumnStore | None  # if the data is a Dataset's
+    home: int | None  # the GPU that the data came from
+    scope: Scope
+    places: Places  # of the batch's columns in the data
+
+    def store_outputs(self, settings: Settings, out: object, *, many: bool) -> Outcome:
+        """Fill `out` or a new array, and wait. `many` is whether it has an axis for formulas."""
+        job, batch, arguments, store, home, *_ = self
+        job = job._replace(sink=Store(several=bool(job.plan.output_shape)))
+        shape = job.result_shape(batch)[0 if many else 1 :]
+        result = None if out is None else check_out(out, shape, batch.format, home)
+        if store:
+            check_reach(result, backend := store.backend)
+        else:
+            data_device = result.device if isinstance(result, View) else home
+            backend = choose_backend(settings.device, data_device)
+        if result is None:
+            with (owner := backend_at(home)):
+                result = owner.empty(shape, batch.format.dtype)
+        if 0 not in shape:
+            arguments.progress.expect(job.count * batch.rows)
+            with backend:
+                executable = Chunked(backend).prepare(job, batch)
+                executable(batch, arguments, result if many else with_leading_axis(result))
+                backend.synchronize()
+        return Outcome(result, backend, job, batch)
+
+
+def bind(
+    formulas: Formulas,
+    data: object,
+    params: object,
+    variables: tuple[str, ...] | None,
+    settings: Settings,
+) -> Bound:
+    """Give every name a column, a value or a constant. `data` may be a `ColumnStore`."""
+    constants = None
+    if formulas.parameters == "constants":
+        constants, params = formulas.split_params(params)
+    given = named_params(params, formulas.named, formulas.count)
+    store, names = None, formulas.variables if variables is None else variables
+    if isinstance(data, ColumnStore):
+        store = data.under(settings)
+        store.schema.check(variables)
+        found = _bind_to_store(formulas, store, given, names)
+        batch, home = store.batch(found.columns, found.places), store.home
+    else:
+        found = binding.bind(formulas.source, partial(open_table, data), given, names)
+        batch = Batch.of(settings.format or found.format, found.shape, found.columns)
+        home = found.home
+
+    scope = Scope(formulas.source, found.table, given, names)
+    scope.check_members(found.by_place)
+    job = job_for(formulas.plan(found.roles), batch, settings, store)
+    parameters = stack(found.parameters, constants, formulas.count)
+    arguments = Arguments(parameters, progress=settings.progress)
+    return Bound(job, batch, arguments, store, home, scope, found.places)
+
+
+def job_for(plan: Plan, batch: Batch, settings: Settings, store: ColumnStore | None) -> Job:
+    budget = settings.budget or (store.budget if store else None)
+    return Job(plan, Store(), settings.fast and batch.format is FLOAT32, settings.engine, budget)
+
+
+def _bind_to_store(
+    formulas: Formulas, store: ColumnStore, given: dict[str, object], names: tuple[str, ...] | None
+) -> Binding:
+    """Cache the binding, as a search's populations have the same names and a table is fixed."""
+    program, dialect, constants, numbered, *_ = source = formulas.source
+    key = program.variables, dialect, constants, numbered, names
+    is_cacheable = store.table and not given
+    if not (is_cacheable and (found := store.bindings.get(key))):
+        found = binding.bind(source, partial(store.schema.open, store.columns()), given, names)
+        if is_cacheable:
+            store.bindings.put(key, found)
+    return found
+
+
+def check_reach(out: Array | None, backend: LocalBackend) -> None:
+    if isinstance(out, View) and backend.ordinal not in (None, out.device):
+        raise DataError(f"out is on cuda:{out.device}, but the data is on {backend.name}")
+
+
+def public(result: Array, out: object = None) -> object:
+    """Return a result as the caller gets it."""
+    if out is not None:
+        return out
+    return DeviceArray(result) if isinstance(result, View) else result

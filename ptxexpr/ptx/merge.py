@@ -1,0 +1,52 @@
+"""The kernel that adds up the segments' totals in a fixed order, and finishes a loss."""
+
+from typing import NamedTuple
+
+from ptxexpr.losses.builtin import Loss
+from ptxexpr.losses.reductions import Reduction
+from ptxexpr.ops.machine import FLOAT64
+from ptxexpr.ptx.builder import WARP, Builder
+from ptxexpr.ptx.machine import PtxMachine
+from ptxexpr.ptx.module import Module, Signature
+from ptxexpr.ptx.tile_loop import across_warp
+from ptxexpr.ptx.types import F64, POINTER, U32, U64, immediate
+
+_SIGNATURE = Signature(
+    {
+        "segments": U64,
+        "parts": POINTER,  # (rows, width, segments) in float64, with a warp for each total
+        "out": POINTER,  # (rows, pitch), of which the first `width` columns are written
+        "width": U32,
+        "pitch": U32,
+        "weight_sum": F64,
+        "variation": POINTER,  # (width,), for a loss that uses it
+    }
+)
+
+
+class MergeKernel(NamedTuple):
+    reduction: Reduction
+    loss: Loss | None = None
+
+    def generate(self, arch: str) -> Module:
+        k = Builder("merge", _SIGNATURE, WARP)
+        machine, segments = PtxMachine(k, FLOAT64), k.param("segments")
+        index, lane = k.special("ctaid.x"), k.special("tid.x")
+        total = k.variable(immediate(F64, 0))
+        with k.loop(k.cvt(U64, lane), segments, WARP) as segment:
+            place = k.mad(k.cvt(U64, index), segments, segment)
+            part = k.load(F64, k.index(k.param("parts"), place, F64.size))
+            k.assign(total, *machine.run(self.reduction.merge, (total,), (part,)))
+        total = across_warp(k, self.reduction, total)
+
+        with k.when(k.compare("eq", lane, 0)):
+            row, column = k.div(index, k.param("width")), k.rem(index, k.param("width"))
+            if self.loss:
+                variation = immediate(F64, 0)
+                if self.loss.uses_variation:
+                    variation = k.load(F64, k.element(k.param("variation"), column, F64.size))
+                operands = (total,), (k.param("weight_sum"),), (variation,)
+                [total] = machine.run(self.loss.score, *operands)
+            place = k.mad(k.cvt(U64, row), k.cvt(U64, k.param("pitch")), k.cvt(U64, column))
+            k.store(k.index(k.param("out"), place, F64.size), total)
+        return k.finish(arch)

@@ -1,0 +1,123 @@
+"""The rows that an executable runs over."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.ops.machine import Format
+from ptxexpr.runtime.plan import Places
+from ptxexpr.util.chunks import Chunk, broadcast_to
+from ptxexpr.util.strided import Array, Shape, dense_strides
+
+PADDING = 256  # a table's rows are a multiple of this
+
+
+def padded(rows: int) -> int:
+    return rows + -rows % PADDING
+
+
+class Table(NamedTuple):
+    """Columns in one block of a back end's memory, each padded by repeating its last row."""
+
+    array: Array  # (columns, padded rows)
+    rows: int
+
+    @staticmethod
+    def bytes_for(columns: int, rows: int, fmt: Format) -> int:
+        return columns * padded(rows) * fmt.dtype.itemsize
+
+    def columns(self, shape: Shape, places: Iterable[int]) -> list[Array]:
+        """Return views of these columns, without their padding."""
+        array = self.array
+        if isinstance(array, np.ndarray):
+            return [array[place, : self.rows].reshape(shape) for place in places]
+        first = array._replace(shape=shape, strides=dense_strides(shape, array.dtype.itemsize))
+        return [first._replace(address=array.address + i * array.strides[0]) for i in places]
+
+
+class PackedTargets(NamedTuple):
+    """Targets and weights for each row of a table, in float64. The padding has weight 0."""
+
+    values: Array  # (targets, padded rows)
+    weights: Array
+    unweighted_rows: int  # the first rows, whose weights are all 1
+
+    @staticmethod
+    def bytes_for(rows: int, targets: int) -> int:
+        return 8 * (1 + targets) * padded(rows)
+
+
+class Targets(NamedTuple):
+    """The rows to sum over, with their targets and weights as dense host arrays."""
+
+    y: Floats  # (rows,) or (targets, rows)
+    weights: Floats | None
+    indices: Integers | None = None  # among the batch's rows, if these are not all of them
+    packed: PackedTargets | None = None  # if the batch has a table of just these rows
+
+    @property
+    def rows(self) -> int:
+        return int(self.y.shape[-1])
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(self.y.shape[:-1])
+
+    def between(self, first: int, stop: int) -> "Targets":
+        weights = None if self.weights is None else self.weights[first:stop]
+        return Targets(self.y[..., first:stop], weights)
+
+    def padded_from(self, first: int) -> Floats:
+        """Return the targets and then the weights from this row on: (count + 1, padded rows)."""
+        y, length = np.atleast_2d(self.y), self.rows - first
+        end = np.zeros((len(y) + 1, padded(self.rows) - first))
+        end[:-1, :length], end[:-1, length:] = y[:, first:], y[:, -1:]
+        end[-1, :length] = 1 if self.weights is None else self.weights[first:]
+        return end
+
+    @property
+    def unweighted_rows(self) -> int:
+        return self.rows if self.weights is None else 0
+
+
+class Batch(NamedTuple):
+    """Checked columns, wherever they are; and for a sum over the rows, their targets."""
+
+    format: Format  # to compute in
+    shape: Shape
+    columns: Sequence[Array]  # one for each variable; they broadcast to `shape`
+    places: Places  # of the columns in `table`, or in the one that they will be copied to
+    table: Table | None = None  # that holds the columns, if one does already
+    targets: Targets | None = None
+
+    @staticmethod
+    def of(fmt: Format, shape: Shape, columns: Sequence[Array]) -> "Batch":
+        """Make one of columns that are in no table."""
+        return Batch(fmt, shape, columns, tuple(range(len(columns))))
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape)
+
+    def in_table(self, table: Table, places: Places) -> "Batch":
+        """Replace its rows by those of a table, as one axis."""
+        columns = table.columns((table.rows,), places)
+        return Batch(self.format, (table.rows,), columns, places, table, self.targets)
+
+    def part(self, chunk: Chunk) -> "Batch":
+        """Select some of the rows, without their targets."""
+        if chunk.shape == self.shape:
+            return self
+        columns = [chunk.of(broadcast_to(column, self.shape)) for column in self.columns]
+        return Batch.of(self.format, chunk.shape, columns)
+
+    def first_row(self) -> "Batch":
+        """Select the first row that has a target."""
+        if self.table:
+            return self.in_table(Table(self.table.array, 1), self.places)._replace(targets=None)
+        indices = self.targets and self.targets.indices
+        corner = np.unravel_index(0 if indices is None else indices[0], self.shape)
+        return self.part(Chunk(tuple(map(int, corner)), (1,) * len(corner), 0))

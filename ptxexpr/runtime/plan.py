@@ -1,0 +1,69 @@
+"""Formulas whose names have their roles, with the code that is derived from them."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias, TypeVar
+
+from ptxexpr.ir.program import Program
+from ptxexpr.passes.autodiff import Wrt
+from ptxexpr.passes.bind_names import Resolver
+from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
+from ptxexpr.passes.pipeline import EncodeOptions, Encoding, encode, simplified
+from ptxexpr.util.fifo_cache import FifoCache
+from ptxexpr.util.lazy import lazy
+
+T = TypeVar("T")
+Places: TypeAlias = tuple[int, ...]  # the index of each variable's column in a table
+
+_MAX_CACHED = 64
+
+
+class Plan:
+    """Holds a program and caches its bytecode and executables. It holds no data."""
+
+    def __init__(
+        self,
+        source: Program,
+        resolver: Resolver,
+        wrt: Wrt | None = None,
+        common: CommonSubexpressions = NO_CSE,
+        *,
+        reused: bool = False,
+    ) -> None:
+        """With `wrt` the outputs are derivatives. `common` values are read from further columns.
+
+        `reused` is the caller's promise of many calls, which repay compiling at once.
+        """
+        self.source, self.resolver, self.wrt, self._common = source, resolver, wrt, common
+        self.count, self.nodes, self.reused = len(source), source.size, reused
+        self.in_order: Places = tuple(range(len(resolver.variables) + common.columns))
+        self.output_shape: tuple[int, ...] = (
+            (wrt.width,) if wrt else ()
+        )  # of one formula on one row
+        self._cache: FifoCache[Hashable, Any] = FifoCache(_MAX_CACHED)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it for a process that has the same operators, and derives the rest anew."""
+        assert not self._common.columns  # which are chosen where the plan runs
+        return Plan, (self.source, self.resolver, self.wrt)
+
+    @lazy
+    def program(self) -> Program:
+        """The simplified IR."""
+        return simplified(self.source, self.resolver)
+
+    def options(self, places: Places) -> EncodeOptions:
+        return EncodeOptions(self.resolver, places, self.wrt, self._common)
+
+    def encoding(self, places: Places) -> Encoding:
+        """Encode it on the host, for a table that has the variables in these columns."""
+        return self.cached((Encoding, places), lambda: encode(self.source, self.options(places)))
+
+    def differentiated(self, wrt: Wrt) -> "Plan":
+        return self.cached(wrt, lambda: Plan(self.source, self.resolver, wrt))
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` gave for this key, which may last as long as the plan does."""
+        entry: tuple[T] | None = self._cache.get(key)  # in a tuple, as it may be None
+        if entry is None:
+            self._cache.put(key, entry := (make(),))
+        return entry[0]
