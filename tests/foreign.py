@@ -63,7 +63,7 @@ def dawdle(device, stream, seconds=0.3):
     if device.name != "NumPy":
         token = device._stream.set(stream)
         with device:
-            handwritten(device, SPIN).launch(1, [int(1e9 * seconds)])
+            handwritten(device, SPIN).launch(1, {"argument": int(1e9 * seconds)})
         device._stream.reset(token)
 
 

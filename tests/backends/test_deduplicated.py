@@ -9,9 +9,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import forms, workloads
-from ptxexpr.backends import chunked, deduplicated
+from ptxexpr.backends import deduplicated
+from ptxexpr.backends.chunked import Chunked
+from ptxexpr.backends.cpu.launch import CpuExecutable
 from ptxexpr.passes.cse import choose
 from ptxexpr.passes.duplicates import first_duplicates
+from ptxexpr.runtime.sinks import Reduce
 from ptxexpr.util.progress import Progress
 from ptxexpr.util.tuning import TUNING
 from tests.conftest import in_use, simplified
@@ -37,14 +40,14 @@ def by_numpy(x):
 @pytest.fixture
 def tables(monkeypatch):
     """Shares however little work there is. Gives the widths of the tables that were made."""
-    widths, with_commons = [], deduplicated._with_commons
+    widths, with_cse = [], deduplicated._DeduplicatedSum._with_cse
 
     def spy(*arguments):
-        job = with_commons(*arguments)
-        widths.extend([job.table.array.shape[0]] if job else [])
-        return job
+        widened = with_cse(*arguments)
+        widths.extend([widened[1].table.array.shape[0]] if widened else [])
+        return widened
 
-    monkeypatch.setattr(deduplicated, "_with_commons", spy)
+    monkeypatch.setattr(deduplicated._DeduplicatedSum, "_with_cse", spy)
     monkeypatch.setattr(TUNING, "cse_time_share", 1e9)
     monkeypatch.setattr(TUNING, "cse_nodes_per_column", 0)
     return widths
@@ -86,7 +89,7 @@ def test_nothing_is_kept_from_other_data(place, tables):
 
 
 @pytest.mark.usefixtures("loops_run_by")
-def test_twins_are_equal_in_every_bit():
+def test_duplicates_are_equal_in_every_bit():
     texts = ["x - y", "y - x", "x + y", "x", "y", "x/0.0", "x/-0.0", "x - y - y", "x - (y - y)"]
     texts += ["nan", "1.0000000000000002*x", "1.0*x", *(f"x*{i}.5" for i in range(200))]
     texts = np.random.default_rng(0).choice(texts, 1500).tolist()
@@ -97,15 +100,18 @@ def test_twins_are_equal_in_every_bit():
 @pytest.fixture
 def counts(monkeypatch, tables):
     """Of the formulas in each pass over the rows."""
-    seen, total = [], chunked.total
-    monkeypatch.setattr(
-        chunked, "total", lambda job, *rest: seen.append(job.plan.count) or total(job, *rest)
-    )
+    seen, prepare = [], Chunked.prepare
+
+    def spy(backend, job, batch):
+        seen.extend([job.count] if isinstance(job.sink, Reduce) else [])
+        return prepare(backend, job, batch)
+
+    monkeypatch.setattr(Chunked, "prepare", spy)
     return seen
 
 
 @pytest.mark.parametrize("options", [{}, {"linear_scaling": True}, {"rows": slice(3, 700)}])
-def test_twins_run_once(place, options, counts, monkeypatch):
+def test_duplicates_run_once(place, options, counts, monkeypatch):
     members, y = [3, 0, 3, 7, 0, 0, 4, 7], np.column_stack([Y, -Y])
     data, params = px.Dataset(X, y, device=place), {"k": K[members]}
     population = px.Population([TEXTS[i] for i in members])
@@ -119,7 +125,7 @@ def test_twins_run_once(place, options, counts, monkeypatch):
 
 
 @pytest.mark.parametrize(("k", "run"), [([2, 2, 3], 3), ([0.0, -0.0, 0.0], 3), ([2, 2, 2], 1)])
-def test_twins_with_parameters_of_their_own(place, k, run, counts):
+def test_duplicates_with_parameters_of_their_own(place, k, run, counts):
     population = px.Population(["atan2(2.5*x0, -1)"] * 3, parameters="constants")
     lines = np.column_stack([k, -np.ones(3)])[:, : population.constants.shape[1]]
     found = px.score(population, px.Dataset(X, Y, device=place), params=lines)
@@ -142,15 +148,15 @@ def test_it_is_done_without_them_if_memory_is_short(emulator, tables):
 
 def test_a_pass_that_ran_out_of_memory_is_taken_off_the_bar(tables, monkeypatch, capsys):
     population, data = px.Population(TEXTS[:3]), px.Dataset(X, Y, device="cpu")
-    in_chunks, failures = chunked.in_chunks, [MemoryError]
+    run, failures = CpuExecutable.__call__, [MemoryError]
 
-    def fail_once(job, *arguments):
-        if failures:
-            job.progress.advance(1000)
+    def fail_once(executable, batch, arguments, out=None):
+        if failures and batch.targets and isinstance(executable.job.sink, Reduce):
+            arguments.progress.advance(1000)
             raise failures.pop()
-        return in_chunks(job, *arguments)
+        return run(executable, batch, arguments, out)
 
-    monkeypatch.setattr(chunked, "in_chunks", fail_once)
+    monkeypatch.setattr(CpuExecutable, "__call__", fail_once)
     losses = px.score(population, data, progress=True)
     assert_allclose(losses, np.mean((by_numpy(X)[:3] - Y) ** 2, axis=1), 1e-13)
     assert tables and "3.30k/3.30k" in capsys.readouterr().err.split("\r")[-1]
@@ -167,6 +173,20 @@ def test_the_bar_moves_from_the_start_of_the_second_attempt():
         progress.expect(100)
         progress.advance(10)
         assert " 10/100" in screen.getvalue().split("\r")[-1]
+
+
+def test_every_score_of_a_population_does_the_same_work(emulator, monkeypatch):
+    monkeypatch.setattr(TUNING, "cse_nodes_per_column", 0)
+    population, data = px.Population(TEXTS[:3]), px.Dataset(X, Y)
+    for share in 2e4, 3e4:  # just too little for the smallest sample, and enough
+        nodes = population.sizes.sum() * len(X)
+        monkeypatch.setattr(TUNING, "cse_time_share", share * 3e4 / nodes)
+        fresh, launches = population[:], []
+        for _ in range(4):
+            before = emulator.calls["cuLaunchKernel"]
+            px.score(fresh, data)
+            launches.append(emulator.calls["cuLaunchKernel"] - before)
+        assert launches == [2 if share == 2e4 else 3] * 4
 
 
 def test_a_budget_rules_it_out(place, tables):

@@ -14,11 +14,9 @@ import ptxexpr as px
 from benchmarks import forms, workloads
 from ptxexpr.backends.gpu import device_encoder
 from ptxexpr.backends.gpu.device_program import DeviceProgram
-from ptxexpr.backends.gpu.device_reader import host_alone
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import to_host, upload
 from ptxexpr.ir.program import Program
-from ptxexpr.jit import loops
 from ptxexpr.ops.registry import OP
 from ptxexpr.passes import simplify
 from ptxexpr.passes.autodiff import Wrt
@@ -26,7 +24,7 @@ from ptxexpr.passes.bind_names import Role
 from ptxexpr.passes.cse import CommonSubexpressions
 from ptxexpr.passes.pipeline import EncodeOptions, encode
 from ptxexpr.util.tuning import TUNING
-from tests.conftest import in_use, simplified
+from tests.conftest import simplified
 from tests.foreign import Foreign
 
 pytestmark = pytest.mark.usefixtures("read_on_the_gpu")
@@ -192,8 +190,7 @@ def test_a_forked_child_has_it_too(device, monkeypatch):
 
 def test_its_sample_is_its_first_formulas(device):
     program = px.Population.from_prefix(*on_the(device))._formulas.source.program
-    with host_alone():
-        host = px.Population.from_prefix(*ARRAYS)._formulas.source.program
+    host = px.Population.from_prefix(*ARRAYS)._formulas.source.program
     assert program.sample(program.size - 1) == host.between(0, 2) and not len(program.sample(1))
 
 
@@ -230,14 +227,6 @@ def test_mistakes_are_named(device, put, code, value, length, message):
     assert_array_equal(result, [X[:, 1] + 1, np.full(len(X), np.nan)])
 
 
-def read_from_the_host(arrays=ARRAYS):
-    """A population, which must be right on the CPU, and the GPUs that have its nodes."""
-    population = px.Population.from_prefix(*arrays)
-    devices = list(population._formulas.source.program.copies)
-    assert_allclose(px.evaluate(population, X, device="cpu"), PREDICTIONS, 1e-12)
-    return population, devices
-
-
 def padded(array):
     return np.pad(array, [(0, 0), (0, 500)], constant_values=99)
 
@@ -250,65 +239,25 @@ def misaligned(array):
 
 @pytest.mark.parametrize(
     "lay_out",
-    [np.copy, np.asfortranarray, padded, misaligned, lambda array: array[::-1].copy()[::-1]],
+    [np.copy, np.asfortranarray, padded, misaligned, lambda a: a.astype(a.dtype.newbyteorder())],
 )
-def test_host_arrays_are_read_on_the_gpu_in_use(device, lay_out):
-    codes, values = lay_out(ARRAYS[0].astype("i2")), lay_out(ARRAYS[1])
-    population, devices = read_from_the_host((codes, values, *ARRAYS[2:]))
-    assert devices == [device]
+def test_host_arrays_are_read_without_the_gpu_and_encoded_on_it(emulator, lay_out):
+    data, codes, values = px.Dataset(X, Y), lay_out(ARRAYS[0].astype("i2")), lay_out(ARRAYS[1])
+    emulator.calls.clear()
+    population = px.Population.from_prefix(codes, values, *ARRAYS[2:])
+    assert not emulator.calls
     codes[:], values[:] = 0, 0  # they are not kept
-    assert_allclose(px.evaluate(population, X, engine="interpreted"), PREDICTIONS, 1e-12)
-
-
-@pytest.mark.parametrize(("codes", "values"), [(">i4", "f8"), ("i8", ">f8"), ("i8", "g")])
-def test_the_host_reads_types_that_the_gpu_lacks(device, codes, values):
-    arrays = ARRAYS[0].astype(codes), ARRAYS[1].astype(values), *ARRAYS[2:]
-    assert not read_from_the_host(arrays)[1]
-
-
-def test_the_host_reads_arrays_that_are_mostly_padding(device):
-    codes, values = np.full((8, 20), px.VARIABLE), np.ones((8, 20))
-    codes[0, :-1] = 0
-    population = px.Population.from_prefix(codes, values, [20] + [1] * 7, ["neg"])
-    assert not population._formulas.source.program.copies
-    assert_array_equal(px.evaluate(population, X, device="cpu"), [-X[:, 1]] + [X[:, 1]] * 7)
-
-
-def test_reading_opens_no_gpu_and_chooses_among_none(emulator):
-    assert not read_from_the_host()[1] and not emulator.calls
-    discovery.SYSTEM.device(0), discovery.SYSTEM.device(1)
-    assert not read_from_the_host()[1]
-
-
-def test_the_host_reads_its_arrays_when_the_gpu_is_full(emulator):
-    discovery.SYSTEM.device(0)
-    emulator.failures["cuMemAllocFromPoolAsync"] = CUresult.CUDA_ERROR_OUT_OF_MEMORY
-    assert not read_from_the_host()[1] and emulator.calls["cuMemAllocFromPoolAsync"]
-    assert not emulator.contexts
-
-
-def test_a_fault_is_raised_and_then_the_host_reads_its_arrays(emulator):
-    discovery.SYSTEM.device(0)
-    emulator.failures["cuLaunchKernel"] = CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
-    with pytest.raises(px.PtxExprError, match="ILLEGAL_ADDRESS"):
-        px.Population.from_prefix(*ARRAYS)
-    assert not read_from_the_host()[1]
-
-
-def test_only_the_last_population_from_the_host_waits_on_the_gpu(emulator):
-    discovery.SYSTEM.device(0)
-    first = px.Population.from_prefix(*ARRAYS)
-    blocks = len(in_use(emulator))
-    later = [px.Population.from_prefix(*ARRAYS) for _ in range(2)]
-    assert len(in_use(emulator)) == blocks
-    del later
-    assert len(in_use(emulator)) == blocks - 1
-    assert_allclose(px.evaluate(first, X, engine="interpreted"), PREDICTIONS, 1e-12)
+    assert_allclose(px.evaluate(population, data), PREDICTIONS, 1e-12)
+    assert population._formulas.source.program.copies
 
 
 def test_another_thread_may_read_a_population_while_one_is_encoded(emulator, monkeypatch):
     device, download = discovery.SYSTEM.device(0), device_encoder.download
-    population, backwards = px.Population.from_prefix(*ARRAYS), forms.prefix_arrays(TREES[::-1])
+    population, backwards = (
+        px.Population.from_prefix(*on_the(device)),
+        forms.prefix_arrays(TREES[::-1]),
+    )
+    backwards = *(Foreign(device, array) for array in backwards[:2]), *backwards[2:]
 
     def download_later(*arguments):
         with ThreadPoolExecutor() as pool:
@@ -321,31 +270,12 @@ def test_another_thread_may_read_a_population_while_one_is_encoded(emulator, mon
         assert_the_same(*both(device, population))
 
 
-def test_work_that_the_gpu_declines_counts_once_towards_compiling(emulator, monkeypatch):
-    discovery.SYSTEM.device(0)
-    nodes = int(ARRAYS[2].sum())
-    monkeypatch.setattr(loops, "_PATIENCE", 1.5 * nodes)
-    monkeypatch.setattr(loops, "_work_done", 0)
-    assert not px.Population.from_prefix(*ARRAYS)._formulas.source.program.copies
-    assert loops._work_done == nodes
-    assert read_from_the_host()[1]
-
-
 def test_a_population_from_host_arrays_outlasts_the_gpu(emulator):
     data = px.Dataset(X, Y)
     population = px.Population.from_prefix(*ARRAYS)
+    px.score(population, data)
     assert population._formulas.source.program.copies
     emulator.failures["cuLaunchKernel"] = CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
     with pytest.raises(px.PtxExprError, match="ILLEGAL_ADDRESS"):
         px.score(population, data)
     assert_allclose(px.evaluate(population, X, device="cpu"), PREDICTIONS, 1e-12)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*fork:RuntimeWarning")
-def test_a_forked_child_reads_host_arrays_itself(device):
-    if not (child := os.fork()):
-        try:
-            os._exit(len(read_from_the_host()[1]))
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0

@@ -52,13 +52,14 @@ def install(monkeypatch, attributes):
 @pytest.fixture
 def launches(monkeypatch):
     """Record the arguments of each launch by name."""
-    seen, launch = [], Kernel.launch
+    seen, queue = [], Kernel._queue
 
-    def record(kernel, blocks, arguments):
-        seen.append(dict(zip(kernel._signature.parameters, arguments, strict=True)))
-        launch(kernel, blocks, arguments)
+    def record(kernel, blocks, packed):
+        arguments = kernel._signature._struct.unpack(packed)
+        seen.append(dict(zip(kernel.parameters, arguments, strict=True)))
+        queue(kernel, blocks, packed)
 
-    monkeypatch.setattr(Kernel, "launch", record)
+    monkeypatch.setattr(Kernel, "_queue", record)
     return seen
 
 

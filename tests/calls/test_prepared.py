@@ -10,7 +10,7 @@ import sympy
 from numpy.testing import assert_array_equal
 
 import ptxexpr as px
-from ptxexpr.calls import formulas
+from ptxexpr.calls import bound
 from ptxexpr.cuda import interop
 from tests.foreign import Foreign
 
@@ -35,17 +35,17 @@ def put(request, device, monkeypatch):
 
 
 def repeat(f, data, expected, **options):
-    """After the first call, once by each key and once by the arrays' ids."""
-    for _ in range(5):
+    """After the first call, once by each key."""
+    for _ in range(3):
         assert_array_equal(f(data, **options).to_numpy(), expected, strict=True)
 
 
-def test_new_arrays_and_parameters_take_the_shortcut(put, monkeypatch):
+def test_new_arrays_and_parameters_skip_the_binding(put, monkeypatch):
     f, x, c = px.compile("k*x - y + c"), sympy.Symbol("x"), np.float32(3)
     f({x: put(X), "y": put(X), "c": c, "unused": X}, params={"k": 1.0})
     g = px.compile("x1/x2")
     g(put(X.reshape(10, 4)))
-    monkeypatch.setattr(formulas, "bind", None)
+    monkeypatch.setattr(bound.binding, "bind", None)
     repeat(f, {x: put(2 * X), "y": put(-X), "c": -c, "unused": X}, 11 * X - 3, params={"k": 5})
     repeat(f, {x: put(X), "y": put(X), "c": c, "unused": X}, X * np.inf, params={"k": 10**400})
     table = X[::-1].reshape(10, 4).copy()

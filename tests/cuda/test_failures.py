@@ -61,7 +61,7 @@ f, data, population = px.compile("2*x"), px.Dataset(x, x), px.Population(["x"])
 kept, dropped = f(Foreign(device, x)), f(Foreign(device, x))
 px.score(population, data), dropped.ptr, f(x)
 with device:
-    handwritten(device, "trap;").launch(1, [0])
+    handwritten(device, "trap;").launch(1, {"argument": 0})
 for call in lambda: f(kept), kept.to_numpy, lambda: px.score(population, data), lambda: f(x):
     try:
         call()

@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -30,8 +29,8 @@ import dask  # noqa: E402
 import dask.array as da  # noqa: E402
 import dask.dataframe as dd  # noqa: E402
 
-from ptxexpr.distributed import backend as spread  # noqa: E402
 from ptxexpr.distributed import broadcast, waiting  # noqa: E402
+from ptxexpr.distributed.backend import DaskBackend  # noqa: E402
 from ptxexpr.errors import ClusterError  # noqa: E402
 from ptxexpr.integrations.dask import replicate  # noqa: E402
 
@@ -117,21 +116,18 @@ def test_fits_and_gradients(client, hardware):
 
 def test_a_fit_takes_no_memory_for_common_subexpressions(client, monkeypatch):
     data, seen = on_cluster(CURVE), []
-    ask = spread.SpreadScorer._ask
-
-    def spy(self, call, chunks):
-        seen.extend(ask(self, attrgetter("shares"), chunks))
-        return ask(self, call, chunks)
-
-    monkeypatch.setattr(spread.SpreadScorer, "_ask", spy)
+    prepare = DaskBackend.prepare
+    monkeypatch.setattr(
+        DaskBackend, "prepare", lambda *given: seen.append(given[1].cse) or prepare(*given)
+    )
     px.fit(MODELS, data, iterations=1)
     assert set(seen) == {False}
     px.score(MODELS, data)
     assert seen[-1]
 
 
-def where_it_is(data, *_):
-    return data.device
+def where_it_is(store, *_):
+    return store.backend.name
 
 
 def test_every_form_of_data(client):

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import ptxexpr as px
 from ptxexpr.backends.gpu.device_loop import DeviceLoop
 from ptxexpr.cuda.copies import to_device, to_host
-from ptxexpr.fitting import lm_loop, lm_step
+from ptxexpr.fitting import lm_step
 from ptxexpr.jit import loops
 from ptxexpr.jit.translator import map_leaves
 from ptxexpr.ptx.parallel_for import LoopKernel
@@ -119,7 +119,7 @@ def test_a_helper_is_read_as_it_was_imported(monkeypatch):
 
 def test_a_fit_needs_no_source(device, monkeypatch):
     monkeypatch.setattr(sources, "TEXTS", {})
-    monkeypatch.setattr(lm_loop, "DeviceLoop", None)
+    monkeypatch.setattr("ptxexpr.backends.gpu.backend.DeviceLoop", None)
     assert px.fit("1.5*x", px.Dataset({"x": [1, 2]}, [3, 6])).params == pytest.approx([3])
 
 

@@ -147,7 +147,7 @@ class _Compiled(Engine):
 
     @property
     def word_counts(self) -> Integers:
-        return np.diff(self.code.spans).ravel()
+        return np.asarray(self.code.spans[:, 1] - self.code.spans[:, 0])
 
     def arguments(self) -> dict[str, int | View]:
         return {"queue": 0}
