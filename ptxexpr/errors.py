@@ -1,11 +1,11 @@
-"""Every error that ptxexpr raises. Each also derives from the built-in that fits it."""
+"""Define every error that ptxexpr raises. Each also derives from the matching built-in error."""
 
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
-_MOST_LISTED = 8
+_MAX_LISTED = 8  # items that a message lists before "..."
 
 
 class PtxExprError(Exception):
@@ -62,7 +62,7 @@ class OutOfMemoryError(PtxExprError, MemoryError):
 
 @contextmanager
 def host_memory() -> Iterator[None]:
-    """Makes NumPy's and Python's lack of memory one of our errors."""
+    """Re-raise a `MemoryError` from NumPy or Python as `OutOfMemoryError`."""
     try:
         yield
     except OutOfMemoryError:
@@ -72,13 +72,13 @@ def host_memory() -> Iterator[None]:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A clause that offers the known name nearest to `name`, or "" if none is near."""
+    """Return "; did you mean ...?" with the nearest known name, or "" if none is near."""
     folded = {candidate.casefold(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.casefold()[:200], folded, n=1)
     return f"; did you mean {folded[nearest[0]]!r}?" if nearest else ""
 
 
 def listing(items: Iterable[str]) -> str:
-    """The first few items, joined by commas."""
-    first = list(islice(items, _MOST_LISTED + 1))
-    return ", ".join(first[:_MOST_LISTED]) + (", ..." if len(first) > _MOST_LISTED else "")
+    """Join the first few items with commas, and add "..." if there are more."""
+    first = list(islice(items, _MAX_LISTED + 1))
+    return ", ".join(first[:_MAX_LISTED]) + (", ..." if len(first) > _MAX_LISTED else "")

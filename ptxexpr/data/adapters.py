@@ -1,4 +1,4 @@
-"""Every form of `data` as a table of named columns, read only when a formula asks for them."""
+"""Adapt every form of `data` to a table of named columns, which are read only on demand."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -16,32 +16,35 @@ from ptxexpr.util.strided import Array, Shape, View
 
 
 class ColumnSource(Protocol):
-    hint: str  # about its names, for an error
-    ordered: bool  # whether a column's place means something
+    """Gives access to the columns of a table by index, and finds their indices by name."""
+
+    hint: str  # advice to append to the error for a missing column
+    ordered: bool  # whether the order of the columns is meaningful, unlike that of a mapping
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, place: int) -> Any: ...
+    def __getitem__(self, index: int) -> Any: ...
 
     def find(self, name: str) -> int | None:
-        """The place of the column of that name."""
+        """Return the index of the column with this name, or None."""
 
     def names(self) -> Iterable[str]: ...
 
     def shapes(self) -> Iterable[tuple[str, Shape]]:
-        """The columns' shapes, by name. One may stand for all of the same shape."""
+        """Return (name, shape) pairs. One pair may stand for all the columns of its shape."""
 
 
 class Naming(NamedTuple):
-    """What names the columns of data that has no names of its own."""
+    """Holds what is needed to name the columns of data that has no names of its own."""
 
     variables: tuple[str, ...] | None
     dialect: Vocabulary
-    unbound: Sequence[str] = ()  # the formulas' names that are no parameters,
-    constants: Set[str] = frozenset()  # of which these may mean constants
+    unbound: Sequence[str] = ()  # the formulas' names that are not parameters
+    constants: Set[str] = frozenset()  # the names that may mean constants, such as pi
 
 
 def open_table(data: Any, naming: Naming) -> ColumnSource:
+    """Return the adapter for a mapping, a Series, a frame, or a 1-D or 2-D array."""
     if isinstance(data, Mapping):
         return _Mapping(data)
     if _is_row(data, naming.variables):
@@ -57,22 +60,25 @@ def open_table(data: Any, naming: Naming) -> ColumnSource:
                 "their labels or their places; name them with variables=[...]"
             )
         columns = [data.iloc[:, i] for i in range(len(keys))]
-        return Numbered(columns, (len(data),), naming)
+        return Positional(columns, (len(data),), naming)
 
     array = to_array(data, "the data")
     if len(array.shape) == 2:
-        return Numbered(_Columns(array), array.shape[:1], naming)
+        return Positional(_ColumnViews(array), array.shape[:1], naming)
     if len(array.shape) != 1:
         found = f"{len(array.shape)}-D array" if array.shape else type(data).__name__
         raise InputTypeError(
             f"the data must be a mapping of names to arrays, a DataFrame, or a (rows, columns) or "
             f"1-D array, not a {found}"
         )
-    return Numbered([array], array.shape, naming, flat=True)
+    return Positional([array], array.shape, naming, flat=True)
 
 
 def _is_row(data: Any, variables: tuple[str, ...] | None) -> bool:
-    """Tell whether this is a Series with text labels, which `variables` does not make a column."""
+    """Return whether this is a Series with text labels, to be read as one row of a table.
+
+    It is a column instead if `variables` is a single name that is not among its labels.
+    """
     if (index := index_of(data)) is None or data.ndim != 1 or index.dtype.kind not in "OUT":
         return False
     is_column = variables is not None and len(variables) == 1 and variables[0] not in index
@@ -80,7 +86,7 @@ def _is_row(data: Any, variables: tuple[str, ...] | None) -> bool:
 
 
 def _only_variable(unbound: Sequence[str], constants: Set[str]) -> tuple[str, ...] | None:
-    """The name for a 1-D array."""
+    """Return the formulas' one variable, to name a 1-D array, or None if they have none."""
     needed = [name for name in unbound if name not in constants]
     if len(needed) > 1:
         raise DataError(
@@ -96,7 +102,7 @@ def _only_variable(unbound: Sequence[str], constants: Set[str]) -> tuple[str, ..
 
 
 def _column_keys(data: Any) -> list[Any] | None:
-    """The keys of a structured array, an Arrow table, or a pandas or polars frame."""
+    """Return the keys of a structured array, an Arrow table or a pandas or polars frame."""
     if isinstance(data, np.ndarray):
         return list(data.dtype.names) if data.dtype.names else None
     for attribute in "column_names", "columns":
@@ -108,6 +114,8 @@ def _column_keys(data: Any) -> list[Any] | None:
 
 
 class Named:
+    """Adapts data whose columns have names of their own."""
+
     hint = ""
     ordered = True
     declared = False  # whether its names were also given as `variables`
@@ -115,29 +123,29 @@ class Named:
     def __init__(self, data: Any, keys: Iterable[Any]) -> None:
         self._data, self._keys = data, list(keys)
         self.labels = [key if type(key) is str else name_of(key) for key in self._keys]
-        self._places = {name: i for i, name in enumerate(self.labels) if name is not None}
+        self._indices = {name: i for i, name in enumerate(self.labels) if name is not None}
 
     def __len__(self) -> int:
         return len(self._keys)
 
-    def __getitem__(self, place: int) -> Any:
-        name = self.labels[place]
-        if len(self._places) < len(self._keys) and name is not None and self._counts[name] > 1:
+    def __getitem__(self, index: int) -> Any:
+        name = self.labels[index]
+        if len(self._indices) < len(self._keys) and name is not None and self._counts[name] > 1:
             raise DataError(f"the data has more than one column named {name!r}; rename or drop one")
-        return self._entry(place)
+        return self._entry(index)
 
     @lazy
     def _counts(self) -> Counter[str | None]:
         return Counter(self.labels)
 
-    def _entry(self, place: int) -> Any:
-        return self._data[self._keys[place]]
+    def _entry(self, index: int) -> Any:
+        return self._data[self._keys[index]]
 
     def find(self, name: str) -> int | None:
-        return self._places.get(name)
+        return self._indices.get(name)
 
     def names(self) -> Iterable[str]:
-        return self._places
+        return self._indices
 
 
 class _Mapping(Named):
@@ -147,7 +155,7 @@ class _Mapping(Named):
         super().__init__(data, (key for key in data if name_of(key) is not None))
 
     def shapes(self) -> Iterable[tuple[str, Shape]]:
-        return [(name, _shape_of(self._data[self._keys[i]])) for name, i in self._places.items()]
+        return [(name, _shape_of(self._data[self._keys[i]])) for name, i in self._indices.items()]
 
 
 class _Frame(Named):
@@ -155,15 +163,15 @@ class _Frame(Named):
         data = self._data
         return [("the data", data.shape if isinstance(data, np.ndarray) else (len(data),))]
 
-    def __getitem__(self, place: int) -> Any:
-        column = super().__getitem__(place)
+    def __getitem__(self, index: int) -> Any:
+        column = super().__getitem__(index)
         if isinstance(self._data, np.ndarray) and column.shape != self._data.shape:
-            raise DataError(f"column {self.labels[place]!r} has several values in each row")
+            raise DataError(f"column {self.labels[index]!r} has several values in each row")
         return column
 
 
 class _Row(Named):
-    """A pandas Series with text labels, such as one row of a frame."""
+    """Adapts a pandas Series with text labels, such as one row of a frame."""
 
     hint = "; a Series with text labels is one row, so for a column pass its .to_numpy()"
     ordered = False
@@ -171,18 +179,18 @@ class _Row(Named):
     def shapes(self) -> Iterable[tuple[str, Shape]]:
         return [("the data", (1,))]
 
-    def _entry(self, place: int) -> Any:
-        return self._data.iloc[place : place + 1]
+    def _entry(self, index: int) -> Any:
+        return self._data.iloc[index : index + 1]
 
 
-class Numbered:
-    """Columns that are known by their place: named by `variables`, or else by the dialect."""
+class Positional:
+    """Adapts columns that have only positions. They are named by `variables` or the dialect."""
 
     hint = "; name an array's columns with variables=[...]"
     ordered = True
 
     def __init__(self, columns: Any, shape: Shape, naming: Naming, *, flat: bool = False) -> None:
-        """`flat` is for a 1-D array."""
+        """Name the columns. `flat` says that the data was a 1-D array."""
         variables = naming.variables
         if flat and not variables:
             variables = _only_variable(naming.unbound, naming.constants)
@@ -192,29 +200,29 @@ class Numbered:
                 f"column(s) of {shape[0]} row(s)"
             )
         self._columns, self._shape, self._dialect, self.flat = columns, shape, naming.dialect, flat
-        self._places = None if variables is None else {name: i for i, name in enumerate(variables)}
+        self._indices = None if variables is None else {name: i for i, name in enumerate(variables)}
 
     def __len__(self) -> int:
         return len(self._columns)
 
-    def __getitem__(self, place: int) -> Any:
-        return self._columns[place]
+    def __getitem__(self, index: int) -> Any:
+        return self._columns[index]
 
     def find(self, name: str) -> int | None:
-        if self._places is not None:
-            return self._places.get(name)
-        place = self._dialect.place(name)
-        return place if place is not None and place < len(self._columns) else None
+        if self._indices is not None:
+            return self._indices.get(name)
+        index = self._dialect.place(name)
+        return index if index is not None and index < len(self._columns) else None
 
     def names(self) -> Iterable[str]:
-        return self._places or map(self._dialect.column, range(len(self._columns)))
+        return self._indices or map(self._dialect.column, range(len(self._columns)))
 
     def shapes(self) -> Iterable[tuple[str, Shape]]:
         return [("the data", self._shape)]
 
 
-class _Columns:
-    """The columns of a 2-D array, as views."""
+class _ColumnViews:
+    """Presents a 2-D array as a sequence of column views."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
@@ -226,12 +234,12 @@ class _Columns:
         array = self._array
         if not isinstance(array, View):
             return array[:, i]
-        address, dtype, (rows, _), (down, across), *_ = array
-        return View(address + i * across, dtype, (rows,), (down,), array.device, array.owner)
+        address, dtype, (rows, _), (row_step, step), *_ = array
+        return View(address + i * step, dtype, (rows,), (row_step,), array.device, array.owner)
 
 
 def _shape_of(value: Any) -> Shape:
-    """The shape of a column that may be of no use: text, say, or no array at all."""
+    """Return the shape of any value, even an unusable column, or () if it has none."""
     shape = getattr(value, "shape", None)
     if isinstance(shape, tuple):
         return tuple(shape)

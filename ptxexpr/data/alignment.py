@@ -1,4 +1,4 @@
-"""Rows are matched by position, so pandas objects whose labels say otherwise are refused."""
+"""Reject pandas objects whose row labels disagree in order, since rows are matched by position."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,14 +18,14 @@ def index_of(value: Any) -> Any:
 
 
 def indexes_in(data: object, label: str) -> list[tuple[str, Any]]:
-    """List the row labels of a pandas object or of a mapping's entries, each with its owner."""
+    """List (description, row labels) for a pandas object, or for each entry of a mapping."""
     if isinstance(data, Mapping):
         return [(f"{label}[{key!r}]", index_of(value)) for key, value in data.items()]
     return [(label, index_of(data))]
 
 
 def check_order(indexes: Iterable[tuple[str, Any]]) -> None:
-    """Refuse two indexes that have the same labels in different orders. None is skipped."""
+    """Raise if two indexes have the same labels in different orders. Skip any that is None."""
     distinct: list[tuple[str, Any]] = []
     for owner, index in indexes:
         if index is None or not len(index):
@@ -58,16 +58,16 @@ def _are_equal(one: Any, other: Any) -> bool:
 
 
 def check_mask(mask: object, label: str, owner: str, index: Any) -> None:
-    """Refuse a boolean Series that has the labels of what it selects from in another order."""
+    """Raise if `mask` is a boolean Series with the labels of `index` in another order."""
     if index_of(mask) is not None and getattr(getattr(mask, "dtype", None), "kind", "") == "b":
         check_order([(owner, index), (label, index_of(mask))])
 
 
 class FormulaLabels(NamedTuple):
-    """The labels of a population's formulas: those of its Series, or else their numbers."""
+    """Holds the labels of a population's formulas: the index of their Series, or their numbers."""
 
     values: NDArray[Any] | None = None  # None for 0, 1, ...
-    from_series: bool = False  # if not, they are the numbers that they had before any selection
+    from_series: bool = False  # if False, `values` are the formulas' indices before any selection
 
     @staticmethod
     def of(formulas: object) -> "FormulaLabels":
@@ -81,11 +81,11 @@ class FormulaLabels(NamedTuple):
             return FormulaLabels()
         return FormulaLabels(np.concatenate(given), True)
 
-    def take(self, members: Integers) -> "FormulaLabels":
-        return self._replace(values=members if self.values is None else self.values[members])
+    def take(self, indices: Integers) -> "FormulaLabels":
+        return self._replace(values=indices if self.values is None else self.values[indices])
 
     def dump(self) -> tuple[list[Any], bool] | None:
-        """Return them as plain values, if they are integers or text."""
+        """Return the labels as plain data to pickle, or None unless they are integers or text."""
         labels = [] if self.values is None else self.values.tolist()
         is_plain = labels and set(map(type, labels)) <= {int, str}
         return (labels, self.from_series) if is_plain else None
@@ -95,18 +95,18 @@ class FormulaLabels(NamedTuple):
         return FormulaLabels(np.array(stored[0], object), stored[1]) if stored else FormulaLabels()
 
     def check_params(self, params: Any, count: int) -> None:
-        """Refuse parameters, by formula, whose labels put them in another order."""
+        """Raise if per-formula parameters have the formulas' labels in another order."""
         if isinstance(params, Mapping) or (index_of(params) is not None and params.ndim == 2):
             indexes = [each for each in indexes_in(params, "params") if each[1] is not None]
             if indexes:
-                check_order([self._beside(indexes[0][1], count), *indexes])
+                check_order([self._reference_index(indexes[0][1], count), *indexes])
 
     def check_mask(self, mask: object, count: int) -> None:
         if (index := index_of(mask)) is not None:
-            check_mask(mask, "the mask", *self._beside(index, count))
+            check_mask(mask, "the mask", *self._reference_index(index, count))
 
-    def _beside(self, other: Any, count: int) -> tuple[str, Any]:
-        """Describe the index that a pandas object with the index `other` must not contradict."""
+    def _reference_index(self, other: Any, count: int) -> tuple[str, Any]:
+        """Return the (description, index) of the formulas, to check the index `other` against."""
         pandas = sys.modules["pandas"]
         numbers = pandas.RangeIndex(count)
         if self.values is None or (not self.from_series and other.equals(numbers)):

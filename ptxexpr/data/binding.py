@@ -1,4 +1,4 @@
-"""Binds formulas' names to columns, parameters and constants, and checks `out`."""
+"""Bind the formulas' names to columns, parameters and constants, and validate `out`."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -21,58 +21,60 @@ from ptxexpr.util.strided import Array, Shape, View
 
 
 class Binding(NamedTuple):
+    """Records what each of the formulas' names means for one set of data."""
+
     roles: tuple[Role, ...]  # one for each of the formulas' names
-    columns: list[Array]
-    places: tuple[int, ...]  # of the columns in the data
-    parameters: list[Scalar]
-    shape: Shape
-    format: Format  # that the data calls for
+    columns: list[Array]  # one for each name whose role is VARIABLE
+    places: tuple[int, ...]  # each column's index in `table`
+    parameters: list[Scalar]  # one for each name whose role is PARAMETER
+    shape: Shape  # the broadcast shape of all the data
+    format: Format  # float32 or float64, as inferred from the data
     home: int | None  # the GPU that has the columns, or None for the host
     table: ColumnSource
-    by_place: frozenset[str]  # the names that mean a column of another name, by its number
+    by_place: frozenset[str]  # names such as x0 that were bound by position and not by name
 
 
 def bind(
     source: Source,
-    opener: Callable[[Naming], ColumnSource],
-    given: Mapping[str, object],
+    open_data: Callable[[Naming], ColumnSource],
+    params: Mapping[str, object],
     variables: tuple[str, ...] | None,
 ) -> Binding:
-    """Give each name its role. `given` is what `named_params` returns.
+    """Assign each name its role. `params` is the result of `named_params`.
 
-    The result holds for any formulas with the same names that pass `Scope.check_members`.
+    The binding is valid for any formulas with the same names that pass `Scope.check_members`.
     """
     names = source.program.variables
-    unbound = [name for name in names if name not in given]
-    table = opener(Naming(variables, source.dialect, unbound, source.constants))
-    scope = Scope(source, table, given, variables)
+    unbound = [name for name in names if name not in params]
+    table = open_data(Naming(variables, source.dialect, unbound, source.constants))
+    scope = Scope(source, table, params, variables)
 
     roles: list[Role] = []
     columns: list[Array] = []
-    places: list[int] = []
+    column_indices: list[int] = []
     scalars: list[Scalar] = []
-    typed: list[Array] = []  # the values that have a say in the dtype
-    by_place, indexes = [], []
+    typed: list[Array] = []  # the values that determine the dtype and the device
+    positional, row_labels = [], []
     for name in names:
-        place = scope.column(name)
-        if name in given:
-            if place is not None:
+        index = scope.column(name)
+        if name in params:
+            if index is not None:
                 raise DataError(f"{name!r} is both a column of the data and a parameter")
             roles.append(Role.PARAMETER)
-            scalars.append(to_scalar(given[name], name, len(source.program)))
-        elif place is not None:
-            value = table[place]
+            scalars.append(to_scalar(params[name], name, len(source.program)))
+        elif index is not None:
+            value = table[index]
             column = to_column(value, f"column {name!r}")
             if table.find(name) is None:
-                by_place.append(name)
+                positional.append(name)
             if not table.ordered:
-                indexes.append((f"column {name!r}", index_of(value)))
+                row_labels.append((f"column {name!r}", index_of(value)))
             if column.shape or hasattr(value, "dtype") or isinstance(column, View):
                 typed.append(column)
             if column.shape or isinstance(column, View):
                 roles.append(Role.VARIABLE)
                 columns.append(column)
-                places.append(place)
+                column_indices.append(index)
             else:
                 roles.append(Role.PARAMETER)
                 scalars.append(to_float(column))
@@ -80,15 +82,16 @@ def bind(
             scope.check_constant(name)
             roles.append(Role.CONSTANT)
 
-    check_order(indexes)
+    check_order(row_labels)
     shape = broadcast(table.shapes(), columns)
-    if not columns:  # the formula is the same on every row, so the rest of the data decides
+    if not columns:  # no column is used, so the unused ones determine the dtype and the device
         typed += _usable_columns(table)
-    found = tuple(roles), columns, tuple(places), scalars, shape
-    return Binding(*found, format_of(typed), home_of(typed), table, frozenset(by_place))
+    fields = tuple(roles), columns, tuple(column_indices), scalars, shape
+    return Binding(*fields, format_of(typed), home_of(typed), table, frozenset(positional))
 
 
 def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array:
+    """Return `out` as an array, after checking that the result can be written to it."""
     array = out if isinstance(out, np.ndarray) else borrow(out, "out")
     if array is None or isinstance(array, np.ma.MaskedArray):
         raise InputTypeError(f"out must be a NumPy or a device array, not a {type(out).__name__}")
@@ -98,11 +101,13 @@ def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array
         raise DataError(f"out holds {array.dtype}, but the result is {fmt.dtype}; see dtype=")
     if not (array.writable if isinstance(array, View) else array.flags.writeable):
         raise DataError("out is read-only")
-    reach = 0 if 0 in shape else array.dtype.itemsize
-    for step, length in sorted(zip(map(abs, array.strides), shape, strict=True)) if reach else ():
-        if length > 1 and step < reach:
+    extent = 0 if 0 in shape else array.dtype.itemsize
+    for stride, length in (
+        sorted(zip(map(abs, array.strides), shape, strict=True)) if extent else ()
+    ):
+        if length > 1 and stride < extent:
             raise DataError("out is a broadcast view or the like, whose elements share memory")
-        reach += (length - 1) * step
+        extent += (length - 1) * stride
     if isinstance(array, View) and home not in (None, array.device):
         raise DataError(f"out is on cuda:{array.device}, but the data is on cuda:{home}")
     return array if isinstance(array, View) else np.asarray(array)
@@ -110,9 +115,9 @@ def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array
 
 def _usable_columns(table: ColumnSource) -> list[Array]:
     usable = []
-    for place in range(len(table)):
+    for index in range(len(table)):
         try:
-            column = to_column(table[place], "")
+            column = to_column(table[index], "")
         except PtxExprError:
             continue
         if column.shape:

@@ -1,4 +1,4 @@
-"""What a set of columns has in common: a shape, a format and a home."""
+"""Infer the common shape, floating-point format and device of a set of columns."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,18 +8,21 @@ from ptxexpr.util.strided import Array, Shape, View
 
 
 def broadcast(shapes: Iterable[tuple[str, Shape]], columns: list[Array]) -> Shape:
-    """The shape of all the data, so that the rows do not depend on which columns are used."""
+    """Broadcast the named shapes, and check that each of `columns` has one of them.
+
+    Unused columns count too, so that the number of rows does not depend on the formula.
+    """
     owners: dict[Shape, str] = {}
     for name, shape in shapes:
         owners.setdefault(shape, name)
-    # Not np.broadcast_shapes, which is slow, and refuses to name the shapes that clash.
+    # np.broadcast_shapes is slow, and its error cannot name the columns that clash.
     axes: dict[int, Shape] = {}  # for each axis, the first shape that is not 1 along it
     for shape in owners:
         for axis in range(-len(shape), 0):
             if shape[axis] != 1 and (first := axes.setdefault(axis, shape))[axis] != shape[axis]:
-                a, b = (f"{owners[s]!r} has {_size(s)}" for s in (first, shape))
+                a, b = (f"{owners[s]!r} has {_describe_shape(s)}" for s in (first, shape))
                 raise DataError(f"the columns have unequal lengths: {a}, but {b}")
-    # Kernels trust the shapes, so no object may claim one and turn into an array of another.
+    # Kernels check no bounds, so reject an object whose array has another shape than it reported.
     for column in columns:
         if column.shape not in owners:
             raise DataError(f"a column became an array of shape {column.shape}, unlike its rows")
@@ -27,18 +30,19 @@ def broadcast(shapes: Iterable[tuple[str, Shape]], columns: list[Array]) -> Shap
     return tuple([axes[axis][axis] if axis in axes else 1 for axis in range(-rank, 0)])
 
 
-def _size(shape: Shape) -> str:
+def _describe_shape(shape: Shape) -> str:
     return f"{shape[0]} rows" if len(shape) == 1 else f"shape {shape}"
 
 
 def format_of(arrays: Sequence[Array]) -> Format:
+    """Return float32 if there are arrays and all are float32, and otherwise float64."""
     return FLOAT32 if arrays and all(array.dtype.char == "f" for array in arrays) else FLOAT64
 
 
 def home_of(arrays: Iterable[Array]) -> int | None:
-    """The GPU that has the data, or None for the host."""
+    """Return the ordinal of the GPU that holds the arrays, or None if all are on the host."""
     devices = {array.device for array in arrays if isinstance(array, View)}
     if len(devices) > 1:
-        places = " and ".join(f"cuda:{ordinal}" for ordinal in sorted(devices))
-        raise DataError(f"the columns are on {places}; copy them to one GPU")
+        listed = " and ".join(f"cuda:{ordinal}" for ordinal in sorted(devices))
+        raise DataError(f"the columns are on {listed}; copy them to one GPU")
     return devices.pop() if devices else None

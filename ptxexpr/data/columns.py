@@ -1,4 +1,4 @@
-"""One column, from whatever holds it to an array of real numbers. Nothing is ever modified."""
+"""Convert a column from any supported library to an array of reals, without modifying it."""
 
 import sys
 from collections.abc import Mapping
@@ -13,8 +13,9 @@ from ptxexpr.util.scalars import is_real, to_float
 from ptxexpr.util.strided import Array, View
 
 _REAL_KINDS = "fiub"
-_MOST_DIMENSIONS = 64  # NumPy's limit
-_REFUSALS = {
+_MAX_DIMENSIONS = 64  # NumPy's limit
+# By NumPy's `dtype.kind`, the end of the message "... holds ...".
+_DTYPE_ERRORS = {
     "c": "complex numbers; pass its .real or its .imag",
     "U": "text; convert it to numbers first",
     "S": "text; convert it to numbers first",
@@ -25,7 +26,7 @@ _REFUSALS = {
 
 
 def to_array(value: Any, label: str) -> Array:
-    """Any array as a NumPy array or a device view, whatever its elements are."""
+    """Convert to a NumPy array or a device view, of any dtype. `label` names it in errors."""
     if type(value) is np.ndarray or type(value) is View:
         return value
     if (view := borrow(value, label)) is not None:
@@ -41,7 +42,7 @@ def to_array(value: Any, label: str) -> Array:
 
 
 def to_column(value: Any, label: str) -> Array:
-    """An array of real numbers. A missing element (None, null, NA) becomes NaN."""
+    """Convert to an array of real numbers. A missing element (None, null, NA) becomes NaN."""
     if value is None:
         raise InputTypeError(f"{label} is None")
     array = to_array(value, label)
@@ -49,12 +50,12 @@ def to_column(value: Any, label: str) -> Array:
         return array
     if isinstance(array, np.ndarray) and array.dtype.kind == "O":
         return _from_objects(array, label)
-    held = _REFUSALS.get(array.dtype.kind, f"{array.dtype}, and not real numbers")
-    raise InputTypeError(f"{label} holds {held}")
+    contents = _DTYPE_ERRORS.get(array.dtype.kind, f"{array.dtype}, and not real numbers")
+    raise InputTypeError(f"{label} holds {contents}")
 
 
 def is_dask(value: object) -> bool:
-    """An array, a frame or a series."""
+    """Return whether this is a Dask array, frame or series."""
     return type(value).__module__.startswith("dask") and hasattr(type(value), "to_delayed")
 
 
@@ -65,9 +66,9 @@ def holds_dask(data: object) -> bool:
 
 
 def _is_masked(value: object) -> bool:
-    """Also inside nested lists, where NumPy would drop the masks."""
+    """Return whether this is a masked array, or nested lists with one, whose mask NumPy drops."""
     level = [value]
-    for _ in range(_MOST_DIMENSIONS):
+    for _ in range(_MAX_DIMENSIONS):
         kinds = set(map(type, level))
         if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
             return True
@@ -78,15 +79,16 @@ def _is_masked(value: object) -> bool:
 
 
 def _to_numpy(value: Any) -> NDArray[Any]:
-    """`np.asarray`, after mending the ways in which it mishandles nulls."""
+    """Call `np.asarray`, after working around the cases in which it mishandles nulls."""
     dtype = getattr(value, "dtype", None)
-    if hasattr(dtype, "pyarrow_dtype"):  # pandas, over Arrow
+    if hasattr(dtype, "pyarrow_dtype"):  # a pandas column backed by Arrow
         value = getattr(value, "array", value).__arrow_array__()
-    elif (plain := getattr(dtype, "numpy_dtype", None)) is not None:  # pandas, nullable
+    elif (plain := getattr(dtype, "numpy_dtype", None)) is not None:  # a nullable pandas dtype
         value = value.to_numpy(dtype="f4" if plain == "f4" else "f8", na_value=np.nan)
-    elif getattr(dtype, "is_integer", bool)():  # polars would make small ones with a null float32
+    elif getattr(dtype, "is_integer", bool)():  # polars turns small integers with nulls to float32
         value = value.cast(float)
-    if hasattr(getattr(value, "type", None), "index_type"):  # Arrow would look a null up
+    # Decode an Arrow dictionary array, or its nulls would be looked up as indices.
+    if hasattr(getattr(value, "type", None), "index_type"):
         value = value.cast(value.type.value_type)
     return np.asarray(value)
 
@@ -98,6 +100,6 @@ def _from_objects(array: NDArray[Any], label: str) -> NDArray[np.float64]:
             numbers[i] = to_float(element)
         elif element is not None and type(element).__name__ != "NAType":
             kind = "T" if isinstance(element, str | bytes) else "c" * isinstance(element, complex)
-            held = _REFUSALS.get(kind, f"a {type(element).__name__}, and not real numbers")
-            raise InputTypeError(f"{label} holds {held}")
+            contents = _DTYPE_ERRORS.get(kind, f"a {type(element).__name__}, and not real numbers")
+            raise InputTypeError(f"{label} holds {contents}")
     return numbers.reshape(array.shape)

@@ -1,4 +1,4 @@
-"""What a Dataset remembers of its data's form, so that formulas find its columns by name."""
+"""Record the shape and column names of a Dataset's data, so that formulas can bind to it later."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -6,23 +6,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxexpr.data.adapters import ColumnSource, Named, Naming, Numbered, open_table
+from ptxexpr.data.adapters import ColumnSource, Named, Naming, Positional, open_table
 from ptxexpr.data.broadcasting import broadcast
 from ptxexpr.data.columns import to_column
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.util.strided import Array, Shape, View
 
-_STAND_IN = np.array(np.nan, np.float32)  # for a column that holds no numbers, to keep the places
+_PLACEHOLDER = np.array(np.nan, np.float32)  # replaces an invalid column, to keep the indices
 
 
 class Schema(NamedTuple):
+    """Describes a Dataset's columns, without holding them."""
+
     shape: Shape
-    variables: tuple[str, ...] | None
-    labels: list[str | None] | None  # None if the columns go by their places
-    ordered: bool
-    flat: bool
-    refusals: dict[int, PtxExprError]  # why each column that holds no numbers cannot be used
+    variables: tuple[str, ...] | None  # the names that the caller gave
+    labels: list[str | None] | None  # the data's own column names, or None if it has none
+    ordered: bool  # see `ColumnSource.ordered`
+    flat: bool  # whether the data was a 1-D array
+    refusals: dict[int, PtxExprError]  # by index, the error to raise if an invalid column is used
 
     def check(self, variables: tuple[str, ...] | None) -> None:
         if variables and self.variables and variables != self.variables:
@@ -44,36 +46,36 @@ class Schema(NamedTuple):
             table.declared = self.variables is not None
             return table
         naming = naming._replace(variables=self.variables or naming.variables)
-        return Numbered(guarded, self.shape, naming, flat=self.flat)
+        return Positional(guarded, self.shape, naming, flat=self.flat)
 
 
 def read(
     data: object, variables: tuple[str, ...] | None
 ) -> tuple[Schema, list[Array], list[Array]]:
-    """With all the columns, and those that have a say in the dtype."""
+    """Convert all the columns; return the schema, the columns, and those that decide the dtype."""
     table = open_table(data, Naming(variables, PLAIN))
     labels = table.labels if isinstance(table, Named) else None
     columns, typed = [], []
     refusals: dict[int, PtxExprError] = {}
-    for place in range(len(table)):
+    for index in range(len(table)):
         try:
-            value = table[place]
-            column = to_column(value, f"column {labels[place] if labels else place!r}")
+            value = table[index]
+            column = to_column(value, f"column {labels[index] if labels else index!r}")
         except (DataError, InputTypeError) as error:
-            refusals[place] = type(error)(str(error))  # without the frames, which hold the data
-            value, column = None, _STAND_IN
+            refusals[index] = type(error)(str(error))  # drop the traceback: it holds the data
+            value, column = None, _PLACEHOLDER
         columns.append(column)
         if column.shape or hasattr(value, "dtype") or isinstance(column, View):
             typed.append(column)
     if columns and len(refusals) == len(columns):
         raise refusals[0]
     shape = broadcast(table.shapes(), [column for column in columns if column.shape]) or (1,)
-    flat = isinstance(table, Numbered) and table.flat
+    flat = isinstance(table, Positional) and table.flat
     return Schema(shape, variables, labels, table.ordered, flat, refusals), columns, typed
 
 
 class Guarded:
-    """Columns of which those that hold no numbers raise their errors."""
+    """Wraps a sequence of columns, and raises the recorded error when an invalid one is read."""
 
     def __init__(self, columns: Sequence[Array], refusals: dict[int, PtxExprError]) -> None:
         self._columns, self._refusals = columns, refusals
@@ -81,10 +83,10 @@ class Guarded:
     def __len__(self) -> int:
         return len(self._columns)
 
-    def __getitem__(self, place: int) -> Array:
-        if place in self._refusals:
-            raise copy.copy(self._refusals[place])
-        return self._columns[place]
+    def __getitem__(self, index: int) -> Array:
+        if index in self._refusals:
+            raise copy.copy(self._refusals[index])
+        return self._columns[index]
 
 
 class _Labelled(Named):
@@ -94,8 +96,8 @@ class _Labelled(Named):
         super().__init__(columns, labels)
         self._shape, self.ordered = shape, ordered
 
-    def __getitem__(self, place: int) -> Any:
-        return self._data[place]
+    def __getitem__(self, index: int) -> Any:
+        return self._data[index]
 
     def shapes(self) -> Iterable[tuple[str, Shape]]:
         return [("the data", self._shape)]

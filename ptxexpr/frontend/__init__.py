@@ -1,4 +1,4 @@
-"""Formulas as users give them, turned into IR."""
+"""Translate formulas between IR and the forms that users give: text, sympy and prefix arrays."""
 
 import math
 import numbers
@@ -18,7 +18,7 @@ from ptxexpr.util.scalars import to_float
 
 
 def read(formula: object, dialect: Vocabulary = PLAIN) -> Source:
-    """The IR of one string, sympy expression or plain number. Raises its mistake."""
+    """Read one string, sympy expression or number into IR, and raise if it is invalid."""
     source = read_all([formula], dialect)
     for error in source.errors.values():
         raise error
@@ -26,15 +26,18 @@ def read(formula: object, dialect: Vocabulary = PLAIN) -> Source:
 
 
 def read_all(formulas: Sequence[object], dialect: Vocabulary) -> Source:
-    """The IR of any mixture of them. A formula with a mistake becomes NaN."""
-    # Sympy is slow to import, and a caller who has an expression has imported it.
-    symbolic = getattr(sys.modules.get("sympy"), "Basic", ())
+    """Read any mixture of strings, sympy expressions and numbers into IR.
+
+    An invalid formula becomes NaN, and its error goes in `Source.errors`.
+    """
+    # Avoid importing sympy, which is slow. A caller who has an expression has already done so.
+    basic = getattr(sys.modules.get("sympy"), "Basic", ())
     readers = {
-        kind: parse if issubclass(kind, str) else _convert if issubclass(kind, symbolic) else _rest
+        kind: parse if issubclass(kind, str) else _sympy if issubclass(kind, basic) else _numbers
         for kind in set(map(type, formulas))
     }
     if len(distinct := set(readers.values())) < 2:
-        reader: Any = next(iter(distinct), _rest)
+        reader: Any = next(iter(distinct), _numbers)
         source: Source = reader(formulas, dialect)
         return source.within_limit()
     groups: dict[Any, list[int]] = {}
@@ -45,19 +48,19 @@ def read_all(formulas: Sequence[object], dialect: Vocabulary) -> Source:
     return concatenate(parts).take(order).within_limit()
 
 
-def _convert(expressions: Sequence[Any], dialect: Vocabulary) -> Source:
+def _sympy(expressions: Sequence[Any], dialect: Vocabulary) -> Source:
     source: Source = forks.load("ptxexpr.frontend.from_sympy").convert(expressions, dialect)
     return source
 
 
-def _rest(formulas: Sequence[Any], dialect: Vocabulary) -> Source:
-    """Plain numbers, and what is no formula."""
+def _numbers(formulas: Sequence[Any], dialect: Vocabulary) -> Source:
+    """Read each number as a formula of one leaf, and record a type error for anything else."""
     leaves: list[list[Node]] = []
     errors: Errors = {}
     for i, formula in enumerate(formulas):
         if isinstance(formula, numbers.Real):
-            whole = isinstance(formula, numbers.Rational)
-            leaves.append([(LITERAL if whole else NUMBER, (), to_float(formula))])
+            is_rational = isinstance(formula, numbers.Rational)
+            leaves.append([(LITERAL if is_rational else NUMBER, (), to_float(formula))])
         else:
             leaves.append([(LITERAL, (), math.nan)])
             errors[i] = InputTypeError(

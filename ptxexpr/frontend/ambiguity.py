@@ -1,4 +1,4 @@
-"""Finds formulas whose text could mean one of the given names, but was read as something else."""
+"""Detect constants and calls in a formula that could also mean a column or a parameter."""
 
 from collections.abc import Iterable
 
@@ -8,8 +8,7 @@ from ptxexpr.errors import DataError
 from ptxexpr.frontend.source import Errors, Source
 from ptxexpr.ops.registry import CONSTANT_SPELLINGS
 
-# How to write a constant so that no name is like it.
-_UNMISTAKABLE = {
+_UNAMBIGUOUS = {
     "E": "exp(1)",
     "pi": "acos(-1)",
     "oo": "1/0",
@@ -19,12 +18,16 @@ _UNMISTAKABLE = {
 }
 
 
-def unmistakable(constant: str) -> str:
-    return _UNMISTAKABLE.get(CONSTANT_SPELLINGS[constant], "its value")
+def unambiguous(constant: str) -> str:
+    """Return a way to write a constant that cannot be mistaken for a name, for an error."""
+    return _UNAMBIGUOUS.get(CONSTANT_SPELLINGS[constant], "its value")
 
 
 def slips_for_constants(source: Source, names: Iterable[str]) -> Errors:
-    """Report each use of a constant that is not given, beside a name such as e for E."""
+    """Report each use of a constant that differs from one of `names` only in case or spaces.
+
+    For example, E could be a typo for a column e. A constant that is in `names` is not reported.
+    """
     if not source.constants:
         return {}
     given, errors = set(names), Errors()
@@ -33,21 +36,21 @@ def slips_for_constants(source: Source, names: Iterable[str]) -> Errors:
         if (other := folded.get(constant.casefold())) is not None:
             error = DataError(
                 f"{constant!r} could be the constant or a slip for {other!r}; write `{other}` in "
-                f"backticks for that, or {unmistakable(constant)} for the constant"
+                f"backticks for that, or {unambiguous(constant)} for the constant"
             )
             errors |= dict.fromkeys(np.unique(source.uses([constant])[0]).tolist(), error)
     return errors
 
 
 def calls_for_names(source: Source, names: Iterable[str]) -> Errors:
-    """Report each call such as gamma[3], where that or gamma is a given name."""
-    members, errors = source.noted("subscripts"), Errors()
-    known = {_without_spaces(name): name for name in names} if members else {}
-    for member in members:
-        for call in source.notes[member].subscripts:
+    """Report each call such as gamma[3] where "gamma[3]" or "gamma" is one of `names`."""
+    formulas, errors = source.noted("subscripts"), Errors()
+    known = {_without_spaces(name): name for name in names} if formulas else {}
+    for formula in formulas:
+        for call in source.notes[formula].subscripts:
             function, _, argument = call[:-1].partition("[")
             if call in known or (function in known and argument.lstrip("-").isdecimal()):
-                errors[member] = DataError(
+                errors[formula] = DataError(
                     f"{call} would call {function}, but {known.get(call, function)!r} is also a "
                     f"given name; write `{call}` in backticks for a name, or "
                     f"{function}({argument}) for the function"

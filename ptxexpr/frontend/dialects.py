@@ -1,4 +1,7 @@
-"""Other tools' operators and column names. Each operator is a formula over the operator table."""
+"""Define the dialects: other tools' operators and column names.
+
+Each of a dialect's operators is a macro: a formula over the built-in operators of `ops.registry`.
+"""
 
 import functools
 import re
@@ -11,13 +14,13 @@ from ptxexpr.ir.program import CODE, MACRO, Macro
 from ptxexpr.ops.registry import OP, OPS
 from ptxexpr.util.lazy import lazy
 
-# Before an operator's name, this means the table's own in every dialect.
+# In every dialect, this prefix selects the built-in operator, as in plain_div(a, b).
 PLAIN_PREFIX = "plain_"
 _SUBSCRIPTS = str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")
 
 
 class Function(NamedTuple):
-    """What a name before a bracket means."""
+    """Describes a function that a formula can call. The last two fields are as in `Op`."""
 
     name: str
     code: int
@@ -28,20 +31,23 @@ class Function(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """A dialect's names. A sign such as / means its function of that name, div, if it has one."""
+    """Holds a dialect's functions, column names and notation.
+
+    An operator symbol follows its function: if the dialect redefines div, it also redefines /.
+    """
 
     name: str
     definitions: Mapping[str, str] = field(default_factory=dict)  # "f(a, b)" -> a plain formula
-    synonyms: Mapping[str, str] = field(default_factory=dict)
-    plain_signs: frozenset[str] = frozenset()  # the names whose signs keep their plain meaning
-    stem: str = "x"  # an array's columns are this and a number,
-    first: int = 0  # counted from here
-    alias: str = ""  # another name for the first
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # another name -> a function's name
+    plain_symbols: frozenset[str] = frozenset()  # operators whose symbols stay built-in
+    column_prefix: str = "x"  # an array's columns are named by this and a number
+    first_column: int = 0  # the number in the name of the first column
+    alias: str = ""  # another name for the first column
     subscripts: bool = False  # whether a column's number may also be written as in x₀
     infix_names: frozenset[str] = frozenset()  # the functions that may be written (a max b)
     signed_bases: bool = False  # whether -1.5 ^ x has the base -1.5
     numpy_scalars: bool = False  # whether a number may be written np.float64(1.5)
-    custom: tuple[Macro, ...] = ()  # the user's own operators, on top of the named dialect's
+    custom: tuple[Macro, ...] = ()  # the user's operators, added to those of the named dialect
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Vocabulary) and self._identity == other._identity
@@ -61,21 +67,23 @@ class Vocabulary:
     def _hash(self) -> int:
         return hash(self._identity)
 
-    def column(self, place: int) -> str:
-        return f"{self.stem}{place + self.first}"
+    def column(self, index: int) -> str:
+        """Return the name of an array's column, such as x0."""
+        return f"{self.column_prefix}{index + self.first_column}"
 
     def place(self, name: str) -> int | None:
-        """The column of an array that this name means, if any."""
-        return _place(self, name)
+        """Return the index of the column that a name such as x0 means, or None."""
+        return _column_index(self, name)
 
     @lazy
     def signatures(self) -> list[list[str]]:
-        """The name and then the operands of each definition."""
+        """List [name, *operands] for each macro, in opcode order."""
         named = [re.findall(r"\w+", signature) for signature in self.definitions]
         return named + [[macro.name, *macro.body.variables] for macro in self.custom]
 
     @lazy
     def functions(self) -> dict[str, Function]:
+        """Map every name that a formula can call to its function."""
         functions: dict[str, Function] = {}
         custom: set[str] = set()
         for op in OPS:
@@ -88,19 +96,19 @@ class Vocabulary:
             functions |= dict.fromkeys(spellings, Function(name, code, len(operands), variadic))
             if is_custom:
                 custom.update(spellings)
-        synonyms = {name: functions[meant] for name, meant in self.synonyms.items()}
-        return functions | {name: meant for name, meant in synonyms.items() if name not in custom}
+        synonyms = {name: functions[target] for name, target in self.synonyms.items()}
+        return functions | {name: target for name, target in synonyms.items() if name not in custom}
 
-    def of_sign(self, name: str) -> Function:
-        """What the sign for the table's operator of this name means."""
-        return self.functions[PLAIN_PREFIX + name if name in self.plain_signs else name]
+    def for_symbol(self, name: str) -> Function:
+        """Return the function that the symbol of the operator `name` calls, such as / for div."""
+        return self.functions[PLAIN_PREFIX + name if name in self.plain_symbols else name]
 
 
 @functools.lru_cache(maxsize=4096)
-def _place(dialect: Vocabulary, name: str) -> int | None:
-    spelt = name.translate(_SUBSCRIPTS) if dialect.subscripts else name
-    if match := re.fullmatch(f"{dialect.stem}(0|[1-9][0-9]{{0,17}})", spelt):
-        return place if (place := int(match[1]) - dialect.first) >= 0 else None
+def _column_index(dialect: Vocabulary, name: str) -> int | None:
+    normalized = name.translate(_SUBSCRIPTS) if dialect.subscripts else name
+    if match := re.fullmatch(f"{dialect.column_prefix}(0|[1-9][0-9]{{0,17}})", normalized):
+        return index if (index := int(match[1]) - dialect.first_column) >= 0 else None
     return 0 if name and name == dialect.alias else None
 
 
@@ -109,16 +117,17 @@ def _safe(*names: str) -> dict[str, str]:
 
 
 _COMPARISONS = {"greater": "gt", "less": "lt", "greater_equal": "ge", "less_equal": "le"}
-_GUARDED = "where(abs({0}) <= 1e-9, where(1/{0} < 0, -1e-9, 1e-9), {0})"
+# EvoGP moves a divisor at least 1e-9 away from 0, and keeps its sign.
+_NONZERO_DIVISOR = "where(abs({0}) <= 1e-9, where(1/{0} < 0, -1e-9, 1e-9), {0})"
 # Python's & | ^ are bitwise. They agree with the logical operators only on 0 and 1.
 _BITWISE = "where((a == 0 or a == 1) and (b == 0 or b == 1), {}, nan)"
-# Python's and C++'s min and max keep the first operand unless the second beats it, as NaN cannot.
-_FIRST_UNLESS_BEATEN = {"min(a, b)": "where(b < a, b, a)", "max(a, b)": "where(b > a, b, a)"}
-# sin(πx), reduced exactly, so that it is 0 at whole numbers.
+# Python's and C++'s min and max return the first operand if either is NaN.
+_PYTHON_MIN_MAX = {"min(a, b)": "where(b < a, b, a)", "max(a, b)": "where(b > a, b, a)"}
+# sin(πx) with exact argument reduction, so that it is 0 at integers.
 _SIN_PI = "sin(pi*(x - floor(x + 0.5)))*(1 - 2*mod(floor(x + 0.5), 2))"
 
 PLAIN = Vocabulary("plain")
-_OTHERS = (
+_TOOL_DIALECTS = (
     Vocabulary(
         "gplearn",
         {
@@ -128,7 +137,7 @@ _OTHERS = (
             "sqrt(x)": "sqrt(abs(x))",
             "sig(x)": "1/(1 + exp(-x))",
         },
-        stem="X",
+        column_prefix="X",
     ),
     Vocabulary(
         "deap",
@@ -138,7 +147,7 @@ _OTHERS = (
             "and_(a, b)": _BITWISE.format("a and b"),
             "or_(a, b)": _BITWISE.format("a or b"),
             "xor(a, b)": _BITWISE.format("xor(a, b)"),
-            **_FIRST_UNLESS_BEATEN,
+            **_PYTHON_MIN_MAX,
         },
         # DEAP prints a primitive's own name: from `operator`, from NumPy, or from its examples.
         {"truediv": "div", "not_": "not", "pos": "re"}
@@ -149,7 +158,7 @@ _OTHERS = (
         | {"logical_xor": PLAIN_PREFIX + "xor", "equal": "eq", "not_equal": "ne"}
         | _COMPARISONS
         | {f"v{name}": name for name in ("add", "sub", "mul", "neg", "cos", "sin")},
-        stem="ARG",
+        column_prefix="ARG",
         numpy_scalars=True,
     ),
     Vocabulary(
@@ -160,11 +169,11 @@ _OTHERS = (
             "sqrtabs(x)": "sqrt(abs(x))",
             "powabs(a, b)": "abs(a)**b",
             "square(x)": "x*x",
-            **_FIRST_UNLESS_BEATEN,
+            **_PYTHON_MIN_MAX,
         },
         {"fmin": "min", "fmax": "max"},
-        stem="X",
-        first=1,
+        column_prefix="X",
+        first_column=1,
     ),
     Vocabulary(
         "pysr",
@@ -219,8 +228,8 @@ _OTHERS = (
             "xor(a, b)": "where(xor(a > 0, b > 0), 1, -1)",
             "not(x)": "where(x > 0, -1, 1)",
             "where(a, b, c)": "where(a > 0, b, c)",
-            "loose_div(a, b)": "a/" + _GUARDED.format("b"),
-            "loose_inv(x)": "1/" + _GUARDED.format("x"),
+            "loose_div(a, b)": "a/" + _NONZERO_DIVISOR.format("b"),
+            "loose_inv(x)": "1/" + _NONZERO_DIVISOR.format("x"),
             "loose_log(x)": "where(x == 0, -1e9, log(abs(x)))",
             "loose_pow(a, b)": "where(a == 0 and b == 0, 0, abs(a)**b)",
             "loose_sqrt(x)": "sqrt(abs(x))",
@@ -240,8 +249,8 @@ _OTHERS = (
             "tenexp(x)": "10**x",
         },
         {"pow_abs": "pow", "sqrt_abs": "sqrt", "log_abs": "log"},
-        plain_signs=frozenset({"pow"}),  # ESR prints x**3 for a cube, whose sign stays
+        plain_symbols=frozenset({"pow"}),  # ESR prints a cube as x**3, which can be negative
         alias="x",
     ),
 )
-DIALECTS = {dialect.name: dialect for dialect in (PLAIN, *_OTHERS)}
+DIALECTS = {dialect.name: dialect for dialect in (PLAIN, *_TOOL_DIALECTS)}

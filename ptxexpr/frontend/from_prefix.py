@@ -1,4 +1,4 @@
-"""Formulas as arrays in prefix order, where an operator comes before its operands, to IR."""
+"""Convert formulas in prefix (Polish) notation, given as arrays, to IR."""
 
 import functools
 import math
@@ -33,43 +33,56 @@ from ptxexpr.ir.program import (
 from ptxexpr.jit.loops import Loop, helper, read_only
 from ptxexpr.util.strided import Array
 
-# The codes of leaves in a caller's arrays. They are public, and so can never change.
+# The codes of leaves in a caller's arrays. They are public, so their values must never change.
 VARIABLE_CODE, CONSTANT_CODE, FIXED_CODE = -1, -2, -3
-# In place of a node's code: the subtree that began at the place that the value gives.
+# A pseudo-opcode for a back-reference: its value is the position where an earlier subtree began.
 REFERENCE = 255
-MAX_COLUMNS, USUAL_COLUMNS = 1_000_000, 4096
+MAX_COLUMNS = 1_000_000
+# The first attempt allows this many columns, which keeps the array of used columns small.
+USUAL_COLUMNS = 4096
 
-_BAD_LENGTH, _BAD_CODE, _BAD_COLUMN, _INCOMPLETE, _LEFT_OVER = range(1, 6)
+# Error codes. 0 is success.
+_BAD_LENGTH, _BAD_CODE, _BAD_COLUMN, _INCOMPLETE, _TRAILING_NODES = range(1, 6)
 _RE = CODE["re"]
-# The fields of an operator that waits for operands, which follow them.
-_CODE, _PLACE, _COUNT, _OPERANDS = range(4)
+# The fields of a stack entry, which is an operator whose operands are still being read.
+(
+    _CODE,  # its opcode
+    _POSITION,  # its position in the prefix formula
+    _COUNT,  # the number of operands read so far
+    _OPERANDS,  # the first of MAX_ARITY node indices
+) = range(4)
 
 
-class Prefix(NamedTuple):
-    codes: Integers  # counted from FIXED_CODE, they are places in a table of the IR's codes
+class PrefixArrays(NamedTuple):
+    """Holds many prefix formulas in flat arrays."""
+
+    codes: Integers  # code - FIXED_CODE is an index into `Conversion.table`
     values: NDArray[np.float64]
-    offsets: Integers  # where each formula begins
-    lengths: Integers  # 0 for one that is to be NaN
+    offsets: Integers  # (formulas,): where each formula begins in `codes` and `values`
+    lengths: Integers  # (formulas,): 0 marks an invalid length, and the formula becomes NaN
 
 
 class Conversion(NamedTuple):
-    table: NDArray[np.uint8]
-    arity: NDArray[np.uint8]
+    """Holds one thread's lookup tables and scratch arrays."""
+
+    table: NDArray[np.uint8]  # the IR opcode for each of the caller's codes, from FIXED_CODE up
+    arity: NDArray[np.uint8]  # by IR opcode
     stack: NDArray[np.int32]
-    made: NDArray[np.int32]  # the node of the subtree that begins at each place
+    node_at: NDArray[np.int32]  # the IR node of the subtree that begins at each position
 
     @staticmethod
     def allocate(table: Sequence[int], arity: NDArray[np.uint8], longest: int) -> "Conversion":
-        room = np.empty((longest, _OPERANDS + MAX_ARITY), np.int32), np.empty(longest, np.int32)
-        return Conversion(read_only(np.array(table, np.uint8)), arity, *room)
+        scratch = np.empty((longest, _OPERANDS + MAX_ARITY), np.int32), np.empty(longest, np.int32)
+        return Conversion(read_only(np.array(table, np.uint8)), arity, *scratch)
 
 
 def convert(
-    prefix: Prefix, table: Sequence[int], arity: NDArray[np.uint8], columns: int
+    prefix: PrefixArrays, table: Sequence[int], arity: NDArray[np.uint8], columns: int
 ) -> tuple[Nodes, list[int], Integers]:
-    """The nodes, the columns in use, and (kind, place) for each formula's mistake.
+    """Convert the formulas; return the nodes, the indices of the used columns, and the errors.
 
-    A formula with a mistake becomes NaN.
+    The errors have shape (formulas, 2), with rows (error code, position). A formula with an error
+    becomes NaN.
     """
     for array in prefix:
         array.setflags(write=False)
@@ -77,31 +90,31 @@ def convert(
     out = Nodes.allocate(int(sizes.sum()), len(sizes))
     sizes.cumsum(out=out.starts[1:])
     longest = int(sizes.max(initial=0))
-    used, mistakes = np.zeros(columns, np.bool_), np.zeros((len(sizes), 2), np.int64)
+    used, error_table = np.zeros(columns, np.bool_), np.zeros((len(sizes), 2), np.int64)
 
-    def prepare(share: tuple[int, int]) -> tuple[Any, ...]:
-        return prefix, *share, Conversion.allocate(table, arity, longest), out, used, mistakes
+    def prepare(span: tuple[int, int]) -> tuple[Any, ...]:
+        return prefix, *span, Conversion.allocate(table, arity, longest), out, used, error_table
 
     _convert.each(len(out.codes), partition(out.starts), prepare)
-    return out, used.nonzero()[0].tolist(), mistakes
+    return out, used.nonzero()[0].tolist(), error_table
 
 
 @Loop
 def _convert(
-    prefix: Prefix,
+    prefix: PrefixArrays,
     first: int,
     stop: int,
     work: Conversion,
     out: Nodes,
     used: NDArray[np.bool_],
-    mistakes: Integers,
+    error_table: Integers,
 ) -> None:
     codes, values, offsets, lengths = prefix
     for formula in range(first, stop):
-        base, given = out.starts[formula], (codes, values, offsets[formula], lengths[formula])
-        mistake, place = convert_into(given, work, out, base, used)
-        if mistake:
-            mistakes[formula, 0], mistakes[formula, 1] = mistake, place
+        base, arrays = out.starts[formula], (codes, values, offsets[formula], lengths[formula])
+        error_code, position = convert_into(arrays, work, out, base, used)
+        if error_code:
+            error_table[formula, 0], error_table[formula, 1] = error_code, position
             for at in range(base, out.starts[formula + 1]):
                 put(out, at, LITERAL, 0, 0, 0, math.nan)
 
@@ -114,30 +127,33 @@ def convert_into(
     base: int,
     used: NDArray[np.bool_],
 ) -> tuple[int, int]:
-    """Writes one formula from `base` on, and gives the kind and the place of any mistake."""
-    (codes, values, start, length), (table, arity, stack, made) = formula, work
-    mistake, size, top, place = _INCOMPLETE if length else _BAD_LENGTH, 0, -1, 0
-    for place in range(length):
-        given, value = codes[start + place], float(values[start + place])
-        if not mistake or not FIXED_CODE <= given < FIXED_CODE + len(table):
-            mistake = _BAD_CODE if mistake else _LEFT_OVER
+    """Convert one formula into `out` from node `base` on; return (error code, position).
+
+    `formula` is (codes, values, start, length). The error code is 0 on success.
+    """
+    (codes, values, start, length), (table, arity, stack, node_at) = formula, work
+    error_code, size, top, position = _INCOMPLETE if length else _BAD_LENGTH, 0, -1, 0
+    for position in range(length):
+        public_code, value = codes[start + position], float(values[start + position])
+        if not error_code or not FIXED_CODE <= public_code < FIXED_CODE + len(table):
+            error_code = _BAD_CODE if error_code else _TRAILING_NODES
             break
-        code = table[given - FIXED_CODE]
+        code = table[public_code - FIXED_CODE]
         if code == REFERENCE:
-            put(out, base + size, _RE, made[int(value)], 0, 0, 0.0)
+            put(out, base + size, _RE, node_at[int(value)], 0, 0, 0.0)
         elif arity[code]:
             top += 1
-            stack[top, _CODE], stack[top, _PLACE], stack[top, _COUNT] = code, place, 0
+            stack[top, _CODE], stack[top, _POSITION], stack[top, _COUNT] = code, position, 0
             stack[top, _OPERANDS + 1] = stack[top, _OPERANDS + 2] = 0
             continue
         elif code == VARIABLE and not (0 <= value < len(used) and int(value) == value):
-            mistake = _BAD_COLUMN
+            error_code = _BAD_COLUMN
             break
         else:
             put(out, base + size, code, 0, 0, 0, value)
-            if code == VARIABLE and not used[int(value)]:  # threads share this memory
+            if code == VARIABLE and not used[int(value)]:  # test first: threads share `used`
                 used[int(value)] = True
-        made[place] = size
+        node_at[position] = size
         size += 1
         while top >= 0:
             stack[top, _OPERANDS + stack[top, _COUNT]] = size - 1
@@ -150,10 +166,10 @@ def convert_into(
                 stack[top, _OPERANDS + 2],
             )
             put(out, base + size, stack[top, _CODE], a, b, c, 0.0)
-            made[stack[top, _PLACE]] = size
+            node_at[stack[top, _POSITION]] = size
             size, top = size + 1, top - 1
-        mistake = 0 if top < 0 else mistake
-    return mistake, place
+        error_code = 0 if top < 0 else error_code
+    return error_code, position
 
 
 def from_arrays(
@@ -164,10 +180,13 @@ def from_arrays(
     dialect: Vocabulary,
     variables: tuple[str, ...] | None,
 ) -> Source:
-    """For a caller's arrays, of which nothing is trusted."""
+    """Validate and convert a caller's arrays.
+
+    `codes` and `values` have shape (formulas, max_len), and `lengths` has shape (formulas,).
+    """
     check_arrays(codes, values, lengths)
     (count, width), table = codes.shape, table_for(operators, dialect)
-    prefix = Prefix(
+    prefix = PrefixArrays(
         np.require(codes, np.int64, ["C", "A"]).reshape(-1),
         np.require(values, np.float64, ["C", "A"]).reshape(-1),
         np.arange(count) * width,
@@ -175,29 +194,29 @@ def from_arrays(
     )
     macros = macros_of(dialect)
     columns = MAX_COLUMNS if variables is None else len(variables)
-    nodes, used, mistakes = convert(prefix, table, arities(macros), min(columns, USUAL_COLUMNS))
-    if columns > USUAL_COLUMNS and _BAD_COLUMN in mistakes[:, 0]:
-        nodes, used, mistakes = convert(prefix, table, arities(macros), columns)
+    nodes, used, error_table = convert(prefix, table, arities(macros), min(columns, USUAL_COLUMNS))
+    if columns > USUAL_COLUMNS and _BAD_COLUMN in error_table[:, 0]:
+        nodes, used, error_table = convert(prefix, table, arities(macros), columns)
 
-    def explain(member: int) -> PtxExprError:
-        mistake, place = mistakes[member]
-        if mistake == _BAD_LENGTH and MAX_NODES < lengths[member] <= width:
+    def explain(formula: int) -> PtxExprError:
+        error_code, position = error_table[formula]
+        if error_code == _BAD_LENGTH and MAX_NODES < lengths[formula] <= width:
             return too_large()
-        if mistake == _BAD_LENGTH:
-            return FormulaError(f"its length is {lengths[member]}, and not from 1 to {width}")
-        if mistake == _INCOMPLETE:
-            return FormulaError(f"an operator lacks operands when its {place + 1} node(s) end")
-        if mistake == _LEFT_OVER:
-            return FormulaError(f"it is whole after {place} of its {lengths[member]} nodes")
-        if mistake == _BAD_COLUMN:
-            found, wanted = values[member, place], f"a whole number from 0 to {columns - 1:,}"
-            return FormulaError(f"node {place} is a variable of column {found}, not of {wanted}")
+        if error_code == _BAD_LENGTH:
+            return FormulaError(f"its length is {lengths[formula]}, and not from 1 to {width}")
+        if error_code == _INCOMPLETE:
+            return FormulaError(f"an operator lacks operands when its {position + 1} node(s) end")
+        if error_code == _TRAILING_NODES:
+            return FormulaError(f"it is whole after {position} of its {lengths[formula]} nodes")
+        if error_code == _BAD_COLUMN:
+            found, wanted = values[formula, position], f"a whole number from 0 to {columns - 1:,}"
+            return FormulaError(f"node {position} is a variable of column {found}, not of {wanted}")
         return FormulaError(
-            f"node {place} has the code {codes[member, place]}, which is not px.VARIABLE, "
+            f"node {position} has the code {codes[formula, position]}, which is not px.VARIABLE, "
             f"px.CONSTANT, px.FIXED or the place of one of the {len(operators)} operator(s)"
         )
 
-    errors = {i: explain(i) for i in mistakes[:, 0].nonzero()[0].tolist()}
+    errors = {i: explain(i) for i in error_table[:, 0].nonzero()[0].tolist()}
     names = tuple(labels := labels_for(used, dialect, variables))
     if errors or len(used) < len(labels) or len(used) > MAX_NAMES:
         nodes, names = name_variables(nodes, labels)
@@ -206,13 +225,14 @@ def from_arrays(
 
 @functools.lru_cache(maxsize=64)
 def table_for(operators: tuple[str, ...], dialect: Vocabulary) -> tuple[int, ...]:
+    """Return the IR opcodes for the three kinds of leaf and then for `operators`."""
     return LITERAL, NUMBER, VARIABLE, *(operator_code(name, dialect) for name in operators)
 
 
 def labels_for(
     used: list[int], dialect: Vocabulary, variables: tuple[str, ...] | None
 ) -> list[str]:
-    """The names of the columns up to the last in use, and "" for those that are not."""
+    """List the column names up to the last used column, with "" for the unused ones."""
     labels = [""] * (used[-1] + 1 if used else 0)
     for column in used:
         labels[column] = dialect.column(column) if variables is None else variables[column]
@@ -238,8 +258,9 @@ def check_arrays(codes: Array, values: Array, lengths: Array) -> None:
 
 
 def operator_code(name: str, dialect: Vocabulary) -> int:
+    """Return the opcode of a function name or an infix symbol in a dialect."""
     if name in INFIXES:
-        return dialect.of_sign(INFIXES[name][0]).code
+        return dialect.for_symbol(INFIXES[name][0]).code
     if name not in dialect.functions:
         raise FormulaError(f"unsupported operator {name!r}{advice_on(name, dialect)}")
     return dialect.functions[name].code

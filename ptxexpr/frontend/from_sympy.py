@@ -1,7 +1,8 @@
-"""Sympy expressions to IR, by way of prefix order.
+"""Convert sympy expressions to IR, by way of prefix notation.
 
-Sympy hashes, compares and prints by recursion, and without regard to sharing. So the walk knows
-a node by its `id` alone, and an error names a class and never prints an expression.
+Sympy hashes, compares and prints recursively, and visits a shared subexpression once for each use.
+So the traversal identifies nodes by `id` alone, and errors name a class but never print an
+expression.
 """
 
 import math
@@ -21,7 +22,7 @@ from ptxexpr.errors import FormulaError, PtxExprError
 from ptxexpr.frontend import from_prefix
 from ptxexpr.frontend.dialects import PLAIN, Vocabulary
 from ptxexpr.frontend.source import Errors, Note, Source, name_variables
-from ptxexpr.frontend.text.diagnostics import wrong_count
+from ptxexpr.frontend.text.diagnostics import arity_message
 from ptxexpr.frontend.text.reader import macros_of
 from ptxexpr.ir.program import (
     CODE,
@@ -39,13 +40,14 @@ from ptxexpr.ops.registry import OPS, SYMPY_CONSTANTS, Op
 from ptxexpr.util.scalars import to_float
 
 Expr: TypeAlias = Any
-Tokens: TypeAlias = bytes  # any number of them, each a packed code and value
-# What is to be written: tokens, a subexpression, or a tuple of items in prefix order.
+Tokens: TypeAlias = bytes  # zero or more packed (code, value) pairs, in prefix order
+# A unit of pending work: tokens, a subexpression, or a tuple of items in prefix order.
 Item: TypeAlias = Any
-Stack: TypeAlias = list[Item]  # of which the last comes next
-# Takes a node's operands, gives the tokens that begin the node, and stacks what follows those.
+Stack: TypeAlias = list[Item]  # the last item is written next
+# A rule takes a node's operands, returns the node's leading tokens, and pushes what follows them.
 Rule: TypeAlias = Callable[[Sequence[Expr], Stack], Tokens]
 
+# The sympy classes that mean each operator.
 CLASSES = {
     op: [
         getattr(module, name)
@@ -57,11 +59,12 @@ CLASSES = {
 }
 _CONSTANTS = {type(getattr(sympy, name)): value for name, value in SYMPY_CONSTANTS.items()}
 _CONSTANTS[type(-sympy.oo)] = -math.inf
-_EXACT_INTEGERS = 2**24  # in float32
+_MAX_EXACT_INTEGER = 2**24  # float32 holds every integer up to this
 _NEEDS_DOIT = (sympy.Derivative, sympy.Integral, sympy.Sum, sympy.Product, sympy.Limit, sympy.Subs)
-# An expression is walked as a tree, in which every number is one of its own, for this many nodes.
-# From there on a subexpression that comes again is referred to, as it may come 2^40 times.
-_NODES_AS_A_TREE = 5000
+# Up to this many nodes, an expression is expanded as a tree, so each occurrence of a number is a
+# separate leaf. After that, a repeated subexpression becomes a back-reference, as expanding a DAG
+# could take 2^40 nodes.
+_MAX_TREE_NODES = 5000
 
 _TOKEN = np.dtype([("code", np.int64), ("value", np.float64)])
 _token, _SIZE = struct.Struct("qd").pack, _TOKEN.itemsize
@@ -71,8 +74,8 @@ _ADD, _MUL, _DIV, _POW, _LT, _CBRT, _WHERE, _LOGBASE = (
 _ZERO, _ONE, _NAN = (_token(LITERAL, value) for value in (0, 1, math.nan))
 _NEGATED = _MUL + _token(LITERAL, -1)
 _UNARY = {kind: _token(CODE[op.name], 0) for op in OPS if op.arity == 1 for kind in CLASSES[op]}
-_END = object()  # at the bottom of a stack
-_TABLE = [0, 0, 0, *range(256)]  # the IR's own codes, after those that only callers' arrays have
+_END = object()  # the sentinel at the bottom of the stack
+_TABLE = [0, 0, 0, *range(256)]  # maps IR opcodes to themselves; the 3 public leaf codes are unused
 
 _Symbol, _Rational, _Float = sympy.Symbol, sympy.Rational, sympy.Float
 _Add, _Mul, _Pow, _Log = sympy.Add, sympy.Mul, sympy.Pow, sympy.log
@@ -83,59 +86,66 @@ _ARITHMETIC = {_Add, _Mul, sympy.Piecewise, ExprCondPair, sympy.UnevaluatedExpr,
 
 
 def convert(expressions: Sequence[Expr], dialect: Vocabulary) -> Source:
-    """They are sympy's mathematics in every dialect, which only defines undefined functions."""
-    walk, macros = _Walk(dialect), macros_of(dialect)
+    """Convert the expressions. One with an error becomes NaN, with the error in `Source.errors`.
+
+    Sympy's functions keep their meaning in every dialect. The dialect only supplies definitions for
+    undefined functions, such as `sympy.Function("aq")`.
+    """
+    writer, macros = _PrefixWriter(dialect), macros_of(dialect)
     errors: Errors = {}
     notes: dict[int, Note] = {}
     bounds = [0]
-    for number, expr in enumerate(expressions):
+    for formula, expr in enumerate(expressions):
         try:
-            walk.write(expr)
+            writer.write(expr)
             if type(expr) is sympy.Eq:
-                notes[number] = Note(equation=True)
+                notes[formula] = Note(equation=True)
         except PtxExprError as error:
-            errors[number] = error.with_traceback(None)
-            walk.tokens[bounds[-1] :] = _NAN
-        bounds.append(len(walk.tokens))
+            errors[formula] = error.with_traceback(None)
+            writer.tokens[bounds[-1] :] = _NAN
+        bounds.append(len(writer.tokens))
 
-    tokens, starts = np.frombuffer(walk.tokens, _TOKEN), np.array(bounds, np.int64) // _SIZE
-    arrays = from_prefix.Prefix(
+    tokens, starts = np.frombuffer(writer.tokens, _TOKEN), np.array(bounds, np.int64) // _SIZE
+    arrays = from_prefix.PrefixArrays(
         tokens["code"].copy(), tokens["value"].copy(), starts[:-1], starts[1:] - starts[:-1]
     )
-    names = tuple(walk.symbols)
+    names = tuple(writer.symbols)
     nodes, _, _ = from_prefix.convert(arrays, _TABLE, arities(macros), len(names))
     if errors or len(names) > MAX_NAMES:
         nodes, names = name_variables(nodes, names)
     return Source(Program(nodes, names, (), macros), dialect, errors=errors, notes=notes)
 
 
-class _Walk:
+class _PrefixWriter:
+    """Serialises expressions into one buffer of prefix tokens, without recursion."""
+
     def __init__(self, dialect: Vocabulary) -> None:
         self._dialect, self._rules = dialect, dict(_RULES)
         self.tokens = bytearray()
         self.symbols: dict[str, tuple[Expr, Tokens]] = {}
-        self._variables: dict[str, Tokens] = {}  # for plain Symbols, once one has been accepted
+        self._variables: dict[str, Tokens] = {}  # a fast path for plain Symbols already checked
         self._leaves: dict[int, Tokens] = {}
-        self._imaginary = False  # whether the expression in hand has I
+        self._has_imaginary_unit = False  # whether the current expression contains I
 
     def write(self, item: Item) -> None:
-        """A call costs as much as a node, so the commonest nodes are written here, with no rule.
+        """Append the tokens of one expression.
 
-        They go straight on to their first operand, which saves stacking it.
+        A Python call costs as much as a node, so the commonest nodes are handled inline and not by
+        a rule. They continue straight to their first operand, which saves a push and a pop.
         """
         tokens, variables, rules = self.tokens, self._variables, self._rules
         start = len(tokens)
-        tree_end = start + _SIZE * _NODES_AS_A_TREE
-        places: dict[int, int] = {}
+        tree_end = start + _SIZE * _MAX_TREE_NODES
+        seen: dict[int, int] = {}
         stack: Stack = [_END]
-        root, self._imaginary, declared = item, False, _declared_floats(item)
+        root, self._has_imaginary_unit, declared = item, False, _declared_floats(item)
         while True:
             kind = type(item)
             if kind is _Symbol and item.name in variables:
                 tokens += variables[item.name]
             elif kind is _Float and declared and id(item) in declared:
-                if (place := places.setdefault(id(item), self._place(start))) < self._place(start):
-                    tokens += _token(from_prefix.REFERENCE, place)
+                if (first := seen.setdefault(id(item), self._offset(start))) < self._offset(start):
+                    tokens += _token(from_prefix.REFERENCE, first)
                 else:
                     tokens += self._leaf(item)
             elif kind is _Float:
@@ -146,7 +156,7 @@ class _Walk:
                     tokens += self._leaf(item)
             elif item is _END:
                 break
-            elif len(tokens) > tree_end and (reference := self._refer(item, start, places)):
+            elif len(tokens) > tree_end and (reference := self._reference(item, start, seen)):
                 tokens += reference
             elif kind is _Mul:
                 factors = item._args
@@ -178,46 +188,47 @@ class _Walk:
             elif kind is Tokens:
                 tokens += item
             else:
-                tokens += self._leaves.get(id(item)) or self._other(item, start, stack)
+                tokens += self._leaves.get(id(item)) or self._fallback(item, start, stack)
             item = stack.pop()
         if len(tokens) > start + _SIZE * MAX_NODES:
             raise too_large()
-        if self._imaginary and _may_be_real(root):
+        if self._has_imaginary_unit and _may_be_real(root):
             raise FormulaError(
                 "the imaginary unit I stands where the result may be real, and complex arithmetic "
                 "is unsupported; give the symbols real=True and call .expand(complex=True) first"
             )
 
-    def _place(self, start: int) -> int:
-        """That of the next token, in the formula whose first is at that byte."""
+    def _offset(self, start: int) -> int:
+        """Return the next token's index in the formula that begins at byte `start`."""
         return (len(self.tokens) - start) // _SIZE
 
-    def _refer(self, item: Item, start: int, places: dict[int, int]) -> Tokens | None:
-        """To an operator's node that has come before. If it has not, its place is noted."""
+    def _reference(self, item: Item, start: int, seen: dict[int, int]) -> Tokens | None:
+        """Return a back-reference to an operator node in `seen`, or add it and return None."""
         if type(item) not in self._rules:
             return None
-        if (place := self._place(start)) > MAX_NODES:
+        if (offset := self._offset(start)) > MAX_NODES:
             raise too_large()
-        if id(item) in places:
-            return _token(from_prefix.REFERENCE, places[id(item)])
-        places[id(item)] = place
+        if id(item) in seen:
+            return _token(from_prefix.REFERENCE, seen[id(item)])
+        seen[id(item)] = offset
         return None
 
-    def _other(self, item: Item, start: int, stack: Stack) -> Tokens:
-        """As a rule, for an item that has none."""
+    def _fallback(self, item: Item, start: int, stack: Stack) -> Tokens:
+        """Act as the rule for an item whose type has none."""
         if type(item) is tuple:
             stack += item[::-1]
             return b""
         if type(item) is _CubeRoot:
-            # A rounded 1/3 would cost sympy's cbrt(x), which is x**(1/3), hundreds of ULP.
-            again = _token(from_prefix.REFERENCE, self._place(start) + 2)
-            stack += _ZERO + _NAN + _CBRT + again, item.base
+            # Sympy's cbrt(x) is x**(1/3), and rounding the 1/3 would cost hundreds of ULP. Write
+            # where(x < 0, nan, cbrt(x)).
+            base_reference = _token(from_prefix.REFERENCE, self._offset(start) + 2)
+            stack += _ZERO + _NAN + _CBRT + base_reference, item.base
             return _WHERE + _LT
         if item is sympy.I:
-            self._imaginary = True
+            self._has_imaginary_unit = True
             return _NAN
         if isinstance(item, AppliedUndef):
-            self._rules[type(item)] = _defined(item, self._dialect)
+            self._rules[type(item)] = _macro_rule(item, self._dialect)
             stack.append(item)
             return b""
         return self._leaves.setdefault(id(item), self._leaf(item))
@@ -244,26 +255,26 @@ class _Walk:
 
 
 class _CubeRoot(NamedTuple):
-    """An item for the root that is NaN below 0."""
+    """Stands for base**(1/3), which unlike `cbrt` is NaN for a negative base."""
 
     base: Expr
 
 
 def _declared_floats(expr: Expr) -> set[int]:
-    """Find the ids of the Floats that `exporting` has declared, each of which is one parameter."""
+    """Return the ids of the Floats that `to_sympy` declared, each of which is one parameter."""
     if type(expr) is not sympy.Piecewise or expr.args[0].cond is not sympy.false:
         return set()
     return {id(x) for x in sympy.preorder_traversal(expr.args[0].expr) if type(x) is _Float}
 
 
 def _may_be_real(expr: Expr) -> bool:
-    """Tell whether I may cancel, which it cannot if it occurs once and only in arithmetic."""
-    counts: dict[int, int] = {}  # of I in each subexpression; 2 stands for any doubt
+    """Return whether I might cancel, which it cannot if it occurs once and only in arithmetic."""
+    counts: dict[int, int] = {}  # occurrences of I by subexpression; 2 means that it might cancel
     stack = [expr]
     while stack:
         node = stack[-1]
-        if waiting := [operand for operand in node.args if id(operand) not in counts]:
-            stack += waiting
+        if pending := [operand for operand in node.args if id(operand) not in counts]:
+            stack += pending
             continue
         found = [counts[id(operand)] for operand in stack.pop().args]
         count = max(found) if type(node) is sympy.Piecewise else sum(found) + (node is sympy.I)
@@ -281,8 +292,8 @@ def _float_value(number: Expr) -> float:
     return float(libmp.to_float(number._mpf_, rnd="n"))
 
 
-def _call(op: Op) -> Rule:
-    """The rule for an operator that takes many operands, a default one, or a logarithm's base."""
+def _operator_rule(op: Op) -> Rule:
+    """Build the rule for an operator, allowing for variadic calls, defaults and log(x, base)."""
     head, arity = _token(CODE[op.name], 0), op.arity
 
     def rule(operands: Sequence[Expr], stack: Stack) -> Tokens:
@@ -296,20 +307,20 @@ def _call(op: Op) -> Rule:
             return head * (count - 1)
         if op.name == "log" and count == 2:
             return _LOGBASE
-        raise FormulaError(wrong_count(PLAIN.functions[op.name], count))
+        raise FormulaError(arity_message(PLAIN.functions[op.name], count))
 
     return rule
 
 
-def _defined(call: Expr, dialect: Vocabulary) -> Rule:
-    """The rule for an undefined function that has the name of one of the dialect's operators."""
+def _macro_rule(call: Expr, dialect: Vocabulary) -> Rule:
+    """Build the rule for an undefined function that is named after one of the dialect's macros."""
     function = dialect.functions.get(type(call).__name__)
     if function is None or function.code < MACRO:
         raise _unsupported(call)
 
     def rule(operands: Sequence[Expr], stack: Stack) -> Tokens:
         if len(operands) != function.arity:
-            raise FormulaError(wrong_count(function, len(operands)))
+            raise FormulaError(arity_message(function, len(operands)))
         stack += operands[::-1]
         return _token(function.code, 0)
 
@@ -322,7 +333,7 @@ def _unevaluated(operands: Sequence[Expr], stack: Stack) -> Tokens:
 
 
 def _piecewise(branches: Sequence[Expr], stack: Stack) -> Tokens:
-    """The first value whose condition holds, else NaN."""
+    """Lower Piecewise to nested `where`s: the first value whose condition holds, else NaN."""
     stack.append(_NAN)
     for branch in reversed(branches):
         stack += *branch.args, _WHERE
@@ -339,44 +350,50 @@ def _power(operands: Sequence[Expr], stack: Stack) -> Tokens:
 
 
 def _product(factors: Sequence[Expr], stack: Stack) -> Tokens:
-    """A product as sympy prints it: x/(3*y), which it holds as (1/3)*x*y**-1, divides once."""
-    above: list[Item] = []
-    below: list[Item] = []
-    by_logarithm = False
+    """Lower a product as sympy prints it, with at most one division.
+
+    For example, sympy stores x/(3*y) as (1/3)*x*y**-1.
+    """
+    numerator: list[Item] = []
+    denominator: list[Item] = []
+    divides_by_log = False
     for factor in factors:
         kind = type(factor)
         if kind is _Pow:
             base, exponent = factor._args
             if exponent is _MINUS_ONE:
-                below.append(base)
-                by_logarithm = by_logarithm or type(base) is _Log
+                denominator.append(base)
+                divides_by_log = divides_by_log or type(base) is _Log
             elif divisor := _divisor(base, exponent):
-                below.append(divisor)
+                denominator.append(divisor)
             else:
-                above.append(factor)
-        elif kind in _FRACTIONS and factor.q < _EXACT_INTEGERS > abs(factor.p):
-            # Scaled exactly, so that multiplying by the numerator cannot overflow.
+                numerator.append(factor)
+        elif kind in _FRACTIONS and factor.q < _MAX_EXACT_INTEGER > abs(factor.p):
+            # Scale both by a power of two, so that multiplying by the numerator cannot overflow.
             scale = 2 ** (abs(factor.p) - 1).bit_length()
-            above.append(_token(LITERAL, factor.p / scale))
-            below.append(_token(LITERAL, factor.q / scale))
+            numerator.append(_token(LITERAL, factor.p / scale))
+            denominator.append(_token(LITERAL, factor.q / scale))
         else:
-            above.append(factor)
-    if by_logarithm and (joined := _join_logarithms(factors)):
-        return _product(joined, stack)
-    items = above or [_ONE]
+            numerator.append(factor)
+    if divides_by_log and (fused := _fuse_logbase(factors)):
+        return _product(fused, stack)
+    items = numerator or [_ONE]
     head = _MUL * (len(items) - 1)
-    if below:
+    if denominator:
         head = _DIV + head
-        if len(below) > 1:
-            items.append(_MUL * (len(below) - 1))
-        items += below
+        if len(denominator) > 1:
+            items.append(_MUL * (len(denominator) - 1))
+        items += denominator
     items.reverse()
     stack += items
     return head
 
 
 def _divisor(base: Expr, exponent: Expr) -> Item | None:
-    """What a power divides by, if its exponent is a negative fraction. A float keeps its sign."""
+    """Return base**-exponent if the exponent is a negative rational, and otherwise None.
+
+    A Float exponent is never negated, since it may be a parameter.
+    """
     if not isinstance(exponent, _Rational) or exponent.p >= 0:
         return None
     if (exponent.p, exponent.q) == (-1, 3):
@@ -384,15 +401,18 @@ def _divisor(base: Expr, exponent: Expr) -> Item | None:
     return _POW, base, _token(LITERAL, -_rational_value(exponent))
 
 
-def _join_logarithms(factors: Sequence[Expr]) -> list[Item] | None:
-    """Sympy holds log(x, 10) as log(x)/log(10), which at 1000 is 2.9999999999999996."""
+def _fuse_logbase(factors: Sequence[Expr]) -> list[Item] | None:
+    """Replace the factors log(x) and 1/log(n) by one `logbase`, or return None if there are none.
+
+    Sympy stores log(x, 10) as log(x)/log(10), which at 1000 is 2.9999999999999996.
+    """
     logs = [i for i, factor in enumerate(factors) if _is_log(factor)]
     for i, factor in enumerate(factors if logs else ()):
         divides = type(factor) is _Pow and factor.exp is _MINUS_ONE
         if divides and _is_log(factor.base) and factor.base.args[0].is_Integer:
-            joined = list(factors)
-            joined[logs[-1]] = _LOGBASE, *factors[logs[-1]].args, *factor.base.args
-            return joined[:i] + joined[i + 1 :]
+            fused = list(factors)
+            fused[logs[-1]] = _LOGBASE, *factors[logs[-1]].args, *factor.base.args
+            return fused[:i] + fused[i + 1 :]
     return None
 
 
@@ -401,7 +421,7 @@ def _is_log(expr: Expr) -> bool:
 
 
 _RULES: dict[type, Rule] = {
-    **{kind: _call(op) for op, kinds in CLASSES.items() for kind in kinds},
+    **{kind: _operator_rule(op) for op, kinds in CLASSES.items() for kind in kinds},
     _Mul: _product,
     _Pow: _power,
     sympy.Piecewise: _piecewise,

@@ -1,4 +1,4 @@
-"""A user's own mathematics: a formula over named operands, as IR with no macros."""
+"""Compile user-defined operators and losses: formulas over named operands, with macros inlined."""
 
 import re
 from collections.abc import Sequence
@@ -9,23 +9,24 @@ from ptxexpr.errors import FormulaError, InputTypeError, LimitError, did_you_mea
 from ptxexpr.frontend import read
 from ptxexpr.frontend.dialects import PLAIN, PLAIN_PREFIX, Vocabulary
 from ptxexpr.frontend.text import lexicon
-from ptxexpr.frontend.text.reader import macros_of, over
+from ptxexpr.frontend.text.reader import macros_of, with_operands
 from ptxexpr.ir.program import CODE, MAX_ARITY, VARIABLE, Macro, Program
 from ptxexpr.options import check_names
 from ptxexpr.passes.inline import expand
 
-# Codes are bytes. This leaves the table room to grow, so that a stored dialect will always open.
+# Opcodes are bytes. This limit leaves room for more built-in operators, so that a pickled dialect
+# will always load.
 MOST_OPERATORS = 100
-MOST_NODES = 1000  # of a definition, with those that it uses written out
+MOST_NODES = 1000  # in a definition, after inlining the macros that it uses
 
 _SIGNATURE = re.compile(r"\s*([^\s(]+)\s*(?:\((.*)\)\s*)?")
 
 
 def define(dialect: Vocabulary, signature: object, formula: object) -> Vocabulary:
-    """With one more operator, whose formula is read in the dialect as it was before."""
+    """Return the dialect with one more operator, whose formula is read in the original dialect."""
     if len(dialect.custom) == MOST_OPERATORS:
         raise LimitError(f"a dialect can have up to {MOST_OPERATORS} operators of your own")
-    name, operands = _read_signature(signature, formula)
+    name, operands = _parse_signature(signature, formula)
     if (replaced := PLAIN.functions.get(name)) is not None:
         name = replaced.name
         if name in ("neg", "re"):
@@ -35,13 +36,16 @@ def define(dialect: Vocabulary, signature: object, formula: object) -> Vocabular
     [nodes] = (body := read_body(formula, operands, dialect)).formulas()
     if nodes[-1][0] == VARIABLE:  # a macro's result must be a node of its own
         body = Program.of([[*nodes, (CODE["re"], (len(nodes) - 1,), 0)]], operands)
-    body = replace(body, variables=tuple("abc"[: len(operands)]))  # so their names do not count
+    body = replace(body, variables=tuple("abc"[: len(operands)]))  # canonical names, for equality
     return replace(dialect, custom=(*dialect.custom, Macro(name, body)))
 
 
 def read_body(formula: Any, operands: Sequence[str], dialect: Vocabulary) -> Program:
-    """Its variables are the operands. A sympy Lambda's own arguments stand for those."""
-    if (arguments := _arguments(formula)) is not None:
+    """Read a definition as a program with no macros, whose variables are `operands`.
+
+    The arguments of a sympy Lambda are matched to the operands by position.
+    """
+    if (arguments := _lambda_args(formula)) is not None:
         if len(arguments) != len(operands):
             raise FormulaError(f"the Lambda has {len(arguments)} argument(s), not {len(operands)}")
         for argument, operand in zip(arguments, operands, strict=True):
@@ -55,21 +59,21 @@ def read_body(formula: Any, operands: Sequence[str], dialect: Vocabulary) -> Pro
             raise FormulaError(f"{name!r} is not one of its operands, {listing(operands)}{advice}")
     if source.program.size > MOST_NODES or (program := expand(source.program)).size > MOST_NODES:
         raise LimitError(f"it has more than the limit of {MOST_NODES:,} nodes, written out")
-    return over(program, operands)
+    return with_operands(program, operands)
 
 
 def additions(dialect: Vocabulary) -> Vocabulary:
-    """The plain dialect, and those of this one's operators that replace none."""
+    """Return the plain dialect plus those macros of `dialect` that override no built-in."""
     return replace(PLAIN, custom=tuple(m for m in macros_of(dialect) if m.name not in CODE))
 
 
-def _read_signature(signature: object, formula: object) -> tuple[str, Sequence[str]]:
+def _parse_signature(signature: object, formula: object) -> tuple[str, Sequence[str]]:
     if not isinstance(signature, str):
         raise InputTypeError(f"it must be named by a string, not a {type(signature).__name__}")
     name, inside = match.groups() if (match := _SIGNATURE.fullmatch(signature)) else ("", None)
     if not (name in CODE or lexicon.is_name(name)) or name.startswith(PLAIN_PREFIX):
         raise FormulaError("that is no name that a function can have")
-    operands = _arguments(formula) if inside is None else [x.strip() for x in inside.split(",")]
+    operands = _lambda_args(formula) if inside is None else [x.strip() for x in inside.split(",")]
     if operands is None or (inside is not None and not all(map(lexicon.is_name, operands))):
         raise FormulaError(f"give it with the names of its operands, as in {name}(a, b)")
     if not 1 <= len(operands) <= MAX_ARITY:
@@ -78,8 +82,8 @@ def _read_signature(signature: object, formula: object) -> tuple[str, Sequence[s
     return name, operands
 
 
-def _arguments(formula: Any) -> tuple[str, ...] | None:
-    """Of a sympy Lambda."""
+def _lambda_args(formula: Any) -> tuple[str, ...] | None:
+    """Return the argument names of a sympy Lambda, or None for any other formula."""
     if type(formula).__name__ == "Lambda" and hasattr(formula, "signature"):
         return check_names(formula.signature, "the Lambda")
     return None

@@ -1,4 +1,4 @@
-"""A `Source` as plain data that later releases can read, and that is verified when they do."""
+"""Serialise a `Source` as plain data that later releases can load, and verify it on loading."""
 
 from dataclasses import replace
 from typing import Any
@@ -37,7 +37,7 @@ _LEAVES = {
 
 
 def _codes(dialect: Vocabulary) -> dict[str, int]:
-    """Name each code. Operators are stored by name, as their codes change with the table."""
+    """Map stable names to opcodes. Pickles store the names, as opcodes change between releases."""
     macros = {f"{dialect.name}.{name}": i for i, (name, *_) in enumerate(dialect.signatures, MACRO)}
     return {op.name: CODE[op.name] for op in OPS} | macros | _LEAVES
 
@@ -45,19 +45,19 @@ def _codes(dialect: Vocabulary) -> dict[str, int]:
 def dump(source: Source) -> dict[str, Any]:
     codes, operands, values, starts = source.program.nodes
     names = {code: name for name, code in _codes(source.dialect).items()}
-    used, places = np.unique(codes, return_inverse=True)
+    used, indices = np.unique(codes, return_inverse=True)
     return {
         **dump_dialect(source.dialect),
         "operators": [names[code] for code in used.tolist()],
-        "nodes": places.astype(np.uint8),
+        "nodes": indices.astype(np.uint8),
         "operands": operands,
         "values": values,
         "starts": starts,
         "names": source.program.variables,
         "constants": sorted(source.constants),
         "numbered": sorted(source.numbered),
-        "errors": {member: str(error) for member, error in source.errors.items()},
-        "notes": {member: note._asdict() for member, note in source.notes.items()},
+        "errors": {formula: str(error) for formula, error in source.errors.items()},
+        "notes": {formula: note._asdict() for formula, note in source.notes.items()},
     }
 
 
@@ -80,7 +80,10 @@ def load_dialect(stored: dict[str, Any]) -> Vocabulary:
 def load(
     stored: dict[str, Any], variables: tuple[str, ...] | None, parameters: Parameters
 ) -> Source:
-    """Read what `dump` gave in any release, for formulas that were declared with these names."""
+    """Load what `dump` returned in any release.
+
+    `variables` and `parameters` are as the formulas were declared; migrating format 1 needs them.
+    """
     source = _load(stored)
     if stored["version"] == 1:
         source = _from_format_1(source, variables, parameters)
@@ -102,15 +105,15 @@ def _load(stored: dict[str, Any]) -> Source:
         dialect,
         frozenset(stored["constants"]),
         frozenset(stored.get("numbered", ())),
-        {member: FormulaError(message) for member, message in stored.get("errors", {}).items()},
-        {member: Note(**note) for member, note in stored.get("notes", {}).items()},
+        {formula: FormulaError(message) for formula, message in stored.get("errors", {}).items()},
+        {formula: Note(**note) for formula, note in stored.get("notes", {}).items()},
     )
     _verify(source)
     return source
 
 
 def _verify(source: Source) -> None:
-    """Check all that the passes and the engines take on trust, as they check no bounds."""
+    """Check every invariant that the passes and engines rely on, since they check no bounds."""
     program, names = source.program, source.program.variables
     codes, operands, values, starts = program.nodes
     size = len(codes)
@@ -128,25 +131,26 @@ def _verify(source: Source) -> None:
     _require(all(type(name) is str for name in names) and len({*names}) == len(names), "a name")
     _require(np.isin(values[named_leaves(program.nodes)], range(len(names))).all(), "a variable")
     constants = np.unique(values[codes == NAMED_CONSTANT]).astype(np.intp).tolist()
-    _require(all(names[place] in TEXT_CONSTANTS for place in constants), "a constant")
+    _require(all(names[index] in TEXT_CONSTANTS for index in constants), "a constant")
     _require(source.constants <= {*TEXT_CONSTANTS, "I"}, "a constant")
     _require(None not in map(source.dialect.place, source.numbered), "a column's number")
     _require(all(0 <= i < len(program) for i in (*source.errors, *source.notes)), "an index")
 
 
-def _require(holds: object, what: str) -> None:
-    if not holds:
+def _require(condition: object, what: str) -> None:
+    if not condition:
         raise pickles.unreadable(f"{what} is invalid")
 
 
 def _from_format_1(
     source: Source, variables: tuple[str, ...] | None, parameters: Parameters
 ) -> Source:
-    """Record in the nodes what format 1 left to be inferred."""
-    # Whole exponents were fixed when the constants were declared, so the layout has none of them.
+    """Migrate from format 1, by recording in the nodes what it left implicit."""
+    # Format 1 made integer exponents literals when parameters="constants" was declared. Do so for
+    # the other formulas too, so that declaring it later gives the same parameter layout.
     if parameters != "constants":
         source = source.with_literals(source.whole_exponents())
-    # The names of constants were VARIABLEs. One was I, which was NaN unless it was declared.
+    # Format 1 stored named constants as VARIABLEs. They included I, which was NaN unless declared.
     declared = {*(variables or ()), *(parameters if isinstance(parameters, tuple) else ())}
     constants = source.constants - declared
     source = source.with_leaves(constants - {"I"}, NAMED_CONSTANT)

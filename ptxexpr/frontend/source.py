@@ -1,4 +1,4 @@
-"""What the front ends produce: formulas before they meet data."""
+"""Define `Source`, the front ends' output: IR whose names are not yet bound to data."""
 
 import functools
 import math
@@ -35,69 +35,72 @@ Errors: TypeAlias = dict[int, PtxExprError]
 
 
 class Note(NamedTuple):
-    """What one formula's nodes do not show about how it was written. Few formulas have one."""
+    """Records how a formula was written, where its nodes do not show it. Few formulas have one."""
 
-    equation: bool = False  # it is `a == b`
-    subscripts: tuple[str, ...] = ()  # its calls that could be names instead, such as gamma[3]
-    by_name: bool = False  # its x0 is a name, although a prefix formula beside it numbers columns
-    constants: tuple[str, ...] = ()  # names such as pi, which became literals and still print
+    equation: bool = False  # whether it was written as `a == b`
+    subscripts: tuple[str, ...] = ()  # calls that could be names instead, such as gamma[3]
+    by_name: bool = False  # whether its x0 is a name, in a source where `numbered` has x0
+    constants: tuple[str, ...] = ()  # names such as pi that became literals but still print by name
 
 
 class Source(NamedTuple):
-    """Formulas whose names are not yet bound to data. Every name is used by some formula."""
+    """Holds formulas whose names are not yet bound to data. Every name is used by some formula."""
 
     program: Program
     dialect: Vocabulary = PLAIN
     constants: frozenset[str] = frozenset()  # the names whose every use is a NAMED_CONSTANT
-    numbered: frozenset[str] = frozenset()  # the names that prefix arrays gave to columns' numbers
-    errors: Mapping[int, PtxExprError] = {}  # why a formula is NaN
-    notes: Mapping[int, Note] = {}
+    numbered: frozenset[str] = frozenset()  # names made up for the column indices in prefix arrays
+    errors: Mapping[int, PtxExprError] = {}  # by formula index; each of these formulas is NaN
+    notes: Mapping[int, Note] = {}  # by formula index
 
     def with_program(self, program: Program) -> "Source":
-        """Replace the program by one whose names, or their uses, may differ."""
+        """Replace the program, and recompute `constants` and `numbered` for its names."""
         constants = TEXT_CONSTANTS.keys() & program.variables
         if constants:
             codes, _, values, _ = program.nodes
             used = np.unique(values[codes == VARIABLE]).astype(np.intp).tolist()
-            constants.difference_update(program.variables[place] for place in used)
+            constants.difference_update(program.variables[index] for index in used)
         numbered = self.numbered.intersection(program.variables)
         return self._replace(program=program, constants=frozenset(constants), numbered=numbered)
 
-    def take(self, members: Integers) -> "Source":
-        """Select formulas. Each means what it would mean alone."""
-        program = self.program.take(members)
+    def take(self, indices: Integers) -> "Source":
+        """Select formulas by index, and drop the names that they do not use.
+
+        The formulas that are left out have no effect on what the remaining names mean.
+        """
+        program = self.program.take(indices)
         nodes, names = name_variables(program.nodes, program.variables)
-        errors, notes = _take(self.errors, members), _take(self.notes, members)
+        errors, notes = _take(self.errors, indices), _take(self.notes, indices)
         source = self._replace(errors=errors, notes=notes)
         source = source.with_program(Program(nodes, names, (), program.macros))
         if source.numbered and (by_name := source.noted("by_name")):
-            users, places = source.uses(source.numbered)
-            numbered = np.unique(places[~np.isin(users, by_name)]).tolist()
-            source = source._replace(numbered=frozenset(names[place] for place in numbered))
+            users, name_indices = source.uses(source.numbered)
+            numbered = np.unique(name_indices[~np.isin(users, by_name)]).tolist()
+            source = source._replace(numbered=frozenset(names[index] for index in numbered))
         return source
 
     def noted(self, field: str) -> list[int]:
         """List the formulas whose note has this field set."""
-        return sorted(member for member, note in self.notes.items() if getattr(note, field))
+        return sorted(formula for formula, note in self.notes.items() if getattr(note, field))
 
     def raise_first(self, errors: Errors) -> None:
-        """Raise the error of the first of these formulas, if there is any."""
+        """Raise the error with the lowest formula index, if `errors` is not empty."""
         if errors:
             error, many = errors[first := min(errors)], len(self.program) > 1
             raise type(error)(f"formula {first}: {error}" if many else str(error))
 
     def without(self, errors: Errors) -> "Source":
-        """Make these formulas NaN, and record why."""
+        """Replace the formulas in `errors` by NaN, and record their errors."""
         nan = Program.of([[(LITERAL, (), math.nan)]], ()).nodes
-        members = np.arange(len(self.program))
-        members[list(errors)] = len(self.program)
+        indices = np.arange(len(self.program))
+        indices[list(errors)] = len(self.program)
         longer = self.program.with_nodes(join([self.program.nodes, nan]))
         return (
-            self._replace(program=longer).take(members)._replace(errors={**self.errors, **errors})
+            self._replace(program=longer).take(indices)._replace(errors={**self.errors, **errors})
         )
 
     def within_limit(self) -> "Source":
-        """Make a bad member of each formula that custom operators expand past the node limit."""
+        """Replace by NaN each formula that exceeds MAX_NODES with the user's macros inlined."""
         program, custom = self.program, self.dialect.custom
         sizes = [np.count_nonzero(macro.body.nodes.codes != VARIABLE) for macro in custom]
         if not custom or max(sizes) * program.longest() <= MAX_NODES:
@@ -112,9 +115,9 @@ class Source(NamedTuple):
         return self.without(dict.fromkeys(large, error)) if large else self
 
     def uses(self, names: Collection[str], *, constants: bool = True) -> tuple[Integers, Integers]:
-        """Find the leaves with these names; return each one's formula and its name's index.
+        """Find the leaves with these names; return each one's formula index and name index.
 
-        Without `constants`, a leaf that may mean a constant does not count.
+        With `constants=False`, NAMED_CONSTANT leaves are skipped.
         """
         nodes = self._leaves(names)
         if not constants:
@@ -122,7 +125,7 @@ class Source(NamedTuple):
         return self.program.owners(nodes), self.program.nodes.values[nodes].astype(np.int64)
 
     def first_user(self, name: str) -> int:
-        """Find the first formula that needs this name, or else the first that has it."""
+        """Return the first formula that uses this name as a variable, or else as a constant."""
         return int(self.uses([name], constants=name in self.constants)[0][0])
 
     def _leaves(self, names: Collection[str]) -> Integers:
@@ -132,38 +135,38 @@ class Source(NamedTuple):
         return leaves[chosen[nodes.values[leaves].astype(np.intp)]]
 
     def with_leaves(self, names: Collection[str], code: int) -> "Source":
-        """Record that these names are each a VARIABLE, or each a NAMED_CONSTANT."""
+        """Set the opcode of the leaves with these names to VARIABLE or NAMED_CONSTANT."""
         return self.with_program(self._recoded(self._leaves(names), code))
 
     def with_inputs(self, names: Collection[str]) -> "Source":
-        """Record that these names are columns or parameters, so that none means a constant."""
+        """Mark these names as columns or parameters, which shadow any constants such as pi."""
         shadowed = (TEXT_CONSTANTS.keys() & self.program.variables).intersection(names)
         return self.with_leaves(shadowed, VARIABLE) if shadowed else self
 
     def with_constants(self, names: Collection[str]) -> "Source":
-        """Record that these names are constants, so that no data can take them over."""
+        """Replace these named constants by literals, so that no column can shadow them."""
         if not names:
             return self
         notes, variables = dict(self.notes), self.program.variables
-        for user, place in sorted(set(zip(*map(list, self.uses(names)), strict=True))):
+        for user, index in sorted(set(zip(*map(list, self.uses(names)), strict=True))):
             note = notes.get(int(user), Note())
-            notes[int(user)] = note._replace(constants=(*note.constants, variables[place]))
+            notes[int(user)] = note._replace(constants=(*note.constants, variables[index]))
         values = [TEXT_CONSTANTS[name] for name in names]
         table = np.broadcast_to(values, (len(self.program), len(values)))
         return self._replace(notes=notes).with_values(list(names), table, LITERAL)
 
     def whole_exponents(self) -> Integers:
-        """Find the NUMBER nodes that are exponents and have whole values."""
+        """Return the indices of the NUMBER nodes that are exponents and have integer values."""
         program = self.program
         codes, operands, values, starts = program.nodes
-        raising = np.zeros((MACRO + len(program.macros), MAX_ARITY), np.bool_)
-        raising[CODE["pow"], 1] = True
+        is_exponent = np.zeros((MACRO + len(program.macros), MAX_ARITY), np.bool_)
+        is_exponent[CODE["pow"], 1] = True
         for code, macro in enumerate(program.macros, MACRO):
-            raising[code, list(macro.exponents())] = True
-        uses = (codes == code for code in np.flatnonzero(raising.any(1)).tolist())
+            is_exponent[code, list(macro.exponents())] = True
+        uses = (codes == code for code in np.flatnonzero(is_exponent.any(1)).tolist())
         powers = np.flatnonzero(functools.reduce(np.logical_or, uses))
         exponents: Integers = (starts[program.owners(powers), None] + operands[powers])[
-            raising[codes[powers]]
+            is_exponent[codes[powers]]
         ]
         whole = (codes[exponents] == NUMBER) & (np.floor(values[exponents]) == values[exponents])
         return np.compress(whole, exponents)
@@ -173,14 +176,17 @@ class Source(NamedTuple):
         return self._replace(program=self._recoded(nodes, LITERAL))
 
     def unfolded(self, names: Collection[str] | None = None) -> "Source":
-        """Flag as UNFOLDED the NUMBERs, or else these names, for `with_values` to replace."""
+        """Flag the NUMBERs, or else the leaves with these names, as exempt from constant folding.
+
+        The flag on a name takes effect once `with_values` has replaced it by a number.
+        """
         nodes, operands = self.program.nodes, self.program.nodes.operands.copy()
         operands[nodes.codes == NUMBER if names is None else self._leaves(names), 0] = UNFOLDED
         return self._replace(program=self.program.with_nodes(nodes._replace(operands=operands)))
 
-    def _recoded(self, places: Integers, code: int) -> Program:
+    def _recoded(self, leaves: Integers, code: int) -> Program:
         nodes, codes = self.program.nodes, self.program.nodes.codes.copy()
-        codes[places] = code
+        codes[leaves] = code
         return self.program.with_nodes(nodes._replace(codes=codes))
 
     def number_counts(self) -> Integers:
@@ -189,34 +195,37 @@ class Source(NamedTuple):
         return np.diff(np.searchsorted((codes == NUMBER).nonzero()[0], starts))
 
     def numbers(self, values: NDArray[np.generic] | None = None) -> Floats:
-        """Tabulate each formula's NUMBERs, or their entries in `values`, in rows padded with 0."""
+        """Gather the NUMBERs' values into a table of shape (formulas, max count), padded with 0.
+
+        `values`, of shape (nodes,), is read in place of the nodes' own values if it is given.
+        """
         nodes, counts = self.program.nodes, self.number_counts()
         table = np.zeros((len(counts), counts.max(initial=0)))
-        table[_cells(counts)] = (nodes.values if values is None else values)[nodes.codes == NUMBER]
+        table[_ragged(counts)] = (nodes.values if values is None else values)[nodes.codes == NUMBER]
         return table
 
     def with_numbers(self, table: Floats) -> "Source":
         """Replace the NUMBERs' values, from a table of the form that `numbers` gives."""
         nodes, values = self.program.nodes, self.program.nodes.values.copy()
-        values[nodes.codes == NUMBER] = table[_cells(self.number_counts())]
+        values[nodes.codes == NUMBER] = table[_ragged(self.number_counts())]
         return self._replace(program=self.program.with_nodes(nodes._replace(values=values)))
 
     def with_values(self, names: Sequence[str], table: Floats, code: int = NUMBER) -> "Source":
         """Replace these names by numbers, from a table of shape (formulas, names)."""
         program, known = self.program, {name: column for column, name in enumerate(names)}
         codes, operands, values, starts = program.nodes
-        places, codes, values = self._leaves(names), codes.copy(), values.copy()
+        leaves, codes, values = self._leaves(names), codes.copy(), values.copy()
         columns = np.array([known.get(name, -1) for name in program.variables], np.intp)
-        codes[places] = code
-        values[places] = table[program.owners(places), columns[values[places].astype(np.intp)]]
+        codes[leaves] = code
+        values[leaves] = table[program.owners(leaves), columns[values[leaves].astype(np.intp)]]
         program = program.with_nodes(Nodes(codes, operands, values, starts))
         return self._replace(program=program).take(np.arange(len(program)))
 
     def with_steps(self, steps: Sequence[tuple[str, int, Floats, NDArray[np.bool_]]]) -> "Source":
-        """Apply operators to the formulas' results, with a number as the second operand.
+        """Append binary operations to the formulas, as in result*a + b.
 
-        A step is the operator, the number's kind of leaf, its value for each formula, and the
-        formulas that take the step.
+        Each step is (operator name, leaf opcode, values, mask). The values are the second operands,
+        and the mask selects the formulas to apply it to. Both have shape (formulas,).
         """
         (codes, operands, values, starts), sizes = self.program.nodes, self.program.sizes()
         names, leaves, numbers, taken = zip(*steps, strict=True)
@@ -239,15 +248,15 @@ class Source(NamedTuple):
         return self._replace(program=self.program.with_nodes(nodes))
 
 
-def _cells(counts: Integers) -> tuple[Integers, Integers]:
-    """List the row and column of each cell in use, in a table whose rows have these lengths."""
+def _ragged(counts: Integers) -> tuple[Integers, Integers]:
+    """Return the row and column indices of a ragged table whose rows have these lengths."""
     rows = np.arange(len(counts)).repeat(counts)
     return rows, np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
 
 
-def _take(by_member: Mapping[int, T], members: Integers) -> dict[int, T]:
-    pairs = enumerate(members.tolist() if by_member else ())
-    return {i: by_member[member] for i, member in pairs if member in by_member}
+def _take(by_formula: Mapping[int, T], indices: Integers) -> dict[int, T]:
+    pairs = enumerate(indices.tolist() if by_formula else ())
+    return {i: by_formula[formula] for i, formula in pairs if formula in by_formula}
 
 
 def named_leaves(nodes: Nodes) -> Integers:
@@ -256,9 +265,12 @@ def named_leaves(nodes: Nodes) -> Integers:
 
 
 def name_variables(nodes: Nodes, labels: Sequence[str]) -> tuple[Nodes, tuple[str, ...]]:
-    """Renumber leaves that index `labels`, which may repeat or go unused, by distinct names."""
-    places = named_leaves(nodes)
-    labelled = nodes.values[places].astype(np.intp)
+    """Renumber leaves from indices into `labels` to indices into a tuple of distinct names.
+
+    `labels` may have duplicates and unused entries. Return the new nodes and the names.
+    """
+    leaves = named_leaves(nodes)
+    labelled = nodes.values[leaves].astype(np.intp)
     used = np.bincount(labelled).nonzero()[0].tolist()
     names: dict[str, int] = {}
     table = np.empty(len(labels))
@@ -266,11 +278,12 @@ def name_variables(nodes: Nodes, labels: Sequence[str]) -> tuple[Nodes, tuple[st
     if len(names) > MAX_NAMES:
         raise too_many_names()
     values = nodes.values.copy()
-    values[places] = table[labelled]
+    values[leaves] = table[labelled]
     return Nodes(nodes.codes, nodes.operands, values, nodes.starts), tuple(names)
 
 
 def concatenate(sources: Sequence[Source]) -> Source:
+    """Join sources of one dialect, merging their names, errors and notes."""
     if len(dialects := sorted(map(str, {source.dialect for source in sources}))) > 1:
         one, other = dialects[:2]
         raise OptionError(

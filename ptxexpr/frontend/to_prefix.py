@@ -1,4 +1,4 @@
-"""IR back to arrays in prefix order."""
+"""Convert IR to arrays in prefix (Polish) notation."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from ptxexpr.errors import FormulaError
 from ptxexpr.frontend.dialects import PLAIN_PREFIX
 from ptxexpr.frontend.from_prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE, operator_code
 from ptxexpr.frontend.source import Source, named_leaves
-from ptxexpr.frontend.text.printer import parameters_lost
+from ptxexpr.frontend.text.printer import parameter_order_error
 from ptxexpr.ir.program import (
     CODE,
     LITERAL,
@@ -28,8 +28,8 @@ from ptxexpr.jit.loops import Loop
 from ptxexpr.ops.registry import OPS, TEXT_CONSTANTS
 from ptxexpr.options import Parameters
 
-_RE = CODE["re"]  # which only passes its operand on, and is left out
-_UNLISTED = FIXED_CODE - 1
+_RE = CODE["re"]  # the identity, which is dropped from the output
+_UNLISTED = FIXED_CODE - 1  # marks an opcode that is not among the caller's operators
 
 
 def to_arrays(
@@ -39,7 +39,10 @@ def to_arrays(
     parameters: Parameters,
     width: int | None,
 ) -> tuple[Integers, Floats, Integers]:
-    """Under parameters="constants", the arrays keep which numbers are parameters, in order."""
+    """Return codes and values of shape (formulas, width), and lengths of shape (formulas,).
+
+    With parameters="constants", the arrays preserve which numbers are parameters, and their order.
+    """
     program, arity = source.program, arities(source.program.macros)
     sizes = np.empty(program.size, np.int64)
     _measure.over(program.size)(program.nodes, arity, sizes)
@@ -54,7 +57,7 @@ def to_arrays(
     public = _translate(source, operators, variables, parameters)
     disordered = _flatten.over(program.size)(program.nodes, arity, *public, stack, *out)
     if parameters == "constants" and disordered >= 0:
-        raise parameters_lost(disordered, "prefix arrays")
+        raise parameter_order_error(disordered, "prefix arrays")
     return *out, lengths
 
 
@@ -64,33 +67,33 @@ def _translate(
     variables: tuple[str, ...] | None,
     parameters: Parameters,
 ) -> tuple[Integers, Floats]:
-    """Each node's code and value, as the caller knows them."""
+    """Return each node's code and value in the caller's numbering of operators and columns."""
     program, table = source.program, np.full(MACRO + len(source.program.macros), _UNLISTED)
-    for place, name in reversed(list(enumerate(operators))):
-        table[operator_code(name, source.dialect)] = place
+    for index, name in reversed(list(enumerate(operators))):
+        table[operator_code(name, source.dialect)] = index
     fixed = FIXED_CODE if parameters == "constants" else CONSTANT_CODE
     table[[NUMBER, VARIABLE, _RE]], table[[LITERAL, NAMED_CONSTANT]] = CONSTANT_CODE, fixed
     codes, values = table[program.nodes.codes], program.nodes.values.copy()
     for node in (codes == _UNLISTED).nonzero()[0][:1]:
-        code, user = int(program.nodes.codes[node]), program.owners(node)
+        code, formula = int(program.nodes.codes[node]), program.owners(node)
         name = OPS[code].name if code < MACRO else program.macros[code - MACRO].name
         name = name if source.dialect.functions[name].code == code else PLAIN_PREFIX + name
-        raise FormulaError(f"formula {user} uses {name!r}, which is not among the operators")
+        raise FormulaError(f"formula {formula} uses {name!r}, which is not among the operators")
 
-    places = {name: place for place, name in enumerate(variables or ())}
+    indices = {name: index for index, name in enumerate(variables or ())}
     named = frozenset(parameters if isinstance(parameters, tuple) else ())
 
     def column(name: str) -> float:
-        place = source.dialect.place(name) if variables is None else places.get(name)
-        return np.nan if place is None or name in named else place
+        index = source.dialect.place(name) if variables is None else indices.get(name)
+        return np.nan if index is None or name in named else index
 
     leaves = named_leaves(program.nodes)
-    names, is_input = values[leaves].astype(np.intp), program.nodes.codes[leaves] == VARIABLE
-    columns = np.array(list(map(column, program.variables)))[names]
-    constants = np.array([TEXT_CONSTANTS.get(name, 0) for name in program.variables])[names]
+    name_ids, is_input = values[leaves].astype(np.intp), program.nodes.codes[leaves] == VARIABLE
+    columns = np.array(list(map(column, program.variables)))[name_ids]
+    constants = np.array([TEXT_CONSTANTS.get(name, 0) for name in program.variables])[name_ids]
     for leaf in np.flatnonzero(is_input & np.isnan(columns))[:1]:
         raise FormulaError(
-            f"formula {program.owners(leaves[leaf])} uses {program.variables[names[leaf]]!r}, "
+            f"formula {program.owners(leaves[leaf])} uses {program.variables[name_ids[leaf]]!r}, "
             "which has no column number; give the population variables=[...], or a parameter its "
             "value by with_params"
         )
@@ -100,7 +103,7 @@ def _translate(
 
 @Loop
 def _measure(nodes: Nodes, arity: NDArray[np.uint8], sizes: Integers) -> None:
-    """Each node's size as a tree, up to just beyond the limit."""
+    """Compute each node's size when expanded to a tree, saturating at MAX_NODES + 1."""
     for formula in range(len(nodes.starts) - 1):
         start = nodes.starts[formula]
         for at in range(start, nodes.starts[formula + 1]):
@@ -120,7 +123,7 @@ def _flatten(
     out_codes: Integers,
     out_values: Floats,
 ) -> int:
-    """Return the first formula whose NUMBERs come out twice or in another order, or -1."""
+    """Write each formula in preorder; return the first that repeats or reorders NUMBERs, or -1."""
     disordered = last_number = -1
     for formula in range(len(nodes.starts) - 1):
         start, top, size = nodes.starts[formula], 1, 0

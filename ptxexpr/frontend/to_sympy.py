@@ -1,4 +1,4 @@
-"""IR back to sympy, unevaluated, as sympy's own simplifications would change values."""
+"""Convert IR to unevaluated sympy expressions, as sympy's simplifications would change values."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +14,11 @@ from ptxexpr.ir.program import NAMED_CONSTANT, NUMBER, VARIABLE, Node, Program
 from ptxexpr.ops.registry import CONSTANT_SPELLINGS, OPS, SYMPY_CONSTANTS, TEXT_CONSTANTS
 from ptxexpr.passes.const_fold import fold
 
-_ARE_CONDITIONS = {"and", "or", "xor", "not"}
-_GIVE_CONDITIONS = _ARE_CONDITIONS | {"lt", "le", "gt", "ge", "eq", "ne"}
-_REPEAT_OPERANDS = {"cbrt", "floordiv", "xor"}  # as sympy has no class for just what they do
-_DIVISIONS = {"div", "floordiv", "logbase"}  # which hold the inverse of their second operand
+_TAKE_BOOLEANS = {"and", "or", "xor", "not"}
+_RETURN_BOOLEANS = _TAKE_BOOLEANS | {"lt", "le", "gt", "ge", "eq", "ne"}
+# Sympy has no class for exactly these operators, and their expansions repeat operands.
+_REPEAT_OPERANDS = {"cbrt", "floordiv", "xor"}
+_DIVISIONS = {"div", "floordiv", "logbase"}  # these become a product with an inverse
 _IRRATIONALS = {
     value: getattr(sympy, name)
     for name, value in SYMPY_CONSTANTS.items()
@@ -26,14 +27,15 @@ _IRRATIONALS = {
 
 
 def to_sympy(program: Program, *, keep_parameters: bool) -> Iterator[Expr]:
-    """Export each formula of a program with no macros. Only a NUMBER becomes a Float.
+    """Yield an expression for each formula of a program with no macros.
 
-    Under `keep_parameters`, Floats that would read back twice or in another order are first
-    listed in a branch that is never taken, which `symbolic` reads as their declaration.
+    Only a NUMBER becomes a Float. With `keep_parameters`, if the Floats would read back repeated or
+    reordered, they are first listed in a Piecewise branch that is never taken. `from_sympy` reads
+    that branch as their declaration.
     """
     for nodes in program.formulas():
         values = _expressions(nodes, program.variables)
-        if keep_parameters and not _reads_in_order(nodes):
+        if keep_parameters and not _preserves_number_order(nodes):
             numbers = [x for x, node in zip(values, nodes, strict=True) if node[0] == NUMBER]
             declaration = _raw(ExprCondPair, _raw(sympy.Add, *numbers), sympy.false)
             yield _raw(sympy.Piecewise, declaration, _raw(ExprCondPair, values[-1], sympy.true))
@@ -41,8 +43,8 @@ def to_sympy(program: Program, *, keep_parameters: bool) -> Iterator[Expr]:
             yield values[-1]
 
 
-def _reads_in_order(nodes: Sequence[Node]) -> bool:
-    """Tell whether the formula's expression holds each NUMBER once, in the nodes' order."""
+def _preserves_number_order(nodes: Sequence[Node]) -> bool:
+    """Return whether the formula's expression has each NUMBER once, in the nodes' order."""
     spans: list[range] = []  # for each node, the indices of the NUMBERs in its expression
     count = 0
     for code, operands, _ in nodes:
@@ -57,9 +59,10 @@ def _reads_in_order(nodes: Sequence[Node]) -> bool:
 
 
 def _expressions(nodes: Sequence[Node], names: Sequence[str]) -> list[Expr]:
+    """Return the sympy expression for each node of a formula."""
     values: list[Expr] = []
-    conditions: dict[int, Expr] = {}  # of the nodes that are 1 where one holds, and else 0
-    known: dict[int, float] = {}  # the values of the nodes that hold no variable
+    conditions: dict[int, Expr] = {}  # the Boolean form of each node that is a truth value
+    folded: dict[int, float] = {}  # the value of each node that depends on no variable
 
     def condition(node: int) -> Expr:
         return (
@@ -71,49 +74,52 @@ def _expressions(nodes: Sequence[Node], names: Sequence[str]) -> list[Expr]:
             values.append(sympy.Symbol(names[int(value)]))
             continue
         if code == NAMED_CONSTANT:
-            known[i] = TEXT_CONSTANTS[names[int(value)]]
+            folded[i] = TEXT_CONSTANTS[names[int(value)]]
             values.append(_constant(CONSTANT_SPELLINGS[names[int(value)]]))
             continue
         if not operands:
-            known[i] = value
+            folded[i] = value
             values.append(_number(value, code == NUMBER))
             continue
         op, arguments = OPS[code], [values[operand] for operand in operands]
-        a, b, c, *_ = *(known.get(operand, 2.0) for operand in operands), 0.0, 0.0
+        a, b, c, *_ = *(folded.get(operand, 2.0) for operand in operands), 0.0, 0.0
         if op.name in _DIVISIONS and not math.isfinite(fold(code, 2, b, c)):
-            arguments[1] = _shielded(arguments[1])
+            arguments[1] = _unevaluated(arguments[1])
         if op.name == "where":
-            expr = _choice(condition(operands[0]), *arguments[1:])
-        elif op.name in _GIVE_CONDITIONS:
-            arguments = list(map(condition, operands)) if op.name in _ARE_CONDITIONS else arguments
+            expr = _where(condition(operands[0]), *arguments[1:])
+        elif op.name in _RETURN_BOOLEANS:
+            arguments = list(map(condition, operands)) if op.name in _TAKE_BOOLEANS else arguments
             conditions[i] = _raw(CLASSES[op][0], *arguments)
-            expr = _choice(conditions[i], sympy.S.One, sympy.S.Zero)
+            expr = _where(conditions[i], sympy.S.One, sympy.S.Zero)
         elif op.name in _SPECIAL:
             expr = _SPECIAL[op.name](*arguments)
         else:
             expr = _raw(CLASSES[op][0], *arguments)
-        if all(operand in known for operand in operands):
-            known[i] = fold(code, a, b, c)
+        if all(operand in folded for operand in operands):
+            folded[i] = fold(code, a, b, c)
             is_misread = op.name == "atan2" or (op.name == "pow" and a == 0)  # by sympy's evalf
-            if is_misread or not (all(map(math.isfinite, (known[i], a, b, c))) or expr.is_Atom):
-                expr = _shielded(expr)
-        hash(expr)  # which sympy keeps, and would otherwise find by recursion
+            if is_misread or not (all(map(math.isfinite, (folded[i], a, b, c))) or expr.is_Atom):
+                expr = _unevaluated(expr)
+        hash(expr)  # cache the hash bottom-up, or sympy would compute it recursively
         values.append(expr)
     return values
 
 
-def _shielded(constant: Expr) -> Expr:
-    """Keep sympy's printers from evaluating it. They raise at a pole, or run for ever."""
+def _unevaluated(constant: Expr) -> Expr:
+    """Stop sympy's printers from evaluating a constant, which can raise at a pole or never end."""
     return sympy.UnevaluatedExpr(constant)
 
 
 def _raw(kind: Expr, *arguments: Expr) -> Expr:
-    """Even with evaluate=False, many classes examine their arguments, or rewrite them."""
+    """Construct a sympy node without running its constructor.
+
+    Even with evaluate=False, many classes examine or rewrite their arguments.
+    """
     if kind is not ExprCondPair:
-        arguments = tuple(_shielded(x) if x is sympy.nan else x for x in arguments)
-    if kind is sympy.Pow and arguments[0].is_Piecewise:  # which the LaTeX printer cannot raise
+        arguments = tuple(_unevaluated(x) if x is sympy.nan else x for x in arguments)
+    if kind is sympy.Pow and arguments[0].is_Piecewise:  # the LaTeX printer fails on this base
         arguments = _raw(sympy.Mul, sympy.S.One, arguments[0]), arguments[1]
-    if kind is sympy.Xor:  # which holds a set of its arguments, and so could not have one twice
+    if kind is sympy.Xor:  # Xor keeps its arguments in a set, so it cannot hold one twice
         a, b = arguments
         return _raw(sympy.And, _raw(sympy.Or, a, b), _raw(sympy.Not, _raw(sympy.And, a, b)))
     if kind in (sympy.Add, sympy.Mul):
@@ -126,13 +132,13 @@ def _raw(kind: Expr, *arguments: Expr) -> Expr:
     return expr
 
 
-def _choice(condition: Expr, yes: Expr, no: Expr) -> Expr:
+def _where(condition: Expr, yes: Expr, no: Expr) -> Expr:
     branches = _raw(ExprCondPair, yes, condition), _raw(ExprCondPair, no, sympy.true)
     return _raw(sympy.Piecewise, *branches)
 
 
 def _negated(x: Expr) -> Expr:
-    """Leave a Float its own sign, as it is a parameter."""
+    """Return -x, without changing the sign of a Float, since that may be a parameter."""
     return -x if x.is_Rational and not x.is_zero else _raw(sympy.Mul, sympy.S.NegativeOne, x)
 
 
@@ -145,7 +151,7 @@ def _quotient(a: Expr, b: Expr) -> Expr:
 
 
 def _factor(x: Expr) -> Expr:
-    """Give a product of its own to what would be read as a divisor, and so be moved to the end."""
+    """Wrap `x` as 1*x if `from_sympy` would otherwise move it to the denominator of a product."""
     divides = x.is_Pow and x.exp.is_Rational and x.exp.p < 0
     rounds = x.is_Rational and x.q.bit_count() > 1
     return _raw(sympy.Mul, sympy.S.One, x) if divides or rounds else x
@@ -153,12 +159,13 @@ def _factor(x: Expr) -> Expr:
 
 def _floordiv(a: Expr, b: Expr) -> Expr:
     rest = _raw(sympy.Mod, a, b)
-    nearly = _quotient(_raw(sympy.Add, a, _negated(rest)), b)
-    rounded = _raw(sympy.floor, _raw(sympy.Add, nearly, sympy.S.Half))
-    whole = _choice(_raw(sympy.Eq, _raw(sympy.Abs, rest), sympy.oo), sympy.S.NegativeOne, rounded)
-    return _choice(_raw(sympy.Eq, b, sympy.S.Zero), _quotient(a, b), whole)
+    quotient = _quotient(_raw(sympy.Add, a, _negated(rest)), b)
+    rounded = _raw(sympy.floor, _raw(sympy.Add, quotient, sympy.S.Half))
+    result = _where(_raw(sympy.Eq, _raw(sympy.Abs, rest), sympy.oo), sympy.S.NegativeOne, rounded)
+    return _where(_raw(sympy.Eq, b, sympy.S.Zero), _quotient(a, b), result)
 
 
+# Builders for the operators that are not simply a call of their sympy class.
 _SPECIAL: dict[str, Callable[..., Expr]] = {
     "sub": lambda a, b: _raw(sympy.Add, a, _negated(b)),
     "neg": _negated,

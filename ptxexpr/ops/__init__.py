@@ -1,1 +1,1 @@
-"""The operators, each defined once over an abstract machine that every back end implements."""
+"""Define each operator once, over an abstract machine that every back end implements."""

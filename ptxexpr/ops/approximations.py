@@ -1,6 +1,6 @@
-"""What `fast_math` puts in an operator's place: the GPU's approximate float32 instructions.
+"""Lower operators for `fast_math`, to the GPU's `.approx` float32 instructions.
 
-They treat a subnormal argument or result as 0. docs/numerics.md has their errors.
+These flush subnormal arguments and results to 0. docs/numerics.md has their errors.
 """
 
 import math
@@ -11,12 +11,12 @@ from ptxexpr.ops.machine import Real, call, isnan, patch
 Instruction: TypeAlias = Literal["rcp", "sqrt", "rsqrt", "sin", "cos", "ex2", "lg2"]
 
 
-class _Approximating(Protocol):
+class _ApproximateMachine(Protocol):
     def approximate(self, name: Instruction, x: Any) -> Any: ...
 
 
 def _approximate(name: Instruction, x: Real) -> Real:
-    return Real(x.machine, cast(_Approximating, x.machine).approximate(name, x.handle))
+    return Real(x.machine, cast(_ApproximateMachine, x.machine).approximate(name, x.handle))
 
 
 def div(a: Real, b: Real) -> Real:
@@ -64,5 +64,5 @@ def log10(x: Real) -> Real:
 
 
 def power(a: Real, b: Real) -> Real:
-    usual = exp2(b * log2(a))
-    return patch(isnan(usual), lambda: call("pow", a, b), usual)  # such as (-2)**3 and 0**0
+    result = exp2(b * log2(a))
+    return patch(isnan(result), lambda: call("pow", a, b), result)  # such as (-2)**3 and 0**0

@@ -1,4 +1,4 @@
-"""Functions that C lacks, composed so that they stay accurate over their whole range.
+"""Compose the functions that C lacks, so that they stay accurate over their whole range.
 
 The textbook identities do not: 1/cosh(x) is 0 where sech(x) is still a subnormal number, and
 acos(1/x) loses half its digits near 1.
@@ -9,9 +9,9 @@ import math
 from ptxexpr.ops.machine import Real, call, copysign, floor, fma, isnan, patch, sqrt, where
 from ptxexpr.ops.polynomials import exp, log, sin
 
-# Beyond these, 1 + x² rounds to 1 or to x² in either format.
-_TINY, _HUGE = 2.0**-30, 2.0**30
-_NEGLIGIBLE = 2.0**-27
+_TINY = 2.0**-30  # below this, 1 + x² rounds to 1 in both formats
+_HUGE = 2.0**30  # above this, 1 + x² rounds to x² in both formats
+_NEGLIGIBLE = 2.0**-27  # if b/a is below this, hypot(a, b) rounds to a in both formats
 
 
 def sign(x: Real) -> Real:
@@ -36,16 +36,19 @@ def mod(a: Real, b: Real) -> Real:
 
 
 def floordiv(a: Real, b: Real) -> Real:
-    """The quotient that belongs to `mod`. floor(a/b) is not it: a/b may round up to a whole."""
+    """Return the quotient that matches `mod`, unlike floor(a/b), where a/b may round up."""
     rest = call("fmod", a, b)
-    nearly = (a - rest) / b - where((rest != 0) & ((rest < 0) ^ (b < 0)), 1, 0)
-    below = floor(nearly)
-    whole = where(nearly - below > 0.5, below + 1, below)
-    return where(b == 0, a / b, copysign(whole, a / b))
+    quotient = (a - rest) / b - where((rest != 0) & ((rest < 0) ^ (b < 0)), 1, 0)
+    lower = floor(quotient)
+    rounded = where(quotient - lower > 0.5, lower + 1, lower)
+    return where(b == 0, a / b, copysign(rounded, a / b))
 
 
 def hypot(a: Real, b: Real) -> Real:
-    """libdevice can overflow for the largest float64, however small the other side is."""
+    """Return √(a² + b²), skipping the library call where one operand is negligible.
+
+    libdevice's hypot can overflow for the largest float64, however small the other operand is.
+    """
     a, b = abs(a), abs(b)
     return where(b < a * _NEGLIGIBLE, a, where(a < b * _NEGLIGIBLE, b, call("hypot", a, b)))
 
@@ -86,14 +89,14 @@ def acoth(x: Real) -> Real:
 
 
 def asech(x: Real) -> Real:
-    usual = call("log1p", (1 - x + sqrt(fma(-x, x, 1))) / x)
-    return patch(x < _TINY, lambda: math.log(2) - log(x), usual)
+    result = call("log1p", (1 - x + sqrt(fma(-x, x, 1))) / x)
+    return patch(x < _TINY, lambda: math.log(2) - log(x), result)
 
 
 def acsch(x: Real) -> Real:
-    size = abs(x)
+    abs_x = abs(x)
     return copysign(
-        patch(size < _TINY, lambda: math.log(2) - log(size), call("asinh", 1 / size)), x
+        patch(abs_x < _TINY, lambda: math.log(2) - log(abs_x), call("asinh", 1 / abs_x)), x
     )
 
 

@@ -1,7 +1,7 @@
-"""The abstract machine in which operators are written.
+"""Define the abstract machine in which operators are written.
 
-An operator is an ordinary Python function of `Real` values. Running it does not compute a number:
-each `+`, `<` or `fma` is handed to a `Machine`, which emits PTX, LLVM IR or our own IR, or folds
+An operator is an ordinary Python function of `Real` values. Running it traces the computation: each
+`+`, `<` or `fma` is handed to a `Machine`, which emits PTX, LLVM IR or our own IR, or folds
 constants. Every primitive rounds once, and no back end may fuse or reorder them.
 """
 
@@ -29,7 +29,7 @@ BitPrimitive: TypeAlias = Literal[
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """An IEEE 754 binary format. There are two instances, compared by identity."""
+    """Describes an IEEE 754 binary format. There are two instances, compared by identity."""
 
     dtype: np.dtype[Any]
     bits: int
@@ -40,17 +40,17 @@ class Format:
         return f"FLOAT{self.bits}"
 
     def round(self, value: float) -> np.floating[Any]:
-        """The nearest number of this format; ±inf beyond its range."""
+        """Round to the nearest number of this format, or to ±inf beyond its range."""
         with np.errstate(all="ignore"):
             rounded: np.floating[Any] = self.dtype.type(value)
         return rounded
 
     def clamp(self, value: float) -> float:
-        """`value`, or ±inf if it would round to that; which `struct` would refuse to do."""
+        """Return `value`, or ±inf if it overflows this format, since `struct.pack` would raise."""
         return value if abs(value) < 1e38 else float(self.round(value))
 
     def encode(self, value: float) -> int:
-        """The bit pattern of `round(value)`."""
+        """Return the bit pattern of `round(value)`."""
         return int(self.round(value).view(f"u{self.dtype.itemsize}"))
 
 
@@ -60,45 +60,48 @@ FORMATS = {FLOAT32.dtype: FLOAT32, FLOAT64.dtype: FLOAT64}
 
 
 class Machine(ABC, Generic[T]):
-    """A back end, whose own handle for a value is a `T`."""
+    """Emits or evaluates operations for one back end, which represents a value by a handle `T`."""
 
     format: Format = FLOAT64
 
     @abstractmethod
     def constant(self, value: float) -> T:
-        """`value`, rounded to the machine's format."""
+        """Return `value`, rounded to the machine's format."""
 
     @abstractmethod
     def primitive(self, name: Primitive, *operands: T) -> T:
-        """An exact or correctly rounded operation. Only "ne" holds for a NaN operand."""
+        """Apply an exact or correctly rounded operation. Only "ne" is true for a NaN operand."""
 
     @abstractmethod
     def library(self, name: str, *operands: T) -> T:
-        """The function of that name in the C math library."""
+        """Call the C math library function of that name."""
 
     def run(self, function: Callable[..., Real], *operands: T) -> T:
-        """Applies a function of `Real` values to this machine's own handles."""
+        """Apply a function of `Real` values to this machine's handles."""
         result: T = function(*(Real(self, operand) for operand in operands)).handle
         return result
 
 
 class NativeMachine(Machine[T]):
-    """A back end that emits instructions, and so can also see a number's bits and branch."""
+    """Adds bit operations and branches, for the back ends that emit instructions."""
 
     @abstractmethod
     def integer(self, value: int) -> T:
-        """An unsigned integer as wide as the machine's format."""
+        """Return an unsigned integer constant as wide as the machine's format."""
 
     @abstractmethod
     def bit_primitive(self, name: BitPrimitive, *operands: T) -> T:
-        """A wrapping unsigned operation. "test" is whether its operands share a set bit."""
+        """Apply a wrapping unsigned operation. "test" is (a & b) != 0."""
 
     @abstractmethod
     def patch(self, flag: T, rare: Callable[[], T], usual: T) -> T:
-        """`where(flag, rare(), usual)`, with a branch that skips `rare` when no row needs it."""
+        """Return `where(flag, rare(), usual)`, branching around `rare` if no row needs it."""
 
     def either(self, flag: T, general: Callable[[], T], usual: Callable[[], T]) -> T:
-        """`general()`. Where no row has the flag, `usual()` is the same and may be sooner done."""
+        """Return `general()`, or the fast path `usual()` if `flag` is false on every row.
+
+        The two must agree wherever `flag` is false, so a back end may always take `general`.
+        """
         return general()
 
 
@@ -112,7 +115,7 @@ class _Value:
 
 
 class Flag(_Value):
-    """A truth value."""
+    """Represents a predicate: one truth value for each row."""
 
     def _apply(self, name: Primitive, *others: Self) -> Flag:
         handles = (other.handle for other in others)
@@ -132,7 +135,7 @@ class Flag(_Value):
 
 
 class Real(_Value):
-    """A floating-point number. Python numbers mix in as constants."""
+    """Represents a floating-point value. Python numbers in arithmetic with it become constants."""
 
     def __add__(self, other: Operand) -> Real:
         return _real("add", self, other)
@@ -187,7 +190,7 @@ Operand: TypeAlias = Real | float
 
 
 class Bits(_Value):
-    """The bit pattern of a `Real`, as an unsigned integer. Needs a `NativeMachine`."""
+    """Represents the bit pattern of a `Real` as an unsigned integer, on a `NativeMachine`."""
 
     machine: NativeMachine[Any]
 
@@ -241,7 +244,7 @@ def _flag(name: Primitive, *operands: Operand) -> Flag:
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Real:
-    """a·b + c, rounded once."""
+    """Return a·b + c, rounded once."""
     return _real("fma", a, b, c)
 
 
@@ -257,8 +260,8 @@ def ceil(x: Real) -> Real:
     return _real("ceil", x)
 
 
-def copysign(size: Operand, sign: Real) -> Real:
-    return _real("copysign", size, sign)
+def copysign(magnitude: Operand, sign: Real) -> Real:
+    return _real("copysign", magnitude, sign)
 
 
 def where(flag: Flag, yes: Operand, no: Operand) -> Real:
@@ -270,7 +273,7 @@ def square(x: Real) -> Real:
 
 
 def clamp(x: Real, limit: Operand) -> Real:
-    """To between -limit and limit. It passes NaN on."""
+    """Clamp `x` to [-limit, limit], propagating NaN."""
     return where(x > limit, limit, where(x < -limit, -limit, x))
 
 
@@ -279,13 +282,13 @@ def isnan(x: Real) -> Flag:
 
 
 def call(name: str, *operands: Operand) -> Real:
-    """A function of the C math library: libdevice on the GPU, libm on the CPU."""
+    """Call a function of the C math library: libdevice on the GPU, libm on the CPU."""
     machine, handles = _handles(operands)
     return Real(machine, machine.library(name, *handles))
 
 
 def patch(flag: Flag, rare: Callable[[], Real], usual: Real) -> Real:
-    """`where(flag, rare(), usual)` for a `rare` that is costly and seldom needed."""
+    """Return `where(flag, rare(), usual)`, where `rare` is a slow path that is seldom needed."""
     machine = flag.machine
     if isinstance(machine, NativeMachine):
         return Real(machine, machine.patch(flag.handle, lambda: rare().handle, usual.handle))
@@ -293,7 +296,7 @@ def patch(flag: Flag, rare: Callable[[], Real], usual: Real) -> Real:
 
 
 def either(flag: Flag, general: Callable[[], Real], usual: Callable[[], Real]) -> Real:
-    """See `NativeMachine.either`."""
+    """Choose between a general path and a fast path; see `NativeMachine.either`."""
     machine = flag.machine
     assert isinstance(machine, NativeMachine)
     both = (lambda: general().handle), (lambda: usual().handle)

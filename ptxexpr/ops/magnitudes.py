@@ -1,9 +1,10 @@
-"""Rules for a value's magnitude: log|value|, as it would be without overflow or underflow.
+"""Propagate magnitudes: log|value|, as it would be without overflow or underflow.
 
 A float that is 0 or infinite may be exactly so, or may only be out of range. Its magnitude tells
 which: it is ∓inf in the first case and finite in the second. NaN means that it is not known.
 
-Like partial derivatives, these rules are only ever written out as IR, so `call` names an operator.
+Like partial derivatives, these rules are only ever traced to IR, so `call` names an operator of the
+registry.
 """
 
 import functools
@@ -19,6 +20,8 @@ _LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
 
 
 class Scaled(NamedTuple):
+    """Pairs a value with its magnitude, log|value|."""
+
     value: Real
     magnitude: Real
 
@@ -37,7 +40,7 @@ def is_unsure(a: Scaled, b: Scaled) -> Flag:
 
 def of_result(name: str, y: Real, operands: Sequence[Scaled]) -> Real:
     """Return the magnitude of an operator's result `y`."""
-    return _RULES.get(name, _by_default)(y, *operands)
+    return _RULES.get(name, _default_rule)(y, *operands)
 
 
 def of_partials(
@@ -76,19 +79,22 @@ def _is_saturated(x: Scaled) -> Flag:
     return (x.value == 0) | (abs(x.value) == math.inf)
 
 
-def _in_range_or(y: Real, estimate: Operand) -> Real:
+def _measure_or(y: Real, estimate: Operand) -> Real:
     """Measure `y` if it is a normal number, and otherwise take the estimate."""
     return call("normal_or", measure(y), estimate)
 
 
-def _by_default(y: Real, *operands: Scaled) -> Real:
+def _default_rule(y: Real, *operands: Scaled) -> Real:
     """Take a zero or an infinity as exact, unless an operand is out of range."""
     inexact = (_is_saturated(x) & (abs(x.magnitude) != math.inf) for x in operands)
-    return _in_range_or(y, where(functools.reduce(operator.or_, inexact), math.nan, measure(y)))
+    return _measure_or(y, where(functools.reduce(operator.or_, inexact), math.nan, measure(y)))
 
 
-def _unbounded(x: Scaled) -> Real:
-    """Return the value, which is finite again if only an operand of it had overflowed."""
+def _unsaturated(x: Scaled) -> Real:
+    """Return the value, recomputed from its magnitude if it has overflowed.
+
+    The result is finite if only an intermediate result was out of range.
+    """
     restored = call("sign", x.value) * call("exp", x.magnitude)
     return where(abs(x.value) == math.inf, restored, x.value)
 
@@ -102,62 +108,63 @@ def _times(_: Real, a: Scaled, b: Scaled) -> Real:
     return where(zero, -math.inf, a.magnitude + b.magnitude)
 
 
-def _extreme(y: Real, a: Scaled, b: Scaled) -> Real:
+def _min_max(y: Real, a: Scaled, b: Scaled) -> Real:
     chosen = where(y == a.value, a.magnitude, b.magnitude)
     return where(a.value == b.value, call("max", a.magnitude, b.magnitude), chosen)
 
 
 def _logarithm(y: Real, x: Scaled) -> Real:
-    return _in_range_or(y, where(y == 0, -math.inf, measure(x.magnitude)))
+    return _measure_or(y, where(y == 0, -math.inf, measure(x.magnitude)))
 
 
-def _linear_then_logarithmic(y: Real, x: Scaled) -> Real:
-    far = where(x.value == -1, math.inf, measure(x.magnitude))
-    return _in_range_or(y, where(abs(y) < 1, x.magnitude, far))
+def _log1p_like(y: Real, x: Scaled) -> Real:
+    """Apply the rule for a function that is linear near 0 and logarithmic for large |x|."""
+    asymptote = where(x.value == -1, math.inf, measure(x.magnitude))
+    return _measure_or(y, where(abs(y) < 1, x.magnitude, asymptote))
 
 
 def _sinh(x: Scaled) -> Real:
-    return where(abs(x.value) < 1, x.magnitude, abs(_unbounded(x)) - _LOG_2)
+    return where(abs(x.value) < 1, x.magnitude, abs(_unsaturated(x)) - _LOG_2)
 
 
 def _gamma(y: Real, x: Scaled) -> Real:
-    return _in_range_or(y, where(abs(x.value) < 1, -x.magnitude, call("loggamma", _unbounded(x))))
+    return _measure_or(y, where(abs(x.value) < 1, -x.magnitude, call("loggamma", _unsaturated(x))))
 
 
-def _each(names: str, rule: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+def _rules_for(names: str, rule: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return dict.fromkeys(names.split(), rule)
 
 
 # An operator needs a rule if it can overflow or underflow where its operands do not.
 _RULES: dict[str, Callable[..., Real]] = {
-    **_each("add sub", _sum),
+    **_rules_for("add sub", _sum),
     "mul": lambda y, a, b: a.magnitude + b.magnitude,
     "div": lambda y, a, b: a.magnitude - b.magnitude,
     "fma": lambda y, a, b, c: _sum(y, Scaled(y, a.magnitude + b.magnitude), c),
     "times": _times,
-    **_each("neg abs re", lambda y, x: x.magnitude),
+    **_rules_for("neg abs re", lambda y, x: x.magnitude),
     "sqrt": lambda y, x: 0.5 * x.magnitude,
     "cbrt": lambda y, x: x.magnitude / 3,
-    "pow": lambda y, a, b: _in_range_or(y, _unbounded(b) * a.magnitude),
-    "hypot": lambda y, a, b: _in_range_or(y, call("max", a.magnitude, b.magnitude)),
-    "exp": lambda y, x: _unbounded(x),
-    "exp2": lambda y, x: _LOG_2 * _unbounded(x),
-    "expm1": lambda y, x: _in_range_or(y, where(x.value < 1, x.magnitude, _unbounded(x))),
-    "sinh": lambda y, x: _in_range_or(y, _sinh(x)),
-    "csch": lambda y, x: _in_range_or(y, -_sinh(x)),
-    "cosh": lambda y, x: _in_range_or(y, abs(_unbounded(x)) - _LOG_2),
-    "sech": lambda y, x: _in_range_or(y, _LOG_2 - abs(_unbounded(x))),
-    "erfc": lambda y, x: _in_range_or(y, -square(_unbounded(x)) - x.magnitude - _LOG_PI / 2),
+    "pow": lambda y, a, b: _measure_or(y, _unsaturated(b) * a.magnitude),
+    "hypot": lambda y, a, b: _measure_or(y, call("max", a.magnitude, b.magnitude)),
+    "exp": lambda y, x: _unsaturated(x),
+    "exp2": lambda y, x: _LOG_2 * _unsaturated(x),
+    "expm1": lambda y, x: _measure_or(y, where(x.value < 1, x.magnitude, _unsaturated(x))),
+    "sinh": lambda y, x: _measure_or(y, _sinh(x)),
+    "csch": lambda y, x: _measure_or(y, -_sinh(x)),
+    "cosh": lambda y, x: _measure_or(y, abs(_unsaturated(x)) - _LOG_2),
+    "sech": lambda y, x: _measure_or(y, _LOG_2 - abs(_unsaturated(x))),
+    "erfc": lambda y, x: _measure_or(y, -square(_unsaturated(x)) - x.magnitude - _LOG_PI / 2),
     "gamma": _gamma,
-    **_each("log log2 log10", _logarithm),
-    **_each("log1p asinh", _linear_then_logarithmic),
-    **_each("sin tan asin atan tanh erf", lambda y, x: _in_range_or(y, x.magnitude)),
-    **_each("cot csc coth acot acsc sinc", lambda y, x: _in_range_or(y, -x.magnitude)),
-    "atan2": lambda y, a, b: _in_range_or(y, a.magnitude - b.magnitude),
+    **_rules_for("log log2 log10", _logarithm),
+    **_rules_for("log1p asinh", _log1p_like),
+    **_rules_for("sin tan asin atan tanh erf", lambda y, x: _measure_or(y, x.magnitude)),
+    **_rules_for("cot csc coth acot acsc sinc", lambda y, x: _measure_or(y, -x.magnitude)),
+    "atan2": lambda y, a, b: _measure_or(y, a.magnitude - b.magnitude),
     "sign": lambda y, x: where(x.magnitude == -math.inf, -math.inf, 0),
-    **_each("min max", _extreme),
+    **_rules_for("min max", _min_max),
     "where": lambda y, test, a, b: call("where", test.value, a.magnitude, b.magnitude),
-    **_each(
+    **_rules_for(
         "cos floor ceil heaviside im lt le gt ge eq ne and or xor not", lambda y, *_: measure(y)
     ),
 }
@@ -172,12 +179,15 @@ def _atan2_partials(_: Scaled, a: Scaled, b: Scaled) -> list[Operand]:
     return [where(radius == math.inf, -math.inf, x.magnitude - 2 * radius) for x in (b, a)]
 
 
-def _extreme_partials(order: int) -> Callable[..., list[Operand]]:
-    """Return the rule for `max`, or at -1 for `min`. An unsure choice has the upper bound 1."""
+def _min_max_partials(order: int) -> Callable[..., list[Operand]]:
+    """Build the rule for `max` (order 1) or `min` (order -1).
+
+    Where `is_unsure` holds, each partial is given its upper bound of 1, whose magnitude is 0.
+    """
 
     def rule(_: Scaled, a: Scaled, b: Scaled) -> list[Operand]:
-        shares = partials.larger(a.value, b.value)[::order]
-        return [where(is_unsure(a, b), 0, measure(share)) for share in shares]
+        weights = partials.larger(a.value, b.value)[::order]
+        return [where(is_unsure(a, b), 0, measure(weight)) for weight in weights]
 
     return rule
 
@@ -188,23 +198,24 @@ def _log_partial(scale: float) -> Callable[[Scaled, Scaled], list[Operand]]:
 
 def _digamma(x: Scaled) -> Real:
     estimate = where(abs(x.value) < 1, -x.magnitude, measure(x.magnitude))
-    return _in_range_or(partials.digamma(x.value), estimate)
+    return _measure_or(partials.digamma(x.value), estimate)
 
 
-# Following these partial derivatives step by step would be long, or would take an overflow or an
-# underflow for exact, as they test for infinities and zeros. Each list has one item a factor.
+# Explicit rules for the partials that `_ScaledMachine` should not trace: they are long, or they
+# test for 0 or infinity and so would take an underflow or an overflow as exact. Each rule returns
+# one magnitude for each factor of the partials.
 _PARTIAL_RULES: dict[str, Callable[..., list[Operand]]] = {
-    "max": _extreme_partials(1),
-    "min": _extreme_partials(-1),
+    "max": _min_max_partials(1),
+    "min": _min_max_partials(-1),
     "hypot": _hypot_partials,
     "atan2": _atan2_partials,
     "log": _log_partial(1),
     "log2": _log_partial(math.log2(math.e)),
     "log10": _log_partial(math.log10(math.e)),
     "log1p": lambda y, x: [-call("sum_magnitude", measure(1 + x.value), 0, x.magnitude)],
-    "sinc": lambda y, x: [_in_range_or(partials.sinc(y.value, x.value), -abs(x.magnitude))],
+    "sinc": lambda y, x: [_measure_or(partials.sinc(y.value, x.value), -abs(x.magnitude))],
     "gamma": lambda y, x: [y.magnitude, _digamma(x)],
     "loggamma": lambda y, x: [_digamma(x)],
 }
-# These cannot underflow.
+# The partials of these operators cannot underflow, so their magnitudes are measured directly.
 _MEASURED_PARTIALS = frozenset(["where", "heaviside", "frac", "mod"])

@@ -1,10 +1,10 @@
-"""The partial derivatives that are too long for the table.
+"""Define the partial derivatives that are too long to write inline in `ops.registry`.
 
-A partial derivative is a function of the operator's result and then its operands. It is only ever
-written out as IR, so `call` here names an operator of the table.
+A partial derivative takes the operator's result `y`, and then its operands. It is only ever traced
+to IR, so `call` here names an operator of the registry and not a C function.
 
 Each keeps its relative accuracy where the textbook form cancels, as 1 - tanh(x)² does. Each is NaN
-outside its operator's domain, and 0 where the operator levels off at an infinity.
+outside its operator's domain, and 0 at an infinity where the operator has a finite limit.
 """
 
 import functools
@@ -13,26 +13,30 @@ from typing import NamedTuple
 
 from ptxexpr.ops.machine import Real, call, floor, isnan, sqrt, square, where
 
-# B(2n)/2n for n = 7 down to 1, with Bernoulli's numbers. The next term is 4e-17 at `_FAR_ENOUGH`.
+# The asymptotic series of digamma: B(2n)/2n for n = 7 down to 1, with B the Bernoulli numbers.
 _DIGAMMA = 1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12
-_FAR_ENOUGH = 10
+_DIGAMMA_SHIFT = 10  # added to the argument, which makes the first omitted term at most 4e-17
 # The Taylor series of sinc'(x)/x in x², highest power first. The next term is 8e-19 at 1.
 _SINC = tuple((-1) ** n * 2 * n / math.factorial(2 * n + 1) for n in range(9, 0, -1))
 
 
 class Factors(NamedTuple):
-    """A partial derivative that joins the chain a factor at a time, as it alone could underflow."""
+    """Holds a partial derivative as two factors, since their product alone could underflow.
+
+    The chain rule multiplies the adjoint by each in turn.
+    """
 
     first: Real
     second: Real
 
 
 def defined(y: Real, partial: Real | float) -> Real:
+    """Return `partial`, or NaN where the operator's result `y` is NaN."""
     return where(isnan(y), y, partial)
 
 
 def log(y: Real, x: Real, scale: float = 1) -> Real:
-    # x exceeds its logarithm, so this is `defined`, in instructions that are faster.
+    # x > log(x) and max propagates NaN, so this is a faster form of `defined`.
     return scale / abs(call("max", x, y))
 
 
@@ -50,9 +54,9 @@ def hypot(y: Real, a: Real, b: Real) -> tuple[Real, Real]:
 
 
 def atan2(_: Real, y: Real, x: Real) -> tuple[Real, Real]:
-    size = call("hypot", x, y)
-    far = size == math.inf
-    return where(far, 0, x / size / size), where(far, 0, -y / size / size)
+    radius = call("hypot", x, y)
+    is_infinite = radius == math.inf
+    return where(is_infinite, 0, x / radius / radius), where(is_infinite, 0, -y / radius / radius)
 
 
 def asin(x: Real) -> Real:
@@ -77,30 +81,31 @@ def erf(x: Real) -> Real:
 
 
 def sinc(y: Real, x: Real) -> Real:
-    far = call("times", 1 / x, call("cos", x) - y)
-    return where(abs(x) < 1, x * _polynomial(x * x, _SINC), far)
+    closed_form = call("times", 1 / x, call("cos", x) - y)
+    return where(abs(x) < 1, x * _polynomial(x * x, _SINC), closed_form)
 
 
 def digamma(x: Real) -> Real:
-    """Accurate beside 1 or itself, whichever is larger. NaN at its poles."""
+    """Return ψ(x), with an error that is small relative to max(1, |ψ(x)|), and NaN at poles."""
     positive = where(x > 0, x, 1 - x)
-    far = positive + _FAR_ENOUGH
-    inverse = 1 / (far * far)
-    value = call("log", far) - 0.5 / far - inverse * _polynomial(inverse, _DIGAMMA)
-    for step in reversed(range(_FAR_ENOUGH)):
+    shifted = positive + _DIGAMMA_SHIFT
+    inverse = 1 / (shifted * shifted)
+    value = call("log", shifted) - 0.5 / shifted - inverse * _polynomial(inverse, _DIGAMMA)
+    for step in reversed(range(_DIGAMMA_SHIFT)):
         value -= 1 / (positive + step)
-    turn = x - floor(x + 0.5)
-    reflected = where(turn == 0, math.nan, value - math.pi * call("cot", math.pi * turn))
+    fraction = x - floor(x + 0.5)
+    reflected = where(fraction == 0, math.nan, value - math.pi * call("cot", math.pi * fraction))
     return where(x > 0, value, reflected)
 
 
 def larger(a: Real, b: Real) -> tuple[Real, Real]:
-    """1 for the larger operand and 0 for the other; or a half for each."""
+    """Return the partials of max(a, b): (1, 0), (0, 1), or (½, ½) for a tie."""
     first = call("heaviside", a - b, 0.5)
     return first, 1 - first
 
 
 def branches(condition: Real) -> tuple[float, Real, Real]:
+    """Return the partials of where(condition, yes, no)."""
     otherwise = call("eq", condition, 0)
     return 0, 1 - otherwise, otherwise
 

@@ -1,11 +1,11 @@
-"""Exponentials, logarithms and circular functions as straight-line code, for GPU and CPU alike.
+"""Compute exponentials, logarithms and trigonometric functions inline, on GPU and CPU alike.
 
-These are the functions that formulas use most. Inline, they vectorise on the CPU and cost no call
-on the GPU; and log2(8) is 3, which libdevice's misses.
+These are the functions that formulas use most. As straight-line code they vectorise on the CPU and
+cost no call on the GPU. They also give log2(8) = 3 exactly, which libdevice does not.
 
 Each polynomial is `mpmath.chebyfit` of the stated function on the stated interval, highest power
-first, with its coefficients rounded to the format. "Fit" is what that approximation alone adds to
-the result, in ULP, for float32 and float64. docs/numerics.md has the whole error.
+first, with its coefficients rounded to the format. "Fit" is the approximation's own contribution to
+the error, in ULP, for float32 and float64. docs/numerics.md has the total error.
 """
 
 import functools
@@ -74,7 +74,8 @@ _TANH = {
 }
 # fmt: on
 
-# Constants as sums: each term is the format's nearest number to what the ones before it leave.
+# Constants split into sums, for Cody-Waite reduction and extra precision. Each term is the
+# remainder after the earlier terms, rounded to the format.
 LN2 = {
     FLOAT32: (0.6931472, -1.9046542e-09),
     FLOAT64: (0.6931471805599453, 2.3190468138462996e-17),
@@ -95,14 +96,14 @@ HALF_PI = {
     FLOAT32: (1.5707964, -4.371139e-08, -1.7151245e-15),
     FLOAT64: (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
 }
-# Beyond these, exp is 0 or inf.
+# For |x| above this, exp(x) is 0 or inf.
 EXP_RANGE = {FLOAT32: 105.0, FLOAT64: 746.0}
-# Beyond these, three terms of π/2 are too few and the library reduces the angle.
-_ANGLE_RANGE = {FLOAT32: 1e5, FLOAT64: 1e12}
+# For |x| above this, three terms of π/2 are too few, so the math library is called.
+_MAX_ANGLE = {FLOAT32: 1e5, FLOAT64: 1e12}
 
 
 def _inline(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]:
-    """Uses the decorated code on native machines, and `library` on the others."""
+    """Make a decorator that uses its function on a `NativeMachine`, and `library` on any other."""
 
     def decorate(inline: Callable[[Real, Format], Real]) -> Unary:
         def function(x: Real) -> Real:
@@ -114,13 +115,13 @@ def _inline(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]
     return decorate
 
 
-def circular(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]:
-    """As `_inline`, with `library` also taking the angles that are too large to reduce inline."""
+def trigonometric(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]:
+    """Make a decorator like `_inline` that also calls `library` for angles above `_MAX_ANGLE`."""
 
     def decorate(inline: Callable[[Real, Format], Real]) -> Unary:
         @_inline(library)
         def function(x: Real, fmt: Format) -> Real:
-            return patch(abs(x) > _ANGLE_RANGE[fmt], lambda: library(x), inline(x, fmt))
+            return patch(abs(x) > _MAX_ANGLE[fmt], lambda: library(x), inline(x, fmt))
 
         return function
 
@@ -128,36 +129,40 @@ def circular(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary
 
 
 def horner(x: Real, coefficients: Sequence[float]) -> Real:
+    """Evaluate a polynomial, highest power first, by Horner's rule."""
     first, second, *rest = coefficients
     return functools.reduce(lambda total, c: fma(total, x, c), rest, fma(first, x, second))
 
 
-def _shifter(fmt: Format) -> float:
-    """Adding this rounds a small number to a whole one and leaves that in the lowest bits."""
+def _rounding_constant(fmt: Format) -> float:
+    """Return the magic number 1.5·2^fraction_bits.
+
+    Adding it to a small number rounds that to an integer, which is left in the low bits of the sum.
+    """
     return math.ldexp(1.5, fmt.fraction_bits)
 
 
-def periods(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
-    """The nearest whole number of them, in the low bits of an integer and as a real."""
-    shifted = fma(x, 1 / sum(period), _shifter(fmt))
-    return Bits.of(shifted), shifted - _shifter(fmt)
+def nearest_multiple(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
+    """Return k = round(x/sum(period)), both in the low bits of an integer and as a real."""
+    shifted = fma(x, 1 / sum(period), _rounding_constant(fmt))
+    return Bits.of(shifted), shifted - _rounding_constant(fmt)
 
 
 def _reduce(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
-    """k and r with x = k·period + r and |r| ≤ period/2."""
-    bits, k = periods(x, period, fmt)
+    """Return k and r with x = k·period + r and |r| ≤ period/2 (Cody-Waite reduction)."""
+    bits, k = nearest_multiple(x, period, fmt)
     for term in period:
         x = fma(k, -term, x)
     return bits, x
 
 
 def _exponential(k: Bits, r: Real, fmt: Format) -> Real:
-    """2^k·e^r, for |r| ≤ log(2)/2."""
-    return scaled(fma(horner(r, _EXP[fmt]), r * r, r) + 1, k, fmt)
+    """Return 2^k·e^r, for |r| ≤ log(2)/2."""
+    return ldexp(fma(horner(r, _EXP[fmt]), r * r, r) + 1, k, fmt)
 
 
-def scaled(x: Real, k: Bits, fmt: Format) -> Real:
-    """2^k·x. The power may be out of range where that is not, so its halves are taken in turn."""
+def ldexp(x: Real, k: Bits, fmt: Format) -> Real:
+    """Return 2^k·x, scaling in two steps, since 2^k may be out of range when the result is not."""
     exponents = k + 2 * fmt.bias
     half = exponents >> 1
     first, second = (e << fmt.fraction_bits for e in (half, exponents - half))
@@ -178,44 +183,49 @@ def exp2(x: Real, fmt: Format) -> Real:
 
 @_inline(lambda x: call("tanh", x))
 def tanh(x: Real, fmt: Format) -> Real:
-    size, square = abs(x), x * x
-    small = fma(horner(square, _TANH[fmt]), square * size, size)
-    # Clamped, because the GPU divides an infinity by its slow path.
-    large = 1 - 2 / (exp(2 * where(size > 20, 20, size)) + 1)
-    return copysign(where(size < 0.625, small, large), x)
+    abs_x, square = abs(x), x * x
+    small = fma(horner(square, _TANH[fmt]), square * abs_x, abs_x)
+    # Clamp, because an infinite divisor would take the slow path of the GPU's division.
+    large = 1 - 2 / (exp(2 * where(abs_x > 20, 20, abs_x)) + 1)
+    return copysign(where(abs_x < 0.625, small, large), x)
 
 
-def _octaves(x: Real, offset: Operand, fmt: Format) -> tuple[Real, Real, Real]:
-    """e, f and a small g with log(x) = e·log(2) + f + g, for a normal x > 0.
+def _split_log(x: Real, offset: Operand, fmt: Format) -> tuple[Real, Real, Real]:
+    """Return e, f and a small g with log(x) = e·log(2) + f + g, for a normal x > 0.
 
-    `offset` is the shifter and the bias, and whatever else is to be taken from e.
+    `offset` is the rounding constant plus the exponent bias, plus anything else to subtract from e.
     """
     # x = 2^e·(1 + f) with 1 + f in [√½, √2).
     bits, one = Bits.of(x), fmt.encode(1.0)
     exponent = (bits + (one - fmt.encode(math.sqrt(0.5)))) >> fmt.fraction_bits
     f = (bits - (exponent << fmt.fraction_bits) + one).to_real() - 1
-    e = (exponent + fmt.encode(_shifter(fmt))).to_real() - offset
+    e = (exponent + fmt.encode(_rounding_constant(fmt))).to_real() - offset
     return e, f, horner(f, (*_LOG[fmt], -0.5)) * (f * f)
 
 
 def _logarithm(name: str) -> Callable[[Callable[[Real, Real, Real, Format], Real]], Unary]:
-    """From the decorated code, which joins what `_octaves` gives."""
+    """Make a decorator that builds a logarithm from a function of the (e, f, g) of `_split_log`.
+
+    The logarithm also handles subnormal, zero, negative, infinite and NaN arguments.
+    """
 
     def decorate(join: Callable[[Real, Real, Real, Format], Real]) -> Unary:
         @_inline(lambda x: call(name, x))
         def function(x: Real, fmt: Format) -> Real:
-            offset, least = _shifter(fmt) + fmt.bias, math.ldexp(1, 1 - fmt.bias)
+            offset, min_normal = _rounding_constant(fmt) + fmt.bias, math.ldexp(1, 1 - fmt.bias)
 
             def general() -> Real:
-                subnormal, shift = x < least, fmt.fraction_bits
+                subnormal, shift = x < min_normal, fmt.fraction_bits
                 normal = where(subnormal, x * math.ldexp(1, shift), x)
-                value = join(*_octaves(normal, where(subnormal, offset + shift, offset), fmt), fmt)
+                value = join(
+                    *_split_log(normal, where(subnormal, offset + shift, offset), fmt), fmt
+                )
                 return where(
                     x > 0, where(x < math.inf, value, x), where(x == 0, -math.inf, math.nan)
                 )
 
-            unusual = (x < least) | ~(x < math.inf)
-            return either(unusual, general, lambda: join(*_octaves(x, offset, fmt), fmt))
+            is_special = (x < min_normal) | ~(x < math.inf)
+            return either(is_special, general, lambda: join(*_split_log(x, offset, fmt), fmt))
 
         return function
 
@@ -236,53 +246,53 @@ def log2(e: Real, f: Real, g: Real, fmt: Format) -> Real:
 
 @_logarithm("log10")
 def log10(e: Real, f: Real, g: Real, fmt: Format) -> Real:
-    (high, low), (octave_high, octave_low) = _LOG10_E[fmt], _LOG10_2[fmt]
-    small = fma(g, high, fma(f, low, e * octave_low))
-    return fma(e, octave_high, fma(f, high, small))
+    (high, low), (log10_2_high, log10_2_low) = _LOG10_E[fmt], _LOG10_2[fmt]
+    small = fma(g, high, fma(f, low, e * log10_2_low))
+    return fma(e, log10_2_high, fma(f, high, small))
 
 
 def _quadrant(x: Real, fmt: Format) -> tuple[Bits, Real, Real]:
-    """k, sin(r) and cos(r), where |x| = k·π/2 + r."""
+    """Return k, sin(r) and cos(r), where |x| = k·π/2 + r."""
     k, r = _reduce(abs(x), HALF_PI[fmt], fmt)
     square = r * r
     sine = fma(horner(square, _SIN[fmt]), square * r, r)
     return k, sine, horner(square, (*_COS[fmt], -0.5, 1))
 
 
-def flip(x: Real, bits: Bits, position: int, fmt: Format) -> Real:
-    """-x where that bit is set, else x."""
+def flip_sign(x: Real, bits: Bits, position: int, fmt: Format) -> Real:
+    """Return -x where bit `position` of `bits` is set, and x elsewhere."""
     top = fmt.bits - 1
     return (Bits.of(x) ^ (bits << top - position) & 1 << top).to_real()
 
 
-@circular(lambda x: call("sin", x))
+@trigonometric(lambda x: call("sin", x))
 def sin(x: Real, fmt: Format) -> Real:
     k, sine, cosine = _quadrant(x, fmt)
-    of_size = flip(where(k.test(1), cosine, sine), k, 1, fmt)
-    return flip(of_size, Bits.of(x), fmt.bits - 1, fmt)
+    sin_abs_x = flip_sign(where(k.test(1), cosine, sine), k, 1, fmt)
+    return flip_sign(sin_abs_x, Bits.of(x), fmt.bits - 1, fmt)
 
 
-@circular(lambda x: call("cos", x))
+@trigonometric(lambda x: call("cos", x))
 def cos(x: Real, fmt: Format) -> Real:
     k, sine, cosine = _quadrant(x, fmt)
-    return flip(where(k.test(1), sine, cosine), k + 1, 1, fmt)
+    return flip_sign(where(k.test(1), sine, cosine), k + 1, 1, fmt)
 
 
 def _tangent(x: Real, fmt: Format) -> tuple[Real, Real]:
-    """A numerator and a denominator of tan(x)."""
+    """Return a numerator and a denominator of tan(x)."""
     k, sine, cosine = _quadrant(x, fmt)
     odd = k.test(1)
-    numerator = flip(where(odd, -cosine, sine), Bits.of(x), fmt.bits - 1, fmt)
+    numerator = flip_sign(where(odd, -cosine, sine), Bits.of(x), fmt.bits - 1, fmt)
     return numerator, where(odd, sine, cosine)
 
 
-@circular(lambda x: call("tan", x))
+@trigonometric(lambda x: call("tan", x))
 def tan(x: Real, fmt: Format) -> Real:
     numerator, denominator = _tangent(x, fmt)
     return numerator / denominator
 
 
-@circular(lambda x: call("cos", x) / call("sin", x))
+@trigonometric(lambda x: call("cos", x) / call("sin", x))
 def cot(x: Real, fmt: Format) -> Real:
     numerator, denominator = _tangent(x, fmt)
     return denominator / numerator

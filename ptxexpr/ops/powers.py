@@ -1,4 +1,4 @@
-"""Whole and half powers by multiplication, within 4 ULP however many steps they take."""
+"""Expand integer and half-integer powers into multiplications, within 4 ULP for any exponent."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -9,12 +9,12 @@ T = TypeVar("T")
 
 # `_Compensated` drops second-order errors, which reach half a float32 ULP a little beyond this.
 LARGEST_EXPONENT = 512
-# These take a few plain operations, each of which can add one ULP. Others are compensated.
+# These need only a few plain operations, each adding up to one ULP. Others are compensated.
 SHORT_EXPONENTS = frozenset({-1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4})
 
 
 def multiply_out(x: Real, exponent: float) -> Real:
-    """x**exponent, for a whole or half exponent other than 0, up to `LARGEST_EXPONENT` in size."""
+    """Return x**exponent, for a nonzero multiple of ½ with |exponent| ≤ `LARGEST_EXPONENT`."""
     if exponent == 0.5:
         return sqrt(x)
     if exponent.is_integer():
@@ -22,7 +22,7 @@ def multiply_out(x: Real, exponent: float) -> Real:
             return _by_squaring(x, int(exponent), Real.__mul__) if exponent > 0 else 1 / x
         base, count = _Compensated(x, None), int(abs(exponent))
     else:
-        x = x + 0  # a half power of -0 is that of 0
+        x = x + 0  # turn -0 into 0, as pow does for a half-integer exponent
         root = sqrt(x)
         if exponent in SHORT_EXPONENTS:
             return multiply_out(x, exponent - 0.5) * root if exponent > 0 else 1 / root
@@ -42,7 +42,7 @@ def _by_squaring(base: T, count: int, times: Callable[[T, T], T]) -> T:
 
 
 class _Compensated(NamedTuple):
-    """A rounded value, and what rounding has taken from it so far (None for nothing)."""
+    """Holds a rounded value and its accumulated rounding error, which is None if it is exact."""
 
     value: Real
     error: Real | None

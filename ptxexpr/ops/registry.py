@@ -1,4 +1,4 @@
-"""The operator table. Both front ends, every back end and docs/operators.md read it."""
+"""Define the operator table, which the front ends, the back ends and docs/operators.md share."""
 
 import inspect
 import math
@@ -28,17 +28,17 @@ from ptxexpr.util.lazy import lazy
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An operator. Its operands and its result are all reals; a truth value is 0 or 1."""
+    """Defines an operator. Its operands and its result are all reals; a truth value is 0 or 1."""
 
     name: str
-    lower: Callable[..., Real]
+    lower: Callable[..., Real]  # its implementation, over the abstract machine
     sympy: str = ""  # the names of the sympy classes that mean it, separated by spaces
     aliases: str = ""  # its names in text, besides `name` and the sympy ones
-    variadic: bool = False  # takes any number of operands, and combines them from the left
-    default: float | None = None  # the last operand, where a formula leaves it out
-    fast: Callable[..., Real] | None = None  # in place of `lower` under fast_math
+    variadic: bool = False  # whether it takes any number of operands, as a left fold
+    default: float | None = None  # the value of the last operand, if a formula omits it
+    fast: Callable[..., Real] | None = None  # replaces `lower` under fast_math
     doc: str = ""
-    # Of the result and then the operands: the partial derivative by each. See `ops.partials`.
+    # Maps (result, *operands) to the partial derivative by each operand. See `ops.partials`.
     d: Callable[..., Operand | tuple[Operand | Factors, ...]] | None = None
 
     @lazy
@@ -54,12 +54,12 @@ def _library(name: str) -> Callable[[Real], Real]:
     return lambda x: call(name, x)
 
 
-def _number(flag: Flag) -> Real:
+def _to_real(flag: Flag) -> Real:
     return where(flag, 1, 0)
 
 
-def _level(_: Real, *operands: Real) -> tuple[float, ...]:
-    """The partial derivatives of an operator that only ever jumps."""
+def _zero_partials(_: Real, *operands: Real) -> tuple[float, ...]:
+    """Return the partial derivatives of a piecewise constant operator."""
     return (0,) * len(operands)
 
 
@@ -74,7 +74,7 @@ OPS = (
     Op("fma", fma, "fma", doc="a·b + c, rounded once", d=lambda y, a, b, c: (b, a, 1)),
     Op("mod", comp.mod, "Mod", doc="`a % b`. Exact, with the sign of b; NaN for b = 0",
        d=lambda y, a, b: (defined(y, 1), defined(y, -call("floordiv", a, b)))),
-    Op("floordiv", comp.floordiv, doc="`a // b`, as in NumPy", d=_level),
+    Op("floordiv", comp.floordiv, doc="`a // b`, as in NumPy", d=_zero_partials),
 
     Op("pow", lambda a, b: call("pow", a, b), "Pow", "power", fast=approx.power, d=partials.power,
        doc="`a ** b`, `a ^ b`. NaN for a negative a unless b is whole; 0 ** 0 is 1"),
@@ -140,9 +140,9 @@ OPS = (
        d=lambda y, x: defined(y, partials.digamma(x))),
 
     Op("abs", lambda x: abs(x), "Abs", "fabs", d=lambda y, x: call("sign", x)),
-    Op("sign", comp.sign, "sign", doc="-1, 0 or 1; passes NaN on", d=_level),
-    Op("floor", floor, "floor", d=_level),
-    Op("ceil", ceil, "ceiling", d=_level),
+    Op("sign", comp.sign, "sign", doc="-1, 0 or 1; passes NaN on", d=_zero_partials),
+    Op("floor", floor, "floor", d=_zero_partials),
+    Op("ceil", ceil, "ceiling", d=_zero_partials),
     Op("frac", lambda x: x - floor(x), "frac", doc="x - floor(x)", d=lambda y, x: defined(y, 1)),
     Op("min", comp.minimum, "Min minimum", variadic=True, doc="Passes NaN on",
        d=lambda y, a, b: partials.larger(a, b)[::-1]),
@@ -151,34 +151,34 @@ OPS = (
     Op("heaviside", comp.heaviside, "Heaviside", default=0.5, doc="Passes NaN on",
        d=lambda y, x, at_zero: (0, call("eq", x, 0))),
     Op("re", lambda x: x, "re", doc="x", d=lambda y, x: 1),
-    Op("im", lambda x: where(isnan(x), x, 0), "im", doc="0; passes NaN on", d=_level),
+    Op("im", lambda x: where(isnan(x), x, 0), "im", doc="0; passes NaN on", d=_zero_partials),
 
-    Op("lt", lambda a, b: _number(a < b), "Lt", doc="`a < b`", d=_level),
-    Op("le", lambda a, b: _number(a <= b), "Le", doc="`a <= b`", d=_level),
-    Op("gt", lambda a, b: _number(a > b), "Gt", doc="`a > b`", d=_level),
-    Op("ge", lambda a, b: _number(a >= b), "Ge", doc="`a >= b`", d=_level),
-    Op("eq", lambda a, b: _number(a == b), "Eq", doc="`a == b`", d=_level),
-    Op("ne", lambda a, b: _number(a != b), "Ne", doc="`a != b`. The only one true of NaN",
-       d=_level),
-    Op("and", lambda a, b: _number((a != 0) & (b != 0)), "And", variadic=True, doc="`a and b`",
-       d=_level),
-    Op("or", lambda a, b: _number((a != 0) | (b != 0)), "Or", variadic=True, doc="`a or b`",
-       d=_level),
-    Op("xor", lambda a, b: _number((a != 0) ^ (b != 0)), "Xor", variadic=True, d=_level),
-    Op("not", lambda x: _number(x == 0), "Not", doc="`not x`", d=_level),
+    Op("lt", lambda a, b: _to_real(a < b), "Lt", doc="`a < b`", d=_zero_partials),
+    Op("le", lambda a, b: _to_real(a <= b), "Le", doc="`a <= b`", d=_zero_partials),
+    Op("gt", lambda a, b: _to_real(a > b), "Gt", doc="`a > b`", d=_zero_partials),
+    Op("ge", lambda a, b: _to_real(a >= b), "Ge", doc="`a >= b`", d=_zero_partials),
+    Op("eq", lambda a, b: _to_real(a == b), "Eq", doc="`a == b`", d=_zero_partials),
+    Op("ne", lambda a, b: _to_real(a != b), "Ne", doc="`a != b`. The only one true of NaN",
+       d=_zero_partials),
+    Op("and", lambda a, b: _to_real((a != 0) & (b != 0)), "And", variadic=True, doc="`a and b`",
+       d=_zero_partials),
+    Op("or", lambda a, b: _to_real((a != 0) | (b != 0)), "Or", variadic=True, doc="`a or b`",
+       d=_zero_partials),
+    Op("xor", lambda a, b: _to_real((a != 0) ^ (b != 0)), "Xor", variadic=True, d=_zero_partials),
+    Op("not", lambda x: _to_real(x == 0), "Not", doc="`not x`", d=_zero_partials),
     Op("where", lambda condition, yes, no: where(condition != 0, yes, no), "ITE",
        doc="The branch not taken cannot spoil the result",
        d=lambda y, condition, yes, no: partials.branches(condition)),
 )
 # fmt: on
 
-# Derivatives are also made of these, which no formula can name.
+# Internal operators that only autodiff emits. No formula can call them.
 CHAIN_RULE_OPS = tuple(Op(lower.__name__, lower) for lower in chain_rule.OPERATORS)
 ALL_OPS = (*OPS, *CHAIN_RULE_OPS)  # what the back ends run
 
 OP = {op.name: op for op in OPS}
 
-# Under their names in sympy. What is not real is NaN.
+# Named constants, keyed by their names in sympy. Those that are not real are NaN.
 SYMPY_CONSTANTS = {
     "pi": math.pi,
     "E": math.e,
@@ -201,10 +201,11 @@ _CONSTANT_ALIASES = {
     "true": "True",
     "false": "False",
 }
+# Maps each spelling of a constant in text to its name in sympy.
 CONSTANT_SPELLINGS = {
     spelling: name
     for name in SYMPY_CONSTANTS
-    if name != "I"  # which in text is far likelier to be a current or an intensity
+    if name != "I"  # in text, I is far likelier to be a current or an intensity
     for spelling in (name, *_CONSTANT_ALIASES.get(name, "").split())
 }
 TEXT_CONSTANTS = {spelling: SYMPY_CONSTANTS[name] for spelling, name in CONSTANT_SPELLINGS.items()}

@@ -1,4 +1,4 @@
-"""Attributes that are computed on first use."""
+"""Provide attributes that are computed on first use."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class lazy(Generic[T]):
-    """`functools.cached_property` without the lock that it has in Python 3.11."""
+    """Acts as `functools.cached_property`, without the lock that it takes in Python 3.11."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

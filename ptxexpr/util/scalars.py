@@ -1,4 +1,4 @@
-"""Python's numbers as floats."""
+"""Recognise real scalars of any library, and convert them to floats."""
 
 import decimal
 import math
@@ -9,14 +9,14 @@ import numpy as np
 
 
 def is_real(value: object) -> bool:
-    """Whether this is one real number: a Python, NumPy or sympy one, a Fraction or a Decimal."""
+    """Return whether this is one real number: Python, NumPy, sympy, Fraction or Decimal."""
     if isinstance(value, numbers.Real | decimal.Decimal | np.bool_):
-        return not isinstance(value, np.timedelta64)  # which NumPy counts among the integers
+        return not isinstance(value, np.timedelta64)  # NumPy registers timedelta64 as an integer
     return getattr(value, "is_number", None) is True and bool(getattr(value, "is_extended_real", 0))
 
 
 def to_float(value: Any) -> float:
-    """The nearest float, which is ±inf for an integer or a fraction beyond float64."""
+    """Return the nearest float, which is ±inf for an integer or a fraction beyond float64."""
     try:
         return float(value)
     except OverflowError:

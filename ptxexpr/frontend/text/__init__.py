@@ -1,1 +1,1 @@
-"""Formulas as text: the lexer, the parser and the printer."""
+"""Parse and print formulas as text."""

@@ -1,4 +1,4 @@
-"""Puts the parser's mistakes into words, and points at their place in the text."""
+"""Turn the parser's error codes into exceptions that point at the offending character."""
 
 import functools
 import unicodedata
@@ -7,21 +7,21 @@ from collections.abc import Iterable
 from ptxexpr.errors import FormulaError, PtxExprError
 from ptxexpr.frontend.dialects import DIALECTS, Function, Vocabulary
 from ptxexpr.frontend.text import lexicon, parser
-from ptxexpr.frontend.text.lexer import END, START, WORD, Tokens
+from ptxexpr.frontend.text.lexer import END, LEXEME, START, Tokens
 from ptxexpr.frontend.text.spelling import intended_function
 from ptxexpr.ir.program import CODE, too_large
 
 _MESSAGES = {
-    parser.NEVER_CLOSED: "this {word!r} is never closed",
+    parser.UNCLOSED_BRACKET: "this {word!r} is never closed",
     parser.EXPECTED_VALUE: "expected a number, a name or '(' here",
     parser.EXPECTED_BRANCH: "Piecewise takes pairs: Piecewise((value, condition), ...)",
-    parser.AFTER_BRANCH: "expected ',' or ')' after a branch of Piecewise",
+    parser.EXPECTED_BRANCH_END: "expected ',' or ')' after a branch of Piecewise",
     parser.BAD_BRANCH: "a branch of Piecewise is (value, condition)",
     parser.BAD_FIXED: "fixed takes a single number, as in fixed(-2.5)",
-    parser.LOOSE_NOT: "'not' would take in all that follows; write Not(...)",
+    parser.MISPLACED_NOT: "'not' would take in all that follows; write Not(...)",
     parser.STRAY_COMMA: "a comma outside a call; the decimal mark is a point",
     parser.TWO_SUPERSCRIPTS: "a superscript is one whole number; write ^(...)",
-    parser.CLOSES_NOTHING: "this {word!r} closes nothing",
+    parser.UNMATCHED_CLOSER: "this {word!r} closes nothing",
 }
 _ADVICE = {
     "=": "; write == to compare, and leave out a left side such as 'y ='",
@@ -31,54 +31,55 @@ _ADVICE = {
 
 
 def explain(
-    text: str, tokens: Tokens, dialect: Vocabulary, mistake: int, token: int, fact: int
+    text: str, tokens: Tokens, dialect: Vocabulary, error_code: int, token: int, detail: int
 ) -> PtxExprError:
-    number = tokens.fields[token, WORD]
-    word = tokens.words[number]
-    at = len(text.rstrip()) if number == END else int(tokens.fields[token, START])
-    match mistake:
+    """Build the exception for one row of the parser's error table."""
+    lexeme_id = tokens.fields[token, LEXEME]
+    lexeme = tokens.lexemes[lexeme_id]
+    at = len(text.rstrip()) if lexeme_id == END else int(tokens.fields[token, START])
+    match error_code:
         case parser.TOO_MANY_NODES:
             return too_large()
         case parser.TOO_MANY_BRACKETS:
             return too_large("brackets")
-        case parser.ENDS_EARLY:
+        case parser.UNEXPECTED_END:
             message = "the formula " + ("ends too early" if at else "is empty")
-        case parser.STRAY_CHARACTER:
-            at += lexicon.stray_character(word) or 0
-            message = _unexpected(text[at])
+        case parser.INVALID_CHARACTER:
+            at += lexicon.find_invalid_character(lexeme) or 0
+            message = _unexpected_message(text[at])
         case parser.EXPECTED_OPERATOR:
-            is_sign = lexicon.meaning(word, dialect).kind == lexicon.OPERATOR
-            advice = "" if is_sign else "; write * for a product"
-            if tools := _choices(each for each in DIALECTS.values() if word in each.infix_names):
-                advice += f", and for (a {word} b) give dialect={tools}"
+            is_operator = lexicon.lookup(lexeme, dialect).kind == lexicon.OPERATOR
+            advice = "" if is_operator else "; write * for a product"
+            if tools := _names_of(d for d in DIALECTS.values() if lexeme in d.infix_names):
+                advice += f", and for (a {lexeme} b) give dialect={tools}"
             message = f"expected an operator here{advice}"
         case parser.UNKNOWN_FUNCTION:
-            advice = advice_on(word, dialect) or "; write * if this is a product"
-            message = f"unsupported function {word!r}{advice}"
-        case parser.WRONG_COUNT:
-            message = wrong_count(dialect.functions[word], fact)
-        case parser.WRONG_CLOSER:
-            opening = tokens.words[tokens.fields[fact, WORD]]
+            advice = advice_on(lexeme, dialect) or "; write * if this is a product"
+            message = f"unsupported function {lexeme!r}{advice}"
+        case parser.WRONG_ARITY:
+            message = arity_message(dialect.functions[lexeme], detail)
+        case parser.MISMATCHED_CLOSER:
+            opening = tokens.lexemes[tokens.fields[detail, LEXEME]]
             message = f"expected {lexicon.CLOSERS[opening]!r} to close {opening!r}"
         case _:
-            message = _MESSAGES[mistake].format(word=word)
-    return _pointing(text, at, message)
+            message = _MESSAGES[error_code].format(word=lexeme)
+    return _error_at(text, at, message)
 
 
 @functools.lru_cache(maxsize=256)
 def advice_on(name: str, dialect: Vocabulary) -> str:
-    """A clause about a function that the dialect lacks, or ""."""
+    """Return a hint to append to the error for an unknown function, or "" if there is none."""
     intended = intended_function(name, dialect)
-    tools = _choices(each for each in DIALECTS.values() if name in each.functions)
+    tools = _names_of(each for each in DIALECTS.values() if name in each.functions)
     advice = f"; it needs dialect={tools}" if tools else ""
     return advice + (f"; did you mean {intended!r}?" if intended else "")
 
 
-def _choices(dialects: Iterable[Vocabulary]) -> str:
+def _names_of(dialects: Iterable[Vocabulary]) -> str:
     return " or ".join(repr(dialect.name) for dialect in dialects)
 
 
-def wrong_count(function: Function, count: int) -> str:
+def arity_message(function: Function, count: int) -> str:
     if function.variadic:
         wanted = "2 or more arguments"
     elif function.code == CODE["log"] or function.default is not None:
@@ -88,23 +89,25 @@ def wrong_count(function: Function, count: int) -> str:
     return f"{function.name} takes {wanted}, not {count}"
 
 
-def _unexpected(character: str) -> str:
-    called = "" if character.isascii() else f" ({unicodedata.name(character, 'unnamed').lower()})"
-    return f"unexpected {character!r}{called}{_ADVICE.get(character, '')}"
+def _unexpected_message(character: str) -> str:
+    named = "" if character.isascii() else f" ({unicodedata.name(character, 'unnamed').lower()})"
+    return f"unexpected {character!r}{named}{_ADVICE.get(character, '')}"
 
 
-def _pointing(text: str, at: int, message: str) -> FormulaError:
-    """An error that shows the line around `at`, with a caret under that character."""
+def _error_at(text: str, at: int, message: str) -> FormulaError:
+    """Build an error that quotes the line around offset `at`, with a caret under it."""
     line_start = text.rfind("\n", 0, at) + 1
     before, after = text[line_start:at], text[at : at + 41].partition("\n")[0].rstrip("\r")
-    place = f"column {len(before) + 1}"
+    location = f"column {len(before) + 1}"
     if "\n" in text.strip():
         line = text.count("\n", 0, at) + 1
-        place = f"line {line}, {place}"
+        location = f"line {line}, {location}"
     before = "..." + before[-40:] if len(before) > 40 else before
     after = after[:40] + "..." if len(after) > 40 else after
     shown = "".join(c if c.isprintable() else " " for c in before + after)
-    return FormulaError(f"{place}: {message}\n    {shown}\n    {' ' * sum(map(_width, before))}^")
+    return FormulaError(
+        f"{location}: {message}\n    {shown}\n    {' ' * sum(map(_width, before))}^"
+    )
 
 
 def _width(character: str) -> int:

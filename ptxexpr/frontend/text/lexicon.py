@@ -1,4 +1,4 @@
-"""What each word of a text means to the parser."""
+"""Classify lexemes for the parser: their kind, precedence and opcodes in a dialect."""
 
 import functools
 import unicodedata
@@ -8,9 +8,9 @@ from ptxexpr.frontend.dialects import PLAIN, Vocabulary
 from ptxexpr.frontend.text.lexer import SUPERSCRIPT_DIGITS, scan
 from ptxexpr.ir.program import CODE, MAX_ARITY
 
-# From the loosest binding to the tightest.
+# Precedence levels, from lowest to highest.
 OR, AND, NOT, COMPARISON, SUM, PRODUCT, SIGN, POWER = range(8)
-# By the operators' names: their strength, and their signs with the usual one first.
+# Operator tables of (name, precedence, symbols). The usual symbol comes first.
 PREFIX = (
     ("not", NOT, "not"),
     ("not", SIGN, "~ ! ¬"),
@@ -35,75 +35,93 @@ INFIX = (
     ("mod", PRODUCT, "%"),
     ("pow", POWER, "** ^"),
 )
+# The same tables as mappings from a symbol to (name, precedence).
 PREFIXES, INFIXES = (
-    {sign: (name, strength) for name, strength, signs in table for sign in signs.split()}
+    {
+        symbol: (name, precedence)
+        for name, precedence, symbols in table
+        for symbol in symbols.split()
+    }
     for table in (PREFIX, INFIX)
 )
 PIECEWISE_NAME = "Piecewise"
 FIXED_NAME = "fixed"  # fixed(2.5) is a number that is never a parameter
 CLOSERS = {"(": ")", "[": "]"}
-_PLAIN = str.maketrans(SUPERSCRIPT_DIGITS + "⁺⁻" + "₀₁₂₃₄₅₆₇₈₉", "0123456789+-0123456789")
+_TO_ASCII = str.maketrans(SUPERSCRIPT_DIGITS + "⁺⁻" + "₀₁₂₃₄₅₆₇₈₉", "0123456789+-0123456789")
 
-STRAY, NAME, PIECEWISE, FIXED, QUOTED, OPERATOR, SUPERSCRIPT, OPEN, CLOSE, COMMA = range(10)
+# The kinds of lexeme.
+(
+    INVALID,  # has a character that the syntax does not allow
+    NAME,  # a variable, a constant or a function
+    PIECEWISE,
+    FIXED,
+    QUOTED,  # a name in backticks
+    OPERATOR,
+    SUPERSCRIPT,  # an exponent, as in x²
+    OPEN,
+    CLOSE,
+    COMMA,
+) = range(10)
 _SPECIAL_FORMS = {PIECEWISE_NAME: PIECEWISE, FIXED_NAME: FIXED}
-# A word's part in how a tool prints numbers: the ^ of -1.5 ^ x, and the words of np.float64(1.5).
+# Roles in other tools' notations for numbers: the ^ of -1.5 ^ x, and the parts of np.float64(1.5).
 NO_ROLE, TAKES_SIGNED_BASE, NUMPY, POINT, SCALAR_TYPE = range(5)
 _NUMPY_ROLES = {"np": NUMPY, ".": POINT} | dict.fromkeys(
     ("float32", "float64", "int32", "int64"), SCALAR_TYPE
 )
 
 
-class Meaning(NamedTuple):
-    """The parser has these as the rows of an array. -1 is for what a word cannot be."""
+class Entry(NamedTuple):
+    """Describes a lexeme, as one row of the parser's table. A field that does not apply is -1."""
 
     kind: int
-    prefix: int = -1  # the strength of a sign before a value
-    infix: int = -1  # and between two. For a bracket, which kind it is.
-    variadic: int = -1  # the code for two operands or more
-    defaulted: int = -1  # the code for one operand, with `value` as the second
-    unary: int = -1  # the codes for 1, 2 and 3 operands
+    prefix: int = -1  # its precedence as a prefix operator
+    infix: int = -1  # its precedence as an infix operator; for a bracket, the index in CLOSERS
+    variadic: int = -1  # the opcode to fold over two or more operands
+    defaulted: int = -1  # the opcode for a call with one operand, with `value` as the second
+    unary: int = -1  # the opcodes for exactly 1, 2 and 3 operands
     binary: int = -1
     ternary: int = -1
     role: int = NO_ROLE
-    value: float = 0
+    value: float = 0  # the default operand, or the value of a superscript
 
 
-KIND, PREFIX_STRENGTH, INFIX_STRENGTH, VARIADIC, DEFAULTED, UNARY, BINARY = range(7)
-BRACKET, ROLE = INFIX_STRENGTH, Meaning._fields.index("role")
+# The columns of the parser's table, which are the indices of the fields of `Entry`.
+KIND, PREFIX_PRECEDENCE, INFIX_PRECEDENCE, VARIADIC, DEFAULTED, UNARY, BINARY = range(7)
+BRACKET, ROLE = INFIX_PRECEDENCE, Entry._fields.index("role")
 
 
 @functools.lru_cache(maxsize=4096)
-def meaning(word: str, dialect: Vocabulary) -> Meaning:
-    """Return what a word means in a dialect, with any part it has in that tool's own notation."""
-    usual = _usual_meaning(word, dialect)
-    if word in dialect.infix_names:
+def lookup(lexeme: str, dialect: Vocabulary) -> Entry:
+    """Return a lexeme's entry in a dialect, including its role in that tool's own notation."""
+    usual = _base_entry(lexeme, dialect)
+    if lexeme in dialect.infix_names:
         return usual._replace(infix=OR)
-    if dialect.signed_bases and word == "^":
+    if dialect.signed_bases and lexeme == "^":
         return usual._replace(role=TAKES_SIGNED_BASE)
-    if dialect.numpy_scalars and word in _NUMPY_ROLES:
-        return usual._replace(role=_NUMPY_ROLES[word])
+    if dialect.numpy_scalars and lexeme in _NUMPY_ROLES:
+        return usual._replace(role=_NUMPY_ROLES[lexeme])
     return usual
 
 
-def _usual_meaning(word: str, dialect: Vocabulary) -> Meaning:
-    if word in PREFIXES or word in INFIXES:
-        (before, prefix), (between, infix) = (t.get(word, ("", -1)) for t in (PREFIXES, INFIXES))
-        unary, binary = (dialect.of_sign(name).code if name else -1 for name in (before, between))
-        return Meaning(OPERATOR, prefix, infix, unary=unary, binary=binary)
-    for number, pair in enumerate(CLOSERS.items()):
-        if word in pair:
-            return Meaning(OPEN if word in CLOSERS else CLOSE, infix=number)
-    if word == ",":
-        return Meaning(COMMA)
-    if len(word) > 1 and word[0] == "`":
-        return Meaning(QUOTED)
-    if word and word[-1] in SUPERSCRIPT_DIGITS:
-        power = dialect.of_sign("pow").code
-        return Meaning(SUPERSCRIPT, binary=power, value=float(word.translate(_PLAIN)))
-    if not word or stray_character(word) is not None:
-        return Meaning(STRAY)
-    if (function := dialect.functions.get(word)) is None:
-        return Meaning(_SPECIAL_FORMS.get(word, NAME))
+def _base_entry(lexeme: str, dialect: Vocabulary) -> Entry:
+    if lexeme in PREFIXES or lexeme in INFIXES:
+        (op1, prefix), (op2, infix) = (t.get(lexeme, ("", -1)) for t in (PREFIXES, INFIXES))
+        unary, binary = (dialect.for_symbol(name).code if name else -1 for name in (op1, op2))
+        return Entry(OPERATOR, prefix, infix, unary=unary, binary=binary)
+    for bracket, pair in enumerate(CLOSERS.items()):
+        if lexeme in pair:
+            return Entry(OPEN if lexeme in CLOSERS else CLOSE, infix=bracket)
+    if lexeme == ",":
+        return Entry(COMMA)
+    if len(lexeme) > 1 and lexeme[0] == "`":
+        return Entry(QUOTED)
+    if lexeme and lexeme[-1] in SUPERSCRIPT_DIGITS:
+        power = dialect.for_symbol("pow").code
+        return Entry(SUPERSCRIPT, binary=power, value=float(lexeme.translate(_TO_ASCII)))
+    if not lexeme or find_invalid_character(lexeme) is not None:
+        return Entry(INVALID)
+    if (function := dialect.functions.get(lexeme)) is None:
+        return Entry(_SPECIAL_FORMS.get(lexeme, NAME))
 
     codes = [function.code if arity == function.arity else -1 for arity in range(1, MAX_ARITY + 1)]
     if function.code == CODE["log"]:
@@ -112,21 +130,22 @@ def _usual_meaning(word: str, dialect: Vocabulary) -> Meaning:
     defaulted = -1 if function.default is None else function.code
     unary, binary, ternary = codes
     value = function.default or 0
-    return Meaning(NAME, -1, -1, variadic, defaulted, unary, binary, ternary, value=value)
+    return Entry(NAME, -1, -1, variadic, defaulted, unary, binary, ternary, value=value)
 
 
 def is_name(text: str) -> bool:
-    """Whether a formula can hold it as a name, with no backticks."""
-    return text in scan([text]).words and meaning(text, PLAIN).kind in (NAME, FIXED)
+    """Return whether `text` can be written as a name without backticks."""
+    return text in scan([text]).lexemes and lookup(text, PLAIN).kind in (NAME, FIXED)
 
 
-def stray_character(word: str) -> int | None:
-    """Where a word stops being a name.
+def find_invalid_character(lexeme: str) -> int | None:
+    """Return the offset of the first character that a name may not have, or None.
 
-    A name is what Python allows in one, with subscript digits and no raised letters.
+    A name is a Python identifier, except that subscript digits are allowed and superscript letters
+    are not.
     """
-    for offset, character in enumerate("" if word == "∞" else word.translate(_PLAIN)):
-        raised = unicodedata.decomposition(character).startswith("<super>")
-        if raised or not ("_" * (offset > 0) + character).isidentifier():
+    for offset, character in enumerate("" if lexeme == "∞" else lexeme.translate(_TO_ASCII)):
+        is_superscript = unicodedata.decomposition(character).startswith("<super>")
+        if is_superscript or not ("_" * (offset > 0) + character).isidentifier():
             return offset
     return None

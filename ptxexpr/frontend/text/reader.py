@@ -1,4 +1,4 @@
-"""Formulas in text to IR."""
+"""Read formula strings into a `Source`, by running the lexer and the parser."""
 
 import functools
 import re
@@ -11,7 +11,7 @@ from ptxexpr.frontend.dialects import DIALECTS, PLAIN, Vocabulary
 from ptxexpr.frontend.source import Errors, Note, Source, name_variables
 from ptxexpr.frontend.text import lexicon, parser
 from ptxexpr.frontend.text.diagnostics import explain
-from ptxexpr.frontend.text.lexer import WORD, Tokens, scan
+from ptxexpr.frontend.text.lexer import LEXEME, Tokens, scan
 from ptxexpr.ir.program import (
     CODE,
     LITERAL,
@@ -28,24 +28,26 @@ from ptxexpr.ir.program import (
 from ptxexpr.ops.registry import TEXT_CONSTANTS
 
 MAX_CHARACTERS = 50 * MAX_NODES
-# Nodes, brackets and commas come to fewer than this. Only runs of signs such as "- - -" pass it.
+# A formula within the limits on nodes and brackets has fewer tokens than this, unless it has long
+# runs of signs such as "- - -", which emit no nodes.
 _MAX_TOKENS = 5 * MAX_NODES
-# A call in square brackets with plain arguments, or else a quoted name, in which none is sought.
+# Captures a call that looks like a subscript, such as gamma[3]. Skips names in backticks.
 _SUBSCRIPT = re.compile(r"`[^`]*`|\b(\w+\s*\[[\w\s,-]*\])")
 _CONDITIONS = frozenset(range(CODE["lt"], CODE["not"] + 1))  # the operators that give truth values
 
 
 def parse(texts: Sequence[str], dialect: Vocabulary) -> Source:
+    """Parse the texts. One with an error becomes NaN, and the error goes in `Source.errors`."""
     errors: Errors = {}
     if max(map(len, texts), default=0) > 2 * MAX_NODES:
-        errors = {i: e for i, text in enumerate(texts) if (e := _early_error(text, dialect))}
+        errors = {i: e for i, text in enumerate(texts) if (e := _check_huge_text(text, dialect))}
         texts = ["" if i in errors else text for i, text in enumerate(texts)]
 
     tokens, nodes, mistakes = _parse(texts, dialect)
     for i in mistakes[:, 0].nonzero()[0].tolist():
         errors.setdefault(i, explain(texts[i], tokens, dialect, *mistakes[i].tolist()))
-    _mark_constants(nodes, tokens.words)
-    labels = [word[1:-1] if word[1:].endswith("`") else word for word in tokens.words]
+    _mark_constants(nodes, tokens.lexemes)
+    labels = [lexeme[1:-1] if lexeme[1:].endswith("`") else lexeme for lexeme in tokens.lexemes]
     nodes, names = name_variables(nodes, labels)
     program = Program(nodes, names, (), macros_of(dialect))
     notes = {i: note for i, note in _notes(texts, tokens, nodes).items() if i not in errors}
@@ -53,16 +55,16 @@ def parse(texts: Sequence[str], dialect: Vocabulary) -> Source:
 
 
 def _parse(texts: Sequence[str], dialect: Vocabulary) -> tuple[Tokens, Nodes, Integers]:
-    """Run the scanner and the parser. A variable's value is then the number of its word."""
+    """Return the tokens, the nodes and the error table. A variable's value is its lexeme id."""
     tokens = scan(texts)
-    meanings = [lexicon.meaning(word, dialect) for word in tokens.words]
+    entries = [lexicon.lookup(lexeme, dialect) for lexeme in tokens.lexemes]
     count = int(tokens.starts[-1])
     longest = count if len(texts) < 2 else np.diff(tokens.starts).max()
     state = parser.Parser(
         tokens.fields,
         tokens.numbers,
-        np.array([meaning[:-1] for meaning in meanings], np.int32),
-        np.array([meaning.value for meaning in meanings], np.float64),
+        np.array([entry[:-1] for entry in entries], np.int32),
+        np.array([entry.value for entry in entries], np.float64),
         Nodes.allocate(2 * count, len(texts)),
         np.empty(longest, np.int32),
         np.empty((longest + 1, 3), np.int32),
@@ -75,17 +77,20 @@ def _parse(texts: Sequence[str], dialect: Vocabulary) -> tuple[Tokens, Nodes, In
     return tokens, state.out.trimmed(), mistakes
 
 
-def _early_error(text: str, dialect: Vocabulary) -> PtxExprError | None:
-    """Parse ever longer beginnings of a huge text, so that refusing it takes bounded memory."""
+def _check_huge_text(text: str, dialect: Vocabulary) -> PtxExprError | None:
+    """Parse doubling prefixes of a huge text, so that rejecting it takes bounded memory."""
     if len(text) > MAX_CHARACTERS:
         return LimitError(f"the formula is longer than the limit of {MAX_CHARACTERS:,} characters")
     length = MAX_NODES + MAX_NODES // 8
     while 2 * length < len(text):
         head = text[: text.rindex("`", 0, length) if text.count("`", 0, length) % 2 else length]
-        tokens, _, [(mistake, token, fact)] = _parse([head], dialect)
-        # The cut leaves brackets open, and may spoil the last tokens.
-        if mistake not in (parser.NO_MISTAKE, parser.NEVER_CLOSED) and token < tokens.starts[1] - 4:
-            return explain(head, tokens, dialect, int(mistake), int(token), int(fact))
+        tokens, _, [(status, token, detail)] = _parse([head], dialect)
+        # Ignore errors that truncation causes: open brackets, and the last few tokens.
+        if (
+            status not in (parser.NO_ERROR, parser.UNCLOSED_BRACKET)
+            and token < tokens.starts[1] - 4
+        ):
+            return explain(head, tokens, dialect, int(status), int(token), int(detail))
         if tokens.starts[1] > _MAX_TOKENS:
             return LimitError(f"the formula has more than the limit of {_MAX_TOKENS:,} tokens")
         del tokens, _
@@ -93,57 +98,62 @@ def _early_error(text: str, dialect: Vocabulary) -> PtxExprError | None:
     return None
 
 
-def _mark_constants(nodes: Nodes, spelt: list[str]) -> None:
-    """Recode each bare name of a constant, unless its formula also has that name in backticks."""
-    for name in TEXT_CONSTANTS.keys() & spelt:
+def _mark_constants(nodes: Nodes, lexemes: list[str]) -> None:
+    """Mark names such as pi as NAMED_CONSTANT, except in formulas that also have `pi` quoted."""
+    for name in TEXT_CONSTANTS.keys() & lexemes:
         variables = nodes.codes == VARIABLE
-        bare = np.flatnonzero(variables & (nodes.values == spelt.index(name)))
-        if f"`{name}`" in spelt:
-            quoted = np.flatnonzero(variables & (nodes.values == spelt.index(f"`{name}`")))
+        bare = np.flatnonzero(variables & (nodes.values == lexemes.index(name)))
+        if f"`{name}`" in lexemes:
+            quoted = np.flatnonzero(variables & (nodes.values == lexemes.index(f"`{name}`")))
             users, quoters = (np.searchsorted(nodes.starts, x, "right") for x in (bare, quoted))
             bare = bare[~np.isin(users, quoters)]
         nodes.codes[bare] = NAMED_CONSTANT
 
 
 def _notes(texts: Sequence[str], tokens: Tokens, nodes: Nodes) -> dict[int, Note]:
+    """Record which formulas have calls in square brackets, and which are equations."""
     notes = {}
-    for i, text in enumerate(texts if "[" in tokens.words else ()):
+    for i, text in enumerate(texts if "[" in tokens.lexemes else ()):
         if calls := {"".join(call.split()) for call in _SUBSCRIPT.findall(text)} - {""}:
             notes[i] = Note(subscripts=tuple(sorted(calls)))
-    if "==" in tokens.words:
-        nesting = np.array([(word in ("(", "[")) - (word in (")", "]")) for word in tokens.words])
-        sign = tokens.words.index("==")
+    if "==" in tokens.lexemes:
+        nesting = np.array([(x in ("(", "[")) - (x in (")", "]")) for x in tokens.lexemes])
+        equals = tokens.lexemes.index("==")
         for i in np.flatnonzero(nodes.codes[nodes.starts[1:] - 1] == CODE["eq"]).tolist():
-            own = tokens.fields[tokens.starts[i] : tokens.starts[i + 1], WORD]
-            # In eq(a == b, c), the sign is deeper than the brackets that the formula begins with.
-            outer = nesting[own].cumsum() <= np.argmax(nesting[own] != 1)
+            formula_lexemes = tokens.fields[tokens.starts[i] : tokens.starts[i + 1], LEXEME]
+            # Look for == outside any call: in eq(a == b, c) it is below the leading brackets.
+            outer = nesting[formula_lexemes].cumsum() <= np.argmax(nesting[formula_lexemes] != 1)
             root = nodes.starts[i + 1] - 1
             sides = nodes.codes[nodes.starts[i] + nodes.operands[root, :2]].tolist()
-            if sign in own[outer] and _CONDITIONS.isdisjoint(sides):
+            if equals in formula_lexemes[outer] and _CONDITIONS.isdisjoint(sides):
                 notes[i] = notes.get(i, Note())._replace(equation=True)
     return notes
 
 
 def macros_of(dialect: Vocabulary) -> tuple[Macro, ...]:
-    return _named_macros(dialect.name) + dialect.custom
+    """Return a dialect's macros in opcode order: the predefined ones, then the user's."""
+    return _builtin_macros(dialect.name) + dialect.custom
 
 
 @functools.cache
-def _named_macros(name: str) -> tuple[Macro, ...]:
+def _builtin_macros(name: str) -> tuple[Macro, ...]:
     if not (dialect := DIALECTS[name]).definitions:
         return ()
     source = parse(list(dialect.definitions.values()), PLAIN)
     assert not source.errors
     return tuple(
-        Macro(name, over(source.program.between(number, number + 1), operands))
+        Macro(name, with_operands(source.program.between(number, number + 1), operands))
         for number, (name, *operands) in enumerate(dialect.signatures)
     )
 
 
-def over(program: Program, operands: Sequence[str]) -> Program:
-    """One formula with these as its variables. Its other names and its numbers become literals."""
+def with_operands(program: Program, operands: Sequence[str]) -> Program:
+    """Make a macro body of one formula, with `operands` as its variables, in that order.
 
-    def settled(node: Node) -> Node:
+    Its numbers, and its other names, which must be constants, become literals.
+    """
+
+    def substitute(node: Node) -> Node:
         code, _, value = node
         if code not in (VARIABLE, NAMED_CONSTANT):
             return (LITERAL, (), value) if code == NUMBER else node
@@ -152,4 +162,4 @@ def over(program: Program, operands: Sequence[str]) -> Program:
         return LITERAL, (), TEXT_CONSTANTS[name]
 
     [nodes] = program.formulas()
-    return Program.of([list(map(settled, nodes))], operands)
+    return Program.of([list(map(substitute, nodes))], operands)

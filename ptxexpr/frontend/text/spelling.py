@@ -1,7 +1,8 @@
-"""Finds the function that a misspelt name was meant for.
+"""Suggest the function that an unknown name was meant to be.
 
-Similarity is no guide, as many functions are one letter apart: sin, sinc, sinh and sign. So a
-suggestion needs a known other spelling, or a kind of slip that turns no function into another.
+Edit distance is no guide, as many functions are one letter apart: sin, sinc, sinh and sign. So a
+suggestion needs a known synonym, or a kind of typo that cannot turn one function into another:
+case, underscores, doubled or transposed letters, or the vowels of a long name.
 """
 
 import functools
@@ -10,7 +11,7 @@ import re
 from ptxexpr.frontend.dialects import PLAIN_PREFIX, Vocabulary
 from ptxexpr.frontend.text.lexicon import FIXED_NAME, PIECEWISE_NAME
 
-_OTHER_SPELLINGS = {
+_SYNONYMS = {
     "sin": "sine",
     "cos": "cosine",
     "tan": "tangent tg",
@@ -33,22 +34,23 @@ _OTHER_SPELLINGS = {
     "floordiv": "floor_divide",
     "mod": "modulo",
 }
-_RESPELT = {other: name for name, others in _OTHER_SPELLINGS.items() for other in others.split()}
-_SHORTEST, _LONGEST = 3, 64  # of the names in which a slip is looked for
-_LONG = 8  # a name of this length is still recognised with the wrong vowels
+_CANONICAL = {other: name for name, others in _SYNONYMS.items() for other in others.split()}
+_MIN_LENGTH = 3  # shorter names are not checked for typos
+_MAX_LENGTH = 64  # nor are longer ones
+_MIN_VOWEL_TYPO_LENGTH = 8  # a name this long is still recognised with the wrong vowels
 
 
 def intended_function(name: str, dialect: Vocabulary) -> str | None:
-    """Return the one function of the dialect that `name` is a respelling of or a slip for."""
-    if respelt := _RESPELT.get(name.casefold()):
-        return respelt
-    if not _SHORTEST <= len(name) <= _LONGEST:
+    """Return the function that `name` is a synonym or a typo of, if there is exactly one."""
+    if canonical := _CANONICAL.get(name.casefold()):
+        return canonical
+    if not _MIN_LENGTH <= len(name) <= _MAX_LENGTH:
         return None
     index, folded = _index(dialect), _fold(name)
     swaps = [
         folded[:i] + folded[i + 1] + folded[i] + folded[i + 2 :] for i in range(1, len(folded) - 1)
     ]
-    for keys in [folded], [_undouble(folded)], swaps, [_consonants(folded)]:
+    for keys in [folded], [_collapse_repeats(folded)], swaps, [_mask_vowels(folded)]:
         found = {code: known for key in keys for code, known in index.get(key, {}).items()}
         if found:
             return found.popitem()[1] if len(found) == 1 else None
@@ -57,14 +59,14 @@ def intended_function(name: str, dialect: Vocabulary) -> str | None:
 
 @functools.lru_cache(maxsize=64)
 def _index(dialect: Vocabulary) -> dict[str, dict[int, str]]:
-    """Map each reduced form of a name to the functions that have it: a spelling for each code."""
+    """Map each normalised form of a name to the functions that have it, as {opcode: name}."""
     codes = {name: function.code for name, function in dialect.functions.items()}
     index: dict[str, dict[int, str]] = {}
     for name, code in ({PIECEWISE_NAME: -1, FIXED_NAME: -2} | codes).items():
         folded = _fold(name)
-        keys = [folded, _undouble(folded)]
-        if len(name.removeprefix(PLAIN_PREFIX)) >= _LONG:
-            keys.append(_consonants(folded))
+        keys = [folded, _collapse_repeats(folded)]
+        if len(name.removeprefix(PLAIN_PREFIX)) >= _MIN_VOWEL_TYPO_LENGTH:
+            keys.append(_mask_vowels(folded))
         for key in keys:
             index.setdefault(key, {}).setdefault(code, name)
     return index
@@ -74,10 +76,10 @@ def _fold(name: str) -> str:
     return name.casefold().replace("_", "")
 
 
-def _undouble(name: str) -> str:
+def _collapse_repeats(name: str) -> str:
     return re.sub(r"([a-z])\1+", r"\1", name)
 
 
-def _consonants(name: str) -> str:
-    """Blank out each run of vowels, with a mark that no name has."""
-    return re.sub("[aeiouy]+", "*", _undouble(name))
+def _mask_vowels(name: str) -> str:
+    """Replace each run of vowels by "*", which no name contains."""
+    return re.sub("[aeiouy]+", "*", _collapse_repeats(name))
