@@ -9,8 +9,8 @@ from typing import Any
 
 from ptxexpr.errors import ClusterError
 from ptxexpr.ir.program import CODE
+from ptxexpr.util.tuning import TUNING
 
-_PIECE_BYTES = 8 * 10**6  # Dask warns of a task above 10 MB
 _OPERATORS = " ".join(CODE).encode()  # whose places are the codes that formulas travel as
 
 
@@ -37,7 +37,7 @@ class Broadcast:
 def run(client: Any, worker: str | None, function: Callable[..., Any], *futures: Any) -> Any:
     """The future of a call with the results of these. The function may hold much data."""
     data = pickle.dumps(function, pickle.HIGHEST_PROTOCOL)
-    pieces = [data] if len(data) <= _PIECE_BYTES else _send(client, worker, data)
+    pieces = [data] if len(data) <= TUNING.dask_piece_bytes else _send(client, worker, data)
     return _submit(client, worker, _call, _OPERATORS, pieces, *futures)
 
 
@@ -56,8 +56,9 @@ def _submit(client: Any, worker: str | None, function: Callable[..., Any], *argu
 
 
 def _send(client: Any, worker: str | None, data: bytes) -> list[Any]:
-    starts = range(0, len(data), _PIECE_BYTES)
-    return [_submit(client, worker, bytes, data[at : at + _PIECE_BYTES]) for at in starts]
+    size = TUNING.dask_piece_bytes
+    starts = range(0, len(data), size)
+    return [_submit(client, worker, bytes, data[at : at + size]) for at in starts]
 
 
 def _call(operators: bytes, pieces: list[bytes], *arguments: Any) -> object:

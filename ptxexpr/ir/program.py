@@ -20,13 +20,12 @@ from ptxexpr.jit.loops import helper
 from ptxexpr.jit.threads import thread_count
 from ptxexpr.ops.registry import ALL_OPS
 from ptxexpr.util.lazy import lazy
+from ptxexpr.util.tuning import TUNING
 
 MAX_NODES = 2_000_000
 MAX_NAMES = 100_000
 MAX_ARITY = 3
 OUT_OF_SPACE = -1  # what a pass gives in place of a length, if it must be run again in more memory
-# Fewer nodes than this do not repay waking a thread.
-_NODES_FOR_A_THREAD = 15_000
 
 # A node's code is an operator's place in the table, or a kind of leaf, or MACRO plus a macro's
 # place in its program. Codes change with the table, so they must never be stored.
@@ -242,7 +241,7 @@ def partition(starts: Integers, effort: float = 1) -> list[tuple[int, int]]:
     `effort` is how many times the usual work a node takes.
     """
     formulas, nodes = len(starts) - 1, int(starts[-1])
-    if (count := min(int(effort * nodes) // _NODES_FOR_A_THREAD, formulas)) < 2:
+    if (count := min(int(effort * nodes) // TUNING.nodes_per_thread, formulas)) < 2:
         return [(0, formulas)]
     return even_ranges(starts, min(count, thread_count()))
 
