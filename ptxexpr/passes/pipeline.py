@@ -21,7 +21,7 @@ from ptxexpr.passes.emit_bytecode import (
     compact,
 )
 from ptxexpr.passes.inline import Expansion, bounds, expand, expand_into
-from ptxexpr.passes.simplify import Simplification, build, simplify
+from ptxexpr.passes.simplify import HEADROOM, PowerTable, Simplification, build, simplify
 from ptxexpr.passes.value_numbering import schedule
 
 # There is room at the first try for so many words a node.
@@ -60,11 +60,16 @@ class Workspace(NamedTuple):
 
     @staticmethod
     def allocate(
-        macros: tuple[Macro, ...], recipe: EncodeOptions, longest: int, times: int = 1
+        macros: tuple[Macro, ...],
+        recipe: EncodeOptions,
+        longest: int,
+        times: int = 1,
+        powers: PowerTable | None = None,
+        headroom: int = HEADROOM,
     ) -> Workspace:
         """`longest` is with its macros written out. It is `times` the usual room."""
         most = times * recipe.growth * longest
-        simplification = Simplification.allocate(most, times)
+        simplification = Simplification.allocate(most, times, powers, headroom)
         nodes = len(simplification.graph.values)
         return Workspace(
             Expansion.allocate(macros, longest),
@@ -86,11 +91,12 @@ def encode(program: Program, recipe: EncodeOptions) -> Encoding:
     starts, growth = bounds(program), recipe.growth
     longest = int(starts[-1] if len(program) < 2 else np.diff(starts).max())
     outputs = np.empty((len(program), recipe.wrt.width if recipe.wrt else 0), np.int32)
+    powers: PowerTable | None = None  # the default table, until a formula needs another power
 
     def prepare(share: tuple[int, int], times: int = 1) -> tuple[_Share]:
         first, stop = share
         words = _USUAL_WORDS * growth * int(starts[stop] - starts[first] + stop - first)
-        workspace = Workspace.allocate(program.macros, recipe, longest, times)
+        workspace = Workspace.allocate(program.macros, recipe, longest, times, powers)
         target = Target.allocate(
             times * words + MAX_WORDS_PER_NODE * (len(workspace.simple.codes) + 1), stop - first
         )
@@ -98,9 +104,13 @@ def encode(program: Program, recipe: EncodeOptions) -> Encoding:
         return (_Share(program.nodes, first, *own),)
 
     def finish(share: _Share) -> Bytecode:
+        nonlocal powers
         times = 1
         while not share.done[0]:
-            times *= 1 if share.workspace.simplification.learn() else 2
+            if extended := share.workspace.simplification.extended_powers():
+                powers = extended
+            else:
+                times *= 2
             run = share.first, share.first + len(share.outputs)
             [(share,)] = _encode.each(0, [run], lambda run: prepare(run, times))  # noqa: B023
         return share.target.finish()

@@ -33,9 +33,13 @@ _LOG, _LOG2, _LOG10, _LOGBASE = (CODE[name] for name in ("log", "log2", "log10",
 _TIMES, _CHAIN = CODE["times"], CODE["chain"]
 _ARITY = tuple(ARITY)
 _SHORT = tuple(map(float, SHORT_EXPONENTS))
-# A power can become this many nodes. Once a formula is very large, the long ones call pow.
-_LONGEST_POWER = 128
+# Once a formula is very large, the long powers call pow.
 _MOST_NODES_TO_EXPAND = 200_000
+# The exponents of the default power table. Tracing all 2,048 that can be expanded would take a
+# second, so a call that meets another one extends the table for itself and runs again.
+_COMMON_EXPONENTS = frozenset([*range(-16, 17), *(n + 0.5 for n in range(-5, 5))]) - {0}
+# Spare nodes in a graph, so that a formula with many powers seldom has to be run again.
+HEADROOM = 256
 _LONGEST_REWRITE = 3
 _LACKING = -2
 # Between these, a number and its reciprocal are normal in float32.
@@ -43,8 +47,8 @@ _LEAST_ORDINARY, _MOST_ORDINARY = 2.0**-126, 2.0**125
 _FRACTION = 2**52 - 1  # those bits of a float64
 
 
-class _Powers(NamedTuple):
-    """Whole and half powers of one variable, multiplied out."""
+class PowerTable(NamedTuple):
+    """Holds x**e as a formula of multiplications, for some whole and half exponents e."""
 
     bodies: Nodes
     places: NDArray[np.int32]  # by key: 2·(exponent + LARGEST_EXPONENT). -1 if not among them.
@@ -52,39 +56,33 @@ class _Powers(NamedTuple):
 
 
 @functools.cache
-def _power(key: int) -> Nodes:
-    [nodes] = trace(lambda x: multiply_out(x, key / 2 - LARGEST_EXPONENT), 1)
-    assert len(nodes) <= _LONGEST_POWER
+def _power(exponent: float) -> Nodes:
+    [nodes] = trace(lambda x: multiply_out(x, float(exponent)), 1)
     return Program.of([nodes], ["x"]).nodes
 
 
-def _powers_for(keys: list[int]) -> _Powers:
+@functools.lru_cache(maxsize=32)
+def _power_table(exponents: frozenset[float]) -> PowerTable:
+    ordered = sorted(exponents)
     places = np.full(4 * LARGEST_EXPONENT + 1, -1, np.int32)
-    places[keys] = range(len(keys))
-    bodies = join([Nodes.allocate(0, 0), *map(_power, keys)])
+    places[[int(2 * (exponent + LARGEST_EXPONENT)) for exponent in ordered]] = range(len(ordered))
+    bodies = join([_power(exponent) for exponent in ordered])
     margin = int(np.diff(bodies.starts).max(initial=_LONGEST_REWRITE))
-    return _Powers(bodies.frozen(), read_only(places), margin)
-
-
-# Those that formulas have had so far. Tracing them all would take a second.
-_powers = _powers_for([])
-
-
-def known_powers() -> int:
-    return len(_powers.bodies.starts) - 1
+    return PowerTable(bodies.frozen(), read_only(places), margin)
 
 
 class Simplification(NamedTuple):
-    powers: _Powers
+    powers: PowerTable
     wanted: NDArray[np.bool_]  # set, by key, for the powers that it lacked
     graph: Graph
     moved: Indices  # the graph's node for each of the formula's, and then of a power's
 
     @staticmethod
-    def allocate(longest: int, times: int = 1) -> "Simplification":
-        powers = _powers
-        spare = powers.margin + 2 * _LONGEST_POWER * bool(len(powers.bodies.codes))
-        graph = Graph.allocate(times * (longest + 2 * spare))
+    def allocate(
+        longest: int, times: int = 1, powers: PowerTable | None = None, headroom: int = HEADROOM
+    ) -> "Simplification":
+        powers = powers or _power_table(_COMMON_EXPONENTS)
+        graph = Graph.allocate(times * (longest + 2 * powers.margin + headroom))
         return Simplification(
             powers,
             np.zeros(len(powers.places), np.bool_),
@@ -92,24 +90,26 @@ class Simplification(NamedTuple):
             np.empty(len(graph.values) + powers.margin, np.int32),
         )
 
-    def learn(self) -> bool:
-        """Makes the powers that it lacked, for the next one. Returns whether there were any."""
-        global _powers
-        if lacked := 1 in self.wanted.tobytes():
-            _powers = _powers_for(np.flatnonzero(self.wanted | (_powers.places >= 0)).tolist())
-        return lacked
+    def extended_powers(self) -> PowerTable | None:
+        """Return the power table plus the powers that a run missed, or None if it missed none."""
+        if 1 not in self.wanted.tobytes():
+            return None
+        keys = np.flatnonzero(self.wanted | (self.powers.places >= 0))
+        return _power_table(frozenset((keys / 2 - LARGEST_EXPONENT).tolist()))
 
 
 def simplify(program: Program) -> Program:
     """`program` must be resolved, and have no macros."""
+    powers = None
     run, times = _simplify.over(program.size), 1
     while True:
-        work = Simplification.allocate(program.longest(), times)
+        work = Simplification.allocate(program.longest(), times, powers)
         out = Nodes.allocate(times * program.size + len(work.graph.values), len(program))
         fits = run(program.nodes, work, out)
-        if not work.learn() and fits:
+        extended = work.extended_powers()
+        if fits and not extended:
             return program.with_nodes(out.trimmed())
-        times *= 1 if fits else 2
+        times, powers = times if fits else 2 * times, extended or powers
 
 
 @Loop

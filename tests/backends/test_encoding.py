@@ -21,7 +21,6 @@ from ptxexpr.cuda.copies import to_host, upload
 from ptxexpr.ir.program import Program
 from ptxexpr.jit import loops
 from ptxexpr.ops.registry import OP
-from ptxexpr.passes import simplify
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Role
 from ptxexpr.passes.cse import CommonSubexpressions
@@ -127,13 +126,24 @@ def test_thousands_of_random_formulas(dialect, wrt, monkeypatch):
 
 
 @pytest.mark.parametrize("text", ["x0*floor(2**3.0001 - sinh(1))", "x0*sin(1e300)", "(x0/3)**-37"])
-def test_the_host_finishes_what_it_leaves(device, text, monkeypatch):
-    monkeypatch.setattr(simplify, "_powers", simplify._powers_for([]))
+def test_the_host_finishes_what_it_leaves(device, text):
     texts = [" + ".join(["x0*x1"] * 40), text, "x1"]
     population, data = px.Population(texts), px.Dataset(X, Y)
     expected = [eval(each, {"x0": X[:, 0], "x1": X[:, 1], **vars(np)}) for each in texts]
     assert_allclose(px.evaluate(population, data, engine="interpreted"), expected, 1e-14)
     assert_the_same(*both(device, population))
+
+
+@pytest.mark.parametrize(("exponent", "on_the_host"), [(2, []), (-12, []), (4.5, []), (-41, [1])])
+def test_the_exponent_alone_decides_where_a_power_is_encoded(
+    device, exponent, on_the_host, monkeypatch
+):
+    """The host meets each exponent first, in `both`. A common power outgrows the first buffer."""
+    other = " + ".join(["x0*x1"] * 40) if on_the_host else "x0"
+    left, take = [], Program.take
+    monkeypatch.setattr(Program, "take", lambda self, some: left.extend(some) or take(self, some))
+    assert_the_same(*both(device, px.Population([other, f"x1**{exponent}"])))
+    assert left == on_the_host
 
 
 def test_formulas_that_grow_too_much_are_all_left(device):

@@ -18,7 +18,6 @@ from ptxexpr.passes.emit_bytecode import MAX_WORDS_PER_NODE, Target
 from ptxexpr.passes.inline import Macros
 from ptxexpr.passes.pipeline import EncodeOptions, Encoding, Workspace, encode_into
 from ptxexpr.passes.pipeline import encode as encode_here
-from ptxexpr.passes.simplify import known_powers
 from ptxexpr.passes.value_numbering import reset
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.strided import View
@@ -53,7 +52,7 @@ def encode(device: Device, program: Program, recipe: EncodeOptions) -> Encoding 
 
 
 def _encode(
-    device: Device, program: Program, recipe: EncodeOptions, longest: int
+    device: Device, program: Program, recipe: EncodeOptions, longest: int, min_words: int = 0
 ) -> Encoding | None:
     count, width = len(program), recipe.wrt.width if recipe.wrt else 0
     # At most every other node of a tree is a macro of several operands.
@@ -65,8 +64,8 @@ def _encode(
         commons = _placed(device, recipe.commons)
 
     # Formulas seldom grow as much on average as there is room for one to.
-    growth = (written_out * recipe.growth + 1) // 2 + bool(known_powers())
-    size = min(MAX_WORDS_PER_NODE * (growth * program.size + count), most)
+    growth = (written_out * recipe.growth + 1) // 2
+    size = min(max(MAX_WORDS_PER_NODE * (growth * program.size + count), min_words), most)
     shapes = (size, 2), (count, width), (count, 2), (_REPORT,)
     forms = zip(shapes, (_INT32, _INT32, _INT64, _INT32), strict=True)
     words, outputs, spans, report = allocate_together(device, *forms)
@@ -85,6 +84,8 @@ def _encode(
     loop.queue(count, report, nodes, commons, Target._make(target), outputs)
     download(device, report.address, told := np.empty(_REPORT, _INT32))
     failed, used, slots = told[:_CODES].tolist()
+    if used > size:  # `used` also counts the words that did not fit, so one more run is enough
+        return _encode(device, program, recipe, longest, 2 * used)
     code = Bytecode(words, spans, told[_CODES:].view(np.bool_)[: len(ARITY)], slots)
     if failed:
         return _finish(device, program, recipe, code, outputs, used)
@@ -100,8 +101,6 @@ def _finish(
     used: int,
 ) -> Encoding | None:
     """The host does the formulas that need its math library, a new power or more room."""
-    if used > code.words.shape[0]:
-        return None
     spans = to_host(device, code.spans)
     left = np.flatnonzero(spans[:, 1] == 0)
     rest, rest_outputs = encode_here(program.take(left), recipe)
@@ -119,12 +118,11 @@ def _finish(
 
 def _loop(device: Device, program: Program, recipe: EncodeOptions, longest: int) -> _Kept:
     resolver, places, wrt, _ = recipe
-    key = device, program.macros, resolver.key, places, wrt, longest, known_powers()
+    key = device, program.macros, resolver.key, places, wrt, longest
     if (found := _loops.get(key)) is None:
-        none, workspace = (
-            _placed(device, NO_CSE),
-            Workspace.allocate(program.macros, recipe, longest),
-        )
+        none = _placed(device, NO_CSE)
+        # Every thread has a workspace, so keep it small. The host takes a formula that overflows.
+        workspace = Workspace.allocate(program.macros, recipe, longest, headroom=0)
         found = _Kept(DeviceLoop(device, _encode_one, workspace), none, len(workspace.simple.codes))
         _loops.put(key, found)
     return found
