@@ -1,4 +1,4 @@
-"""Untyped device memory, from a pool where the GPU has pools."""
+"""Allocates untyped device memory, from a stream-ordered memory pool if the GPU supports them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,68 +6,70 @@ from typing import Any
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import OutOfMemoryError
 
-# The default stream, under the number that the driver and both array protocols give it.
+# The handle of the legacy default stream, in the driver, DLPack and `__cuda_array_interface__`.
 LEGACY_STREAM = 1
 
-# The share of the GPU's memory that we may hold on to once it is free. Mapping memory anew for
+# The fraction of the GPU's memory that may stay cached after it is freed. Mapping memory anew for
 # each result would take longer than computing the result.
-_KEPT_SHARE, _MOST_SPARES = 1 / 16, 8
-# Of the free memory, left for the driver's kernels and stacks, and for the pool's rounding.
-_HEADROOM = 256 * 2**20
+_CACHED_FRACTION = 1 / 16
+_MAX_FREE_BLOCKS = 8  # on the free list
+# Free memory that is left for the driver's kernels and stacks, and for the pool's rounding.
+_HEADROOM_BYTES = 256 * 2**20
 
 
 class Allocator:
-    """Allocates and frees in the order of `stream()`. All but `keep` need a current context."""
+    """Allocates and frees in stream order on `stream()`. Only `keep` needs no current context."""
 
     def __init__(
         self, driver: Driver, ordinal: int, memory: int, stream: Callable[[], int], *, pooled: bool
     ) -> None:
         self._driver, self._ordinal, self._memory, self._stream = driver, ordinal, memory, stream
-        self.max_cached_bytes = int(memory * _KEPT_SHARE)
-        # The addresses of blocks freed on the default stream, by size. A loop's next call there
-        # takes them with no driver call. All are freed before any other block is allocated, so
-        # they never add to the peak.
-        self._spares: dict[int, int] = {}
+        self.max_cached_bytes = int(memory * _CACHED_FRACTION)
+        # Size -> address of blocks freed on the default stream, which a repeated call reuses with
+        # no driver call. The list is flushed before any other allocation, so it never raises the
+        # peak.
+        self._free_list: dict[int, int] = {}
         self.pool = self._create_pool() if pooled else None
 
     def allocate(self, size: int) -> int:
-        if self._stream() == LEGACY_STREAM and (address := self._spares.pop(size, 0)):
+        if self._stream() == LEGACY_STREAM and (address := self._free_list.pop(size, 0)):
             return address
-        self._free_spares()
+        self._flush_free_list()
         return self._allocate(size)
 
     def keep(self, size: int, address: int) -> bool:
-        """Takes a block back as a spare. If it says no, the block must be freed."""
+        """Put a block on the free list. Return False if the caller must `free` it instead."""
         if (
-            size + sum(self._spares.copy()) > self.max_cached_bytes
+            size + sum(self._free_list.copy()) > self.max_cached_bytes
             or self._stream() != LEGACY_STREAM
         ):
             return False
         return (
-            len(self._spares) < _MOST_SPARES and self._spares.setdefault(size, address) == address
+            len(self._free_list) < _MAX_FREE_BLOCKS
+            and self._free_list.setdefault(size, address) == address
         )
 
     def free(self, size: int, address: int) -> None:
         self._free_on(self._stream(), size, address)
 
     def release_cached(self) -> None:
-        """All that we hold and do not use."""
-        self._free_spares()
+        """Return all cached, unused memory to the driver."""
+        self._flush_free_list()
         self._driver.cuCtxSynchronize()
         if self.pool is not None:
             self._driver.cuMemPoolTrimTo(self.pool, 0)
 
     def room(self, wanted: int) -> int:
-        """How many of these bytes are to be had."""
+        """Return how many of the `wanted` bytes can be allocated now."""
         idle = self.statistic("RESERVED_MEM_CURRENT") - self.statistic("USED_MEM_CURRENT")
-        idle += sum(self._spares.copy())
+        idle += sum(self._free_list.copy())
         if wanted <= idle:
             return wanted
         free: int = self._driver.cuMemGetInfo()[0]
-        return min(wanted, idle + max(free - _HEADROOM, free // 2))
+        return min(wanted, idle + max(free - _HEADROOM_BYTES, free // 2))
 
     def statistic(self, name: str) -> int:
-        """One of the pool's, in bytes."""
+        """Return the pool's attribute CU_MEMPOOL_ATTR_<name>, in bytes; 0 if there is no pool."""
         if self.pool is None:
             return 0
         attribute = getattr(self._driver.bindings.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}")
@@ -88,9 +90,9 @@ class Allocator:
             f"{total:,} free; free some arrays, pass a host array as out=, or set memory_budget="
         )
 
-    def _free_spares(self) -> None:
-        for size in self._spares.copy():
-            if address := self._spares.pop(size, 0):  # unless another thread was first
+    def _flush_free_list(self) -> None:
+        for size in self._free_list.copy():
+            if address := self._free_list.pop(size, 0):  # another thread may have taken it
                 self._free_on(LEGACY_STREAM, size, address)
 
     def _free_on(self, stream: int, size: int, address: int) -> None:
@@ -99,11 +101,11 @@ class Allocator:
             self._driver.cuMemFree(address)
         else:
             self._driver.cuMemFreeAsync(address, stream)
-            if size > self.max_cached_bytes:  # a pool only gives memory back at a synchronise
+            if size > self.max_cached_bytes:  # a pool releases memory only on synchronisation
                 self._driver.cuStreamSynchronize(stream)
 
     def _create_pool(self) -> Any:
-        """A pool of our own, since the default one's settings belong to the whole process."""
+        """Create a private pool, since the default pool's settings affect the whole process."""
         api = self._driver.bindings
         properties = api.CUmemPoolProps()
         properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED

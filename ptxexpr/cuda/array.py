@@ -1,4 +1,4 @@
-"""An array in GPU memory: a result of ours, or memory that C code allocated."""
+"""Defines `DeviceArray`, which holds a result on the GPU or wraps memory that C code allocated."""
 
 import ctypes
 import math
@@ -27,12 +27,12 @@ class DeviceArray:
     their views keep its memory alive.
     """
 
-    __slots__ = ("__weakref__", "_lent", "_view")
+    __slots__ = ("__weakref__", "_exported", "_view")
 
     def __init__(self, view: View) -> None:
         if type(view) is not View:
             raise InputTypeError("a DeviceArray comes from a call or from DeviceArray.from_pointer")
-        self._view = view  # whose owner is a CuPtr, or None once it is closed
+        self._view = view  # its owner is a CuPtr, or None once the array is closed
 
     @classmethod
     def from_pointer(
@@ -58,10 +58,10 @@ class DeviceArray:
                 device, or its allocation is too small for the shape.
         """
         start, lengths, element = _to_address(address), _to_shape(shape), _to_dtype(dtype)
-        place = options.check_device(device) or options.DeviceSpec("cuda")
-        if place.kind == "cpu":
+        spec = options.check_device(device) or options.DeviceSpec("cuda")
+        if spec.kind == "cpu":
             raise OptionError("a DeviceArray is on a GPU; np.ctypeslib.as_array wraps host memory")
-        size, allocation, ordinal = math.prod(lengths) * element.itemsize, None, place.ordinal or 0
+        size, allocation, ordinal = math.prod(lengths) * element.itemsize, None, spec.ordinal or 0
         if size:
             allocation = allocation_of(start, start + size, "the pointer")
             if allocation.pinned:
@@ -71,8 +71,8 @@ class DeviceArray:
                     f"the pointer {start:#x} is misaligned: {element} needs a multiple of "
                     f"{element.itemsize}"
                 )
-            if place.ordinal not in (None, ordinal := allocation.device):
-                raise DataError(f"the pointer is on another device: cuda:{ordinal}, not {place}")
+            if spec.ordinal not in (None, ordinal := allocation.device):
+                raise DataError(f"the pointer is on another device: cuda:{ordinal}, not {spec}")
         view = View(
             start, element, lengths, dense_strides(lengths, element.itemsize), ordinal, None
         )
@@ -105,19 +105,19 @@ class DeviceArray:
 
     @property
     def ptr(self) -> CuPtr:
-        """The pointer, which keeps the memory alive."""
+        """Return the pointer, which keeps the memory alive."""
         _, pointer = self._open(_LABEL)
         pointer._shared = True
         return pointer
 
     def to_numpy(self) -> NDArray[Any]:
-        """A copy on the host."""
-        view, pointer = self._settled()
+        """Copy the array to the host."""
+        view, pointer = self._open_synchronized()
         with host_memory(), pointer._device:
             return to_host(pointer._device, view)
 
     def close(self) -> None:
-        """Lets go of the memory, which is freed once no view or pointer has it either.
+        """Release the memory, which is freed once no view or pointer refers to it either.
 
         Views made from `__cuda_array_interface__` cannot be counted, so once that has been read,
         the memory lasts as long as this object.
@@ -132,9 +132,9 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
-        view, pointer = self._settled()
-        # A view that is made from this holds the array itself, and must outlast `close`.
-        self._lent, pointer._shared = pointer, True
+        view, pointer = self._open_synchronized()
+        # A consumer of this interface references only this object, so keep the memory past `close`.
+        self._exported, pointer._shared = pointer, True
         return {
             "version": 3,
             "shape": view.shape,
@@ -153,7 +153,7 @@ class DeviceArray:
         copy: bool | None = None,
     ) -> object:
         """Export the array without a copy. It is complete by then, so `stream` need not wait."""
-        view, pointer = self._settled()
+        view, pointer = self._open_synchronized()
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError(
                 f"a DeviceArray is exported only in place, on {self.device}; copy the view that "
@@ -166,14 +166,14 @@ class DeviceArray:
         return dlpack.CUDA, self._view.device
 
     def __jax_array__(self) -> Any:
-        """JAX would otherwise take the interface, and not keep the array alive."""
+        """Convert by DLPack, since JAX would use the interface and not keep this array alive."""
         return forks.load("jax.dlpack").from_dlpack(self)
 
     def __array__(self, *_: object, **__: object) -> NDArray[Any]:
         raise InputTypeError("a DeviceArray is in GPU memory; copy it with .to_numpy()")
 
     def __reduce__(self) -> Any:
-        return self._open(_LABEL)[1].__reduce__()  # which refuses
+        return self._open(_LABEL)[1].__reduce__()  # CuPtr raises
 
     def __len__(self) -> int:
         if not self.shape:
@@ -185,14 +185,15 @@ class DeviceArray:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r}{state})"
 
     def _open(self, label: str) -> tuple[View, CuPtr]:
-        """Holding these keeps the memory, even if another thread closes the array."""
+        """Return the view and its pointer, which keep the memory even if a thread calls `close`."""
         view = self._view
         if not isinstance(pointer := view.owner, CuPtr):
             raise ClosedError(f"{label} was closed, and its memory is gone")
-        pointer._check(label)
+        pointer._check_alive(label)
         return view, pointer
 
-    def _settled(self) -> tuple[View, CuPtr]:
+    def _open_synchronized(self) -> tuple[View, CuPtr]:
+        """Do as `_open`, but first wait for other streams if other code has the address."""
         view, pointer = self._open(_LABEL)
         if pointer._shared:
             streams.wait_for_all(view.device)

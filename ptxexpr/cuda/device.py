@@ -1,4 +1,4 @@
-"""A GPU and its primary context, which we share with CuPy, PyTorch and JAX."""
+"""Manages a GPU and its primary context, which is shared with CuPy, PyTorch and JAX."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,24 +11,24 @@ from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError, PtxExprError
 from ptxexpr.ptx.architectures import OLDEST_CAPABILITY
 
-_NON_BLOCKING = 1
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 # A multiprocessor has 64 float32 units at these compute capabilities, and 128 at the others.
-_HALF_WIDTH = frozenset({60, 70, 72, 75, 80})
+_CAPABILITIES_WITH_64_CORES = frozenset({60, 70, 72, 75, 80})
 
 
 class Speed(NamedTuple):
     """Holds a GPU's peak arithmetic throughput."""
 
     multiprocessors: int
-    float32_rate: float  # in instructions a second, each on one thread
+    float32_rate: float  # thread-level instructions per second, over the whole GPU
     float64_ratio: int  # how many times slower float64 is: 2 on an H100, and 64 on a recent GeForce
 
 
 class Device:
-    """Driver calls belong inside `with device:`, which restores the caller's context after.
+    """Represents one GPU. `with device:` pushes its context, and driver calls belong inside that.
 
-    A thread's copies, launches and frees are all queued on `stream()`. Whatever another thread
-    may come to use must be waited for before it is shared.
+    A thread's copies, launches and frees are all queued on `stream()`. Synchronise before sharing
+    their results with another thread, which may be on another stream.
     """
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
@@ -63,14 +63,14 @@ class Device:
         self.driver.cuCtxPushCurrent(self.context)
 
     def __exit__(self, *_: object) -> None:
-        self.driver.bindings.cuCtxPopCurrent()  # unchecked, so as not to hide an error on its way
+        self.driver.bindings.cuCtxPopCurrent()  # unchecked, so as not to mask a pending exception
 
     def synchronize(self) -> None:
         self.driver.cuStreamSynchronize(self.stream())
 
     @contextmanager
     def on(self, stream: int) -> Iterator[None]:
-        """Queues this thread's work on a stream. However it ends, none is left there."""
+        """Make `stream` this thread's current stream, and synchronise it on exit, even on error."""
         token = self._stream.set(stream)
         try:
             yield
@@ -80,7 +80,7 @@ class Device:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """`with device:`, on a stream that no other thread has and that waits for no other."""
+        """Enter the device on a non-blocking stream that no other thread is using."""
         with self:
             try:
                 stream = self._idle_streams.pop()
@@ -93,7 +93,7 @@ class Device:
                 self._idle_streams.append(stream)
 
     def release(self, call: Callable[..., object], *arguments: object) -> None:
-        """Makes a driver call for a finaliser. If the context is lost, so is the resource."""
+        """Make a driver call for clean-up, ignoring errors: a lost context frees its resources."""
         try:
             with self:
                 call(*arguments)
@@ -102,10 +102,10 @@ class Device:
 
     def _speed(self) -> Speed:
         multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
-        units = multiprocessors * (64 if self.capability in _HALF_WIDTH else 128)
+        cores = multiprocessors * (64 if self.capability in _CAPABILITIES_WITH_64_CORES else 128)
         hertz = 1e3 * self._attribute("CLOCK_RATE") or 1e9  # if the driver does not know it
         ratio = self._attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")
-        return Speed(multiprocessors, units * hertz, max(ratio, 1))
+        return Speed(multiprocessors, cores * hertz, max(ratio, 1))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.bindings.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -113,5 +113,5 @@ class Device:
 
 
 def entered(device: Device | None) -> AbstractContextManager[object]:
-    """`with device:`, where None stands for the CPU."""
+    """Return a context manager that enters the device, or does nothing for None (the CPU)."""
     return device or nullcontext()

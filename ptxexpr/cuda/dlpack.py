@@ -1,9 +1,9 @@
-"""Reads and makes DLPack capsules.
+"""Imports and exports DLPack capsules.
 
-No deleter is written in Python or called from it, because a deleter may run on any thread, while
-an exception is pending, or after the interpreter has shut down. A capsule that we read stays
-unconsumed, so its producer's destructor frees it. A capsule that we make is NumPy's, with the
-device changed.
+No deleter is written in Python or called from it, because a deleter may run on any thread, while an
+exception is pending, or after the interpreter has shut down. An imported capsule stays unconsumed,
+so its producer's destructor frees it. An exported capsule is made by NumPy, and then has its device
+field overwritten.
 """
 
 import ctypes
@@ -13,15 +13,17 @@ import numpy as np
 
 from ptxexpr.util.strided import Shape, View, bytes_at
 
-CUDA, CUDA_MANAGED = 2, 13  # of DLDeviceType
+CUDA = 2  # kDLCUDA
+CUDA_MANAGED = 13  # kDLCUDAManaged
 
 _VERSION = 1, 0
 _LEGACY, _VERSIONED = b"dltensor", b"dltensor_versioned"
-_READ_ONLY, _IS_COPIED = 1, 2
+_READ_ONLY = 1  # DLPACK_FLAG_BITMASK_READ_ONLY
+_IS_COPIED = 2  # DLPACK_FLAG_BITMASK_IS_COPIED
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
-# These have prototypes of their own, as the attributes of `pythonapi` are the whole process's.
+# Declare private prototypes: setting `argtypes` on `ctypes.pythonapi` would affect the process.
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
 )
@@ -68,12 +70,12 @@ class Tensor(NamedTuple):
 
 
 def read(producer: Any, ordinal: int, stream: int) -> Tensor:
-    """Describe an array on this GPU. Its producer makes `stream` wait until it is filled."""
+    """Import an array on GPU `ordinal`. The producer orders `stream` after its pending writes."""
     try:
         capsule = producer.__dlpack__(stream=stream, max_version=_VERSION)
-    except TypeError:  # from before DLPack 1.0
+    except TypeError:  # the producer predates DLPack 1.0
         capsule = producer.__dlpack__(stream=stream)
-    tensor, flags = _open(capsule)
+    tensor, flags = _unpack_capsule(capsule)
     if tensor.device_type not in (CUDA, CUDA_MANAGED) or tensor.device_id != ordinal:
         raise BufferError(f"its capsule is not on cuda:{ordinal}, as __dlpack_device__ says")
     strides = None
@@ -81,28 +83,28 @@ def read(producer: Any, ordinal: int, stream: int) -> Tensor:
         strides = tuple([step * tensor.bits // 8 for step in tensor.strides[: tensor.ndim]])
     address, shape = (tensor.data or 0) + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim])
     read_only = bool(flags & (_READ_ONLY | _IS_COPIED))  # as a write to a copy would be lost
-    return Tensor(address, _element(tensor), shape, strides, read_only, capsule)
+    return Tensor(address, _element_name(tensor), shape, strides, read_only, capsule)
 
 
 def export(view: View, max_version: tuple[int, int] | None) -> object:
     """Return a capsule for a C-ordered view, which keeps the view's owner alive."""
     options: dict[str, Any] = {"max_version": max_version} if _NUMPY_HAS_VERSIONS else {}
-    # NumPy only describes the memory, and nothing but the capsule can reach its array.
+    # NumPy never dereferences the device address, and only the capsule refers to this array.
     capsule = (
         (bytes_at(view.address, view.nbytes, view.owner) if view.nbytes else np.empty(0, np.uint8))
         .view(view.dtype)
         .reshape(view.shape)
         .__dlpack__(**options)
     )
-    tensor, _ = _open(capsule)
+    tensor, _ = _unpack_capsule(capsule)
     tensor.device_type, tensor.device_id = CUDA, view.device
     if not view.nbytes:
         tensor.data = None
     return capsule
 
 
-def _open(capsule: object) -> tuple[_DLTensor, int]:
-    """Return the tensor in a capsule's own memory, and its flags."""
+def _unpack_capsule(capsule: object) -> tuple[_DLTensor, int]:
+    """Return a capsule's DLTensor, without copying it, and its flags."""
     if _is_capsule(capsule, _LEGACY):  # a DLManagedTensor begins with its tensor
         return _DLTensor.from_address(_capsule_pointer(capsule, _LEGACY)), 0
     if not _is_capsule(capsule, _VERSIONED):
@@ -113,7 +115,7 @@ def _open(capsule: object) -> tuple[_DLTensor, int]:
     return managed.dl_tensor, managed.flags
 
 
-def _element(tensor: _DLTensor) -> str:
+def _element_name(tensor: _DLTensor) -> str:
     """Name the element type, as NumPy does if it has one like it."""
     if (kind := _TYPE_CODES.get(tensor.code)) is None:
         return f"elements of DLPack's type code {tensor.code}"

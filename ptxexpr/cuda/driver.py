@@ -1,4 +1,4 @@
-"""The driver API, with every return code checked."""
+"""Wraps the CUDA driver API, and checks every return code."""
 
 from typing import Any
 
@@ -15,22 +15,22 @@ _STICKY = frozenset({214, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 9
 
 
 class DriverError(DeviceError):
-    """A driver call failed with `code`, such as "CUDA_ERROR_INVALID_VALUE"."""
+    """Reports a failed driver call. `code` is its status, such as "CUDA_ERROR_INVALID_VALUE"."""
 
     code = ""
 
 
 class Driver:
-    """`driver.cuXxx(...)` calls the binding of that name, checks it and returns its results."""
+    """Forwards `driver.cuXxx(...)` to that binding, checks its status and returns its results."""
 
     def __init__(self, bindings: Any) -> None:
         self.bindings = bindings
         self.usable = True
-        self._fault: str | None = None  # the call that first met a sticky error
+        self._fault: str | None = None  # the message of the first sticky error
         forks.in_child(lambda: vars(self).update(usable=False, _fault=None))
 
     def refusal(self) -> DeviceError:
-        """Why it is not `usable`."""
+        """Return the error that says why the driver is not `usable`: a fork, or a sticky error."""
         if self._fault is None:
             return DeviceError(_FORKED)
         return DeviceLostError(f"the GPU was lost earlier, when {self._fault}. {_RESTART}")

@@ -16,31 +16,34 @@ from ptxexpr.cuda.pointers import allocation_of
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.util.strided import STORAGE, Shape, View, dense_strides, extent
 
-# Given the GPU, it waits until the array is filled.
+# Takes a device ordinal, and waits for the producer's pending writes to the array.
 Wait: TypeAlias = Callable[[int], None]
-# All that there is to an array but its address: the element type as `np.dtype` takes it, the
-# shape, the strides in bytes (None if dense), the GPU, whether it is read-only, and its `Wait`.
+# An array's metadata: the element type as `np.dtype` takes it, the shape, the strides in bytes
+# (None if C-contiguous), the device ordinal, whether it is read-only, and how to wait for it.
 Form: TypeAlias = tuple[Any, Shape, Shape | None, int, bool, Wait | None]
-# The address, the form, and what keeps the memory alive.
+# A borrowed array: its address, its metadata, and the owner that keeps its memory alive.
 Loan: TypeAlias = tuple[int, Form, object]
-Lender: TypeAlias = Callable[[Any, str], Loan | None]
+ArrayReader: TypeAlias = Callable[[Any, str], Loan | None]
 
 
 class Getters(NamedTuple):
-    """Read an array with no Python code. It must have the same memory for as long as it lives."""
+    """Reads an array's attributes without running Python code.
+
+    It suits only types whose arrays keep the same memory for life.
+    """
 
     address: Callable[[Any], int]
-    form: Callable[[Any], Hashable]  # all that its `Form` depends on
+    form: Callable[[Any], Hashable]  # a key that determines the array's `Form`
 
 
-GETTERS: dict[type, Getters] = {}  # which `lender` fills
+GETTERS: dict[type, Getters] = {}  # filled by `lender` as it meets array types
 
 
 def borrow(value: object, label: str) -> View | None:
-    """A checked view of a device array, after the work that fills it; None for anything else."""
-    if (loan := lender(type(value))(value, label)) is None:
+    """Return a validated view of a device array, ordered after pending writes; else None."""
+    if (description := lender(type(value))(value, label)) is None:
         return None
-    address, (element, shape, strides, device, read_only, wait), owner = loan
+    address, (element, shape, strides, device, read_only, wait), owner = description
     dtype = _to_dtype(element, label)
     strides = strides or dense_strides(shape, dtype.itemsize)
     if math.gcd(address, *strides) % dtype.itemsize:
@@ -50,61 +53,64 @@ def borrow(value: object, label: str) -> View | None:
     return View(address, dtype, shape, strides, device, owner, not read_only)
 
 
-def _lender(kind: type) -> Lender:
-    """What describes arrays of this type. It is on the path of every call, so it checks little."""
-    if issubclass(kind, DeviceArray):
-        return _own
-    if issubclass(kind, np.ndarray):
+def _reader_for(array_type: type) -> ArrayReader:
+    """Return the function that describes arrays of this type.
+
+    That function runs on every call, so it validates little.
+    """
+    if issubclass(array_type, DeviceArray):
+        return _from_device_array
+    if issubclass(array_type, np.ndarray):
         return lambda value, label: None
-    if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+    if (cupy := sys.modules.get("cupy")) and issubclass(array_type, cupy.ndarray):
         form = attrgetter("dtype", "shape", "strides", "data.device_id")
         GETTERS[cupy.ndarray] = Getters(attrgetter("data.ptr"), form)
-        return _cupy_lender(cupy)
-    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
-        return _torch_lender(torch)
-    if not hasattr(kind, "__dlpack_device__"):
+        return _cupy_reader(cupy)
+    if (torch := sys.modules.get("torch")) and issubclass(array_type, torch.Tensor):
+        return _torch_reader(torch)
+    if not hasattr(array_type, "__dlpack_device__"):
         return _from_interface
-    # JAX's arrays must never change, though their capsules do not say so.
-    immutable = kind.__module__.partition(".")[0] in ("jax", "jaxlib")
+    # JAX arrays are immutable, though their capsules lack the read-only flag.
+    immutable = array_type.__module__.partition(".")[0] in ("jax", "jaxlib")
     return functools.partial(_from_dlpack, immutable=immutable)
 
 
-lender: Callable[[type], Lender] = functools.lru_cache(maxsize=64)(_lender)
+lender: Callable[[type], ArrayReader] = functools.lru_cache(maxsize=64)(_reader_for)
 
 
-def _own(value: DeviceArray, label: str) -> Loan:
+def _from_device_array(value: DeviceArray, label: str) -> Loan:
     (address, dtype, shape, _, device, *_), pointer = value._open(label)
     wait = streams.wait_for_all if pointer._shared else None
     return address, (dtype, shape, None, device, False, wait), pointer
 
 
-def _cupy_lender(cupy: Any) -> Lender:
-    """Its DLPack export garbles negative strides, and its interface is slow to build."""
+def _cupy_reader(cupy: Any) -> ArrayReader:
+    """Read CuPy's attributes: its DLPack garbles negative strides, and its interface is slow."""
 
     def wait(ordinal: int) -> None:
         streams.wait_for(cupy.cuda.get_current_stream(ordinal).ptr, ordinal)
 
-    def lend(value: Any, label: str) -> Loan:
+    def read(value: Any, label: str) -> Loan:
         memory, strides = value.data, None if value.flags.c_contiguous else value.strides
         return memory.ptr, (value.dtype, value.shape, strides, memory.device_id, False, wait), value
 
-    return lend
+    return read
 
 
-def _torch_lender(torch: Any) -> Lender:
-    """DLPack takes several times as long as a small kernel, and drops a lazy negation."""
+def _torch_reader(torch: Any) -> ArrayReader:
+    """Read PyTorch's attributes: DLPack costs several small kernels, and drops a lazy negation."""
     dtypes = {getattr(torch, dtype.name, None): dtype for dtype in STORAGE}
 
     def wait(ordinal: int) -> None:
         streams.wait_for(torch.cuda.current_stream(ordinal).cuda_stream, ordinal)
 
-    def lend(value: Any, label: str) -> Loan | None:
+    def read(value: Any, label: str) -> Loan | None:
         if not value.is_cuda:
             return None
         if value.is_neg():
             raise InputTypeError(f"{label} is negated lazily; pass its .resolve_neg()")
         if (dtype := dtypes.get(value.dtype)) is None:
-            raise _unreadable(value.dtype, label)
+            raise _unsupported_dtype(value.dtype, label)
         try:
             address, shape, strides = value.data_ptr(), tuple(value.shape), None
             if not value.is_contiguous():
@@ -119,13 +125,13 @@ def _torch_lender(torch: Any) -> Lender:
             value,
         )
 
-    return lend
+    return read
 
 
 def _from_dlpack(value: Any, label: str, *, immutable: bool = False) -> Loan | None:
     try:
         kind, ordinal = value.__dlpack_device__()
-    except (BufferError, RuntimeError, TypeError, ValueError):  # it may yet be a host array
+    except (BufferError, RuntimeError, TypeError, ValueError):  # it may still be a host array
         return None
     if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
         return None
@@ -144,8 +150,8 @@ def _from_dlpack(value: Any, label: str, *, immutable: bool = False) -> Loan | N
 
 
 @dataclass(frozen=True)
-class _Producer:
-    """A `Wait` that equals any other for the same stream."""
+class _StreamWait:
+    """Waits for a producer's stream. Unlike closures, two for the same stream compare equal."""
 
     stream: int
 
@@ -169,10 +175,10 @@ def _from_interface(value: Any, label: str) -> Loan | None:
     if interface.get("mask") is not None:
         raise InputTypeError(f"{label} is masked; fill the masked elements first")
     dtype, ordinal = _to_dtype(element, label), 0
-    if 0 not in shape:  # anyone can write an interface, so the driver is asked
+    if 0 not in shape:  # the interface may be wrong, so check the address with the driver
         view = View(address, dtype, shape, strides or dense_strides(shape, dtype.itemsize), 0, None)
         ordinal = allocation_of(*extent(view), label).device
-    wait = None if stream is None else _Producer(streams.handle_of(stream))
+    wait = None if stream is None else _StreamWait(streams.handle_of(stream))
     return address, (dtype, shape, strides, ordinal, bool(read_only), wait), value
 
 
@@ -182,11 +188,11 @@ def _to_dtype(element: Any, label: str) -> np.dtype[Any]:
     except TypeError:
         raise InputTypeError(f"{label} holds {element}, which NumPy does not know") from None
     if dtype not in STORAGE:
-        raise _unreadable(dtype, label)
+        raise _unsupported_dtype(dtype, label)
     return dtype
 
 
-def _unreadable(dtype: object, label: str) -> InputTypeError:
+def _unsupported_dtype(dtype: object, label: str) -> InputTypeError:
     return InputTypeError(
         f"{label} holds {dtype}; on the GPU a column must be a float16, float32, float64, "
         "integer or boolean array"

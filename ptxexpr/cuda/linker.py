@@ -12,10 +12,11 @@ from ptxexpr.errors import LinkError
 from ptxexpr.ptx.module import Import, Module
 
 _LOG_BYTES = 16384
-_MOST_LINES_SHOWN = 10
+_MAX_LINES_SHOWN = 10
 
 
 def toolchain(device: Device) -> tuple[object, ...]:
+    """Return the versions that a cubin depends on, for use in cache keys."""
     return device.capability, device.driver_version, nvrtc.version()
 
 
@@ -28,8 +29,8 @@ def _math_function(device: Device, function: Import, max_registers: int | None) 
 def link(device: Device, module: Module) -> bytes:
     """Return the module's cubin.
 
-    A link fails if a function takes more registers than the kernel that calls it may, and what
-    libdevice takes varies with the GPU and the release. So it is compiled under the kernel's limit.
+    Linking fails if a function uses more registers than its calling kernel's limit, and libdevice's
+    usage varies with the GPU and the release. So its functions are compiled under that limit too.
     """
     driver, api, limit = device.driver, device.driver.bindings, module.max_registers
     inputs = {module.entry: module.text.encode("ascii") + b"\0"}
@@ -53,17 +54,19 @@ def link(device: Device, module: Module) -> bytes:
         return ctypes.string_at(address, size)  # a copy: the state owns the original
     except DriverError as error:
         message = log.partition(b"\0")[0].decode(errors="replace").strip()
-        raise LinkError("\n".join([str(error), message, *_blamed(module.text, message)])) from None
+        raise LinkError(
+            "\n".join([str(error), message, *_offending_lines(module.text, message)])
+        ) from None
     finally:
         driver.cuLinkDestroy(state)
 
 
-def _blamed(text: str, log: str) -> list[str]:
-    """The lines of `text` that the log points to, by their number or by a symbol in them."""
+def _offending_lines(text: str, log: str) -> list[str]:
+    """Return the lines of PTX that the linker's log refers to, by line number or by symbol."""
     numbers = {int(number) for number in re.findall(r"line (\d+)", log)}
     symbols = re.findall(r"reference to '(\w+)'", log)
     return [
         f"{number:6} | {line}"
         for number, line in enumerate(text.splitlines(), start=1)
         if number in numbers or any(symbol in line for symbol in symbols)
-    ][:_MOST_LINES_SHOWN]
+    ][:_MAX_LINES_SHOWN]

@@ -1,4 +1,4 @@
-"""Device memory, with its owner."""
+"""Defines owning pointers to device memory, and allocates arrays."""
 
 import math
 import sys
@@ -12,7 +12,8 @@ from ptxexpr.cuda.pointers import Allocation, allocation_of
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.util.strided import Shape, View, dense_strides
 
-_BYTE, _LINE = np.dtype(np.uint8), 128
+_BYTE = np.dtype(np.uint8)
+_ALIGNMENT = 128  # bytes, a cache line: of each array within a joint allocation
 
 
 class CuPtr:
@@ -29,10 +30,10 @@ class CuPtr:
         self._address = 0  # for `__del__`, should the next line fail
         self._address = device.allocator.allocate(self._size)
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._address and not exiting():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._address and not is_finalizing():
             device = self._device
-            if self._shared:  # as cudaFree does, and for the same reason
+            if self._shared:  # as cudaFree does, since another stream may still be using it
                 device.release(device.driver.cuCtxSynchronize)
             if self._shared or not device.allocator.keep(self._size, self._address):
                 device.release(device.allocator.free, self._size, self._address)
@@ -54,15 +55,15 @@ class CuPtr:
         )
 
     def __repr__(self) -> str:
-        place = f"{self._address:#x} on cuda:{self._device.ordinal}"
-        return f"<CuPtr to {self._dtype} at {place}>"
+        location = f"{self._address:#x} on cuda:{self._device.ordinal}"
+        return f"<CuPtr to {self._dtype} at {location}>"
 
-    def _check(self, label: str) -> None:
-        """That the memory is still there."""
+    def _check_alive(self, label: str) -> None:
+        """Raise if the memory has been freed. Memory that this object owns cannot have been."""
 
 
 class ForeignPtr(CuPtr):
-    """To memory that other code allocated, and may free at any time."""
+    """Points to memory that other code allocated, and may free at any time."""
 
     __slots__ = ("_allocation", "_owner")
 
@@ -73,10 +74,10 @@ class ForeignPtr(CuPtr):
         self._size, self._shared = math.prod(view.shape) * view.dtype.itemsize, True
         self._allocation, self._owner = allocation, owner
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        """It is not ours to free."""
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Do nothing: the memory belongs to other code."""
 
-    def _check(self, label: str) -> None:
+    def _check_alive(self, label: str) -> None:
         if self._allocation is None:  # there are no elements
             return
         try:
@@ -91,28 +92,30 @@ class ForeignPtr(CuPtr):
 
 
 def allocate(device: Device, shape: Shape, dtype: np.dtype[Any]) -> View:
-    """A new dense array, whose owner is a `CuPtr`. Needs `with device:`."""
+    """Allocate a C-contiguous array, owned by a `CuPtr`. Call it inside `with device:`."""
     pointer = CuPtr(device, dtype, math.prod(shape))
     strides = dense_strides(shape, dtype.itemsize)
     return View(pointer._address, dtype, shape, strides, device.ordinal, pointer)
 
 
-def allocate_together(device: Device, *forms: tuple[Shape, np.dtype[Any]]) -> list[View]:
-    """Arrays of these shapes and dtypes, in the time that one takes."""
+def allocate_together(device: Device, *specs: tuple[Shape, np.dtype[Any]]) -> list[View]:
+    """Allocate arrays of these (shape, dtype) pairs as parts of a single allocation."""
     offsets = [0]
-    for shape, dtype in forms:
-        offsets.append(offsets[-1] + -(-math.prod(shape) * dtype.itemsize // _LINE) * _LINE)
+    for shape, dtype in specs:
+        offsets.append(
+            offsets[-1] + -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        )
     pointer = CuPtr(device, _BYTE, offsets[-1])
     return [
         View(
-            pointer._address + at,
+            pointer._address + offset,
             dtype,
             shape,
             dense_strides(shape, dtype.itemsize),
             device.ordinal,
             pointer,
         )
-        for at, (shape, dtype) in zip(offsets, forms, strict=False)
+        for offset, (shape, dtype) in zip(offsets, specs, strict=False)
     ]
 
 
@@ -121,6 +124,6 @@ def zeros(device: Device, shape: Shape, dtype: np.dtype[Any]) -> View:
 
 
 def clear(device: Device, view: View) -> View:
-    """A dense array whose bytes are a multiple of 4."""
+    """Queue a memset to 0 of a contiguous array, whose size must be a multiple of 4 bytes."""
     device.driver.cuMemsetD32Async(view.address, 0, view.nbytes // 4, device.stream())
     return view

@@ -31,7 +31,7 @@ def version() -> tuple[int, int]:
         major, minor = _call("nvrtcVersion")
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        # Without working bindings, it is they that need the cure.
+        # An ImportError means that the bindings are at fault, not NVRTC.
         broken = isinstance(error, ImportError)
         advice = packages.advice_for_bindings() if broken else packages.advice_for_nvrtc()
         raise DeviceError(f"NVRTC did not load ({cause}); {advice}") from None
@@ -47,11 +47,12 @@ def check_support(capability: int) -> None:
 
 
 def is_widened(function: Import) -> bool:
-    """Tell whether a float32 function does its work in float64."""
+    """Return whether a float32 function is computed in float64."""
     return function.type is F32 and f"{function.name}f" in _SUBSTITUTES
 
 
 def source(function: Import) -> str:
+    """Return the CUDA C++ source of a wrapper that exports one libdevice function."""
     real, suffix = ("float", "f") if function.type is F32 else ("double", "")
     names = "xyz"[: function.arity]
     parameters = ", ".join(f"{real} {name}" for name in names)
@@ -63,14 +64,15 @@ def source(function: Import) -> str:
 def compile_function(
     function: Import, capability: int, driver_version: int, max_registers: int | None = None
 ) -> bytes:
-    """A relocatable cubin, which links fastest; or PTX, where a cubin would not link.
+    """Compile a function to a relocatable cubin, which links fastest, or else to PTX.
 
-    That is so if the GPU is newer than NVRTC, or NVRTC newer than the driver, as it often is
-    after a plain `pip install`. A driver also refuses PTX that is stamped newer than itself, but
-    code for NVRTC's oldest architecture needs nothing new, so the stamp can be set back.
+    A cubin would not link if the GPU is newer than NVRTC, or NVRTC is newer than the driver, as it
+    often is after a plain `pip install`. A driver also rejects PTX whose `.version` is newer than
+    itself. Code for NVRTC's oldest architecture needs no new features, so its `.version` is
+    lowered.
 
-    A cubin keeps within `max_registers`. PTX cannot state a limit for a function that is no
-    kernel, so there the linker must be given it.
+    A cubin respects `max_registers`. PTX can state a register limit only for a kernel, so for PTX
+    the caller must pass the limit to the linker.
     """
     known = _call("nvrtcGetSupportedArchs")
     driver = driver_version // 1000, driver_version % 1000 // 10

@@ -1,4 +1,4 @@
-"""Says what to do about a CUDA package that did not load, given what is installed."""
+"""Advises on a CUDA package that failed to load, from what is installed."""
 
 from ptxexpr.util import forks
 
@@ -16,12 +16,12 @@ def installed(name: str) -> str | None:
 
 
 def advice_for_bindings(cuda: int | None = None) -> str:
-    """Give the cure for bindings that did not import. `cuda` is the driver's major version."""
+    """Return advice for bindings that failed to import. `cuda` is the driver's major version."""
     return _advice(BINDINGS, cuda)
 
 
 def advice_for_nvrtc() -> str:
-    """Give the cure for an NVRTC that did not load. The bindings seek their own major version."""
+    """Return advice for an NVRTC that failed to load. It needs the bindings' major version."""
     if (bindings := installed(BINDINGS)) is None:
         return advice_for_bindings()
     if (cuda := int(bindings.partition(".")[0])) not in _NVRTC:

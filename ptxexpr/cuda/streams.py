@@ -1,4 +1,4 @@
-"""The caller's `stream=`, and the streams on which other libraries fill their arrays."""
+"""Handles the caller's `stream=`, and synchronises with other libraries' streams."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,16 +11,16 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.pointers import is_readable
 from ptxexpr.errors import InputTypeError, OptionError
 
-_DEFAULT_STREAMS = range(3)  # the null one, the legacy one and the thread's own
+_DEFAULT_STREAMS = range(3)  # the handles 0 (null), 1 (legacy) and 2 (per-thread)
 
-# The GPU of the stream that the call in progress was given.
+# The device of the current call's `stream=`, or None if it has none.
 GIVEN: ContextVar[Device | None] = ContextVar("given", default=None)
 
 
 @contextmanager
 def using(stream: object) -> Iterator[None]:
-    """Runs a call on this stream, after the work that is there: it may be filling host memory."""
-    if stream is None or (found := _find(stream)) is None:
+    """Run a call on `stream`. Synchronise it first, as its queued work may write host inputs."""
+    if stream is None or (found := _resolve(stream)) is None:
         yield
         return
     device, handle = found
@@ -28,7 +28,7 @@ def using(stream: object) -> Iterator[None]:
         device.driver.cuStreamSynchronize(handle)
     token = GIVEN.set(device)
     try:
-        # To our helper threads, the handle of a thread's own stream would mean another.
+        # On a worker thread, the per-thread stream's handle would name a different stream.
         with device.on(LEGACY_STREAM if handle in _DEFAULT_STREAMS else handle):
             yield
     finally:
@@ -36,7 +36,7 @@ def using(stream: object) -> Iterator[None]:
 
 
 def wait_for(stream: int, ordinal: int) -> None:
-    """Until the work on another library's stream is done, unless ours is to follow it there."""
+    """Wait for another library's stream, unless stream order already puts our work after it."""
     if not stream and GIVEN.get() is None:
         return
     device = discovery.SYSTEM.device(ordinal)
@@ -46,8 +46,10 @@ def wait_for(stream: int, ordinal: int) -> None:
 
 
 def wait_for_all(ordinal: int) -> None:
-    """For memory that others may fill on any stream. If the caller has named one, only that and
-    the default stream count."""
+    """Wait for memory that other code may be writing on any stream, by synchronising the context.
+
+    If the caller gave `stream=`, which `using` has waited for, wait only for the default stream.
+    """
     device = discovery.SYSTEM.device(ordinal)
     with device:
         if GIVEN.get() is device:
@@ -56,8 +58,11 @@ def wait_for_all(ordinal: int) -> None:
             device.driver.cuCtxSynchronize()
 
 
-def _find(stream: object) -> tuple[Device, int] | None:
-    """None for a default stream of a thread that has no context, and so has queued nothing."""
+def _resolve(stream: object) -> tuple[Device, int] | None:
+    """Return a stream's device and handle.
+
+    Return None for a default stream on a thread that has no context, and so has queued nothing.
+    """
     handle, driver = handle_of(stream), discovery.SYSTEM.driver()
     if handle in _DEFAULT_STREAMS and not int(driver.cuCtxGetCurrent()):
         return None
@@ -76,9 +81,9 @@ def _find(stream: object) -> tuple[Device, int] | None:
 
 
 def handle_of(stream: object) -> int:
-    """A handle points into the driver's memory, and the driver follows it without a check."""
+    """Return a stream's handle, checked to be readable, as the driver just dereferences it."""
     try:
-        value = _value_of(stream)
+        value = _raw_handle(stream)
         handle = int(getattr(value, "value", value) or 0)
     except (LookupError, TypeError, ValueError):
         raise InputTypeError(
@@ -90,7 +95,7 @@ def handle_of(stream: object) -> int:
     return handle
 
 
-def _value_of(stream: Any) -> Any:
+def _raw_handle(stream: Any) -> Any:
     if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
         return (protocol() if callable(protocol) else protocol)[1]
     for name in "cuda_stream", "handle":  # PyTorch's and Numba's, before they had the protocol

@@ -1,7 +1,7 @@
-"""Dask's arrays and frames as pieces of rows, each in a form that any call takes. Imports Dask.
+"""Splits Dask arrays and frames into row partitions that any call accepts. Imports Dask.
 
-No graph is optimised. Dask would optimise X and y apart, and give each a copy of the tasks that
-they share. Two copies of a sort, or of anything random, put different rows side by side.
+Graph optimisation is always off. Dask would optimise X and y separately, and duplicate the tasks
+that they share. Two runs of a sort, or of anything random, would then misalign their rows.
 """
 
 import math
@@ -23,15 +23,15 @@ from ptxexpr.data.params import on_host
 from ptxexpr.errors import DataError
 from ptxexpr.util.strided import Shape
 
-# The partitions and their lengths, by the id of each frame or series. None if nothing may be run.
-_Counts: TypeAlias = Mapping[int, tuple[list[Any], list[Any]]] | None
+# id(frame or series) -> (partitions, their lengths); or None if nothing may be computed yet.
+_KnownLengths: TypeAlias = Mapping[int, tuple[list[Any], list[Any]]] | None
 
 
 class Partitions(NamedTuple):
-    parts: Sequence[Any]  # not yet computed
+    parts: Sequence[Any]  # delayed values
     lengths: Sequence[Any]  # along the first axis; NaN where they are not known
-    rest: Shape  # the other axes of the rows
-    empty: object  # the same form of data, with no rows
+    rest: Shape  # the shape of the rows after the first axis
+    empty: object  # data of the same type and columns with no rows, like Dask's `_meta`
 
     @property
     def shape(self) -> Shape:
@@ -39,7 +39,7 @@ class Partitions(NamedTuple):
 
 
 def client() -> Any:
-    """The one that Dask would compute with, or None."""
+    """Return the client that Dask would compute with, or None."""
     try:
         return sys.modules["distributed"].get_client() if "distributed" in sys.modules else None
     except ValueError:
@@ -47,7 +47,7 @@ def client() -> Any:
 
 
 def in_a_task() -> bool:
-    """One that waited for a task on its own worker might wait for ever."""
+    """Return whether this runs on a worker, where waiting for another task could deadlock."""
     try:
         return "distributed" in sys.modules and sys.modules["distributed"].get_worker() is not None
     except ValueError:
@@ -55,129 +55,139 @@ def in_a_task() -> bool:
 
 
 def computed(*values: Any) -> list[Any]:
-    """With everything of Dask's in them computed here, in one go."""
-    return list(dask.compute(*map(_whole, values), optimize_graph=False))
+    """Return the values with every Dask collection in them computed, by one `dask.compute`."""
+    return list(dask.compute(*map(_as_single_task, values), optimize_graph=False))
 
 
-def _whole(value: Any) -> Any:
+def _as_single_task(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _whole(entry) for key, entry in value.items()}
+        return {key: _as_single_task(entry) for key, entry in value.items()}
     if not is_dask(value):
         return value
     if _is_frame(value):
         from dask.dataframe.dispatch import concat
 
-        return dask.delayed(concat)(_parts(value))
+        return dask.delayed(concat)(_delayed_parts(value))
     join, arguments = (array := _as_dask(value, None)).__dask_postcompute__()
     blocks = np.atleast_1d(array.to_delayed(optimize_graph=False))
     return dask.delayed(join)(blocks.tolist(), *arguments)
 
 
 def cut(data: Any) -> Partitions:
-    """It computes nothing, so some lengths may not be known."""
-    return _cut(_entries(data) if isinstance(data, Mapping) else data, None)
+    """Partition data by rows. Nothing is computed, so some lengths may be NaN."""
+    return _partition(_named_columns(data) if isinstance(data, Mapping) else data, None)
 
 
 def cut_sample(X: Any, y: object, weights: object) -> tuple[Partitions, list[Any], list[Any]]:
-    """With the parts of y and the weights for the same rows. It computes unknown lengths."""
-    X = _entries(X) if isinstance(X, Mapping) else X
-    counts = _count([*(X.values() if isinstance(X, Mapping) else [X]), y, weights])
-    rows = _cut(X, counts)
-    return rows, _cut_along(y, "y", rows, counts), _cut_along(weights, "weights", rows, counts)
+    """Return X's partitions and the matching parts of y and weights. Compute unknown lengths."""
+    X = _named_columns(X) if isinstance(X, Mapping) else X
+    known = _compute_lengths([*(X.values() if isinstance(X, Mapping) else [X]), y, weights])
+    rows = _partition(X, known)
+    return (
+        rows,
+        _partition_like(y, "y", rows, known),
+        _partition_like(weights, "weights", rows, known),
+    )
 
 
-def _entries(data: Mapping[Any, Any]) -> dict[str, Any]:
+def _named_columns(data: Mapping[Any, Any]) -> dict[str, Any]:
     table = Named(data, data)
-    return {name: table[place] for place, name in enumerate(table.labels) if name is not None}
+    return {name: table[index] for index, name in enumerate(table.labels) if name is not None}
 
 
-def _count(values: list[Any]) -> _Counts:
-    """In one go, so that a source which they share runs once."""
-    parts = {id(value): _parts(value) for value in values if _is_frame(value)}
+def _compute_lengths(values: list[Any]) -> _KnownLengths:
+    """Compute all partition lengths together, so that a source that frames share runs only once."""
+    parts = {id(value): _delayed_parts(value) for value in values if _is_frame(value)}
     lengths = dask.compute(*([*map(dask.delayed(len), each)] for each in parts.values()))
-    return {key: (parts[key], own) for key, own in zip(parts, lengths, strict=True)}
+    return {
+        key: (parts[key], part_lengths) for key, part_lengths in zip(parts, lengths, strict=True)
+    }
 
 
-def _cut(data: Any, counts: _Counts) -> Partitions:
+def _partition(data: Any, known: _KnownLengths) -> Partitions:
     if isinstance(data, dict):
-        return _cut_mapping(data, counts)
+        return _partition_mapping(data, known)
     if hasattr(type(data), "columns"):
-        return Partitions(*_partitions(data, counts), (), data._meta)
-    array = _as_dask(data, counts)
+        return Partitions(*_parts_and_lengths(data, known), (), data._meta)
+    array = _as_dask(data, known)
     if array.ndim not in (1, 2) or math.isnan(sum(array.shape[1:])):
         raise DataError(f"a Dask array must be (rows, columns) or 1-D, not of shape {array.shape}")
     empty = np.empty((0, *array.shape[1:]), array.dtype)
     whole_rows = array.rechunk({1: -1}) if array.ndim > 1 else array
-    return Partitions(_parts(whole_rows), array.chunks[0], (), empty)
+    return Partitions(_delayed_parts(whole_rows), array.chunks[0], (), empty)
 
 
-def _cut_along(values: Any, label: str, pieces: Partitions, counts: _Counts) -> list[Any]:
+def _partition_like(
+    values: Any, label: str, partitions: Partitions, known: _KnownLengths
+) -> list[Any]:
     if values is None:
-        return [None] * len(pieces.parts)
-    array = _as_dask(values if is_dask(values) else on_host(values, label), counts)
-    if array.shape[: len(pieces.shape)] != pieces.shape:
-        raise DataError(f"{label} has the shape {array.shape}, but X's rows have {pieces.shape}")
-    return _parts(array.rechunk((tuple(pieces.lengths), *array.shape[1:])))
+        return [None] * len(partitions.parts)
+    array = _as_dask(values if is_dask(values) else on_host(values, label), known)
+    if array.shape[: len(partitions.shape)] != partitions.shape:
+        raise DataError(
+            f"{label} has the shape {array.shape}, but X's rows have {partitions.shape}"
+        )
+    return _delayed_parts(array.rechunk((tuple(partitions.lengths), *array.shape[1:])))
 
 
 def assemble(
-    function: Callable[[Any], NDArray[Any]], pieces: Partitions, like: Any, axis: int
+    function: Callable[[Any], NDArray[Any]], partitions: Partitions, like: Any, axis: int
 ) -> Any:
-    """A Dask array of the function's results, which are `like` that but longer on one axis.
+    """Map a function over the partitions, and concatenate the results along `axis` as a Dask array.
 
-    The function is copied now, so later changes to what it holds are not seen.
+    Each result has the dtype of `like`, and its shape except along `axis`. The function is pickled
+    now, so later changes to what it refers to have no effect.
     """
-    frozen = dask.delayed(pickle.loads)(pickle.dumps(function))
+    snapshot = dask.delayed(pickle.loads)(pickle.dumps(function))
     blocks = [
         da.from_delayed(
-            dask.delayed(operator.call)(frozen, part),
+            dask.delayed(operator.call)(snapshot, part),
             (*like.shape[:axis], length, *like.shape[axis + 1 :]),
             like.dtype,
         )
-        for part, length in zip(pieces.parts, pieces.lengths, strict=True)
+        for part, length in zip(partitions.parts, partitions.lengths, strict=True)
     ]
     return da.concatenate(blocks, axis, allow_unknown_chunksizes=True)
 
 
 def _is_frame(value: Any) -> bool:
-    """Or a series."""
+    """Return whether the value is a Dask DataFrame or Series."""
     return hasattr(type(value), "to_dask_array") and value.ndim > 0
 
 
-def _as_dask(value: Any, counts: _Counts) -> Any:
+def _as_dask(value: Any, known: _KnownLengths) -> Any:
     if _is_frame(value):
         like = _to_numpy(value._meta, "a series")
         blocks = [
             da.from_delayed(
                 dask.delayed(_to_numpy)(part, "a series"), (n, *like.shape[1:]), like.dtype
             )
-            for part, n in zip(*_partitions(value, counts), strict=True)
+            for part, n in zip(*_parts_and_lengths(value, known), strict=True)
         ]
         return da.concatenate(blocks, allow_unknown_chunksizes=True)
     if hasattr(type(value), "to_dask_array"):  # one number, such as a series' mean
         return da.from_delayed(dask.delayed(np.asarray)(value.to_delayed(False)), (), value.dtype)
     array = da.asarray(value)
-    measures = counts is not None and math.isnan(array.size)
-    return array.copy().compute_chunk_sizes() if measures else array
+    needs_lengths = known is not None and math.isnan(array.size)
+    return array.copy().compute_chunk_sizes() if needs_lengths else array
 
 
-def _parts(value: Any) -> list[Any]:
+def _delayed_parts(value: Any) -> list[Any]:
     parts = value.to_delayed(optimize_graph=False)
     return list(parts.ravel() if isinstance(parts, np.ndarray) else parts)
 
 
-def _partitions(frame: Any, counts: _Counts) -> tuple[list[Any], list[Any]]:
-    """And their lengths."""
-    if counts is not None:
-        return counts[id(frame)]
-    return (parts := _parts(frame)), [math.nan] * len(parts)
+def _parts_and_lengths(frame: Any, known: _KnownLengths) -> tuple[list[Any], list[Any]]:
+    if known is not None:
+        return known[id(frame)]
+    return (parts := _delayed_parts(frame)), [math.nan] * len(parts)
 
 
-def _cut_mapping(entries: dict[str, Any], counts: _Counts) -> Partitions:
+def _partition_mapping(entries: dict[str, Any], known: _KnownLengths) -> Partitions:
     arrays = {}
     for name, value in entries.items():
         if is_dask(value) or np.ndim(value):
-            arrays[name] = _as_dask(value if is_dask(value) else _to_numpy(value, name), counts)
+            arrays[name] = _as_dask(value if is_dask(value) else _to_numpy(value, name), known)
             if math.isnan(arrays[name].size):
                 raise DataError(
                     f"the lengths of the chunks of column {name!r} are not known; pass a Dask "
@@ -186,13 +196,15 @@ def _cut_mapping(entries: dict[str, Any], counts: _Counts) -> Partitions:
     _, *rest = shape = broadcast([(name, a.shape) for name, a in arrays.items()], []) or (1,)
     arrays = {name: da.broadcast_to(array, shape) for name, array in arrays.items()}
     lengths = max((array.chunks[0] for array in arrays.values()), key=len)
-    columns = {name: _parts(array.rechunk((lengths, *rest))) for name, array in arrays.items()}
+    columns = {
+        name: _delayed_parts(array.rechunk((lengths, *rest))) for name, array in arrays.items()
+    }
     parts = [entries | {name: columns[name][i] for name in arrays} for i in range(len(lengths))]
     empty = entries | {name: np.empty((0, *rest), array.dtype) for name, array in arrays.items()}
     return Partitions(parts, lengths, tuple(rest), empty)
 
 
 def _to_numpy(value: object, name: str) -> NDArray[Any]:
-    """It may hold no numbers, which matters only if a formula uses it."""
+    """Convert a column to a host array. A non-numeric one is an error only if a formula uses it."""
     array = to_array(value, f"column {name!r}")
     return array if isinstance(array, np.ndarray) else on_host(array, name)

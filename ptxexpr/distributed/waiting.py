@@ -1,8 +1,8 @@
 """Waits for a Dask cluster's results, and gives up once the cluster has lost all its workers.
 
-Dask's own waits have no end then. Dask also sets ready tasks aside while all its workers are gone
-or paused, and later takes up only those that name no worker or the one that is back, even if they
-allow others. So a task whose preferred worker has gone is submitted again with no preference.
+Dask's own waits would block for ever. Dask also parks ready tasks while all workers are gone or
+paused. It later resumes only those that name no worker or the one that has returned, even if they
+allow others. So a task whose preferred worker has gone is resubmitted with no preference.
 """
 
 import contextvars
@@ -22,7 +22,7 @@ T = TypeVar("T")
 Submit: TypeAlias = Callable[[dict[int, str | None]], list[Any]]
 
 _POLL_SECONDS = 0.5
-_GRACE_SECONDS = 30  # in which a nanny can restart a worker, with a wide margin
+_GRACE_SECONDS = 30  # ample time for a nanny to restart a worker
 
 
 @contextmanager
@@ -48,19 +48,20 @@ def reaching(client: Any) -> Iterator[None]:
 def gather(
     client: Any, submit: Submit, workers: Sequence[str | None], *, had_workers: bool
 ) -> list[Any]:
-    """Run task i, on `workers[i]` while that lives and else on any; return the results in order."""
-    watch = _Watch(client, had_workers or any(workers))
+    """Run task i on `workers[i]`, or on any if that one is gone; return the results in order."""
+    monitor = _Watch(client, had_workers or any(workers))
     preferred = dict(enumerate(workers))
     futures = submit(preferred)
     results = _in_background(partial(client.gather, list(futures)))
     try:
         while not wait([results], _POLL_SECONDS).done:
-            alive = {None, *watch.workers()}
+            alive = {None, *monitor.workers()}
             orphans = {i: futures[i] for i, worker in preferred.items() if worker not in alive}
-            if vote_any := dict[int, str | None].fromkeys(_not_started(client, orphans)):
-                for i, future in zip(vote_any, submit(vote_any), strict=True):
+            if resubmitted := dict[int, str | None].fromkeys(_not_started(client, orphans)):
+                for i, future in zip(resubmitted, submit(resubmitted), strict=True):
                     futures[i], preferred[i] = future, None
-                client.cancel([orphans[i] for i in vote_any])  # which ends the earlier gather
+                # This also ends the earlier gather.
+                client.cancel([orphans[i] for i in resubmitted])
                 results = _in_background(partial(client.gather, list(futures)))
     finally:
         if not results.done() and client.status == "running":
@@ -69,29 +70,29 @@ def gather(
 
 
 def watched(client: Any, call: Callable[[], T]) -> T:
-    """Return the result of a call that computes with Dask, which runs on another thread."""
-    watch, result = _Watch(client, False), _in_background(call)
+    """Run a Dask computation on another thread and return its result; raise if all workers die."""
+    monitor, result = _Watch(client, False), _in_background(call)
     while not wait([result], _POLL_SECONDS).done:
-        watch.workers()
+        monitor.workers()
     return result.result()
 
 
 def require_a_worker(client: Any) -> None:
-    """Return once a cluster that has had workers has one."""
-    watch = _Watch(client, True)
-    while not watch.workers():
+    """Wait until the cluster has a worker; raise if none joins within the grace period."""
+    monitor = _Watch(client, True)
+    while not monitor.workers():
         time.sleep(_POLL_SECONDS)
 
 
 class _Watch:
-    """Tell a cluster that has lost its workers from one that is still scaling up."""
+    """Distinguishes a cluster that has lost its workers from one that is still scaling up."""
 
     def __init__(self, client: Any, had_workers: bool) -> None:
         self._client, self._had_workers = client, had_workers
         self._deadline: float | None = None
 
     def workers(self) -> Collection[str]:
-        """Return their addresses; raise if all were lost and the grace period has passed."""
+        """Return the workers' addresses; raise if all were lost and the grace period has passed."""
         _check_running(self._client)
         workers: Collection[str] = self._client.nthreads()
         if workers:
@@ -109,7 +110,7 @@ class _Watch:
 
 
 def _last_worker_died(client: Any) -> bool:
-    """Tell whether the last worker to leave was not retired, as an adaptive cluster's are."""
+    """Return whether the last worker to leave died, and was not retired by adaptive scaling."""
     events = [event for _, event in client.get_events("all") if isinstance(event, dict)]
     removals = [event for event in events if event.get("action") == "remove-worker"]
     return bool(removals) and not removals[-1].get("expected")

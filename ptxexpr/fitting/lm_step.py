@@ -1,10 +1,11 @@
-"""Levenberg-Marquardt for one formula, from the sums that the engines give it.
+"""Takes one Levenberg-Marquardt step for one problem, given JᵀJ, Jᵀr and rᵀr at its trial point.
 
-It is the trust-region form: a step minimises the linear model within a radius, which follows how
-well the model has predicted so far. Each call judges one trial and proposes the next.
+This is the trust-region form: subject to ‖Dp‖ ≤ Δ, a step p minimises the Gauss-Newton model ‖r +
+Jp‖². The radius Δ follows the ratio of actual to predicted reduction. Each call accepts or rejects
+one trial point and proposes the next. A problem is one formula with one starting point.
 
-This is a loop's helper, which Numba compiles for the CPU and `ptx.loops` for the GPU. Matrices
-are lower triangles, a line after a line.
+The same source is compiled for the CPU and for the GPU. Symmetric and triangular matrices are
+stored as packed lower triangles, row by row.
 """
 
 import math
@@ -20,10 +21,10 @@ from ptxexpr.losses.gram import ACTIVE, Problems
 
 
 class FitStatus(IntEnum):
-    """Why a formula's fit ended."""
+    """Says why a formula's fit ended."""
 
     CONVERGED = 0
-    ITERATION_LIMIT = ACTIVE  # which is what it has for as long as it runs
+    ITERATION_LIMIT = ACTIVE  # also the status of a fit that is still running
     STALLED = 2
     NO_DERIVATIVE = 3
     NO_PARAMETERS = 4
@@ -34,76 +35,98 @@ class FitStatus(IntEnum):
 _CONVERGED, _STALLED = FitStatus.CONVERGED.value, FitStatus.STALLED.value
 _NO_DERIVATIVE, _NOT_FINITE = FitStatus.NO_DERIVATIVE.value, FitStatus.NOT_FINITE.value
 
-# A member's line of `Solver.tally`: its least loss, from infinity; and its trials, the start among
-# them, from 0. Under linear scaling they are counted from -1, as one pass must first find a line.
+# The columns of `Solver.tally`. LOSS is the best loss so far, initially infinite. TRIALS counts the
+# points evaluated, including the start. It is initially 0; or -1 under linear scaling, where an
+# extra pass first estimates the slope and intercept.
 LOSS, TRIALS = range(2)
-# Its line of `Scratch.room` has these facts, and then vectors. _BY_EFFECT is 0 or 1. _PROBED is the
-# place of the parameter that the trial probes, or -1 for an ordinary step.
-_RADIUS, _LENGTH, _DAMPING, _PREDICTED, _STEEPEST, _BY_EFFECT, _PROBED, FACTS = range(8)
-_BEST, _SCALES, _STEP, _SPARE, _STATES, VECTORS = range(6)
-# The states of a parameter's derivative at the best values. All but the first and the last call
-# for a probe.
-_TRUSTED = 0
-_ZERO, _ZERO_ABOVE = 1, 2  # on every row; and a larger value has been tried
-_UNDEFINED = 3  # on some row
-_WALLED_ABOVE, _OPEN_ABOVE = 4, 5  # and a larger value has no finite loss, or has one
-_UNEXPLAINED = 6  # and both sides have been tried
+# A problem's row of `Scratch.workspace` starts with FACTS scalars.
+(
+    _RADIUS,  # Δ
+    _STEP_NORM,  # ‖Dp‖
+    _DAMPING,  # λ
+    _PREDICTED,  # the reduction of the loss that the model predicts for the step
+    _COORD_REDUCTION,  # the largest that the model predicts for any one parameter alone
+    _ELLIPSOIDAL,  # 1 once the trust region is scaled by the diagonal of JᵀJ, and 0 before
+    _PROBED,  # the column of J whose parameter the trial probes, or -1 for an ordinary step
+    FACTS,
+) = range(8)
+# VECTORS vectors follow, each with an element per column of J; see `_ProblemState`.
+_X_BEST, _SCALES, _STEP, _TEMP, _PROBE_STATES, VECTORS = range(6)
 
-# A step that gains less than this share of what was predicted shrinks the radius, by this factor;
-_POOR, _SHRINK = 0.25, 0.3
-# and one that gains more than this share grows it, to where the model should be this far off.
-_GOOD, _BEND, _LEAST_GROWTH, _MOST_GROWTH = 0.75, 0.1, 2.0, 1e6
-_FRESH_RADIUS = 0.1  # beside the residuals, once steps are measured by their effect
-_SLACK, _MOST_SOLVES = 0.25, 10  # in finding the damping whose step is as long as the radius
-# A fit that can go no further has still converged, if no parameter alone promises this share of
-# its loss, besides what so many roundings of the predictions account for.
-_NEARLY_LEVEL, _ROUNDINGS = 1e-6, 16
-# A probe changes a parameter by this share of itself, or by this much from 0.
-_PROBE = 2.0**-10
-_EPSILON, _NARROW_EPSILON = 2.0**-52, 2.0**-23
-_ROUNDING = 1e-15  # of a sum, beside its size
+# Probe states: what is known of a parameter's derivative at the best point. All but the first and
+# the last call for a probe.
+_TRUSTED = 0
+_ZERO = 1  # it is 0 on every row
+_ZERO_PROBED_ABOVE = 2  # it is 0, and a larger value of the parameter was no better
+_UNDEFINED = 3  # it is not finite on some row
+_NOT_FINITE_ABOVE = 4  # it is undefined, and a larger value has no finite loss
+_FINITE_ABOVE = 5  # it is undefined, and a larger value has a finite loss
+_UNRESOLVED = 6  # it is undefined, and both sides have been probed
+
+# The radius update, where ρ is the actual reduction over the predicted one.
+_POOR_RATIO = 0.25  # the radius shrinks if ρ is below this
+_SHRINK_FACTOR = 0.3  # times the smaller of the radius and the step's norm
+_GOOD_RATIO = 0.75  # the radius may grow if ρ is above this
+_TARGET_MODEL_ERROR = 0.1  # it grows to where |1 - ρ| should reach this
+_MIN_GROWTH = 2.0  # the lower bound on the grown radius, as a multiple of the step's norm
+_MAX_GROWTH = 1e6  # the upper bound
+_ELLIPSOIDAL_RADIUS = 0.1  # the first radius of the ellipsoidal region, as a fraction of ‖r‖
+
+_RADIUS_TOLERANCE = 0.25  # the subproblem is solved once ‖Dp‖ is within this fraction of Δ
+_MAX_SOLVES = 10  # factorisations per subproblem
+# A fit with no step left has converged if no parameter alone predicts a reduction above this
+# fraction of the loss, plus what rounding in the predictions accounts for.
+_STATIONARY_TOLERANCE = 1e-6
+_PREDICTION_ULPS = 16  # the rounding error assumed in the predictions
+_PROBE_STEP = 2.0**-10  # relative to the parameter; absolute if the parameter is 0
+_FLOAT64_EPSILON = 2.0**-52
+_FLOAT32_EPSILON = 2.0**-23
+_SUM_ROUNDING = 1e-15  # the relative rounding error of a sum
 
 
 class Scratch(NamedTuple):
-    """What needs no first values."""
+    """Holds the solver's arrays that need no initialisation."""
 
-    sums: Floats  # at the trial parameters, from an engine. They are changed.
-    kept: Floats  # as long: JᵀJ and then Jᵀr, at the best parameters
-    factor: Floats  # likewise: of the damped JᵀJ, by Cholesky, with its diagonal inverted
-    places: NDArray[np.int32]  # (members, derivatives): each one's among the parameters
-    room: Floats  # (members, FACTS + VECTORS·derivatives)
+    sums: Floats  # each problem's Gram matrix at its trial point, from an engine; overwritten
+    normal: Floats  # at the same offsets: JᵀJ and then Jᵀr, at the best point
+    # Likewise: the Cholesky factor of JᵀJ + λD², with its diagonal inverted.
+    cholesky: Floats
+    param_index: NDArray[np.int32]  # (problems, derivatives): column of J -> parameter
+    workspace: Floats  # (problems, FACTS + VECTORS·derivatives)
 
 
 class Solver(NamedTuple):
-    members: Problems  # with their trial parameters, which end as their best, and their lines
-    tally: Floats  # (members, 2)
-    outputs: NDArray[np.int32]  # as `Differentiation` has them
-    columns: Integers  # of the parameters there, as `Wrt` has them
+    """Holds the state and the options of a batch of least-squares problems."""
+
+    members: Problems  # their parameters are the trial points, and finally the best points
+    tally: Floats  # (problems, 2)
+    outputs: NDArray[np.int32]  # (formulas, columns); see `autodiff.differentiate`
+    columns: Integers  # by parameter: its column in `outputs`, or -1
     scratch: Scratch
-    parameters: int  # how many columns there are
+    parameters: int  # the length of `columns`
     iterations: int
     tolerance: float
-    targets: float  # their weighted sum of squares
-    noise: float  # the share of a diagonal element that rounding in the derivatives may stand for
-    narrow: bool  # whether the parameters are used as float32
-    scaled: bool  # as in `Gram`
+    targets: float  # the targets' weighted sum of squares
+    noise: float  # relative error in the diagonal of JᵀJ from rounding in the derivatives
+    is_float32: bool  # whether the engine rounds the parameters to float32
+    scaled: bool  # whether linear scaling is on; see `Gram`
 
 
-class _Own(NamedTuple):
-    """A member's part of each array."""
+class _ProblemState(NamedTuple):
+    """Holds one problem's slices of the solver's arrays. `width` is the number of columns of J."""
 
     width: int
-    trial: Floats
+    x_trial: Floats
     tally: Floats
-    kept: Floats
-    factor: Floats
-    places: NDArray[np.int32]
-    facts: Floats  # the length, the damping and the predicted gain are those of the trial's step
-    best: Floats
-    scales: Floats  # a step's squared length is the sum of these times its squares
+    normal: Floats
+    cholesky: Floats
+    param_index: NDArray[np.int32]
+    scalars: Floats  # the step norm, damping and predicted reduction describe the trial's step
+    x_best: Floats
+    scales: Floats  # the diagonal of D², so that ‖Dp‖² is the sum of scales[i]·p[i]²
     step: Floats
-    spare: Floats
-    states: Floats
+    temp: Floats
+    probe_states: Floats
 
 
 def advance_all(first: int, stop: int, solver: Solver) -> None:
@@ -112,316 +135,363 @@ def advance_all(first: int, stop: int, solver: Solver) -> None:
 
 
 @helper
-def advance(member: int, solver: Solver) -> None:
-    members = solver.members
-    if members.status[member] != ACTIVE:
+def advance(problem: int, solver: Solver) -> None:
+    """Accept or reject a problem's trial point; then set the next one, or the final status."""
+    problems = solver.members
+    if problems.status[problem] != ACTIVE:
         return
-    own, line = _part(solver, member), members.lines[member]
-    sums, tally = solver.scratch.sums[members.offsets[member] :], own.tally
-    for i in range(own.width):
-        own.spare[i] = solver.noise * sums[_at(i, i)]
-    slope, centre, rest, last = 1.0, 0.0, 0.0, own.width  # the last line is the residuals'
+    state, affine = _state_of(solver, problem), problems.lines[problem]
+    sums, tally = solver.scratch.sums[problems.offsets[problem] :], state.tally
+    for i in range(state.width):
+        state.temp[i] = solver.noise * sums[_packed(i, i)]
+    slope, centre, offset, residual_row = 1.0, 0.0, 0.0, state.width
     if solver.scaled:
-        slope, centre, rest = _take_out_line(sums, own.width, line)
-        last += 2
+        slope, centre, offset = _project_out_affine(sums, state.width, affine)
+        residual_row += 2
 
-    loss, trials = sums[_at(last, last)], tally[TRIALS]
+    loss, trials = sums[_packed(residual_row, residual_row)], tally[TRIALS]
     tally[TRIALS] += 1
     if trials <= 0 and not math.isfinite(loss):
-        members.status[member] = _NOT_FINITE
+        problems.status[problem] = _NOT_FINITE
         return
-    probed = int(own.facts[_PROBED]) if trials > 0 else -1
-    # A probe that gains no more than rounding could has found nothing.
-    better = loss < tally[LOSS] - (_negligible_gain(own, solver) if probed >= 0 else 0.0)
+    probed = int(state.scalars[_PROBED]) if trials > 0 else -1
+    # A probe counts as better only if it reduces the loss by more than rounding could.
+    better = loss < tally[LOSS] - (_min_reduction(state, solver) if probed >= 0 else 0.0)
     if trials <= 0 or better:
-        line[0], line[1], line[2] = slope, centre, rest
+        affine[0], affine[1], affine[2] = slope, centre, offset
     if trials < 0:
         return
     if trials == 0 or (probed >= 0 and better):
-        _begin(own, solver, members.formulas[member])
+        _initialise(state, solver, problems.formulas[problem])
     elif probed >= 0:
-        own.states[probed] = _after_probe(int(own.states[probed]), math.isfinite(loss))
+        state.probe_states[probed] = _after_probe(
+            int(state.probe_states[probed]), math.isfinite(loss)
+        )
     else:
-        _resize(own.facts, tally[LOSS] - loss)
+        _update_radius(state.scalars, tally[LOSS] - loss)
     if better:
         tally[LOSS] = loss
-        _accept(own, sums, last, slope)
+        _accept_trial(state, sums, residual_row, slope)
 
-    goes_on = own.facts[_PROBED] < 0 and _propose(own, solver.tolerance, solver.narrow)
-    if not goes_on:
-        verdict = _verdict(own, solver)
-        goes_on = _probe(own) and (verdict != _NO_DERIVATIVE or trials < solver.iterations)
-        if not goes_on:
-            members.status[member] = verdict
-    if not goes_on or trials == solver.iterations:
-        for i in range(own.width):
-            own.trial[own.places[i]] = own.best[i]
+    active = state.scalars[_PROBED] < 0 and _propose_step(
+        state, solver.tolerance, solver.is_float32
+    )
+    if not active:
+        status = _final_status(state, solver)
+        active = _propose_probe(state) and (status != _NO_DERIVATIVE or trials < solver.iterations)
+        if not active:
+            problems.status[problem] = status
+    if not active or trials == solver.iterations:
+        for i in range(state.width):
+            state.x_trial[state.param_index[i]] = state.x_best[i]
 
 
 @helper
-def _part(solver: Solver, member: int) -> _Own:
-    members, scratch = solver.members, solver.scratch
-    width, offset, room = members.widths[member], members.offsets[member], scratch.room[member]
-    return _Own(
+def _state_of(solver: Solver, problem: int) -> _ProblemState:
+    problems, scratch = solver.members, solver.scratch
+    width, offset, row = (
+        problems.widths[problem],
+        problems.offsets[problem],
+        scratch.workspace[problem],
+    )
+    return _ProblemState(
         width,
-        members.parameters[member],
-        solver.tally[member],
-        scratch.kept[offset:],
-        scratch.factor[offset:],
-        scratch.places[member],
-        room,
-        room[FACTS + _BEST * width :],
-        room[FACTS + _SCALES * width :],
-        room[FACTS + _STEP * width :],
-        room[FACTS + _SPARE * width :],
-        room[FACTS + _STATES * width :],
+        problems.parameters[problem],
+        solver.tally[problem],
+        scratch.normal[offset:],
+        scratch.cholesky[offset:],
+        scratch.param_index[problem],
+        row,
+        row[FACTS + _X_BEST * width :],
+        row[FACTS + _SCALES * width :],
+        row[FACTS + _STEP * width :],
+        row[FACTS + _TEMP * width :],
+        row[FACTS + _PROBE_STATES * width :],
     )
 
 
 @helper
-def _take_out_line(sums: Floats, width: int, line: Floats) -> tuple[float, float, float]:
-    """Leaves the sums of what the best line through the predictions cannot fit, and gives it.
+def _project_out_affine(sums: Floats, width: int, affine: Floats) -> tuple[float, float, float]:
+    """Eliminate linear scaling from the Gram matrix; return the best (slope, centre, offset).
 
-    So the slope and the intercept are always at their best, and need no steps: this is variable
-    projection, with Kaufman's Jacobian. The residuals were taken from `line`, which is near.
+    The slope and the intercept are then always optimal, and need no steps: this is variable
+    projection, with Kaufman's Jacobian. The residuals in `sums` were computed with `affine`, the
+    previous estimate.
     """
     ones, predictions, residuals = width, width + 1, width + 2
-    shift = sums[_at(predictions, ones)] / sums[_at(ones, ones)]
-    slope, rest = line[0], line[2] + line[0] * shift
-    rest -= sums[_at(residuals, ones)] / sums[_at(ones, ones)]
-    doubt = _ROUNDING * sums[_at(residuals, residuals)]
-    least_spread = _ROUNDING * sums[_at(predictions, predictions)]
+    shift = sums[_packed(predictions, ones)] / sums[_packed(ones, ones)]
+    slope, offset = affine[0], affine[2] + affine[0] * shift
+    offset -= sums[_packed(residuals, ones)] / sums[_packed(ones, ones)]
+    error_bound = _SUM_ROUNDING * sums[_packed(residuals, residuals)]
+    min_sum_squares = _SUM_ROUNDING * sums[_packed(predictions, predictions)]
     for pivot in range(ones, residuals):
-        size = sums[_at(pivot, pivot)]
+        diagonal = sums[_packed(pivot, pivot)]
         if pivot == predictions:
-            if not size > least_spread:  # they are constant, and a slope of 0 would keep them so
+            # The predictions are constant, and a slope of 0 would keep them so.
+            if not diagonal > min_sum_squares:
                 slope = 1.0
                 break
-            change = sums[_at(residuals, predictions)] / size
+            change = sums[_packed(residuals, predictions)] / diagonal
             slope -= change
-            doubt += change * least_spread * change
+            error_bound += change * min_sum_squares * change
         for i in range(residuals + 1):
-            share = sums[_at(max(i, pivot), min(i, pivot))] / size
+            multiplier = sums[_packed(max(i, pivot), min(i, pivot))] / diagonal
             for j in range(i + 1 if i != pivot else 0):
                 if j != pivot:
-                    sums[_at(i, j)] -= share * sums[_at(max(j, pivot), min(j, pivot))]
-    # So that no trial wins by the rounding of a difference.
-    sums[_at(residuals, residuals)] = abs(sums[_at(residuals, residuals)]) + doubt
-    return slope, line[1] + shift, rest
+                    sums[_packed(i, j)] -= multiplier * sums[_packed(max(j, pivot), min(j, pivot))]
+    # Add the error bound, so that no trial point wins through cancellation error.
+    sums[_packed(residuals, residuals)] = abs(sums[_packed(residuals, residuals)]) + error_bound
+    return slope, affine[1] + shift, offset
 
 
 @helper
-def _begin(own: _Own, solver: Solver, formula: int) -> None:
-    for place in range(solver.parameters):
-        if solver.columns[place] >= 0 and solver.outputs[formula, solver.columns[place]] > 0:
-            own.places[solver.outputs[formula, solver.columns[place]] - 1] = place
-    for fact in range(FACTS):
-        own.facts[fact] = 0
-    own.facts[_PROBED], square = -1, 0.0
-    for i in range(own.width):
-        own.scales[i] = 1
-        square += own.trial[own.places[i]] * own.trial[own.places[i]]
-    own.facts[_RADIUS] = math.sqrt(square) if square > 1 else 1.0  # as far as the start is from 0
+def _initialise(state: _ProblemState, solver: Solver, formula: int) -> None:
+    """Start from the trial point: map columns of J to parameters, and reset the trust region."""
+    for index in range(solver.parameters):
+        if solver.columns[index] >= 0 and solver.outputs[formula, solver.columns[index]] > 0:
+            state.param_index[solver.outputs[formula, solver.columns[index]] - 1] = index
+    for field in range(FACTS):
+        state.scalars[field] = 0
+    state.scalars[_PROBED], norm2 = -1, 0.0
+    for i in range(state.width):
+        state.scales[i] = 1
+        norm2 += state.x_trial[state.param_index[i]] * state.x_trial[state.param_index[i]]
+    # The initial radius is max(‖x₀‖, 1).
+    state.scalars[_RADIUS] = math.sqrt(norm2) if norm2 > 1 else 1.0
 
 
 @helper
-def _resize(facts: Floats, gain: float) -> None:
-    gained = gain / facts[_PREDICTED]
-    if not gained >= _POOR:
-        facts[_RADIUS] = _SHRINK * min(facts[_LENGTH], facts[_RADIUS])
-    elif gained > _GOOD:
-        growth = min(max(_BEND / abs(1 - gained), _LEAST_GROWTH), _MOST_GROWTH)
-        facts[_RADIUS] = max(facts[_RADIUS], growth * facts[_LENGTH])
+def _update_radius(scalars: Floats, reduction: float) -> None:
+    """Update the radius from the ratio ρ of the actual `reduction` to the predicted one."""
+    ratio = reduction / scalars[_PREDICTED]
+    if not ratio >= _POOR_RATIO:
+        scalars[_RADIUS] = _SHRINK_FACTOR * min(scalars[_STEP_NORM], scalars[_RADIUS])
+    elif ratio > _GOOD_RATIO:
+        growth = min(max(_TARGET_MODEL_ERROR / abs(1 - ratio), _MIN_GROWTH), _MAX_GROWTH)
+        scalars[_RADIUS] = max(scalars[_RADIUS], growth * scalars[_STEP_NORM])
 
 
 @helper
-def _accept(own: _Own, sums: Floats, last: int, slope: float) -> None:
-    """`own.spare` has each derivative's noise. One that is lost in it, or not finite, becomes 0.
+def _accept_trial(state: _ProblemState, sums: Floats, residual_row: int, slope: float) -> None:
+    """Make the trial point the best point, and save its JᵀJ and Jᵀr.
 
-    The noise joins the diagonal, so redundant parameters leave the matrix positive definite.
+    On entry `state.temp` holds the rounding noise of each diagonal element. A column of J that is
+    below its noise, or not finite, becomes 0. The noise is added to the diagonal, so that the
+    matrix stays positive definite when parameters are redundant.
     """
-    own.facts[_STEEPEST] = 0
-    for i in range(own.width):
-        own.best[i] = own.trial[own.places[i]]
-        line, kept, noise = sums[_at(i, 0) :], own.kept[_at(i, 0) :], own.spare[i]
-        size = slope * (line[i] + noise) * slope
-        own.states[i] = _ZERO if noise == 0 else _TRUSTED
-        if not math.isfinite(size):
-            own.states[i] = _UNDEFINED
-        usable = math.isfinite(size) and line[i] > noise
+    state.scalars[_COORD_REDUCTION] = 0
+    for i in range(state.width):
+        state.x_best[i] = state.x_trial[state.param_index[i]]
+        row, normal_row, noise = sums[_packed(i, 0) :], state.normal[_packed(i, 0) :], state.temp[i]
+        diagonal = slope * (row[i] + noise) * slope
+        state.probe_states[i] = _ZERO if noise == 0 else _TRUSTED
+        if not math.isfinite(diagonal):
+            state.probe_states[i] = _UNDEFINED
+        usable = math.isfinite(diagonal) and row[i] > noise
         for j in range(i):
-            kept[j] = slope * line[j] * slope if usable and own.kept[_at(j, j)] > 0 else 0.0
-        kept[i] = size if usable else 0.0
-        pull = slope * sums[_at(last, i)] if usable else 0.0
-        own.kept[_at(own.width, i)] = pull
-        if kept[i] > 0:  # what this parameter alone promises to gain
-            own.facts[_STEEPEST] = max(own.facts[_STEEPEST], pull / size * pull)
+            normal_row[j] = (
+                slope * row[j] * slope if usable and state.normal[_packed(j, j)] > 0 else 0.0
+            )
+        normal_row[i] = diagonal if usable else 0.0
+        gradient = slope * sums[_packed(residual_row, i)] if usable else 0.0
+        state.normal[_packed(state.width, i)] = gradient
+        if normal_row[i] > 0:  # the reduction predicted for a step along this coordinate alone
+            state.scalars[_COORD_REDUCTION] = max(
+                state.scalars[_COORD_REDUCTION], gradient / diagonal * gradient
+            )
 
 
 @helper
-def _propose(own: _Own, tolerance: float, narrow: bool) -> bool:
-    """Sets the next trial, and returns whether there is one that is worth making.
+def _propose_step(state: _ProblemState, tolerance: float, is_float32: bool) -> bool:
+    """Set the next trial point; return False if no step is worth trying.
 
-    At first all parameters' changes are measured alike, which finds the better minima. If the
-    radius then leaves nothing to gain, some parameter may be far touchier than the rest, and hold
-    them back. So from then on a change is measured by its effect on the residuals.
+    The trust region starts spherical (D = I), which finds better minima. If its radius then allows
+    no useful reduction, the problem may be poorly scaled, with one sensitive parameter holding back
+    the rest. From then on the region is ellipsoidal: D² is the largest diagonal of JᵀJ seen since.
     """
-    facts = own.facts
+    scalars = state.scalars
     while True:
-        if facts[_BY_EFFECT] != 0:
-            for i in range(own.width):
-                own.scales[i] = max(own.scales[i], own.kept[_at(i, i)])
-        _find_step(own)
-        # A step that promises little only because it is short is no sign of having arrived.
-        cramped = facts[_DAMPING] > 0 and facts[_STEEPEST] > tolerance * own.tally[LOSS]
-        least = min(tolerance, _ROUNDING) if cramped else tolerance
-        if facts[_PREDICTED] > least * own.tally[LOSS] and _move(own, narrow):
+        if scalars[_ELLIPSOIDAL] != 0:
+            for i in range(state.width):
+                state.scales[i] = max(state.scales[i], state.normal[_packed(i, i)])
+        _solve_subproblem(state)
+        # A small predicted reduction does not show convergence if the radius is what limits it.
+        radius_limited = (
+            scalars[_DAMPING] > 0 and scalars[_COORD_REDUCTION] > tolerance * state.tally[LOSS]
+        )
+        threshold = min(tolerance, _SUM_ROUNDING) if radius_limited else tolerance
+        if scalars[_PREDICTED] > threshold * state.tally[LOSS] and _apply_step(state, is_float32):
             return True
-        if facts[_DAMPING] == 0 or facts[_BY_EFFECT] != 0:
+        if scalars[_DAMPING] == 0 or scalars[_ELLIPSOIDAL] != 0:
             return False
-        facts[_BY_EFFECT] = 1
-        facts[_DAMPING] = 0
-        facts[_RADIUS] = _FRESH_RADIUS * math.sqrt(own.tally[LOSS])
-        for i in range(own.width):
-            own.scales[i] = 0
+        scalars[_ELLIPSOIDAL] = 1
+        scalars[_DAMPING] = 0
+        scalars[_RADIUS] = _ELLIPSOIDAL_RADIUS * math.sqrt(state.tally[LOSS])
+        for i in range(state.width):
+            state.scales[i] = 0
 
 
 @helper
-def _probe(own: _Own) -> bool:
-    """Set a trial that moves a parameter whose derivative is suspect; return whether one is.
+def _propose_probe(state: _ProblemState) -> bool:
+    """Perturb one parameter whose derivative is suspect; return False if there is none.
 
     The fit's derivatives take 0·∞ as 0, so one that is 0 on every row may be wrong, as that of
-    1/(1/a + 1/x) is at a = 0. The loss itself decides, first above the parameter and then below.
+    1/(1/a + 1/x) is at a = 0. A probe evaluates the loss itself, first above the value and then
+    below.
     """
     probed = -1
-    for i in range(own.width):
-        value, state = own.best[i], own.states[i]
-        if probed < 0 and _TRUSTED < state < _UNEXPLAINED:
-            probed, change = i, _PROBE * (abs(value) if value != 0 else 1.0)
-            value += change if state in (_ZERO, _UNDEFINED) else -change
-        own.trial[own.places[i]] = value
-    own.facts[_PROBED] = probed
+    for i in range(state.width):
+        value, probe_state = state.x_best[i], state.probe_states[i]
+        if probed < 0 and _TRUSTED < probe_state < _UNRESOLVED:
+            probed, change = i, _PROBE_STEP * (abs(value) if value != 0 else 1.0)
+            value += change if probe_state in (_ZERO, _UNDEFINED) else -change
+        state.x_trial[state.param_index[i]] = value
+    state.scalars[_PROBED] = probed
     return probed >= 0
 
 
 @helper
-def _after_probe(state: int, finite: bool) -> int:
-    """Return a parameter's state after a probe that gained nothing.
+def _after_probe(probe_state: int, finite: bool) -> int:
+    """Return a parameter's probe state after a probe that did not reduce the loss.
 
-    One with no finite loss on either side, such as a whole exponent of a negative base, is at an
-    isolated point of the formula's domain. It needs no derivative to be at its best.
+    A parameter with no finite loss on either side, such as a whole exponent of a negative base, is
+    at an isolated point of the formula's domain. It is optimal there, with or without a derivative.
     """
-    if state == _ZERO:
-        return _ZERO_ABOVE
-    if state == _UNDEFINED:
-        return _OPEN_ABOVE if finite else _WALLED_ABOVE
-    if state == _ZERO_ABOVE or (state == _WALLED_ABOVE and not finite):
+    if probe_state == _ZERO:
+        return _ZERO_PROBED_ABOVE
+    if probe_state == _UNDEFINED:
+        return _FINITE_ABOVE if finite else _NOT_FINITE_ABOVE
+    if probe_state == _ZERO_PROBED_ABOVE or (probe_state == _NOT_FINITE_ABOVE and not finite):
         return _TRUSTED
-    return _UNEXPLAINED
+    return _UNRESOLVED
 
 
 @helper
-def _verdict(own: _Own, solver: Solver) -> int:
-    """Return the status of a fit that has no step left."""
-    for i in range(own.width):
-        if own.states[i] >= _UNDEFINED:
+def _final_status(state: _ProblemState, solver: Solver) -> int:
+    """Return the status of a fit that has no step left to try."""
+    for i in range(state.width):
+        if state.probe_states[i] >= _UNDEFINED:
             return _NO_DERIVATIVE
-    return _CONVERGED if own.facts[_STEEPEST] <= _negligible_gain(own, solver) else _STALLED
+    return (
+        _CONVERGED if state.scalars[_COORD_REDUCTION] <= _min_reduction(state, solver) else _STALLED
+    )
 
 
 @helper
-def _negligible_gain(own: _Own, solver: Solver) -> float:
-    squares, loss = solver.targets, float(own.tally[LOSS])
-    for i in range(own.width):
-        if own.kept[_at(i, i)] > 0:
-            squares += own.best[i] * own.kept[_at(i, i)] * own.best[i]
-    rounding = _ROUNDINGS * (_NARROW_EPSILON if solver.narrow else _EPSILON) * math.sqrt(squares)
-    return max(solver.tolerance, _NEARLY_LEVEL) * loss + rounding * math.sqrt(loss)
+def _min_reduction(state: _ProblemState, solver: Solver) -> float:
+    """Return the loss reduction below which the tolerance or rounding error accounts for it."""
+    squares, loss = solver.targets, float(state.tally[LOSS])
+    for i in range(state.width):
+        if state.normal[_packed(i, i)] > 0:
+            squares += state.x_best[i] * state.normal[_packed(i, i)] * state.x_best[i]
+    rounding = (
+        _PREDICTION_ULPS
+        * (_FLOAT32_EPSILON if solver.is_float32 else _FLOAT64_EPSILON)
+        * math.sqrt(squares)
+    )
+    return max(solver.tolerance, _STATIONARY_TOLERANCE) * loss + rounding * math.sqrt(loss)
 
 
 @helper
-def _find_step(own: _Own) -> None:
-    """Seeks the damping whose step is as long as the radius, or 0 if even that step is shorter.
+def _solve_subproblem(state: _ProblemState) -> None:
+    """Solve the trust-region subproblem: find the damping λ for which ‖Dp‖ ≈ Δ.
 
-    This is Newton's method on 1/length (Hebden, Moré), from the last step's damping.
+    λ is 0 if the Gauss-Newton step lies inside the region. The search is Newton's method on 1/‖Dp‖
+    (Hebden, Moré), starting from the previous step's λ.
     """
-    facts, radius, damping = own.facts, own.facts[_RADIUS], own.facts[_DAMPING]
-    for _ in range(_MOST_SOLVES):
-        _factorise(own, damping)
-        gain, square = _solve(own)
-        length = math.sqrt(square)
-        facts[_LENGTH], facts[_DAMPING], facts[_PREDICTED] = (
-            length,
+    scalars, radius, damping = state.scalars, state.scalars[_RADIUS], state.scalars[_DAMPING]
+    for _ in range(_MAX_SOLVES):
+        _cholesky(state, damping)
+        reduction, norm2 = _solve_step(state)
+        norm = math.sqrt(norm2)
+        scalars[_STEP_NORM], scalars[_DAMPING], scalars[_PREDICTED] = (
+            norm,
             damping,
-            gain + damping * square,
+            reduction + damping * norm2,
         )
-        if length <= (1 + _SLACK) * radius and (damping == 0 or length >= (1 - _SLACK) * radius):
+        if norm <= (1 + _RADIUS_TOLERANCE) * radius and (
+            damping == 0 or norm >= (1 - _RADIUS_TOLERANCE) * radius
+        ):
             return
-        inverse = 1 / length
-        for i in range(own.width):
-            own.spare[i] = own.scales[i] * own.step[i] * inverse
-        damping += (length - radius) / radius / _divide(own.factor, own.spare, own.spare, own.width)
+        inverse = 1 / norm
+        for i in range(state.width):
+            state.temp[i] = state.scales[i] * state.step[i] * inverse
+        damping += (
+            (norm - radius)
+            / radius
+            / _forward_substitute(state.cholesky, state.temp, state.temp, state.width)
+        )
         damping = damping if damping > 0 else 0.0
 
 
 @helper
-def _factorise(own: _Own, damping: float) -> None:
-    """A parameter whose pivot is lost in rounding gets an inverse of 0, and so takes no step."""
-    kept, line = own.kept, own.factor
-    for i in range(own.width):
-        pivot = kept[i] + damping * own.scales[i] - _divide(own.factor, kept, line, i)
-        line[i] = 1 / math.sqrt(pivot) if pivot > _ROUNDING * kept[i] > 0 else 0.0
-        kept, line = kept[i + 1 :], line[i + 1 :]
+def _cholesky(state: _ProblemState, damping: float) -> None:
+    """Factorise JᵀJ + λD² as LLᵀ, storing the reciprocals of L's diagonal.
+
+    A pivot that is lost in rounding gets a reciprocal of 0, so its parameter takes no step.
+    """
+    normal_row, row = state.normal, state.cholesky
+    for i in range(state.width):
+        pivot = (
+            normal_row[i]
+            + damping * state.scales[i]
+            - _forward_substitute(state.cholesky, normal_row, row, i)
+        )
+        row[i] = 1 / math.sqrt(pivot) if pivot > _SUM_ROUNDING * normal_row[i] > 0 else 0.0
+        normal_row, row = normal_row[i + 1 :], row[i + 1 :]
 
 
 @helper
-def _solve(own: _Own) -> tuple[float, float]:
-    """Fills `own.step`. Returns its product with -Jᵀr, and its squared length."""
-    step, square = own.step, 0.0
-    gain = _divide(own.factor, own.kept[_at(own.width, 0) :], step, own.width)
-    for i in range(own.width - 1, -1, -1):
-        line = own.factor[_at(i, 0) :]
-        change = -step[i] * line[i]
+def _solve_step(state: _ProblemState) -> tuple[float, float]:
+    """Solve LLᵀp = -Jᵀr into `state.step`; return -pᵀJᵀr and ‖Dp‖²."""
+    step, norm2 = state.step, 0.0
+    reduction = _forward_substitute(
+        state.cholesky, state.normal[_packed(state.width, 0) :], step, state.width
+    )
+    for i in range(state.width - 1, -1, -1):
+        row = state.cholesky[_packed(i, 0) :]
+        change = -step[i] * row[i]
         step[i] = change
-        square += own.scales[i] * change * change
+        norm2 += state.scales[i] * change * change
         for j in range(i):
-            step[j] += line[j] * change
-    return gain, square
+            step[j] += row[j] * change
+    return reduction, norm2
 
 
 @helper
-def _divide(factor: Floats, vector: Floats, out: Floats, count: int) -> float:
-    """Substitutes forwards through so many lines, and returns the result's sum of squares."""
+def _forward_substitute(lower: Floats, b: Floats, z: Floats, n: int) -> float:
+    """Solve L z = b for the first `n` rows; return ‖z‖². L is stored as `_cholesky` leaves it."""
     squares = 0.0
-    for i in range(count):
-        rest = vector[i]
+    for i in range(n):
+        remainder = b[i]
         for j in range(i):
-            rest -= factor[j] * out[j]
-        rest *= factor[i]
-        out[i] = rest
-        squares += rest * rest
-        factor = factor[i + 1 :]
+            remainder -= lower[j] * z[j]
+        remainder *= lower[i]
+        z[i] = remainder
+        squares += remainder * remainder
+        lower = lower[i + 1 :]
     return squares
 
 
 @helper
-def _move(own: _Own, narrow: bool) -> bool:
-    """Takes the step from the best values to the trial's. Returns whether any of them changed."""
+def _apply_step(state: _ProblemState, is_float32: bool) -> bool:
+    """Set the trial point to the best point plus the step; return whether the two differ."""
     moved = False
-    for i in range(own.width):
-        old = own.best[i]
-        new = _rounded(old + own.step[i], narrow)
-        changes = math.isfinite(new) and new != _rounded(old, narrow)
-        own.trial[own.places[i]] = new if changes else old
+    for i in range(state.width):
+        old = state.x_best[i]
+        new = _rounded(old + state.step[i], is_float32)
+        changes = math.isfinite(new) and new != _rounded(old, is_float32)
+        state.x_trial[state.param_index[i]] = new if changes else old
         moved = moved or changes
     return moved
 
 
 @helper
-def _rounded(value: float, narrow: bool) -> float:
-    return float(np.float32(value)) if narrow else value
+def _rounded(value: float, is_float32: bool) -> float:
+    return float(np.float32(value)) if is_float32 else value
 
 
 @helper
-def _at(line: int, column: int) -> int:
-    return line * (line + 1) // 2 + column
+def _packed(row: int, column: int) -> int:
+    """Return the index of an element of a packed lower triangle."""
+    return row * (row + 1) // 2 + column

@@ -1,4 +1,4 @@
-"""Writes what a fit found into its formulas, so that they predict as well as its loss says."""
+"""Substitutes a fit's results into its formulas, so that they predict with the reported loss."""
 
 import numpy as np
 
@@ -7,16 +7,19 @@ from ptxexpr.fitting.multistart import Fits
 from ptxexpr.frontend.source import Source
 from ptxexpr.ir.program import LITERAL, NUMBER
 
-# A line is written plainly unless its rounding passes this share of the residuals' size, and also
-# that of the targets' size by the larger of so many roundings and this share.
-_OF_RESIDUALS, _ROUNDINGS, _OF_TARGETS = 1e-5, 4, 1e-13
-_HEADROOM = 1e-3  # beyond this share of the dtype's range, f*slope alone could overflow
+# Linear scaling is written as f*slope + intercept unless its rounding error exceeds all of these:
+_RESIDUAL_FRACTION = 1e-5  # this fraction of the residuals' root mean square
+_TARGET_ULPS = 4  # this many epsilons of the targets' root mean square
+_TARGET_FRACTION = 1e-13  # this fraction of the targets' root mean square
+# If the targets exceed this fraction of the dtype's largest number, f*slope alone could overflow.
+_OVERFLOW_FRACTION = 1e-3
 
 
 def model(formulas: Formulas, fits: Fits, columns: tuple[str, ...]) -> Formulas:
-    """Write in the parameters, the names held still and any line, and record the names' roles.
+    """Substitute the fitted and held parameters and any linear scaling, and record names' roles.
 
-    `columns` become its `variables` if the fit took a name such as x1 for another column than that.
+    If the fit bound a positional name such as x1 to another column than its number says, `columns`
+    become the result's `variables`.
     """
     source, (held, values) = formulas.source, fits.held
     source = source.with_inputs(frozenset(source.program.variables).difference(fits.constants))
@@ -28,42 +31,50 @@ def model(formulas: Formulas, fits: Fits, columns: tuple[str, ...]) -> Formulas:
         source = source.unfolded(held).with_values(held, values, LITERAL)
     source = source.with_constants(fits.constants)
     if len(fits.scores) > 1:
-        source = _with_lines(source, fits)
+        source = _with_linear_scaling(source, fits)
     declared = formulas.parameters if formulas.named is None else None
     used = frozenset(source.program.variables) - source.numbered
     renamed = (source.dialect.place(n) not in (None, i) for i, n in enumerate(columns) if n in used)
     return Formulas(source, formulas.variables or (columns if any(renamed) else None), declared)
 
 
-def _with_lines(source: Source, fits: Fits) -> Source:
+def _with_linear_scaling(source: Source, fits: Fits) -> Source:
     """Append f*slope + intercept, or (f*scale - centre)*slope + offset where the dtype needs it.
 
-    The scale brings a slope into the dtype's range, and the centre keeps an offset in f from
-    cancelling the intercept. Both are exact in the dtype, and neither is a parameter.
+    The scale brings the slope into the dtype's range. The centre avoids catastrophic cancellation
+    between a large mean of f and the intercept. Both are exact in the dtype, and neither is a
+    parameter.
     """
-    (loss, slope, intercept, mean, level), info = fits.scores, np.finfo(fits.dtype)
+    (loss, slope, intercept, mean, value_at_mean), info = fits.scores, np.finfo(fits.dtype)
     with np.errstate(all="ignore"):
         is_finite = np.isfinite(slope) & np.isfinite(intercept)
         is_extreme = (
             is_finite & (slope != 0) & ~((info.tiny < abs(slope)) & (abs(slope) < info.max))
         )
-        # Two such factors and the rest of the slope reach from the dtype's least to its largest.
+        # Split an out-of-range slope into one or two powers of 2 and a remainder. Together they
+        # span the ratio of the dtype's largest number to its smallest.
         exponent = np.frexp(slope)[1] * is_extreme
-        is_doubled = abs(exponent) > 2 * (info.maxexp - 3)
-        factor = np.ldexp(1.0, np.clip(exponent // (2 + is_doubled), info.minexp, info.maxexp - 1))
-        scale = np.where(is_doubled, factor * factor, factor)
+        needs_two_factors = abs(exponent) > 2 * (info.maxexp - 3)
+        factor = np.ldexp(
+            1.0, np.clip(exponent // (2 + needs_two_factors), info.minexp, info.maxexp - 1)
+        )
+        scale = np.where(needs_two_factors, factor * factor, factor)
 
-        noise = max(_ROUNDINGS * float(info.eps), _OF_TARGETS) * fits.target_size
-        harmless = np.maximum(_OF_RESIDUALS * np.sqrt(loss), noise)
-        cancels = is_finite & (float(info.eps) * abs(slope * mean) > harmless)
-        cancels |= is_finite & (slope != 0) & (fits.target_size > _HEADROOM * float(info.max))
+        noise = max(_TARGET_ULPS * float(info.eps), _TARGET_FRACTION) * fits.target_size
+        tolerance = np.maximum(_RESIDUAL_FRACTION * np.sqrt(loss), noise)
+        needs_centring = is_finite & (float(info.eps) * abs(slope * mean) > tolerance)
+        needs_centring |= (
+            is_finite & (slope != 0) & (fits.target_size > _OVERFLOW_FRACTION * float(info.max))
+        )
         centre = (mean * scale).astype(fits.dtype).astype(np.float64)
-        offset = np.where(cancels, level + slope * (centre / scale - mean), intercept)
+        offset = np.where(
+            needs_centring, value_at_mean + slope * (centre / scale - mean), intercept
+        )
     always = np.ones(len(loss), np.bool_)
     steps = (
         ("mul", LITERAL, factor, is_extreme),
-        ("mul", LITERAL, factor, is_doubled),
-        ("sub", LITERAL, centre, cancels),
+        ("mul", LITERAL, factor, needs_two_factors),
+        ("sub", LITERAL, centre, needs_centring),
         ("mul", NUMBER, np.where(is_finite, slope / scale, 1), always),
         ("add", NUMBER, np.where(is_finite, offset, 0), always),
     )

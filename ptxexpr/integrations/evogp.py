@@ -1,4 +1,4 @@
-"""EvoGP's forests as populations. It needs neither EvoGP nor PyTorch."""
+"""Converts EvoGP's forests to populations. It needs neither EvoGP nor PyTorch."""
 
 import functools
 from typing import Any, Literal
@@ -26,17 +26,21 @@ from ptxexpr.util.strided import Array, View, is_dense
 
 __all__ = ["to_population"]
 
-# A function's value in a forest is its place here.
+# A function node's value in a forest is an index into this tuple.
 _OPERATORS = (
     *("if", "+", "-", "*", "/", "loose_div", "pow", "loose_pow", "max", "min"),
     *("<", ">", "<=", ">="),
     *("sin", "cos", "tan", "sinh", "cosh", "tanh", "log", "loose_log", "exp", "inv", "loose_inv"),
     *("neg", "abs", "sqrt", "loose_sqrt"),
 )
-_VARIABLE, _CONSTANT = 0, 1  # a function's type is its arity plus 1
-_OUTPUT_FLAG, _INVALID = 128, len(_OPERATORS)
-_DTYPES = [np.dtype(name) for name in ("f4", "i2", "i2")]
-_INT8, _INT32, _THREADS = np.dtype(np.int8), np.dtype(np.int32), 32
+# EvoGP's node types. A function's type is its arity plus 1.
+_VARIABLE = 0
+_CONSTANT = 1
+_OUTPUT_FLAG = 128  # set in the type of an output node of a tree with several outputs
+_INVALID = len(_OPERATORS)  # the code given to a node that is none of EvoGP's
+_DTYPES = [np.dtype(name) for name in ("f4", "i2", "i2")]  # of EvoGP's values, types and sizes
+_INT8, _INT32 = np.dtype(np.int8), np.dtype(np.int32)
+_THREADS = 32  # per block
 
 
 def to_population(
@@ -48,7 +52,7 @@ def to_population(
     parameters: Literal["constants"] | None = None,
     errors: Errors = "raise",
 ) -> Population:
-    """From a `Forest`, or from its three tensors, on the host or on a GPU.
+    """Make a population from a `Forest`, or from its three tensors, on the host or on a GPU.
 
     Args:
         values, types, sizes: `batch_node_value`, `batch_node_type` and `batch_subtree_size`.
@@ -73,7 +77,7 @@ def to_population(
     if arrays[1].dtype.kind not in "iu":
         raise InputTypeError(f"types must hold integers, not {arrays[1].dtype}; values come first")
     return Population.from_prefix(
-        *(_on_gpu(*arrays) or _on_host(*arrays, errors)),
+        *(_translate_on_gpu(*arrays) or _translate_on_host(*arrays, errors)),
         _OPERATORS,
         variables=variables,
         parameters=parameters,
@@ -82,12 +86,14 @@ def to_population(
     )
 
 
-def _on_host(values: Array, types: Array, sizes: Array, errors: Errors) -> tuple[Any, Any, Any]:
-    """The codes, values and lengths."""
+def _translate_on_host(
+    values: Array, types: Array, sizes: Array, errors: Errors
+) -> tuple[Any, Any, Any]:
+    """Return the codes, values and lengths that `Population.from_prefix` takes."""
     numbers, kinds = on_host(values, "values"), on_host(types, "types")
     lengths, codes = on_host(sizes, "sizes")[:, 0], np.empty(kinds.shape, np.int8)
-    forms: list[Any] = [(numbers, np.float64), (kinds, np.int64), (lengths, np.int64)]
-    a, b, c = (read_only(np.array(array, dtype, order="C")) for array, dtype in forms)
+    conversions: list[Any] = [(numbers, np.float64), (kinds, np.int64), (lengths, np.int64)]
+    a, b, c = (read_only(np.array(array, dtype, order="C")) for array, dtype in conversions)
     _translate_all.over(codes.size)(_types(), a, b, c, codes, kinds.shape[1])
     invalid = codes == _INVALID
     if (kinds[invalid] >= _OUTPUT_FLAG).any():
@@ -103,14 +109,17 @@ def _on_host(values: Array, types: Array, sizes: Array, errors: Errors) -> tuple
 
 @functools.cache
 def _types() -> NDArray[np.uint8]:
-    """Of each function."""
+    """Return EvoGP's node type for each of `_OPERATORS`."""
     dialect = DIALECTS["evogp"]
     codes = [operator_code(name, dialect) for name in _OPERATORS]
     return read_only(1 + arities(macros_of(dialect))[codes])
 
 
-def _on_gpu(*arrays: Array) -> tuple[Any, Any, Any] | None:
-    """As `_on_host`, to which None leaves few trees, other tensors than EvoGP's, and mistakes."""
+def _translate_on_gpu(*arrays: Array) -> tuple[Any, Any, Any] | None:
+    """Do as `_translate_on_host` on the GPU, or return None to leave the work to the host.
+
+    The host takes small forests, tensors without EvoGP's dtypes and layout, and invalid trees.
+    """
     views = [array for array in arrays if isinstance(array, View) and is_dense(array)]
     count, width = arrays[0].shape
     if [view.dtype for view in views] != _DTYPES or len({view.device for view in views}) > 1:
@@ -121,19 +130,19 @@ def _on_gpu(*arrays: Array) -> tuple[Any, Any, Any] | None:
     with device:
         codes, report = allocate_together(device, ((count, width), _INT8), ((1 + count,), _INT32))
         lengths = clear(device, report).part(1, _INT32, count)
-        _translation(device).queue(count, report, *views, codes, lengths, width)
-        told = to_host(device, report)
-    return None if told[0] else (codes, views[0], told[1:])
+        _translation_kernel(device).queue(count, report, *views, codes, lengths, width)
+        host_report = to_host(device, report)
+    return None if host_report[0] else (codes, views[0], host_report[1:])
 
 
 @functools.cache
-def _translation(device: Device) -> DeviceLoop:
+def _translation_kernel(device: Device) -> DeviceLoop:
     return DeviceLoop(device, _translate_one, _types(), threads=_THREADS)
 
 
 def _translate_one(
     tree: int,
-    wanted: Any,
+    function_types: Any,
     values: Any,
     types: Any,
     sizes: Any,
@@ -142,30 +151,34 @@ def _translate_one(
     width: int,
 ) -> bool:
     lengths[tree] = sizes[tree, 0]
-    return _translate(tree, wanted, values, types, lengths[tree], codes, width)
+    return _translate(tree, function_types, values, types, lengths[tree], codes, width)
 
 
 @Loop
 def _translate_all(
-    wanted: Any, values: Any, types: Any, lengths: Any, codes: Any, width: int
+    function_types: Any, values: Any, types: Any, lengths: Any, codes: Any, width: int
 ) -> None:
     for tree in range(len(lengths)):
-        _translate(tree, wanted, values, types, lengths[tree], codes, width)
+        _translate(tree, function_types, values, types, lengths[tree], codes, width)
 
 
 @helper
 def _translate(
-    tree: int, wanted: Any, values: Any, types: Any, length: int, codes: Any, width: int
+    tree: int, function_types: Any, values: Any, types: Any, length: int, codes: Any, width: int
 ) -> bool:
-    """Fills a tree's codes. Returns whether each function has the type that is `wanted` of it."""
+    """Fill one tree's codes; return whether every function node has a valid value and type."""
     valid = True
     for node in range(width):
         kind, value = types[tree, node], values[tree, node]
-        if node >= length or kind == _CONSTANT:  # what follows a tree is whatever memory held
+        if node >= length or kind == _CONSTANT:  # the padding is uninitialised
             codes[tree, node] = CONSTANT_CODE
         elif kind == _VARIABLE:
             codes[tree, node] = VARIABLE_CODE
-        elif 0 <= value < len(wanted) and int(value) == value and kind == wanted[int(value)]:
+        elif (
+            0 <= value < len(function_types)
+            and int(value) == value
+            and kind == function_types[int(value)]
+        ):
             codes[tree, node] = int(value)
         else:
             codes[tree, node], valid = _INVALID, False

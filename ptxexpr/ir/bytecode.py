@@ -1,18 +1,18 @@
-"""Code for an accumulator machine, which both interpreters run.
+"""Defines the bytecode of the accumulator machine that the CPU and GPU interpreters implement.
 
-An instruction may first store the accumulator. It then leaves its own result there. Leaves are
-fused into their users, so most values never touch memory.
+An instruction may first store the accumulator, and then leaves its own result in it. Leaves are
+operands of the instructions that use them, so most values never touch memory.
 
-A word has 8 bytes: a head, which is `opcode * HEAD + kind`, and an operand of that kind. Only an
+A word is two int32: a head, `opcode * HEAD + kind`, and an operand of that kind. Only an
 instruction's first word has an opcode.
 
-- A short instruction is one of `FORMS`. It has a word for its store and for each of its operands,
-  but for those that are the accumulator or the register; and one word at least.
-- A long one is `LONG + arity`, with the operator's code as its operand. A word follows for each
-  of the operator's operands.
+- A short instruction is one of `FORMS`. It has a word for its store and one for each operand,
+  except those that are the accumulator or the register. It has at least one word.
+- A long instruction has the opcode `LONG + arity`, with the operator's code as its operand. One
+  word follows for each of the operator's operands.
 
-A formula's literals, as float64, are the words before its first instruction. A formula with
-OUTPUTs leaves each in the far slot of its number.
+A formula's literals are stored as float64 in the words before its first instruction. A formula with
+OUTPUT nodes leaves output i in global slot i.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,29 +26,33 @@ from ptxexpr.ir.program import CODE, MAX_ARITY
 from ptxexpr.jit import crew
 from ptxexpr.ops.registry import ALL_OPS
 
-# The kinds of operand. The REGISTER is for a value that is used before the next one is stored.
-# A SCALAR of 0 or more is a parameter; a negative one is a literal, counted in words from the
-# formula's first instruction. The first slots are NEAR, and the GPU keeps them in shared memory.
-# FAR ones are counted from there.
+# The kinds of operand.
+# REGISTER holds a value whose last use comes before the next store.
+# A SCALAR of 0 or more is a parameter's index. A negative one is a literal's offset, in words, from
+# the formula's first instruction.
+# Other values are spilled to slots. The GPU keeps the first NUM_SHARED_SLOTS in shared memory, and
+# the rest, numbered from 0 again, in global memory.
 KINDS = ACCUMULATOR, REGISTER, COLUMN, SCALAR, SHARED_SLOT, GLOBAL_SLOT = range(6)
 NUM_SHARED_SLOTS = 3
 KIND_BITS = 3
 HEAD = 1 << KIND_BITS
 
-# Opcodes follow the kinds, so that one number can say what any word is. No word has FETCH: it is
-# for an interpreter that reads the words a page at a time.
+# Opcodes are numbered after the kinds, so that one number can identify any word. FETCH never occurs
+# in bytecode: an interpreter that decodes a page of words at a time inserts it.
 END, FETCH = HEAD, HEAD + 1
-LONG = END  # no opcode itself: the first is LONG + 2, which follows FETCH
+LONG = END  # a base, not an opcode: the first is LONG + 2, which follows FETCH
 SHORT = LONG + MAX_ARITY + 1
 
-LOAD = len(ALL_OPS)  # in place of an operator's code
-COMMUTATIVE = CODE["add"], CODE["mul"], CODE["times"]  # their forms have the kinds in order
+LOAD = len(ALL_OPS)  # a pseudo-operator that copies its operand to the accumulator
+COMMUTATIVE = CODE["add"], CODE["mul"], CODE["times"]  # their operands are sorted by kind
 
 
 class Form(NamedTuple):
+    """Describes a short instruction (a superinstruction): operator, operand kinds and store."""
+
     code: int
     kinds: tuple[int, ...]
-    store: int = ACCUMULATOR  # where the accumulator goes first
+    store: int = ACCUMULATOR  # where the accumulator is stored first; ACCUMULATOR means no store
 
     @property
     def words(self) -> int:
@@ -56,7 +60,7 @@ class Form(NamedTuple):
 
 
 def _forms() -> Iterator[Form]:
-    """Each saves the GPU a dispatch, but takes room in its instruction cache."""
+    """Yield the short forms. Each saves the GPU a dispatch, but takes instruction-cache space."""
     for kind, store in product(KINDS, [ACCUMULATOR, REGISTER, SHARED_SLOT, GLOBAL_SLOT]):
         yield Form(LOAD, (kind,), store)
     yield from (Form(code, (ACCUMULATOR,)) for code, op in enumerate(ALL_OPS) if op.arity == 1)
@@ -67,27 +71,27 @@ def _forms() -> Iterator[Form]:
             if a != b and code not in COMMUTATIVE:
                 yield Form(code, (b, a), store)
 
-    held = [(ACCUMULATOR, kind) for kind in KINDS]
-    yield from binary("add sub mul div times", held, ACCUMULATOR)
-    yield from binary("min max gt eq", held[REGISTER:GLOBAL_SLOT], ACCUMULATOR)
+    with_accumulator = [(ACCUMULATOR, kind) for kind in KINDS]
+    yield from binary("add sub mul div times", with_accumulator, ACCUMULATOR)
+    yield from binary("min max gt eq", with_accumulator[REGISTER:GLOBAL_SLOT], ACCUMULATOR)
     leaves = [(COLUMN, COLUMN), (COLUMN, SCALAR)]
     yield from binary("add mul", leaves, REGISTER)
-    for slot in REGISTER, SHARED_SLOT:  # as protected operators end
+    for slot in REGISTER, SHARED_SLOT:  # the select that ends a protected operator
         for test, value in (slot, ACCUMULATOR), (ACCUMULATOR, slot):
             yield Form(CODE["where"], (test, value, SCALAR))
             yield Form(CODE["where"], (test, SCALAR, value))
 
 
-FORMS = tuple(_forms())  # from the opcode SHORT on
+FORMS = tuple(_forms())  # FORMS[i] has the opcode SHORT + i
 
 
 class Bytecode(NamedTuple):
-    """Its first two arrays are on the GPU, if that made them."""
+    """Holds encoded formulas. `words` and `spans` are device arrays if the GPU encoded them."""
 
     words: Any  # (words, 2) of int32
-    spans: Any  # (formulas, 2) of int64: where each one's instructions start and stop
-    codes: NDArray[np.bool_]  # which occur among the nodes
-    slots: int
+    spans: Any  # (formulas, 2) of int64: the start and stop of each formula's instructions
+    codes: NDArray[np.bool_]  # by node code: whether any formula uses it
+    slots: int  # the most spill slots that any formula needs
 
     @staticmethod
     def join(parts: Sequence["Bytecode"]) -> "Bytecode":
@@ -105,6 +109,8 @@ class Bytecode(NamedTuple):
         return "\n\n".join("\n".join(self._listing(*span)) for span in self.spans.tolist())
 
     def _listing(self, start: int, stop: int) -> Iterator[str]:
+        """Disassemble one formula, yielding a line for each instruction."""
+
         def show(kind: int, operand: int) -> str:
             if kind == SCALAR and operand < 0:
                 return repr(self.words[start + operand].view(np.float64).item())
@@ -113,20 +119,20 @@ class Bytecode(NamedTuple):
                 kind > REGISTER
             )
 
-        at, words = 0, self.words[start:stop].tolist()
-        while (opcode := words[at][0] // HEAD) != END:
+        pc, words = 0, self.words[start:stop].tolist()
+        while (opcode := words[pc][0] // HEAD) != END:
             if opcode >= SHORT:
                 code, kinds, store = form = FORMS[opcode - SHORT]
-                following = iter(words[at : at + form.words])
+                operand_words = iter(words[pc : pc + form.words])
                 stored, *shown = (
-                    show(kind, next(following)[1] if kind > REGISTER else 0)
+                    show(kind, next(operand_words)[1] if kind > REGISTER else 0)
                     for kind in (store, *kinds)
                 )
-                at += form.words
+                pc += form.words
             else:
-                code, stored, arity = words[at][1], "acc", opcode - LONG
-                shown = [show(*word) for word in words[at + 1 : at + 1 + arity]]
-                at += 1 + arity
+                code, stored, arity = words[pc][1], "acc", opcode - LONG
+                shown = [show(*word) for word in words[pc + 1 : pc + 1 + arity]]
+                pc += 1 + arity
             text = f"{'load' if code == LOAD else ALL_OPS[code].name} {', '.join(shown)}"
             steps = f"store {stored}", text
             yield "; ".join(step for step in steps if step not in ("store acc", "load acc"))

@@ -1,8 +1,8 @@
-"""The intermediate representation: flat, immutable arrays for one formula or for many.
+"""Defines the intermediate representation: flat, immutable arrays for one formula or for many.
 
-A formula is a run of nodes in which operands come before their users and the last node is the
-result, so every pass is a loop. Operands are counted from the formula's own first node, so
-formulas can be sliced out of a program or joined without being rewritten.
+A formula is a sequence of nodes in topological order, whose last node is the result, so every pass
+is a loop. Operand indices are relative to the formula's first node, so formulas can be sliced out
+of a program or concatenated without being rewritten.
 """
 
 from __future__ import annotations
@@ -25,87 +25,89 @@ from ptxexpr.util.tuning import TUNING
 MAX_NODES = 2_000_000
 MAX_NAMES = 100_000
 MAX_ARITY = 3
-OUT_OF_SPACE = -1  # what a pass gives in place of a length, if it must be run again in more memory
+OUT_OF_SPACE = -1  # a pass returns this in place of a length if it needs larger buffers
 
-# A node's code is an operator's place in the table, or a kind of leaf, or MACRO plus a macro's
-# place in its program. Codes change with the table, so they must never be stored.
+# A node's code is an index into ALL_OPS, or one of the kinds below, or MACRO plus an index into
+# `Program.macros`. Codes change when operators are added, so they must never be stored.
 (
     VARIABLE,
     NAMED_CONSTANT,  # a name such as pi in text, which is a constant unless the data has it
     PARAMETER,
-    LITERAL,  # a fixed number
-    NUMBER,  # a free one, which `passes.resolve` makes a literal or a parameter
-    OUTPUT,  # one of several results, whose index is its value. Such a formula ends with one.
+    LITERAL,  # a number that is never fitted
+    NUMBER,  # a number that `passes.bind_names` turns into a literal or a parameter
+    OUTPUT,  # one of several results, numbered by its value; such a formula ends with one
     MACRO,
 ) = range(len(ALL_OPS), len(ALL_OPS) + 7)
-# A number has no operands, so its first holds this flag or 0. One that has it never folds, and so
-# gives the bits that it would as a parameter. From `passes.resolve` on, just those are NUMBERs.
+# A flag in the unused first operand of a number. A flagged number is never constant-folded, so it
+# gives the bits that it would as a parameter. After `passes.bind_names`, only these are NUMBERs.
 UNFOLDED = 1
 CODE = {op.name: code for code, op in enumerate(ALL_OPS)}
 ARITY = bytes([*(op.arity for op in ALL_OPS), 0, 0, 0, 0, 0, 1])
 
-# A code, the operands, and a leaf's value: a number, or the place of a name.
+# (code, operands, value). A leaf's value is a number, or the index of its name.
 Node: TypeAlias = tuple[int, tuple[int, ...], float]
 Integers: TypeAlias = NDArray[np.int64]
-Indices: TypeAlias = NDArray[np.int32]  # within one formula
+Indices: TypeAlias = NDArray[np.int32]  # node indices within one formula
 Floats: TypeAlias = NDArray[np.float64]
 
 
 class Nodes(NamedTuple):
-    """A program's arrays, as loops take them."""
+    """Holds a program's nodes as a structure of arrays, the form that the passes work on."""
 
     codes: NDArray[np.uint8]  # (nodes,)
     operands: NDArray[np.int32]  # (nodes, MAX_ARITY), padded with 0
     values: NDArray[np.float64]  # (nodes,)
-    starts: Integers  # (formulas + 1,), from 0
+    starts: Integers  # (formulas + 1,): each formula's first node, and then the node count
 
     @staticmethod
     def allocate(nodes: int, formulas: int) -> Nodes:
-        """In one block, which the allocator is then likelier to keep than to map anew each time."""
-        operands_at, codes_at = 8 * nodes, (8 + 4 * MAX_ARITY) * nodes
-        memory = np.empty(codes_at + nodes, np.uint8)
+        """Allocate the arrays as one block, which malloc is likelier to reuse than to remap."""
+        operands_offset, codes_offset = 8 * nodes, (8 + 4 * MAX_ARITY) * nodes
+        memory = np.empty(codes_offset + nodes, np.uint8)
         return Nodes(
-            memory[codes_at:],
-            memory[operands_at:codes_at].view(np.int32).reshape(nodes, MAX_ARITY),
-            memory[:operands_at].view(np.float64),
+            memory[codes_offset:],
+            memory[operands_offset:codes_offset].view(np.int32).reshape(nodes, MAX_ARITY),
+            memory[:operands_offset].view(np.float64),
             np.zeros(formulas + 1, np.int64),
         )
 
     def frozen(self) -> Nodes:
+        """Make the arrays read-only, in place, and return them."""
         for array in self:
             array.setflags(write=False)
         return self
 
     def trimmed(self) -> Nodes:
+        """Return views that omit the unused capacity after the last formula."""
         size = int(self.starts[-1])
         return Nodes(self.codes[:size], self.operands[:size], self.values[:size], self.starts)
 
 
 @helper
-def put(nodes: Nodes, at: int, code: int, a: int, b: int, c: int, value: float) -> None:
-    nodes.codes[at] = code
-    nodes.operands[at, 0] = a
-    nodes.operands[at, 1] = b
-    nodes.operands[at, 2] = c
-    nodes.values[at] = value
+def put(nodes: Nodes, index: int, code: int, a: int, b: int, c: int, value: float) -> None:
+    nodes.codes[index] = code
+    nodes.operands[index, 0] = a
+    nodes.operands[index, 1] = b
+    nodes.operands[index, 2] = c
+    nodes.values[index] = value
 
 
 class Macro(NamedTuple):
-    """An operator that is defined by a formula, whose variables are its operands."""
+    """Defines an operator by a formula, whose variables are the operator's operands."""
 
     name: str
     body: Program
 
     def exponents(self) -> set[int]:
-        """The operands that it raises something to."""
+        """Return the positions of the operands that the body uses directly as exponents."""
         [nodes] = self.body.formulas()
-        raised = (nodes[operands[1]] for code, operands, _ in nodes if code == CODE["pow"])
-        return {int(value) for code, _, value in raised if code == VARIABLE}
+        exponents = (nodes[operands[1]] for code, operands, _ in nodes if code == CODE["pow"])
+        return {int(value) for code, _, value in exponents if code == VARIABLE}
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Formulas over named inputs. Programs are equal when their contents are, bit for bit."""
+    """Holds formulas over named inputs. Programs are equal if their contents are, bit for bit."""
 
     nodes: Nodes
     variables: tuple[str, ...]  # one value for each row
@@ -122,9 +124,9 @@ class Program:
     def of(formulas: Sequence[Sequence[Node]], variables: Sequence[str]) -> Program:
         nodes = Nodes.allocate(sum(map(len, formulas)), len(formulas))
         nodes.starts[1:] = np.cumsum([len(formula) for formula in formulas])
-        for at, (code, operands, value) in enumerate(n for formula in formulas for n in formula):
+        for index, (code, operands, value) in enumerate(n for formula in formulas for n in formula):
             a, b, c, *_ = *operands, 0, 0, 0
-            put(nodes, at, code, a, b, c, value)
+            put(nodes, index, code, a, b, c, value)
         return Program(nodes, tuple(variables))
 
     @lazy
@@ -133,7 +135,7 @@ class Program:
 
     @lazy
     def copies(self) -> dict[Any, Any]:
-        """Of its nodes, by the GPU that has them."""
+        """Return the cache of device copies of the nodes, keyed by device."""
         return {}
 
     def __len__(self) -> int:
@@ -141,18 +143,19 @@ class Program:
 
     @property
     def size(self) -> int:
-        """The number of nodes."""
+        """Return the number of nodes in all formulas together."""
         return int(self.starts[-1])
 
     def sizes(self) -> Integers:
         return self.starts[1:] - self.starts[:-1]
 
     def longest(self) -> int:
+        """Return the number of nodes in the longest formula."""
         return self.size if len(self) < 2 else int(self.sizes().max())
 
-    def owners(self, places: Integers) -> Integers:
-        """The formula that each of these nodes is in."""
-        return np.searchsorted(self.nodes.starts, places, "right") - 1
+    def owners(self, indices: Integers) -> Integers:
+        """Return the index of the formula that contains each of these nodes."""
+        return np.searchsorted(self.nodes.starts, indices, "right") - 1
 
     def formulas(self) -> Iterator[list[Node]]:
         arity = arities(self.macros).tolist()
@@ -167,26 +170,27 @@ class Program:
         return Program(nodes, self.variables, self.parameters, self.macros)
 
     def between(self, first: int, stop: int) -> Program:
-        """A run of the formulas, with no copy."""
+        """Return the formulas from `first` up to `stop`, without copying their nodes."""
         codes, operands, values, starts = self.nodes
-        run = slice(starts[first], starts[stop])
+        span = slice(starts[first], starts[stop])
         starts = starts[first : stop + 1] - starts[first]
-        return self.with_nodes(Nodes(codes[run], operands[run], values[run], starts))
+        return self.with_nodes(Nodes(codes[span], operands[span], values[span], starts))
 
-    def take(self, members: Integers) -> Program:
-        firsts = self.starts[members]
-        return self.runs(firsts, self.starts[members + 1] - firsts)
+    def take(self, indices: Integers) -> Program:
+        """Return a copy of the formulas with these indices."""
+        firsts = self.starts[indices]
+        return self.runs(firsts, self.starts[indices + 1] - firsts)
 
     def sample(self, nodes: int) -> Program:
-        """Formulas from all over it, with about so many nodes in all."""
-        members = np.arange(0, len(self), -(-self.size // nodes))
-        return self.take(members[self.sizes()[members] <= nodes])
+        """Return evenly spaced formulas that have about `nodes` nodes in total."""
+        indices = np.arange(0, len(self), -(-self.size // nodes))
+        return self.take(indices[self.sizes()[indices] <= nodes])
 
     def runs(self, firsts: Integers, sizes: Integers) -> Program:
-        """Of the nodes, as formulas. Each must begin where a formula does."""
+        """Return ranges of nodes as formulas. Each range must start at a formula's first node."""
         starts = np.concatenate([[0], np.cumsum(sizes)])
-        places = np.repeat(firsts - starts[:-1], sizes) + np.arange(starts[-1])
-        codes, operands, values = (np.take(array, places, axis=0) for array in self.nodes[:3])
+        indices = np.repeat(firsts - starts[:-1], sizes) + np.arange(starts[-1])
+        codes, operands, values = (np.take(array, indices, axis=0) for array in self.nodes[:3])
         return self.with_nodes(Nodes(codes, operands, values, starts))
 
     @lazy
@@ -207,7 +211,7 @@ class Program:
         )
 
     def describe(self, node: Node) -> str:
-        """One line of ASCII for a node."""
+        """Format a node as one line of ASCII."""
         code, operands, value = node
         if code in (LITERAL, NUMBER):
             return repr(value)
@@ -222,7 +226,7 @@ class Program:
 
 
 def arities(macros: Sequence[Macro] = ()) -> NDArray[np.uint8]:
-    """How many operands each code takes."""
+    """Return the number of operands for each code, including those of `macros`."""
     return np.frombuffer(ARITY + bytes(len(macro.body.variables) for macro in macros), np.uint8)
 
 
@@ -235,20 +239,23 @@ def join(parts: Sequence[Nodes]) -> Nodes:
     )
 
 
-def partition(starts: Integers, effort: float = 1) -> list[tuple[int, int]]:
-    """Runs of formulas with about equally many nodes, one for each thread that is worth waking.
+def partition(starts: Integers, relative_cost: float = 1) -> list[tuple[int, int]]:
+    """Split formulas into (first, stop) ranges, one for each thread that is worth waking.
 
-    `effort` is how many times the usual work a node takes.
+    `relative_cost` is the work per node, as a multiple of the usual.
     """
     formulas, nodes = len(starts) - 1, int(starts[-1])
-    if (count := min(int(effort * nodes) // TUNING.nodes_per_thread, formulas)) < 2:
+    if (count := min(int(relative_cost * nodes) // TUNING.nodes_per_thread, formulas)) < 2:
         return [(0, formulas)]
     return even_ranges(starts, min(count, thread_count()))
 
 
-def even_ranges(starts: Integers, most: int) -> list[tuple[int, int]]:
-    """Runs of formulas with about equally many nodes. No formulas are one empty run."""
-    cuts = np.searchsorted(starts, np.arange(1, most) * starts[-1] // most).tolist()
+def even_ranges(starts: Integers, max_ranges: int) -> list[tuple[int, int]]:
+    """Split formulas into at most `max_ranges` (first, stop) ranges with similar node counts.
+
+    An empty program gives one empty range.
+    """
+    cuts = np.searchsorted(starts, np.arange(1, max_ranges) * starts[-1] // max_ranges).tolist()
     return list(pairwise(sorted({0, *cuts, len(starts) - 1}))) or [(0, 0)]
 
 

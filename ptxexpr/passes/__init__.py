@@ -1,1 +1,1 @@
-"""Passes over the IR: `expand` macros, `resolve`, `differentiate`, `simplify`, `bytecode`."""
+"""Passes over the IR. `pipeline` runs them in order, from parsed formulas to bytecode."""

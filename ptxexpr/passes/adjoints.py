@@ -1,8 +1,12 @@
-"""The chain rule as templates: short formulas that `passes.differentiate` copies in.
+"""Defines the chain rule as templates: short IR formulas that `passes.autodiff` instantiates.
 
 An edge leads from an operator to one of its operands. It is live on a row unless the operator is
 constant there for all nearby values of that operand, as a product is whose other factor is a
-stationary 0. See `ops.chain_rule` for how a strict adjoint is checked against its magnitude.
+locally constant 0.
+
+Fast templates take 0·∞ as 0. Strict ones also track each value's magnitude, log|value| as it would
+be without overflow or underflow. An adjoint that disagrees with its magnitude is unreliable;
+`ops.chain_rule` says what becomes of it.
 """
 
 import functools
@@ -21,68 +25,78 @@ from ptxexpr.ops.magnitudes import Scaled, measure
 from ptxexpr.ops.registry import OPS, Op
 from ptxexpr.passes.tracing import trace
 
-# A template's variables. The first four are also the kinds of template that an edge has, each of
-# which gives that variable's value. MAGNITUDE is that of RESULT, and belongs to the first edge.
-LIVE, ADJOINT, ADJOINT_MAGNITUDE, MAGNITUDE, RESULT, WARY = range(6)
-_KINDS = MAGNITUDE + 1
-# One of each for each operand. MOVES is 0 where the operand is stationary.
-OPERANDS, MAGNITUDES, MOVES, ARGUMENTS = range(WARY + 1, WARY + 2 + 3 * MAX_ARITY, MAX_ARITY)
-# The templates that belong to no operator come first.
+# The indices of a template's arguments. The first four also name the templates that an edge has,
+# each of which computes that argument. MAGNITUDE is the magnitude of RESULT, and its template is
+# stored with the operator's first edge.
+LIVE, ADJOINT, ADJOINT_MAGNITUDE, MAGNITUDE, RESULT, HAS_LOG = range(6)
+_TEMPLATES_PER_EDGE = MAGNITUDE + 1
+# The first indices of three groups of arguments, each with one entry per operand, and the total.
+# VARIES is 0 on rows where the operand is locally constant.
+OPERANDS, MAGNITUDES, VARIES, NUM_ARGUMENTS = range(
+    HAS_LOG + 1, HAS_LOG + 2 + 3 * MAX_ARITY, MAX_ARITY
+)
+# The indices of the templates that belong to no operator. The edges' templates follow.
 NOT_FINITE, FINISH, JOIN, JOIN_MAGNITUDE, _FIRST_EDGE = range(5)
-LONGEST_TEMPLATE = 128
+MAX_TEMPLATE_NODES = 128
 
-# At a pole of their operand these are flatter than any power of it, as exp(-1/x²) is at 0.
+# At a pole of their operand these flatten faster than any power of it, as exp(-1/x²) does at 0.
 _FLAT_NAMES = "exp exp2 expm1 sinh cosh tanh coth sech csch erf erfc"
 _FLAT_AT_POLES = frozenset(_FLAT_NAMES.split())
-# A logarithm undoes that, or makes an infinity too weak for it, as in exp(log(x)). So WARY is 1 in
-# a formula where one moves. By code, this has a bit for each operand that acts as one's.
+# A logarithm undoes that flattening, or diverges too slowly to cause it, as in exp(log(x)). So
+# HAS_LOG is 1 in a formula where a logarithm's argument varies. LOG_OPERAND_MASKS has, by code, a
+# bit for each operand that acts as a logarithm's argument.
 _LOGARITHM_NAMES = "log log2 log10 log1p asinh acosh atanh acoth asech acsch loggamma"
 _LOGARITHMS = dict.fromkeys(_LOGARITHM_NAMES.split(), 0b01) | {"logbase": 0b11, "pow": 0b10}
-LOGARITHMIC = read_only(np.array([_LOGARITHMS.get(op.name, 0) for op in OPS], np.int32))
-# A term in doubt is ignored beside a sum whose magnitude is larger by this much.
-_SWAMPED = 16
+LOG_OPERAND_MASKS = read_only(np.array([_LOGARITHMS.get(op.name, 0) for op in OPS], np.int32))
+# An unreliable term is dropped from a sum whose magnitude (a logarithm) is larger by this much.
+_NEGLIGIBLE_LOG_RATIO = 16
 
 _Template = Callable[[Sequence[Real]], Operand]
 
 
 @helper
-def template_of(code: int, place: int, kind: int) -> int:
-    return _FIRST_EDGE + _KINDS * (MAX_ARITY * code + place) + kind
+def template_index(code: int, index: int, kind: int) -> int:
+    return _FIRST_EDGE + _TEMPLATES_PER_EDGE * (MAX_ARITY * code + index) + kind
 
 
 @functools.cache
 def templates(ops: tuple[Op, ...], strict: bool) -> Nodes:
-    """Trace every template. One that an operator lacks, or that changes nothing, is empty."""
-    bodies: list[list[Node]] = [[]] * template_of(len(ARITY), 0, 0)
-    for number, function in _strict(ops) if strict else _lenient(ops):
-        [bodies[number]] = trace(lambda *arguments: function(arguments), ARGUMENTS)  # noqa: B023
-    assert max(map(len, bodies)) <= LONGEST_TEMPLATE
+    """Trace every template, indexed by `template_index`. One that does not apply is empty."""
+    bodies: list[list[Node]] = [[]] * template_index(len(ARITY), 0, 0)
+    for number, function in _strict_templates(ops) if strict else _fast_templates(ops):
+        [bodies[number]] = trace(lambda *arguments: function(arguments), NUM_ARGUMENTS)  # noqa: B023
+    assert max(map(len, bodies)) <= MAX_TEMPLATE_NODES
     return Program.of(bodies, ()).nodes
 
 
-def _lenient(ops: tuple[Op, ...]) -> Iterator[tuple[int, _Template]]:
-    yield JOIN, lambda v: v[RESULT] + v[ADJOINT]
+def _fast_templates(ops: tuple[Op, ...]) -> Iterator[tuple[int, _Template]]:
+    yield JOIN, lambda args: args[RESULT] + args[ADJOINT]
     for code, op in enumerate(ops):
-        for place in _smooth_places(op):
-            yield template_of(code, place, ADJOINT), partial(_lenient_adjoint, op, place)
+        for index in _differentiable_operands(op):
+            yield template_index(code, index, ADJOINT), partial(_fast_adjoint, op, index)
 
 
-def _strict(ops: tuple[Op, ...]) -> Iterator[tuple[int, _Template]]:
-    # Where the formula is not finite nothing counts as stationary: log(a*x) by a is not 0 at x = 0.
-    yield NOT_FINITE, lambda v: call("ne", v[RESULT] * 0, 0)
+def _strict_templates(ops: tuple[Op, ...]) -> Iterator[tuple[int, _Template]]:
+    # On rows where the formula is not finite, nothing counts as locally constant: the derivative of
+    # log(a*x) by a is not 0 at x = 0.
+    yield NOT_FINITE, lambda args: call("ne", args[RESULT] * 0, 0)
     yield FINISH, _finish
-    yield JOIN, lambda v: _join(v).value
-    yield JOIN_MAGNITUDE, lambda v: _join(v).magnitude
+    yield JOIN, lambda args: _join(args).value
+    yield JOIN_MAGNITUDE, lambda args: _join(args).magnitude
     for code in range(len(ops), len(ARITY)):
-        yield template_of(code, 0, MAGNITUDE), lambda v: measure(v[RESULT])
+        yield template_index(code, 0, MAGNITUDE), lambda args: measure(args[RESULT])
     for code, op in enumerate(ops):
-        yield template_of(code, 0, MAGNITUDE), partial(_magnitude, op)
-        if op.name == "sign":  # which moves at its jump, as sign(x)*sqrt(abs(x)) is not flat at 0
-            yield template_of(code, 0, LIVE), lambda v: call("eq", v[RESULT], 0)
-        for place in _smooth_places(op):
-            yield template_of(code, place, LIVE), partial(_live, op, place)
-            yield template_of(code, place, ADJOINT), partial(_strict_adjoint, op, place)
-            yield template_of(code, place, ADJOINT_MAGNITUDE), partial(_path_magnitude, op, place)
+        yield template_index(code, 0, MAGNITUDE), partial(_magnitude, op)
+        # It varies at its jump: sign(x)*sqrt(abs(x)) is not flat at 0.
+        if op.name == "sign":
+            yield template_index(code, 0, LIVE), lambda args: call("eq", args[RESULT], 0)
+        for index in _differentiable_operands(op):
+            yield template_index(code, index, LIVE), partial(_live, op, index)
+            yield template_index(code, index, ADJOINT), partial(_strict_adjoint, op, index)
+            yield (
+                template_index(code, index, ADJOINT_MAGNITUDE),
+                partial(_path_magnitude, op, index),
+            )
 
 
 def _partials(op: Op, y: Real, *operands: Real) -> list[tuple[Operand, ...]]:
@@ -94,108 +108,124 @@ def _partials(op: Op, y: Real, *operands: Real) -> list[tuple[Operand, ...]]:
     return [tuple(x) if isinstance(x, tuple) else (x,) for x in each]
 
 
-def _factors(op: Op, place: int, v: Sequence[Real]) -> tuple[Operand, ...]:
-    return _partials(op, v[RESULT], *v[OPERANDS:])[place]
+def _factors(op: Op, index: int, args: Sequence[Real]) -> tuple[Operand, ...]:
+    return _partials(op, args[RESULT], *args[OPERANDS:])[index]
 
 
-def _smooth_places(op: Op) -> list[int]:
-    """Return the places of the operands whose partial derivative is not always 0."""
-    places: list[int] = []
+def _differentiable_operands(op: Op) -> list[int]:
+    """Return the indices of the operands whose partial derivative is not always 0."""
+    indices: list[int] = []
 
     def find(*arguments: Real) -> Operand:
-        for place, (first, *_) in enumerate(_partials(op, *arguments)):
+        for index, (first, *_) in enumerate(_partials(op, *arguments)):
             if isinstance(first, Real) or first:
-                places.append(place)
+                indices.append(index)
         return 0
 
     trace(find, 1 + op.arity)
-    return places
+    return indices
 
 
-def _lenient_adjoint(op: Op, place: int, v: Sequence[Real]) -> Real:
-    adjoint = v[ADJOINT]
-    for factor in _factors(op, place, v):
+def _fast_adjoint(op: Op, index: int, args: Sequence[Real]) -> Real:
+    adjoint = args[ADJOINT]
+    for factor in _factors(op, index, args):
         if isinstance(factor, Real) or factor != 1:
             adjoint = call("times", adjoint, factor)
     return adjoint
 
 
-def _strict_adjoint(op: Op, place: int, v: Sequence[Real]) -> Real:
-    adjoint, factors = v[ADJOINT], _factors(op, place, v)
-    if op.name in ("min", "max"):  # where a 0 puts the path in doubt
-        factors = (where(magnitudes.is_unsure(*_operands(op, v)), 0, factors[0]),)
+def _strict_adjoint(op: Op, index: int, args: Sequence[Real]) -> Real:
+    adjoint, factors = args[ADJOINT], _factors(op, index, args)
+    # If overflow or underflow may have changed which operand wins, a factor of 0 makes the adjoint
+    # disagree with its magnitude, and so unreliable.
+    if op.name in ("min", "max"):
+        factors = (where(magnitudes.is_unsure(*_operands(op, args)), 0, factors[0]),)
     for factor in factors:
-        adjoint = call("chain", adjoint, factor, v[LIVE])
+        adjoint = call("chain", adjoint, factor, args[LIVE])
     return adjoint
 
 
-def _operands(op: Op, v: Sequence[Real]) -> list[Scaled]:
-    return [Scaled(v[OPERANDS + j], v[MAGNITUDES + j]) for j in range(op.arity)]
+def _operands(op: Op, args: Sequence[Real]) -> list[Scaled]:
+    return [Scaled(args[OPERANDS + j], args[MAGNITUDES + j]) for j in range(op.arity)]
 
 
-def _magnitude(op: Op, v: Sequence[Real]) -> Real:
-    return magnitudes.of_result(op.name, v[RESULT], _operands(op, v))
+def _magnitude(op: Op, args: Sequence[Real]) -> Real:
+    return magnitudes.of_result(op.name, args[RESULT], _operands(op, args))
 
 
-def _path_magnitude(op: Op, place: int, v: Sequence[Real]) -> Real:
+def _path_magnitude(op: Op, index: int, args: Sequence[Real]) -> Real:
+    """Return the adjoint's magnitude plus that of this edge's partial derivative."""
+
     def factors(*arguments: Real) -> list[Operand]:
         return [factor for each in _partials(op, *arguments) for factor in each]
 
-    every = magnitudes.of_partials(
-        op.name, factors, Scaled(v[RESULT], v[MAGNITUDE]), *_operands(op, v)
+    of_factors = magnitudes.of_partials(
+        op.name, factors, Scaled(args[RESULT], args[MAGNITUDE]), *_operands(op, args)
     )
-    first, total = sum(len(_factors(op, j, v)) for j in range(place)), v[ADJOINT_MAGNITUDE]
-    for factor, magnitude in zip(_factors(op, place, v), every[first:], strict=False):
+    first, total = sum(len(_factors(op, j, args)) for j in range(index)), args[ADJOINT_MAGNITUDE]
+    for factor, magnitude in zip(_factors(op, index, args), of_factors[first:], strict=False):
         if isinstance(factor, Real) or abs(factor) != 1:
             total += magnitude
     return total
 
 
-def _live(op: Op, place: int, v: Sequence[Real]) -> Operand:
+def _live(op: Op, index: int, args: Sequence[Real]) -> Operand:
     """Return 0 where the edge is dead, and otherwise a positive number or NaN."""
-    other = 1 - place if place < 2 else place
-    value, magnitude, moves = v[OPERANDS + other], v[MAGNITUDES + other], v[MOVES + other]
-    match op.name, place:
+    other = 1 - index if index < 2 else index
+    value, magnitude, varies = (
+        args[OPERANDS + other],
+        args[MAGNITUDES + other],
+        args[VARIES + other],
+    )
+    match op.name, index:
         case ("mul" | "div", _) | ("fma", 0 | 1) | ("pow", 0):
-            return call("passes", moves, magnitude)
-        case ("add" | "sub" | "hypot", _):  # which only an infinity absorbs
-            return call("passes", moves, call("max", magnitude, 0))
+            return call("passes", varies, magnitude)
+        case ("add" | "sub" | "hypot", _):  # only an infinite operand absorbs the other
+            return call("passes", varies, call("max", magnitude, 0))
         case ("pow", 1):  # 1**b is constant too, and 0**b jumps at b = 0
-            absorbing = where(value == 1, math.inf, where(v[OPERANDS + 1] == 0, 0, magnitude))
-            return call("passes", moves, absorbing)
+            absorbing = where(value == 1, math.inf, where(args[OPERANDS + 1] == 0, 0, magnitude))
+            return call("passes", varies, absorbing)
         case ("atan2", _):
-            return call("passes", moves, where(v[OPERANDS + place] == 0, 0, magnitude))
+            return call("passes", varies, where(args[OPERANDS + index] == 0, 0, magnitude))
         case ("min" | "max", _):
-            return where(magnitudes.is_unsure(*_operands(op, v)), 1, _factors(op, place, v)[0])
+            return where(
+                magnitudes.is_unsure(*_operands(op, args)), 1, _factors(op, index, args)[0]
+            )
         case ("where" | "heaviside", _):
-            return _factors(op, place, v)[0]
+            return _factors(op, index, args)[0]
         case ("mod", 1):
-            return abs(call("floordiv", *v[OPERANDS : OPERANDS + 2]))
+            return abs(call("floordiv", *args[OPERANDS : OPERANDS + 2]))
     if op.name in _FLAT_AT_POLES:
-        return call("passes", v[WARY], call("max", v[MAGNITUDES], 0))
+        return call("passes", args[HAS_LOG], call("max", args[MAGNITUDES], 0))
     return 1
 
 
-def _doubt(adjoint: Real, magnitude: Real) -> Real:
+def _check_adjoint(adjoint: Real, magnitude: Real) -> Real:
+    """Return -inf for a reliable adjoint, and otherwise its tracked magnitude."""
     return call("doubt", adjoint, measure(adjoint), magnitude)
 
 
-def _finish(v: Sequence[Real]) -> Real:
-    """Settle a path that has reached its leaf. RESULT is the formula's value."""
-    return call("settle", v[ADJOINT], _doubt(v[ADJOINT], v[ADJOINT_MAGNITUDE]), v[RESULT])
+def _finish(args: Sequence[Real]) -> Real:
+    """Return the derivative along a path that has reached a leaf. RESULT is the formula's value."""
+    return call(
+        "settle",
+        args[ADJOINT],
+        _check_adjoint(args[ADJOINT], args[ADJOINT_MAGNITUDE]),
+        args[RESULT],
+    )
 
 
-def _join(v: Sequence[Real]) -> Scaled:
+def _join(args: Sequence[Real]) -> Scaled:
     """Add an adjoint to the sum so far, which is RESULT, where two paths meet at a shared node.
 
-    A term in doubt is left out if the other swamps it. Otherwise the sum is 0 with a magnitude that
-    bounds both terms, and so is in doubt itself.
+    An unreliable term is dropped if it is negligible beside the other. Otherwise the sum is 0 with
+    a magnitude that bounds both terms, which marks the sum itself as unreliable.
     """
-    terms = (v[RESULT], v[MAGNITUDE]), (v[ADJOINT], v[ADJOINT_MAGNITUDE])
-    doubts = [_doubt(*term) for term in terms]
-    a, b = (where(d == -math.inf, x, 0) for (x, _), d in zip(terms, doubts, strict=True))
-    total, doubt = a + b, call("max", *doubts)
+    terms = (args[RESULT], args[MAGNITUDE]), (args[ADJOINT], args[ADJOINT_MAGNITUDE])
+    checks = [_check_adjoint(*term) for term in terms]
+    a, b = (where(d == -math.inf, x, 0) for (x, _), d in zip(terms, checks, strict=True))
+    total, unreliable = a + b, call("max", *checks)
     measured = measure(total)
-    sound = (doubt == -math.inf) | (doubt + _SWAMPED < measured)
-    bound = call("max", doubt, measured) + math.log(2)
-    return Scaled(where(sound, total, 0), where(sound, measured, bound))
+    reliable = (unreliable == -math.inf) | (unreliable + _NEGLIGIBLE_LOG_RATIO < measured)
+    bound = call("max", unreliable, measured) + math.log(2)
+    return Scaled(where(reliable, total, 0), where(reliable, measured, bound))

@@ -1,9 +1,9 @@
-"""Reverse-mode differentiation: a formula becomes one with OUTPUTs, its value and its derivatives.
+"""Differentiates in reverse mode: a formula gets OUTPUT nodes for its value and derivatives.
 
-A node's adjoint is the derivative of the result by that node. Each operator hands its own adjoint
-down to its operands, and only along paths that end at something wanted. This pass walks the formula
-and copies in the templates of `passes.adjoints`, which hold the calculus. It runs before
-`simplify`, so that a power is still one operator.
+A node's adjoint is the derivative of the result by that node. Each operator propagates its adjoint
+to its operands, but only along paths that end at an active leaf: one that `Wrt` lists. This pass
+walks the formula and instantiates the templates of `passes.adjoints`, which hold the calculus. It
+runs before `simplify`, so that a power is still one operator.
 """
 
 import math
@@ -31,91 +31,96 @@ from ptxexpr.ops.registry import OPS
 from ptxexpr.passes.adjoints import (
     ADJOINT,
     ADJOINT_MAGNITUDE,
-    ARGUMENTS,
     FINISH,
+    HAS_LOG,
     JOIN,
     JOIN_MAGNITUDE,
     LIVE,
-    LOGARITHMIC,
-    LONGEST_TEMPLATE,
+    LOG_OPERAND_MASKS,
     MAGNITUDE,
     MAGNITUDES,
-    MOVES,
+    MAX_TEMPLATE_NODES,
     NOT_FINITE,
+    NUM_ARGUMENTS,
     OPERANDS,
     RESULT,
-    WARY,
-    template_of,
+    VARIES,
+    template_index,
     templates,
 )
 
 _ADD, _MUL = CODE["add"], CODE["mul"]
 _ARITY = tuple(ARITY)
-# There is room at the first try for so many nodes for each one written.
-USUAL_GROWTH, _STRICT_GROWTH = 6, 20
-MARGIN = LONGEST_TEMPLATE + 8  # of nodes, which must be free before each template
-_BITS = 63
-_ABSENT, _ZERO = -2, -1  # in `totals`
-# The nodes that stand for facts about a node of the formula; -1 before there is one. The last three
-# are only for strict derivatives.
-_ADJOINT, _ADJOINT_MAGNITUDE, _MAGNITUDE, _MOVES, _FACTS = range(5)
+_FAST_GROWTH = 6  # output nodes allocated per input node on the first attempt
+_STRICT_GROWTH = 20  # the same, for strict derivatives
+MARGIN = MAX_TEMPLATE_NODES + 8  # nodes that must be free before a template is instantiated
+_MASK_BITS = 63  # of an int64, without its sign
+_ABSENT = -2  # in `totals`: the formula does not contain the leaf
+_ZERO = -1  # in `totals`: it does, but no adjoint has reached the leaf
+# The columns of `node_info`. Each holds the output node that computes this quantity for an input
+# node, or -1 until there is one. All but _ADJOINT are only for strict derivatives.
+_ADJOINT, _ADJOINT_MAGNITUDE, _MAGNITUDE, _VARIES, _NUM_FIELDS = range(5)
 
 
 class Wrt(NamedTuple):
-    """What to differentiate by: each variable's and each parameter's column, or -1."""
+    """Says what to differentiate by: each variable's and parameter's Jacobian column, or -1."""
 
     variables: tuple[int, ...]
     parameters: tuple[int, ...]
-    width: int  # the number of columns
-    # Whether each derivative is right or NaN. If not, 0·∞ is 0, which is several times faster. That
-    # suits a fit, which checks each step and each zero by its loss.
+    width: int  # the number of Jacobian columns
+    # If True, each derivative is right or NaN. If False, 0·∞ is taken as 0, which is several times
+    # faster. That suits a fit, which checks each step and each zero derivative against the loss.
     strict: bool = True
-    marked: bool = False  # whether a strict derivative is -0 on a row that nothing wanted moves
+    # If True, a strict derivative is -0 on rows where the formula is locally constant in that leaf.
+    marked: bool = False
 
     @property
     def growth(self) -> int:
-        return _STRICT_GROWTH if self.strict else USUAL_GROWTH
+        return _STRICT_GROWTH if self.strict else _FAST_GROWTH
 
 
-class Differentiation(NamedTuple):
+class AutodiffScratch(NamedTuple):
+    """Holds the templates, the fields of a `Wrt`, and one thread's working memory."""
+
     templates: Nodes
-    logarithmic: Indices  # as `LOGARITHMIC`
-    columns: Indices  # of the variables, and then of the parameters
+    log_operand_masks: Indices  # see `adjoints.LOG_OPERAND_MASKS`
+    columns: Indices  # `Wrt.variables`, and then `Wrt.parameters`
     first_parameter: int
     strict: bool
     marked: bool
-    # For each node, a bit for each column that it varies with. Columns share the bits, which at
-    # worst takes a stationary node for a moving one.
+    # By node: a bit for each Jacobian column that it depends on. Columns share bits modulo
+    # _MASK_BITS, which at worst treats a locally constant node as varying.
     masks: Integers
-    facts: NDArray[np.int32]  # (nodes, _FACTS)
-    arguments: Indices  # the node for each of a template's variables
-    moved: Indices  # where each node of a template has gone
-    totals: Indices  # the node for each column's derivative
+    node_info: NDArray[np.int32]  # (nodes, _NUM_FIELDS)
+    arguments: Indices  # template argument -> output node
+    remap: Indices  # template node -> output node
+    totals: Indices  # Jacobian column -> output node of its derivative, or _ABSENT or _ZERO
 
     @staticmethod
-    def allocate(wrt: Wrt | None, longest: int) -> "Differentiation":
-        """Without `wrt` it is only there to have the type."""
+    def allocate(wrt: Wrt | None, max_nodes: int) -> "AutodiffScratch":
+        """Allocate for up to `max_nodes` nodes. Without `wrt`, return a typed placeholder."""
         variables, parameters, width, strict, marked = wrt or Wrt((), (), 0, False)
-        return Differentiation(
+        return AutodiffScratch(
             templates(OPS if wrt else (), strict),
-            LOGARITHMIC,
+            LOG_OPERAND_MASKS,
             read_only(np.array([*variables, *parameters], np.int32)),
             len(variables),
             strict,
             marked,
-            np.empty(longest, np.int64),
-            np.empty((longest, _FACTS), np.int32),
-            *(np.empty(length, np.int32) for length in (ARGUMENTS, LONGEST_TEMPLATE, width)),
+            np.empty(max_nodes, np.int64),
+            np.empty((max_nodes, _NUM_FIELDS), np.int32),
+            *(np.empty(length, np.int32) for length in (NUM_ARGUMENTS, MAX_TEMPLATE_NODES, width)),
         )
 
 
 def differentiate(program: Program, wrt: Wrt, outputs: NDArray[np.int32]) -> Program:
-    """`program` must be resolved, and have no macros.
+    """Differentiate every formula. Names must already be resolved, and macros inlined.
 
-    It fills `outputs`, (formulas, columns), with which OUTPUT each is, or 0 if it does not occur.
+    Fill `outputs`, (formulas, wrt.width), with the number of each derivative's OUTPUT, or 0 where
+    the formula does not contain that leaf.
     """
     run, room = _differentiate.over(program.size), wrt.growth * program.size + 2 * MARGIN
-    work = Differentiation.allocate(wrt, program.longest())
+    work = AutodiffScratch.allocate(wrt, program.longest())
     while not run(program.nodes, work, out := Nodes.allocate(room, len(program)), outputs):
         room *= 2
     return program.with_nodes(out.trimmed())
@@ -123,9 +128,9 @@ def differentiate(program: Program, wrt: Wrt, outputs: NDArray[np.int32]) -> Pro
 
 @Loop
 def _differentiate(
-    nodes: Nodes, work: Differentiation, out: Nodes, outputs: NDArray[np.int32]
+    nodes: Nodes, work: AutodiffScratch, out: Nodes, outputs: NDArray[np.int32]
 ) -> bool:
-    """Returns whether there was room."""
+    """Write the differentiated formulas to `out`; return False if it is too small."""
     for formula in range(len(outputs)):
         start, base = nodes.starts[formula], out.starts[formula]
         length = nodes.starts[formula + 1] - start
@@ -141,118 +146,124 @@ def differentiate_into(
     nodes: Nodes,
     start: int,
     length: int,
-    work: Differentiation,
+    work: AutodiffScratch,
     out: Nodes,
     base: int,
     outputs: NDArray[np.int32],
     formula: int,
 ) -> int:
-    """Write one formula from `base` on; return its length, or NO_ROOM."""
-    totals, room = work.totals, len(out.codes) - base - MARGIN
-    if length >= room:
+    """Write one differentiated formula to `out[base:]`; return its length, or OUT_OF_SPACE."""
+    totals, capacity = work.totals, len(out.codes) - base - MARGIN
+    if length >= capacity:
         return OUT_OF_SPACE
-    logarithmic = _copy(nodes, start, length, work, out, base)
+    has_log = _copy_primal(nodes, start, length, work, out, base)
     one, zero = length, length + 1
     size = _emit(out, base, one, LITERAL, 0, 0, 1.0)
     size = _emit(out, base, zero, LITERAL, 0, 0, 0.0)
-    still = zero  # whether a node that holds nothing wanted counts as moving
+    constant_varies = zero  # the VARIES flag of a node that depends on no active leaf
     if work.strict:
         work.arguments[RESULT] = length - 1
-        still, size = _instantiate(work, out, base, size, NOT_FINITE, zero)
-        work.arguments[WARY] = one if logarithmic else still
-        size = _sweep_forwards(work, out, base, size, length, still)
-    size = _sweep_backwards(work, out, base, size, length, still)
-    if size >= room:
+        constant_varies, size = _instantiate(work, out, base, size, NOT_FINITE, zero)
+        work.arguments[HAS_LOG] = one if has_log else constant_varies
+        size = _forward_sweep(work, out, base, size, length, constant_varies)
+    size = _reverse_sweep(work, out, base, size, length, constant_varies)
+    if size >= capacity:
         return OUT_OF_SPACE
 
     size, number = _emit(out, base, size, OUTPUT, length - 1, 0, 0.0), 0
     for column in range(len(totals)):
         outputs[formula, column] = 0
         if totals[column] != _ABSENT:
-            if size >= room:
+            if size >= capacity:
                 return OUT_OF_SPACE
             total, number = zero if totals[column] == _ZERO else totals[column], number + 1
             if work.strict and not work.marked:
-                total, size = _add(out, base, size, total, zero)
+                total, size = _emit_add(out, base, size, total, zero)
             size = _emit(out, base, size, OUTPUT, total, 0, float(number))
             outputs[formula, column] = number
     return size
 
 
 @helper
-def _copy(
-    nodes: Nodes, start: int, length: int, work: Differentiation, out: Nodes, base: int
+def _copy_primal(
+    nodes: Nodes, start: int, length: int, work: AutodiffScratch, out: Nodes, base: int
 ) -> bool:
-    """Copy the formula and fill its masks; return whether a logarithm in it can move."""
-    masks, totals, logarithmic = work.masks, work.totals, False
+    """Copy the formula and fill `masks`; return whether a logarithm depends on an active leaf."""
+    masks, totals, has_log = work.masks, work.totals, False
     for column in range(len(totals)):
         totals[column] = _ABSENT
     for i in range(length):
         code, masks[i] = int(nodes.codes[start + i]), 0
-        for fact in range(_FACTS):
-            work.facts[i, fact] = -1
+        for field in range(_NUM_FIELDS):
+            work.node_info[i, field] = -1
         put(out, base + i, code, 0, 0, 0, nodes.values[start + i])
         for j in range(_ARITY[code]):
             operand = nodes.operands[start + i, j]
             out.operands[base + i, j] = operand
-            if masks[operand] and _follows(work, code, j):
+            if masks[operand] and _depends_on(work, code, j):
                 masks[i] |= masks[operand]
-                logarithmic = logarithmic or work.logarithmic[code] >> j & 1 == 1
-        column = _column(work, out, base + i)
+                has_log = has_log or work.log_operand_masks[code] >> j & 1 == 1
+        column = _wrt_column(work, out, base + i)
         if column >= 0:
-            masks[i], totals[column] = 1 << column % _BITS, _ZERO
-    return logarithmic
+            masks[i], totals[column] = 1 << column % _MASK_BITS, _ZERO
+    return has_log
 
 
 @helper
-def _sweep_forwards(
-    work: Differentiation, out: Nodes, base: int, size: int, length: int, still: int
+def _forward_sweep(
+    work: AutodiffScratch, out: Nodes, base: int, size: int, length: int, constant_varies: int
 ) -> int:
-    """Write each node's magnitude and whether it moves; return the new size.
+    """Emit each node's magnitude and VARIES flag; return the new size.
 
-    A node moves on a row if an operand does, along an edge that is live there. Otherwise it is
-    stationary: constant for all nearby values of what is wanted.
+    A node varies on a row if an operand does, along an edge that is live there. Otherwise it is
+    locally constant: the same for all nearby values of the active leaves.
     """
-    masks, facts, one = work.masks, work.facts, length
+    masks, node_info, one = work.masks, work.node_info, length
     for i in range(length):
-        code, moves = int(out.codes[base + i]), -1
-        _bind(work, out, base, i, masks[i], one, still)
-        facts[i, _MAGNITUDE], size = _instantiate(
-            work, out, base, size, template_of(code, 0, MAGNITUDE), one
+        code, varies = int(out.codes[base + i]), -1
+        _bind_arguments(work, out, base, i, masks[i], one, constant_varies)
+        node_info[i, _MAGNITUDE], size = _instantiate(
+            work, out, base, size, template_index(code, 0, MAGNITUDE), one
         )
         for j in range(_ARITY[code]):
             operand = out.operands[base + i, j]
-            if masks[operand] and _follows(work, code, j):
-                live, size = _instantiate(work, out, base, size, template_of(code, j, LIVE), one)
+            if masks[operand] and _depends_on(work, code, j):
+                live, size = _instantiate(work, out, base, size, template_index(code, j, LIVE), one)
                 if _is_full(out, base, size):
                     return size
-                size = _emit(out, base, size, _MUL, facts[operand, _MOVES], live, 0.0)
-                moves, size = _add(out, base, size, moves, size - 1)
-        facts[i, _MOVES] = one if moves < 0 else moves
+                size = _emit(out, base, size, _MUL, node_info[operand, _VARIES], live, 0.0)
+                varies, size = _emit_add(out, base, size, varies, size - 1)
+        node_info[i, _VARIES] = one if varies < 0 else varies
     return size
 
 
 @helper
-def _sweep_backwards(
-    work: Differentiation, out: Nodes, base: int, size: int, length: int, still: int
+def _reverse_sweep(
+    work: AutodiffScratch, out: Nodes, base: int, size: int, length: int, constant_varies: int
 ) -> int:
-    """Hand the adjoints down from the result to the totals; return the new size."""
-    masks, facts, arguments, one, zero = work.masks, work.facts, work.arguments, length, length + 1
-    facts[length - 1, _ADJOINT], facts[length - 1, _ADJOINT_MAGNITUDE] = one, zero
-    if _column(work, out, base + length - 1) >= 0:
-        work.totals[_column(work, out, base + length - 1)] = one
+    """Propagate adjoints from the result to the leaves' `totals`; return the new size."""
+    masks, node_info, arguments, one, zero = (
+        work.masks,
+        work.node_info,
+        work.arguments,
+        length,
+        length + 1,
+    )
+    node_info[length - 1, _ADJOINT], node_info[length - 1, _ADJOINT_MAGNITUDE] = one, zero
+    if _wrt_column(work, out, base + length - 1) >= 0:
+        work.totals[_wrt_column(work, out, base + length - 1)] = one
     for i in range(length - 1, -1, -1):
         code = int(out.codes[base + i])
-        for j in range(_ARITY[code] if facts[i, _ADJOINT] >= 0 else 0):
+        for j in range(_ARITY[code] if node_info[i, _ADJOINT] >= 0 else 0):
             operand = out.operands[base + i, j]
-            if masks[operand] and _has(work, template_of(code, j, ADJOINT)):
-                _bind(work, out, base, i, masks[operand], one, still)
-                arguments[ADJOINT] = facts[i, _ADJOINT]
-                arguments[ADJOINT_MAGNITUDE] = facts[i, _ADJOINT_MAGNITUDE]
+            if masks[operand] and _has_template(work, template_index(code, j, ADJOINT)):
+                _bind_arguments(work, out, base, i, masks[operand], one, constant_varies)
+                arguments[ADJOINT] = node_info[i, _ADJOINT]
+                arguments[ADJOINT_MAGNITUDE] = node_info[i, _ADJOINT_MAGNITUDE]
                 arguments[LIVE] = one
                 for kind in range(LIVE if work.strict else ADJOINT, MAGNITUDE):
                     arguments[kind], size = _instantiate(
-                        work, out, base, size, template_of(code, j, kind), arguments[kind]
+                        work, out, base, size, template_index(code, j, kind), arguments[kind]
                     )
                 size = _accumulate(work, out, base, size, operand, length - 1)
                 if _is_full(out, base, size):
@@ -262,63 +273,77 @@ def _sweep_backwards(
 
 @helper
 def _accumulate(
-    work: Differentiation, out: Nodes, base: int, size: int, node: int, result: int
+    work: AutodiffScratch, out: Nodes, base: int, size: int, node: int, result: int
 ) -> int:
-    """Add the adjoint in `work.arguments` to a node's, or its column's; return the new size."""
-    facts, arguments, column = work.facts, work.arguments, _column(work, out, base + node)
+    """Add the adjoint in `work.arguments` to a node's or to a leaf's total; return the new size."""
+    node_info, arguments, column = (
+        work.node_info,
+        work.arguments,
+        _wrt_column(work, out, base + node),
+    )
     term, magnitude = arguments[ADJOINT], arguments[ADJOINT_MAGNITUDE]
     if column >= 0:
         arguments[RESULT] = result
         term, size = _instantiate(work, out, base, size, FINISH, term)
-        work.totals[column], size = _add(out, base, size, work.totals[column], term)
+        work.totals[column], size = _emit_add(out, base, size, work.totals[column], term)
         return size
-    if facts[node, _ADJOINT] >= 0:
-        arguments[RESULT] = facts[node, _ADJOINT]
-        arguments[MAGNITUDE] = facts[node, _ADJOINT_MAGNITUDE]
+    if node_info[node, _ADJOINT] >= 0:
+        arguments[RESULT] = node_info[node, _ADJOINT]
+        arguments[MAGNITUDE] = node_info[node, _ADJOINT_MAGNITUDE]
         term, size = _instantiate(work, out, base, size, JOIN, term)
         magnitude, size = _instantiate(work, out, base, size, JOIN_MAGNITUDE, magnitude)
-    facts[node, _ADJOINT], facts[node, _ADJOINT_MAGNITUDE] = term, magnitude
+    node_info[node, _ADJOINT], node_info[node, _ADJOINT_MAGNITUDE] = term, magnitude
     return size
 
 
 @helper
-def _bind(
-    work: Differentiation, out: Nodes, base: int, node: int, mask: int, one: int, still: int
+def _bind_arguments(
+    work: AutodiffScratch,
+    out: Nodes,
+    base: int,
+    node: int,
+    mask: int,
+    one: int,
+    constant_varies: int,
 ) -> None:
-    """Make a node and its operands the arguments. Only the columns in `mask` count as moving."""
-    arguments, facts = work.arguments, work.facts
-    arguments[RESULT], arguments[MAGNITUDE] = node, facts[node, _MAGNITUDE]
+    """Set the template arguments for a node. Only the columns in `mask` count as varying."""
+    arguments, node_info = work.arguments, work.node_info
+    arguments[RESULT], arguments[MAGNITUDE] = node, node_info[node, _MAGNITUDE]
     for j in range(_ARITY[out.codes[base + node]]):
         operand = out.operands[base + node, j]
         arguments[OPERANDS + j] = operand
         if work.strict:
-            arguments[MAGNITUDES + j] = facts[operand, _MAGNITUDE]
-            arguments[MOVES + j] = facts[operand, _MOVES] if work.masks[operand] & mask else still
+            arguments[MAGNITUDES + j] = node_info[operand, _MAGNITUDE]
+            arguments[VARIES + j] = (
+                node_info[operand, _VARIES] if work.masks[operand] & mask else constant_varies
+            )
             if (
                 out.codes[base + operand] == LITERAL
                 and 0 < abs(out.values[base + operand]) < math.inf
             ):
-                arguments[MOVES + j] = one  # as it cannot absorb, which then folds away
+                # A finite, non-zero literal absorbs nothing, and this lets the test for that fold
+                # away.
+                arguments[VARIES + j] = one
 
 
 @helper
 def _instantiate(
-    work: Differentiation, out: Nodes, base: int, size: int, template: int, default: int
+    work: AutodiffScratch, out: Nodes, base: int, size: int, template: int, default: int
 ) -> tuple[int, int]:
-    """Copy a template in; return its root, or `default` if it is empty, and the new size."""
-    bodies, moved, root = work.templates, work.moved, int(default)
+    """Append a template; return its root, or `default` if it is empty, and the new size."""
+    bodies, remap, root = work.templates, work.remap, int(default)
     if _is_full(out, base, size):
         return root, size
     first = bodies.starts[template]
-    for at in range(first, bodies.starts[template + 1]):
-        code, value = int(bodies.codes[at]), bodies.values[at]
+    for index in range(first, bodies.starts[template + 1]):
+        code, value = int(bodies.codes[index]), bodies.values[index]
         if code == VARIABLE:
             root = int(work.arguments[int(value)])
         else:
             root, size = size, _emit(out, base, size, code, 0, 0, value)
             for j in range(_ARITY[code]):
-                out.operands[base + root, j] = moved[bodies.operands[at, j]]
-        moved[at - first] = root
+                out.operands[base + root, j] = remap[bodies.operands[index, j]]
+        remap[index - first] = root
     return root, size
 
 
@@ -328,30 +353,30 @@ def _is_full(out: Nodes, base: int, size: int) -> bool:
 
 
 @helper
-def _has(work: Differentiation, template: int) -> bool:
+def _has_template(work: AutodiffScratch, template: int) -> bool:
     return bool(work.templates.starts[template + 1] > work.templates.starts[template])
 
 
 @helper
-def _follows(work: Differentiation, code: int, place: int) -> bool:
-    """Return whether an operator can move when this operand does."""
-    return _has(work, template_of(code, place, ADJOINT)) or _has(
-        work, template_of(code, place, LIVE)
+def _depends_on(work: AutodiffScratch, code: int, position: int) -> bool:
+    """Return whether an operator can vary when the operand at `position` does."""
+    return _has_template(work, template_index(code, position, ADJOINT)) or _has_template(
+        work, template_index(code, position, LIVE)
     )
 
 
 @helper
-def _column(work: Differentiation, out: Nodes, at: int) -> int:
-    """Of a leaf that is wanted, and -1 for any other node."""
-    code = out.codes[at]
+def _wrt_column(work: AutodiffScratch, out: Nodes, index: int) -> int:
+    """Return the Jacobian column of an active leaf, or -1 for any other node."""
+    code = out.codes[index]
     if code not in (VARIABLE, PARAMETER):
         return -1
-    return int(work.columns[int(out.values[at]) + work.first_parameter * (code == PARAMETER)])
+    return int(work.columns[int(out.values[index]) + work.first_parameter * (code == PARAMETER)])
 
 
 @helper
-def _add(out: Nodes, base: int, size: int, total: int, term: int) -> tuple[int, int]:
-    """The new total, which is negative before its first term; and the new size."""
+def _emit_add(out: Nodes, base: int, size: int, total: int, term: int) -> tuple[int, int]:
+    """Emit total + term, where a negative `total` means none; return the sum and the new size."""
     if total < 0:
         return term, size
     return size, _emit(out, base, size, _ADD, total, term, 0.0)

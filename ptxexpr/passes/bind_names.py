@@ -1,4 +1,4 @@
-"""Gives each name and each number in a formula its role, once the data is known."""
+"""Resolves each name and number to a variable, a parameter or a literal, once the data is known."""
 
 from collections.abc import Sequence
 from enum import Enum
@@ -30,20 +30,23 @@ class Role(Enum):
     __hash__ = object.__hash__  # Enum's own is Python code, and roles are hashed on every call
 
 
-class Resolution(NamedTuple):
-    codes: NDArray[np.uint8]  # of each name's leaf
-    values: NDArray[np.float64]
-    first_free: int  # the first NUMBER's parameter, or -1 if they are literals
+class NameTable(NamedTuple):
+    """Holds what `resolve_into` substitutes for each name and number."""
+
+    codes: NDArray[np.uint8]  # by name: the code of the leaf that it becomes
+    values: NDArray[np.float64]  # by name: its index among variables or parameters, or its constant
+    first_free: int  # parameter index of a formula's first NUMBER; -1 if NUMBERs become literals
 
 
 class Resolver:
-    """Recasts variables as `roles`, one for each name.
+    """Rewrites a program so that each name has its role.
 
-    If there are `free` parameters, each formula's NUMBERs become those, after the named ones.
+    If `num_free` is not 0, each formula's NUMBERs become parameters too, numbered after the named
+    ones.
     """
 
-    def __init__(self, names: Sequence[str], roles: Sequence[Role], free: int = 0) -> None:
-        self._arguments = names, roles, free
+    def __init__(self, names: Sequence[str], roles: Sequence[Role], num_free: int = 0) -> None:
+        self._arguments = names, roles, num_free
         variables: list[str] = []
         parameters: list[str] = []
         values: list[float] = []
@@ -55,13 +58,13 @@ class Resolver:
                 values.append(len(group))
                 group.append(name)
         self.roles, self.variables = tuple(roles), tuple(variables)
-        self.parameters = (*parameters, *(f"constant {i}" for i in range(free)))
-        # Equal for those that do the same to a formula.
-        self.key = self.roles, np.array(values).tobytes(), bool(free)
-        self.resolution = Resolution(
+        self.parameters = (*parameters, *(f"constant {i}" for i in range(num_free)))
+        # Resolvers with equal keys transform a formula's nodes identically.
+        self.key = self.roles, np.array(values).tobytes(), bool(num_free)
+        self.resolution = NameTable(
             read_only(np.array([role._value_ for role in roles], np.uint8)),
             read_only(np.array(values, np.float64)),
-            len(parameters) if free else -1,
+            len(parameters) if num_free else -1,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,7 +78,7 @@ class Resolver:
 
 
 @Loop
-def _resolve(nodes: Nodes, resolution: Resolution, out: Nodes) -> None:
+def _resolve(nodes: Nodes, resolution: NameTable, out: Nodes) -> None:
     for formula in range(len(nodes.starts) - 1):
         start = nodes.starts[formula]
         resolve_into(nodes, start, nodes.starts[formula + 1], resolution, out, start)
@@ -83,17 +86,17 @@ def _resolve(nodes: Nodes, resolution: Resolution, out: Nodes) -> None:
 
 @helper
 def resolve_into(
-    nodes: Nodes, start: int, stop: int, resolution: Resolution, out: Nodes, base: int
+    nodes: Nodes, start: int, stop: int, resolution: NameTable, out: Nodes, base: int
 ) -> None:
-    """Writes one formula from `base` on, which may be where it is."""
-    codes, values, free = resolution
-    for at in range(start, stop):
-        code, value = int(nodes.codes[at]), nodes.values[at]
-        a, b, c = nodes.operands[at, 0], nodes.operands[at, 1], nodes.operands[at, 2]
+    """Write one resolved formula to `out[base:]`. It may overwrite its input in place."""
+    codes, values, next_free = resolution
+    for index in range(start, stop):
+        code, value = int(nodes.codes[index]), nodes.values[index]
+        a, b, c = nodes.operands[index, 0], nodes.operands[index, 1], nodes.operands[index, 2]
         if code in (VARIABLE, NAMED_CONSTANT):
             code, value = int(codes[int(value)]), values[int(value)]
-        elif code == NUMBER and free >= 0:
-            code, value, free = PARAMETER, float(free), free + 1
+        elif code == NUMBER and next_free >= 0:
+            code, value, next_free = PARAMETER, float(next_free), next_free + 1
         elif code in (NUMBER, LITERAL):
             code = NUMBER if a == UNFOLDED else LITERAL
-        put(out, base + at - start, code, a, b, c, value)
+        put(out, base + index - start, code, a, b, c, value)

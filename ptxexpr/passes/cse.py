@@ -1,7 +1,8 @@
-"""Finds the subexpressions that many of a population's formulas have, to compute them only once.
+"""Eliminates common subexpressions (CSE) across the formulas of a population.
 
-They are chosen from a sample of the formulas, since counting them in all would take longer than
-it saves. Each then becomes a column, and `substitute` puts that in its place in every formula.
+They are chosen from a sample of the formulas, since counting them in all would take longer than it
+saves. Each is computed once into a new data column, and `substitute` makes every formula read that
+column.
 """
 
 from typing import NamedTuple
@@ -27,29 +28,31 @@ from ptxexpr.passes.value_numbering import (
     A,
     B,
     C,
-    Graph,
-    define,
+    ValueGraph,
     find,
     intern,
-    operands_of,
+    remapped_operands,
+    set_node,
 )
 
 _ARITY = tuple(ARITY)
-# In instructions for a row: to read such a column, and to write it.
-_LOAD, _STORE = 10.0, 40.0
-_LEAST_SHARE = 1e-3  # of the whole work, which one must save for the cache that it takes
-_MOST_COST = 1e6  # as a part that is used twice counts twice
+_LOAD_COST = 10.0  # of reading a subexpression's column, in instructions per row
+_STORE_COST = 40.0  # of writing it, likewise
+_MIN_SAVING_FRACTION = 1e-3  # of the total work, that a column must save to be worth its cache use
+_MAX_COST = 1e6  # a shared operand counts once per use, so costs could grow exponentially
 
 
 class CommonSubexpressions(NamedTuple):
-    graph: Graph  # of the subexpressions and all their parts
-    variables: Integers  # for each node, the one that has its value, or -1
+    """Holds the chosen subexpressions, in the form in which `substitute` looks them up."""
+
+    graph: ValueGraph  # the subexpressions and everything that they depend on
+    variables: Integers  # by graph node: the variable whose column holds its value, or -1
     columns: int
 
     @staticmethod
     def of(subexpressions: Program) -> "CommonSubexpressions":
-        """They must be simplified. Their variables follow those that they use."""
-        graph, nodes = _joined(subexpressions)
+        """Index simplified subexpressions. Their columns are numbered after the variables."""
+        graph, nodes = _merged_graph(subexpressions)
         variables, first = np.full(graph.counts[SIZE], -1), len(subexpressions.variables)
         variables[nodes[subexpressions.nodes.starts[1:] - 1]] = first + np.arange(
             len(subexpressions)
@@ -57,94 +60,105 @@ class CommonSubexpressions(NamedTuple):
         return CommonSubexpressions(graph, variables, len(subexpressions))
 
 
-NO_CSE = CommonSubexpressions(Graph.allocate(0), np.empty(0, np.int64), 0)
+NO_CSE = CommonSubexpressions(ValueGraph.allocate(0), np.empty(0, np.int64), 0)
 
 
-def choose(sample: Program, scale: float, costs: Floats, most: int) -> Program:
-    """Those that save most, from simplified formulas that stand for `scale` times as many.
+def choose(sample: Program, scale: float, costs: Floats, max_count: int) -> Program:
+    """Return up to `max_count` subexpressions that save the most work, as a program.
 
-    `costs` are those of the operators, by code.
+    `sample` is simplified, and stands for `scale` times as many formulas. `costs` is each
+    operator's cost in instructions per row, by code.
     """
-    graph, nodes = _joined(sample)
+    graph, nodes = _merged_graph(sample)
     size = graph.counts[SIZE]
     uses, gains = np.bincount(nodes + 1, minlength=size + 1)[1:], np.zeros(size)
-    least = _STORE + _LEAST_SHARE * scale * float(costs[sample.nodes.codes].sum())
+    least = _STORE_COST + _MIN_SAVING_FRACTION * scale * float(costs[sample.nodes.codes].sum())
     _weigh.over(size)(graph, uses, scale, least, costs, np.zeros((size, 2)), gains)
     best = np.flatnonzero(gains > 0)
-    best = best[np.argsort(-gains[best], kind="stable")[:most]]
+    best = best[np.argsort(-gains[best], kind="stable")[:max_count]]
 
-    # Each is written as the beginning of a formula that has it, of which `simplify` drops the rest.
-    places = np.empty(size + 1, np.int64)
-    places[nodes] = np.arange(len(nodes))
-    firsts = sample.nodes.starts[sample.owners(places[best])]
-    return simplify(sample.runs(firsts, places[best] + 1 - firsts))
+    # Cut a formula that contains each one just after it. `simplify` drops the dead nodes.
+    occurrence = np.empty(size + 1, np.int64)
+    occurrence[nodes] = np.arange(len(nodes))
+    firsts = sample.nodes.starts[sample.owners(occurrence[best])]
+    return simplify(sample.runs(firsts, occurrence[best] + 1 - firsts))
 
 
-def _joined(program: Program) -> tuple[Graph, Indices]:
-    """One graph for all the formulas; and its node for each of theirs, or -1 for one that depends
-    on a parameter."""
-    graph, moved = Graph.allocate(program.size + 1), np.empty(program.size, np.int32)
+def _merged_graph(program: Program) -> tuple[ValueGraph, Indices]:
+    """Merge all formulas into one value graph; return it, and each IR node's node in it.
+
+    An IR node that depends on a parameter cannot be shared, and maps to -1.
+    """
+    graph, moved = ValueGraph.allocate(program.size + 1), np.empty(program.size, np.int32)
     _join.over(program.size)(program.nodes, graph, moved)
     return graph, moved
 
 
 @Loop
-def _join(nodes: Nodes, graph: Graph, moved: Indices) -> None:
+def _join(nodes: Nodes, graph: ValueGraph, remap: Indices) -> None:
     for formula in range(len(nodes.starts) - 1):
         start = nodes.starts[formula]
-        for at in range(start, nodes.starts[formula + 1]):
-            code, moved[at] = int(nodes.codes[at]), -1
-            a, b, c = operands_of(nodes, at, moved, start)
-            if code not in (PARAMETER, NUMBER) and _are_known(code, a, b, c):
-                moved[at] = intern(graph, code, a, b, c, nodes.values[at])
+        for index in range(start, nodes.starts[formula + 1]):
+            code, remap[index] = int(nodes.codes[index]), -1
+            a, b, c = remapped_operands(nodes, index, remap, start)
+            if code not in (PARAMETER, NUMBER) and _has_all_operands(code, a, b, c):
+                remap[index] = intern(graph, code, a, b, c, nodes.values[index])
 
 
 @helper
-def _are_known(code: int, a: int, b: int, c: int) -> bool:
+def _has_all_operands(code: int, a: int, b: int, c: int) -> bool:
     return (a >= 0) + (b >= 0) + (c >= 0) == _ARITY[code]
 
 
-# Of a node: what computing it takes, and how many of its uses are inside one that was chosen.
-_COST, _HIDDEN = range(2)
+# The columns of `node_info`: the cost of computing a node, and how many of its uses lie inside a
+# subexpression that has already been chosen.
+_COST, _COVERED_USES = range(2)
 
 
 @Loop
 def _weigh(
-    graph: Graph,
+    graph: ValueGraph,
     uses: Integers,
     scale: float,
-    least: float,
+    min_saving: float,
     costs: Floats,
-    facts: Floats,
+    node_info: Floats,
     gains: Floats,
 ) -> None:
+    """Fill `gains` with each node's estimated saving in instructions per row, less `min_saving`."""
     nodes = graph.nodes
     for node in range(len(uses)):
         cost = costs[nodes[node, OP]]
         for i in range(_ARITY[nodes[node, OP]]):
-            cost += facts[nodes[node, A + i], _COST]
-        facts[node, _COST] = min(cost, _MOST_COST)
+            cost += node_info[nodes[node, A + i], _COST]
+        node_info[node, _COST] = min(cost, _MAX_COST)
     for node in range(len(uses) - 1, -1, -1):
-        hidden = min(facts[node, _HIDDEN], uses[node])
-        if uses[node] - hidden > 1:  # of which one only shows that it exists
-            cost, expected = facts[node, _COST], (uses[node] - hidden - 1) * scale + 1
-            gains[node] = expected * (cost - _LOAD) - cost - least
+        covered = min(node_info[node, _COVERED_USES], uses[node])
+        if uses[node] - covered > 1:  # do not extrapolate from the first use
+            cost, expected = node_info[node, _COST], (uses[node] - covered - 1) * scale + 1
+            gains[node] = expected * (cost - _LOAD_COST) - cost - min_saving
         for i in range(_ARITY[nodes[node, OP]]):
-            facts[nodes[node, A + i], _HIDDEN] += uses[node] if gains[node] > 0 else hidden
+            node_info[nodes[node, A + i], _COVERED_USES] += (
+                uses[node] if gains[node] > 0 else covered
+            )
 
 
 @helper
-def substitute(graph: Graph, commons: CommonSubexpressions, same: Indices) -> None:
-    """Makes variables of a formula's nodes that are common. `same` is room to work in."""
+def substitute(graph: ValueGraph, cse: CommonSubexpressions, matches: Indices) -> None:
+    """Replace each common subexpression in `graph` by its variable. `matches` is scratch."""
     nodes = graph.nodes
     for node in range(graph.counts[SIZE]):
         code, a, b, c = nodes[node, OP], nodes[node, A], nodes[node, B], nodes[node, C]
-        x, y, z = same[a] if a >= 0 else -1, same[b] if b >= 0 else -1, same[c] if c >= 0 else -1
-        same[node] = -1
-        if _are_known(code, x, y, z):
-            same[node], _ = find(commons.graph, code, x, y, z, graph.bits[node])
-        if same[node] >= 0 and commons.variables[same[node]] >= 0:
-            graph.values[node] = commons.variables[same[node]]
-            define(graph, node, VARIABLE, -1, -1, -1)
+        x, y, z = (
+            matches[a] if a >= 0 else -1,
+            matches[b] if b >= 0 else -1,
+            matches[c] if c >= 0 else -1,
+        )
+        matches[node] = -1
+        if _has_all_operands(code, x, y, z):
+            matches[node], _ = find(cse.graph, code, x, y, z, graph.bits[node])
+        if matches[node] >= 0 and cse.variables[matches[node]] >= 0:
+            graph.values[node] = cse.variables[matches[node]]
+            set_node(graph, node, VARIABLE, -1, -1, -1)
         else:
-            define(graph, node, code, a, b, c)  # as it may need fewer registers now
+            set_node(graph, node, code, a, b, c)  # recompute its Sethi-Ullman number

@@ -1,4 +1,4 @@
-"""Finds the formulas that a population has more than once, as selection leaves many."""
+"""Finds duplicate formulas in a population. Selection in an evolutionary search leaves many."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from ptxexpr.jit.loops import Loop, helper
 
 
 def first_duplicates(program: Program) -> Integers:
-    """For each formula, the first that has the same nodes, bit for bit. That may be itself."""
+    """Return, for each formula, the index of the first that is bit-identical; it may be its own."""
     nodes, count = program.nodes, len(program)
     table, firsts = np.full(2 << count.bit_length(), -1, np.int64), np.empty(count, np.int64)
     _match.over(program.size)(nodes, nodes.values.view(np.int64), table, firsts)
@@ -16,22 +16,23 @@ def first_duplicates(program: Program) -> Integers:
 
 @Loop
 def _match(nodes: Nodes, bits: Integers, table: Integers, firsts: Integers) -> None:
+    """Fill `firsts`, with `table` as an open-addressing hash table of formulas; -1 is empty."""
     mask = len(table) - 1
     for formula in range(len(firsts)):
-        mixed = 0
+        hashed = 0
         for node in range(nodes.starts[formula], nodes.starts[formula + 1]):
-            own = int(nodes.codes[node]) ^ bits[node] ^ bits[node] >> 21 ^ bits[node] >> 42
-            mixed = (mixed * 4099 + (own & 0x7FFFFFFF)) & 0x7FFFFFFF
-        at = (mixed * 0x9E3779B1 >> 24) & mask
-        while table[at] >= 0 and not _are_alike(nodes, bits, table[at], formula):
-            at = (at + 1) & mask
-        if table[at] < 0:
-            table[at] = formula
-        firsts[formula] = table[at]
+            node_hash = int(nodes.codes[node]) ^ bits[node] ^ bits[node] >> 21 ^ bits[node] >> 42
+            hashed = (hashed * 4099 + (node_hash & 0x7FFFFFFF)) & 0x7FFFFFFF
+        bucket = (hashed * 0x9E3779B1 >> 24) & mask
+        while table[bucket] >= 0 and not _are_equal(nodes, bits, table[bucket], formula):
+            bucket = (bucket + 1) & mask
+        if table[bucket] < 0:
+            table[bucket] = formula
+        firsts[formula] = table[bucket]
 
 
 @helper
-def _are_alike(nodes: Nodes, bits: Integers, one: int, other: int) -> bool:
+def _are_equal(nodes: Nodes, bits: Integers, one: int, other: int) -> bool:
     codes, operands, _, starts = nodes
     shift = starts[other] - starts[one]
     if starts[other + 1] - starts[one + 1] != shift:

@@ -1,4 +1,4 @@
-"""Simplified IR to bytecode: gives each value a home, and each operator an instruction."""
+"""Lowers simplified IR to bytecode: allocates spill slots and selects instructions."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -39,56 +39,57 @@ from ptxexpr.ir.program import (
 )
 from ptxexpr.jit.loops import atomic_add, atomic_max, helper, read_only
 
-# For a node: a store, a long instruction and its operands.
+# The worst case is a store, a long instruction's first word, and a word for each operand.
 MAX_WORDS_PER_NODE = 2 + MAX_ARITY
 
-_ARITY, _KINDS, _RE = tuple(ARITY), len(KINDS), CODE["re"]
-# What is known of each node: its last user, and the kind and the operand that reach it. The last
-# field is no node's: it is a stack of free slots.
-_LAST_USE, _KIND, _OPERAND, _FREE = range(4)
-_WORDS, _SLOTS = range(2)
+_ARITY, _NUM_KINDS, _RE = tuple(ARITY), len(KINDS), CODE["re"]
+# The columns of `node_info`: a node's last user, and the kind and operand that locate its value.
+# The last column is not indexed by node: it is the stack of free spill slots.
+_LAST_USE, _KIND, _OPERAND, _FREE_SLOTS = range(4)
+_WORDS, _SLOTS = range(2)  # the entries of `BytecodeBuffer.counters`
 
-# A kind and an operand of that kind.
-Home = tuple[int, int]
-_HELD = ACCUMULATOR, 0
+# Where a value is: an operand kind, and an operand of that kind.
+Location = tuple[int, int]
+_IN_ACCUMULATOR = ACCUMULATOR, 0
 
 
 @helper
-def _key(store: int, a: int, b: int, c: int) -> int:
-    return ((store * _KINDS + a) * _KINDS + b) * _KINDS + c
+def _form_key(store: int, a: int, b: int, c: int) -> int:
+    return ((store * _NUM_KINDS + a) * _NUM_KINDS + b) * _NUM_KINDS + c
 
 
-# By code and key; 0 where there is no short form. An operand that is not there counts as held.
-_OPCODES = np.zeros((LOAD + 1, _KINDS ** (1 + MAX_ARITY)), np.uint8)
+# The short opcode by operator code and `_form_key`, or 0 if there is no such form. An absent
+# operand counts as the accumulator.
+_OPCODES = np.zeros((LOAD + 1, _NUM_KINDS ** (1 + MAX_ARITY)), np.uint8)
 for _opcode, (_code, _kinds, _store) in enumerate(FORMS, SHORT):
-    _OPCODES[_code, _key(_store, *(*_kinds, ACCUMULATOR, ACCUMULATOR)[:MAX_ARITY])] = _opcode
+    _OPCODES[_code, _form_key(_store, *(*_kinds, ACCUMULATOR, ACCUMULATOR)[:MAX_ARITY])] = _opcode
 read_only(_OPCODES)
 
 
-class Assembly(NamedTuple):
-    columns: Indices  # of each variable
+class AssemblerScratch(NamedTuple):
+    columns: Indices  # by variable: its data column
     opcodes: NDArray[np.uint8]
-    facts: NDArray[np.int32]
+    node_info: NDArray[np.int32]
 
     @staticmethod
-    def allocate(longest: int, places: Sequence[int]) -> "Assembly":
-        facts = np.empty((longest, _FREE + 1), np.int32)
-        return Assembly(read_only(np.array(places, np.int32)), _OPCODES, facts)
+    def allocate(max_nodes: int, columns: Sequence[int]) -> "AssemblerScratch":
+        node_info = np.empty((max_nodes, _FREE_SLOTS + 1), np.int32)
+        return AssemblerScratch(read_only(np.array(columns, np.int32)), _OPCODES, node_info)
 
 
-class Target(NamedTuple):
-    """What becomes a `Bytecode`."""
+class BytecodeBuffer(NamedTuple):
+    """Holds the output arrays of `assemble_into`, which become a `Bytecode`."""
 
     words: NDArray[np.int32]
-    literals: NDArray[np.float64]  # the same memory
+    literals: NDArray[np.float64]  # a float64 view of `words`
     spans: Integers
     codes: NDArray[np.bool_]
-    tally: NDArray[Any]  # the words that are taken, and the most slots of a formula
+    counters: NDArray[Any]  # words reserved so far, and the most spill slots of any formula
 
     @staticmethod
-    def allocate(words: int, formulas: int) -> "Target":
+    def allocate(words: int, formulas: int) -> "BytecodeBuffer":
         literals = np.empty(words)
-        return Target(
+        return BytecodeBuffer(
             literals.view(np.int32).reshape(words, 2),
             literals,
             np.empty((formulas, 2), np.int64),
@@ -97,157 +98,202 @@ class Target(NamedTuple):
         )
 
     def finish(self) -> Bytecode:
-        size, slots = self.tally.tolist()
+        size, slots = self.counters.tolist()
         return Bytecode(self.words[:size], self.spans, self.codes, slots)
 
 
 @helper
-def compact(target: Target, formula: int) -> None:
-    """Gives back the words that the last formula did not need, if the target is a thread's own."""
-    target.tally[_WORDS] = target.spans[formula, 1]
+def compact(target: BytecodeBuffer, formula: int) -> None:
+    """Release the words that the last formula reserved and did not use.
+
+    No other thread may be writing to `target`.
+    """
+    target.counters[_WORDS] = target.spans[formula, 1]
 
 
 @helper
 def assemble_into(
-    nodes: Nodes, start: int, length: int, work: Assembly, target: Target, formula: int
+    nodes: Nodes,
+    start: int,
+    length: int,
+    work: AssemblerScratch,
+    target: BytecodeBuffer,
+    formula: int,
 ) -> bool:
-    """Writes one formula. Returns whether there was room."""
-    (columns, opcodes, facts), (words, literals, spans, codes, tally) = work, target
-    size = atomic_add(tally, _WORDS, MAX_WORDS_PER_NODE * (length + 1))
+    """Append one formula's bytecode to `target`; return False if it does not fit."""
+    (columns, opcodes, node_info), (words, literals, spans, codes, counters) = work, target
+    size = atomic_add(counters, _WORDS, MAX_WORDS_PER_NODE * (length + 1))
     if size + MAX_WORDS_PER_NODE * (length + 1) > len(words):
         return False
     outputs = 0
     for i in range(length):
         code, value = nodes.codes[start + i], nodes.values[start + i]
-        if not codes[code]:  # threads share this memory
+        if not codes[code]:  # test first, as threads share this memory
             codes[code] = True
         size += code in (LITERAL, NUMBER)
         outputs += code == OUTPUT
-        facts[i, _LAST_USE] = i
+        node_info[i, _LAST_USE] = i
         for j in range(_ARITY[code]):
-            facts[nodes.operands[start + i, j], _LAST_USE] = i
+            node_info[nodes.operands[start + i, j], _LAST_USE] = i
     first = size
 
-    held = -1  # the node that the accumulator has
-    slots = free = literal = 0  # the outputs' slots are not counted here
+    in_acc = -1  # the node whose value is in the accumulator
+    slots = num_free = literal = 0  # the outputs' slots are not counted here
     for i in range(length):
         code, value = nodes.codes[start + i], nodes.values[start + i]
         if code == VARIABLE:
-            facts[i, _KIND], facts[i, _OPERAND] = COLUMN, columns[int(value)]
+            node_info[i, _KIND], node_info[i, _OPERAND] = COLUMN, columns[int(value)]
         elif code == PARAMETER:
-            facts[i, _KIND], facts[i, _OPERAND] = SCALAR, int(value)
+            node_info[i, _KIND], node_info[i, _OPERAND] = SCALAR, int(value)
         elif code in (LITERAL, NUMBER):
             literal -= 1
             literals[first + literal] = value
-            facts[i, _KIND], facts[i, _OPERAND] = SCALAR, literal
-        elif code == OUTPUT and nodes.operands[start + i, 0] == held:
-            facts[held, _KIND], facts[held, _OPERAND] = GLOBAL_SLOT, int(value)
-            facts[held, _LAST_USE], held = length, i
-            size = _select(
-                opcodes, words, size, LOAD, (GLOBAL_SLOT, int(value)), _HELD, _HELD, _HELD
+            node_info[i, _KIND], node_info[i, _OPERAND] = SCALAR, literal
+        elif code == OUTPUT and nodes.operands[start + i, 0] == in_acc:
+            node_info[in_acc, _KIND], node_info[in_acc, _OPERAND] = GLOBAL_SLOT, int(value)
+            node_info[in_acc, _LAST_USE], in_acc = length, i
+            size = _select_instructions(
+                opcodes,
+                words,
+                size,
+                LOAD,
+                (GLOBAL_SLOT, int(value)),
+                _IN_ACCUMULATOR,
+                _IN_ACCUMULATOR,
+                _IN_ACCUMULATOR,
             )
         else:
-            kind, operand = REGISTER if held < 0 else ACCUMULATOR, 0
-            if held >= 0 and facts[held, _LAST_USE] > i:
+            kind, operand = REGISTER if in_acc < 0 else ACCUMULATOR, 0
+            if in_acc >= 0 and node_info[in_acc, _LAST_USE] > i:
                 kind = REGISTER
-                if _stores_before(nodes, start, facts, i, facts[held, _LAST_USE]):
-                    slot = facts[free - 1, _FREE] if free else slots
-                    slots, free = max(slots, slot + 1), max(free - 1, 0)
+                if _has_store_before(nodes, start, node_info, i, node_info[in_acc, _LAST_USE]):
+                    slot = node_info[num_free - 1, _FREE_SLOTS] if num_free else slots
+                    slots, num_free = max(slots, slot + 1), max(num_free - 1, 0)
                     kind = SHARED_SLOT if slot < NUM_SHARED_SLOTS else GLOBAL_SLOT
                     operand = slot if kind == SHARED_SLOT else slot - NUM_SHARED_SLOTS + outputs
-                facts[held, _KIND], facts[held, _OPERAND] = kind, operand
-            a = _home(nodes, start + i, 0, held, facts)
-            b = _home(nodes, start + i, 1, held, facts)
-            c = _home(nodes, start + i, 2, held, facts)
-            # An output that has a home already is copied.
-            size = _select(
+                node_info[in_acc, _KIND], node_info[in_acc, _OPERAND] = kind, operand
+            a = _operand_location(nodes, start + i, 0, in_acc, node_info)
+            b = _operand_location(nodes, start + i, 1, in_acc, node_info)
+            c = _operand_location(nodes, start + i, 2, in_acc, node_info)
+            # An output whose value is elsewhere is loaded first, by the identity operator.
+            size = _select_instructions(
                 opcodes, words, size, _RE if code == OUTPUT else code, (kind, operand), a, b, c
             )
             if code == OUTPUT:
-                size = _select(
-                    opcodes, words, size, LOAD, (GLOBAL_SLOT, int(value)), _HELD, _HELD, _HELD
+                size = _select_instructions(
+                    opcodes,
+                    words,
+                    size,
+                    LOAD,
+                    (GLOBAL_SLOT, int(value)),
+                    _IN_ACCUMULATOR,
+                    _IN_ACCUMULATOR,
+                    _IN_ACCUMULATOR,
                 )
             for j in range(_ARITY[code]):
                 used = nodes.operands[start + i, j]
-                if facts[used, _LAST_USE] == i and facts[used, _KIND] >= SHARED_SLOT:
-                    far = facts[used, _KIND] == GLOBAL_SLOT
-                    facts[free, _FREE] = facts[used, _OPERAND] + (NUM_SHARED_SLOTS - outputs) * far
-                    facts[used, _KIND] = ACCUMULATOR  # so that it is freed only once
-                    free += 1
-            held, facts[i, _KIND], facts[i, _OPERAND] = i, ACCUMULATOR, 0
-    if held < 0:
-        leaf = int(facts[0, _KIND]), int(facts[0, _OPERAND])
-        size = _select(opcodes, words, size, LOAD, _HELD, leaf, _HELD, _HELD)
-    spans[formula, 0], spans[formula, 1] = first, _write(words, size, END, _HELD)
-    atomic_max(tally, _SLOTS, max(slots, NUM_SHARED_SLOTS) + outputs if outputs else slots)
+                if node_info[used, _LAST_USE] == i and node_info[used, _KIND] >= SHARED_SLOT:
+                    is_global = node_info[used, _KIND] == GLOBAL_SLOT
+                    node_info[num_free, _FREE_SLOTS] = (
+                        node_info[used, _OPERAND] + (NUM_SHARED_SLOTS - outputs) * is_global
+                    )
+                    node_info[used, _KIND] = ACCUMULATOR  # so that it is freed only once
+                    num_free += 1
+            in_acc, node_info[i, _KIND], node_info[i, _OPERAND] = i, ACCUMULATOR, 0
+    if in_acc < 0:
+        leaf = int(node_info[0, _KIND]), int(node_info[0, _OPERAND])
+        size = _select_instructions(
+            opcodes, words, size, LOAD, _IN_ACCUMULATOR, leaf, _IN_ACCUMULATOR, _IN_ACCUMULATOR
+        )
+    spans[formula, 0], spans[formula, 1] = first, _emit_word(words, size, END, _IN_ACCUMULATOR)
+    atomic_max(counters, _SLOTS, max(slots, NUM_SHARED_SLOTS) + outputs if outputs else slots)
     return True
 
 
 @helper
-def _stores_before(nodes: Nodes, start: int, facts: NDArray[np.int32], i: int, last: int) -> bool:
-    """Whether an operator after the i-th node, up to `last`, has to store the accumulator."""
-    held = i
+def _has_store_before(
+    nodes: Nodes, start: int, node_info: NDArray[np.int32], i: int, last: int
+) -> bool:
+    """Return whether an operator in nodes i + 1 to `last` must store the accumulator.
+
+    Such a store would overwrite the register, so a value that is live across it needs a spill slot.
+    """
+    in_acc = i
     for later in range(i + 1, last + 1):
         if _ARITY[nodes.codes[start + later]]:
-            if facts[held, _LAST_USE] > later:
+            if node_info[in_acc, _LAST_USE] > later:
                 return True
-            held = later
+            in_acc = later
     return False
 
 
 @helper
-def _home(nodes: Nodes, at: int, place: int, held: int, facts: NDArray[np.int32]) -> Home:
-    """Of a node's operand."""
-    node = nodes.operands[at, place]
-    if place >= _ARITY[nodes.codes[at]] or node == held:
-        return _HELD
-    return int(facts[node, _KIND]), int(facts[node, _OPERAND])
+def _operand_location(
+    nodes: Nodes, index: int, position: int, in_acc: int, node_info: NDArray[np.int32]
+) -> Location:
+    """Return the location of the operand at `position` of node `index`."""
+    node = nodes.operands[index, position]
+    if position >= _ARITY[nodes.codes[index]] or node == in_acc:
+        return _IN_ACCUMULATOR
+    return int(node_info[node, _KIND]), int(node_info[node, _OPERAND])
 
 
 @helper
-def _select(
+def _select_instructions(
     opcodes: NDArray[np.uint8],
     words: NDArray[np.int32],
     size: int,
     code: int,
-    store: Home,
-    a: Home,
-    b: Home,
-    c: Home,
+    store: Location,
+    a: Location,
+    b: Location,
+    c: Location,
 ) -> int:
-    """Writes the fewest instructions that do this, and gives the new number of words."""
+    """Emit the fewest instructions for a store and an operation; return the new word count."""
     if code in COMMUTATIVE and a[0] > b[0]:
         a, b = b, a
-    opcode = opcodes[code, _key(store[0], a[0], b[0], c[0])]
-    if not opcode:  # then the store goes first, and with it the load of an operand if that helps
-        loaded, others = _HELD, (b[0] != ACCUMULATOR) + (c[0] != ACCUMULATOR)
-        if others == _ARITY[code] - 1 and opcodes[code, _key(ACCUMULATOR, ACCUMULATOR, b[0], c[0])]:
-            loaded, a = a, _HELD
+    opcode = opcodes[code, _form_key(store[0], a[0], b[0], c[0])]
+    # No single form fits. Emit the store separately, fused with a load of the first operand if a
+    # short form then fits the rest.
+    if not opcode:
+        loaded, others = _IN_ACCUMULATOR, (b[0] != ACCUMULATOR) + (c[0] != ACCUMULATOR)
+        if (
+            others == _ARITY[code] - 1
+            and opcodes[code, _form_key(ACCUMULATOR, ACCUMULATOR, b[0], c[0])]
+        ):
+            loaded, a = a, _IN_ACCUMULATOR
         if store[0] or loaded[0]:
-            load = opcodes[LOAD, _key(store[0], loaded[0], ACCUMULATOR, ACCUMULATOR)]
-            size = _short(words, size, load, store, loaded, _HELD, _HELD)
-        opcode, store = opcodes[code, _key(ACCUMULATOR, a[0], b[0], c[0])], _HELD
+            load = opcodes[LOAD, _form_key(store[0], loaded[0], ACCUMULATOR, ACCUMULATOR)]
+            size = _emit_short(words, size, load, store, loaded, _IN_ACCUMULATOR, _IN_ACCUMULATOR)
+        opcode, store = opcodes[code, _form_key(ACCUMULATOR, a[0], b[0], c[0])], _IN_ACCUMULATOR
     if opcode:
-        return _short(words, size, opcode, store, a, b, c)
-    size = _write(words, size, LONG + _ARITY[code], (ACCUMULATOR, code))
-    size = _write(words, _write(words, size, 0, a), 0, b)
-    return _write(words, size, 0, c) if _ARITY[code] == MAX_ARITY else size
+        return _emit_short(words, size, opcode, store, a, b, c)
+    size = _emit_word(words, size, LONG + _ARITY[code], (ACCUMULATOR, code))
+    size = _emit_word(words, _emit_word(words, size, 0, a), 0, b)
+    return _emit_word(words, size, 0, c) if _ARITY[code] == MAX_ARITY else size
 
 
 @helper
-def _short(
-    words: NDArray[np.int32], size: int, opcode: int, store: Home, a: Home, b: Home, c: Home
+def _emit_short(
+    words: NDArray[np.int32],
+    size: int,
+    opcode: int,
+    store: Location,
+    a: Location,
+    b: Location,
+    c: Location,
 ) -> int:
+    """Emit one short instruction; return the new word count."""
     first = size
     words[first, 0] = words[first, 1] = 0
-    for home in store, a, b, c:
-        if home[0] > REGISTER:
-            size = _write(words, size, 0, home)
+    for location in store, a, b, c:
+        if location[0] > REGISTER:
+            size = _emit_word(words, size, 0, location)
     words[first, 0] += opcode * HEAD
     return max(size, first + 1)
 
 
 @helper
-def _write(words: NDArray[np.int32], size: int, opcode: int, home: Home) -> int:
-    words[size, 0], words[size, 1] = opcode * HEAD + home[0], home[1]
+def _emit_word(words: NDArray[np.int32], size: int, opcode: int, location: Location) -> int:
+    words[size, 0], words[size, 1] = opcode * HEAD + location[0], location[1]
     return size + 1

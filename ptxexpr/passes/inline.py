@@ -1,4 +1,4 @@
-"""Writes macros out, which leaves only the operators of the table."""
+"""Inlines macros, which leaves only built-in operators."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ from ptxexpr.jit.loops import Loop, helper, read_only
 
 
 class Macros(NamedTuple):
-    """As arrays."""
+    """Holds a program's macros as flat arrays."""
 
     arity: NDArray[np.uint8]  # by code
-    growth: Integers  # by code: at most so many nodes take the place of one
+    growth: Integers  # by code: an upper bound on the nodes that replace one node
     bodies: Nodes
-    longest: int  # of the growths
+    longest: int  # the largest element of `growth`
 
     @staticmethod
     @functools.lru_cache(maxsize=64)
@@ -40,28 +40,29 @@ class Macros(NamedTuple):
         return Macros(arities(macros), read_only(growth), bodies.frozen(), int(growth.max()))
 
 
-class Expansion(NamedTuple):
+class InlineScratch(NamedTuple):
     macros: Macros
-    moved: Indices  # where each node of the formula has gone
-    inner: Indices  # and each node of a macro's body
+    remap: Indices  # formula node -> output node
+    body_remap: Indices  # node of a macro's body -> output node
 
     @staticmethod
-    def allocate(macros: tuple[Macro, ...], longest: int) -> Expansion:
-        arrays = Macros.of(macros)
-        return Expansion(arrays, *(np.empty(n, np.int32) for n in (longest, arrays.longest)))
+    def allocate(macros: tuple[Macro, ...], max_nodes: int) -> InlineScratch:
+        table = Macros.of(macros)
+        return InlineScratch(table, *(np.empty(n, np.int32) for n in (max_nodes, table.longest)))
 
 
 def expand(program: Program) -> Program:
+    """Return the program with every macro replaced by its body."""
     if not program.macros:
         return program
-    work = Expansion.allocate(program.macros, program.longest())
-    out = Nodes.allocate(int(bounds(program)[-1]), len(program))
+    work = InlineScratch.allocate(program.macros, program.longest())
+    out = Nodes.allocate(int(inlined_starts(program)[-1]), len(program))
     _expand.over(program.size)(program.nodes, work, out)
     return Program(out.trimmed(), program.variables, program.parameters)
 
 
-def bounds(program: Program) -> Integers:
-    """Starts that leave each formula room to be written out."""
+def inlined_starts(program: Program) -> Integers:
+    """Return (formulas + 1,) offsets that leave each formula enough nodes to be inlined."""
     if not program.macros:
         return program.nodes.starts
     starts = np.zeros(len(program) + 1, np.int64)
@@ -73,42 +74,46 @@ def bounds(program: Program) -> Integers:
 def _bound(nodes: Nodes, growth: Integers, starts: Integers) -> None:
     size = 0
     for formula in range(len(starts) - 1):
-        for at in range(nodes.starts[formula], nodes.starts[formula + 1]):
-            size += growth[nodes.codes[at]]
+        for index in range(nodes.starts[formula], nodes.starts[formula + 1]):
+            size += growth[nodes.codes[index]]
         starts[formula + 1] = size
 
 
 @Loop
-def _expand(nodes: Nodes, work: Expansion, out: Nodes) -> None:
+def _expand(nodes: Nodes, work: InlineScratch, out: Nodes) -> None:
     for formula in range(len(out.starts) - 1):
         start, stop, base = nodes.starts[formula], nodes.starts[formula + 1], out.starts[formula]
-        out.starts[formula + 1] = base + expand_into(nodes, start, stop, work, out, base)
+        out.starts[formula + 1] = base + inline_into(nodes, start, stop, work, out, base)
 
 
 @helper
-def expand_into(nodes: Nodes, start: int, stop: int, work: Expansion, out: Nodes, base: int) -> int:
-    """Writes one formula from `base` on. Gives its length, or NO_ROOM."""
-    (arity, growth, bodies, _), moved, inner = work
+def inline_into(
+    nodes: Nodes, start: int, stop: int, work: InlineScratch, out: Nodes, base: int
+) -> int:
+    """Write one inlined formula to `out[base:]`; return its length, or OUT_OF_SPACE."""
+    (arity, growth, bodies, _), remap, body_remap = work
     size = 0
-    for at in range(start, stop):
-        code = nodes.codes[at]
+    for index in range(start, stop):
+        code = nodes.codes[index]
         if base + size + growth[code] > len(out.codes):
             return OUT_OF_SPACE
         if code < MACRO:
-            put(out, base + size, code, nodes.operands[at, 0], 0, 0, nodes.values[at])
+            put(out, base + size, code, nodes.operands[index, 0], 0, 0, nodes.values[index])
             for i in range(arity[code]):
-                out.operands[base + size, i] = moved[nodes.operands[at, i]]
+                out.operands[base + size, i] = remap[nodes.operands[index, i]]
             size += 1
         else:
             first = bodies.starts[code - MACRO]
-            for step in range(first, bodies.starts[code - MACRO + 1]):
-                if bodies.codes[step] == VARIABLE:
-                    inner[step - first] = moved[nodes.operands[at, int(bodies.values[step])]]
+            for body_node in range(first, bodies.starts[code - MACRO + 1]):
+                if bodies.codes[body_node] == VARIABLE:
+                    body_remap[body_node - first] = remap[
+                        nodes.operands[index, int(bodies.values[body_node])]
+                    ]
                     continue
-                put(out, base + size, bodies.codes[step], 0, 0, 0, bodies.values[step])
-                for i in range(arity[bodies.codes[step]]):
-                    out.operands[base + size, i] = inner[bodies.operands[step, i]]
-                inner[step - first] = size
+                put(out, base + size, bodies.codes[body_node], 0, 0, 0, bodies.values[body_node])
+                for i in range(arity[bodies.codes[body_node]]):
+                    out.operands[base + size, i] = body_remap[bodies.operands[body_node, i]]
+                body_remap[body_node - first] = size
                 size += 1
-        moved[at - start] = size - 1  # a body ends with an operator
+        remap[index - start] = size - 1  # a body ends with an operator
     return size

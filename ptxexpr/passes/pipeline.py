@@ -1,4 +1,4 @@
-"""Source to bytecode: every pass in turn, and for a large population on several threads."""
+"""Runs every pass in turn, from parsed IR to bytecode; on several threads for many formulas."""
 
 from __future__ import annotations
 
@@ -10,104 +10,111 @@ from numpy.typing import NDArray
 from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import OUT_OF_SPACE, Macro, Nodes, Program, partition
 from ptxexpr.jit.loops import Loop, converge, helper
-from ptxexpr.passes.autodiff import MARGIN, Differentiation, Wrt, differentiate_into
-from ptxexpr.passes.bind_names import Resolution, Resolver, resolve_into
+from ptxexpr.passes.autodiff import MARGIN, AutodiffScratch, Wrt, differentiate_into
+from ptxexpr.passes.bind_names import NameTable, Resolver, resolve_into
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions, substitute
 from ptxexpr.passes.emit_bytecode import (
     MAX_WORDS_PER_NODE,
-    Assembly,
-    Target,
+    AssemblerScratch,
+    BytecodeBuffer,
     assemble_into,
     compact,
 )
-from ptxexpr.passes.inline import Expansion, bounds, expand, expand_into
-from ptxexpr.passes.simplify import HEADROOM, PowerTable, Simplification, build, simplify
+from ptxexpr.passes.inline import InlineScratch, expand, inline_into, inlined_starts
+from ptxexpr.passes.simplify import HEADROOM, PowerTable, SimplifyScratch, build_graph, simplify
 from ptxexpr.passes.value_numbering import schedule
 
-# There is room at the first try for so many words a node.
-_USUAL_WORDS = 2
+# The size of the bytecode buffer on the first attempt. It doubles on each retry.
+_INITIAL_WORDS_PER_NODE = 2
 
 
 class EncodeOptions(NamedTuple):
-    """What bytecode depends on besides the formulas."""
+    """Holds everything that bytecode depends on besides the formulas."""
 
     resolver: Resolver
-    places: tuple[int, ...]  # the variables' columns, and then the common subexpressions'
+    # The data column of each variable, and then of each common subexpression.
+    places: tuple[int, ...]
     wrt: Wrt | None = None
     commons: CommonSubexpressions = NO_CSE
 
     @property
     def growth(self) -> int:
+        """Estimate the factor by which differentiation multiplies the number of nodes."""
         return self.wrt.growth if self.wrt else 1
 
 
 class Encoding(NamedTuple):
     code: Bytecode
-    outputs: NDArray[np.int32]  # as `differentiate` fills them
+    outputs: NDArray[np.int32]  # (formulas, wrt.width); see `autodiff.differentiate`
 
 
 class Workspace(NamedTuple):
-    """The passes' tables, and the memory in which one thread takes a formula through them."""
+    """Holds the passes' tables, and the buffers in which one thread encodes one formula."""
 
-    expansion: Expansion
-    resolution: Resolution
-    written: Nodes
-    differentiation: Differentiation
-    derived: Nodes  # empty unless it differentiates
-    simplification: Simplification
-    simple: Nodes
-    assembly: Assembly
+    inliner: InlineScratch
+    resolution: NameTable
+    resolved: Nodes
+    autodiff: AutodiffScratch
+    differentiated: Nodes  # empty unless derivatives are wanted
+    simplifier: SimplifyScratch
+    scheduled: Nodes
+    assembler: AssemblerScratch
 
     @staticmethod
     def allocate(
         macros: tuple[Macro, ...],
-        recipe: EncodeOptions,
-        longest: int,
+        options: EncodeOptions,
+        max_nodes: int,
         times: int = 1,
         powers: PowerTable | None = None,
         headroom: int = HEADROOM,
     ) -> Workspace:
-        """`longest` is with its macros written out. It is `times` the usual room."""
-        most = times * recipe.growth * longest
-        simplification = Simplification.allocate(most, times, powers, headroom)
-        nodes = len(simplification.graph.values)
+        """Allocate for formulas of up to `max_nodes` nodes after inlining.
+
+        A retry raises `times` to get more.
+        """
+        grown_nodes = times * options.growth * max_nodes
+        simplifier = SimplifyScratch.allocate(grown_nodes, times, powers, headroom)
+        nodes = len(simplifier.graph.values)
         return Workspace(
-            Expansion.allocate(macros, longest),
-            recipe.resolver.resolution,
-            Nodes.allocate(longest, 0),
-            Differentiation.allocate(recipe.wrt, longest),
-            Nodes.allocate(most + MARGIN if recipe.wrt else 0, 0),
-            simplification,
+            InlineScratch.allocate(macros, max_nodes),
+            options.resolver.resolution,
+            Nodes.allocate(max_nodes, 0),
+            AutodiffScratch.allocate(options.wrt, max_nodes),
+            Nodes.allocate(grown_nodes + MARGIN if options.wrt else 0, 0),
+            simplifier,
             Nodes.allocate(nodes, 0),
-            Assembly.allocate(nodes, recipe.places),
+            AssemblerScratch.allocate(nodes, options.places),
         )
 
 
 def simplified(source: Program, resolver: Resolver) -> Program:
+    """Inline macros, resolve names and simplify; return the IR."""
     return simplify(resolver(expand(source)))
 
 
-def encode(program: Program, recipe: EncodeOptions) -> Encoding:
-    starts, growth = bounds(program), recipe.growth
-    longest = int(starts[-1] if len(program) < 2 else np.diff(starts).max())
-    outputs = np.empty((len(program), recipe.wrt.width if recipe.wrt else 0), np.int32)
+def encode(program: Program, options: EncodeOptions) -> Encoding:
+    """Compile a program to bytecode, retrying any range that needs more space or another power."""
+    starts, growth = inlined_starts(program), options.growth
+    max_nodes = int(starts[-1] if len(program) < 2 else np.diff(starts).max())
+    outputs = np.empty((len(program), options.wrt.width if options.wrt else 0), np.int32)
     powers: PowerTable | None = None  # the default table, until a formula needs another power
 
-    def prepare(share: tuple[int, int], times: int = 1) -> tuple[_Share]:
-        first, stop = share
-        words = _USUAL_WORDS * growth * int(starts[stop] - starts[first] + stop - first)
-        workspace = Workspace.allocate(program.macros, recipe, longest, times, powers)
-        target = Target.allocate(
-            times * words + MAX_WORDS_PER_NODE * (len(workspace.simple.codes) + 1), stop - first
+    def prepare(span: tuple[int, int], times: int = 1) -> tuple[_Task]:
+        first, stop = span
+        words = _INITIAL_WORDS_PER_NODE * growth * int(starts[stop] - starts[first] + stop - first)
+        workspace = Workspace.allocate(program.macros, options, max_nodes, times, powers)
+        target = BytecodeBuffer.allocate(
+            times * words + MAX_WORDS_PER_NODE * (len(workspace.scheduled.codes) + 1), stop - first
         )
-        own = workspace, recipe.commons, target, outputs[first:stop], np.zeros(1, np.bool_)
-        return (_Share(program.nodes, first, *own),)
+        buffers = workspace, options.commons, target, outputs[first:stop], np.zeros(1, np.bool_)
+        return (_Task(program.nodes, first, *buffers),)
 
-    def finish(share: _Share) -> Bytecode:
+    def finish(share: _Task) -> Bytecode:
         nonlocal powers
         times = 1
         while not share.done[0]:
-            if extended := share.workspace.simplification.extended_powers():
+            if extended := share.workspace.simplifier.extended_powers():
                 powers = extended
             else:
                 times *= 2
@@ -119,28 +126,30 @@ def encode(program: Program, recipe: EncodeOptions) -> Encoding:
     return Encoding(Bytecode.join([finish(share) for (share,) in calls]), outputs)
 
 
-class _Share(NamedTuple):
+class _Task(NamedTuple):
+    """Holds one thread's range of formulas and its buffers."""
+
     source: Nodes
-    first: int  # of the formulas, which are as many as `outputs` has lines
+    first: int  # index of the first formula; there are `len(outputs)` of them
     workspace: Workspace
     commons: CommonSubexpressions
-    target: Target
+    target: BytecodeBuffer
     outputs: NDArray[np.int32]
-    done: NDArray[np.bool_]  # unless it lacked room or a power
+    done: NDArray[np.bool_]  # (1,): stays False if a buffer was too small or a power was missing
 
 
 @Loop
-def _encode(share: _Share) -> None:
-    source, first, workspace, commons, target, outputs, done = share
-    whole = True
+def _encode(task: _Task) -> None:
+    source, first, workspace, cse, target, outputs, done = task
+    all_have_powers = True
     for formula in range(len(outputs)):
         nodes = source.starts[first + formula], source.starts[first + formula + 1]
-        fits, has_powers = encode_into(source, nodes, workspace, commons, target, outputs, formula)
+        fits, has_powers = encode_into(source, nodes, workspace, cse, target, outputs, formula)
         if not fits:
             return
         compact(target, formula)
-        whole = whole and has_powers
-    done[0] = whole
+        all_have_powers = all_have_powers and has_powers
+    done[0] = all_have_powers
 
 
 @helper
@@ -148,38 +157,39 @@ def encode_into(
     source: Nodes,
     nodes: tuple[int, int],
     workspace: Workspace,
-    commons: CommonSubexpressions,
-    target: Target,
+    cse: CommonSubexpressions,
+    target: BytecodeBuffer,
     outputs: NDArray[np.int32],
     formula: int,
 ) -> tuple[bool, bool]:
-    """Takes a range of nodes through every pass, so that their memory stays in cache.
+    """Run every pass on the formula whose (start, stop) in `source` is `nodes`.
 
-    Returns whether there was room, and whether it had all the powers that the formula needs.
+    Finishing a formula before the next starts keeps its nodes in cache. Return whether the buffers
+    were large enough, and whether the table had every power that the formula needs.
     """
-    expansion, resolution, written, differentiation, derived, simplification, simple, assembly = (
+    inliner, resolution, resolved, autodiff, differentiated, simplifier, scheduled, assembler = (
         workspace
     )
     start, stop = nodes
     length = stop - start
-    if len(expansion.macros.bodies.codes):
-        length = expand_into(source, start, stop, expansion, written, 0)
-        resolve_into(written, 0, length, resolution, written, 0)
+    if len(inliner.macros.bodies.codes):
+        length = inline_into(source, start, stop, inliner, resolved, 0)
+        resolve_into(resolved, 0, length, resolution, resolved, 0)
     else:
-        resolve_into(source, start, stop, resolution, written, 0)
+        resolve_into(source, start, stop, resolution, resolved, 0)
     converge()
-    if len(derived.codes) and length != OUT_OF_SPACE:
+    if len(differentiated.codes) and length != OUT_OF_SPACE:
         length = differentiate_into(
-            written, 0, length, differentiation, derived, 0, outputs, formula
+            resolved, 0, length, autodiff, differentiated, 0, outputs, formula
         )
-        written = derived
+        resolved = differentiated
     converge()
-    root, whole = build(written, 0, length, simplification)
+    root, has_powers = build_graph(resolved, 0, length, simplifier)
     converge()
     if root == OUT_OF_SPACE:
-        return False, whole
-    if commons.columns:
-        substitute(simplification.graph, commons, simplification.moved)
-    length = schedule(simplification.graph, root, simplification.moved, simple, 0)
+        return False, has_powers
+    if cse.columns:
+        substitute(simplifier.graph, cse, simplifier.remap)
+    length = schedule(simplifier.graph, root, simplifier.remap, scheduled, 0)
     converge()
-    return assemble_into(simple, 0, length, assembly, target, formula), whole
+    return assemble_into(scheduled, 0, length, assembler, target, formula), has_powers

@@ -1,7 +1,7 @@
-"""Folds constants, shares equal subexpressions and puts the nodes in evaluation order.
+"""Simplifies formulas: constant folding, algebraic rewrites, value numbering and scheduling.
 
-A formula is evaluated as written, so an identity is used only if it holds for every input, NaN,
-the infinities and both zeros included: x*1 is x, but x + 0, x*0 and x - x all stay.
+A formula is evaluated as written, so an identity is used only if it holds for every input, NaN, the
+infinities and both zeros included: x*1 is x, but x + 0, x*0 and x - x all stay.
 """
 
 import functools
@@ -19,11 +19,11 @@ from ptxexpr.passes.value_numbering import (
     OP,
     SIZE,
     A,
-    Graph,
-    apply,
+    ValueGraph,
     clear,
+    fold_or_intern,
     intern,
-    operands_of,
+    remapped_operands,
     schedule,
 )
 
@@ -32,27 +32,28 @@ _POW, _EXP, _RE, _WHERE = (CODE[name] for name in ("pow", "exp", "re", "where"))
 _LOG, _LOG2, _LOG10, _LOGBASE = (CODE[name] for name in ("log", "log2", "log10", "logbase"))
 _TIMES, _CHAIN = CODE["times"], CODE["chain"]
 _ARITY = tuple(ARITY)
-_SHORT = tuple(map(float, SHORT_EXPONENTS))
-# Once a formula is very large, the long powers call pow.
-_MOST_NODES_TO_EXPAND = 200_000
+_SHORT_EXPONENTS = tuple(map(float, SHORT_EXPONENTS))
+# Past this graph size, a power whose expansion is long calls pow instead.
+_MAX_NODES_TO_EXPAND = 200_000
 # The exponents of the default power table. Tracing all 2,048 that can be expanded would take a
 # second, so a call that meets another one extends the table for itself and runs again.
 _COMMON_EXPONENTS = frozenset([*range(-16, 17), *(n + 0.5 for n in range(-5, 5))]) - {0}
 # Spare nodes in a graph, so that a formula with many powers seldom has to be run again.
 HEADROOM = 256
-_LONGEST_REWRITE = 3
-_LACKING = -2
-# Between these, a number and its reciprocal are normal in float32.
-_LEAST_ORDINARY, _MOST_ORDINARY = 2.0**-126, 2.0**125
-_FRACTION = 2**52 - 1  # those bits of a float64
+_MAX_REWRITE_NODES = 3  # that `_rewrite` turns one node into
+_MISSING_POWER = -2  # returned in place of a node
+_MIN_INVERTIBLE = 2.0**-126  # the smallest normal float32
+_MAX_INVERTIBLE = 2.0**125  # below this, the reciprocal is a normal float32 too
+_FRACTION_MASK = 2**52 - 1  # the fraction bits of a float64
 
 
 class PowerTable(NamedTuple):
     """Holds x**e as a formula of multiplications, for some whole and half exponents e."""
 
     bodies: Nodes
-    places: NDArray[np.int32]  # by key: 2·(exponent + LARGEST_EXPONENT). -1 if not among them.
-    margin: int  # the most nodes that one of a formula's becomes
+    # Each exponent's formula in `bodies`, or -1. The key is 2·(exponent + LARGEST_EXPONENT).
+    body_index: NDArray[np.int32]
+    margin: int  # the most graph nodes that simplifying one node can add
 
 
 @functools.cache
@@ -64,46 +65,50 @@ def _power(exponent: float) -> Nodes:
 @functools.lru_cache(maxsize=32)
 def _power_table(exponents: frozenset[float]) -> PowerTable:
     ordered = sorted(exponents)
-    places = np.full(4 * LARGEST_EXPONENT + 1, -1, np.int32)
-    places[[int(2 * (exponent + LARGEST_EXPONENT)) for exponent in ordered]] = range(len(ordered))
+    body_index = np.full(4 * LARGEST_EXPONENT + 1, -1, np.int32)
+    keys = [int(2 * (exponent + LARGEST_EXPONENT)) for exponent in ordered]
+    body_index[keys] = range(len(keys))
     bodies = join([_power(exponent) for exponent in ordered])
-    margin = int(np.diff(bodies.starts).max(initial=_LONGEST_REWRITE))
-    return PowerTable(bodies.frozen(), read_only(places), margin)
+    margin = int(np.diff(bodies.starts).max(initial=_MAX_REWRITE_NODES))
+    return PowerTable(bodies.frozen(), read_only(body_index), margin)
 
 
-class Simplification(NamedTuple):
+class SimplifyScratch(NamedTuple):
+    """Holds the simplifier's power table and one thread's working memory."""
+
     powers: PowerTable
-    wanted: NDArray[np.bool_]  # set, by key, for the powers that it lacked
-    graph: Graph
-    moved: Indices  # the graph's node for each of the formula's, and then of a power's
+    missed: NDArray[np.bool_]  # by key: set for each power that was needed and is not in `powers`
+    graph: ValueGraph
+    remap: Indices  # input node -> graph node; after the formula's entries, those of a power's body
 
     @staticmethod
     def allocate(
-        longest: int, times: int = 1, powers: PowerTable | None = None, headroom: int = HEADROOM
-    ) -> "Simplification":
+        max_nodes: int, times: int = 1, powers: PowerTable | None = None, headroom: int = HEADROOM
+    ) -> "SimplifyScratch":
+        """Allocate for formulas of up to `max_nodes` nodes. A retry raises `times` to get more."""
         powers = powers or _power_table(_COMMON_EXPONENTS)
-        graph = Graph.allocate(times * (longest + 2 * powers.margin + headroom))
-        return Simplification(
+        graph = ValueGraph.allocate(times * (max_nodes + 2 * powers.margin + headroom))
+        return SimplifyScratch(
             powers,
-            np.zeros(len(powers.places), np.bool_),
+            np.zeros(len(powers.body_index), np.bool_),
             graph,
             np.empty(len(graph.values) + powers.margin, np.int32),
         )
 
     def extended_powers(self) -> PowerTable | None:
         """Return the power table plus the powers that a run missed, or None if it missed none."""
-        if 1 not in self.wanted.tobytes():
+        if 1 not in self.missed.tobytes():
             return None
-        keys = np.flatnonzero(self.wanted | (self.powers.places >= 0))
+        keys = np.flatnonzero(self.missed | (self.powers.body_index >= 0))
         return _power_table(frozenset((keys / 2 - LARGEST_EXPONENT).tolist()))
 
 
 def simplify(program: Program) -> Program:
-    """`program` must be resolved, and have no macros."""
+    """Simplify every formula. Names must already be resolved, and macros inlined."""
     powers = None
     run, times = _simplify.over(program.size), 1
     while True:
-        work = Simplification.allocate(program.longest(), times, powers)
+        work = SimplifyScratch.allocate(program.longest(), times, powers)
         out = Nodes.allocate(times * program.size + len(work.graph.values), len(program))
         fits = run(program.nodes, work, out)
         extended = work.extended_powers()
@@ -113,58 +118,66 @@ def simplify(program: Program) -> Program:
 
 
 @Loop
-def _simplify(nodes: Nodes, work: Simplification, out: Nodes) -> bool:
-    """Returns whether there was room."""
+def _simplify(nodes: Nodes, work: SimplifyScratch, out: Nodes) -> bool:
+    """Write the simplified formulas to `out`; return False if a buffer was too small."""
     for formula in range(len(nodes.starts) - 1):
         start, base = nodes.starts[formula], out.starts[formula]
-        root, _ = build(nodes, start, nodes.starts[formula + 1] - start, work)
+        root, _ = build_graph(nodes, start, nodes.starts[formula + 1] - start, work)
         if root == OUT_OF_SPACE or base + work.graph.counts[SIZE] > len(out.codes):
             return False
-        out.starts[formula + 1] = base + schedule(work.graph, root, work.moved, out, base)
+        out.starts[formula + 1] = base + schedule(work.graph, root, work.remap, out, base)
     return True
 
 
 @helper
-def build(nodes: Nodes, start: int, length: int, work: Simplification) -> tuple[int, bool]:
-    """Makes one formula's graph. Gives its root or NO_ROOM, and whether it had all the powers."""
-    powers, _, graph, moved = work
+def build_graph(nodes: Nodes, start: int, length: int, work: SimplifyScratch) -> tuple[int, bool]:
+    """Build one formula's value graph.
+
+    Return its root, or OUT_OF_SPACE; and whether the table had every power that it needed.
+    """
+    powers, _, graph, remap = work
     clear(graph)
-    node, whole = OUT_OF_SPACE, True
-    for at in range(start, start + length):
+    node, has_powers = OUT_OF_SPACE, True
+    for index in range(start, start + length):
         if max(graph.counts[SIZE] + powers.margin, length) >= len(graph.values):
-            return OUT_OF_SPACE, whole
-        code, node = int(nodes.codes[at]), -1
-        a, b, c = operands_of(nodes, at, moved, 0)
+            return OUT_OF_SPACE, has_powers
+        code, node = int(nodes.codes[index]), -1
+        a, b, c = remapped_operands(nodes, index, remap, 0)
         if code == _POW:
-            node = _multiply_out(work, a, b, length)
-            whole = whole and node != _LACKING
+            node = _expand_power(work, a, b, length)
+            has_powers = has_powers and node != _MISSING_POWER
         if node < 0:
             if a >= 0:
                 code, a, b = _rewrite(graph, code, a, b, c)
-            node = a if code == _RE else apply(graph, code, a, b, c, nodes.values[at])
-        moved[at - start] = node
-    return node, whole
+            node = a if code == _RE else fold_or_intern(graph, code, a, b, c, nodes.values[index])
+        remap[index - start] = node
+    return node, has_powers
 
 
 @helper
-def _known(graph: Graph, node: int) -> float:
-    """A literal's value, and NaN for anything else."""
+def _literal_value(graph: ValueGraph, node: int) -> float:
+    """Return a literal's value, or NaN for any other node."""
     return graph.values[node] if node >= 0 and graph.nodes[node, OP] == LITERAL else math.nan
 
 
 @helper
-def _rewrite(graph: Graph, code: int, a: int, b: int, c: int) -> tuple[int, int, int]:
-    """A cheaper or more accurate operation, or the same one. `re` of a node is that node."""
-    nodes, left, right = graph.nodes, _known(graph, a), _known(graph, b)
-    if code == _TIMES and (_is_ordinary(left) or _is_ordinary(right)):
+def _rewrite(graph: ValueGraph, code: int, a: int, b: int, c: int) -> tuple[int, int, int]:
+    """Return (code, a, b) of a cheaper or more accurate operation, or of the same one.
+
+    The identity operator `re` means that the result is node `a` itself.
+    """
+    nodes, left, right = graph.nodes, _literal_value(graph, a), _literal_value(graph, b)
+    if code == _TIMES and (_is_invertible(left) or _is_invertible(right)):
         code = _MUL
-    if code == _TIMES and _NEG in (nodes[a, OP], nodes[b, OP]):  # outwards, where signs cancel
-        flips = (nodes[a, OP] == _NEG) != (nodes[b, OP] == _NEG)
-        product = apply(graph, code, _unsigned(graph, a), _unsigned(graph, b), -1, 0.0)
-        return _NEG if flips else _RE, product, -1
-    if code == _CHAIN and right == 1 and _known(graph, c) == 1:
+    # Hoist negations out of the product, where they may cancel.
+    if code == _TIMES and _NEG in (nodes[a, OP], nodes[b, OP]):
+        negated = (nodes[a, OP] == _NEG) != (nodes[b, OP] == _NEG)
+        product = fold_or_intern(graph, code, _strip_neg(graph, a), _strip_neg(graph, b), -1, 0.0)
+        return _NEG if negated else _RE, product, -1
+    if code == _CHAIN and right == 1 and _literal_value(graph, c) == 1:
         return _RE, a, -1
-    if code == _DIV and _is_ordinary(right) and not graph.bits[b] & _FRACTION:  # a power of 2
+    # Dividing by a power of 2 is the same as multiplying by its reciprocal.
+    if code == _DIV and _is_invertible(right) and not graph.bits[b] & _FRACTION_MASK:
         code, right = _MUL, 1 / right
         b = intern(graph, LITERAL, -1, -1, -1, right)
     if code == _MUL and (abs(left) == 1 or abs(right) == 1):
@@ -177,52 +190,58 @@ def _rewrite(graph: Graph, code: int, a: int, b: int, c: int) -> tuple[int, int,
         return _SUB, a, int(nodes[b, A])
     if code == _ADD and nodes[a, OP] == _NEG:
         return _SUB, b, int(nodes[a, A])
-    if code == _POW and left == math.e:  # as a power of the rounded e, it would be x/2 ULP off
+    if code == _POW and left == math.e:  # pow with a rounded e would be x/2 ULP off
         return _EXP, b, -1
     if code == _POW and right == 0:
         return _RE, intern(graph, LITERAL, -1, -1, -1, 1.0), -1
     if code == _LOGBASE and right in (2.0, 10.0):
         return _LOG2 if right == 2 else _LOG10, a, -1
     if code == _LOGBASE:  # so that the logarithm of a constant folds
-        return _DIV, apply(graph, _LOG, a, -1, -1, 0.0), apply(graph, _LOG, b, -1, -1, 0.0)
+        return (
+            _DIV,
+            fold_or_intern(graph, _LOG, a, -1, -1, 0.0),
+            fold_or_intern(graph, _LOG, b, -1, -1, 0.0),
+        )
     if code == _WHERE and nodes[a, OP] == LITERAL:
         return _RE, b if left != 0 else c, -1
     return code, a, b
 
 
 @helper
-def _unsigned(graph: Graph, node: int) -> int:
+def _strip_neg(graph: ValueGraph, node: int) -> int:
     return int(graph.nodes[node, A]) if graph.nodes[node, OP] == _NEG else node
 
 
 @helper
-def _is_ordinary(value: float) -> bool:
-    return _LEAST_ORDINARY <= abs(value) < _MOST_ORDINARY
+def _is_invertible(value: float) -> bool:
+    """Return whether the value and its reciprocal are both normal numbers in float32."""
+    return _MIN_INVERTIBLE <= abs(value) < _MAX_INVERTIBLE
 
 
 @helper
-def _multiply_out(work: Simplification, base: int, exponent: int, spare: int) -> int:
-    """The node for a whole or half power; -1 where pow is to be called; or _LACKING.
+def _expand_power(work: SimplifyScratch, base: int, exponent: int, remap_base: int) -> int:
+    """Inline the multiplications for a whole or half power, and return the resulting node.
 
-    `spare` is where the unused part of `moved` begins.
+    Return -1 if the power is to stay a call to pow, or _MISSING_POWER if the table lacks it.
+    `remap_base` is the index of the first unused entry of `remap`.
     """
-    powers, wanted, graph, moved = work
-    left, right = _known(graph, base), _known(graph, exponent)
+    powers, missed, graph, remap = work
+    left, right = _literal_value(graph, base), _literal_value(graph, exponent)
     if not 0 < abs(right) <= LARGEST_EXPONENT or 0 < abs(left) < math.inf:
         return -1
     if int(2 * right) != 2 * right:
         return -1
-    if graph.counts[SIZE] > _MOST_NODES_TO_EXPAND and right not in _SHORT:
+    if graph.counts[SIZE] > _MAX_NODES_TO_EXPAND and right not in _SHORT_EXPONENTS:
         return -1
     key = int(2 * (right + LARGEST_EXPONENT))
-    if powers.places[key] < 0:
-        wanted[key] = True
-        return _LACKING
+    if powers.body_index[key] < 0:
+        missed[key] = True
+        return _MISSING_POWER
 
-    bodies, place, node = powers.bodies, powers.places[key], base
-    moved[spare] = base
-    for at in range(bodies.starts[place] + 1, bodies.starts[place + 1]):
-        a, b, c = operands_of(bodies, at, moved, spare)
-        node = apply(graph, int(bodies.codes[at]), a, b, c, bodies.values[at])
-        moved[spare + at - bodies.starts[place]] = node
+    bodies, body, node = powers.bodies, powers.body_index[key], base
+    remap[remap_base] = base
+    for index in range(bodies.starts[body] + 1, bodies.starts[body + 1]):
+        a, b, c = remapped_operands(bodies, index, remap, remap_base)
+        node = fold_or_intern(graph, int(bodies.codes[index]), a, b, c, bodies.values[index])
+        remap[remap_base + index - bodies.starts[body]] = node
     return node

@@ -1,4 +1,4 @@
-"""Writes the IR of a function of `Real` values, such as a power or a partial derivative."""
+"""Traces a Python function of `Real` values, such as a power or a partial derivative, into IR."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from ptxexpr.ops.machine import Machine, Operand, Primitive, Real
 
 class _Tracer(Machine[int]):
     def __init__(self, arity: int) -> None:
-        self.nodes: list[Node] = [(VARIABLE, (), place) for place in range(arity)]
+        self.nodes: list[Node] = [(VARIABLE, (), index) for index in range(arity)]
 
     def constant(self, value: float) -> int:
         self.nodes.append((LITERAL, (), value))
@@ -23,22 +23,23 @@ class _Tracer(Machine[int]):
 
 
 def trace(function: Callable[..., Operand | tuple[Operand, ...]], arity: int) -> list[list[Node]]:
-    """A formula for each result. Its variables are the places of the arguments."""
+    """Return one formula for each of the function's results. Variable i is its argument i."""
     tracer = _Tracer(arity)
-    results = function(*(Real(tracer, place) for place in range(arity)))
+    results = function(*(Real(tracer, index) for index in range(arity)))
     roots = [
         result.handle if isinstance(result, Real) else tracer.constant(result)
         for result in (results if isinstance(results, tuple) else [results])
     ]
-    return [_needed(tracer.nodes, root) for root in roots]
+    return [_prune(tracer.nodes, root) for root in roots]
 
 
-def _needed(nodes: list[Node], root: int) -> list[Node]:
-    needed = {root}
+def _prune(nodes: list[Node], root: int) -> list[Node]:
+    """Drop the nodes that `root` does not depend on, and renumber the rest."""
+    live = {root}
     for node in range(root, -1, -1):
-        needed.update(nodes[node][1] if node in needed else ())
-    places = {node: place for place, node in enumerate(sorted(needed))}
+        live.update(nodes[node][1] if node in live else ())
+    new_index = {node: index for index, node in enumerate(sorted(live))}
     return [
-        (code, tuple(places[operand] for operand in operands), value)
-        for code, operands, value in map(nodes.__getitem__, places)
+        (code, tuple(new_index[operand] for operand in operands), value)
+        for code, operands, value in map(nodes.__getitem__, new_index)
     ]

@@ -1,4 +1,4 @@
-"""One formula's nodes without duplicates, as `simplify` builds them, and their evaluation order."""
+"""Hash-conses one formula's nodes into a DAG (value numbering), and schedules its evaluation."""
 
 import math
 from typing import NamedTuple
@@ -12,27 +12,32 @@ from ptxexpr.passes.const_fold import fold
 
 _ADD, _MUL = CODE["add"], CODE["mul"]
 _ARITY = tuple(ARITY)
-# The fields of a node. Its need is its Sethi-Ullman number: the registers that it takes, with
-# leaves for free. Without sharing that is at most log2(nodes) + 1, however deep the formula is.
-OP, A, B, C, _NEED, _PLACE = range(6)
-# What `Graph.counts` holds: the nodes of this formula, and those of all before it.
-SIZE, _EARLIER = range(2)
-_MOST_EARLIER = 2**30
+# The columns of `ValueGraph.nodes`: the operator's code; three operands, -1 if unused; the
+# Sethi-Ullman number; and the node's index in the scheduled output, -1 until it has one.
+# The Sethi-Ullman number is the registers needed to evaluate the node, with leaves taking none. For
+# a tree it is at most log2(nodes) + 1, however deep the tree is.
+OP, A, B, C, _REGISTERS, _OUT_INDEX = range(6)
+# The entries of `ValueGraph.counts`: the number of nodes in this formula, and in all earlier ones.
+SIZE, _ID_BASE = range(2)
+_MAX_ID_BASE = 2**30  # the table is reset past this, before its int32 entries can overflow
 
 
-class Graph(NamedTuple):
+class ValueGraph(NamedTuple):
+    """Holds a DAG in which no two nodes are equal. It is reused from one formula to the next."""
+
     nodes: NDArray[np.int32]
     values: NDArray[np.float64]
-    bits: Integers  # of the values. As bits, 0.0 and -0.0 differ and NaN equals itself.
-    # A hash table of nodes, counted from 1 through all formulas, so that it needs no clearing.
+    bits: Integers  # `values` as integers, so that 0.0 and -0.0 differ and NaN equals itself
+    # An open-addressing hash table of id_base + node + 1. An entry of id_base or less belongs to an
+    # earlier formula and counts as empty, so the table needs no clearing between formulas.
     table: Indices
     counts: Indices
 
     @staticmethod
-    def allocate(nodes: int) -> "Graph":
+    def allocate(nodes: int) -> "ValueGraph":
         values = np.empty(nodes, np.float64)
-        return Graph(
-            np.empty((nodes, _PLACE + 1), np.int32),
+        return ValueGraph(
+            np.empty((nodes, _OUT_INDEX + 1), np.int32),
             values,
             values.view(np.int64),
             np.zeros(2 << nodes.bit_length(), np.int32),
@@ -41,86 +46,96 @@ class Graph(NamedTuple):
 
 
 @helper
-def reset(graph: Graph) -> None:
-    """For memory that may hold anything."""
-    graph.counts[SIZE] = graph.counts[_EARLIER] = 0
-    for at in range(len(graph.table)):
-        graph.table[at] = 0
+def reset(graph: ValueGraph) -> None:
+    """Initialise a graph whose memory may hold anything."""
+    graph.counts[SIZE] = graph.counts[_ID_BASE] = 0
+    for index in range(len(graph.table)):
+        graph.table[index] = 0
 
 
 @helper
-def clear(graph: Graph) -> None:
-    graph.counts[_EARLIER] += graph.counts[SIZE]
+def clear(graph: ValueGraph) -> None:
+    """Empty the graph for the next formula, in amortised constant time."""
+    graph.counts[_ID_BASE] += graph.counts[SIZE]
     graph.counts[SIZE] = 0
-    if graph.counts[_EARLIER] > _MOST_EARLIER:
+    if graph.counts[_ID_BASE] > _MAX_ID_BASE:
         reset(graph)
 
 
 @helper
-def find(graph: Graph, code: int, a: int, b: int, c: int, bits: int) -> tuple[int, int]:
-    """The node with these contents, or -1; and its place in the table. Unused operands are -1."""
+def find(graph: ValueGraph, code: int, a: int, b: int, c: int, bits: int) -> tuple[int, int]:
+    """Return the node with these contents, or -1; and its bucket. Unused operands are -1."""
     nodes, table = graph.nodes, graph.table
-    earlier, mask = graph.counts[_EARLIER], len(table) - 1
-    mixed = code + (a + b) * 4099 + a * b + c * 131 + (bits ^ bits >> 21 ^ bits >> 42)
-    at = ((mixed & 0x7FFFFFFF) * 0x9E3779B1 >> 24) & mask
-    while table[at] > earlier:
-        old = table[at] - earlier - 1
+    id_base, mask = graph.counts[_ID_BASE], len(table) - 1
+    hashed = code + (a + b) * 4099 + a * b + c * 131 + (bits ^ bits >> 21 ^ bits >> 42)
+    bucket = ((hashed & 0x7FFFFFFF) * 0x9E3779B1 >> 24) & mask
+    while table[bucket] > id_base:
+        old = table[bucket] - id_base - 1
         if nodes[old, OP] == code and graph.bits[old] == bits and nodes[old, C] == c:
             if nodes[old, A] == a and nodes[old, B] == b:
-                return old, at
+                return old, bucket
             if code in (_ADD, _MUL) and nodes[old, A] == b and nodes[old, B] == a:
-                return old, at
-        at = (at + 1) & mask
-    return -1, at
+                return old, bucket
+        bucket = (bucket + 1) & mask
+    return -1, bucket
 
 
 @helper
-def intern(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
-    """The node with these contents, which is added if there is none."""
+def intern(graph: ValueGraph, code: int, a: int, b: int, c: int, value: float) -> int:
+    """Return the node with these contents, adding it if there is none."""
     new = graph.counts[SIZE]
     graph.values[new] = value
-    old, at = find(graph, code, a, b, c, graph.bits[new])
+    old, bucket = find(graph, code, a, b, c, graph.bits[new])
     if old >= 0:
         return old
-    graph.table[at], graph.counts[SIZE] = graph.counts[_EARLIER] + new + 1, new + 1
-    define(graph, new, code, a, b, c)
+    graph.table[bucket], graph.counts[SIZE] = graph.counts[_ID_BASE] + new + 1, new + 1
+    set_node(graph, new, code, a, b, c)
     return int(new)
 
 
 @helper
-def define(graph: Graph, node: int, code: int, a: int, b: int, c: int) -> None:
-    nodes, need = graph.nodes, 0
+def set_node(graph: ValueGraph, node: int, code: int, a: int, b: int, c: int) -> None:
+    """Set a node's operator and operands, and compute its Sethi-Ullman number."""
+    nodes, registers = graph.nodes, 0
     nodes[node, OP], nodes[node, A], nodes[node, B], nodes[node, C] = code, a, b, c
     if a >= 0:
-        need = max(nodes[a, _NEED], 1)
+        registers = max(nodes[a, _REGISTERS], 1)
         if b >= 0:
-            need = max(need, nodes[b, _NEED]) + (nodes[a, _NEED] == nodes[b, _NEED] > 0)
+            registers = max(registers, nodes[b, _REGISTERS]) + (
+                nodes[a, _REGISTERS] == nodes[b, _REGISTERS] > 0
+            )
         if c >= 0:
-            need = max(need, nodes[c, _NEED]) + (need == nodes[c, _NEED])
-    nodes[node, _NEED], nodes[node, _PLACE] = need, -1
+            registers = max(registers, nodes[c, _REGISTERS]) + (registers == nodes[c, _REGISTERS])
+    nodes[node, _REGISTERS], nodes[node, _OUT_INDEX] = registers, -1
 
 
 @helper
-def operands_of(nodes: Nodes, at: int, moved: Indices, base: int) -> tuple[int, int, int]:
-    """Of one of a program's nodes, where `moved` has the graph's nodes from `base` on."""
-    arity, operands = _ARITY[nodes.codes[at]], nodes.operands
+def remapped_operands(nodes: Nodes, index: int, remap: Indices, base: int) -> tuple[int, int, int]:
+    """Return an IR node's operands as graph nodes, looked up in `remap[base:]`; -1 if unused."""
+    arity, operands = _ARITY[nodes.codes[index]], nodes.operands
     return (
-        moved[base + operands[at, 0]] if arity > 0 else -1,
-        moved[base + operands[at, 1]] if arity > 1 else -1,
-        moved[base + operands[at, 2]] if arity > 2 else -1,
+        remap[base + operands[index, 0]] if arity > 0 else -1,
+        remap[base + operands[index, 1]] if arity > 1 else -1,
+        remap[base + operands[index, 2]] if arity > 2 else -1,
     )
 
 
 @helper
-def literal(graph: Graph, node: int) -> bool:
-    """Whether this operand is known: a literal, or not there."""
+def _is_literal(graph: ValueGraph, node: int) -> bool:
+    """Return whether an operand is a literal, or is absent and so no obstacle to folding."""
     return bool(node < 0 or graph.nodes[node, OP] == LITERAL)
 
 
 @helper
-def apply(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
-    """As `share`, but an operator on literals is folded."""
-    if a >= 0 and code != OUTPUT and literal(graph, a) and literal(graph, b) and literal(graph, c):
+def fold_or_intern(graph: ValueGraph, code: int, a: int, b: int, c: int, value: float) -> int:
+    """Intern a node, first folding it to a literal if all its operands are literals."""
+    if (
+        a >= 0
+        and code != OUTPUT
+        and _is_literal(graph, a)
+        and _is_literal(graph, b)
+        and _is_literal(graph, c)
+    ):
         values = graph.values
         value = fold(code, values[a], values[max(b, 0)], values[max(c, 0)])
         if value != value:  # the sign and payload of a NaN differ between processors
@@ -130,37 +145,41 @@ def apply(graph: Graph, code: int, a: int, b: int, c: int, value: float) -> int:
 
 
 @helper
-def schedule(graph: Graph, root: int, stack: Indices, out: Nodes, base: int) -> int:
-    """Writes the nodes that are needed from `base` on, and gives their number.
+def schedule(graph: ValueGraph, root: int, stack: Indices, out: Nodes, base: int) -> int:
+    """Write the nodes that the root and any OUTPUTs need to `out[base:]`; return their number.
 
-    They go depth first and with the needier operand first, which keeps few values alive at once.
+    The order is Sethi-Ullman's: depth first, starting with the operand that needs more registers.
+    It keeps few values live at once.
     """
     size = 0
     for node in range(0 if graph.nodes[root, OP] == OUTPUT else root, root + 1):
         if node == root or graph.nodes[node, OP] == OUTPUT:
-            size = _schedule(graph, node, stack, out, base, size)
+            size = _schedule_subtree(graph, node, stack, out, base, size)
     return size
 
 
 @helper
-def _schedule(graph: Graph, root: int, stack: Indices, out: Nodes, start: int, size: int) -> int:
+def _schedule_subtree(
+    graph: ValueGraph, root: int, stack: Indices, out: Nodes, start: int, size: int
+) -> int:
+    """Append the unscheduled nodes under `root` in post-order; return the new size."""
     nodes, depth = graph.nodes, 0
     stack[0] = root
     while depth >= 0:
-        node, waiting, need = stack[depth], -1, -1
+        node, next_operand, registers = stack[depth], -1, -1
         arity = _ARITY[nodes[node, OP]]
         for i in range(arity):
             operand = nodes[node, A + i]
-            if nodes[operand, _PLACE] < 0 and nodes[operand, _NEED] > need:
-                waiting, need = operand, nodes[operand, _NEED]
-        if waiting >= 0:
+            if nodes[operand, _OUT_INDEX] < 0 and nodes[operand, _REGISTERS] > registers:
+                next_operand, registers = operand, nodes[operand, _REGISTERS]
+        if next_operand >= 0:
             depth += 1
-            stack[depth] = waiting
+            stack[depth] = next_operand
             continue
         put(out, start + size, nodes[node, OP], 0, 0, 0, graph.values[node])
         for i in range(arity):
-            out.operands[start + size, i] = nodes[nodes[node, A + i], _PLACE]
-        nodes[node, _PLACE] = size
+            out.operands[start + size, i] = nodes[nodes[node, A + i], _OUT_INDEX]
+        nodes[node, _OUT_INDEX] = size
         size += 1
         depth -= 1
     return size

@@ -1,4 +1,4 @@
-"""Encodes a large population on the GPU, with the host's passes and a thread for each formula."""
+"""Encodes a large population on the GPU, running the host's passes with one thread per formula."""
 
 from typing import Any, NamedTuple
 
@@ -14,62 +14,66 @@ from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import ARITY, Nodes, Program
 from ptxexpr.jit.translator import map_leaves
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
-from ptxexpr.passes.emit_bytecode import MAX_WORDS_PER_NODE, Target
+from ptxexpr.passes.emit_bytecode import MAX_WORDS_PER_NODE, BytecodeBuffer
 from ptxexpr.passes.inline import Macros
 from ptxexpr.passes.pipeline import EncodeOptions, Encoding, Workspace, encode_into
-from ptxexpr.passes.pipeline import encode as encode_here
+from ptxexpr.passes.pipeline import encode as encode_on_host
 from ptxexpr.passes.value_numbering import reset
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.strided import View
 
 _INT32, _INT64, _DOUBLE, _BOOL = map(np.dtype, (np.int32, np.int64, np.float64, np.bool_))
-# What the host is told, in int32: whether it failed, `Target.tally`, and `Target.codes`.
-_TALLY, _CODES = 1, 3
-_REPORT = _CODES + -(-len(ARITY) // _INT32.itemsize)
+# The kernel reports in one int32 array, which starts with a failure flag.
+_COUNTERS_OFFSET = 1  # of `BytecodeBuffer.counters`
+_CODES_OFFSET = 3  # of `BytecodeBuffer.codes`
+_REPORT_LENGTH = _CODES_OFFSET + -(-len(ARITY) // _INT32.itemsize)
 
 
-class _Kept(NamedTuple):
-    """A search needs the same few of these all along."""
+class _Encoder(NamedTuple):
+    """Holds an encoding kernel and its device tables. A search reuses a few of these throughout."""
 
     loop: DeviceLoop
-    no_commons: Any
-    room: int  # in nodes, for a simplified formula
+    no_cse: Any
+    capacity: int  # the most nodes that a simplified formula may have
 
 
-_loops: FifoCache[tuple[object, ...], _Kept] = FifoCache(32)
+_encoders: FifoCache[tuple[object, ...], _Encoder] = FifoCache(32)
 
 
-def encode(device: Device, program: Program, recipe: EncodeOptions) -> Encoding | None:
-    """None if the host is to do it: for few formulas, or for ones that grow unusually much."""
-    longest = program.longest()
-    if not goes_to_gpu(recipe.growth * program.size, recipe.growth * longest):
+def encode(device: Device, program: Program, options: EncodeOptions) -> Encoding | None:
+    """Encode a program into device memory, or return None if the host should encode it.
+
+    The host does so if there are few formulas, if they grow unusually, or if the GPU is full.
+    """
+    max_nodes = program.longest()
+    if not goes_to_gpu(options.growth * program.size, options.growth * max_nodes):
         return None
     try:
         with device:
-            return _encode(device, program, recipe, longest)
+            return _encode(device, program, options, max_nodes)
     except OutOfMemoryError:
         return None
 
 
 def _encode(
-    device: Device, program: Program, recipe: EncodeOptions, longest: int, min_words: int = 0
+    device: Device, program: Program, options: EncodeOptions, max_nodes: int, min_words: int = 0
 ) -> Encoding | None:
-    count, width = len(program), recipe.wrt.width if recipe.wrt else 0
+    count, width = len(program), options.wrt.width if options.wrt else 0
     # At most every other node of a tree is a macro of several operands.
-    written_out = (Macros.of(program.macros).longest + 1) // 2
-    loop, commons, room = _loop(device, program, recipe, written_out * round_up(longest))
-    if (most := MAX_WORDS_PER_NODE * count * (room + 1)) >= 2**31:
+    inlining = (Macros.of(program.macros).longest + 1) // 2
+    loop, cse, capacity = _encoder_for(device, program, options, inlining * round_up(max_nodes))
+    if (max_words := MAX_WORDS_PER_NODE * count * (capacity + 1)) >= 2**31:
         return None
-    if recipe.commons.columns:
-        commons = _placed(device, recipe.commons)
+    if options.commons.columns:
+        cse = _upload_cse(device, options.commons)
 
-    # Formulas seldom grow as much on average as there is room for one to.
-    growth = (written_out * recipe.growth + 1) // 2
-    size = min(max(MAX_WORDS_PER_NODE * (growth * program.size + count), min_words), most)
-    shapes = (size, 2), (count, width), (count, 2), (_REPORT,)
-    forms = zip(shapes, (_INT32, _INT32, _INT64, _INT32), strict=True)
-    words, outputs, spans, report = allocate_together(device, *forms)
-    clear(device, spans)  # so that a formula which is left undone has none
+    # Size the bytecode buffer for half the worst-case growth, which formulas seldom average.
+    growth = (inlining * options.growth + 1) // 2
+    size = min(max(MAX_WORDS_PER_NODE * (growth * program.size + count), min_words), max_words)
+    shapes = (size, 2), (count, width), (count, 2), (_REPORT_LENGTH,)
+    specs = zip(shapes, (_INT32, _INT32, _INT64, _INT32), strict=True)
+    words, outputs, spans, report = allocate_together(device, *specs)
+    clear(device, spans)  # a formula that the GPU does not finish keeps an empty span
     if width:
         clear(device, outputs)
     clear(device, report)
@@ -77,72 +81,82 @@ def _encode(
         words,
         words.part(0, _DOUBLE, size),
         spans,
-        report.part(_CODES, _BOOL, len(ARITY)),
-        report.part(_TALLY, _INT32, _CODES - _TALLY),
+        report.part(_CODES_OFFSET, _BOOL, len(ARITY)),
+        report.part(_COUNTERS_OFFSET, _INT32, _CODES_OFFSET - _COUNTERS_OFFSET),
     )
-    nodes = nodes_on(device, program)  # held until the download, as the program may lose them
-    loop.queue(count, report, nodes, commons, Target._make(target), outputs)
-    download(device, report.address, told := np.empty(_REPORT, _INT32))
-    failed, used, slots = told[:_CODES].tolist()
+    # Hold these until the download: the program may drop its device copy meanwhile.
+    nodes = nodes_on(device, program)
+    loop.queue(count, report, nodes, cse, BytecodeBuffer._make(target), outputs)
+    download(device, report.address, host_report := np.empty(_REPORT_LENGTH, _INT32))
+    failed, used, slots = host_report[:_CODES_OFFSET].tolist()
     if used > size:  # `used` also counts the words that did not fit, so one more run is enough
-        return _encode(device, program, recipe, longest, 2 * used)
-    code = Bytecode(words, spans, told[_CODES:].view(np.bool_)[: len(ARITY)], slots)
+        return _encode(device, program, options, max_nodes, 2 * used)
+    code = Bytecode(words, spans, host_report[_CODES_OFFSET:].view(np.bool_)[: len(ARITY)], slots)
     if failed:
-        return _finish(device, program, recipe, code, outputs, used)
+        return _finish_on_host(device, program, options, code, outputs, used)
     return Encoding(code, to_host(device, outputs))
 
 
-def _finish(
+def _finish_on_host(
     device: Device,
     program: Program,
-    recipe: EncodeOptions,
+    options: EncodeOptions,
     code: Bytecode,
     outputs: View,
     used: int,
 ) -> Encoding | None:
-    """The host does the formulas that need its math library, a new power or more room."""
+    """Encode on the host the formulas that the GPU could not, and append their bytecode.
+
+    They need the host's math library for folding, an uncommon power, or a larger workspace. Return
+    None if their bytecode does not fit after the `used` words.
+    """
     spans = to_host(device, code.spans)
-    left = np.flatnonzero(spans[:, 1] == 0)
-    rest, rest_outputs = encode_here(program.take(left), recipe)
+    unfinished = np.flatnonzero(spans[:, 1] == 0)
+    rest, rest_outputs = encode_on_host(program.take(unfinished), options)
     if used + len(rest.words) > code.words.shape[0]:
         return None
-    spans[left] = rest.spans + used
-    after = code.words.address + used * code.words.strides[0]
-    upload(device, [(code.spans.address, spans), (after, rest.words)])
+    spans[unfinished] = rest.spans + used
+    free_address = code.words.address + used * code.words.strides[0]
+    upload(device, [(code.spans.address, spans), (free_address, rest.words)])
     device.synchronize()  # as other streams will read them
-    numbers = to_host(device, outputs)
-    numbers[left] = rest_outputs
+    host_outputs = to_host(device, outputs)
+    host_outputs[unfinished] = rest_outputs
     code = code._replace(codes=code.codes | rest.codes, slots=max(code.slots, rest.slots))
-    return Encoding(code, numbers)
+    return Encoding(code, host_outputs)
 
 
-def _loop(device: Device, program: Program, recipe: EncodeOptions, longest: int) -> _Kept:
-    resolver, places, wrt, _ = recipe
-    key = device, program.macros, resolver.key, places, wrt, longest
-    if (found := _loops.get(key)) is None:
-        none = _placed(device, NO_CSE)
+def _encoder_for(
+    device: Device, program: Program, options: EncodeOptions, max_nodes: int
+) -> _Encoder:
+    resolver, columns, wrt, _ = options
+    key = device, program.macros, resolver.key, columns, wrt, max_nodes
+    if (found := _encoders.get(key)) is None:
+        no_cse = _upload_cse(device, NO_CSE)
         # Every thread has a workspace, so keep it small. The host takes a formula that overflows.
-        workspace = Workspace.allocate(program.macros, recipe, longest, headroom=0)
-        found = _Kept(DeviceLoop(device, _encode_one, workspace), none, len(workspace.simple.codes))
-        _loops.put(key, found)
+        workspace = Workspace.allocate(program.macros, options, max_nodes, headroom=0)
+        found = _Encoder(
+            DeviceLoop(device, _encode_one, workspace), no_cse, len(workspace.scheduled.codes)
+        )
+        _encoders.put(key, found)
     return found
 
 
-def _placed(device: Device, commons: CommonSubexpressions) -> Any:
-    return map_leaves(lambda x: to_device(device, x) if np.ndim(x) else x, commons)
+def _upload_cse(device: Device, cse: CommonSubexpressions) -> Any:
+    return map_leaves(lambda x: to_device(device, x) if np.ndim(x) else x, cse)
 
 
 def _encode_one(
     formula: int,
     workspace: Workspace,
     source: Nodes,
-    commons: CommonSubexpressions,
-    target: Target,
+    cse: CommonSubexpressions,
+    target: BytecodeBuffer,
     outputs: Any,
 ) -> bool:
-    reset(workspace.simplification.graph)
+    """Encode one formula on one GPU thread; return False to leave it to the host."""
+    reset(workspace.simplifier.graph)
     nodes = source.starts[formula], source.starts[formula + 1]
-    fits, has_powers = encode_into(source, nodes, workspace, commons, target, outputs, formula)
+    fits, has_powers = encode_into(source, nodes, workspace, cse, target, outputs, formula)
     if not has_powers:
         target.spans[formula, 1] = 0
     return fits and has_powers
