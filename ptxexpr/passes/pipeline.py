@@ -144,10 +144,11 @@ def _encode(task: _Task) -> None:
     all_have_powers = True
     for formula in range(len(outputs)):
         nodes = source.starts[first + formula], source.starts[first + formula + 1]
-        fits, has_powers = encode_into(source, nodes, workspace, cse, target, outputs, formula)
-        if not fits:
+        encoded, has_powers = encode_into(source, nodes, workspace, cse, target, outputs, formula)
+        if encoded:
+            compact(target, formula)
+        elif has_powers:  # out of space; after a missing power, go on to find all the others
             return
-        compact(target, formula)
         all_have_powers = all_have_powers and has_powers
     done[0] = all_have_powers
 
@@ -164,8 +165,9 @@ def encode_into(
 ) -> tuple[bool, bool]:
     """Run every pass on the formula whose (start, stop) in `source` is `nodes`.
 
-    Finishing a formula before the next starts keeps its nodes in cache. Return whether the buffers
-    were large enough, and whether the table had every power that the formula needs.
+    Finishing a formula before the next starts keeps its nodes in cache. Return whether it was
+    encoded, and whether the table had every power that it needs. If it was not encoded but had its
+    powers, a buffer was too small.
     """
     inliner, resolution, resolved, autodiff, differentiated, simplifier, scheduled, assembler = (
         workspace
@@ -186,7 +188,7 @@ def encode_into(
     converge()
     root, has_powers = build_graph(resolved, 0, length, simplifier)
     converge()
-    if root == OUT_OF_SPACE:
+    if root == OUT_OF_SPACE or not has_powers:
         return False, has_powers
     if cse.columns:
         substitute(simplifier.graph, cse, simplifier.remap)

@@ -156,7 +156,5 @@ def _encode_one(
     """Encode one formula on one GPU thread; return False to leave it to the host."""
     reset(workspace.simplifier.graph)
     nodes = source.starts[formula], source.starts[formula + 1]
-    fits, has_powers = encode_into(source, nodes, workspace, cse, target, outputs, formula)
-    if not has_powers:
-        target.spans[formula, 1] = 0
-    return fits and has_powers
+    encoded, _ = encode_into(source, nodes, workspace, cse, target, outputs, formula)
+    return encoded
