@@ -18,16 +18,17 @@ DEFAULT_ARCH = "sm_75"
 
 
 def arch_for(capability: int) -> str:
-    """The target to name for a GPU of this compute capability, such as 90."""
+    """Return the target to name for a GPU of this compute capability, such as 90."""
     return DEFAULT_ARCH if capability >= 75 else f"sm_{OLDEST_CAPABILITY}"
 
 
 def threads_can_wait(arch: str) -> bool:
-    """Whether some of a warp's threads can wait at a barrier for others that took another way."""
+    """Return whether a warp's threads can wait at a barrier for others that have diverged."""
     return int(arch.removeprefix("sm_")) >= 70
 
 
 def ptx_version(arch: str) -> str:
+    """Return the `.version` to declare for a target, or raise `OptionError` for an unknown one."""
     if arch not in ARCHITECTURES:
         raise OptionError(f"arch must be one of {', '.join(ARCHITECTURES)}, not {arch!r}")
     return _VERSIONS[arch]

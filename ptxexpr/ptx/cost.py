@@ -14,24 +14,24 @@ from ptxexpr.ptx.module import Import, Signature
 
 # ptxas expands these into a short routine with a branch, or into a call.
 _EXPANDED = ("div.", "sqrt.", "call")
-_EXPANSION = 20
+_EXPANDED_COST = 20  # instructions
 # Compile time grows faster than a kernel does, and most of all with loads and with values that
 # do not fit in registers. These weights keep the worst formulas that we found near the usual ones.
-_LOAD = 16
-_SLOTS_TO_DOUBLE = 500
+_LOAD_COST = 16  # instructions
+_SLOTS_TO_DOUBLE = 500  # the live values with which a formula's cost doubles
 
 
 def compile_costs(program: Program, slots: int) -> Integers:
-    """For each formula, in instructions for one row, given how many values are alive at once."""
+    """Estimate each formula's cost in instructions for one row, with `slots` live values."""
     counts = np.add.reduceat(instructions()[program.nodes.codes], program.nodes.starts[:-1])
     return (counts * (1 + slots / _SLOTS_TO_DOUBLE)).astype(np.int64)
 
 
 @functools.cache
 def instructions() -> Integers:
-    """What a node of each code counts as."""
+    """Return how many instructions a node counts as, indexed by its code."""
     counts = np.zeros(len(ARITY), np.int64)
-    counts[VARIABLE] = _LOAD
+    counts[VARIABLE] = _LOAD_COST
     for code, op in enumerate(OPS):
         k = Builder("probe", Signature({}))
         machine = PtxMachine(k, FLOAT64)
@@ -53,7 +53,7 @@ def reduction_instructions(reduction: Reduction) -> int:
 
 @functools.cache
 def library_calls(code: int, fmt: Format, fast: bool = False) -> tuple[Import, ...]:
-    """Return the library functions that a node of this code calls even off its rare paths."""
+    """Return the library functions that a node of this code calls even off its slow paths."""
     if code >= len(ALL_OPS):
         return ()
     k = Builder("probe", Signature({}))
@@ -63,4 +63,4 @@ def library_calls(code: int, fmt: Format, fast: bool = False) -> tuple[Import, .
 
 
 def _count(k: Builder) -> int:
-    return sum(_EXPANSION if line.startswith(_EXPANDED) else 1 for line in k.listing())
+    return sum(_EXPANDED_COST if line.startswith(_EXPANDED) else 1 for line in k.listing())

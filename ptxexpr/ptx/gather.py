@@ -1,4 +1,4 @@
-"""The kernel that copies columns of any type and strides into the table that `tiles` describes."""
+"""The kernel that copies columns of any type and strides into the table of `ptx.tile_loop`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,12 +16,12 @@ from ptxexpr.util.strided import STORAGE, Shape, View
 
 _SIGNATURE = Signature(
     {
-        "table": POINTER,  # to the first row to fill
-        "pitch": U64,  # of its columns
-        "filled": U64,  # the rows, and any padding after them
+        "table": POINTER,  # the first row to fill
+        "pitch": U64,  # the stride of its columns, in elements
+        "filled": U64,  # the number of rows to write, with any padding
         "rows": U64,
-        "indices": POINTER,  # of the rows to take, if not all
-        "indexed": U32,
+        "indices": POINTER,  # (rows,) in uint64: the source rows to take
+        "indexed": U32,  # whether to use `indices`
         "columns": U64,
         "axes": U64,
         "geometry": POINTER,  # see `describe`
@@ -30,13 +30,16 @@ _SIGNATURE = Signature(
 
 
 def describe(views: Sequence[View], lengths: Shape, strides: Sequence[Shape]) -> Integers:
-    """A line of the axes' lengths. Then a line for each column: its strides, its pointer and its
-    type's place in `STORAGE`. The axes are in order from the innermost."""
-    lines = [
+    """Build the kernel's `geometry`, which is (1 + columns, axes + 2) in int64.
+
+    Its first row has the axes' lengths. Each other has a column's strides in bytes, its pointer,
+    and its type's index in `STORAGE`. The axes are in order from the innermost.
+    """
+    entries = [
         (*reversed(steps), view.address, STORAGE.index(view.dtype))
         for view, steps in zip(views, strides, strict=True)
     ]
-    return np.array([(*reversed(lengths), 0, 0), *lines], np.int64)
+    return np.array([(*reversed(lengths), 0, 0), *entries], np.int64)
 
 
 class GatherKernel(NamedTuple):
@@ -50,22 +53,22 @@ class GatherKernel(NamedTuple):
             k.store(target, machine.convert(k.load(TYPES[storage], address), storage))
 
         thread, threads = k.grid()
-        with k.loop(thread, k.param("filled"), threads) as place:
-            last = k.min(place, k.sub(k.param("rows"), 1))
+        with k.loop(thread, k.param("filled"), threads) as index:
+            last = k.min(index, k.sub(k.param("rows"), 1))
             row = k.variable(last)
             with k.when(k.compare("ne", k.param("indexed"), 0)):
                 k.assign(row, k.load(U64, k.index(k.param("indices"), last, 8)))
             with k.loop(immediate(U64, 0), k.param("columns"), 1) as column:
-                line = k.index(k.param("geometry"), k.mul(k.add(column, 1), k.add(axes, 2)), 8)
-                end = k.index(line, axes, 8)
-                address, rest = k.variable(k.cvta(k.load(POINTER, end))), k.variable(row)
+                entry = k.index(k.param("geometry"), k.mul(k.add(column, 1), k.add(axes, 2)), 8)
+                end = k.index(entry, axes, 8)
+                address, outer = k.variable(k.cvta(k.load(POINTER, end))), k.variable(row)
                 with k.loop(immediate(U64, 0), k.sub(axes, 1), 1) as axis:
                     length = k.load(U64, k.index(k.param("geometry"), axis, 8))
-                    stride = k.load(S64, k.index(line, axis, 8))
-                    k.assign(address, k.index(address, k.rem(rest, length), stride))
-                    k.assign(rest, k.div(rest, length))
-                source = k.index(address, rest, k.load(S64, k.index(line, k.sub(axes, 1), 8)))
-                target = k.index(k.param("table"), k.mad(column, pitch, place), machine.real.size)
+                    stride = k.load(S64, k.index(entry, axis, 8))
+                    k.assign(address, k.index(address, k.rem(outer, length), stride))
+                    k.assign(outer, k.div(outer, length))
+                source = k.index(address, outer, k.load(S64, k.index(entry, k.sub(axes, 1), 8)))
+                target = k.index(k.param("table"), k.mad(column, pitch, index), machine.real.size)
                 cases = [partial(convert, storage, source, target) for storage in STORAGE]
                 k.switch(k.load(U32, end, 8), dict(enumerate(cases)))
         return k.finish(arch)

@@ -1,11 +1,11 @@
 """The kernel that runs bytecode, so that a new formula costs no compile.
 
-All of a warp's threads follow one formula, so dispatch never diverges, and each has 32 bytes of
-rows in its accumulator to pay for it. Each handler is the operator's own lowering, which is why
-this kernel and a compiled one give the same bits.
+All of a warp's threads follow one formula, so dispatch never diverges, and each thread's
+accumulator holds 32 bytes of rows to amortise it. Each handler is the operator's own lowering,
+which is why this kernel and a compiled one give the same bits.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -22,153 +22,170 @@ from ptxexpr.ir.bytecode import (
     SHARED_SLOT,
 )
 from ptxexpr.ir.program import CODE, MAX_ARITY
+from ptxexpr.ops.machine import Format
 from ptxexpr.ops.registry import ALL_OPS, CHAIN_RULE_OPS, OPS
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import Case
 from ptxexpr.ptx.cost import library_calls
-from ptxexpr.ptx.decode import PAGE_BYTES, Pages
+from ptxexpr.ptx.decode import PAGE_BYTES, Decoder
 from ptxexpr.ptx.div_sqrt import BranchlessMachine
 from ptxexpr.ptx.machine import Lanes
 from ptxexpr.ptx.module import Module
+from ptxexpr.ptx.sinks import emitter_class
 from ptxexpr.ptx.slow_path import SlowPath
-from ptxexpr.ptx.tile_loop import WARP_BYTES, Frame, Variant
-from ptxexpr.ptx.types import POINTER, S64, SHARED, U32, U64, Type, Value, immediate
+from ptxexpr.ptx.tile_loop import WARP_BYTES, Evaluator, Outputs, OutputSlots, TileLoop
+from ptxexpr.ptx.types import POINTER, S64, SHARED, U32, U64, Value, immediate
+from ptxexpr.runtime.sinks import Sink
 
-_VECTORS = 2
-SLOT_BYTES = _VECTORS * WARP_BYTES
-_DIV, _TIMES = CODE["div"], CODE["times"]
-_MOST_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
+_VECTORS = 2  # in a thread's accumulator
+SLOT_BYTES = _VECTORS * WARP_BYTES  # of one value over a tile
+_MAX_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
+_MAX_REGISTERS_DIFFERENTIATED = 80  # with which 24 do
+_DIV = CODE["div"]
+_TIMES = CODE["times"]
 
-# There are two kernels: one for these, and one for every operator, which needs the whole math
+# There are two kernels: one for these operators, and a complete one, which needs the whole math
 # library and more registers. So whatever a search goes on to meet, it compiles at most twice.
 _COMMON_NAMES = """add sub mul div neg fma pow sqrt exp log log2 log10 sin cos tan tanh
 abs sign floor ceil frac min max heaviside lt le gt ge eq ne and or not where"""
 _COMMON = frozenset(CODE[name] for name in _COMMON_NAMES.split())
 _FOR_DERIVATIVES = frozenset([CODE["re"], *(CODE[op.name] for op in CHAIN_RULE_OPS)])
-_BUSY_NAMES = "add sub mul times div sqrt sin cos exp log neg abs gt eq where"
-_BUSY = [LOAD, *(CODE[name] for name in _BUSY_NAMES.split())]
-# These are so long that half of the lanes at a time, in half the code, is faster.
+# The handlers that run most often, in the order in which they are laid out.
+_HOT_NAMES = "add sub mul times div sqrt sin cos exp log neg abs gt eq where"
+_HOT = [LOAD, *(CODE[name] for name in _HOT_NAMES.split())]
+# These handlers are so long that a loop over two halves of the rows, in half the code, is faster.
 _HALVED = frozenset(CODE[name] for name in ("sin", "cos", "exp", "log", "log2", "log10"))
 _PARAMETERS = {
-    "words": POINTER,
+    "words": POINTER,  # see `Bytecode`
     "spans": POINTER,
-    "spill": POINTER,  # (warps, slots, SLOT_BYTES)
-    "spill_bytes": S64,  # for each warp
+    "spill": POINTER,  # the global slots: (warps, slots, SLOT_BYTES)
+    "spill_bytes": S64,  # the stride between warps
 }
 
 
 class InterpreterKernel(NamedTuple):
-    variant: Variant
+    """Holds all that the kernel's text depends on, and so is also its key in a cache."""
+
+    format: Format
+    fast: bool
+    sink: Sink
     complete: bool  # whether it has every operator
 
     def generate(self, arch: str) -> Module:
-        own = frame("interpreter", self.variant)
-        own.run(Interpreter(own, self.complete).begin)
-        return own.k.finish(arch, None if self.complete else _MOST_REGISTERS)
-
-
-def frame(entry: str, variant: Variant, extra: Mapping[str, Type] = {}) -> Frame:
-    """For a kernel around an `Interpreter`. The `extra` parameters come before its own."""
-    return Frame(entry, variant, _VECTORS, 1, {**extra, **_PARAMETERS})
+        emitter = emitter_class(self.sink)
+        parameters = emitter.parameters(self.sink) | _PARAMETERS
+        loop = TileLoop(
+            "interpreter", self.format, self.fast, parameters, vectors=_VECTORS, warps=1
+        )
+        differentiated = emitter.reads_slots  # as only derivatives give a formula several outputs
+        loop.run(_Interpreter(loop, self.complete, differentiated), emitter(loop, self.sink))
+        limit = _MAX_REGISTERS_DIFFERENTIATED if differentiated else _MAX_REGISTERS
+        return loop.k.finish(arch, None if self.complete else limit)
 
 
 def needs_complete(codes: Collection[int], *, differentiated: bool) -> bool:
-    """Whether nodes with these codes are beyond the smaller kernel."""
-    known = _codes(False, differentiated)
-    return any(code < len(ALL_OPS) and code not in known for code in codes)
+    """Return whether nodes with these codes need an operator that the smaller kernel lacks."""
+    supported = _supported_codes(False, differentiated)
+    return any(code < len(ALL_OPS) and code not in supported for code in codes)
 
 
-def _codes(complete: bool, differentiated: bool) -> frozenset[int]:
+def _supported_codes(complete: bool, differentiated: bool) -> frozenset[int]:
     codes = frozenset(range(len(OPS))) if complete else _COMMON
     return codes | _FOR_DERIVATIVES if differentiated else codes
 
 
-class Interpreter:
-    def __init__(self, frame: Frame, complete: bool, *, differentiated: bool = False) -> None:
-        self._frame, self._codes = frame, _codes(complete, differentiated) | {LOAD}
-        self._k, self._assign, self._differentiated = frame.k, frame.machine.assign, differentiated
-        shared = frame.k.reserve(SHARED, NUM_SHARED_SLOTS * SLOT_BYTES + PAGE_BYTES)
-        self._near = frame.k.element(shared, frame.lane, VECTOR_BYTES)
-        page = frame.k.element(shared, immediate(U32, NUM_SHARED_SLOTS), SLOT_BYTES)
-        self._pages = Pages(frame, page, SLOT_BYTES)
-        self._far = self._own_far() if differentiated else None
+class _Interpreter(Evaluator, OutputSlots):
+    """Emits the dispatch loop and its handlers. Several outputs are left in the global slots."""
 
-        self._accumulator, self._register = self._variables(), self._variables()
-        self._operands = operands = [self._variables() for _ in range(MAX_ARITY)]
-        self._rare = SlowPath(frame, self._accumulator, self._register, operands)
+    def __init__(self, loop: TileLoop, complete: bool, differentiated: bool) -> None:
+        k = loop.k
+        self._loop, self._k, self._machine = loop, k, loop.machine
+        self._codes = _supported_codes(complete, differentiated) | {LOAD}
+        self._differentiated = differentiated
+        shared = k.reserve(SHARED, NUM_SHARED_SLOTS * SLOT_BYTES + PAGE_BYTES)
+        self._shared_slots = k.element(shared, loop.lane, VECTOR_BYTES)
+        page = k.element(shared, immediate(U32, NUM_SHARED_SLOTS), SLOT_BYTES)
+        self._decoder = Decoder(loop, page, SLOT_BYTES)
+        # Other formulas seldom use the global slots, so their address gets no register of its own.
+        self._global_slots = self._thread_global_slots() if differentiated else None
+
+        self._accumulator, self._register = self._new_registers(), self._new_registers()
+        self._operands = operands = [self._new_registers() for _ in range(MAX_ARITY)]
+        self._slow_path = SlowPath(loop, self._accumulator, self._register, operands)
         # These two operators are long, so all the forms of each share one body.
-        self._product = frame.k.tail(partial(self._operate, _TIMES, self._accumulator, operands[0]))
-        self._quotient = frame.k.tail(partial(self._operate, _DIV, *operands[:2]))
-        self._quotients = [frame.k.tail(partial(self._divide_held, side)) for side in range(2)]
+        self._times = k.shared_tail(partial(self._operate, _TIMES, self._accumulator, operands[0]))
+        self._div = k.shared_tail(partial(self._operate, _DIV, *operands[:2]))
+        self._div_entries = [k.shared_tail(partial(self._enter_div, side)) for side in range(2)]
 
-    def far(self) -> Value:
-        """The warp's far slots."""
-        k = self._k
-        return k.index(k.param("spill"), k.cvt(U64, self._frame.block), k.param("spill_bytes"))
-
-    def output(self, number: Value) -> Lanes:
-        return self._fetch(GLOBAL_SLOT, self._k.mul(number, SLOT_BYTES))
-
-    def begin(self, formula: Value) -> Callable[[], Lanes]:
-        self._pages.begin(formula)
+    def begin(self, formula: Value) -> None:
+        self._decoder.begin(formula)
         for variables in self._accumulator, self._register:  # which may be stored before any use
-            self._assign(variables, self._frame.machine.constant(0))
-        return self._run
+            self._machine.assign(variables, self._machine.constant(0))
 
-    def _run(self) -> Lanes:
-        k, pages = self._k, self._pages
-        pages.rewind()
+    def evaluate(self) -> Outputs:
+        k, decoder = self._k, self._decoder
+        decoder.rewind()
         with k.forever() as leave:
-            cases: dict[int, Case] = {bytecode.END: leave, bytecode.FETCH: pages.fetch}
+            cases: dict[int, Case] = {bytecode.END: leave, bytecode.FETCH: decoder.fetch_page}
             forms = enumerate(bytecode.FORMS, bytecode.SHORT)
-            for number, form in sorted(forms, key=lambda each: self._rarity(each[1])):
+            for opcode, form in sorted(forms, key=lambda each: self._layout_rank(each[1])):
                 if form.code in self._codes:
-                    cases[number] = partial(self._short, form)
+                    cases[opcode] = partial(self._run_short, form)
             for arity in range(2, MAX_ARITY + 1):
-                cases[bytecode.LONG + arity] = partial(self._long, arity)
-            k.switch(pages.opcode, cases, *self._rare.cases)
-        return self._accumulator
+                cases[bytecode.LONG + arity] = partial(self._run_long, arity)
+            k.switch(decoder.opcode, cases, *self._slow_path.blocks)
+        return Outputs(self._accumulator, self if self._differentiated else None)
 
-    def _rarity(self, form: bytecode.Form) -> tuple[bool, int]:
-        """The busy handlers must lie together, as the instruction cache reads ahead."""
-        far = GLOBAL_SLOT in (form.store, *form.kinds) and not self._differentiated
-        odd = form.code != LOAD and form.kinds == (ACCUMULATOR, ACCUMULATOR)
-        return far or odd, _BUSY.index(form.code) if form.code in _BUSY else len(_BUSY)
+    def slots_address(self) -> Value:
+        k = self._k
+        return k.index(k.param("spill"), k.cvt(U64, self._loop.block), k.param("spill_bytes"))
 
-    def _short(self, form: bytecode.Form) -> None:
+    def load_output(self, index: Value) -> Lanes:
+        return self._read_operand(GLOBAL_SLOT, self._k.mul(index, SLOT_BYTES))
+
+    def _layout_rank(self, form: bytecode.Form) -> tuple[bool, int]:
+        """Rank a handler so that the hot ones lie together, as the instruction cache prefetches."""
+        spills = GLOBAL_SLOT in (form.store, *form.kinds) and not self._differentiated
+        repeats_operand = form.code != LOAD and form.kinds == (ACCUMULATOR, ACCUMULATOR)
+        return spills or repeats_operand, _HOT.index(form.code) if form.code in _HOT else len(_HOT)
+
+    def _run_short(self, form: bytecode.Form) -> None:
+        """Emit the handler of a short instruction, whose opcode gives its operands' kinds."""
         code, kinds, store = form
-        words = iter(self._pages.take(form.words))
+        words = iter(self._decoder.advance(form.words))
         if store == REGISTER:
-            self._assign(self._register, self._copy(self._accumulator))
+            self._machine.assign(self._register, self._copy(self._accumulator))
         elif store:
-            self._frame.store(self._slot(store, next(words).operand), self._accumulator)
-        operands = [self._fetch(x, next(words).operand if x > REGISTER else None) for x in kinds]
+            self._loop.store(self._slot_address(store, next(words).operand), self._accumulator)
+        operands = [
+            self._read_operand(kind, next(words).operand if kind > REGISTER else None)
+            for kind in kinds
+        ]
         if code == LOAD:
-            self._assign(self._accumulator, *operands)
+            self._machine.assign(self._accumulator, *operands)
         elif code == _TIMES:
-            self._assign(self._operands[0], operands[1])
-            self._product()
-        elif code == _DIV and not self._frame.variant.fast:
-            self._divide(operands)
+            self._machine.assign(self._operands[0], operands[1])
+            self._times()
+        elif code == _DIV and not self._machine.fast:
+            side = operands.index(self._accumulator)
+            self._machine.assign(self._operands[1 - side], operands[1 - side])
+            self._div_entries[side]()
         else:
             self._operate(code, *operands)
 
-    def _divide(self, operands: Sequence[Lanes]) -> None:
-        held = operands.index(self._accumulator)
-        self._assign(self._operands[1 - held], operands[1 - held])
-        self._quotients[held]()
-
-    def _divide_held(self, side: int) -> None:
-        self._assign(self._operands[side], self._copy(self._accumulator))
-        self._quotient()
+    def _enter_div(self, side: int) -> None:
+        """Make the accumulator the dividend (side 0) or the divisor (1), and go on to divide."""
+        self._machine.assign(self._operands[side], self._copy(self._accumulator))
+        self._div()
 
     def _copy(self, value: Lanes) -> Lanes:
-        """ptxas would put a move off, and then need twice as many to swap the registers."""
-        return self._frame.machine.run(lambda x: x + -0.0, value)
+        """Copy by adding -0. ptxas would defer a `mov`, and then need twice as many for a swap."""
+        return self._machine.run(lambda x: x + -0.0, value)
 
-    def _long(self, arity: int) -> None:
+    def _run_long(self, arity: int) -> None:
+        """Emit the handler of a long instruction: a switch on each kind, then on the operator."""
         k, operands = self._k, self._operands[:arity]
-        first, *words = self._pages.take(1 + arity)
+        first, *words = self._decoder.advance(1 + arity)
         for variables, (kind, operand) in zip(operands, words, strict=True):
             k.switch(kind, {each: partial(self._move, variables, each, operand) for each in KINDS})
         codes = (code for code in self._codes - {LOAD} if ALL_OPS[code].arity == arity)
@@ -176,47 +193,53 @@ class Interpreter:
         k.switch(k.cvt(U32, first.operand), cases)
 
     def _operate(self, code: int, *operands: Lanes) -> None:
-        k, variant = self._k, self._frame.variant
+        """Apply an operator, and leave its result in the accumulator."""
+        k, fmt, fast = self._k, self._machine.format, self._machine.fast
         k.comment(ALL_OPS[code].name)
-        if library_calls(code, variant.format, variant.fast):
-            self._rare.take(code, operands)
+        if library_calls(code, fmt, fast):
+            self._slow_path.enter(code, operands)
             return
-        machine = BranchlessMachine(k, variant.format, variant.fast)
+        machine = BranchlessMachine(k, fmt, fast)
         result = machine.operate(code, *operands)
         if machine.needs_slow_path is not None:
             with k.when(k.vote_any(machine.needs_slow_path)):
-                self._rare.take(code, operands)
-        if code in _HALVED and not variant.fast:
-            half = self._frame.lanes // 2  # and ptxas drops all of `result` but the doubt
+                self._slow_path.enter(code, operands)
+        if code in _HALVED and not fast:
+            # `result` goes unused, so ptxas keeps only the code that sets `needs_slow_path`.
+            half = self._loop.thread_rows // 2
             first, second = self._accumulator[:half], self._accumulator[half:]
             with k.twice():
-                done = BranchlessMachine(k, variant.format, variant.fast).operate(code, first)
-                self._assign(first, second)
-                self._assign(second, done)
+                done = BranchlessMachine(k, fmt, fast).operate(code, first)
+                machine.assign(first, second)
+                machine.assign(second, done)
         else:
-            self._assign(self._accumulator, result)
+            machine.assign(self._accumulator, result)
 
     def _move(self, variables: Lanes, kind: int, operand: Value) -> None:
-        self._assign(variables, self._fetch(kind, operand))
+        self._machine.assign(variables, self._read_operand(kind, operand))
 
-    def _fetch(self, kind: int, operand: Value | None) -> Lanes:
-        k, frame = self._k, self._frame
+    def _read_operand(self, kind: int, operand: Value | None) -> Lanes:
+        """Return the thread's rows of an operand, given its kind and its decoded word."""
+        k, loop = self._k, self._loop
         if kind <= REGISTER:
             return (self._accumulator, self._register)[kind]
         assert operand
         if kind == COLUMN:
-            return frame.column_at(k.cvt(U32, operand))
+            return loop.load_column(k.cvt(U32, operand))
         if kind == SCALAR:
-            return (k.bitcast(frame.machine.real, operand),)
-        return frame.load(self._slot(kind, operand), read_only=False)
+            return (k.bitcast(loop.real, operand),)
+        return loop.load(self._slot_address(kind, operand), read_only=False)
 
-    def _slot(self, kind: int, offset: Value) -> Value:
-        k = self._k
-        base = self._near if kind == SHARED_SLOT else self._far or self._own_far()
-        return k.element(base, k.cvt(U32, offset), 1)
+    def _slot_address(self, kind: int, offset: Value) -> Value:
+        """Return the address of the thread's first vector in the slot at this byte offset."""
+        if kind == SHARED_SLOT:
+            base = self._shared_slots
+        else:
+            base = self._global_slots or self._thread_global_slots()
+        return self._k.element(base, self._k.cvt(U32, offset), 1)
 
-    def _own_far(self) -> Value:
-        return self._k.element(self.far(), self._frame.lane, VECTOR_BYTES)
+    def _thread_global_slots(self) -> Value:
+        return self._k.element(self.slots_address(), self._loop.lane, VECTOR_BYTES)
 
-    def _variables(self) -> Lanes:
-        return tuple(self._k.register(self._frame.machine.real) for _ in range(self._frame.lanes))
+    def _new_registers(self) -> Lanes:
+        return tuple(self._k.register(self._loop.real) for _ in range(self._loop.thread_rows))

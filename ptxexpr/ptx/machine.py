@@ -19,11 +19,13 @@ Lanes: TypeAlias = tuple[Value, ...]
 
 
 class PtxMachine(NativeMachine[Lanes]):
+    """Emits each primitive once for each of a thread's rows."""
+
     def __init__(self, k: Builder, fmt: Format, fast: bool = False) -> None:
         self.format = fmt
-        self._fast = fast
+        self.fast = fast
         self.real = TYPES[fmt.dtype]
-        self.word = U32 if self.real is F32 else U64
+        self.word = U32 if self.real is F32 else U64  # the integer of the same width
         self._k = k
         self._primitives: dict[Primitive, Callable[..., Value]] = {
             "add": k.add,
@@ -66,27 +68,28 @@ class PtxMachine(NativeMachine[Lanes]):
         return (immediate(self.word, value),)
 
     def primitive(self, name: Primitive, *operands: Lanes) -> Lanes:
-        return _each(self._primitives[name], *operands)
+        return _map_lanes(self._primitives[name], *operands)
 
     def bit_primitive(self, name: BitPrimitive, *operands: Lanes) -> Lanes:
-        return _each(self._bit_primitives[name], *operands)
+        return _map_lanes(self._bit_primitives[name], *operands)
 
     def library(self, name: str, *operands: Lanes) -> Lanes:
-        return _each(partial(self._k.call, name), *operands)
+        return _map_lanes(partial(self._k.call, name), *operands)
 
     def patch(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
         k = self._k
-        result = _each(k.variable, usual)
+        result = _map_lanes(k.variable, usual)
         with k.when(self._any(flag)):
-            self.assign(result, _each(k.select, flag, rare(), usual))
+            self.assign(result, _map_lanes(k.select, flag, rare(), usual))
         return result
 
     def approximate(self, name: Instruction, x: Lanes) -> Lanes:
-        return _each(partial(self._k.approximate, name), x)
+        return _map_lanes(partial(self._k.approximate, name), x)
 
     def operate(self, code: int, *operands: Lanes) -> Lanes:
+        """Emit the operator with this code, in its fast form if that was asked for."""
         op = ALL_OPS[code]
-        return self.run(op.fast if self._fast and op.fast else op.lower, *operands)
+        return self.run(op.fast if self.fast and op.fast else op.lower, *operands)
 
     def formula(
         self,
@@ -95,21 +98,21 @@ class PtxMachine(NativeMachine[Lanes]):
         column: Callable[[int], Lanes],
         parameter: Callable[[int], Value],
     ) -> Lanes:
-        """One of a program's formulas as straight-line code."""
+        """Emit a formula as straight-line code. `column` and `parameter` load a leaf by index."""
         values: list[Lanes] = []
-        for number, node in enumerate(nodes):
+        for index, node in enumerate(nodes):
             code, operands, value = node
-            self._k.comment(f"%{number} = {program.describe(node)}")
+            self._k.comment(f"%{index} = {program.describe(node)}")
             if code in (LITERAL, NUMBER):
                 values.append(self.constant(value))
             elif code == PARAMETER:
                 values.append((parameter(int(value)),))
             elif code == VARIABLE:
                 values.append(column(int(value)))
-            elif self._fast and ALL_OPS[code].fast:
-                # ptxas would fold or join approximations, which the interpreter runs one by one.
-                hidden = (_each(self._k.opaque, values[i]) for i in operands)
-                values.append(_each(self._k.opaque, self.operate(code, *hidden)))
+            elif self.fast and ALL_OPS[code].fast:
+                # ptxas would fold or fuse approximations, which the interpreter runs one by one.
+                hidden = (_map_lanes(self._k.opaque, values[i]) for i in operands)
+                values.append(_map_lanes(self._k.opaque, self.operate(code, *hidden)))
             else:
                 values.append(self.operate(code, *(values[i] for i in operands)))
         return values[-1]
@@ -119,7 +122,7 @@ class PtxMachine(NativeMachine[Lanes]):
             self._k.assign(variable, lane)
 
     def convert(self, element: Value, storage: np.dtype[Any]) -> Value:
-        """A column's element as a real. As in NumPy, a boolean is 1 for any byte but 0."""
+        """Convert a column's element to a real. As in NumPy, a boolean is 1 for any byte but 0."""
         k = self._k
         value = k.cvt(self.real, element)
         if storage.kind != "b":
@@ -133,9 +136,9 @@ class PtxMachine(NativeMachine[Lanes]):
 
 
 class OptimisticMachine(PtxMachine):
-    """Leaves out the rare paths, and sets `doubt` where one was needed.
+    """Omits the slow paths, and sets the predicate `needs_slow_path` if a row needed one.
 
-    Their calls would take twice the registers, even on the rows that never make them.
+    Their calls would double the kernel's registers, even for the rows that never make them.
     """
 
     def __init__(self, k: Builder, fmt: Format, fast: bool) -> None:
@@ -147,15 +150,17 @@ class OptimisticMachine(PtxMachine):
         return usual
 
     def require_slow_path(self, flag: Lanes) -> None:
+        """Set `needs_slow_path` if the flag holds for any of the thread's rows."""
         self.needs_slow_path = self._any(
             flag if self.needs_slow_path is None else (self.needs_slow_path, *flag)
         )
 
 
 def broadcast(value: Lanes, lanes: int) -> Lanes:
+    """Repeat a value that serves all rows, so that there is one for each of `lanes` rows."""
     return value * lanes if len(value) == 1 else value
 
 
-def _each(instruction: Callable[..., Value], *operands: Lanes) -> Lanes:
+def _map_lanes(instruction: Callable[..., Value], *operands: Lanes) -> Lanes:
     lanes = max(map(len, operands))
     return tuple(map(instruction, *(broadcast(operand, lanes) for operand in operands)))

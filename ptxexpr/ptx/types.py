@@ -10,13 +10,13 @@ from ptxexpr.ops.machine import FLOAT32, FLOAT64
 
 @dataclass(frozen=True, eq=False)
 class Type:
-    """Types are compared by identity, so a count, a pointer and an address never mix."""
+    """Describes a PTX type. Equality is identity, so counts, pointers and addresses never mix."""
 
-    name: str  # as in an instruction
+    name: str  # the suffix of its instructions
     kind: Literal["flag", "integer", "float", "storage", "pointer"]
-    size: int
-    prefix: str  # of its registers
-    code: str = ""  # for `struct`, if a kernel can take it as a parameter
+    size: int  # in bytes
+    prefix: str  # that its registers' names start with
+    code: str = ""  # its `struct` format character, if a kernel can take it as a parameter
 
 
 PRED = Type("pred", "flag", 0, "p")
@@ -26,12 +26,12 @@ U64 = Type("u64", "integer", 8, "rd", "Q")
 S64 = Type("s64", "integer", 8, "sd", "q")
 F32 = Type("f32", "float", 4, "f", "f")
 F64 = Type("f64", "float", 8, "fd", "d")
-# A pointer as the host has it. Only `cvta.to.global` turns it into something to load from.
+# A generic pointer, as the host has it. Only `cvta.to.global` makes it an address to load from.
 POINTER = Type("u64", "pointer", 8, "ptr", "Q")
-ADDRESS = Type("u64", "pointer", 8, "a")
+ADDRESS = Type("u64", "pointer", 8, "a")  # an address in global memory
 SHARED = Type("u32", "pointer", 4, "sa")  # an address in a block's shared memory
-LOCAL = Type("u32", "pointer", 4, "la")  # and in a thread's own
-CONST = Type("u32", "pointer", 4, "ca")
+LOCAL = Type("u32", "pointer", 4, "la")  # an address in a thread's local memory
+CONST = Type("u32", "pointer", 4, "ca")  # an address in constant memory
 SPACES = {ADDRESS: "global", SHARED: "shared", LOCAL: "local", CONST: "const"}
 
 _U8 = Type("u8", "storage", 1, "ub")
@@ -52,11 +52,11 @@ TYPES = {
         "f8": F64,
     }.items()
 }
-BY_PREFIX = {of.prefix: of for of in (POINTER, *TYPES.values())}  # those of kernels' parameters
+BY_PREFIX = {of.prefix: of for of in (POINTER, *TYPES.values())}  # the types that parameters have
 
 
 class Value(NamedTuple):
-    """A register or an immediate."""
+    """Names a register or an immediate."""
 
     type: Type
     text: str
@@ -66,7 +66,7 @@ class Value(NamedTuple):
 
 
 def immediate(of: Type, number: float) -> Value:
-    """An exact literal. Floats are written as their bits, and so never pass through decimal."""
+    """Make an exact literal. A float is written as its bits, and never passes through decimal."""
     if of is F32:
         return Value(of, f"0f{FLOAT32.encode(number):08X}")
     if of is F64:

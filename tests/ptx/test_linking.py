@@ -31,10 +31,10 @@ from ptxexpr.ptx.gather import GatherKernel
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.module import Signature
 from ptxexpr.ptx.parallel_for import LoopKernel
-from ptxexpr.ptx.sinks import GramKernel, JacobianKernel
-from ptxexpr.ptx.straight_line import BatchKernel
-from ptxexpr.ptx.tile_loop import MergeKernel, Variant
+from ptxexpr.ptx.straight_line import StraightLineKernel
+from ptxexpr.ptx.tile_loop import MergeKernel
 from ptxexpr.ptx.types import F64, POINTER
+from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.strided import STORAGE, View
 from tests.conftest import simplified
 from tests.emulator.driver import EmulatedBindings
@@ -45,6 +45,7 @@ CAPABILITIES = [int(arch.removeprefix("sm_")) for arch in ARCHITECTURES]
 TARGETS = [each for each in CAPABILITIES if each in nvrtcGetSupportedArchs()[1]]
 # A driver that is older than NVRTC gets the library as PTX, and any other as cubins.
 NEW_DRIVER, OLD_DRIVER = 99_000, 12_000
+SCALED_MOMENTS = Reduce(MOMENTS, scaled=True)
 
 
 def link(module, capability, driver=NEW_DRIVER):
@@ -66,14 +67,10 @@ def solver_on_a_gpu():
         return View(0, np.dtype(dtype), (1,) * axes, (8,) * axes, 0, None)
 
     whole, flat, table = view("i8", 1), view("f8", 1), view("f8", 2)
-    members = Problems(whole, view("i4", 1), whole, view("i1", 1), table, table)
+    problems = Problems(whole, view("i4", 1), whole, view("i1", 1), table, table)
     numbers = view("i4", 2)
     scratch = lm_step.Scratch(flat, flat, flat, numbers, table)
-    return lm_step.Solver(members, table, numbers, whole, scratch, 1, 1, 0.0, 0.0, 0.0, True, True)
-
-
-def scaled_moments(fmt):
-    return Variant(fmt, fmt is FLOAT32, MOMENTS, True)
+    return lm_step.Solver(problems, table, numbers, whole, scratch, 1, 1, 0.0, 0.0, 0.0, True, True)
 
 
 @functools.cache
@@ -91,11 +88,14 @@ def kernels(fmt):
         return simplified(" + ".join(f"x{i}" for i in range(columns)))
 
     return [
-        InterpreterKernel(Variant(fmt), True),
-        BatchKernel(simplified("sin(x)*y", "x**y", "2"), (3, 0), scaled_moments(fmt)),
-        InterpreterKernel(Variant(fmt, False, own_loss, True, several=True), False),
-        JacobianKernel(fmt, False, False),
-        GramKernel(fmt, False, Gram(scaled=True), False),
+        InterpreterKernel(fmt, False, Store(), True),
+        StraightLineKernel(
+            simplified("sin(x)*y + x**y"), (3, 0), fmt, fmt is FLOAT32, SCALED_MOMENTS
+        ),
+        StraightLineKernel(simplified("2"), (), fmt, False, Store()),
+        InterpreterKernel(fmt, False, Reduce(own_loss, scaled=True, several=True), False),
+        InterpreterKernel(fmt, False, Store(several=True), False),
+        InterpreterKernel(fmt, False, Gram(scaled=True), False),
         GatherKernel(fmt),
         MergeKernel(LINF),
         FormulaKernel(everything, fmt, Layout.dense(2, dtype, lanes=1)),
@@ -142,17 +142,17 @@ def test_the_kernels_link(capability, fmt):
 
 
 @pytest.mark.parametrize("fmt", [FLOAT32, FLOAT64], ids=["float32", "float64"])
-def test_other_variants_link_where_the_library_takes_most_registers(fmt):
+def test_other_sinks_link_where_the_library_takes_most_registers(fmt):
     for kernel in (
-        InterpreterKernel(Variant(fmt), False),
-        InterpreterKernel(scaled_moments(fmt), False),
-        GramKernel(fmt, False, Gram(gradient=LOGISTIC), True),
+        InterpreterKernel(fmt, False, Store(), False),
+        InterpreterKernel(fmt, fmt is FLOAT32, SCALED_MOMENTS, False),
+        InterpreterKernel(fmt, False, Gram(gradient=LOGISTIC), True),
     ):
         link(kernel.generate("sm_75"), 75)
 
 
 def test_the_interpreter_links_with_the_library_as_ptx():
-    link(InterpreterKernel(Variant(FLOAT64), False).generate("sm_75"), 75, OLD_DRIVER)
+    link(InterpreterKernel(FLOAT64, False, Store(), False).generate("sm_75"), 75, OLD_DRIVER)
 
 
 @pytest.mark.parametrize("capability", TARGETS)
@@ -183,5 +183,7 @@ def test_the_library_keeps_within_any_kernels_registers(driver):
 
 
 def library():
-    modules = (generated(InterpreterKernel(Variant(f), True), "sm_75") for f in (FLOAT32, FLOAT64))
+    modules = (
+        generated(InterpreterKernel(f, False, Store(), True), "sm_75") for f in (FLOAT32, FLOAT64)
+    )
     return [function for module in modules for function in module.imports]

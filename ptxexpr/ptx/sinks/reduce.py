@@ -1,0 +1,141 @@
+"""The emitter of `Reduce`, which totals a reduction's terms over each segment of the rows."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ptxexpr.losses.reductions import rescale
+from ptxexpr.ops.machine import FLOAT64, Real
+from ptxexpr.ptx.machine import Lanes, PtxMachine
+from ptxexpr.ptx.sinks.base import OUT_PARAMETERS, BaseEmitter
+from ptxexpr.ptx.sinks.targets import TARGET_PARAMETERS, load_interleaved, load_scaling
+from ptxexpr.ptx.tile_loop import Outputs, Task
+from ptxexpr.ptx.types import F64, LOCAL, POINTER, S64, U32, U64, Type, Value, immediate
+from ptxexpr.ptx.warp import across_warp, lane_id
+from ptxexpr.runtime.sinks import Reduce
+
+# The most totals of one formula, over all of a launch's targets. They must fit in the stack that
+# a thread has anyway.
+MAX_TOTALS = 64
+
+
+class ReduceEmitter(BaseEmitter[Reduce]):
+    """Writes `out`, which is (formulas, targets, totals, segments) in float64.
+
+    A thread keeps its totals in registers or, for several targets, in local memory. The sums are
+    the same either way, so a score does not depend on the other targets.
+    """
+
+    @staticmethod
+    def parameters(sink: Reduce) -> dict[str, Type]:
+        parameters = OUT_PARAMETERS | TARGET_PARAMETERS
+        parameters["failed"] = POINTER  # (formulas,) in uint32, 0 at first; unused for one segment
+        if sink.scaled:
+            parameters["scaling"] = POINTER  # (formulas, targets, 4), for `rescale`
+        if sink.several:
+            parameters["target_count"] = U32
+            parameters["target_pitch"] = S64  # the stride between targets, in bytes
+        return parameters
+
+    def begin(self, task: Task) -> Task:
+        """Zero the totals, and skip every tile if another segment has seen the formula fail."""
+        k = self._k
+        self._float64 = PtxMachine(k, FLOAT64)
+        self._memory = k.reserve(LOCAL, MAX_TOTALS * F64.size) if self._sink.several else None
+        self._totals = [k.register(F64) for _ in range(self._sink.reduction.count)]
+        with self._each_target(task, load=False):
+            for total in self._totals:
+                k.assign(total, immediate(F64, 0))
+        first = k.variable(task.first)
+        if not self._sink.several:
+            with self._failure_flag(task) as flag:
+                has_failed = k.compare("ne", k.load(U32, flag, read_only=False), 0)
+                with k.when(k.vote_any(has_failed)):
+                    self._fail(task, first)
+        return task._replace(first=first)
+
+    def take(self, task: Task, tile: Value, outputs: Outputs) -> None:
+        self._branch_on_plain(tile, functools.partial(self._accumulate, task, tile, outputs.value))
+        if not self._sink.several:
+            self._stop_if_failed(task, tile)
+
+    def end(self, task: Task) -> None:
+        """Merge the warp's totals, and store them."""
+        k = self._k
+        has_rows = k.compare("lt", task.first, task.stop)  # a block's last warps may have none
+        with k.when(has_rows), self._each_target(task) as (pair, _):
+            for index, total in enumerate(self._totals):
+                row = k.cvt(U64, k.mad(pair, len(self._totals), index))
+                element = k.mad(row, k.param("out_pitch"), k.cvt(U64, task.segment))
+                address = k.index(k.param("out"), element, F64.size)
+                merged = across_warp(k, self._sink.reduction, total)
+                with k.when(k.compare("eq", lane_id(k), 0)):
+                    k.store(address, merged)
+
+    def _accumulate(self, task: Task, tile: Value, predictions: Lanes, unweighted: bool) -> None:
+        """Merge the terms of the thread's rows into its totals, in the order of the rows."""
+        k, loop, reduction = self._k, self._loop, self._sink.reduction
+        with self._each_target(task) as (pair, y):
+            scaling = []
+            if self._sink.scaled:
+                scaling = self._reals(load_scaling(k, k.param("scaling"), pair))
+            weights: Sequence[Real | None] = [None] * loop.thread_rows
+            if not (unweighted or reduction.largest):
+                weights = self._reals(load_interleaved(loop, k.param("weights"), tile))
+            setting, *sums = self._reals([k.param("setting"), *self._totals])
+            targets = self._reals(load_interleaved(loop, y, tile))
+            for prediction, target, weight in zip(predictions, targets, weights, strict=True):
+                both = Real(self._float64, (k.cvt(F64, prediction),)), target
+                terms = reduction.terms(*(rescale(*both, *scaling) if scaling else both), setting)
+                sums = [reduction.merge(*each, weight) for each in zip(sums, terms, strict=True)]
+            for total, new in zip(self._totals, sums, strict=True):
+                k.assign(total, *new.handle)
+
+    def _stop_if_failed(self, task: Task, tile: Value) -> None:
+        """End the task, and tell the other segments, once a thread has no finite total.
+
+        Such totals never become finite again, and nothing depends on which values they have.
+        """
+        k = self._k
+        finite = (abs(total) < math.inf for total in self._reals(self._totals))
+        with k.when(k.vote_any(*(~functools.reduce(operator.or_, finite)).handle)):
+            self._fail(task, tile)
+            with self._failure_flag(task) as flag:
+                k.atomic_max(flag, immediate(U32, 1))
+
+    def _fail(self, task: Task, tile: Value) -> None:
+        """Move the counter `tile` to the task's end, and make the totals NaN."""
+        self._k.assign(tile, task.stop)
+        for total in self._totals:
+            self._k.assign(total, immediate(F64, math.nan))
+
+    @contextmanager
+    def _failure_flag(self, task: Task) -> Iterator[Value]:
+        """Give the address of the formula's flag to code that runs only with several segments."""
+        k = self._k
+        with k.when(k.compare("ne", k.param("out_pitch"), 1)):
+            yield k.element(k.param("failed"), task.formula, U32.size)
+
+    @contextmanager
+    def _each_target(self, task: Task, *, load: bool = True) -> Iterator[tuple[Value, Value]]:
+        """Loop over the targets, with each one's totals in the registers meanwhile.
+
+        Give the flat index of the (formula, target) pair, and the address of the target's column.
+        """
+        k = self._k
+        if self._memory is None:
+            yield task.formula, k.param("targets")
+            return
+        with k.loop(immediate(U32, 0), k.param("target_count"), 1, unroll=False) as target:
+            address = k.element(self._memory, target, len(self._totals) * F64.size)
+            for index, total in enumerate(self._totals if load else ()):
+                k.assign(total, k.load(F64, address, index * F64.size))
+            y = k.index(k.param("targets"), k.cvt(U64, target), k.param("target_pitch"))
+            yield k.mad(task.formula, k.param("target_count"), target), y
+            for index, total in enumerate(self._totals):
+                k.store(address, total, offset=index * F64.size)
+
+    def _reals(self, values: Sequence[Value]) -> list[Real]:
+        return [Real(self._float64, (value,)) for value in values]

@@ -1,0 +1,43 @@
+"""How the sinks that compare outputs with targets read the targets, the weights and the scaling."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.losses.reductions import UNSCALED
+from ptxexpr.ops.machine import FLOAT32, Format
+from ptxexpr.ptx.builder import WARP, Builder
+from ptxexpr.ptx.machine import Lanes
+from ptxexpr.ptx.tile_loop import WARP_BYTES, TileLoop
+from ptxexpr.ptx.types import F64, POINTER, Value
+
+TARGET_PARAMETERS = {
+    "targets": POINTER,  # (padded rows,) in float64, in the order of `interleave`
+    "weights": POINTER,  # likewise; not read for a tile of plain rows
+    "setting": F64,  # the loss's own parameter, such as Huber's delta
+}
+
+
+def interleave(values: NDArray[np.float64], fmt: Format) -> NDArray[Any]:
+    """Reorder padded targets or weights so that `load_interleaved` makes only coalesced loads.
+
+    A vector of float32 rows needs two vectors of float64. The result is a view, whose elements
+    are then pairs of values.
+    """
+    if fmt is not FLOAT32:
+        return values
+    return values.view(np.complex128).reshape(-1, WARP, 2).transpose(0, 2, 1)
+
+
+def load_interleaved(loop: TileLoop, column: Value, tile: Value) -> Lanes:
+    """Load the float64 targets or weights of the thread's rows in a tile."""
+    k, address = loop.k, loop.thread_address(column, tile, F64)
+    offsets = range(0, loop.thread_rows // 2 * WARP_BYTES, WARP_BYTES)
+    return tuple(x for offset in offsets for x in k.load_vector(F64, 2, address, offset))
+
+
+def load_scaling(k: Builder, array: Value, index: Value) -> list[Value]:
+    """Load one row of an (n, 4) array of the coefficients that `rescale` takes."""
+    row = k.element(array, index, len(UNSCALED) * F64.size)
+    return [k.load(F64, row, column * F64.size) for column in range(len(UNSCALED))]
