@@ -18,12 +18,13 @@ from ptxexpr.passes.simplify import simplify
 from ptxexpr.util.fifo_cache import FifoCache
 
 OPERANDS = "prediction", "target"
-# The GPU's kernel has the term's code once for each of a thread's rows, with weights and without.
-MOST_NODES = 200
+# The limit on a term's size. A GPU kernel repeats its code for each of a thread's rows, once with
+# weights and once without.
+MAX_NODES = 200
 
-# An expression is known by its id, as sympy's equality is looser than ours and its hash recurses.
-# The entry holds it, so that the id cannot become another's.
-_known: FifoCache[tuple[str | int, Vocabulary], tuple[object, Reduction]] = FifoCache(256)
+# An expression is keyed by its id, as sympy's equality is looser than ours and its hash recurses.
+# The entry holds the expression, so that its id cannot be reused.
+_cache: FifoCache[tuple[str | int, Vocabulary], tuple[object, Reduction]] = FifoCache(256)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,42 +36,46 @@ class _Custom(Reduction):
 
 
 def read(formula: object, dialect: Vocabulary) -> Reduction:
-    """It is plain mathematics, whatever the dialect replaces, but may use what that adds."""
+    """Make a reduction from a formula in `OPERANDS`.
+
+    The formula may use the operators that the dialect adds, but ignores those that it replaces.
+    """
     key = formula if type(formula) is str else id(formula), dialect
-    if (entry := _known.get(key)) is None:
+    if (entry := _cache.get(key)) is None:
         program = macros.read_body(formula, OPERANDS, macros.additions(dialect))
-        _known.put(key, entry := (formula, _reduction(program)))
+        _cache.put(key, entry := (formula, _reduction(program)))
     return entry[1]
 
 
 @functools.lru_cache(maxsize=256)
 def _reduction(program: Program) -> Reduction:
-    """Equal formulas give the same object, and so the same kernels."""
+    """Build a program's reduction. Equal programs give the same object, and so the same kernels."""
     term = simplify(program)
-    if term.size > MOST_NODES:
-        raise LimitError(f"it has {term.size} nodes, written out, and the limit is {MOST_NODES}")
+    if term.size > MAX_NODES:
+        raise LimitError(f"it has {term.size} nodes, written out, and the limit is {MAX_NODES}")
 
     def terms(p: Real, y: Real, _: Real) -> list[Real]:
-        return [fma(p, 0, _run(term, p, y))]  # which is NaN if p is not finite, whatever the term
+        # Adding 0·p gives NaN if p is not finite, whatever the term is.
+        return [fma(p, 0, _evaluate(term, p, y))]
 
     def d(p: Real, y: Real, _: Real) -> Real:
-        both = differentiate(program, Wrt((0, -1), (), 1), outputs := np.empty((1, 1), np.int32))
-        return _run(simplify(both), p, y) if outputs.any() else 0 * p
+        derived = differentiate(program, Wrt((0, -1), (), 1), outputs := np.empty((1, 1), np.int32))
+        return _evaluate(simplify(derived), p, y) if outputs.any() else 0 * p
 
     return _Custom(
         "custom", terms, d=d, codes=frozenset(term.nodes.codes.tolist()), program=program
     )
 
 
-def _run(program: Program, *operands: Real) -> Real:
-    """The last node of one formula, on the operands' machine."""
+def _evaluate(program: Program, *operands: Real) -> Real:
+    """Evaluate one formula on the operands' machine, and return its last node's value."""
     [nodes], machine, values = program.formulas(), operands[0].machine, list[Real]()
-    for code, places, value in nodes:
+    for code, indices, value in nodes:
         if code == VARIABLE:
             values.append(operands[int(value)])
         elif code == LITERAL:
             values.append(Real(machine, machine.constant(value)))
         else:
-            arguments = [values[place] for place in places]
+            arguments = [values[index] for index in indices]
             values.append(arguments[0] if code == OUTPUT else ALL_OPS[code].lower(*arguments))
     return values[-1]

@@ -1,8 +1,8 @@
-"""What the engines total in place of storing derivatives: products of columns, in float64.
+"""The Gram matrix that the engines sum in float64, instead of storing derivatives.
 
-A formula's columns are its derivatives and then a few that come from its prediction and the
-target. The weighted sums of their products form a symmetric matrix, of which the engines give the
-lower triangle, a line after a line, or only the last line.
+A formula's columns are its derivatives, and then a few extra ones that come from its prediction
+and the target. The weighted sums of their products form a symmetric matrix. The engines give its
+lower triangle, packed row by row, or only its last row.
 """
 
 from collections.abc import Sequence
@@ -16,64 +16,69 @@ from ptxexpr.ir.program import Floats, Indices, Integers
 from ptxexpr.losses.reductions import Reduction, rescale
 from ptxexpr.ops.machine import Real
 
-MAX_EXTRA_COLUMNS = 3
+MAX_EXTRA_COLUMNS = 3  # under linear scaling: 1, the centred prediction and the residual
 
 
 @dataclass(frozen=True)
 class Gram:
-    """By default JᵀJ, Jᵀr and rᵀr."""
+    """Says which products to sum: by default JᵀJ, Jᵀr and rᵀr, for the normal equations."""
 
-    scaled: bool = False  # with the two columns that a line through the predictions needs
-    gradient: Reduction | None = None  # that of this total, but for the factor of a line's slope
+    scaled: bool = False  # whether to add the two columns that linear scaling needs
+    # If given, only this reduction's gradient is summed, without the factor of the scaling's slope.
+    gradient: Reduction | None = None
 
     @property
     def count(self) -> int:
-        """Of `columns`."""
+        """Return the number of extra columns."""
         return MAX_EXTRA_COLUMNS if self.scaled else 1
 
     @property
     def whole(self) -> bool:
-        """Whether the whole triangle is wanted."""
+        """Return whether the whole triangle is summed, and not only its last row."""
         return self.gradient is None
 
-    def columns(self, p: Real, y: Real, setting: Real, line: Sequence[Real]) -> list[Real]:
-        """`line` is the numbers that `rescale` takes."""
+    def columns(self, p: Real, y: Real, setting: Real, scaling: Sequence[Real]) -> list[Real]:
+        """Compute the extra columns. `scaling` is the four coefficients that `rescale` takes."""
         if self.gradient:
             assert self.gradient.d
-            return [self.gradient.d(*rescale(p, y, *line), setting)]
+            return [self.gradient.d(*rescale(p, y, *scaling), setting)]
         if not self.scaled:
             return [p - y]
-        (scaled, target), (_, centre, _, _) = rescale(p, y, *line), line
+        (scaled, target), (_, centre, _, _) = rescale(p, y, *scaling), scaling
         return [Real(p.machine, p.machine.constant(1)), p - centre, scaled - target]
 
     @property
-    def skips_unmoved_rows(self) -> bool:
-        """Whether a derivative of -0 adds nothing, as only a user's loss can have no slope."""
+    def skips_dead_rows(self) -> bool:
+        """Return whether a derivative of -0, the mark of a dead path, must add nothing.
+
+        Only a user's loss needs this, as only it can lack a derivative where it is finite.
+        """
         return bool(self.gradient and self.gradient.codes)
 
     def sizes(self, widths: Integers) -> Integers:
-        """How many sums formulas with so many derivatives have."""
-        lines = widths + self.count
-        return lines * (lines + 1) // 2 if self.whole else lines
+        """Return how many sums each formula has, given its number of derivatives."""
+        order = widths + self.count
+        return order * (order + 1) // 2 if self.whole else order
 
 
-ACTIVE = 1  # a member's status
+ACTIVE = 1  # the status of a problem whose sums are wanted
 
 
 class Problems(NamedTuple):
-    """Formulas to take products for. One may be there many times, with other parameters."""
+    """Lists the Gram matrices to sum. A formula may occur many times, with other parameters."""
 
-    formulas: Integers  # their places in the plan
-    widths: Indices  # how many derivatives each has
-    offsets: Integers  # of each one's sums among them all, and last their number
-    status: NDArray[np.int8]  # any but WANTED is passed over, and its sums are then undefined
-    parameters: Floats  # (members, parameters)
-    lines: Floats  # (members, 4), for `rescale`
+    formulas: Integers  # (problems,): each one's index in the plan
+    widths: Indices  # (problems,): each one's number of derivatives
+    offsets: Integers  # (problems + 1,): where each one's sums start, and last their total number
+    status: NDArray[np.int8]  # (problems,): any but ACTIVE is skipped, and its sums are undefined
+    parameters: Floats  # (problems, parameters)
+    lines: Floats  # (problems, 4): the coefficients for `rescale`
 
     @staticmethod
     def of(
-        products: Gram, formulas: Integers, widths: Integers, parameters: Floats, lines: Floats
+        gram: Gram, formulas: Integers, widths: Integers, parameters: Floats, lines: Floats
     ) -> "Problems":
-        offsets = np.concatenate([[0], np.cumsum(products.sizes(widths))])
+        """Lay the problems' sums out one after another, and make every problem active."""
+        offsets = np.concatenate([[0], np.cumsum(gram.sizes(widths))])
         status = np.full(len(formulas), ACTIVE, np.int8)
         return Problems(formulas, widths.astype(np.int32), offsets, status, parameters, lines)
