@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import ptxexpr as px
 from benchmarks import results, suite
 from benchmarks.report import page
 from benchmarks.work import Work
@@ -37,6 +38,7 @@ def _list() -> None:
 
 def _run(scenarios: Sequence[suite.Scenario], work: Work, out: Path) -> int:
     results.add(out, {})  # so that a file that cannot be used is found at once
+    print(f"Measuring ptxexpr {px.__version__} in {Path(px.__file__).parent}")
     records: results.Records = {}
     for scenario in scenarios:
         print(f"\n## {scenario.name}\n", flush=True)

@@ -44,6 +44,8 @@ def expressions(trees: Sequence[Tree]) -> list[Any]:
     """The same for many, on every core, as sympy takes milliseconds over each."""
     import sympy
 
+    if len(trees) <= _TREES_FOR_A_TASK:
+        return list(map(expression, trees))
     parts = [trees[i : i + _TREES_FOR_A_TASK] for i in range(0, len(trees), _TREES_FOR_A_TASK)]
     with process_for_each_core() as pool:
         pickles = list(pool.map(_pickled_expressions, parts))

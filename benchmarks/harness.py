@@ -11,8 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+from benchmarks.machine import THREADS_VARIABLE, thread_count
 from ptxexpr.cuda.device import Device
-from ptxexpr.jit.threads import thread_count
 
 T = TypeVar("T")
 Call: TypeAlias = Callable[[], Any]
@@ -21,7 +21,7 @@ Check: TypeAlias = Callable[[Any], None]  # raises if a call's result is wrong
 _FEWEST_CALLS, _MOST_CALLS = 3, 1001
 _LONG = 5  # budgets, beyond which one call is sample enough
 _STEADY = 1.5  # times the first call's time, beyond which the second has done something only once
-_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"], "1")
+_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", THREADS_VARIABLE], "1")
 
 
 def seconds(call: Call) -> float:

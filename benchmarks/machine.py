@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import os
 import platform
 import re
 from pathlib import Path
@@ -9,12 +10,18 @@ from typing import Any
 
 import ptxexpr as px
 from ptxexpr.cuda.device import Device
-from ptxexpr.jit.threads import thread_count
 
 _PACKAGES = re.compile(
-    r"numpy|numba|llvmlite|sympy|scipy|cuda-bindings|cuda-core|nvidia-cuda-nvrtc.*"
+    r"numpy|llvmlite|sympy|scipy|cuda-bindings|nvidia-cuda-nvrtc.*"
     r"|cupy.*|torch|triton|jax|numexpr|evogp|pyoperon|gplearn|deap|distributed"
 )
+THREADS_VARIABLE = "NUMBA_NUM_THREADS"
+
+
+def thread_count() -> int:
+    """Return the number of threads that docs/api.md says ptxexpr uses. Peers get as many."""
+    given = int(os.environ.get(THREADS_VARIABLE) or 0)
+    return given or len(os.sched_getaffinity(0))
 
 
 def hardware(gpu: Device | None) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from benchmarks.scenarios import (
     scoring,
     search,
     single,
+    small,
     startup,
 )
 from benchmarks.work import Work
@@ -68,7 +69,10 @@ GROUPS = {
         Scenario(reading.reading, 15),
         Scenario(fitting.fits, 7, (GPU,)),
         Scenario(fitting.cpu_fits, 25),
-        Scenario(startup.startup, 20),
+        Scenario(startup.startup, 35, (GPU,)),
+        Scenario(startup.cpu_startup, 20),
+        Scenario(small.small_calls, 12),
+        Scenario(small.small_scores, 2),
         Scenario(single.single, 20, (GPU, "cupy")),
     ],
     "details": [
@@ -78,7 +82,7 @@ GROUPS = {
         Scenario(evolved.evolved, 6),
         Scenario(accuracy.fast_math, 4),
         Scenario(startup.stages, 20),
-        Scenario(engines.break_even, 30, (GPU, "cupy")),
+        Scenario(engines.break_even, 10, (GPU, "cupy")),
         Scenario(engines.sizes, 11, (GPU,)),
         Scenario(fitting.derivatives, 1),
         Scenario(fitting.certified, 1),

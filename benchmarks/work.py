@@ -2,10 +2,12 @@
 
 import contextlib
 import importlib
+import multiprocessing
 import os
 import statistics
 import traceback
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +17,7 @@ import numpy as np
 import ptxexpr as px
 from benchmarks import forms, workloads
 from benchmarks.checks import DISTINCT_ROWS, Reference
-from benchmarks.harness import Call, Check, warm_seconds
+from benchmarks.harness import Call, Check, process_for_each_core, warm_seconds
 from ptxexpr.cuda import discovery
 
 T = TypeVar("T")
@@ -84,6 +86,14 @@ class Work:
             for _ in range(self.size(_TURNS, 1))
         ]
         return {name: statistics.median(turn[name] for turn in turns) for name in calls}
+
+    def process_pool(self) -> contextlib.AbstractContextManager[Executor]:
+        """Return a new process for each core. A quick run shares one, to pay for imports once."""
+        return contextlib.nullcontext(self._shared_pool) if self.quick else process_for_each_core()
+
+    @cached_property
+    def _shared_pool(self) -> Executor:
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
     def installed(self, name: str) -> Any:
         """The module; or None, and it is noted as skipped."""

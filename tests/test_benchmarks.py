@@ -1,17 +1,18 @@
-"""The benchmark suite and its report, for correctness. No test here judges a time."""
+"""Checks the benchmark suite and its report for correctness. No test here judges a time."""
 
 import json
 import shutil
 import sys
 import time
 from functools import partial
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import ptxexpr as px
-from benchmarks import checks, forms, harness, results, stages, suite, workloads
+from benchmarks import checks, first_calls, forms, harness, results, stages, suite, workloads
 from benchmarks.__main__ import main
 from benchmarks.peers import evogp
 from benchmarks.report import page
@@ -20,6 +21,7 @@ from benchmarks.report.cells import figure
 from benchmarks.report.plots import PLOTS
 from benchmarks.report.tables import TABLES
 from benchmarks.report.targets import targets
+from benchmarks.scenarios import startup
 from benchmarks.work import Work, dataset
 from ptxexpr.cuda import discovery
 from ptxexpr.integrations.evogp import to_population
@@ -31,7 +33,7 @@ PAGE = (DOCS / page.PAGE).read_text(encoding="utf-8")
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """Quick scenarios on the CPU. Gives the exit status and the file's records."""
+    """Return a function that runs quick scenarios on the CPU, for their status and records."""
     monkeypatch.setattr(discovery.SYSTEM, "default_device", lambda: None)
 
     def call(*names):
@@ -89,8 +91,73 @@ def test_the_published_page_is_the_report_of_the_published_results():
     records = results.load(DOCS / "performance.json")
     assert not any(each["quick"] or each["errors"] for each in records.values())
     assert page.filled(PAGE, records) == PAGE
-    drawn = {path.name: path.read_text(encoding="utf-8") for path in DOCS.glob("plots/*")}
-    assert drawn == {name: svg for name in PLOTS if (svg := page.plot(name, records))}
+    assert set(records) <= set(suite.SCENARIOS)
+    assert {path.name: description_of(path) for path in DOCS.glob("plots/*")} == {
+        name: plot.describe(each["results"], page.machine_of(each))
+        for name, plot in PLOTS.items()
+        if (each := records.get(plot.scenario))
+    }
+
+
+def description_of(image):
+    return ElementTree.parse(image).findtext(".//{http://purl.org/dc/elements/1.1/}description")
+
+
+def plotted(name, *measured):
+    """Return the plot's axes, and the (x, y) points of each of its lines, by label."""
+    [axes] = PLOTS[name].draw(measured, "A card").axes
+    return axes, {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
+
+
+def test_a_plot_shows_each_contender_in_its_fastest_mode():
+    measured = [
+        score("GPU", 64, 0.5),
+        score("GPU", 1024, 2),
+        score("GPU, new from host arrays", 64, 1),
+        score("EvoGP", 64, 8),
+        score("EvoGP", 64, 4),
+    ]
+    axes, lines = plotted("throughput.svg", *measured)
+    assert lines == {
+        "ptxexpr GPU": [[64, 38_400_000], [1024, 153_600_000]],
+        "EvoGP, its best mode": [[64, 4_800_000]],
+    }
+    assert [line.get_linestyle() for line in axes.lines] == ["-", "--"]
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == list(lines)
+    assert [text.get_text() for text in axes.get_xticklabels()] == ["64", "1,024"]
+    assert (axes.get_xscale(), axes.get_yscale(), axes.get_ylim()) == ("log", "log", (1e6, 1e9))
+    assert axes.get_title("left") == "A card"
+    assert "3.84e+07 at 64 rows, 1.536e+08 at 1024" in PLOTS["throughput.svg"].describe(
+        measured, ""
+    )
+
+    one = score("CPU", 64, 0.25) | {"formulas": 1}
+    assert plotted("one-formula.svg", one, *measured)[1] == {"ptxexpr CPU": [[64, 250]]}
+
+
+def test_publishing_some_scenarios_keeps_the_rest_with_their_own_card(tmp_path):
+    published, fresh = tmp_path / "published.json", tmp_path / "fresh.json"
+    parsed = {"reader": "Population from strings", "formulas": 10, "seconds": 5e-5}
+    fit = {"work": "again", "rows": 1024, "fits": 10_000, "seconds": 0.02}
+    results.add(published, {"reading": record(parsed), "fits": record(fit)})
+    hardware = record()["hardware"] | {"gpu": "Another card"}
+    results.add(fresh, {"fits": record(fit | {"seconds": 0.005}, hardware=hardware)})
+    shutil.copy(DOCS / page.PAGE, tmp_path)
+    report([str(fresh), "--out", str(published), "--docs", str(tmp_path)])
+
+    text = (tmp_path / page.PAGE).read_text(encoding="utf-8")
+    regions = {found[1]: found[0] for found in page.REGION.finditer(text)}
+    assert "A card" in regions["reading"] and "Another card" not in regions["reading"]
+    assert "Another card" in regions["fits"] and "A card" not in regions["fits"]
+    assert "Not measured" in regions["small_calls"] and "Not measured" in regions["throughput.svg"]
+    for part in [
+        "| `Population` from strings, a formula [1] | 10.0 µs | 5.00 µs |",
+        "| Fit again, 1,024 rows [2] | 1,000,000 fits/s | 2,000,000 fits/s |",
+        "| Score again, 1,024 rows | 0.200 ms | not measured |",
+        "[1] A card;",
+        "[2] Another card;",
+    ]:
+        assert part in regions["targets"]
 
 
 def test_every_scenario_has_a_table_and_the_page_has_them_all():
@@ -129,6 +196,8 @@ def spoil(result):
         ("derivatives", "jacobian"),
         ("fast_math", "evaluate"),
         ("cpu_single", "evaluate"),
+        ("small_calls", "evaluate"),
+        ("small_scores", "score"),
         ("generation", "fit"),
     ],
 )
@@ -139,6 +208,45 @@ def test_a_wrong_result_fails_the_run(scenario, function, run, monkeypatch, caps
     assert status == 1 and "WrongResultError" in records[scenario]["errors"][0]
     printed = capsys.readouterr().out
     assert "Traceback" in printed and f"FAILED: {scenario}" in printed
+
+
+@pytest.mark.parametrize("cases", [startup.cpu_cases, startup.gpu_cases])
+def test_each_first_call_passes_its_check_and_fails_it_when_wrong(cases):
+    """Run them here on the CPU, as a quick run starts new processes for only the first of each."""
+    for program, arguments, steps in cases(Work(quick=True)):
+        for result, check in zip(program("cpu", *arguments), steps.values(), strict=True):
+            check(result)
+            if isinstance(result, tuple):
+                spoilt = [(*result[:i], spoil(result[i]), *result[i + 1 :]) for i in range(3)]
+            else:
+                spoilt = [spoil(result)]
+            for wrong in spoilt:
+                with pytest.raises(checks.WrongResultError):
+                    check(wrong)
+
+
+def test_only_the_first_new_process_finds_its_caches_empty(monkeypatch):
+    found = []
+
+    def start(program, device, arguments, **environment):
+        folders = [Path(environment[name]) for name in ("PTXEXPR_CACHE_DIR", "CUDA_CACHE_PATH")]
+        found.append([folder.exists() for folder in folders])
+        for folder in folders:
+            folder.mkdir(exist_ok=True)
+        seconds = [9, 3, 1, 2][(len(found) - 1) % 4]
+        return [first_calls.Step(None, seconds, seconds / 4, 0)]
+
+    case = startup.Case(first_calls.readme, (), {"A step": lambda result: None})
+    monkeypatch.setattr(first_calls, "in_new_process", start)
+    monkeypatch.setattr(startup, "cpu_cases", lambda work: [case, case])
+    measured = list(startup.cpu_startup(Work(quick=False)))
+    assert found == 2 * [[False, False], *3 * [[True, True]]]
+    assert TABLES["cpu_startup"].build(measured)[1:] == 2 * [["A step", "9.00", "2.00", "0.500"]]
+
+
+def test_a_failure_in_a_new_process_is_reported_with_its_cause():
+    with pytest.raises(RuntimeError, match="unsupported function 'sinn'"):
+        first_calls.in_new_process(first_calls.evaluate, "cpu", ("sinn(x0)", np.ones((1, 1))))
 
 
 def test_a_failure_gives_no_figure_and_the_rest_go_on(run, monkeypatch):
@@ -207,6 +315,57 @@ def test_targets_and_choices_are_computed_from_the_results():
     ]
 
 
+def test_a_small_call_is_judged_by_its_worst_case():
+    def race(formula, rows, ours, theirs):
+        case = {"formula": formula, "dtype": "float32", "rows": rows}
+        times = {"compile": ours, "lambdify": theirs, "evaluate": 1000}
+        return [case | {"contender": name, "seconds": 1e-6 * us} for name, us in times.items()]
+
+    calls = record(
+        *race("gravity", 1, 9, 3),
+        *race("waves", 1, 14, 7),
+        *race("gravity", 1000, 20, 16),
+        *race("waves", 100_000, 400, 800),
+    )
+    scores = record(
+        {"device": "cuda", "form": "Population", "seconds": 40e-6},
+        {"device": "cuda", "form": "Population", "seconds": 46e-6},
+        {"device": "cuda", "form": "string", "seconds": 90e-6},
+        {"device": "cpu", "form": "Population", "seconds": 80e-6},
+    )
+    grid = targets({"small_calls": calls, "small_scores": scores})
+    assert [row[1:] for row in grid if "at worst" in row[0]] == [
+        ["15.0 µs", "14.0 µs", "lambdify: 7.00 µs", "0.50x", "yes"],
+        ["1x lambdify's speed", "20.0 µs", "lambdify: 16.0 µs", "0.80x", "**no**"],
+        ["45.0 µs", "46.0 µs", "", "", "**no**"],
+    ]
+
+
+def test_each_first_call_has_its_targets():
+    """Take the labels from the scenarios, so that renaming a step cannot orphan its target."""
+    work, setup = Work(quick=True), {"import_seconds": 0.125, "context_seconds": 0.125}
+
+    def measured(cases):
+        labels = [label.replace("200", "10,000") for case in cases(work) for label in case.steps]
+        times = {"empty": 3.5, "filled": 0.5}
+        return record(
+            *(
+                {"work": label, "cache": cache, "seconds": seconds, **setup}
+                for label in labels
+                for cache, seconds in times.items()
+            )
+        )
+
+    records = {"cpu_startup": measured(startup.cpu_cases), "startup": measured(startup.gpu_cases)}
+    assert [(row[1], row[2], row[-1]) for row in targets(records) if "caches" in row[0]] == [
+        ("3.00 s", "3.50 s", "**no**"),
+        *3 * [("4.00 s", "3.50 s", "yes")],
+        *4 * [("0.400 s", "0.500 s", "**no**")],
+        ("5.00 s", "3.50 s", "yes"),
+        *3 * [("0.300 s", "0.250 s", "yes")],
+    ]
+
+
 def test_a_fit_is_not_set_against_a_peer_on_another_machine():
     ours = record({"work": "again", "rows": 1024, "fits": 10_000, "seconds": 0.02})
     peer = record({"contender": "pyoperon", "fits_per_second": 25_000})
@@ -217,13 +376,14 @@ def test_a_fit_is_not_set_against_a_peer_on_another_machine():
 
 
 def test_the_calls_that_repay_compiling():
-    case = {"work": "One formula", "compile_seconds": 0.1, "interpreted_seconds": 3e-4}
+    case = {"compile_seconds": 0.1, "interpreted_seconds": 3e-4}
     race = record(
         case | {"rows": 64, "compiled_seconds": 4e-4},
         case | {"rows": 512, "compiled_seconds": 1e-4},
     )
     assert [row[-1] for row in TABLES["break_even"].build(race["results"])[1:]] == ["never", "500"]
-    assert page.plot("break-even.svg", {"break_even": race}).count("<circle") == 1
+    [points] = plotted("break-even.svg", *race["results"])[1].values()
+    assert points == [[512, pytest.approx(500)]]
 
 
 def test_figures():
@@ -231,8 +391,10 @@ def test_figures():
     assert list(map(figure, values)) == ["0.0123", "1.00", "100", "1,234", "6.00e12"]
 
 
-def test_expressions_from_other_processes_are_those_that_sympy_builds_here():
-    trees = workloads.population(50)
+def test_expressions_from_other_processes_are_those_that_sympy_builds_here(monkeypatch):
+    monkeypatch.setattr(forms, "_TREES_FOR_A_TASK", 8)
+    monkeypatch.setattr(harness, "thread_count", lambda: 1)
+    trees = workloads.population(20)
     assert forms.expressions(trees) == list(map(forms.expression, trees))
 
 
@@ -251,7 +413,10 @@ def test_a_new_process_has_imported_nothing_that_its_first_call_should_pay_for()
         for name in ("benchmarks.scenarios.startup", "ptxexpr")
     )
     assert "benchmarks.scenarios.startup" in ours
-    assert not [n for n in ours - bare if n.startswith(("ptxexpr", "numba", "sympy", "cuda"))]
+    assert not [n for n in ours - bare if n.startswith(("ptxexpr", "llvmlite", "sympy", "cuda"))]
+    before_the_clock = python("-c", loaded.format("benchmarks.first_calls")).stdout.split()
+    assert "benchmarks.first_calls" in before_the_clock
+    assert not {"numpy", "ptxexpr"} & set(before_the_clock)
 
 
 def test_stages_are_exclusive_and_leave_nothing_wrapped():
@@ -273,7 +438,7 @@ def inner():
 
 
 def test_each_timed_call_does_its_work_again(device):
-    """A new population goes through every stage each time, and an old one runs its kernel."""
+    """Check that a new population goes through every stage, and an old one runs its kernel."""
     work = Work(quick=True)
     work.trees, data = work.trees[:3], dataset(64)
     population = work.population()
@@ -286,16 +451,15 @@ def test_each_timed_call_does_its_work_again(device):
     assert not again["parse"] and not again["encode"]
 
 
-def test_timing_the_stages_does_not_make_a_call_find_its_common_parts_again():
+def test_timing_the_stages_does_not_make_a_call_find_its_common_subexpressions_again():
     population, data = Work(quick=True).population(), dataset(2**16, device="cpu")
-    for _ in range(30):  # until the sample has been the whole population
-        px.score(population, data)
+    px.score(population, data)
     with stages.split(None) as again:
         px.score(population, data)
     assert again["kernel"] and not again["encode"]
 
 
-@pytest.mark.parametrize("name", ["throughput", "bus", "fit_memory"])
+@pytest.mark.parametrize("name", ["throughput", "bus", "fit_memory", "small_scores"])
 def test_scenarios_on_an_emulated_gpu(name, emulator, monkeypatch):
     for peer in "cupy", "evogp.tree":  # which would be on another GPU
         monkeypatch.setitem(sys.modules, peer, None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ptxexpr.jit.threads import thread_count
+from benchmarks.machine import thread_count
 
 
 class Operon:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from benchmarks.report.cells import (
+    Cell,
     Grid,
     fastest,
     field,
@@ -45,7 +46,7 @@ def _gpops(result: Result) -> str:
 
 
 def _so_many_rows(result: Result) -> str:
-    return f"{result['rows']:,} rows"
+    return "1 row" if result["rows"] == 1 else f"{result['rows']:,} rows"
 
 
 def _stage_columns(result: Result, *labels: str) -> list[str]:
@@ -198,10 +199,25 @@ def accuracy(results: Rows) -> Grid:
 
 @_table("startup")
 def startup(results: Rows) -> Grid:
-    def cache(result: Result) -> str:
-        return "Cold: an empty cache" if result["cache"] == "empty" else "A warm disk cache"
+    filled = {each["work"]: each for each in where(results, cache="filled")}
 
-    return pivot(results, "First result, s", field("work"), cache, scaled("seconds"))
+    def when_filled(key: str) -> Cell:
+        return lambda result: scaled(key)(filled[result["work"]])
+
+    columns = {
+        "From `import ptxexpr` to the result, s": field("work"),
+        "Empty caches": scaled("seconds"),
+        "Filled caches": when_filled("seconds"),
+        "Of which the import": when_filled("import_seconds"),
+    }
+    if where(results, device="cuda"):
+        columns["And the CUDA context"] = when_filled("context_seconds")
+    return listing(where(results, cache="empty"), columns)
+
+
+@_table("cpu_startup")
+def cpu_startup(results: Rows) -> Grid:
+    return startup(results)
 
 
 @_table("stages")
@@ -230,7 +246,6 @@ def break_even(results: Rows) -> Grid:
     return listing(
         results,
         {
-            "Work": field("work"),
             "Rows": _ROWS,
             "Compiling, s": scaled("compile_seconds"),
             "Compiled, ms": scaled("compiled_seconds", 1e3),
@@ -246,9 +261,8 @@ def sizes(results: Rows) -> Grid:
         first, later = (scaled(f"{engine}{call}_seconds", 1e3) for call in ("_first", ""))
         return lambda result: f"{first(result)} / {later(result)}" if first(result) else "refused"
 
-    size = {"Nodes": field("nodes", ","), "Instructions": field("instructions", ",")}
     engines = {f"{name}, ms": both(name.lower()) for name in ("CPU", "Compiled", "Interpreted")}
-    return listing(results, size | engines)
+    return listing(results, {"Nodes": field("nodes", ",")} | engines)
 
 
 @_table("fits")
@@ -353,6 +367,23 @@ def cpu_single(results: Rows) -> Grid:
 @_table("calls")
 def calls(results: Rows) -> Grid:
     return _by_formula(results, "µs", scaled("seconds", 1e6))
+
+
+@_table("small_calls")
+def small_calls(results: Rows) -> Grid:
+    def case(result: Result) -> str:
+        return f"{result['formula']}, {result['dtype']}: `{result['contender']}`"
+
+    return pivot(results, "µs", case, _so_many_rows, scaled("seconds", 1e6))
+
+
+@_table("small_scores")
+def small_scores(results: Rows) -> Grid:
+    def case(result: Result) -> str:
+        return f"{result['device']}, a {result['form']}"
+
+    corner = f"{_so_many_rows(results[0])}, µs"
+    return pivot(results, corner, case, field("formula"), scaled("seconds", 1e6))
 
 
 @_table("bus")

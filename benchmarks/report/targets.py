@@ -1,14 +1,13 @@
 """The project's targets, each beside its figure and the best peer's."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks.report.cells import Grid, figure, speed, times, where
 from benchmarks.results import Records, Result
 from benchmarks.workloads import SINGLE
 
-_SCENARIOS = "throughput", "reading", "fits", "cpu_fits", "single", "startup"
 _PEERS_OF_ONE_FORMULA = "torch.compile", "jax.jit", "cupy.fuse", "lambdify to CuPy"
 
 
@@ -25,6 +24,8 @@ _GPOPS = _Unit("GPops/s", speed, is_rate=True)
 _FITS = _Unit("fits/s", lambda r: r.get("fits_per_second") or r["fits"] / r["seconds"], True)
 _SECONDS = _Unit("s", lambda r: r["seconds"])
 _MS = _Unit("ms", lambda r: 1e3 * r["seconds"])
+_MICROSECONDS = _Unit("µs", lambda r: 1e6 * r["seconds"])
+_AFTER_SETUP = _Unit("s", lambda r: r["seconds"] - r["import_seconds"] - r["context_seconds"])
 _EACH = _Unit("µs", lambda r: 1e6 * r["seconds"] / r["formulas"])
 
 
@@ -64,29 +65,33 @@ class _Target(NamedTuple):
 
 
 def sources(records: Records) -> Records:
-    """Not quick runs, and not the peers' fits unless ours ran on the same machine."""
-    used = {name: records[name] for name in _SCENARIOS if name in records}
-    used = {name: record for name, record in used.items() if not record["quick"]}
+    """Return the records that the targets are judged by.
+
+    Quick runs are left out, and so are the peers' fits unless ours ran on the same machine.
+    """
+    used = {name: records[name] for name in (*_TARGETS, "cpu_fits") if name in records}
+    used = {name: each for name, each in used.items() if each["results"] and not each["quick"]}
     ours, peers = used.get("fits"), used.get("cpu_fits")
     if peers and not (ours and ours["hardware"] == peers["hardware"]):
         del used["cpu_fits"]
     return used
 
 
-def targets(records: Records) -> Grid:
+def targets(records: Records, footnotes: Mapping[str, str] | None = None) -> Grid:
+    """Return a row for each target. `footnotes` has a mark for the rows of each scenario."""
     used = {name: record["results"] for name, record in sources(records).items()}
-    rows = (target.row() for target in _targets(*(used.get(name, []) for name in _SCENARIOS)))
-    return [["Work", "Target", "ptxexpr", "Best peer", "Speed against it", "Met"], *rows]
+    if "cpu_fits" in used:
+        used["fits"] = used["fits"] + used["cpu_fits"]
+    grid = [["Work", "Target", "ptxexpr", "Best peer", "Speed against it", "Met"]]
+    for scenario, targets_of in _TARGETS.items():
+        for target in targets_of(used.get(scenario, [])):
+            work, *cells = target.row()
+            mark = footnotes and target.ours and footnotes[scenario]
+            grid.append([f"{work} {mark}" if mark else work, *cells])
+    return grid
 
 
-def _targets(
-    scores: list[Result],
-    reading: list[Result],
-    fits: list[Result],
-    cpu_fits: list[Result],
-    single: list[Result],
-    startup: list[Result],
-) -> Iterator[_Target]:
+def _throughput(scores: list[Result]) -> Iterator[_Target]:
     for work, contender, rows, unit, goal in [
         ("Score", "GPU", 131_072, _GPOPS, 6e12),
         ("Score", "GPU", 1_310_720, _GPOPS, 6e12),
@@ -102,28 +107,87 @@ def _targets(
     ours, peers = (where(scores, contender=name, rows=16_384) for name in ("CPU", "pyoperon"))
     yield _Target("Score on the CPU, 16,384 rows", _MS, _Lead(5, "pyoperon"), ours, peers)
 
-    parser = where(reading, reader="Operon's parser")
+
+def _reading(results: list[Result]) -> Iterator[_Target]:
+    parser = where(results, reader="Operon's parser")
     for source, goal in ("strings", 10), ("sympy", 15):
-        ours = where(reading, reader=f"Population from {source}")
+        ours = where(results, reader=f"Population from {source}")
         yield _Target(f"`Population` from {source}, a formula", _EACH, goal, ours, parser)
 
-    peers = [each for each in cpu_fits if not each["contender"].startswith("ptxexpr")]
+
+def _fits(results: list[Result]) -> Iterator[_Target]:
+    """Yield the targets of `fits`. The results that name a contender are those of `cpu_fits`."""
+    peers = [r for r in results if "contender" in r and not r["contender"].startswith("ptxexpr")]
     for work in "again", "new from host arrays":
-        ours = where(fits, work=work, rows=1024)
+        ours = where(results, work=work, rows=1024)
         yield _Target(f"Fit {work}, 1,024 rows", _FITS, 1e6, ours, peers)
 
-    for formula in SINGLE:
-        results = where(single, formula=formula)
-        ours = where(results, contender="ptxexpr")
-        peers = [each for each in results if each["contender"] in _PEERS_OF_ONE_FORMULA]
-        yield _Target(
-            f"One formula, {formula}, 1e8 rows", _MS, _Lead(1, "torch.compile"), ours, peers
-        )
 
-    first = where(startup, device="cuda", cache="filled")
-    for result in first:
-        yield _Target(
-            f"First result, warm cache: {result['work'].lower()}", _SECONDS, 0.3, [result]
-        )
-    if not first:
-        yield _Target("First result, warm cache", _SECONDS, 0.3, [])
+def _single(results: list[Result]) -> Iterator[_Target]:
+    for formula in SINGLE:
+        race, goal = where(results, formula=formula), _Lead(1, "torch.compile")
+        ours = where(race, contender="ptxexpr")
+        peers = [each for each in race if each["contender"] in _PEERS_OF_ONE_FORMULA]
+        yield _Target(f"One formula, {formula}, 1e8 rows", _MS, goal, ours, peers)
+
+
+def _small_calls(results: list[Result]) -> Iterator[_Target]:
+    """Yield two targets, each judged by its worst case over formulas, dtypes and rows."""
+
+    def peer_of(result: Result) -> list[Result]:
+        case = {key: result[key] for key in ("formula", "dtype", "rows")}
+        return where(results, contender="lambdify", **case)
+
+    def against_peer(result: Result) -> float:
+        return float(result["seconds"] / peer_of(result)[0]["seconds"])
+
+    compiled = where(results, contender="compile")
+    larger = [each for each in compiled if each["rows"] >= 1000]
+    for rows, goal, cases, badness in [
+        ("1 row", 15, where(compiled, rows=1), _SECONDS.of),
+        ("1,000 rows or more", _Lead(1, "lambdify"), larger, against_peer),
+    ]:
+        worst = sorted(cases, key=badness)[-1:]
+        peers = peer_of(*worst) if worst else []
+        work = f"One compiled formula on the CPU, {rows}, at worst"
+        yield _Target(work, _MICROSECONDS, goal, worst, peers)
+
+
+def _small_scores(results: list[Result]) -> Iterator[_Target]:
+    worst = sorted(where(results, device="cuda", form="Population"), key=_SECONDS.of)[-1:]
+    yield _Target("Score one formula again, 1,024 rows, at worst", _MICROSECONDS, 45, worst)
+
+
+def _startup(results: list[Result]) -> Iterator[_Target]:
+    population = "10,000 formulas from prefix arrays scored"
+    ours = where(results, work=f"{population} and fitted", cache="empty")
+    yield _Target(f"Empty caches, GPU: {population} and fitted", _SECONDS, 5, ours)
+    for work in "One formula evaluated", "100 strings scored", population:
+        label = f"Filled caches, GPU, after the import and the context: {_in_a_sentence(work)}"
+        yield _Target(label, _AFTER_SETUP, 0.3, where(results, work=work, cache="filled"))
+
+
+def _cpu_startup(results: list[Result]) -> Iterator[_Target]:
+    calls = (f"100 strings {verb}" for verb in ("scored", "fitted", "differentiated"))
+    cold = {"The README's example": 3} | dict.fromkeys(calls, 4)
+    for cache, goals in ("empty", cold), ("filled", dict.fromkeys(cold, 0.4)):
+        for work, goal in goals.items():
+            label = f"{cache.title()} caches, CPU: {_in_a_sentence(work)}"
+            yield _Target(label, _SECONDS, goal, where(results, work=work, cache=cache))
+
+
+def _in_a_sentence(label: str) -> str:
+    return label[0].lower() + label[1:]
+
+
+# For each scenario, the function from its results to its targets.
+_TARGETS: dict[str, Callable[[list[Result]], Iterator[_Target]]] = {
+    "throughput": _throughput,
+    "reading": _reading,
+    "fits": _fits,
+    "single": _single,
+    "small_calls": _small_calls,
+    "small_scores": _small_scores,
+    "cpu_startup": _cpu_startup,
+    "startup": _startup,
+}

@@ -8,10 +8,8 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import checks
-from benchmarks.harness import process_for_each_core
 from benchmarks.results import Results
 from benchmarks.work import Work, table
-from ptxexpr.ops.registry import OP
 from tests.reference import REFERENCES, ROUNDED, Expected, expect, samples
 
 _DTYPES = "float32", "float64"
@@ -62,11 +60,14 @@ def accuracy(work: Work) -> Results:
     Both dtypes are sampled against the test suite's references in mpmath. With a GPU and CuPy,
     functions of one argument are also run on every float32 there is, against float64.
     """
+    from ptxexpr.ops.registry import OP  # here, so that the other scenarios run on any release
+
     names = [name for name, reference in REFERENCES.items() if reference.ulps != ROUNDED]
     keys = list(itertools.product(names[:: work.size(1, 10)], _DTYPES))
     cupy = work.gpu and not work.quick and work.installed("cupy")
-    with process_for_each_core() as pool:
-        cases = [pool.submit(_sample, *key, work.size(5000, 5)) for key in keys]
+    with work.process_pool() as pool:
+        count = work.size(5000, 5)
+        cases = [pool.submit(_sample, name, OP[name].arity, dtype, count) for name, dtype in keys]
         for (name, dtype), case in zip(keys, cases, strict=True):
             bound = REFERENCES[name].ulps[_DTYPES.index(dtype)]
             for device in reversed(work.devices):
@@ -79,9 +80,9 @@ def accuracy(work: Work) -> Results:
                     checks.require(error <= bound, f"{where} is off by {error} ULP")
 
 
-def _sample(name: str, dtype: str, count: int) -> tuple[list[Any], Expected]:
+def _sample(name: str, arity: int, dtype: str, count: int) -> tuple[list[Any], Expected]:
     """So many arguments from each of the families."""
-    arguments = samples(OP[name].arity, np.dtype(dtype), count, seed=2)
+    arguments = samples(arity, np.dtype(dtype), count, seed=2)
     return arguments, expect(REFERENCES[name], arguments)
 
 

@@ -1,11 +1,10 @@
 """What compiling costs and what it saves, in new processes that have no kernel caches.
 
-The constants in ptxexpr/backends/gpu/engine_choice.py rest on these.
+The costs by which `engine="auto"` chooses rest on these.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -14,17 +13,14 @@ from benchmarks import checks, workloads
 from benchmarks.harness import Call, Check, checked_seconds, in_new_process
 from benchmarks.peers.arrays import by_numpy
 from benchmarks.results import Result, Results
-from benchmarks.work import Work, dataset, table
+from benchmarks.work import Work, table
 from ptxexpr.errors import LimitError
-from ptxexpr.passes.bind_names import Role
 
 _ENGINES = "compiled", "interpreted"
-# Given the rows, a function of the engine, and the check of its result.
-_Case = Callable[[int], tuple[Callable[..., Any], Check]]
 
 
 def break_even(work: Work) -> Results:
-    """The calls that repay compiling, against rows, for one formula and for a population."""
+    """Count the calls that repay compiling one formula, against rows."""
     yield from _without_caches(_break_even, work)
 
 
@@ -45,43 +41,24 @@ def _in_child(
     work, (x, y) = Work(quick), table(64)
     work.trees = trees
     px.score(work.texts, px.Dataset(x, y, device="cpu"))
+    px.evaluate("sin(x0)", x, device="cpu")
     for engine in _ENGINES:
         px.evaluate("sin(x0)", x, device="cuda", engine=engine)
     return list(measure(work))
 
 
 def _break_even(work: Work) -> Results:
+    """Yield a result for each row count. One kernel serves all, so only the first call compiles."""
     cupy, waves = work.installed("cupy"), workloads.SINGLE["waves"]
-
-    def one(rows: int) -> tuple[Callable[..., Any], Check]:
-        check = checks.repeats(by_numpy(waves, table(min(rows, checks.DISTINCT_ROWS))[0]), cupy)
-        return partial(px.evaluate, waves, cupy.asarray(table(rows)[0])), check
-
-    yield from _race(work, "One formula", one, work.size([2**k for k in range(10, 26, 3)], [64]))
-
-    count = work.size(512, 4)
-    population = work.population()[:count]
-
-    def many(rows: int, *, fast: bool) -> tuple[Callable[..., Any], Check]:
-        check = work.reference(rows, count).losses(share=checks.MOST if fast else 1)
-        return partial(px.score, population, dataset(rows), fast_math=fast), check
-
-    rows = work.size([2**k for k in range(10, 23, 3)], [64])
-    yield from _race(work, f"{count} formulas", partial(many, fast=False), rows)
-    yield from _race(work, f"{count} formulas, fast_math", partial(many, fast=True), rows)
-
-
-def _race(work: Work, label: str, case: _Case, row_counts: Sequence[int]) -> Results:
-    """The same kernels serve any number of rows, so only the very first call compiles."""
     compiling = None
-    for rows in row_counts:
-        call, check = case(rows)
+    for rows in work.size([2**k for k in range(10, 26, 3)], [64]):
+        check = checks.repeats(by_numpy(waves, table(min(rows, checks.DISTINCT_ROWS))[0]), cupy)
+        call = partial(px.evaluate, waves, cupy.asarray(table(rows)[0]))
         interpreted = work.time(partial(call, engine="interpreted"), check)
         first = checked_seconds(partial(call, engine="compiled"), check)
         compiled = work.time(partial(call, engine="compiled"), check)
         compiling = first - compiled if compiling is None else compiling
         yield {
-            "work": label,
             "rows": rows,
             "compile_seconds": compiling,
             "compiled_seconds": compiled,
@@ -98,7 +75,7 @@ def _sizes(work: Work) -> Results:
         terms = checks.predictions(work.trees[:count], probe.astype(float))
         total, scale = (np.resize(each.sum(0), rows) for each in (terms, abs(terms)))
         check = partial(checks.agree, expected=total, rtol=0, atol=1e-3 * scale, share=checks.MOST)
-        result = _size_of(text)
+        result = {"nodes": px.Population([text]).sizes[0]}
         for engine in "cpu", *_ENGINES:
             options = {"device": "cpu"} if engine == "cpu" else {"device": "cuda", "engine": engine}
             try:
@@ -113,10 +90,3 @@ def _sizes(work: Work) -> Results:
 
 def _first_and_later(work: Work, read: Call, x: np.ndarray, check: Check) -> tuple[float, float]:
     return checked_seconds(lambda: read()(x), check), work.time(partial(read(), x), check)
-
-
-def _size_of(text: str) -> Result:
-    population = px.Population([text])
-    formulas = population._formulas
-    plan = formulas.plan((Role.VARIABLE,) * len(formulas.source.program.variables))
-    return {"nodes": population.sizes[0], "instructions": plan.compile_costs[0]}

@@ -8,14 +8,13 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import checks, forms, nist, workloads
-from benchmarks.harness import Call, Check, process_for_each_core, timed
+from benchmarks.harness import Call, Check, timed
+from benchmarks.machine import thread_count
 from benchmarks.peers import lambdify
 from benchmarks.peers.operon import Operon
 from benchmarks.results import Results
 from benchmarks.work import Work, dataset, table
 from benchmarks.workloads import Tree
-from ptxexpr.backends.gpu.device_reader import host_alone
-from ptxexpr.jit.threads import thread_count
 
 _ROWS, _ITERATIONS = 1024, 10
 # Of a contender: formulas a second, and each formula's iterations and last loss.
@@ -64,7 +63,7 @@ def fits(work: Work) -> Results:
 
 def cpu_fits(work: Work) -> Results:
     """Fits on the CPU, beside lambdify with SciPy, and pyoperon."""
-    new = host_alone()(partial(work.population, parameters="constants"))
+    new = partial(work.population, parameters="constants")
     data = dataset(_ROWS, device="cpu")
     free, trees = new(), work.trees[: work.size(2000, 30)]
     outcomes: dict[str, _Outcome] = {}
@@ -75,7 +74,7 @@ def cpu_fits(work: Work) -> Results:
     x, y = table(_ROWS)
     start = checks.mse(checks.predictions(trees, x.astype(float)), y)
     if work.installed("scipy"):
-        outcomes |= _by_scipy(trees)
+        outcomes |= _by_scipy(work, trees)
     if work.installed("pyoperon"):
         outcomes["pyoperon"] = _by_operon(work, trees, start)
 
@@ -90,10 +89,10 @@ def cpu_fits(work: Work) -> Results:
         }
 
 
-def _by_scipy(trees: list[Tree]) -> dict[str, _Outcome]:
+def _by_scipy(work: Work, trees: list[Tree]) -> dict[str, _Outcome]:
     fit = partial(lambdify.fit, rows=_ROWS, iterations=_ITERATIONS)
     jobs = list(map(lambdify.symbolic, trees)), list(map(forms.constants, trees))
-    with process_for_each_core() as pool:
+    with work.process_pool() as pool:
         list(pool.map(fit, *(part[: 4 * thread_count()] for part in jobs)))  # starts them all
         done, taken = timed(lambda: list(pool.map(fit, *jobs, chunksize=8)))
     rate = len(trees) / taken
@@ -156,7 +155,7 @@ def quality(work: Work) -> Results:
     count = work.size(2000, 20)
     trees, population = work.trees[-count:], work.population(parameters="constants")[-count:]
     x, y = (np.asfortranarray(array, float) for array in table(_ROWS))
-    with process_for_each_core() as pool:
+    with work.process_pool() as pool:
         fit = partial(forms.least_squares, x=x, y=y)
         peers = {
             method: np.array(list(pool.map(partial(fit, method=method), trees, chunksize=8)))

@@ -8,7 +8,7 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import checks, workloads
-from benchmarks.harness import checked_seconds, process_for_each_core, seconds, timed
+from benchmarks.harness import checked_seconds, seconds, timed
 from benchmarks.results import Results
 from benchmarks.scenarios.fitting import fit_check
 from benchmarks.work import Work, table
@@ -63,7 +63,7 @@ def _same_program(stock: Any, model: Any) -> None:
 def ties(work: Work) -> Results:
     """How often a tie that rounding breaks leads gplearn's search elsewhere."""
     seeds, size = work.size((30, 500), (1, 20))
-    with process_for_each_core() as pool:
+    with work.process_pool() as pool:
         for label, weighted, options in [
             ("The defaults", False, {}),
             ("8 functions and sample weights", True, {"function_set": _FUNCTIONS}),
@@ -135,7 +135,8 @@ def dask(work: Work) -> Results:
 
     free, (few, many) = work.population(parameters="constants"), work.size((1024, 131_072), (64, 0))
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    with distributed.Client(n_workers=2, **options):
+    # A quick run uses threads, as starting the processes would take most of its time.
+    with distributed.Client(n_workers=2, processes=not work.quick, **options):
         for rows, shared in [(few, "formulas"), (few, "rows"), (many, "rows")][: work.size(3, 2)]:
             x, y = table(rows)
             here, chunks = px.Dataset(x, y), da.from_array(x, chunks=(rows // 2, -1))

@@ -12,7 +12,6 @@ from benchmarks.harness import timed
 from benchmarks.peers.operon import Operon
 from benchmarks.results import Results
 from benchmarks.work import Work, table
-from ptxexpr.backends.gpu.device_reader import host_alone
 
 _ROWS = 1024
 
@@ -28,7 +27,7 @@ def reading(work: Work) -> Results:
     for reader, build in {
         "Population from strings": partial(px.Population, work.texts),
         "Population from sympy": partial(px.Population, expressions),
-        "Population from prefix arrays": host_alone()(work.population),
+        "Population from prefix arrays": work.population,
     }.items():
         yield {"reader": reader, "formulas": count, "seconds": work.time(build, check)}
 

@@ -10,10 +10,10 @@ import numpy as np
 import ptxexpr as px
 from benchmarks import checks, workloads
 from benchmarks.harness import Call
+from benchmarks.machine import thread_count
 from benchmarks.peers.arrays import by_numpy, columns_of, fused
 from benchmarks.results import Results
 from benchmarks.work import Work
-from ptxexpr.jit.threads import thread_count
 
 _WAVES = workloads.SINGLE["waves"]
 

@@ -14,7 +14,6 @@ from benchmarks.peers import evogp
 from benchmarks.peers.operon import Operon
 from benchmarks.results import Result, Results
 from benchmarks.work import Work, dataset, table
-from ptxexpr.backends.gpu.device_reader import host_alone
 from ptxexpr.integrations.evogp import to_population
 
 _ROWS = 64, 256, 1024, 4096, 16_384, 131_072, 1_310_720
@@ -30,8 +29,6 @@ def throughput(work: Work) -> Results:
 
 def few(work: Work) -> Results:
     """The same for 1 and for 100 formulas."""
-    with host_alone():  # loads its native passes
-        px.score(work.population(), dataset(_ROWS[0], device="cpu"))
     for count in 1, work.size(100, 10):
         yield from _against_rows(work, count, _ROWS_FOR_FEW)
 
@@ -80,8 +77,7 @@ class _Race:
         if self.nodes * rows <= _MOST_FOR_THE_CPU:
             data, exact = dataset(rows, device="cpu"), reference.losses()
             yield _who("CPU"), partial(px.score, self._population, data), exact
-            new = host_alone()(partial(_score_new, self._arrays, data))
-            yield _who("CPU, new from host arrays"), new, exact
+            yield _who("CPU, new from host arrays"), partial(_score_new, self._arrays, data), exact
 
     def evogp(self, rows: int, reference: Reference) -> _Contenders:
         if not (self._work.installed("evogp.tree") and self._work.has_gpu()):

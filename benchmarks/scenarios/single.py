@@ -10,10 +10,10 @@ import numpy as np
 import ptxexpr as px
 from benchmarks import checks, workloads
 from benchmarks.harness import Call, checked_seconds, device_peak
+from benchmarks.machine import thread_count
 from benchmarks.peers.arrays import as_python, by_numpy, columns_of, fused, lambdified
 from benchmarks.results import Results
 from benchmarks.work import Work
-from ptxexpr.jit.threads import thread_count
 
 _ON_A_TABLE = "ptxexpr, row-major table"
 _DISTINCT_ROWS = 10**6  # which repeat, so that NumPy can check every row of a result

@@ -1,19 +1,21 @@
-"""First calls in new processes, and where the time of a cold or a warm call goes.
+"""Times first calls in new processes, and splits a cold or a warm call into stages.
 
-A new process imports this module, so it must import nothing that ptxexpr would load only later.
+The new processes of `stages` import this module, so it must import nothing that ptxexpr would load
+only later.
 """
 
+import os
 import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import ptxexpr as px
-from benchmarks import checks, workloads
-from benchmarks.harness import Call, Check, in_new_process, timed
+from benchmarks import checks, first_calls, forms, workloads
+from benchmarks.harness import Call, Check, in_new_process
 from benchmarks.peers.arrays import by_numpy
 from benchmarks.results import Results
 from benchmarks.scenarios.fitting import fit_check
@@ -21,30 +23,109 @@ from benchmarks.stages import split
 from benchmarks.work import Work, dataset, table
 from ptxexpr.cuda import discovery
 
-_ROWS, _FEW = 1024, 100
-_Cases = Iterator[tuple[str, Call, Check]]
+_ROWS = 1024
+_STRINGS = 100  # formulas in a first call from text
+
+
+class Case(NamedTuple):
+    """Holds a program of `first_calls`, with the label and the check of each of its steps."""
+
+    program: first_calls.Program
+    arguments: tuple[Any, ...]
+    steps: dict[str, Check]
 
 
 def startup(work: Work) -> Results:
-    """The first result of a new process, with an empty kernel cache and a filled one."""
-    for label, call, check in _first_calls(work):
-        times: dict[str, list[float]] = {}
-        for cache, (result, taken) in _in_new_processes(partial(_whole, call), work.size(3, 1)):
-            check(result)
-            times.setdefault(cache, []).append(taken)
-        for cache, each in times.items():
-            where = {"device": work.devices[0], "cache": cache}
-            yield {"work": label, **where, "seconds": statistics.median(each)}
+    """Time a new process's first results on the GPU, with empty caches and with filled ones."""
+    return _time_first_calls(work, "cuda", gpu_cases(work))
+
+
+def cpu_startup(work: Work) -> Results:
+    """Time the README's example and a first score, fit and gradient on the CPU, likewise."""
+    return _time_first_calls(work, "cpu", cpu_cases(work))
+
+
+def gpu_cases(work: Work) -> list[Case]:
+    (x, y), waves = table(_ROWS), workloads.SINGLE["waves"]
+    population = f"{len(work.trees):,} formulas from prefix arrays"
+    return [
+        Case(
+            first_calls.evaluate,
+            (waves, x),
+            {"One formula evaluated": checks.repeats(by_numpy(waves, x))},
+        ),
+        _from_strings(work, "score", "scored", work.reference(_ROWS, _STRINGS).losses()),
+        Case(
+            first_calls.score_and_fit,
+            (work.arrays, x, y),
+            {
+                f"{population} scored": work.reference(_ROWS).losses(),
+                f"{population} scored and fitted": fit_check(work.trees, _ROWS),
+            },
+        ),
+    ]
+
+
+def cpu_cases(work: Work) -> list[Case]:
+    trees, reference = work.trees[:_STRINGS], work.reference(_ROWS, _STRINGS)
+    gradients = reference.gradient(max(len(forms.constants(tree)) for tree in trees))
+    return [
+        Case(first_calls.readme, (), {"The README's example": _check_readme}),
+        _from_strings(work, "score", "scored", reference.losses()),
+        _from_strings(work, "fit", "fitted", fit_check(trees, _ROWS)),
+        _from_strings(work, "gradient", "differentiated", gradients, parameters="constants"),
+    ]
+
+
+def _from_strings(work: Work, function: str, verb: str, check: Check, **options: Any) -> Case:
+    arguments = function, work.texts[:_STRINGS], *table(_ROWS), options
+    return Case(first_calls.call, arguments, {f"{_STRINGS} strings {verb}": check})
+
+
+def _check_readme(found: Sequence[np.ndarray]) -> None:
+    (values, losses, params), x = found, np.arange(1.0, 5.0)
+    checks.agree(values, x * np.sin(x), 1e-12)
+    checks.agree(losses, [414, 0, np.inf], 1e-12)
+    checks.agree(params, [3, 2], 1e-6)
+
+
+def _time_first_calls(work: Work, device: str, cases: list[Case]) -> Results:
+    """Yield the times of each step of each case. With filled caches, those of the median run."""
+    for program, arguments, steps in cases[: work.size(None, 1)]:
+        runs: dict[tuple[str, str], list[first_calls.Step]] = {}
+        for cache, environment in _cache_states(filled=work.size(3, 1)):
+            found = first_calls.in_new_process(program, device, arguments, **environment)
+            for (label, check), step in zip(steps.items(), found, strict=True):
+                check(step.result)
+                runs.setdefault((label, cache), []).append(step)
+        for (label, cache), each in runs.items():
+            times = sorted(each, key=lambda step: step.seconds)[len(each) // 2]._asdict()
+            del times["result"]
+            yield {"work": label, "device": device, "cache": cache, **times}
+
+
+def _cache_states(*, filled: int) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the environment of one process with empty caches, then of `filled` that reuse them."""
+    with tempfile.TemporaryDirectory() as folder:
+        # Earlier releases keep their host code in Numba's cache.
+        names = "PTXEXPR_CACHE_DIR", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH"
+        environment = {name: os.path.join(folder, name.lower()) for name in names}
+        yield "empty", environment
+        yield from [("filled", environment)] * filled
 
 
 def stages(work: Work) -> Results:
-    """Cold and warm calls, split into parse, encode, link, transfer, kernel and the rest."""
-    first_calls = list(_first_calls(work))
-    for label, call, check in first_calls[: work.size(None, 1)]:
-        for cache, (result, spent) in _in_new_processes(partial(_split, call), 1):
+    """Split cold and warm calls into parse, encode, link, transfer, kernel and the rest."""
+    first = [
+        (*next(iter(steps.items())), partial(_first_result, program, work.devices[0], *arguments))
+        for program, arguments, steps in gpu_cases(work)
+    ]
+    for label, check, call in first[: work.size(None, 1)]:
+        for cache, environment in _cache_states(filled=1):
+            result, spent = in_new_process(partial(_split, call), **environment)
             check(result)
             yield {"work": label, "call": f"first, {cache} cache", **spent}
-    for label, call, check in *first_calls, *_later_calls(work):
+    for label, check, call in *first, *_later_calls(work):
         check(call())
         splits = []
         for _ in range(work.size(9, 1)):
@@ -55,65 +136,23 @@ def stages(work: Work) -> Results:
         yield {"work": label, "call": "warm", **medians}
 
 
-def _first_calls(work: Work) -> _Cases:
-    """They start from host arrays and can be pickled. Each has been run here, for Numba's cache."""
-    (x, y), waves = table(_ROWS), workloads.SINGLE["waves"]
-    few = work.texts[:_FEW]
-    for label, call, check in [
-        (
-            "One formula evaluated",
-            partial(px.evaluate, waves, x),
-            checks.repeats(by_numpy(waves, x)),
-        ),
-        (
-            f"{len(few)} strings scored",
-            partial(_score_texts, few, x, y),
-            work.reference(_ROWS, len(few)).losses(),
-        ),
-        (
-            f"{len(work.trees):,} formulas from prefix arrays scored",
-            partial(_score_arrays, work.arrays, x, y),
-            work.reference(_ROWS).losses(),
-        ),
-    ]:
-        check(call())
-        yield label, call, check
+def _first_result(program: first_calls.Program, *arguments: Any) -> Any:
+    return next(program(*arguments))
 
 
-def _score_texts(texts: list[str], x: np.ndarray, y: np.ndarray) -> Any:
-    return px.score(texts, px.Dataset(x, y))
-
-
-def _score_arrays(arrays: tuple[Any, ...], x: np.ndarray, y: np.ndarray) -> Any:
-    return px.score(px.Population.from_prefix(*arrays), px.Dataset(x, y))
-
-
-def _later_calls(work: Work) -> _Cases:
-    """Of the whole population, on a resident Dataset."""
-    population, data, check = work.population(), dataset(_ROWS), work.reference(_ROWS).losses()
-    yield "Scored again", partial(px.score, population, data), check
-    yield "New from host arrays", lambda: px.score(work.population(), data), check
+def _later_calls(work: Work) -> Iterator[tuple[str, Check, Call]]:
+    """Yield calls of the whole population on a resident Dataset."""
+    population, data, scores = work.population(), dataset(_ROWS), work.reference(_ROWS).losses()
+    yield "Scored again", scores, partial(px.score, population, data)
+    yield "New from host arrays", scores, lambda: px.score(work.population(), data)
     if work.gpu and (cupy := work.installed("cupy")):
-        there = *map(cupy.asarray, work.arrays[:3]), work.arrays[3]
-        read = partial(px.Population.from_prefix, *there)
-        yield "New from device arrays", lambda: px.score(read(), data), check
-    yield "New from strings", partial(px.score, work.texts, data), check
-    new = partial(work.population, parameters="constants")
-    yield "Fitted again", partial(px.fit, new(), data), fit_check(work.trees, _ROWS)
-    yield "New and fitted", lambda: px.fit(new(), data), fit_check(work.trees, _ROWS)
-
-
-def _in_new_processes(call: Call, warm: int) -> Iterator[tuple[str, Any]]:
-    """One with an empty cache, and then so many with what it has left there."""
-    with tempfile.TemporaryDirectory() as folder:
-        yield "empty", in_new_process(call, PTXEXPR_CACHE_DIR=folder, CUDA_CACHE_DISABLE="1")
-        for _ in range(warm):
-            yield "filled", in_new_process(call, PTXEXPR_CACHE_DIR=folder)
-
-
-def _whole(call: Call) -> tuple[Any, float]:
-    discovery.SYSTEM.default_device()  # creates the context
-    return timed(call)
+        device_arrays = *map(cupy.asarray, work.arrays[:3]), work.arrays[3]
+        read = partial(px.Population.from_prefix, *device_arrays)
+        yield "New from device arrays", scores, lambda: px.score(read(), data)
+    yield "New from strings", scores, partial(px.score, work.texts, data)
+    new, fits = partial(work.population, parameters="constants"), fit_check(work.trees, _ROWS)
+    yield "Fitted again", fits, partial(px.fit, new(), data)
+    yield "New and fitted", fits, lambda: px.fit(new(), data)
 
 
 def _split(call: Call) -> tuple[Any, dict[str, float]]:
