@@ -1,1 +1,1 @@
-"""The benchmark suite. docs/performance.md describes it."""
+"""Measures ptxexpr beside other libraries. docs/performance.md describes the suite."""

@@ -1,4 +1,4 @@
-"""What results must be, by NumPy in float64. Nothing here computes with ptxexpr."""
+"""Checks results against NumPy in float64. Nothing here computes with ptxexpr."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,25 +11,26 @@ from benchmarks.workloads import Tree
 
 # Beyond this a benchmark's rows repeat, so that NumPy can check a score in a second.
 DISTINCT_ROWS = 131_072
-# The share that must agree where approximate instructions or rewritten formulas move a few far.
-MOST = 0.9
-_SCORES_CHECKED, _FITS_CHECKED = 50, 200
+# The share that must agree, where approximate instructions or rewriting give a few large errors.
+MIN_SHARE = 0.9
+_SCORES_CHECKED = 50  # formulas, spread over the population
+_FITS_CHECKED = 200  # formulas, from the population's start
 
-# From (formulas, rows) of predictions and the targets, each formula's score.
+# Maps (formulas, rows) predictions and the targets to each formula's score.
 Loss = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class WrongResultError(Exception):
-    """What was to be timed is not what was asked for."""
+    """Signals that a call that was to be timed gave a wrong result."""
 
 
-def require(condition: object, complaint: str) -> None:
+def require(condition: object, message: str) -> None:
     if not condition:
-        raise WrongResultError(complaint)
+        raise WrongResultError(message)
 
 
 def agree(found: Any, expected: Any, rtol: float, atol: Any = 0.0, share: float = 1.0) -> None:
-    """At least this share of the elements are close. A NaN is close to nothing."""
+    """Require that at least this share of the elements are close. A NaN is close to nothing."""
     found, expected = np.asarray(found), np.asarray(expected)
     require(found.shape == expected.shape, f"the shape is {found.shape}, not {expected.shape}")
     require(expected.size, "there is nothing to check the result against")
@@ -43,7 +44,7 @@ def agree(found: Any, expected: Any, rtol: float, atol: Any = 0.0, share: float 
 
 
 def predictions(trees: Sequence[Tree], x: np.ndarray) -> np.ndarray:
-    """(trees, rows), in x's dtype."""
+    """Return the trees' values as (trees, rows), in x's dtype."""
     x = np.asfortranarray(x)
     with np.errstate(all="ignore"):
         return np.array([workloads.reference(tree, x) for tree in trees])
@@ -55,18 +56,18 @@ def mse(predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def scaled_mse(predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """About each formula's least-squares line."""
+    """Return the mean squared error after each formula's least-squares linear scaling."""
     with np.errstate(all="ignore"):
         centred = predicted - predicted.mean(-1, keepdims=True)
-        spread = np.sum(centred**2, -1, keepdims=True)
-        slope = np.sum(centred * y, -1, keepdims=True) / np.where(spread == 0, 1, spread)
+        squares = np.sum(centred**2, -1, keepdims=True)
+        slope = np.sum(centred * y, -1, keepdims=True) / np.where(squares == 0, 1, squares)
         return mse(slope * centred + y.mean(dtype=float), y)
 
 
 class Reference:
-    """Formulas from all over a population, on the standard table.
+    """Builds checks from a sample of a population's formulas, on the standard table.
 
-    It leaves out those that rounding decides: whose values move with a nudge to X, or in float32.
+    It omits ill-conditioned formulas, whose values move when X is perturbed or in float32.
     """
 
     def __init__(self, trees: Sequence[Tree], rows: int) -> None:
@@ -75,19 +76,19 @@ class Reference:
         chosen = [trees[i] for i in members]
         single, y = workloads.table(rows)
         self._x, self._y = single.astype(float), y.astype(float)
-        nudged = self._x * (1 + 1e-6 * np.arange(1, 1 + workloads.COLUMNS))
-        exact, *moved = (predictions(chosen, x) for x in (self._x, nudged, single))
-        tame = np.max([mse(each, exact) for each in moved], axis=0) < 1e-8 * mse(exact, y)
-        self._members, self._exact = members[tame], exact[tame]
+        perturbed = self._x * (1 + 1e-6 * np.arange(1, 1 + workloads.COLUMNS))
+        exact, *moved = (predictions(chosen, x) for x in (self._x, perturbed, single))
+        stable = np.max([mse(each, exact) for each in moved], axis=0) < 1e-8 * mse(exact, y)
+        self._members, self._exact = members[stable], exact[stable]
         self._trees = [trees[i] for i in self._members]
 
     def losses(self, loss: Loss = mse, share: float = 1.0) -> Check:
-        """For a score of every formula."""
+        """Return a check of (formulas,) scores."""
         expected = loss(self._exact, self._y)
         return lambda found: agree(self._chosen(found), expected, 1e-3, share=share)
 
     def stored(self, share: float = 1.0) -> Check:
-        """For (formulas, rows) of predictions."""
+        """Return a check of (formulas, rows) predictions."""
 
         def check(found: np.ndarray) -> None:
             errors = mse(self._chosen(found)[:, : len(self._y)], self._exact)
@@ -96,7 +97,7 @@ class Reference:
         return check
 
     def jacobian(self, wrt: str, width: int) -> Check:
-        """For (formulas, rows, width) of derivatives, in NumPy or CuPy."""
+        """Return a check of (formulas, rows, width) derivatives, in NumPy or CuPy."""
         expected = self._derivatives(wrt, width)
         needed = expected != 0
 
@@ -104,31 +105,33 @@ class Reference:
             chosen = self._chosen(found)
             chosen = chosen if isinstance(chosen, np.ndarray) else chosen.get()
             for part in needed, ~needed:  # apart, as the zeros outnumber the rest
-                agree(chosen[part], expected[part], 1e-3, 1e-6, MOST)
+                agree(chosen[part], expected[part], 1e-3, 1e-6, MIN_SHARE)
 
         return check
 
     def gradient(self, width: int) -> Check:
-        """For (formulas, width) derivatives of the mean squared error by the constants."""
+        """Return a check of the (formulas, width) gradient of the MSE by the constants."""
         jacobian = self._derivatives("parameters", width)
         expected = 2 * np.einsum("fr,frk->fk", self._exact - self._y, jacobian) / len(self._y)
         needed = expected != 0
-        return lambda found: agree(self._chosen(found)[needed], expected[needed], 1e-3, 1e-6, MOST)
+        return lambda found: agree(
+            self._chosen(found)[needed], expected[needed], 1e-3, 1e-6, MIN_SHARE
+        )
 
     def _chosen(self, found: Any) -> Any:
         require(len(found) == self._count, f"{len(found)} results for {self._count} formulas")
         return found[self._members]
 
     def _derivatives(self, wrt: str, width: int) -> np.ndarray:
-        """By complex steps, which lose no digits."""
+        """Differentiate by complex steps, which lose no digits; return (trees, rows, width)."""
         step, x = 1e-30, self._x.astype(complex)
         found = np.zeros((len(self._trees), len(x), width))
-        for k, nudge in enumerate(1j * step * np.eye(width)):
+        for k, offset in enumerate(1j * step * np.eye(width)):
             if wrt == "variables":
-                values = predictions(self._trees, x + nudge)
+                values = predictions(self._trees, x + offset)
             else:
                 starts = (np.array(forms.constants(tree)) for tree in self._trees)
-                moved = (iter(start + nudge[: len(start)]) for start in starts)
+                moved = (iter(start + offset[: len(start)]) for start in starts)
                 values = predictions(list(map(forms.with_constants, self._trees, moved)), x)
             found[..., k] = values.imag / step
         return found
@@ -137,13 +140,13 @@ class Reference:
 def fitted(
     trees: Sequence[Tree], rows: int, params: Sequence[Any], losses: Any, loss: Loss = mse
 ) -> None:
-    """NumPy finds these losses at these constants, and most are lower than at the start."""
+    """Require that NumPy finds these losses at these constants, and that most have improved."""
     x, y = (array.astype(float) for array in workloads.table(rows))
     trees = trees[:_FITS_CHECKED]
     ends = list(map(forms.with_constants, trees, map(iter, params)))
     before, after = (loss(predictions(each, x), y) for each in (trees, ends))
     finite = np.isfinite(before)
-    agree(np.asarray(losses)[: len(trees)][finite], after[finite], 1e-2, share=MOST)
+    agree(np.asarray(losses)[: len(trees)][finite], after[finite], 1e-2, share=MIN_SHARE)
     improved(before, after)
 
 
@@ -153,7 +156,7 @@ def improved(before: np.ndarray, after: np.ndarray) -> None:
 
 
 def repeats(expected: np.ndarray, xp: Any = np) -> Check:
-    """For a float32 result that is `expected` over and over, in any array that `xp` takes."""
+    """Return a check that a float32 result is `expected` tiled, in any array that `xp` takes."""
     expected = xp.asarray(expected)
 
     def check(found: Any) -> None:

@@ -22,7 +22,7 @@ class Law(NamedTuple):
 
 
 def laws(folder: Path) -> list[Law]:
-    """Empty if the folder lacks them."""
+    """Read the formulas from `folder`. Return an empty list if it lacks their file."""
     if not (path := folder / "FeynmanEquations.csv").exists():
         return []
     with open(path, encoding="utf-8-sig", newline="") as file:

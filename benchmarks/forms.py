@@ -1,4 +1,4 @@
-"""The standard trees in the forms that searches hold them in, and as SciPy fits them."""
+"""Converts the standard trees to prefix arrays and sympy, and fits them with SciPy."""
 
 import operator
 import pickle
@@ -15,11 +15,11 @@ from benchmarks.workloads import Tree
 OPERATORS = [*workloads.BINARY, *workloads.UNARY]
 _CODES = {"x": px.VARIABLE, "c": px.CONSTANT} | {name: i for i, name in enumerate(OPERATORS)}
 _SIGNS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
-_TREES_FOR_A_TASK = 200
+_TREES_PER_TASK = 200
 
 
 def prefix_arrays(trees: Sequence[Tree]) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
-    """The arguments of `Population.from_prefix`, in NumPy's default types."""
+    """Return the arguments of `Population.from_prefix`, in NumPy's default types."""
     formulas = [workloads.prefix(tree) for tree in trees]
     lengths = np.array([len(nodes) for nodes in formulas])
     codes = np.zeros((len(trees), lengths.max()), np.int64)
@@ -31,7 +31,7 @@ def prefix_arrays(trees: Sequence[Tree]) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 def expression(tree: Tree) -> Any:
-    """As sympy builds it, with its usual simplifications."""
+    """Build the tree in sympy, with its usual simplifications."""
     import sympy
 
     op, *children = tree
@@ -41,12 +41,12 @@ def expression(tree: Tree) -> Any:
 
 
 def expressions(trees: Sequence[Tree]) -> list[Any]:
-    """The same for many, on every core, as sympy takes milliseconds over each."""
+    """Build many trees in sympy, on every core, as each takes milliseconds."""
     import sympy
 
-    if len(trees) <= _TREES_FOR_A_TASK:
+    if len(trees) <= _TREES_PER_TASK:
         return list(map(expression, trees))
-    parts = [trees[i : i + _TREES_FOR_A_TASK] for i in range(0, len(trees), _TREES_FOR_A_TASK)]
+    parts = [trees[i : i + _TREES_PER_TASK] for i in range(0, len(trees), _TREES_PER_TASK)]
     with process_for_each_core() as pool:
         pickles = list(pool.map(_pickled_expressions, parts))
     with sympy.evaluate(False):  # or unpickling would simplify them all over again
@@ -62,7 +62,7 @@ def constants(tree: Tree) -> list[float]:
 
 
 def with_constants(tree: Tree, values: Iterator[Any]) -> Tree:
-    """With the next of these in place of each constant, from the left."""
+    """Replace each constant, from the left, with the next of `values`."""
     op, *children = tree
     if op in ("x", "c"):
         return tree if op == "x" else ("c", next(values))
@@ -70,7 +70,7 @@ def with_constants(tree: Tree, values: Iterator[Any]) -> Tree:
 
 
 def least_squares(tree: Tree, x: np.ndarray, y: np.ndarray, method: str = "trf") -> float:
-    """The mean squared error at which SciPy's defaults converge; NaN if it cannot start."""
+    """Return the MSE at which SciPy's defaults converge, or NaN if they cannot start."""
     from scipy import optimize
 
     def residuals(values: np.ndarray) -> np.ndarray:

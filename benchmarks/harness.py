@@ -1,4 +1,4 @@
-"""Instruments: clocks, memory gauges and new processes."""
+"""Times calls, measures memory and starts new processes."""
 
 import contextlib
 import multiprocessing
@@ -11,55 +11,56 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from benchmarks.machine import THREADS_VARIABLE, thread_count
+from benchmarks.machine import THREAD_VARIABLES, thread_count
 from ptxexpr.cuda.device import Device
 
 T = TypeVar("T")
 Call: TypeAlias = Callable[[], Any]
 Check: TypeAlias = Callable[[Any], None]  # raises if a call's result is wrong
 
-_FEWEST_CALLS, _MOST_CALLS = 3, 1001
-_LONG = 5  # budgets, beyond which one call is sample enough
-_STEADY = 1.5  # times the first call's time, beyond which the second has done something only once
-_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", THREADS_VARIABLE], "1")
+_MIN_CALLS = 3  # timed for one median
+_MAX_CALLS = 1001  # timed for one median
+_LONG = 5  # a call that takes this many budgets is timed only once
+_STEADY = 1.5  # a second call this much slower than the first includes one-time work
+_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", *THREAD_VARIABLES], "1")
 
 
 def seconds(call: Call) -> float:
-    """Wall clock, with freeing the result."""
+    """Return the wall-clock seconds of a call, including freeing its result."""
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
 
 
 def timed(call: Callable[[], T]) -> tuple[T, float]:
-    """Its result and its seconds."""
+    """Return a call's result and its wall-clock seconds."""
     start = time.perf_counter()
     result = call()
     return result, time.perf_counter() - start
 
 
 def checked_seconds(call: Call, check: Check) -> float:
-    """Of one call, whose result must then pass."""
+    """Return the seconds of one call, whose result must pass the check."""
     result, taken = timed(call)
     check(result)
     return taken
 
 
 def warm_seconds(call: Call, check: Check, budget: float) -> float:
-    """The median of the calls that fit in `budget` seconds, after two that are checked.
+    """Return the median of the calls that fit in `budget` seconds, after two checked ones.
 
     The second is checked because a repeated call may take another path than the first.
     """
     first, second = (checked_seconds(call, check) for _ in range(2))
     if _LONG * budget < second < _STEADY * first:
         return second
-    count = min(max(int(budget / second), _FEWEST_CALLS), _MOST_CALLS)
+    count = min(max(int(budget / second), _MIN_CALLS), _MAX_CALLS)
     return statistics.median(seconds(call) for _ in range(count))
 
 
 @contextlib.contextmanager
 def device_peak(device: Device) -> Iterator[list[int]]:
-    """Gives a list that gets the most bytes that were newly allocated at once."""
+    """Yield a list that receives the peak of newly allocated device bytes on exit."""
     driver, api, pool = device.driver, device.driver.bindings, device.allocator.pool
 
     def read(name: str) -> int:
@@ -77,7 +78,7 @@ def device_peak(device: Device) -> Iterator[list[int]]:
 
 
 def memory_in_use(gpu: Device | None) -> dict[str, int]:
-    """What this process has resident, and all that is taken on the GPU."""
+    """Return this process's resident bytes, and the bytes that all processes use on the GPU."""
     [resident] = re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())
     used = {"host_bytes": int(resident) * 1024}
     if gpu:
@@ -88,13 +89,13 @@ def memory_in_use(gpu: Device | None) -> dict[str, int]:
 
 
 def in_new_process(call: Callable[[], T], **environment: str) -> T:
-    """The process imports only what unpickling the call needs."""
+    """Run the call in a new process, which imports only what unpickling the call needs."""
     with _processes(1, environment) as pool:
         return pool.submit(call).result()
 
 
 def process_for_each_core() -> contextlib.AbstractContextManager[ProcessPoolExecutor]:
-    """They have no threads of their own."""
+    """Return a pool of single-threaded processes, one for each core."""
     return _processes(thread_count(), _ONE_THREAD)
 
 

@@ -1,4 +1,4 @@
-"""The hardware and the software that a result was measured on."""
+"""Describes the hardware and the software that a result was measured on."""
 
 import functools
 import importlib.metadata
@@ -15,13 +15,15 @@ _PACKAGES = re.compile(
     r"numpy|llvmlite|sympy|scipy|cuda-bindings|nvidia-cuda-nvrtc.*"
     r"|cupy.*|torch|triton|jax|numexpr|evogp|pyoperon|gplearn|deap|distributed"
 )
-THREADS_VARIABLE = "NUMBA_NUM_THREADS"
+THREAD_VARIABLES = "PTXEXPR_NUM_THREADS", "NUMBA_NUM_THREADS"  # the first that is set counts
 
 
 def thread_count() -> int:
     """Return the number of threads that docs/api.md says ptxexpr uses. Peers get as many."""
-    given = int(os.environ.get(THREADS_VARIABLE) or 0)
-    return given or len(os.sched_getaffinity(0))
+    for name in THREAD_VARIABLES:
+        if count := int(os.environ.get(name) or 0):
+            return count
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def hardware(gpu: Device | None) -> dict[str, Any]:
@@ -37,7 +39,7 @@ def hardware(gpu: Device | None) -> dict[str, Any]:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Of Python, ptxexpr, and those of its dependencies and peers that are installed."""
+    """Return the versions of Python, ptxexpr, and its installed dependencies and peers."""
     found = {
         name: package.version
         for package in importlib.metadata.distributions()

@@ -20,13 +20,13 @@ class Problem(NamedTuple):
     certified: np.ndarray
 
     def fit(self, device: str | None) -> px.FitResult:
-        """From both starts, in float64, until they converge."""
+        """Fit from both starts, in float64, until they converge."""
         names = [f"b{i + 1}" for i in range(len(self.certified))]
         data = px.Dataset(self.columns, self.y, device=device)
         return px.fit([self.model] * 2, data, parameters=names, params=self.starts, iterations=5000)
 
     def digits(self, params: np.ndarray) -> np.ndarray:
-        """How many are right in the worst parameter of each line. NIST certifies 11."""
+        """Count the correct digits of the worst parameter in each row. NIST certifies 11."""
         return -np.log10(np.maximum(abs(params / self.certified - 1).max(-1), 1e-11))
 
 

@@ -1,4 +1,4 @@
-"""The JSON file: a record for each scenario, by its name."""
+"""Reads and writes the JSON file, which has a record for each scenario, by name."""
 
 import json
 import math
@@ -28,13 +28,13 @@ Records: TypeAlias = dict[str, Record]
 
 
 def plain(result: Result) -> Result:
-    """With Python's numbers for NumPy's, and without those that JSON cannot hold."""
+    """Convert NumPy's numbers to Python's, and drop those that JSON cannot hold."""
     items = ((k, v.item() if isinstance(v, np.generic) else v) for k, v in result.items())
     return {k: v for k, v in items if not isinstance(v, float) or math.isfinite(v)}
 
 
 def merged(old: Records, new: Records) -> Records:
-    """New records replace old ones, but for those of scenarios that were skipped whole."""
+    """Replace old records with new ones, except where the new run skipped the whole scenario."""
     return old | {
         name: record
         for name, record in new.items()
@@ -48,7 +48,7 @@ def load(path: Path) -> Records:
 
 
 def add(path: Path, records: Records) -> None:
-    """Merges them into the file. A run that is killed leaves it whole."""
+    """Merge the records into the file atomically, so that a killed run leaves it whole."""
     records = merged(load(path) if path.exists() else {}, records)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(path.name + ".new")

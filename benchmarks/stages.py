@@ -33,7 +33,7 @@ REST = "the rest"
 def split(
     gpu: Device | None, stages: Mapping[str, Sequence[str]] = STAGES
 ) -> Iterator[dict[str, float]]:
-    """Gives a dict that gets the seconds of each stage and of `REST`, which add up to the whole.
+    """Yield a dict that receives the seconds of each stage and of `REST`, which sum to the whole.
 
     A stage's time leaves out the stages that it calls, and includes what it queued on the GPU.
     Only this thread is followed, so waiting for others counts for the stage that waits.
@@ -66,9 +66,9 @@ def split(
         return call
 
     with contextlib.ExitStack() as restore:
-        for stage, places in stages.items():
-            for place in places:
-                owner, function = _find(place)
+        for stage, targets in stages.items():
+            for target in targets:
+                owner, function = _find(target)
                 _rebind(owner, function, wrapper := timed(stage, function))
                 restore.callback(_rebind, owner, wrapper, function)
         last = time.perf_counter()
@@ -76,15 +76,15 @@ def split(
         charge()
 
 
-def _find(place: str) -> tuple[object, Callable[..., Any]]:
-    module, _, path = place.partition(":")
+def _find(target: str) -> tuple[object, Callable[..., Any]]:
+    module, _, path = target.partition(":")
     *classes, name = path.split(".")
     owner = functools.reduce(getattr, classes, importlib.import_module(module))
     return owner, getattr(owner, name)
 
 
 def _rebind(owner: object, old: object, new: object) -> None:
-    """In its owner, and in each module of ptxexpr that has imported it."""
+    """Replace `old` with `new` in its owner, and in each module of ptxexpr that imported it."""
     ours = [module for name, module in list(sys.modules.items()) if name.startswith("ptxexpr")]
     for holder in owner, *ours:
         for name in [name for name, value in vars(holder).items() if value is old]:

@@ -1,4 +1,4 @@
-"""The scenarios in the order that they run, and how one is run."""
+"""Lists the scenarios in the order that they run, and runs one into a record."""
 
 import datetime
 import gc
@@ -42,7 +42,7 @@ class Scenario(NamedTuple):
         return (self.measure.__doc__ or "").partition("\n")[0]
 
     def run(self, work: Work) -> Record:
-        """If it raises, the record has the traceback and what was measured until then."""
+        """Run the scenario. If it raises, the record has the traceback and the results so far."""
         gc.collect()
         work.skipped, work.errors = {}, []
         results, start = [], time.perf_counter()
@@ -110,7 +110,7 @@ SCENARIOS = {scenario.name: scenario for group in GROUPS.values() for scenario i
 
 
 def select(names: Collection[str]) -> list[Scenario]:
-    """These scenarios and groups, in the suite's order. All if there are no names."""
+    """Return these scenarios and groups in the suite's order, or all if there are no names."""
     return [
         scenario
         for group, scenarios in GROUPS.items()

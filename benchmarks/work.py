@@ -1,4 +1,4 @@
-"""What every scenario is given: the shared workloads, a clock, and a place for its notes."""
+"""Gives every scenario the shared workloads, a timer, and a log of skips and errors."""
 
 import contextlib
 import importlib
@@ -22,12 +22,12 @@ from ptxexpr.cuda import discovery
 
 T = TypeVar("T")
 
-_BUDGET = 0.2  # of seconds for the timed calls of one figure
-_TURNS = 5
+_BUDGET = 0.2  # seconds of timed calls for one figure
+_TURNS = 5  # for each contender in `time_in_turns`
 
 
 def table(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The standard table, whose rows repeat beyond `DISTINCT_ROWS`."""
+    """Return the standard X and y, whose rows repeat beyond `DISTINCT_ROWS`."""
     x, y = workloads.table(min(rows, DISTINCT_ROWS))
     return np.resize(x, (rows, x.shape[1])), np.resize(y, rows)
 
@@ -37,13 +37,13 @@ def dataset(rows: int, **options: Any) -> px.Dataset:
 
 
 class Work:
-    """Whatever is slow to prepare is made on first use and kept for the run."""
+    """Holds a run's workloads. Those that are slow to prepare are built on first use and kept."""
 
     def __init__(self, quick: bool) -> None:
         self.quick = quick
         self.gpu = discovery.SYSTEM.default_device()
         self.devices = ["cuda", "cpu"] if self.gpu else ["cpu"]
-        # Of the scenario that is running.
+        # The running scenario's skips and errors.
         self.skipped: dict[str, str] = {}
         self.errors: list[str] = []
         self._references: dict[tuple[int, int], Reference] = {}
@@ -64,22 +64,22 @@ class Work:
         return forms.prefix_arrays(self.trees)
 
     def population(self, **options: Any) -> px.Population:
-        """A new one, of which nothing has been encoded."""
+        """Return a new standard population, of which nothing has been encoded."""
         return px.Population.from_prefix(*self.arrays, **options)
 
     def reference(self, rows: int, count: int | None = None) -> Reference:
-        """For the first `count` trees, or all."""
+        """Return the checks for the first `count` trees, or for all."""
         rows, count = key = min(rows, DISTINCT_ROWS), count or len(self.trees)
         if key not in self._references:
             self._references[key] = Reference(self.trees[:count], rows)
         return self._references[key]
 
     def time(self, call: Call, check: Check) -> float:
-        """The seconds of a warm call whose result passes the check."""
+        """Return the seconds of a warm call whose result passes the check."""
         return warm_seconds(call, check, self.size(_BUDGET, 0))
 
     def time_in_turns(self, calls: Mapping[str, Call], check: Check) -> dict[str, float]:
-        """For a close race, so that a drift in the machine's speed falls on all alike."""
+        """Time the calls in turns, so that a drift in the machine's speed affects all alike."""
         budget = self.size(_BUDGET / _TURNS, 0)
         turns = [
             {name: warm_seconds(call, check, budget) for name, call in calls.items()}
@@ -96,7 +96,7 @@ class Work:
         return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
     def installed(self, name: str) -> Any:
-        """The module; or None, and it is noted as skipped."""
+        """Import and return the module; or return None and record it as skipped."""
         try:
             return importlib.import_module(name)
         except ImportError as error:
@@ -106,13 +106,13 @@ class Work:
             return None
 
     def has_gpu(self) -> bool:
-        """If not, that is noted."""
+        """Return whether there is a GPU, and record it as skipped if not."""
         if not self.gpu:
             self.skipped["GPU"] = "none is usable"
         return bool(self.gpu)
 
     def corpus(self, pattern: str) -> list[Path]:
-        """These files of third-party data. If there are none, that is noted."""
+        """Return the matching files of third-party data, and record a skip if there are none."""
         folder = os.environ.get("PTXEXPR_CORPUS")
         paths = sorted(Path(folder).glob(pattern)) if folder else []
         if not paths:
@@ -121,7 +121,7 @@ class Work:
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
-        """An exception in here fails the run, but what follows is still measured."""
+        """Record an exception as an error of the run, and go on measuring what follows."""
         try:
             yield
         except Exception:

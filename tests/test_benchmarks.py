@@ -127,9 +127,8 @@ def test_a_plot_shows_each_contender_in_its_fastest_mode():
     assert [text.get_text() for text in axes.get_xticklabels()] == ["64", "1,024"]
     assert (axes.get_xscale(), axes.get_yscale(), axes.get_ylim()) == ("log", "log", (1e6, 1e9))
     assert axes.get_title("left") == "A card"
-    assert "3.84e+07 at 64 rows, 1.536e+08 at 1024" in PLOTS["throughput.svg"].describe(
-        measured, ""
-    )
+    description = PLOTS["throughput.svg"].describe(measured, "A card")
+    assert "ptxexpr GPU: 3.84e+07 at 64 rows, 1.536e+08 at 1024 rows" in description
 
     one = score("CPU", 64, 0.25) | {"formulas": 1}
     assert plotted("one-formula.svg", one, *measured)[1] == {"ptxexpr CPU": [[64, 250]]}
@@ -392,7 +391,7 @@ def test_figures():
 
 
 def test_expressions_from_other_processes_are_those_that_sympy_builds_here(monkeypatch):
-    monkeypatch.setattr(forms, "_TREES_FOR_A_TASK", 8)
+    monkeypatch.setattr(forms, "_TREES_PER_TASK", 8)
     monkeypatch.setattr(harness, "thread_count", lambda: 1)
     trees = workloads.population(20)
     assert forms.expressions(trees) == list(map(forms.expression, trees))

@@ -1,1 +1,1 @@
-"""The same work as other libraries do it. None of them is imported until it is used."""
+"""Does the same work with other libraries. None of them is imported until it is used."""

@@ -1,4 +1,4 @@
-"""The formulas of `workloads.SINGLE` as functions over array libraries."""
+"""Turns the formulas of `workloads.SINGLE` into functions over array libraries."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +9,12 @@ from benchmarks import workloads
 
 
 def columns_of(text: str, table: Any) -> dict[str, Any]:
-    """Contiguous copies of those that the formula uses."""
+    """Return contiguous copies of the columns that the formula uses, by name."""
     return {name: table[:, int(name[1:])].copy() for name in _names_in(text)}
 
 
 def as_python(text: str, module: Any) -> Callable[..., Any]:
-    """As it is written, with the module's functions."""
+    """Return the formula as written, as a Python function that calls the module's functions."""
     text = text.replace("sqrt(2*pi)", repr(float(np.sqrt(2 * np.pi))))
     scope = {name: getattr(module, name) for name in workloads.UNARY}
     function: Callable[..., Any] = eval(f"lambda {', '.join(_names_in(text))}: {text}", scope)
@@ -22,7 +22,7 @@ def as_python(text: str, module: Any) -> Callable[..., Any]:
 
 
 def by_numpy(text: str, table: np.ndarray) -> Any:
-    """In float64."""
+    """Evaluate the formula on each row with NumPy, in float64."""
     return as_python(text, np)(*columns_of(text, table.astype(float)).values())
 
 

@@ -1,4 +1,4 @@
-"""EvoGP, which scores a forest of prefix trees on the GPU."""
+"""Scores a forest of prefix trees on the GPU with EvoGP."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -15,11 +15,11 @@ _LEAVES = {"x": 0, "c": 1}
 _FUNCTIONS = {"add": 1, "sub": 2, "mul": 3, "div": 4}
 _FUNCTIONS |= {"sin": 14, "cos": 15, "log": 20, "exp": 22, "sqrt": 27}
 _MODES = "auto", "hybrid parallel", "data parallel", "tree parallel"
-_MOST_TREE_PARALLEL_ROWS = 4096  # as that mode launches a kernel for each
+_MAX_TREE_PARALLEL_ROWS = 4096  # as that mode launches a kernel for each row
 
 
 def tensors(trees: Sequence[Tree]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The values, types and subtree sizes of a forest."""
+    """Return a forest's values, types and subtree sizes, each as (trees, longest tree)."""
     formulas = list(map(_nodes, trees))
     padded = np.zeros((3, len(trees), max(map(len, formulas))))
     for i, nodes in enumerate(formulas):
@@ -42,14 +42,14 @@ def forest(trees: Sequence[Tree]) -> Any:
 
 
 def scores(trees: Any, x: np.ndarray, y: np.ndarray) -> Iterator[tuple[str, Call]]:
-    """For each execution mode, a call that brings a forest's mean squared errors to the host."""
+    """Yield each execution mode, with a call that brings the forest's MSEs to the host."""
     inputs, labels = _on_gpu(x), _on_gpu(y.reshape(-1, 1))
 
     def score(mode: str) -> Any:
         return trees.SR_fitness(inputs, labels, use_MSE=True, execute_mode=mode).cpu().numpy()
 
     for mode in _MODES:
-        if mode != "tree parallel" or len(x) <= _MOST_TREE_PARALLEL_ROWS:
+        if mode != "tree parallel" or len(x) <= _MAX_TREE_PARALLEL_ROWS:
             yield mode, partial(score, mode)
 
 

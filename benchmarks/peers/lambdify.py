@@ -1,4 +1,4 @@
-"""The usual way to fit a formula in Python: sympy's `lambdify` and SciPy's `least_squares`."""
+"""Fits a formula the usual Python way: with sympy's `lambdify` and SciPy's `least_squares`."""
 
 import functools
 import time
@@ -18,14 +18,14 @@ class Fit(NamedTuple):
 
 
 def symbolic(tree: workloads.Tree) -> Any:
-    """With the symbols c0, c1, ... for its constants."""
+    """Build the tree in sympy, with the symbols c0, c1, ... for its constants."""
     import sympy
 
     return forms.expression(forms.with_constants(tree, sympy.numbered_symbols("c")))
 
 
 def fit(expression: Any, start: list[float], *, rows: int, iterations: int) -> Fit:
-    """On the standard table, in the float64 that SciPy's differences need."""
+    """Fit on the standard table, in the float64 that SciPy's finite differences need."""
     import sympy
     from scipy import optimize
 

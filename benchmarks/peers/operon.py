@@ -1,4 +1,4 @@
-"""Operon, through pyoperon, which parses, evaluates and fits trees on the CPU in float32."""
+"""Parses, evaluates and fits trees with pyoperon, on the CPU in float32."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from benchmarks.machine import thread_count
 
 
 class Operon:
-    """Over one table. Trees name a column by its name's hash, so they serve for any other."""
+    """Runs Operon on one table. Trees refer to columns by hashed name, so they suit any table."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
         import pyoperon
@@ -28,21 +28,21 @@ class Operon:
         return np.empty((len(trees), len(self._table)), np.float32)
 
     def evaluate(self, trees: list[Any], out: np.ndarray | None = None) -> np.ndarray:
-        """(trees, rows) of predictions, on as many threads as ptxexpr has."""
+        """Return (trees, rows) predictions, computed on as many threads as ptxexpr has."""
         out = self.allocate(trees) if out is None else out
         threads = min(thread_count(), len(trees))
         self._api.EvaluateTrees(trees, self._data, self._rows, out.reshape(-1), threads)
         return out
 
     def with_free_constants(self, tree: Any) -> Any:
-        """Its weights on variables are held still, so that it fits what ptxexpr does."""
+        """Freeze the tree's weights on variables, so that Operon fits what ptxexpr does."""
         nodes = tree.Nodes
         for node in nodes:
             node.Optimize = node.IsConstant
         return self._api.Tree(nodes).UpdateNodes()
 
     def fit(self, trees: Sequence[Any], iterations: int) -> list[tuple[Any, Any]]:
-        """Each one's fitted tree and summary, on one thread."""
+        """Fit on one thread; return each fitted tree with its summary."""
         api = self._api
         problem, dispatch = api.Problem(self._data), api.DispatchTable()
         problem.TrainingRange, problem.Target = self._rows, self._target

@@ -1,4 +1,4 @@
-"""The pieces that tables are made of."""
+"""Formats numbers, and arranges results into tables."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ Cell: TypeAlias = Callable[[Result], str]
 
 
 def figure(value: float) -> str:
-    """With three digits, or all those before the point."""
+    """Format with three significant digits, or with all those before the point."""
     if value and not 1e-3 <= abs(value) < 1e8:
         mantissa, exponent = f"{value:.2e}".split("e")
         return f"{mantissa}e{int(exponent)}"
@@ -23,7 +23,7 @@ def times(ratio: float) -> str:
 
 
 def field(key: str, spec: str = "") -> Cell:
-    """As `format` writes it. It is empty for a result that lacks the key."""
+    """Return a cell that formats `key` by `spec`, and is empty for a result that lacks it."""
     return lambda result: format(result[key], spec) if key in result else ""
 
 
@@ -32,7 +32,7 @@ def scaled(key: str, factor: float = 1) -> Cell:
 
 
 def speed(result: Result) -> float:
-    """In GPops a second."""
+    """Return the throughput in nodes × rows a second."""
     return float(result["nodes"] * result["rows"] / result["seconds"])
 
 
@@ -41,7 +41,7 @@ def where(results: Sequence[Result], **wanted: Any) -> list[Result]:
 
 
 def fastest(results: Sequence[Result], *keys: str) -> list[Result]:
-    """Of those that have the same values for these keys, such as the modes of one peer."""
+    """Keep the fastest of the results that agree on `keys`, such as the modes of one peer."""
     groups: dict[tuple[Any, ...], list[Result]] = {}
     for result in results:
         groups.setdefault(tuple(result[key] for key in keys), []).append(result)
@@ -49,12 +49,12 @@ def fastest(results: Sequence[Result], *keys: str) -> list[Result]:
 
 
 def listing(results: Sequence[Result], columns: Mapping[str, Cell]) -> Grid:
-    """A row for each result."""
+    """Make a table with a row for each result."""
     return [list(columns), *([cell(result) for cell in columns.values()] for result in results)]
 
 
 def pivot(results: Sequence[Result], corner: str, row: Cell, column: Cell, cell: Cell) -> Grid:
-    """A cell for each result. Rows and columns are in the order that they first appear."""
+    """Make a table with a cell for each result. Rows and columns are in order of appearance."""
     cells = {(row(result), column(result)): cell(result) for result in results}
     rows, columns = (dict.fromkeys(key[axis] for key in cells) for axis in (0, 1))
     return [[corner, *columns], *([r, *(cells.get((r, c), "") for c in columns)] for r in rows)]

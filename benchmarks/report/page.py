@@ -28,7 +28,7 @@ def write(records: Records, docs: Path) -> None:
 
 
 def filled(page: str, records: Records) -> str:
-    """The text between the regions stays as it is."""
+    """Regenerate the page's marked regions, and leave the text between them as it is."""
     return REGION.sub(
         lambda found: (
             f"<!-- generated: {found[1]} -->\n\n{_region(found[1], records)}\n<!-- end -->"
@@ -44,13 +44,13 @@ def _plotted(name: str, records: Records) -> Record | None:
 
 
 def tables_of(scenario: str, record: Record) -> str:
-    """For the console."""
+    """Return a scenario's tables, for the console."""
     names = [name for name, table in TABLES.items() if table.scenario == scenario]
     return "".join(_table(name, record) + "\n" for name in names if record["results"])
 
 
 def summary(records: Records) -> str:
-    """For the console: the targets, if any was measured."""
+    """Return the table of targets for the console, or "" if none was measured."""
     return _region("targets", records) + "\n" if targets.sources(records) else ""
 
 
@@ -104,7 +104,7 @@ def machine_of(record: Record) -> str:
 
 
 def _versions(records: Records) -> str:
-    """A row for each setup, so one if all were measured together."""
+    """Return a table with a row for each combination of machine and software."""
     setups: dict[tuple[str, str], list[str]] = {}
     for scenario, record in records.items():
         software = [f"{name} {version}" for name, version in record["versions"].items()]

@@ -1,4 +1,4 @@
-"""The tables of each scenario."""
+"""Builds the tables of each scenario."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -32,7 +32,7 @@ _MS, _ROWS, _CONTENDER = scaled("seconds", 1e3), field("rows", ","), field("cont
 
 
 def _table(scenario: str) -> Callable[[Callable[[Rows], Grid]], Callable[[Rows], Grid]]:
-    """Enters a table under its function's name."""
+    """Register a table of this scenario under its function's name."""
 
     def enter(build: Callable[[Rows], Grid]) -> Callable[[Rows], Grid]:
         TABLES[build.__name__] = Table(scenario, build)
@@ -45,7 +45,7 @@ def _gpops(result: Result) -> str:
     return figure(speed(result))
 
 
-def _so_many_rows(result: Result) -> str:
+def _row_count(result: Result) -> str:
     return "1 row" if result["rows"] == 1 else f"{result['rows']:,} rows"
 
 
@@ -55,9 +55,7 @@ def _stage_columns(result: Result, *labels: str) -> list[str]:
 
 @_table("throughput")
 def throughput(results: Rows) -> Grid:
-    return pivot(
-        fastest(results, "contender", "rows"), "GPops/s", _CONTENDER, _so_many_rows, _gpops
-    )
+    return pivot(fastest(results, "contender", "rows"), "GPops/s", _CONTENDER, _row_count, _gpops)
 
 
 @_table("throughput")
@@ -65,18 +63,18 @@ def throughput_times(results: Rows) -> Grid:
     def contender(result: Result) -> str:
         return ", ".join(result[key] for key in ("contender", "mode") if key in result)
 
-    return pivot(results, "ms", contender, _so_many_rows, _MS)
+    return pivot(results, "ms", contender, _row_count, _MS)
 
 
 @_table("few")
 def few(results: Rows) -> Grid:
     best = fastest(results, "formulas", "contender", "rows")
     corner = "Formulas: contender, in ms"
-    return pivot(best, corner, lambda r: f"{r['formulas']}: {r['contender']}", _so_many_rows, _MS)
+    return pivot(best, corner, lambda r: f"{r['formulas']}: {r['contender']}", _row_count, _MS)
 
 
 def _faster(results: Rows, rival: str, ours: str) -> list[str]:
-    """On which rows the rival is faster and by how much at most; nothing if they never met."""
+    """Return the row counts where the rival wins and its best gain; [] if they share none."""
     theirs, own = (
         {each["rows"]: each["seconds"] for each in fastest(where(results, contender=name), "rows")}
         for name in (rival, ours)
@@ -236,7 +234,7 @@ def stages(results: Rows) -> Grid:
 
 
 def calls_to_repay(result: Result) -> float | None:
-    """None if compiling saves nothing."""
+    """Return the number of calls that repay compiling, or None if compiling saves nothing."""
     saved = result["interpreted_seconds"] - result["compiled_seconds"]
     return max(result["compile_seconds"] / saved, 1) if saved > 0 else None
 
@@ -285,7 +283,7 @@ def cpu_fits(results: Rows) -> Grid:
     return listing(
         results,
         {
-            _so_many_rows(ours): _CONTENDER,
+            _row_count(ours): _CONTENDER,
             "Fits/s": scaled("fits_per_second"),
             "ptxexpr, new, is": lambda r: times(ours["fits_per_second"] / r["fits_per_second"]),
             "Iterations run": field("iterations", ".1f"),
@@ -339,7 +337,7 @@ def quality(results: Rows) -> Grid:
 
 
 def _by_formula(results: Rows, unit: str, cell: Callable[[Result], str]) -> Grid:
-    corner = f"{_so_many_rows(results[0])}, {unit}"
+    corner = f"{_row_count(results[0])}, {unit}"
     return pivot(results, corner, _CONTENDER, field("formula"), cell)
 
 
@@ -374,7 +372,7 @@ def small_calls(results: Rows) -> Grid:
     def case(result: Result) -> str:
         return f"{result['formula']}, {result['dtype']}: `{result['contender']}`"
 
-    return pivot(results, "µs", case, _so_many_rows, scaled("seconds", 1e6))
+    return pivot(results, "µs", case, _row_count, scaled("seconds", 1e6))
 
 
 @_table("small_scores")
@@ -382,13 +380,13 @@ def small_scores(results: Rows) -> Grid:
     def case(result: Result) -> str:
         return f"{result['device']}, a {result['form']}"
 
-    corner = f"{_so_many_rows(results[0])}, µs"
+    corner = f"{_row_count(results[0])}, µs"
     return pivot(results, corner, case, field("formula"), scaled("seconds", 1e6))
 
 
 @_table("bus")
 def bus(results: Rows) -> Grid:
-    return pivot(results, "ms", lambda r: f"{r['contender']}, {r['layout']}", _so_many_rows, _MS)
+    return pivot(results, "ms", lambda r: f"{r['contender']}, {r['layout']}", _row_count, _MS)
 
 
 @_table("bus")

@@ -1,4 +1,4 @@
-"""The project's targets, each beside its figure and the best peer's."""
+"""Sets each of the project's targets beside its measured figure and the best peer's."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ _EACH = _Unit("µs", lambda r: 1e6 * r["seconds"] / r["formulas"])
 
 
 class _Lead(NamedTuple):
-    """A target of so many times a peer's speed."""
+    """Sets a target as a multiple of a peer's speed."""
 
     factor: float
     peer: str

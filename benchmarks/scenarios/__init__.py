@@ -1,1 +1,1 @@
-"""What is measured. A scenario checks each result and yields raw numbers; `suite` lists them."""
+"""Holds the scenarios, which check each result and yield raw numbers. `suite` lists them."""

@@ -1,4 +1,4 @@
-"""How far results are from the truth."""
+"""Measures how far results are from the true values."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _DTYPES = "float32", "float64"
 
 
 def fast_math(work: Work) -> Results:
-    """What fast_math costs in the standard population's predictions, losses and ranking."""
+    """Measure the errors of fast_math in the population's predictions, losses and ranking."""
     x, y = table(work.size(1024, 64))
     exact = checks.predictions(work.trees, x.astype(float))
     exact_losses = checks.mse(exact, y)
@@ -48,14 +48,14 @@ def _arithmetics(work: Work, x: np.ndarray, y: np.ndarray) -> Iterator[tuple[str
 
 
 def _relative_errors(found: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """Where the truth is finite and not 0. None counts as more than 1, and a NaN counts as that."""
+    """Return the errors where `true` is finite and not 0. They are capped at 1, as is a NaN."""
     usable = np.isfinite(true) & (true != 0)
     with np.errstate(all="ignore"):
         return np.fmin(abs((found[usable] - true[usable]) / true[usable]), 1)
 
 
 def accuracy(work: Work) -> Results:
-    """The largest error of each function in ULP, for the table in docs/numerics.md.
+    """Measure the largest error of each function in ULP, for the table in docs/numerics.md.
 
     Both dtypes are sampled against the test suite's references in mpmath. With a GPU and CuPy,
     functions of one argument are also run on every float32 there is, against float64.
@@ -81,7 +81,7 @@ def accuracy(work: Work) -> Results:
 
 
 def _sample(name: str, arity: int, dtype: str, count: int) -> tuple[list[Any], Expected]:
-    """So many arguments from each of the families."""
+    """Draw `count` arguments from each family; return them with their expected values."""
     arguments = samples(arity, np.dtype(dtype), count, seed=2)
     return arguments, expect(REFERENCES[name], arguments)
 

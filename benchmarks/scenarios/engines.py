@@ -1,4 +1,4 @@
-"""What compiling costs and what it saves, in new processes that have no kernel caches.
+"""Measures what compiling costs and saves, in new processes that have no kernel caches.
 
 The costs by which `engine="auto"` chooses rest on these.
 """
@@ -25,7 +25,7 @@ def break_even(work: Work) -> Results:
 
 
 def sizes(work: Work) -> Results:
-    """First and later calls of ever larger formulas, on each engine."""
+    """Time first and later calls of ever larger formulas, on each engine."""
     yield from _without_caches(_sizes, work)
 
 
@@ -37,7 +37,7 @@ def _without_caches(measure: Callable[[Work], Results], work: Work) -> list[Resu
 def _in_child(
     measure: Callable[[Work], Results], quick: bool, trees: list[workloads.Tree]
 ) -> list[Result]:
-    """What a process pays only once is paid first: its engines, and the host's native passes."""
+    """Run `measure` after the one-time costs: loading the engines and the host's passes."""
     work, (x, y) = Work(quick), table(64)
     work.trees = trees
     px.score(work.texts, px.Dataset(x, y, device="cpu"))
@@ -67,14 +67,16 @@ def _break_even(work: Work) -> Results:
 
 
 def _sizes(work: Work) -> Results:
-    """Sums of formulas, on the rows where each is known to be finite, repeated."""
+    """Time sums of formulas, on repeats of the rows where each is known to be finite."""
     probe, rows = workloads.table(64, seed=1)[0], work.size(100_000, 64)
     x = np.resize(probe, (rows, workloads.COLUMNS))
     for count in work.size([1, 10, 40, 150, 5000], [1, 3]):
         text = " + ".join(work.texts[:count])
         terms = checks.predictions(work.trees[:count], probe.astype(float))
         total, scale = (np.resize(each.sum(0), rows) for each in (terms, abs(terms)))
-        check = partial(checks.agree, expected=total, rtol=0, atol=1e-3 * scale, share=checks.MOST)
+        check = partial(
+            checks.agree, expected=total, rtol=0, atol=1e-3 * scale, share=checks.MIN_SHARE
+        )
         result = {"nodes": px.Population([text]).sizes[0]}
         for engine in "cpu", *_ENGINES:
             options = {"device": "cpu"} if engine == "cpu" else {"device": "cuda", "engine": engine}

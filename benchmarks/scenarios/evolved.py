@@ -1,4 +1,4 @@
-"""Populations that other tools evolved, in their own dialects and on their own rows repeated."""
+"""Scores populations that other tools evolved, in their dialects and on repeats of their rows."""
 
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from benchmarks.work import Work
 
 
 def evolved(work: Work) -> Results:
-    """Scores of the populations of gplearn, DEAP and Operon in PTXEXPR_CORPUS."""
+    """Time scores of the populations of gplearn, DEAP and Operon in PTXEXPR_CORPUS."""
     for path in work.corpus("populations/*.npz"):
         for device in work.devices:
             yield from _measure(work, path, device)
@@ -30,7 +30,7 @@ def _measure(work: Work, path: Path, device: str) -> Results:
     checks.agree(px.evaluate(population, x, device=device), predictions, 1e-3, share=0.99)
 
     expected = checks.mse(predictions, y := x[:, 0])
-    check = partial(checks.agree, expected=expected, rtol=1e-3, share=checks.MOST)
+    check = partial(checks.agree, expected=expected, rtol=1e-3, share=checks.MIN_SHARE)
 
     def anew(data: px.Dataset) -> Any:
         return px.score(read(), data)

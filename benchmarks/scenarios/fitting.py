@@ -1,4 +1,4 @@
-"""Derivatives and fits. Every constant of the standard population is free."""
+"""Measures derivatives and fits. Every constant of the standard population is free."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,13 +16,14 @@ from benchmarks.results import Results
 from benchmarks.work import Work, dataset, table
 from benchmarks.workloads import Tree
 
-_ROWS, _ITERATIONS = 1024, 10
-# Of a contender: formulas a second, and each formula's iterations and last loss.
+_ROWS = 1024
+_ITERATIONS = 10  # the limit for a timed fit
+# A contender's formulas a second, and each formula's iterations and last loss.
 _Outcome = tuple[float, np.ndarray, np.ndarray]
 
 
 def fit_check(trees: list[Tree], rows: int) -> Check:
-    """For a `FitResult`."""
+    """Return a check of a `FitResult` for these trees, on the standard table."""
 
     def check(result: px.FitResult) -> None:
         loss = checks.mse if result.slope is None else checks.scaled_mse
@@ -36,7 +37,7 @@ def _fit(formulas: Callable[[], px.Population], data: px.Dataset, **options: Any
 
 
 def fits(work: Work) -> Results:
-    """Fits of 10,000 formulas on the GPU, again and new, and with each option."""
+    """Time fits of 10,000 formulas on the GPU, again and new, and with each option."""
     new = partial(work.population, parameters="constants")
     free, undeclared = new(), work.population()
     sizes, usual = work.size(([100, _ROWS, 16_384], _ROWS), ([100], 100))
@@ -62,7 +63,7 @@ def fits(work: Work) -> Results:
 
 
 def cpu_fits(work: Work) -> Results:
-    """Fits on the CPU, beside lambdify with SciPy, and pyoperon."""
+    """Time fits on the CPU, beside lambdify with SciPy, and pyoperon."""
     new = partial(work.population, parameters="constants")
     data = dataset(_ROWS, device="cpu")
     free, trees = new(), work.trees[: work.size(2000, 30)]
@@ -108,13 +109,13 @@ def _by_scipy(work: Work, trees: list[Tree]) -> dict[str, _Outcome]:
 
 
 def _by_operon(work: Work, trees: list[Tree], start: np.ndarray) -> _Outcome:
-    """It is timed on one thread, and credited with that rate on each of them."""
+    """Time Operon on one thread, and credit it with that rate on every thread."""
     x, y = table(_ROWS)
     peer = Operon(x, y)
     parsed = list(map(peer.with_free_constants, peer.parse(work.texts[: len(trees)])))
     counts = [len(forms.constants(tree)) for tree in trees]
     checks.agree([tree.CoefficientsCount for tree in parsed], counts, 0)
-    work.reference(_ROWS, len(trees)).stored(checks.MOST)(peer.evaluate(parsed))
+    work.reference(_ROWS, len(trees)).stored(checks.MIN_SHARE)(peer.evaluate(parsed))
     done: list[Any] = []
 
     def losses() -> np.ndarray:
@@ -129,7 +130,7 @@ def _by_operon(work: Work, trees: list[Tree], start: np.ndarray) -> _Outcome:
 
 
 def derivatives(work: Work) -> Results:
-    """Gradients and Jacobians, beside a score."""
+    """Time gradients and Jacobians, beside a score."""
     rows, population = work.size(_ROWS, 64), work.population(parameters="constants")
     data, reference, start = dataset(rows), work.reference(rows), population.constants
     width = start.shape[1]
@@ -141,17 +142,17 @@ def derivatives(work: Work) -> Results:
         ),
     }
     if xp := work.installed("cupy") if work.gpu else np:
-        there = px.Dataset(xp.asarray(table(rows)[0]))
+        resident = px.Dataset(xp.asarray(table(rows)[0]))
         for wrt, size in ("parameters", width), ("variables", workloads.COLUMNS):
             out = xp.empty((len(population), rows, size), np.float32)
-            call = partial(px.jacobian, population, there, wrt=wrt, out=out)
+            call = partial(px.jacobian, population, resident, wrt=wrt, out=out)
             calls[f"`jacobian` by the {wrt}"] = call, reference.jacobian(wrt, size)
     for label, (call, check) in calls.items():
         yield {"work": label, "rows": rows, "seconds": work.time(call, check)}
 
 
 def quality(work: Work) -> Results:
-    """How often a fit that is run to convergence ends as low as SciPy's."""
+    """Count how often a fit that is run to convergence ends as low as SciPy's."""
     count = work.size(2000, 20)
     trees, population = work.trees[-count:], work.population(parameters="constants")[-count:]
     x, y = (np.asfortranarray(array, float) for array in table(_ROWS))
@@ -174,7 +175,7 @@ def quality(work: Work) -> Results:
 
 
 def certified(work: Work) -> Results:
-    """The digits that fits get right on NIST's problems in PTXEXPR_CORPUS."""
+    """Count the digits that fits get right on NIST's problems in PTXEXPR_CORPUS."""
     if not (paths := work.corpus("nist/*.dat")):
         return
     problems = nist.problems(paths[0].parent)[:: work.size(1, 9)]

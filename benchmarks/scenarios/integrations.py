@@ -1,4 +1,4 @@
-"""Other tools, with and without ptxexpr. A search is timed whole and once, from the same seed."""
+"""Times other tools with and without ptxexpr. A search is timed whole and once, from one seed."""
 
 import random
 from functools import partial
@@ -17,7 +17,7 @@ _FUNCTIONS = "add", "sub", "mul", "div", "sqrt", "log", "sin", "cos"
 
 
 def _regressors() -> tuple[Any, Any]:
-    """gplearn's and ours."""
+    """Return gplearn's estimator class and ours."""
     from gplearn import genetic
 
     from ptxexpr.integrations.gplearn import SymbolicRegressor
@@ -30,7 +30,7 @@ def _program(model: Any) -> list[Any]:
 
 
 def gplearn(work: Work) -> Results:
-    """Whole fits by gplearn, stock and with ptxexpr."""
+    """Time whole fits by gplearn, stock and with ptxexpr."""
     size = work.size({"generations": 10}, {"generations": 2, "population_size": 50})
     stock, ours = (
         partial(kind, function_set=_FUNCTIONS, random_state=0, **size) for kind in _regressors()
@@ -61,7 +61,7 @@ def _same_program(stock: Any, model: Any) -> None:
 
 
 def ties(work: Work) -> Results:
-    """How often a tie that rounding breaks leads gplearn's search elsewhere."""
+    """Count how often a tie that rounding breaks leads gplearn's search to another program."""
     seeds, size = work.size((30, 500), (1, 20))
     with work.process_pool() as pool:
         for label, weighted, options in [
@@ -86,7 +86,7 @@ def _ends_alike(seed: int, *, weighted: bool, **options: Any) -> bool:
 
 
 def deap(work: Work) -> Results:
-    """Whole searches by DEAP, with compiled trees on NumPy and with BatchMap."""
+    """Time whole searches by DEAP, with compiled trees on NumPy and with BatchMap."""
     from deap import algorithms, base, creator, gp, tools
 
     from ptxexpr.integrations.deap import BatchMap
@@ -127,7 +127,7 @@ def deap(work: Work) -> Results:
 
 
 def dask(work: Work) -> Results:
-    """Scores and fits on two worker processes, which share this machine's GPU or its cores."""
+    """Time scores and fits on two worker processes, which share this machine's GPU or cores."""
     import dask.array as da
     import distributed
 
@@ -136,11 +136,11 @@ def dask(work: Work) -> Results:
     free, (few, many) = work.population(parameters="constants"), work.size((1024, 131_072), (64, 0))
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
     # A quick run uses threads, as starting the processes would take most of its time.
-    with distributed.Client(n_workers=2, processes=not work.quick, **options):
+    with distributed.Client(n_workers=2, processes=not work.quick, protocol="tcp://", **options):
         for rows, shared in [(few, "formulas"), (few, "rows"), (many, "rows")][: work.size(3, 2)]:
             x, y = table(rows)
-            here, chunks = px.Dataset(x, y), da.from_array(x, chunks=(rows // 2, -1))
-            there = px.Dataset(chunks, y) if shared == "rows" else replicate(x, y)
+            local, chunks = px.Dataset(x, y), da.from_array(x, chunks=(rows // 2, -1))
+            remote = px.Dataset(chunks, y) if shared == "rows" else replicate(x, y)
             functions = {px.score: work.reference(rows).losses()}
             functions |= {px.fit: fit_check(work.trees, rows)} if rows == few else {}
             for function, check in functions.items():
@@ -148,6 +148,6 @@ def dask(work: Work) -> Results:
                     "call": function.__name__,
                     "rows": rows,
                     "shared": shared,
-                    "local_seconds": work.time(partial(function, free, here), check),
-                    "seconds": work.time(partial(function, free, there), check),
+                    "local_seconds": work.time(partial(function, free, local), check),
+                    "seconds": work.time(partial(function, free, remote), check),
                 }

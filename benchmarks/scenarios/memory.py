@@ -1,4 +1,4 @@
-"""How much memory calls take, and whether a long run leaks any."""
+"""Measures how much memory calls take, and whether a long run leaks any."""
 
 import gc
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from ptxexpr.cuda import discovery
 
 
 def budget(work: Work) -> Results:
-    """A row-major host table of ten times the memory budget."""
+    """Time calls on a row-major host table of ten times the memory budget."""
     waves, (rows, times) = workloads.SINGLE["waves"], work.size((10**6, 40), (10**4, 2))
     part = workloads.table(rows)[0][:, :7].copy()
     table, expected = np.tile(part, (times, 1)), by_numpy(waves, part)
@@ -40,7 +40,7 @@ def budget(work: Work) -> Results:
 
 
 def fit_memory(work: Work) -> Results:
-    """The most device memory in a fit, against rows."""
+    """Measure a fit's peak device memory, against rows."""
     population = work.population(parameters="constants")
     for rows in work.size([1024, 16_384, 131_072, 1_310_720], [64]):
         data = dataset(rows)
@@ -51,12 +51,12 @@ def fit_memory(work: Work) -> Results:
 
 
 def generations(work: Work) -> Results:
-    """The memory of a new process over 1,000 generations of 10,000 new formulas."""
+    """Track the memory of a new process over 1,000 generations of 10,000 new formulas."""
     yield from in_new_process(partial(_generations, work.arrays, work.size(1000, 10)))
 
 
 def _generations(arrays: tuple[Any, ...], last: int) -> list[Result]:
-    """Each has other members, constants and columns."""
+    """Score `last` generations, each with different members, constants and columns."""
     (codes, values, lengths, operators), rng = arrays, np.random.default_rng(0)
     data, columns = dataset(1024), values[codes == px.VARIABLE].astype(np.int64)
 
@@ -71,12 +71,12 @@ def _generations(arrays: tuple[Any, ...], last: int) -> list[Result]:
 
 
 def rounds(work: Work) -> Results:
-    """The memory of a new process over 100,000 formulas that are each used once."""
+    """Track the memory of a new process over 100,000 formulas that are each used once."""
     yield from in_new_process(partial(_watch, _round, work.size(100_000, 20)))
 
 
 def _round(number: int) -> None:
-    """One in 10 makes and scores a Dataset, and one in 1,000 compiles a kernel."""
+    """Use one new formula. One round in 10 scores a new Dataset, and one in 1,000 compiles."""
     x, formula = np.arange(1000.0), f"x + {number}"
     if number % 10 == 5:
         right = px.score(px.Population([formula]), px.Dataset(x, x, device="cuda")) == number**2

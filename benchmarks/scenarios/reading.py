@@ -1,4 +1,4 @@
-"""What the host spends on a formula before any row is computed."""
+"""Measures what the host spends on a formula before any row is computed."""
 
 import statistics
 from functools import partial
@@ -17,7 +17,7 @@ _ROWS = 1024
 
 
 def reading(work: Work) -> Results:
-    """Populations from strings, sympy and prefix arrays, beside Operon's parser and lambdify."""
+    """Time reading strings, sympy and prefix arrays, beside Operon's parser and lambdify."""
     (x, y), reference, count = table(_ROWS), work.reference(_ROWS), len(work.trees)
     data, expressions = px.Dataset(x, y), forms.expressions(work.trees)
 
@@ -32,14 +32,14 @@ def reading(work: Work) -> Results:
         yield {"reader": reader, "formulas": count, "seconds": work.time(build, check)}
 
     if work.installed("pyoperon"):
-        peer, stored = Operon(x, y), reference.stored(checks.MOST)
+        peer, stored = Operon(x, y), reference.stored(checks.MIN_SHARE)
         taken = work.time(partial(peer.parse, work.texts), lambda ts: stored(peer.evaluate(ts)))
         yield {"reader": "Operon's parser", "formulas": count, "seconds": taken}
     yield from _one_at_a_time(work, expressions)
 
 
 def _one_at_a_time(work: Work, expressions: list[Any]) -> Results:
-    """Each formula is met once, so the median is over formulas."""
+    """Time each formula's first use, and yield the median over the formulas."""
     import sympy
 
     x, count = table(1000)[0], work.size(200, 20)
@@ -55,5 +55,5 @@ def _one_at_a_time(work: Work, expressions: list[Any]) -> Results:
         ("lambdify of the same, not called", partial(sympy.lambdify, symbols), values_of),
     ]:
         found, times = zip(*(timed(partial(read, e)) for e in expressions[:count]), strict=True)
-        checks.agree(list(map(values, found)), expected, 1e-3, share=checks.MOST)
+        checks.agree(list(map(values, found)), expected, 1e-3, share=checks.MIN_SHARE)
         yield {"reader": reader, "formulas": 1, "seconds": statistics.median(times)}

@@ -1,4 +1,4 @@
-"""What a call costs besides its kernel: transfers, and Python."""
+"""Measures what a call costs besides its kernel: transfers, and Python."""
 
 import itertools
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _WAVES = workloads.SINGLE["waves"]
 
 
 def bus(work: Work) -> Results:
-    """One formula from host arrays to a host array, beside numexpr and cupy.fuse."""
+    """Time one formula from host arrays to a host array, beside numexpr and cupy.fuse."""
     for rows in work.size([10**5, 10**6, 10**7], [1000]):
         part = workloads.table(min(rows, 10**6))[0][:, :7].copy()
         table, check = np.tile(part, (rows // len(part), 1)), checks.repeats(by_numpy(_WAVES, part))
@@ -44,7 +44,7 @@ def _from_the_host(work: Work, table: np.ndarray) -> Iterator[tuple[str, str, Ca
 
 
 def calls(work: Work) -> Results:
-    """Warm calls on 1,000 resident rows, beside cupy.fuse."""
+    """Time warm calls on 1,000 resident rows, beside cupy.fuse."""
     cupy, (x, _) = work.installed("cupy"), workloads.table(1000)
     for formula, text in workloads.SINGLE.items():
         contenders = dict(_small_calls(work, text, cupy.asarray(x)))

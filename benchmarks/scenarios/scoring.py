@@ -1,4 +1,4 @@
-"""Scores of the standard population on a resident Dataset, until the losses are on the host."""
+"""Times scores of the standard population on a resident Dataset, until the host has the losses."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import checks, forms
-from benchmarks.checks import MOST, Loss, Reference
+from benchmarks.checks import MIN_SHARE, Loss, Reference
 from benchmarks.harness import Call, Check
 from benchmarks.peers import evogp
 from benchmarks.peers.operon import Operon
@@ -18,17 +18,17 @@ from ptxexpr.integrations.evogp import to_population
 
 _ROWS = 64, 256, 1024, 4096, 16_384, 131_072, 1_310_720
 _ROWS_FOR_FEW = 64, 1024, 16_384, 131_072, 1_310_720
-# In nodes × rows. The second is less because pyoperon stores every prediction.
-_MOST_FOR_THE_CPU, _MOST_FOR_OPERON = 5e10, 5e9
+_MAX_CPU_WORK = 5e10  # nodes × rows
+_MAX_OPERON_WORK = 5e9  # nodes × rows; lower because pyoperon stores every prediction
 
 
 def throughput(work: Work) -> Results:
-    """10,000 formulas against rows, on the GPU and the CPU, beside EvoGP and pyoperon."""
+    """Time 10,000 formulas against rows, on the GPU and the CPU, beside EvoGP and pyoperon."""
     return _against_rows(work, len(work.trees), _ROWS)
 
 
 def few(work: Work) -> Results:
-    """The same for 1 and for 100 formulas."""
+    """Time 1 and 100 formulas against rows, beside the same peers."""
     for count in 1, work.size(100, 10):
         yield from _against_rows(work, count, _ROWS_FOR_FEW)
 
@@ -48,7 +48,7 @@ _Contenders = Iterator[tuple[Result, Call, Check]]
 
 
 class _Race:
-    """The first trees of the population, in the form that each contender holds them in."""
+    """Holds the population's first trees in the form that each contender takes."""
 
     def __init__(self, work: Work, count: int) -> None:
         self._work, self._trees, self._texts = work, work.trees[:count], work.texts[:count]
@@ -65,16 +65,17 @@ class _Race:
         score = partial(px.score, self._population)
         yield _who("GPU"), partial(score, data), exact
         fast = partial(score, data, fast_math=True)
-        yield _who("GPU, fast_math"), fast, reference.losses(share=MOST)
+        yield _who("GPU, fast_math"), fast, reference.losses(share=MIN_SHARE)
         wide = dataset(rows, device="cuda", dtype="float64")
         yield _who("GPU, float64"), partial(score, wide), exact
         yield _who("GPU, new from host arrays"), partial(_score_new, self._arrays, data), exact
         if cupy := self._work.installed("cupy"):
-            there = *map(cupy.asarray, self._arrays[:3]), self._arrays[3]
-            yield _who("GPU, new from device arrays"), partial(_score_new, there, data), exact
+            device_arrays = *map(cupy.asarray, self._arrays[:3]), self._arrays[3]
+            new = partial(_score_new, device_arrays, data)
+            yield _who("GPU, new from device arrays"), new, exact
 
     def on_cpu(self, rows: int, reference: Reference) -> _Contenders:
-        if self.nodes * rows <= _MOST_FOR_THE_CPU:
+        if self.nodes * rows <= _MAX_CPU_WORK:
             data, exact = dataset(rows, device="cpu"), reference.losses()
             yield _who("CPU"), partial(px.score, self._population, data), exact
             yield _who("CPU, new from host arrays"), partial(_score_new, self._arrays, data), exact
@@ -86,16 +87,16 @@ class _Race:
             self._forest = evogp.forest(self._trees)
         forest, data = self._forest, dataset(rows, device="cuda")
         for mode, call in evogp.scores(forest, *table(rows)):
-            yield _who("EvoGP", mode=mode), call, reference.losses(share=MOST)
+            yield _who("EvoGP", mode=mode), call, reference.losses(share=MIN_SHARE)
         who = _who("GPU, new from an EvoGP forest")
         yield who, lambda: px.score(to_population(forest), data), reference.losses()
 
     def operon(self, rows: int, reference: Reference) -> _Contenders:
-        if self._work.installed("pyoperon") and self.nodes * rows <= _MOST_FOR_OPERON:
+        if self._work.installed("pyoperon") and self.nodes * rows <= _MAX_OPERON_WORK:
             peer = Operon(*table(rows))
             trees = self._parsed = self._parsed or peer.parse(self._texts)
             call = partial(peer.evaluate, trees, peer.allocate(trees))
-            yield _who("pyoperon"), call, reference.stored(MOST)
+            yield _who("pyoperon"), call, reference.stored(MIN_SHARE)
 
 
 def _who(contender: str, **details: str) -> Result:
@@ -107,7 +108,7 @@ def _score_new(arrays: tuple[Any, ...], data: px.Dataset) -> Any:
 
 
 def options(work: Work) -> Results:
-    """Scores with parameters, minibatches, linear scaling and 100,000 formulas."""
+    """Time scores with parameters, minibatches, linear scaling and 100,000 formulas."""
     population, nodes = work.population(), work.arrays[2].sum()
     for label, times, rows, call, check in _options(work, population):
         size = {"formulas": times * len(population), "nodes": times * nodes, "rows": rows}
@@ -115,7 +116,7 @@ def options(work: Work) -> Results:
 
 
 def _options(work: Work, population: px.Population) -> Iterator[tuple[str, int, int, Call, Check]]:
-    """With how many times the population each has, and how many rows."""
+    """Yield each case's label, copies of the population, rows, call and check."""
     rows, many = work.size((1024, 131_072), (64, 256))
     data, reference = dataset(rows), work.reference(rows)
     score, free = partial(px.score, population), work.population(parameters="constants")
@@ -123,9 +124,9 @@ def _options(work: Work, population: px.Population) -> Iterator[tuple[str, int, 
     given = partial(px.score, free, data, params=free.constants)
     yield "`params` for every constant", 1, rows, given, reference.losses()
     scaled = partial(score, data, linear_scaling=True)
-    yield "Linear scaling", 1, rows, scaled, reference.losses(checks.scaled_mse, MOST)
+    yield "Linear scaling", 1, rows, scaled, reference.losses(checks.scaled_mse, MIN_SHARE)
     batch = np.random.default_rng(0).choice(many, rows)
-    check = work.reference(many).losses(lambda p, y: checks.mse(p[:, batch], y[batch]), MOST)
+    check = work.reference(many).losses(lambda p, y: checks.mse(p[:, batch], y[batch]), MIN_SHARE)
     yield "A minibatch", 1, rows, partial(score, dataset(many), rows=batch), check
 
     if work.has_gpu():
@@ -159,7 +160,7 @@ _CUSTOM: dict[str, Loss] = {
 
 
 def losses(work: Work) -> Results:
-    """Custom losses, and several targets."""
+    """Time scores with custom losses, and with several targets."""
     rows = work.size(131_072, 64)
     (x, y), score = table(rows), partial(px.score, work.population())
     data, reference = px.Dataset(x, y), work.reference(rows)
@@ -174,6 +175,6 @@ def losses(work: Work) -> Results:
 
 
 def _shifted_mse(shifts: np.ndarray, predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Against y plus each shift."""
+    """Return the (formulas, shifts) mean squared errors against y plus each shift."""
     bias = np.mean(predicted - y, axis=1, keepdims=True)
     return checks.mse(predicted, y)[:, None] - 2 * bias * shifts + shifts**2

@@ -1,4 +1,4 @@
-"""The search in docs/examples/search.py."""
+"""Measures the search in docs/examples/search.py."""
 
 import statistics
 import time
@@ -14,7 +14,9 @@ from benchmarks.stages import split
 from benchmarks.work import Work
 from docs.examples import search as example
 
-_SIZE, _ROWS, _HELD_OUT = 4000, 1024, 10_000
+_SIZE = 4000  # formulas in a generation
+_ROWS = 1024  # that the search sees
+_HELD_OUT = 10_000  # rows that its best formula is judged on
 _NAMES = [f"x{i}" for i in range(workloads.COLUMNS)]
 _STEPS = {
     "breed": ["docs.examples.search:Breeder.children"],
@@ -26,13 +28,13 @@ _STEPS = {
 
 
 def _hard_table(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """With a target that the search cannot fit exactly."""
+    """Return the standard X, with a target that the search cannot fit exactly."""
     x, y = workloads.table(rows)
     return x, y * np.arctan(x[:, 4] - x[:, 5])
 
 
 def _grown(size: int, rows: int, age: int) -> Iterator[example.Generation]:
-    """A search that is so many generations old."""
+    """Start a search and advance it by `age` generations."""
     generations = example.search(px.Dataset(*_hard_table(rows)), _NAMES, size, 0)
     for _ in range(age):
         next(generations)
@@ -40,7 +42,7 @@ def _grown(size: int, rows: int, age: int) -> Iterator[example.Generation]:
 
 
 def generation(work: Work) -> Results:
-    """Where a generation of the example search spends its time."""
+    """Split a generation of the example search into its steps."""
     age, count = work.size((20, 30), (3, 3))
     cases = [(_SIZE, _ROWS), (10 * _SIZE, _ROWS), (_SIZE, 128 * _ROWS)]
     for size, rows in work.size(cases, [(200, 64)]):
@@ -54,7 +56,7 @@ def generation(work: Work) -> Results:
 
 
 def _check(generation: example.Generation, rows: int) -> None:
-    """NumPy finds the same losses for its best formulas."""
+    """Require that NumPy finds the same losses for the generation's best formulas."""
     import sympy
 
     (trees, losses), (x, y) = generation, (array.astype(float) for array in _hard_table(rows))
@@ -72,27 +74,27 @@ class _Try(NamedTuple):
 
 
 def laws(work: Work) -> Results:
-    """How many of Feynman's formulas in PTXEXPR_CORPUS the example search finds."""
+    """Count how many of Feynman's formulas in PTXEXPR_CORPUS the example search finds."""
     if not (paths := work.corpus("FeynmanEquations.csv")):
         return
     size, limit, step = work.size((_SIZE, 2.0, 1), (200, 0.2, 50))
     _grown(size, _ROWS, 3)  # starts the engine
     chosen = feynman.laws(paths[0].parent)[::step]
     tries = {law.name: _recover(law, seed, size, limit) for seed, law in enumerate(chosen)}
-    for least in 0.999, 0.999999:
-        found = [each for each in tries.values() if each.r2 > least]
+    for threshold in 0.999, 0.999999:
+        found = [each for each in tries.values() if each.r2 > threshold]
         yield {
-            "r2_above": least,
+            "r2_above": threshold,
             "laws": len(tries),
             "found": len(found),
             "median_seconds": statistics.median([t.seconds for t in found] or [np.nan]),
             "median_generations": statistics.median([t.generations for t in found] or [np.nan]),
-            "missed": [name for name, each in tries.items() if not each.r2 > least],
+            "missed": [name for name, each in tries.items() if not each.r2 > threshold],
         }
 
 
 def _recover(law: feynman.Law, seed: int, size: int, limit: float) -> _Try:
-    """A generation that ends after `limit` seconds does not count."""
+    """Search for one law. A generation that ends after `limit` seconds does not count."""
     rng, names = np.random.default_rng(seed), list(law.ranges)
     seen, unseen = law.sample(_ROWS, rng), law.sample(_HELD_OUT, rng)
     y, began, best, seconds = law.by_numpy(seen), time.perf_counter(), [], 0.0
@@ -105,7 +107,7 @@ def _recover(law: feynman.Law, seed: int, size: int, limit: float) -> _Try:
         if losses.min() < 1e-8 * y.var():
             break
     winner = min(best, key=lambda pair: pair[0])[1].read(names)
-    line = px.score(winner, data, linear_scaling=True, return_scaling=True)
-    predicted = line.slope * px.evaluate(winner, unseen)[0] + line.intercept
+    scaling = px.score(winner, data, linear_scaling=True, return_scaling=True)
+    predicted = scaling.slope * px.evaluate(winner, unseen)[0] + scaling.intercept
     expected = law.by_numpy(unseen)
     return _Try(1 - checks.mse(predicted, expected) / expected.var(), seconds, len(best))

@@ -1,4 +1,4 @@
-"""One formula over many float32 rows. A call allocates its result and waits for it."""
+"""Times one formula over many float32 rows. A call allocates its result and waits for it."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ _DISTINCT_ROWS = 10**6  # which repeat, so that NumPy can check every row of a r
 
 
 def single(work: Work) -> Results:
-    """One formula on 1e8 resident rows, beside torch.compile, jax.jit and CuPy."""
+    """Time one formula on 1e8 resident rows, beside torch.compile, jax.jit and CuPy."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     cupy, rows = work.installed("cupy"), work.size(10**8, 10**4)
     part = workloads.table(min(rows, _DISTINCT_ROWS))[0]
@@ -77,7 +77,7 @@ def _on_gpu(
 
 
 def _copy_bandwidth(cupy: Any, source: Any) -> float:
-    """Bytes read and written a second, by events, so that no launch overhead lowers it."""
+    """Return a copy's bytes read and written a second, by events, to exclude launch overhead."""
     target, times = cupy.empty_like(source), []
     for _ in range(51):
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()
@@ -91,7 +91,7 @@ def _copy_bandwidth(cupy: Any, source: Any) -> float:
 
 
 def cpu_single(work: Work) -> Results:
-    """One formula on 1e7 rows on the CPU, beside NumPy and numexpr."""
+    """Time one formula on 1e7 rows on the CPU, beside NumPy and numexpr."""
     rows = work.size(10**7, 10**4)
     part = workloads.table(min(rows, _DISTINCT_ROWS))[0]
     table = np.tile(part, (rows // len(part), 1))
