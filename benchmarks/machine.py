@@ -1,7 +1,8 @@
-"""The hardware and the software that a result was measured on."""
+"""Describes the hardware and the software that a result was measured on."""
 
 import functools
 import importlib.metadata
+import os
 import platform
 import re
 from pathlib import Path
@@ -9,12 +10,20 @@ from typing import Any
 
 import ptxexpr as px
 from ptxexpr.cuda.device import Device
-from ptxexpr.jit.threads import thread_count
 
 _PACKAGES = re.compile(
-    r"numpy|numba|llvmlite|sympy|scipy|cuda-bindings|cuda-core|nvidia-cuda-nvrtc.*"
+    r"numpy|llvmlite|sympy|scipy|cuda-bindings|nvidia-cuda-nvrtc.*"
     r"|cupy.*|torch|triton|jax|numexpr|evogp|pyoperon|gplearn|deap|distributed"
 )
+THREAD_VARIABLES = "PTXEXPR_NUM_THREADS", "NUMBA_NUM_THREADS"  # the first that is set counts
+
+
+def thread_count() -> int:
+    """Return the number of threads that docs/api.md says ptxexpr uses. Peers get as many."""
+    for name in THREAD_VARIABLES:
+        if count := int(os.environ.get(name) or 0):
+            return count
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def hardware(gpu: Device | None) -> dict[str, Any]:
@@ -30,7 +39,7 @@ def hardware(gpu: Device | None) -> dict[str, Any]:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Of Python, ptxexpr, and those of its dependencies and peers that are installed."""
+    """Return the versions of Python, ptxexpr, and its installed dependencies and peers."""
     found = {
         name: package.version
         for package in importlib.metadata.distributions()

@@ -1,4 +1,4 @@
-"""The scenarios in the order that they run, and how one is run."""
+"""Lists the scenarios in the order that they run, and runs one into a record."""
 
 import datetime
 import gc
@@ -20,6 +20,7 @@ from benchmarks.scenarios import (
     scoring,
     search,
     single,
+    small,
     startup,
 )
 from benchmarks.work import Work
@@ -41,7 +42,7 @@ class Scenario(NamedTuple):
         return (self.measure.__doc__ or "").partition("\n")[0]
 
     def run(self, work: Work) -> Record:
-        """If it raises, the record has the traceback and what was measured until then."""
+        """Run the scenario. If it raises, the record has the traceback and the results so far."""
         gc.collect()
         work.skipped, work.errors = {}, []
         results, start = [], time.perf_counter()
@@ -68,7 +69,10 @@ GROUPS = {
         Scenario(reading.reading, 15),
         Scenario(fitting.fits, 7, (GPU,)),
         Scenario(fitting.cpu_fits, 25),
-        Scenario(startup.startup, 20),
+        Scenario(startup.startup, 35, (GPU,)),
+        Scenario(startup.cpu_startup, 20),
+        Scenario(small.small_calls, 12),
+        Scenario(small.small_scores, 2),
         Scenario(single.single, 20, (GPU, "cupy")),
     ],
     "details": [
@@ -78,7 +82,7 @@ GROUPS = {
         Scenario(evolved.evolved, 6),
         Scenario(accuracy.fast_math, 4),
         Scenario(startup.stages, 20),
-        Scenario(engines.break_even, 30, (GPU, "cupy")),
+        Scenario(engines.break_even, 10, (GPU, "cupy")),
         Scenario(engines.sizes, 11, (GPU,)),
         Scenario(fitting.derivatives, 1),
         Scenario(fitting.certified, 1),
@@ -106,7 +110,7 @@ SCENARIOS = {scenario.name: scenario for group in GROUPS.values() for scenario i
 
 
 def select(names: Collection[str]) -> list[Scenario]:
-    """These scenarios and groups, in the suite's order. All if there are no names."""
+    """Return these scenarios and groups in the suite's order, or all if there are no names."""
     return [
         scenario
         for group, scenarios in GROUPS.items()

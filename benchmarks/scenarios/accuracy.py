@@ -1,4 +1,4 @@
-"""How far results are from the truth."""
+"""Measures how far results are from the true values."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,17 +8,15 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import checks
-from benchmarks.harness import process_for_each_core
 from benchmarks.results import Results
 from benchmarks.work import Work, table
-from ptxexpr.ops.registry import OP
 from tests.reference import REFERENCES, ROUNDED, Expected, expect, samples
 
 _DTYPES = "float32", "float64"
 
 
 def fast_math(work: Work) -> Results:
-    """What fast_math costs in the standard population's predictions, losses and ranking."""
+    """Measure the errors of fast_math in the population's predictions, losses and ranking."""
     x, y = table(work.size(1024, 64))
     exact = checks.predictions(work.trees, x.astype(float))
     exact_losses = checks.mse(exact, y)
@@ -50,23 +48,26 @@ def _arithmetics(work: Work, x: np.ndarray, y: np.ndarray) -> Iterator[tuple[str
 
 
 def _relative_errors(found: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """Where the truth is finite and not 0. None counts as more than 1, and a NaN counts as that."""
+    """Return the errors where `true` is finite and not 0. They are capped at 1, as is a NaN."""
     usable = np.isfinite(true) & (true != 0)
     with np.errstate(all="ignore"):
         return np.fmin(abs((found[usable] - true[usable]) / true[usable]), 1)
 
 
 def accuracy(work: Work) -> Results:
-    """The largest error of each function in ULP, for the table in docs/numerics.md.
+    """Measure the largest error of each function in ULP, for the table in docs/numerics.md.
 
     Both dtypes are sampled against the test suite's references in mpmath. With a GPU and CuPy,
     functions of one argument are also run on every float32 there is, against float64.
     """
+    from ptxexpr.ops.registry import OP  # here, so that the other scenarios run on any release
+
     names = [name for name, reference in REFERENCES.items() if reference.ulps != ROUNDED]
     keys = list(itertools.product(names[:: work.size(1, 10)], _DTYPES))
     cupy = work.gpu and not work.quick and work.installed("cupy")
-    with process_for_each_core() as pool:
-        cases = [pool.submit(_sample, *key, work.size(5000, 5)) for key in keys]
+    with work.process_pool() as pool:
+        count = work.size(5000, 5)
+        cases = [pool.submit(_sample, name, OP[name].arity, dtype, count) for name, dtype in keys]
         for (name, dtype), case in zip(keys, cases, strict=True):
             bound = REFERENCES[name].ulps[_DTYPES.index(dtype)]
             for device in reversed(work.devices):
@@ -79,9 +80,9 @@ def accuracy(work: Work) -> Results:
                     checks.require(error <= bound, f"{where} is off by {error} ULP")
 
 
-def _sample(name: str, dtype: str, count: int) -> tuple[list[Any], Expected]:
-    """So many arguments from each of the families."""
-    arguments = samples(OP[name].arity, np.dtype(dtype), count, seed=2)
+def _sample(name: str, arity: int, dtype: str, count: int) -> tuple[list[Any], Expected]:
+    """Draw `count` arguments from each family; return them with their expected values."""
+    arguments = samples(arity, np.dtype(dtype), count, seed=2)
     return arguments, expect(REFERENCES[name], arguments)
 
 
