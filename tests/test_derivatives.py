@@ -160,7 +160,8 @@ def test_which_parameters_are_meant():
     def by(text, **options):
         return px.jacobian(text, {"x": [2.0]}, **options)[0].tolist()
 
-    assert by("1.5*x + 3*x**2.0 + 0.5") == [2, 1]
+    assert by("1.5*x + 3*x**2 + 0.5") == [2, 1]
+    assert by("3*x**2.0") == pytest.approx([12 * np.log(2)], rel=1e-15)
     assert by("1.5*x*0.5", params=[3, 4]) == [8, 6]
     assert by("b*x + 1.5*a", params={"a": 1, "b": 1}) == [1.5, 2]
     assert by("b*x + g*a", parameters=["b", "c", "a"], params={"a": 1, "b": 1, "g": 7}) == [2, 0, 7]
