@@ -8,8 +8,8 @@ from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.ptx.builder import WARP, Builder
 from ptxexpr.ptx.machine import PtxMachine
 from ptxexpr.ptx.module import Module, Signature
-from ptxexpr.ptx.tile_loop import across_warp
 from ptxexpr.ptx.types import F64, POINTER, U32, U64, immediate
+from ptxexpr.ptx.warp import across_warp
 
 _SIGNATURE = Signature(
     {

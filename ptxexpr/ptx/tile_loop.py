@@ -14,16 +14,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, Protocol
 
-from ptxexpr.losses.reductions import Reduction
-from ptxexpr.ops.machine import FLOAT64, Format
+from ptxexpr.ops.machine import Format
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import WARP, Builder
 from ptxexpr.ptx.machine import Lanes, PtxMachine
-from ptxexpr.ptx.module import Module, Signature
+from ptxexpr.ptx.module import Signature
 from ptxexpr.ptx.types import F64, POINTER, U32, U64, Type, Value, immediate
-from ptxexpr.ptx.warp import across_warp, lane_id
+from ptxexpr.ptx.warp import lane_id
+from ptxexpr.runtime.batch import PADDING
 
-PADDING = 256
 WARP_BYTES = WARP * VECTOR_BYTES  # that a warp moves with one vector load or store
 
 _PARAMETERS = {
@@ -215,22 +214,3 @@ class TileLoop:
     def load_scalar(self, address: Value, offset: int = 0) -> Value:
         """Load a parameter or a literal, which is a float64 in memory, in the kernel's format."""
         return self.k.cvt(self.real, self.k.load(F64, address, offset))
-
-
-class MergeKernel(NamedTuple):
-    """Reduces (totals, segments) to (totals,) in a fixed order, with a warp for each total."""
-
-    reduction: Reduction
-
-    def generate(self, arch: str) -> Module:
-        k = Builder("merge", Signature({"segments": U64, "parts": POINTER, "out": POINTER}), WARP)
-        machine, segments = PtxMachine(k, FLOAT64), k.param("segments")
-        row, total = k.cvt(U64, k.special("ctaid.x")), k.variable(immediate(F64, 0))
-        with k.loop(k.cvt(U64, k.special("tid.x")), segments, WARP) as segment:
-            part = k.load(F64, k.index(k.param("parts"), k.mad(row, segments, segment), F64.size))
-            k.assign(total, *machine.run(self.reduction.merge, (total,), (part,)))
-        address = k.index(k.param("out"), row, F64.size)
-        total = across_warp(k, self.reduction, total)
-        with k.when(k.compare("eq", lane_id(k), 0)):
-            k.store(address, total)
-        return k.finish(arch)

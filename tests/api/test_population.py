@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ptxexpr as px
 from benchmarks import forms, workloads
 from ptxexpr.frontend.dialects import DIALECTS
-from ptxexpr.ir import program
 from ptxexpr.ops.registry import OPS
+from ptxexpr.util.tuning import TUNING
 from tests.api.test_random_formulas import to_sympy, with_error_bound
 
 V, C = px.VARIABLE, px.CONSTANT
@@ -28,7 +28,7 @@ def on_cpu(formulas, data=X, **options):
 
 
 def test_every_form_of_the_same_trees(loops_run_by, monkeypatch):
-    monkeypatch.setattr(program, "_NODES_FOR_A_THREAD", 100)
+    monkeypatch.setattr(TUNING, "nodes_per_thread", 100)
     trees, (table, _) = workloads.population(60), workloads.table(64, np.float64, seed=1)
     texts = px.Population(map(workloads.text, trees))
     arrays = px.Population.from_prefix(*forms.prefix_arrays(trees))

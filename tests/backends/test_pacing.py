@@ -21,7 +21,7 @@ from ptxexpr.util.fifo_cache import FifoCache
 from tests.emulator.driver import EmulatedBindings
 from tests.foreign import Foreign
 
-ROWS = 35_001  # 35 segments, which is 3 blocks of a compiled batch
+ROWS = 35_001  # 35 segments, which is 9 blocks of a straight-line kernel
 TABLE = np.random.default_rng(0).uniform(0.5, 2, (ROWS, 4))
 FORMULAS = ["1.5*x0 + x1/x2", "x3 - 0.5", "(x0 + 2.5)*(x1 - x3)*x2"]
 FAILING = "1/(x0 - 0.25)"  # in one segment alone

@@ -15,8 +15,8 @@ from ptxexpr.cuda.driver import Driver
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.module import Import
-from ptxexpr.ptx.tile_loop import Variant
 from ptxexpr.ptx.types import F32
+from ptxexpr.runtime.sinks import Store
 from tests.conftest import in_use
 from tests.emulator.driver import EmulatedBindings
 from tests.foreign import Foreign
@@ -200,7 +200,7 @@ def test_a_link_error_carries_the_log_and_its_lines(emulator):
 def test_a_real_link_error(good, bad, message):
     device, module = (
         discovery.SYSTEM.device(0),
-        InterpreterKernel(Variant(FLOAT32), True).generate("sm_75"),
+        InterpreterKernel(FLOAT32, False, Store(), True).generate("sm_75"),
     )
     with device, pytest.raises(px.PtxExprError, match=message):
         linker.link(device, dataclasses.replace(module, text=module.text.replace(good, bad)))

@@ -30,9 +30,10 @@ import dask.array as da  # noqa: E402
 import dask.dataframe as dd  # noqa: E402
 
 from ptxexpr.distributed import broadcast, waiting  # noqa: E402
-from ptxexpr.distributed.backend import DaskBackend  # noqa: E402
+from ptxexpr.distributed.backend import DaskBackend, _on_chunk  # noqa: E402
 from ptxexpr.errors import ClusterError  # noqa: E402
 from ptxexpr.integrations.dask import replicate  # noqa: E402
+from ptxexpr.util.tuning import TUNING  # noqa: E402
 
 X, Y, WEIGHTS, PREDICTIONS = sample(1000)
 WEIGHTS = WEIGHTS * np.repeat([1e-3, 0, 1, 300], 250)  # so the chunks' scales differ
@@ -271,7 +272,7 @@ def test_evaluate_is_lazy_and_needs_no_cluster():
 
 
 def test_the_formulas_can_be_shared_out_instead(client, hardware, monkeypatch):
-    monkeypatch.setattr(broadcast, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(TUNING, "dask_piece_bytes", 1000)
     data = replicate(X, CURVE, WEIGHTS, device=hardware)
     here = px.Dataset(X, CURVE, WEIGHTS, device=hardware)
     constants, named = px.Population(MODELS, parameters="constants"), ["a*x0", "x1", "b*x1 + a"]
@@ -308,7 +309,7 @@ def die_once(flag, *arguments):
     """In the middle of a pass, on whichever worker comes first."""
     with contextlib.suppress(FileExistsError), open(flag, "x"):
         os.kill(os.getpid(), signal.SIGKILL)
-    return spread._on_chunk(*arguments)
+    return _on_chunk(*arguments)
 
 
 def test_a_worker_is_killed_in_mid_fit_and_between_calls(tmp_path, monkeypatch):
@@ -426,7 +427,7 @@ def test_all_workers_die_before_a_call_and_others_come_later(monkeypatch):
 
 @pytest.mark.parametrize("replaced", [False, True])
 def test_all_workers_die_during_a_call(replaced, monkeypatch):
-    monkeypatch.setattr(broadcast, "_PIECE_BYTES", 500)  # for tasks that depend on no others
+    monkeypatch.setattr(TUNING, "dask_piece_bytes", 500)  # for tasks that depend on no others
     monkeypatch.setattr(waiting, "_GRACE_SECONDS", 1)
     with unattended() as (client, add_worker, start):
         scheduler, worker = client.cluster.scheduler, add_worker()

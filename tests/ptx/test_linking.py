@@ -19,8 +19,9 @@ from ptxexpr.fitting import lm_step
 from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.integrations import evogp
 from ptxexpr.losses import custom
+from ptxexpr.losses.builtin import LOSSES
 from ptxexpr.losses.gram import Gram, Problems
-from ptxexpr.losses.reductions import LINF, LOGISTIC, MOMENTS
+from ptxexpr.losses.reductions import L2, LINF, LOGISTIC, MOMENTS
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.ops.registry import OPS
 from ptxexpr.ptx.access_layout import Access, Layout
@@ -29,10 +30,10 @@ from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.elementwise import FormulaKernel
 from ptxexpr.ptx.gather import GatherKernel
 from ptxexpr.ptx.interpreter import InterpreterKernel
+from ptxexpr.ptx.merge import MergeKernel
 from ptxexpr.ptx.module import Signature
 from ptxexpr.ptx.parallel_for import LoopKernel
 from ptxexpr.ptx.straight_line import StraightLineKernel
-from ptxexpr.ptx.tile_loop import MergeKernel
 from ptxexpr.ptx.types import F64, POINTER
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.strided import STORAGE, View
@@ -98,6 +99,7 @@ def kernels(fmt):
         InterpreterKernel(fmt, False, Gram(scaled=True), False),
         GatherKernel(fmt),
         MergeKernel(LINF),
+        MergeKernel(L2, LOSSES["r2"]),
         FormulaKernel(everything, fmt, Layout.dense(2, dtype, lanes=1)),
         FormulaKernel(simplified("sin(x)*y"), fmt, Layout.dense(2, dtype, 16 // dtype.itemsize)),
         FormulaKernel(simplified("2"), fmt, Layout.dense(0, dtype, 16 // dtype.itemsize)),

@@ -42,12 +42,19 @@ def test_the_builder_refuses(misuse):
         MISUSES[misuse](k, *values)
 
 
-def test_arguments_are_packed_as_c_would():
-    arguments = 2**40, 1.5, 2**33, 7, -2.5
-    assert SIGNATURE.pack(arguments) == struct.pack("@QfQId", *arguments)
-    for wrong in arguments[:-1], (2**40, 1.5, 2**33, 2**32, -2.5):
-        with pytest.raises(struct.error):
-            SIGNATURE.pack(wrong)
+def test_arguments_go_by_name_and_are_packed_as_c_would():
+    values = 2**40, 1.5, 2**33, 7, -2.5
+    (*_, count, last), expected = SIGNATURE.parameters, struct.pack("@QfQId", *values)
+    arguments = dict(zip(SIGNATURE.parameters, values, strict=True))
+    assert SIGNATURE.pack(dict(reversed(arguments.items()))) == expected
+    with pytest.raises(struct.error):
+        SIGNATURE.pack(arguments | {count: 2**32})
+    del arguments[last]
+    assert SIGNATURE.packer(arguments, [last])(-2.5) == expected
+    with pytest.raises(KeyError, match=last):
+        SIGNATURE.pack(arguments)
+    with pytest.raises(KeyError, match=last):
+        SIGNATURE.packer(dict(reversed(arguments.items())), [last])
 
 
 def test_the_shape_of_a_kernel():

@@ -18,13 +18,11 @@ from ptxexpr.losses.gram import Gram
 from ptxexpr.ops.machine import Format
 from ptxexpr.passes.pipeline import Encoding
 from ptxexpr.ptx.interpreter import SLOT_BYTES, InterpreterKernel, needs_complete
-from ptxexpr.ptx.sinks import GramKernel, JacobianKernel
-from ptxexpr.ptx.straight_line import BatchKernel
-from ptxexpr.ptx.tile_loop import Variant
+from ptxexpr.ptx.straight_line import StraightLineKernel
 from ptxexpr.runtime.batch import PADDING, Batch
 from ptxexpr.runtime.job import Job
 from ptxexpr.runtime.plan import Places
-from ptxexpr.runtime.sinks import Reduce, Store
+from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import View
 from ptxexpr.util.tuning import TUNING
@@ -132,17 +130,15 @@ class _Interpreted(Engine):
 
 class _Compiled(Engine):
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
-        plan, variant = job.plan, _variant(job, batch.format)
+        plan, form = job.plan, (batch.places, batch.format, job.fast, job.sink)
         self.code = plan.encoding(plan.in_order).code
 
         def link(formula: int) -> Stage:
-            generator = BatchKernel(
-                plan.program.between(formula, formula + 1), batch.places, variant
-            )
+            generator = StraightLineKernel(plan.program.between(formula, formula + 1), *form)
             with device:
                 return Stage(load(device, generator), formula, formula + 1, TUNING.max_tasks)
 
-        key = Stage, device, batch.places, variant
+        key = Stage, device, form
         self.stages = plan.cached(key, lambda: spread(link, range(plan.count)))
 
     @property
@@ -153,23 +149,13 @@ class _Compiled(Engine):
         return {"queue": 0}
 
 
-def _variant(job: Job, fmt: Format) -> Variant:
-    if isinstance(sink := job.sink, Reduce):
-        return Variant(fmt, job.fast, sink.reduction, sink.scaled, sink.several)
-    return Variant(fmt, job.fast)
-
-
 def _interpreter(job: Job, fmt: Format, code: Bytecode) -> Generator:
     sink, several = job.sink, bool(job.plan.output_shape)
     reduction = sink.gradient if isinstance(sink, Gram) else getattr(sink, "reduction", None)
     complete = needs_complete(code.codes.nonzero()[0].tolist(), differentiated=several)
     # A rare operator in the loss needs the larger kernel's registers as well.
     complete |= reduction is not None and needs_complete(reduction.codes, differentiated=False)
-    if isinstance(sink, Gram):
-        return GramKernel(fmt, job.fast, sink, complete)
-    if several:
-        return JacobianKernel(fmt, job.fast, complete)
-    return InterpreterKernel(_variant(job, fmt), complete)
+    return InterpreterKernel(fmt, job.fast, sink, complete)
 
 
 def _spill_bytes(code: Bytecode) -> int:

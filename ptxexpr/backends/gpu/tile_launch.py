@@ -18,7 +18,7 @@ from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import WARP
 from ptxexpr.ptx.cost import reduction_instructions
 from ptxexpr.ptx.merge import MergeKernel
-from ptxexpr.ptx.tile_loop import MAX_TOTALS
+from ptxexpr.ptx.sinks.reduce import MAX_TOTALS
 from ptxexpr.runtime.batch import PADDING, Batch, Table
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.sinks import Reduce

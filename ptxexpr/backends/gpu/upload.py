@@ -11,7 +11,7 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.ops.machine import Format
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
-from ptxexpr.ptx.tile_loop import interleave
+from ptxexpr.ptx.sinks.targets import interleave
 from ptxexpr.runtime.batch import PADDING, PackedTargets, Targets, padded
 from ptxexpr.util.strided import (
     MAX_WASTE,
