@@ -1,7 +1,10 @@
 """Formulas whose names have their roles, with the code that is derived from them."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from ptxexpr.ir.program import Program
 from ptxexpr.passes.autodiff import Wrt
@@ -10,6 +13,7 @@ from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
 from ptxexpr.passes.pipeline import EncodeOptions, Encoding, encode, simplified
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.lazy import lazy
+from ptxexpr.util.strided import Shape
 
 T = TypeVar("T")
 Places: TypeAlias = tuple[int, ...]  # the index of each variable's column in a table
@@ -27,24 +31,26 @@ class Plan:
         wrt: Wrt | None = None,
         common: CommonSubexpressions = NO_CSE,
         *,
+        outputs: int = 0,
         reused: bool = False,
     ) -> None:
         """With `wrt` the outputs are derivatives. `common` values are read from further columns.
 
+        A source whose formulas end in OUTPUT nodes 0 to k has `outputs` = k. Output 0 is the
+        prediction, and the others are what a sink stores or multiplies, as it does derivatives.
         `reused` is the caller's promise of many calls, which repay compiling at once.
         """
         self.source, self.resolver, self.wrt, self._common = source, resolver, wrt, common
         self.count, self.nodes, self.reused = len(source), source.size, reused
         self.in_order: Places = tuple(range(len(resolver.variables) + common.columns))
-        self.output_shape: tuple[int, ...] = (
-            (wrt.width,) if wrt else ()
-        )  # of one formula on one row
+        self.outputs, width = outputs, wrt.width if wrt else outputs
+        self.output_shape: Shape = (width,) if wrt or outputs else ()  # for one formula and row
         self._cache: FifoCache[Hashable, Any] = FifoCache(_MAX_CACHED)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it for a process that has the same operators, and derives the rest anew."""
         assert not self._common.columns  # which are chosen where the plan runs
-        return Plan, (self.source, self.resolver, self.wrt)
+        return partial(Plan, outputs=self.outputs), (self.source, self.resolver, self.wrt)
 
     @lazy
     def program(self) -> Program:
@@ -56,7 +62,17 @@ class Plan:
 
     def encoding(self, places: Places) -> Encoding:
         """Encode it on the host, for a table that has the variables in these columns."""
-        return self.cached((Encoding, places), lambda: encode(self.source, self.options(places)))
+
+        def make() -> Encoding:
+            encoding = encode(self.source, self.options(places))
+            numbers = np.arange(1, self.outputs + 1, dtype=np.int32)
+            return (
+                Encoding(encoding.code, np.tile(numbers, (self.count, 1)))
+                if self.outputs
+                else encoding
+            )
+
+        return self.cached((Encoding, places), make)
 
     def differentiated(self, wrt: Wrt) -> "Plan":
         return self.cached(wrt, lambda: Plan(self.source, self.resolver, wrt))

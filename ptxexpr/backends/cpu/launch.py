@@ -150,14 +150,16 @@ def _run(
     # A contiguous column is copied only for its last rows, which do not fill a vector.
     copied = [steps != (dtype.itemsize,) for steps in strides]
     blocks = code.slots + interpreter.MORE_BLOCKS
-    longest, together = _DERIVATIVE_BLOCKS if plan.wrt else (_BLOCK_BYTES, _ALL_BLOCKS_BYTES)
+    longest, together = (
+        _DERIVATIVE_BLOCKS if plan.output_shape else (_BLOCK_BYTES, _ALL_BLOCKS_BYTES)
+    )
     vectors = max(1, min(longest, together // (blocks + sum(copied))) // VECTOR_BYTES)
     block = vectors * VECTOR_BYTES // dtype.itemsize
-    wide = autodiff_sinks.WIDE_BLOCKS * 8 * block // VECTOR_BYTES if plan.wrt else 0
+    wide = autodiff_sinks.WIDE_BLOCKS * 8 * block // VECTOR_BYTES if plan.output_shape else 0
     sizes = [MAX_ARITY + 1, wide, *[vectors] * blocks]
     sizes += [vectors if each else 1 for each in copied]
 
-    function = autodiff_sinks.run if plan.wrt else interpreter.run
+    function = autodiff_sinks.run if plan.output_shape else interpreter.run
     offsets = VECTOR_BYTES * np.cumsum([0, *sizes])
 
     def new_scratch() -> interpreter.Scratch:

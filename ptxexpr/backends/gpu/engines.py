@@ -62,7 +62,7 @@ def engine_for(device: Device, job: Job, batch: Batch) -> Engine:
 def encode(device: Device, job: Job, places: Places) -> Encoding:
     """Encode the plan; on the device if that is faster and no budget forbids its memory."""
     plan = job.plan
-    if job.budget:
+    if job.budget or plan.outputs:
         return plan.encoding(places)
 
     def on_either() -> Encoding:
