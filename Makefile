@@ -9,8 +9,7 @@ CUDA := $(CUDA)
 # The tests emulate a GPU where there is none, and need the bindings and NVRTC for that.
 # Where there is one, they and the benchmark also need CuPy.
 TEST_CUDA := $(or $(CUDA),cu13)
-# A second environment has CUDA 12 and Google Colab's older packages. Its host code is cached apart,
-# as each version of Numba would replace the other's.
+# A second environment has CUDA 12 and Google Colab's older packages.
 VENV_CU12 ?= $(VENV)-cu12
 TESTS_CU12 ?= tests/ptx/test_linking.py tests/cuda/test_dlpack.py tests/jit/test_loops.py \
 	tests/cuda/test_runtime.py
@@ -33,8 +32,7 @@ test: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(MAKE) test-cu12
 
 test-cu12: $(VENV_CU12)/installed
-	NUMBA_CACHE_DIR=$(abspath $(VENV_CU12))/numba-cache \
-		$(VENV_CU12)/bin/pytest -q -n auto --maxprocesses 8 $(TESTS_CU12)
+	$(VENV_CU12)/bin/pytest -q -n auto --maxprocesses 8 $(TESTS_CU12)
 
 bench: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/python -m benchmarks $(BENCH)

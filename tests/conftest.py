@@ -1,6 +1,5 @@
 import functools
 import importlib.util
-import math
 import os
 import signal
 import subprocess
@@ -16,9 +15,9 @@ from ptxexpr.backends.gpu import device_program
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError
-from ptxexpr.jit import loops
 from ptxexpr.passes.bind_names import Role
 from ptxexpr.util.fifo_cache import FifoCache
+from tests import python_loops
 from tests.emulator.driver import EmulatedBindings
 
 ROOT = Path(__file__).parent.parent
@@ -89,14 +88,14 @@ def simplified(*texts):
 
 @pytest.fixture(params=["python", "native"])
 def loops_run_by(request, monkeypatch):
-    """The host's loops run each way in turn, whatever the amount of work."""
-    monkeypatch.setattr(loops, "_PATIENCE", math.inf if request.param == "python" else -1)
+    """Run the host's loops as compiled, and as the Python that they are written in."""
+    if request.param == "python":
+        python_loops.install(monkeypatch)
 
 
 @pytest.fixture
 def read_on_the_gpu(monkeypatch):
     """However few the formulas are, a GPU takes them through the passes."""
-    monkeypatch.setattr(loops, "_PATIENCE", -1)
     monkeypatch.setattr(device_program, "LEAST_NODES", 0)
     monkeypatch.setattr(device_program, "LEAST_FORMULAS", 1)
 

@@ -1,1 +1,1 @@
-"""Native code on the host: loops through Numba, operators through LLVM, and threads to run them."""
+"""The compiler of loops, operators as LLVM vectors, and threads to run native code."""

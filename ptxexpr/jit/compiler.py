@@ -1,136 +1,240 @@
-"""Compiles a loop with Numba, through its cache on disk where that works."""
+"""Compiles loops for the host, and calls them.
 
-import contextlib
+A loop becomes `void entry(frame, first, stop)`. `jit.frames` describes the frame.
+"""
+
+import ctypes
 import functools
-import hashlib
-import inspect
-import types
+import operator
+import pickle
+import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from llvmlite import ir
-from numba.core.caching import FunctionCache
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
+from ptxexpr.jit import frames, linker, loops
+from ptxexpr.jit.builder import Array, Type, Value, leaves, map_leaves
 from ptxexpr.jit.crew import Task
-from ptxexpr.jit.loops import HELPERS
-from ptxexpr.util import forks, sources
-from ptxexpr.util.strided import address_of
+from ptxexpr.jit.llvm_builder import LlvmBuilder
+from ptxexpr.jit.translator import Call
+from ptxexpr.util import cache, forks, notices, sources
 
-# Loops allocate nothing, so they can do without counting references to their arrays.
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
-_registered: set[object] = set()
-_emitted: list[object] = []  # which own their code
-forks.LOCKS.append(global_compiler_lock)  # which the program's own use of Numba also takes
-
-
-def compile_for(function: Any, arguments: Sequence[object]) -> Callable[..., Any]:
-    """`function` as native code that releases the GIL, for arguments of these types only."""
-    with forks.setup(), global_compiler_lock:
-        return _compile(function, tuple(map(numba.typeof, arguments)))
+_WORDS = [ctypes.c_int64] * 3
+_WITHOUT_GIL, _WITH_GIL = ctypes.CFUNCTYPE(None, *_WORDS), ctypes.PYFUNCTYPE(None, *_WORDS)
+_FINGERPRINT_END = struct.Struct("q")
+_IR_TYPES = {Type.INT64: ir.IntType(64), Type.FLOAT64: ir.DoubleType()}
+_RESULT_CODES = {Type.BOOL: "q", Type.INT64: "q", Type.FLOAT64: "d"}  # for `struct`
 
 
-def compile_task(function: Any, arguments: tuple[object, ...]) -> Callable[[Any], tuple[Task, Any]]:
-    """Gives what makes a call with such arguments a `Task`, and the memory that it must keep."""
-    with forks.setup(), global_compiler_lock:
-        return _compile_task(function, numba.typeof(arguments))
+def run(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Call a function as native code, and return what it returns."""
+    entry, frame = _prepare(_once, function, arguments)
+    entry.call(ctypes.addressof(frame), 0, 0)
+    return entry.read_result(frame)
+
+
+def run_range(
+    function: Callable[..., Any], first: int, stop: int, arguments: tuple[Any, ...]
+) -> None:
+    """Call `function(i, *arguments)` as native code for each i in `range(first, stop)`."""
+    entry, frame = _prepare(_for_range, function, arguments)
+    entry.call(ctypes.addressof(frame), operator.index(first), operator.index(stop))
+
+
+def task(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Task, object]:
+    """Return a call that any thread can run, and the memory to keep for as long as it may."""
+    entry, frame = _prepare(_once, function, arguments)
+    return Task(entry.address, ctypes.addressof(frame)), (frame, arguments)
+
+
+def compile_task(
+    function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> Callable[[Any], tuple[Task, object]]:
+    """Compile a function for arguments like these now, and return `task` for that function."""
+    task(loops.helper(function), arguments)
+    return partial(task, function)
 
 
 def compile_emitted(emit: Callable[..., None], parameters: Sequence[Any]) -> int:
-    """The address of a function of these LLVM types, whose code is `emit(builder, *arguments)`."""
-    with forks.setup(), global_compiler_lock:
-        name = f"ptxexpr_emitted_{len(_emitted)}"
-        _emitted.append(library := cpu_target.target_context.codegen().create_library(name))
-        module = library.create_ir_module(name)
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
-        emit(b := ir.IRBuilder(function.append_basic_block()), *function.args)
+    """Return the address of a function of these LLVM types, whose code is `emit(b, *arguments)`."""
+    with forks.setup():
+        module = _Module(_emitted_text(emit, parameters, ir.VoidType()))
+        return _link(module.text, lambda: module).address
+
+
+# Calls
+
+
+class _Entry(NamedTuple):
+    address: int
+    call: Callable[[int, int, int], None]
+    read_result: Callable[[Any], Any]  # from the frame
+
+
+# By driver, function and fingerprint. A fingerprint holds the addresses of classes, which the
+# entry keeps alive so that no other class takes their place.
+_entries: dict[tuple[object, object, bytes], tuple[_Entry, object]] = {}
+
+
+def _once(first: int, stop: int, function: Any, arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _for_range(first: int, stop: int, function: Any, arguments: Any) -> None:
+    for i in range(first, stop):
+        function(i, *arguments)
+
+
+def _with_words(first: int, second: int, function: Any, arguments: Any) -> None:
+    function(first, second, *arguments)
+
+
+def _prepare(driver: Any, function: Any, arguments: tuple[Any, ...]) -> tuple[_Entry, Any]:
+    """Return the code for these arguments' types, and a frame that holds the arguments."""
+    frame, (flatten, runtime) = frames.Frame(), _flattener()
+    flatten(ctypes.addressof(runtime), id(arguments), ctypes.addressof(frame))
+    [end] = _FINGERPRINT_END.unpack_from(frame)
+    if not end:
+        raise TypeError(f"{function.__name__} has more arguments than a frame holds")
+    key = driver, function, frame[8 * frames.FINGERPRINT : end]
+    if (found := _entries.get(key)) is None:
+        entry = _compile(driver, function, frames.describe(arguments))
+        found = _entries[key] = entry, map_leaves(type, arguments)
+    return found[0], frame
+
+
+@functools.cache
+def _flattener() -> tuple[Callable[[int, int, int], None], Any]:
+    """Return `frames.flatten` compiled, and its own frame."""
+    types = frames.describe((frames.RUNTIME,))
+    entry = _compile(_with_words, loops.helper(frames.flatten), types)
+    frame = (ctypes.c_int64 * frames.FINGERPRINT)(*[0] * frames.ARGUMENTS, *frames.RUNTIME)
+    return _WITH_GIL(entry.address), frame
+
+
+def _result_reader(types: Any) -> Callable[[Any], Any]:
+    if types is None:
+        return lambda _: None
+    codes = [_RESULT_CODES[of] for of in leaves(types)]
+    unpack = partial(struct.Struct("".join(codes)).unpack_from, offset=8 * frames.RESULTS)
+
+    def read(frame: Any) -> Any:
+        numbers = iter(unpack(frame))
+        return map_leaves(
+            lambda of: bool(next(numbers)) if of is Type.BOOL else next(numbers), types
+        )
+
+    return read
+
+
+# Compiling
+
+
+class _Import(NamedTuple):
+    """A subroutine, for arguments that are `Type`s of numbers and dtypes of arrays."""
+
+    emit: Callable[..., Any]
+    types: tuple[Any, ...]
+
+    @property
+    def key(self) -> object:
+        return self.emit.__module__, self.emit.__qualname__, self.types
+
+    def write(self) -> "_Module":
+        def emit(b: Any, *parameters: Any) -> Any:
+            values = iter(parameters)
+            arguments = map_leaves(lambda of: next(values) if type(of) is Type else of, self.types)
+            return self.emit(b, *arguments)
+
+        parameters = [_IR_TYPES[of] for of in leaves(self.types) if type(of) is Type]
+        returns = ir.DoubleType() if loops.SUBROUTINES[self.emit] else ir.VoidType()
+        return _Module(_emitted_text(emit, parameters, returns))
+
+
+class _Module(NamedTuple):
+    text: str
+    imports: tuple[_Import, ...] = ()
+    result: Any = None  # a `Type`, or a tuple of them, if the entry leaves a result in its frame
+
+
+class _Linked(NamedTuple):
+    address: int
+    result: Any
+
+
+_linked: dict[str, _Linked] = {}  # by symbol
+
+
+def _compile(driver: Any, function: Any, types: tuple[Any, ...]) -> _Entry:
+    write = partial(_translate, driver, function, types)
+    with forks.setup():
+        if sources.contains(function):
+            linked = _link((driver.__name__, function.__module__, function.__name__, types), write)
+        else:  # the package's digest does not cover its source
+            module = write()
+            linked = _link((module.text, module.result), lambda: module)
+    return _Entry(linked.address, _WITHOUT_GIL(linked.address), _result_reader(linked.result))
+
+
+def _link(key: object, write: Callable[[], _Module]) -> _Linked:
+    """Load a module and its imports. If the disk cache has it, not even its text is written."""
+
+    def build() -> bytes:
+        with notices.compiling():
+            text, imports, result = write()
+            return pickle.dumps((linker.assemble(text, symbol), imports, result))
+
+    if (symbol := linker.symbol_for(key)) not in _linked:
+        entry = cache.cached((symbol, sources.DIGEST, linker.host()), build, cache.HOST_CODE)
+        code, imports, result = pickle.loads(entry)
+        for each in imports:
+            _link(each.key, each.write)
+        _linked[symbol] = _Linked(linker.load(code, symbol), result)
+    return _linked[symbol]
+
+
+def _translate(driver: Any, function: Any, types: tuple[Any, ...]) -> _Module:
+    k, imports = LlvmBuilder(), list[_Import]()
+
+    def call_subroutine(emit: Callable[..., Any], call: Call, *given: Any) -> Value | None:
+        arguments = map_leaves(lambda x: x.dtype if type(x) is Array else call.number(x), given)
+        imported = _Import(emit, map_leaves(lambda x: x.type if type(x) is Value else x, arguments))
+        imports.append(imported)
+        numbers = [x for x in leaves(arguments) if type(x) is Value]
+        returns = np.dtype(np.float64) if loops.SUBROUTINES[emit] else None
+        return k.call(linker.symbol_for(imported.key), numbers, returns)
+
+    def call_address(call: Call, address: Any, returns: Any, *given: Any) -> Value | None:
+        numbers = list(map(call.number, given))
+        return k.call(call.number(address), numbers, None if returns is None else np.dtype(returns))
+
+    intrinsics: dict[object, Callable[..., Any]] = {
+        loops.address: lambda _, array: k.address(array),
+        loops.pointer: lambda call, address, of: k.pointer(call.number(address), np.dtype(of)),
+        loops.call: call_address,
+        loops.atomic_add: lambda call, x, i, n: k.atomic_add(call.element(x, i), call.number(n)),
+        **{emit: partial(call_subroutine, emit) for emit in loops.SUBROUTINES},
+    }
+    call = Call(k, driver, intrinsics)
+    if (result := call.run(k.first, k.second, function, frames.receive(k, types))) is None:
+        return _Module(k.finish(), tuple(imports))
+    for word, value in enumerate(leaves(result), frames.RESULTS):
+        if word >= frames.ARGUMENTS or type(value) is not Value or value.type not in _RESULT_CODES:
+            raise TypeError(f"{function.__name__} may only return a few numbers")
+        number = call.number(value)
+        k.assign(k.argument(word, number.type), number)
+    return _Module(k.finish(), tuple(imports), map_leaves(lambda value: value.type, result))
+
+
+def _emitted_text(emit: Callable[..., Any], parameters: Sequence[Any], returns: Any) -> str:
+    function = ir.Function(ir.Module(), ir.FunctionType(returns, parameters), linker.ENTRY)
+    function.attributes.add("nounwind")
+    b = ir.IRBuilder(function.append_basic_block())
+    if (result := emit(b, *function.args)) is None:
         b.ret_void()
-        library.add_ir_module(module)
-        return int(library.get_pointer_to_function(name))
-
-
-@functools.cache
-def _compile(function: Any, signature: tuple[Any, ...]) -> Callable[..., Any]:
-    jit = functools.partial(numba.njit, [signature], nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
-    compiled: Callable[..., Any] = _cached(jit, function, signature, function.__globals__)
-    return compiled
-
-
-@functools.cache
-def _compile_task(function: Any, kind: Any) -> Callable[[Any], tuple[Task, Any]]:
-    """The arguments cross to the task's thread as the bytes of their native tuple."""
-    _register(function, None)
-    context, word = cpu_target.target_context, numba.int64
-    native = context.get_value_type(kind)
-
-    @intrinsic  # type: ignore[untyped-decorator]
-    def load(_: Any, address: Any) -> Any:
-        return kind(word), lambda _, b, __, values: b.load(b.inttoptr(*values, native.as_pointer()))
-
-    scope = {"__name__": __name__, "_load": load, "_function": function}
-    jit = functools.partial(numba.cfunc, numba.void(word, word, word), **_OPTIONS)
-    entry, store = (
-        _cached(jit, _entry, (function.__qualname__, kind), scope),
-        _compile(_put, (word, kind)),
-    )
-    words = -(-context.get_abi_sizeof(native) // 8)
-
-    def make(arguments: tuple[object, ...]) -> tuple[Task, Any]:
-        memory = np.empty(words, np.int64)
-        store(address := address_of(memory), arguments)
-        return Task(entry.address, address), (memory, arguments, entry)
-
-    return make
-
-
-def _entry(address: int, _: int, __: int) -> None:
-    _function(*_load(address))  # type: ignore[name-defined]  # noqa: F821
-
-
-def _put(address: int, arguments: Any) -> None:
-    _store(address, arguments)
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _store(_: Any, address: Any, arguments: Any) -> Any:
-    def emit(_: Any, b: Any, __: Any, values: Any) -> None:
-        b.store(values[1], b.inttoptr(values[0], values[1].type.as_pointer()))
-
-    return numba.void(address, arguments), emit
-
-
-def _cached(jit: Callable[..., Any], function: Any, variant: object, scope: dict[str, Any]) -> Any:
-    for each in HELPERS.keys() - _registered:
-        _register(each, HELPERS[each])
-    # Numba notices changes to the function's own file only, and two processes that add different
-    # signatures to one entry can mix them up. So each version and variant gets its own name.
-    digest = hashlib.sha256(sources.DIGEST + repr(variant).encode()).hexdigest()[:24]
-    named = types.FunctionType(function.__code__, scope)
-    named.__qualname__ = f"{function.__name__}_{digest}"
-    try:
-        return jit(cache=True)(named)
-    except Exception:  # a cache that is damaged, or has nowhere to go, fails in many ways
-        with contextlib.suppress(Exception):
-            FunctionCache(named).flush()  # so that the next process starts a sound one
-        return jit(cache=False)(named)
-
-
-def _register(function: Callable[..., Any], emit: Callable[..., Any] | None) -> None:
-    _registered.add(function)
-    if emit is None:
-        # Not Numba's inline="always": it drops stores through a raw pointer as dead code.
-        register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-        return
-
-    def typer(*_: Any) -> Any:
-        return numba.float64
-
-    typer.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    type_callable(function)(lambda _: typer)
-    lower_builtin(function, numba.types.VarArg(numba.types.Any))(
-        lambda _, builder, __, arguments: emit(builder, *arguments)
-    )
+    else:
+        b.ret(result)
+    return str(function.module)

@@ -1,16 +1,13 @@
-"""Loops over flat arrays, written once and run by Python or by Numba.
+"""Loops over flat arrays, which are written in a subset of Python and run as native code.
 
-Loading Numba takes a second, which one small formula would never repay. So a loop runs as plain
-Python until the process has given the loops enough work, and as native code from then on.
-
-A loop allocates nothing. It takes numbers, arrays and named tuples of them, and it only indexes
-the arrays and asks for their `len`: Python is handed memoryviews, whose elements are Python's own
-numbers. Both ways must give the same bits, and the tests run both.
+`jit.translator` describes the subset. A loop allocates nothing. It takes numbers, C-contiguous
+arrays and tuples of them, and returns nothing, a number or a tuple of numbers. It is compiled at
+its first call with each combination of types, and runs without the GIL.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,110 +21,102 @@ T = TypeVar("T")
 S = TypeVar("S", bound=np.generic)
 A = TypeVar("A", bound=tuple[Any, ...])
 
-# Functions that loops call, each with what writes its LLVM IR if its own code is not to be used.
-HELPERS: dict[Callable[..., Any], Callable[..., Any] | None] = {}
-
-# In nodes or characters. Python takes some tenths of a second over this many.
-_PATIENCE = 100_000
-_work_done = 0
+# The functions that loops may call, and that are inlined from their source.
+HELPERS: set[Callable[..., Any]] = set()
+# The functions that write their own LLVM IR, each with whether it returns a float64.
+SUBROUTINES: dict[Callable[..., Any], bool] = {}
 
 
 def helper(function: Callable[P, R]) -> Callable[P, R]:
-    """Lets loops call this function, which follows their rules."""
-    HELPERS[function] = None
+    """Let loops call this function, which keeps to the subset."""
+    HELPERS.add(function)
     return function
 
 
-def emitted_by(emit: Callable[..., Any]) -> Callable[[Callable[P, float]], Callable[P, float]]:
-    """Lets loops call any function. Native ones get the float of `emit(builder, *arguments)`."""
+def subroutine(
+    *, returns: bool
+) -> Callable[[Callable[Concatenate[Any, P], Any]], Callable[P, Any]]:
+    """Let loops on the host call `f(*arguments)`, whose code `f(ir_builder, *arguments)` emits.
 
-    def register(function: Callable[P, float]) -> Callable[P, float]:
-        HELPERS[function] = emit
-        return function
+    It gets LLVM values for numbers, and for an array only the dtype. It is compiled once for all
+    its callers. If it `returns`, that is a float64.
+    """
+
+    def register(emit: Any) -> Any:
+        SUBROUTINES[emit] = returns
+        return emit
 
     return register
 
 
 @helper
-def atomic_max(array: NDArray[Any], place: int, least: int) -> None:
-    """On the GPU this is atomic."""
-    array[place] = max(array[place], least)
+def atomic_max(array: NDArray[Any], index: int, least: int) -> None:
+    """Raise an element to at least `least`. This is atomic on the GPU only."""
+    array[index] = max(array[index], least)
 
 
-@helper
-def atomic_add(array: NDArray[Any], place: int, count: int) -> int:
-    """Adds to an element, and gives what it was. On the GPU this is atomic."""
-    first = array[place]
-    array[place] = first + count
-    return int(first)
+def atomic_add(array: NDArray[Any], index: int, count: int) -> int:
+    """Add to an element, and return its old value. This is atomic once it is compiled."""
+    old = array[index]
+    array[index] = old + count
+    return int(old)
 
 
 @helper
 def converge() -> None:
-    """On the GPU, threads that have parted go on together from here."""
+    """On the GPU, wait for the threads of the warp that have diverged."""
+
+
+def address(array: NDArray[Any]) -> int:
+    """Return the address of an array's first element, in a loop on the host."""
+    raise TypeError("only compiled code can take an address")
+
+
+def pointer(address: int, dtype: Any) -> Any:
+    """Return the memory at an address as an array of unknown length, in a loop on the host."""
+    raise TypeError("only compiled code can follow an address")
+
+
+def call(address: int, returns: Any, *arguments: float) -> Any:
+    """Call a C function, in a loop on the host. `returns` is its result's dtype, or None."""
+    raise TypeError("only compiled code can call an address")
 
 
 def read_only(array: NDArray[S]) -> NDArray[S]:
-    """Made read-only, which tells a table that threads share from the memory that each works in."""
+    """Mark an array as a table that threads share, and not as memory that each works in."""
     array.setflags(write=False)
     return array
 
 
 class Loop(Generic[P, R]):
-    """Every call must pass the same types, down to which arrays are read-only."""
+    """A function that is compiled for the host."""
 
     def __init__(self, function: Callable[P, R]) -> None:
-        self._function: Callable[..., R] = function
-        self._native: Callable[..., R] | None = None
-        self._task: Callable[[Any], tuple[crew.Task, object]] | None = None
+        self.function: Callable[..., R] = helper(function)
 
-    def over(self, work: int) -> Callable[P, R]:
-        """The function to call for this many nodes or characters."""
-        return self.run_native if _is_due_after(work) else self._run_python
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
+        if keywords:
+            raise TypeError("a loop takes its arguments by position")
+        result: R = _compiler().run(self.function, arguments)
+        return result
+
+    def over_range(self, first: int, stop: int, *arguments: object) -> None:
+        """Call `function(i, *arguments)` for each i in `range(first, stop)`, on this thread."""
+        _compiler().run_range(self.function, first, stop, arguments)
 
     def each(self, work: int, items: Sequence[T], prepare: Callable[[T], A]) -> list[A]:
-        """Makes a call for each item, on several threads, and gives their prepared arguments.
+        """Call the function with `prepare(item)` for each item, on several threads.
 
-        What the loop returns is lost, so it must write its results to those.
+        Return the prepared arguments, to which it must write its results. `work` is not used.
         """
-        calls, native = [], _is_due_after(work)
-        with crew.hired() if native and len(items) > 1 else nullcontext(crew.Crew()) as workers:
+        calls = []
+        with crew.hired() if len(items) > 1 else nullcontext(crew.Crew()) as workers:
             for item in items:
                 calls.append(arguments := prepare(item))
-                if not native:
-                    self._run_python(*arguments)
-                    continue
-                if self._task is None:
-                    compiler = forks.load("ptxexpr.jit.compiler")
-                    self._task = compiler.compile_task(self._function, arguments)
-                task, memory = self._task(arguments)
+                task, memory = _compiler().task(self.function, arguments)
                 workers.post([task], memory)
         return calls
 
-    def _run_python(self, *arguments: Any, **_: Any) -> R:
-        return self._function(*map(_for_python, arguments))
 
-    def run_native(self, *arguments: Any, **_: Any) -> R:
-        """However little the work is."""
-        if self._native is None:
-            self._native = forks.load("ptxexpr.jit.compiler").compile_for(self._function, arguments)
-        return self._native(*arguments)
-
-
-def is_worth_compiling(work: int) -> bool:
-    """For another back end. If not, the work is counted by the `Loop` that then does it."""
-    return _work_done + work > _PATIENCE and _is_due_after(work)
-
-
-def _is_due_after(work: int) -> bool:
-    global _work_done
-    _work_done += work
-    return _work_done > _PATIENCE
-
-
-def _for_python(argument: Any) -> Any:
-    if type(argument) is np.ndarray:
-        return argument.data
-    if isinstance(argument, tuple):
-        return tuple.__new__(type(argument), map(_for_python, argument))
-    return argument
+def _compiler() -> Any:
+    return forks.load("ptxexpr.jit.compiler")  # llvmlite is slow to import

@@ -1,15 +1,18 @@
-"""Compiles a loop's helper from its Python source, so that the GPU runs what Numba does.
+"""The front end that compiles loops from their Python source, for the host and for the GPU.
 
-It takes a part of what `jit.loops` allows, with the same bits for the result:
+It takes a subset of Python, whose results have the same bits as Python's:
 
 - Numbers are integers, float64 and bool, and a name keeps the type that it first gets. `and` and
   `or` give a bool.
-- An integer has 32 bits, which takes half the instructions, and must fit in them. It has 64 if it
-  comes from an array of those, from a larger constant, or from `<<`.
-- Arrays have one axis or two, of which the last is dense. They are indexed from 0, sliced as
-  `array[first:]`, and not checked. `//` and `%` are for whole numbers that are not negative.
-- Tuples, and calls to other helpers, are taken apart and written out here. Only a known tuple of
-  bytes can have an index that is not known.
+- On the host an integer has 64 bits. On the GPU it has 32, which takes half the instructions, and
+  must fit in them; unless it comes from an array of int64, from a larger constant, or from `<<`.
+  There `//` and `%` are only for numbers that are not negative.
+- Arrays are indexed from 0, never from the end, are sliced as `array[first:]`, and have no bounds
+  checks. Only a whole array has a `len`.
+- Tuples are taken apart, and calls of helpers are inlined. Only a constant tuple of bytes can have
+  an index that is not constant.
+
+Anything else raises `TypeError`.
 """
 
 import ast
@@ -20,64 +23,36 @@ import operator
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from ptxexpr.jit.builder import Array, Binary, Builder, Comparison, Jump, Type, Value, map_leaves
 from ptxexpr.jit.loops import HELPERS
-from ptxexpr.ptx.builder import Builder, Case
-from ptxexpr.ptx.types import F32, F64, PRED, S32, S64, TYPES, U32, U64, Type, Value, immediate
 from ptxexpr.util import sources
-from ptxexpr.util.strided import View
 
+# For some functions, what emits a call. It is given the `Call` that makes it, and the arguments.
+Intrinsics: TypeAlias = Mapping[object, Callable[..., Any]]
 
-class Array(NamedTuple):
-    address: Value
-    of: Type
-    length: Value | None  # if it is a whole one
-    pitch: Value | None  # in bytes, if it has two axes
-    fixed: bool = False  # whether it is an argument of the kernel, whose registers never change
-
-
-def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Over what nested tuples hold, and the same places in `others`."""
-    if not isinstance(tree, tuple) or isinstance(tree, View | Array | Value):
-        return function(tree, *others)
-    parts = (map_leaves(function, *each) for each in zip(tree, *others, strict=True))
-    return tuple.__new__(type(tree), parts)
-
-
-@functools.cache
-def _definition(function: Callable[..., Any]) -> tuple[ast.FunctionDef, Counter[str]]:
-    """With how many places give each name a value."""
-    [definition] = ast.parse(sources.text_of(function)).body
-    assert isinstance(definition, ast.FunctionDef)
-    names = (node for node in ast.walk(definition) if isinstance(node, ast.Name))
-    stores = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
-    return definition, stores + Counter(parameter.arg for parameter in definition.args.args)
-
-
-def _floor_divide(k: Builder, a: Value, b: Value) -> Value:
-    return k.shift("shr", a, 1) if b.text == "2" else k.div(a, b)
-
-
-_ARITHMETIC: dict[type[ast.AST], tuple[Callable[..., Value], Callable[[Any, Any], Any]]] = {
-    ast.Add: (Builder.add, operator.add),
-    ast.Sub: (Builder.sub, operator.sub),
-    ast.Mult: (Builder.mul, operator.mul),
-    ast.Div: (Builder.div, operator.truediv),
-    ast.FloorDiv: (_floor_divide, operator.floordiv),
-    ast.Mod: (Builder.rem, operator.mod),
-    ast.BitAnd: (lambda k, a, b: k.logic("and", a, b), operator.and_),
-    ast.BitOr: (lambda k, a, b: k.logic("or", a, b), operator.or_),
-    ast.BitXor: (lambda k, a, b: k.logic("xor", a, b), operator.xor),
-    ast.LShift: (lambda k, a, b: k.shift("shl", k.cvt(S64, a), k.cvt(U32, b)), operator.lshift),
-    ast.RShift: (lambda k, a, b: k.shift("shr", a, k.cvt(U32, b)), operator.rshift),
+_FLOATS = Type.FLOAT32, Type.FLOAT64
+_ARITHMETIC: dict[type[ast.AST], tuple[Binary, Callable[[Any, Any], Any]]] = {
+    ast.Add: ("add", operator.add),
+    ast.Sub: ("sub", operator.sub),
+    ast.Mult: ("mul", operator.mul),
+    ast.Div: ("div", operator.truediv),
+    ast.FloorDiv: ("floordiv", operator.floordiv),
+    ast.Mod: ("mod", operator.mod),
+    ast.BitAnd: ("and", operator.and_),
+    ast.BitOr: ("or", operator.or_),
+    ast.BitXor: ("xor", operator.xor),
+    ast.LShift: ("shl", operator.lshift),
+    ast.RShift: ("shr", operator.rshift),
 }
-# With whether the operands change places.
-_COMPARISONS: dict[type[ast.AST], tuple[Any, bool]] = {
+# With whether the operands are swapped.
+_COMPARISONS: dict[type[ast.AST], tuple[Comparison, bool]] = {
     ast.Lt: ("lt", False),
     ast.LtE: ("le", False),
     ast.Gt: ("lt", True),
@@ -87,36 +62,44 @@ _COMPARISONS: dict[type[ast.AST], tuple[Any, bool]] = {
 }
 
 
-class Call(ast.NodeVisitor):
-    """One call of a function, written out in place.
+@functools.cache
+def _definition(function: Callable[..., Any]) -> tuple[ast.FunctionDef, Counter[str]]:
+    """Return a function's syntax tree, and the number of definitions of each name in it."""
+    [definition] = ast.parse(sources.text_of(function)).body
+    assert isinstance(definition, ast.FunctionDef)
+    names = (node for node in ast.walk(definition) if isinstance(node, ast.Name))
+    stores = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
+    return definition, stores + Counter(parameter.arg for parameter in definition.args.args)
 
-    An expression gives a `Value`, an `Array`, a Python object that is known already, or a tuple.
+
+class Call(ast.NodeVisitor):
+    """One inlined call of a function.
+
+    An expression gives a `Value`, an `Array`, a constant Python object, or a tuple of those.
     """
 
-    def __init__(
-        self,
-        k: Builder,
-        function: Callable[..., Any],
-        intrinsics: Mapping[object, Callable[..., Any]],
-    ) -> None:
-        """`intrinsics` write the code of some helpers, and are given this and their arguments."""
+    def __init__(self, k: Builder, function: Callable[..., Any], intrinsics: Intrinsics) -> None:
         self._k, self._function, self._intrinsics = k, function, intrinsics
         self._definition, self._stores = _definition(function)
         self._locals: dict[str, Any] = {}
         self._names = ChainMap(self._locals, function.__globals__, vars(builtins))
-        self._loops: list[tuple[Case, Case]] = []  # the jumps of `break` and `continue`
+        self._loops: list[tuple[Jump, Jump]] = []  # the jumps of `break` and `continue`
 
     def run(self, *arguments: Any) -> Any:
+        """Emit the body, and return what it returns."""
         self._k.comment(self._definition.name)
         for parameter, argument in zip(self._definition.args.args, arguments, strict=True):
             unchanged = self._stores[parameter.arg] == 1
-            self._locals[parameter.arg] = argument if unchanged else self._copy(argument)
+            self._locals[parameter.arg] = argument if unchanged else self._variables(argument)
         with self._k.block() as self._return:
             self._run(self._definition.body)
         return self._locals.get("return")
 
     def generic_visit(self, node: ast.AST) -> Any:
-        raise TypeError(f"{self._function.__name__}: cannot compile {ast.unparse(node)!r}")
+        raise self._error(f"cannot compile {ast.unparse(node)!r}")
+
+    def _error(self, problem: str) -> TypeError:
+        return TypeError(f"{self._function.__name__}: {problem}")
 
     # Statements
 
@@ -128,7 +111,7 @@ class Call(ast.NodeVisitor):
         self.visit(node.value)
 
     def visit_Assign(self, node: ast.Assign) -> None:
-        value = self._copy(self.visit(node.value), changing=False)  # so that a, b = b, a swaps
+        value = _copy(self._k.snapshot, self.visit(node.value))  # so that a, b = b, a swaps
         for target in node.targets:
             self._assign(target, value)
 
@@ -136,8 +119,8 @@ class Call(ast.NodeVisitor):
         self._assign(node.target, self.visit(ast.BinOp(node.target, node.op, node.value)))
 
     def visit_Return(self, node: ast.Return) -> None:
-        if node.value:
-            self._bind("return", self.visit(node.value))
+        if node.value and (value := self.visit(node.value)) is not None:
+            self._bind("return", value)
         self._return()
 
     def visit_If(self, node: ast.If) -> None:
@@ -145,19 +128,20 @@ class Call(ast.NodeVisitor):
 
     def visit_For(self, node: ast.For) -> None:
         if isinstance(node.iter, ast.Tuple) and not node.orelse:
-            items = self._copy(self.visit(node.iter), changing=False)
-            self._stores = self._stores + Counter([ast.unparse(node.target)])
+            items = _copy(self._k.snapshot, self.visit(node.iter))
+            self._stores = self._stores + self._stores  # as the body is unrolled
             with self._k.block() as leave:
                 for item in items:
                     self._assign(node.target, item)
-                    self._round(node, leave)
+                    self._iteration(node, leave)
             return
         first, stop, step = self._range(node.iter)
-        counter, end = self._copy(tuple(self._alike(first, stop)))
+        counter, end = self._variables(tuple(self._promote(first, stop)))
         ascending = (counter, end) if step > 0 else (end, counter)
         with self._loop(node, partial(self._k.compare, "lt", *ascending)):
             self._assign(node.target, counter)
-            self._k.assign(counter, self._k.add(counter, step))
+            step = self._k.constant(counter.type, step)
+            self._k.assign(counter, self._k.binary("add", counter, step))
 
     def visit_While(self, node: ast.While) -> None:
         with self._loop(node, lambda: self._flag(self.visit(node.test))):
@@ -178,24 +162,24 @@ class Call(ast.NodeVisitor):
         return self.generic_visit(node)
 
     @contextmanager
-    def _loop(self, node: ast.For | ast.While, goes_on: Callable[[], Value]) -> Iterator[None]:
-        """Gives the start of each round."""
+    def _loop(self, node: ast.For | ast.While, condition: Callable[[], Value]) -> Iterator[None]:
+        """Emit a loop, and yield at the start of each iteration."""
         if node.orelse:
             self.generic_visit(node)
         with self._k.block(repeat=True) as leave:
-            with self._k.when(self._k.logic("not", goes_on())):
+            with self._k.when(self._k.unary("not", condition())):
                 leave()
             yield
-            self._round(node, leave)
+            self._iteration(node, leave)
 
-    def _round(self, node: ast.For | ast.While, leave: Case) -> None:
+    def _iteration(self, node: ast.For | ast.While, leave: Jump) -> None:
         with self._k.block() as skip:
             self._loops.append((leave, skip))
             self._run(node.body)
             self._loops.pop()
 
-    def _branch(self, test: ast.expr, yes: Case, no: Case) -> None:
-        if not isinstance(condition := self.visit(test), Value):
+    def _branch(self, test: ast.expr, yes: Callable[[], None], no: Callable[[], None]) -> None:
+        if not isinstance(condition := self.visit(test), Value | Array):
             (yes if condition else no)()
             return
         with self._k.block() as leave:
@@ -214,46 +198,43 @@ class Call(ast.NodeVisitor):
                 for each, part in zip(targets, value, strict=True):
                     self._assign(each, part)
             case ast.Subscript(array, index):
-                element = self.index(self.visit(array), self.visit(index))
-                self._k.store(element.address, self._k.cvt(element.of, self.number(value)))
+                element = self.element(self.visit(array), self.visit(index))
+                number = self.number(self._flag(value) if element.dtype.kind == "b" else value)
+                if number.type in _FLOATS and element.dtype.kind != "f":
+                    raise self._error(f"cannot store a float in {ast.unparse(target)}")
+                self._k.store(element, number)
             case _:
                 self.generic_visit(target)
 
     def _bind(self, name: str, value: Any) -> None:
         def assign(variable: Any, new: Any) -> None:
-            if not isinstance(variable, Array):
-                new = self._value(new)
-                self._k.assign(
-                    variable,
-                    self._k.cvt(S64, new) if new.type is S32 and variable.type is S64 else new,
-                )
+            if isinstance(variable, Array):
+                if not _can_hold(variable, new):
+                    raise self._error(f"{name} cannot become another kind of array")
+                assign(variable.address, new.address)
+                map_leaves(assign, variable.lengths, new.lengths[: len(variable.lengths)])
+                map_leaves(assign, variable.strides, new.strides)
                 return
-            if variable.of is not new.of or bool(variable.pitch) != bool(new.pitch):
-                raise TypeError(f"{name} cannot become another kind of array")
-            for field in "address", "length", "pitch":
-                if getattr(variable, field):
-                    self._k.assign(getattr(variable, field), getattr(new, field))
+            if (new := self._value(new)).type is Type.INT32 and variable.type is Type.INT64:
+                new = self._k.convert(Type.INT64, new)
+            if new.type is not variable.type:
+                raise self._error(f"{name} is {variable.type.value}, not {new.type.value}")
+            self._k.assign(variable, new)
 
         if name in self._locals:
             map_leaves(assign, self._locals[name], value)
+        elif self._stores[name] == 1:
+            self._locals[name] = _copy(self._k.variable, value)
         else:
-            self._locals[name] = self._copy(value, changing=self._stores[name] != 1)
+            self._locals[name] = self._variables(value)
 
-    def _copy(self, value: Any, *, changing: bool = True) -> Any:
-        """In registers of its own, unless neither it nor the original can change."""
+    def _variables(self, value: Any) -> Any:
+        """Copy a value to new variables, its constants too."""
 
-        def copy(leaf: Any) -> Any:
-            if not changing and (
-                leaf.fixed if isinstance(leaf, Array) else not isinstance(leaf, Value)
-            ):
-                return leaf
-            if not isinstance(leaf, Array):
-                return self._k.variable(self._value(leaf))
-            address, of, length, pitch, _ = leaf
-            length, pitch = (field and self._k.variable(field) for field in (length, pitch))
-            return Array(self._k.variable(address), of, length, pitch)
+        def unfix(leaf: Any) -> Any:
+            return replace(leaf, fixed=False) if isinstance(leaf, Array) else self._value(leaf)
 
-        return map_leaves(copy, value)
+        return _copy(self._k.variable, map_leaves(unfix, value))
 
     # Expressions
 
@@ -267,152 +248,194 @@ class Call(ast.NodeVisitor):
         return getattr(self.visit(node.value), node.attr)
 
     def visit_Tuple(self, node: ast.Tuple) -> Any:
-        return tuple(map(self.visit, node.elts))
+        return self._items(node.elts)
+
+    def _items(self, nodes: list[ast.expr]) -> tuple[Any, ...]:
+        items: list[Any] = []
+        for node in nodes:
+            items += self.visit(node.value) if isinstance(node, ast.Starred) else [self.visit(node)]
+        return tuple(items)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         array = self.visit(node.value)
         match node.slice:
-            case ast.Slice(ast.expr() as first, None, None) if not array.pitch:
-                return self.index(array, self.visit(first))
+            case ast.Slice(ast.expr() as first, None, None) if not array.strides:
+                return self._index(array, (self.visit(first),))
         index = self.visit(node.slice)
         if not isinstance(array, Array):
-            if not isinstance(index, Value):
-                return array[index]
-            address = self._k.element(self._k.table(bytes(array)), self._k.cvt(U32, index), 1)
-            return self._k.cvt(S32, self._k.load(TYPES[np.dtype(np.uint8)], address))
-        element = self.index(array, index)
-        if array.pitch and type(index) is not tuple:
-            return element
-        value = self._k.load(element.of, element.address, read_only=False)
-        return self._k.cvt(
-            F64 if element.of.kind == "float" else S64 if element.of is S64 else S32, value
-        )
+            return self._k.lookup(bytes(array), index) if isinstance(index, Value) else array[index]
+        indices = index if type(index) is tuple else (index,)
+        rest = self._index(array, indices)
+        return rest if len(indices) <= len(array.strides) else self._k.load(rest)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
-        k, operand = self._k, self.visit(node.operand)
+        operand = self.visit(node.operand)
         if isinstance(node.op, ast.Not):
-            return k.logic("not", self._flag(operand))
+            return self._k.unary("not", self._flag(operand))
         if not isinstance(node.op, ast.USub):
             return self.generic_visit(node)
-        if not isinstance(operand, Value):
-            return -operand
-        return k.neg(operand) if operand.type is F64 else k.sub(*self._alike(0, operand))
+        return self._negate(operand) if isinstance(operand, Value) else -operand
+
+    def _negate(self, x: Value) -> Value:
+        if x.type in _FLOATS:
+            return self._k.unary("neg", *self._promote(x))
+        return self._k.binary("sub", *self._promote(0, x))
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         if type(node.op) not in _ARITHMETIC:
             return self.generic_visit(node)
-        (emit, fold), a, b = (
-            _ARITHMETIC[type(node.op)],
-            self.visit(node.left),
-            self.visit(node.right),
-        )
+        name, fold = _ARITHMETIC[type(node.op)]
+        a, b = self.visit(node.left), self.visit(node.right)
         if not (isinstance(a, Value) or isinstance(b, Value)):
             return fold(a, b)
-        a, b = self._alike(a, b, real=isinstance(node.op, ast.Div))
-        if isinstance(node.op, ast.FloorDiv) and a.type is F64:
+        a, b = self._promote(a, b, real=name == "div")
+        if a.type is Type.FLOAT64 and name not in ("add", "sub", "mul", "div"):
             return self.generic_visit(node)
-        return emit(self._k, a, b)
+        return self._k.binary(name, a, b)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         pairs = pairwise(map(self.visit, [node.left, *node.comparators]))
         first, *rest = (self._compare(op, *pair) for op, pair in zip(node.ops, pairs, strict=True))
-        return reduce(lambda a, b: self._k.logic("and", self._flag(a), self._flag(b)), rest, first)
+        return reduce(lambda a, b: self._k.binary("and", self._flag(a), self._flag(b)), rest, first)
 
     def _compare(self, op: ast.cmpop, a: Any, b: Any) -> Any:
         k = self._k
         if isinstance(op, ast.In | ast.NotIn):
-            found = reduce(partial(k.logic, "or"), (k.compare("eq", *self._alike(a, x)) for x in b))
-            return found if isinstance(op, ast.In) else k.logic("not", found)
+            matches = (k.compare("eq", *self._promote(a, x)) for x in b)
+            found = reduce(partial(k.binary, "or"), matches)
+            return found if isinstance(op, ast.In) else k.unary("not", found)
+        if type(op) not in _COMPARISONS:
+            raise self._error("cannot compile 'is'")
         name, swapped = _COMPARISONS[type(op)]
         a, b = (b, a) if swapped else (a, b)
         if not (isinstance(a, Value) or isinstance(b, Value)):
             return getattr(operator, name)(a, b)
-        return k.compare(name, *self._alike(a, b))
+        return k.compare(name, *self._promote(a, b))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Value:
-        k, result = self._k, self._k.register(PRED)
+        k, result = self._k, self._k.variable(self._flag(self.visit(node.values[0])))
         with k.block() as leave:
-            for operand in node.values:
-                k.assign(result, self._flag(self.visit(operand)))
-                with k.when(result if isinstance(node.op, ast.Or) else k.logic("not", result)):
+            for operand in node.values[1:]:
+                with k.when(result if isinstance(node.op, ast.Or) else k.unary("not", result)):
                     leave()
+                k.assign(result, self._flag(self.visit(operand)))
         return result
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
-        name = f"choice {id(node)}"
+        name = f"the choice on line {node.lineno} at column {node.col_offset}"
 
         def take(arm: ast.expr) -> None:
             self._bind(name, self.visit(arm))
 
         self._branch(node.test, partial(take, node.body), partial(take, node.orelse))
-        return self._locals[name]
+        return self._locals.pop(name)
 
     def visit_Call(self, node: ast.Call) -> Any:
-        k, function, arguments = self._k, self.visit(node.func), list(map(self.visit, node.args))
+        k, function, arguments = self._k, self.visit(node.func), self._items(node.args)
         if node.keywords:
             return self.generic_visit(node)
         if function in self._intrinsics:
             return self._intrinsics[function](self, *arguments)
         if function in HELPERS:
             return Call(k, function, self._intrinsics).run(*arguments)
-        if function is len and arguments[0].length:
-            return arguments[0].length
+        if isinstance(function, type) and issubclass(function, tuple):
+            return function(*arguments)
+        if function in (min, max) and len(arguments) > 1:
+            return reduce(partial(self._extreme, function), arguments)
+        if function is len and arguments[0].lengths:
+            return arguments[0].lengths[0]
         if function is bool:
             return self._flag(*arguments)
         if function is int:
-            number = self.number(*arguments)
-            return k.truncate(number) if number.type is F64 else number
-        if isinstance(function, type) and issubclass(function, tuple):
-            return function(*arguments)
-        if function in (min, max):
-            a, b = self._alike(*arguments)
-            return k.select(k.compare("lt", *((b, a) if function is min else (a, b))), b, a)
+            [number] = self._promote(*arguments)
+            return k.convert(k.integer, number) if number.type is Type.FLOAT64 else number
+        if function is abs and (number := self.number(*arguments)).type not in _FLOATS:
+            return self._extreme(max, number, self._negate(number))
         of_a_float: dict[object, Callable[[Value], Value]] = {
             float: lambda x: x,
-            np.float32: partial(k.cvt, F32),
-            abs: k.abs,
-            math.sqrt: k.sqrt,
-            math.isfinite: lambda x: k.compare("lt", k.abs(x), immediate(F64, math.inf)),
+            np.float32: partial(k.convert, Type.FLOAT32),
+            abs: partial(k.unary, "abs"),
+            math.sqrt: partial(k.unary, "sqrt"),
+            math.isfinite: lambda x: k.compare("lt", k.unary("abs", x), self._value(math.inf)),
         }
         if function not in of_a_float:
             return self.generic_visit(node)
-        return of_a_float[function](*self._alike(*arguments, real=True))
+        return of_a_float[function](*self._promote(*arguments, real=True))
 
-    def index(self, array: Array, index: Any) -> Array:
-        """The array from that element on; or that line of one with two axes."""
-        for place in index if type(index) is tuple else [index]:
-            if isinstance(place, int) and place < 0:
-                raise TypeError(f"{self._function.__name__}: cannot index from the end")
-            k, number, stride = self._k, self.number(place), array.pitch or array.of.size
-            if number.type is S32:
-                address = k.element(array.address, number, stride)
-            else:
-                wide = k.cvt(S64, stride) if isinstance(stride, Value) else stride
-                address = k.index(array.address, k.cvt(U64, number), wide)
-            array = Array(address, array.of, None, None)
+    def _extreme(self, function: object, first: Any, second: Any) -> Value:
+        """Emit `min` or `max`. As in Python, the first wins a tie or a comparison with NaN."""
+        a, b = self._promote(first, second)
+        return self._k.select(self._k.compare("lt", *((b, a) if function is min else (a, b))), b, a)
+
+    def element(self, array: Array, index: Any) -> Array:
+        """Return the array from one element on, to write that element."""
+        indices = index if type(index) is tuple else (index,)
+        if not array.writable or len(indices) <= len(array.strides):
+            raise self._error("can only write one element of a writable array")
+        return self._index(array, indices)
+
+    def _index(self, array: Array, indices: tuple[Any, ...]) -> Array:
+        """Return a row, or the rest of the last axis if there is an index for every axis."""
+        if len(indices) > len(array.strides) + 1:
+            raise self._error("an array has too many indices")
+        for index in indices:
+            if isinstance(index, int) and index < 0:
+                raise self._error("cannot index from the end")
+            if (number := self.number(index)).type in _FLOATS:
+                raise self._error("an index must be an integer")
+            address = self._k.offset(array, number)
+            array = Array(address, array.dtype, (), array.strides[1:], array.writable)
         return array
 
-    def _alike(self, *operands: Any, real: bool = False) -> list[Value]:
+    def _promote(self, *operands: Any, real: bool = False) -> list[Value]:
+        """Convert numbers to their common type, which is float64 if `real`."""
         values = list(map(self.number, operands))
-        types = {value.type for value in values}
-        of = F64 if real or types & {F32, F64} else S64 if S64 in types else S32
-        return [self._k.cvt(of, value) for value in values]
+        types = [value.type for value in values]
+        if real or Type.FLOAT64 in types or Type.FLOAT32 in types:
+            to = Type.FLOAT64
+        else:
+            to = Type.INT64 if Type.INT64 in types else Type.INT32
+        return [value if value.type is to else self._k.convert(to, value) for value in values]
 
     def number(self, operand: Any) -> Value:
-        if (value := self._value(operand)).type is PRED:
-            return self._k.select(value, immediate(S32, 1), immediate(S32, 0))
+        """Return a constant or a `Value` as a `Value` that is not a bool."""
+        if (value := self._value(operand)).type is Type.BOOL:
+            return self._k.select(value, self._value(1), self._value(0))
         return value
 
     def _flag(self, operand: Any) -> Value:
-        if (value := self._value(operand)).type is PRED:
+        if (value := self._value(operand)).type is Type.BOOL:
             return value
-        return self._k.compare("ne", value, immediate(value.type, 0))
+        return self._k.compare("ne", value, self._k.constant(value.type, 0))
 
     def _value(self, value: Any) -> Value:
         if isinstance(value, Value):
             return value
         if isinstance(value, bool):
-            return self._k.compare("ne", immediate(S32, int(value)), 0)
-        return immediate(
-            F64 if isinstance(value, float) else S32 if abs(value) < 2**31 else S64, value
-        )
+            return self._k.constant(Type.BOOL, value)
+        if isinstance(value, float):
+            return self._k.constant(Type.FLOAT64, value)
+        if not (isinstance(value, int) and -(2**63) <= value < 2**63):
+            raise self._error(f"{value!r} is not a number of 64 bits")
+        return self._k.constant(self._k.integer if abs(value) < 2**31 else Type.INT64, value)
+
+
+def _copy(copy: Callable[[Value], Value], value: Any) -> Any:
+    """Apply `copy` to each `Value` in an expression's result that may yet change."""
+
+    def copy_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Array) and not leaf.fixed:
+            address, lengths, strides = map_leaves(copy, (leaf.address, leaf.lengths, leaf.strides))
+            return Array(address, leaf.dtype, lengths, strides, leaf.writable)
+        return copy(leaf) if isinstance(leaf, Value) else leaf
+
+    return map_leaves(copy_leaf, value)
+
+
+def _can_hold(variable: Array, new: object) -> bool:
+    return (
+        isinstance(new, Array)
+        and (new.dtype, len(new.strides)) == (variable.dtype, len(variable.strides))
+        and len(new.lengths) >= len(variable.lengths)
+        and new.writable >= variable.writable
+    )

@@ -1,4 +1,4 @@
-"""The abstract machine over LLVM vectors, which Numba compiles to the host's SIMD instructions."""
+"""The abstract machine over LLVM vectors, which compile to the host's SIMD instructions."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from ptxexpr.ops.machine import FLOAT32, BitPrimitive, Format, NativeMachine, Primitive
 
@@ -14,6 +13,16 @@ Vector: TypeAlias = Any
 
 # Several hardware vectors: each polynomial is one long chain, and these run side by side.
 VECTOR_BYTES = 128
+
+
+def stack_slot(b: Any, first: Any) -> Any:
+    """Return the address of a new variable. It is in the entry block, so LLVM can promote it."""
+    block = b.block
+    b.position_at_start(b.function.entry_basic_block)
+    slot = b.alloca(first.type)
+    b.position_at_end(block)
+    b.store(first, slot)
+    return slot
 
 
 class LlvmMachine(NativeMachine[Vector]):
@@ -71,19 +80,19 @@ class LlvmMachine(NativeMachine[Vector]):
         return self._bit_primitives[name](*operands)
 
     def library(self, name: str, *operands: Vector) -> Vector:
-        """Calls libm for each lane; in float64, which leaves a float32 result all but exact."""
+        """Call libm for each lane; in float64, which leaves a float32 result all but exact."""
         b, double = self._b, ir.DoubleType()
-        buffers = [cgutils.alloca_once_value(b, operand) for operand in operands]
+        buffers = [stack_slot(b, operand) for operand in operands]
         arrays = [b.bitcast(buffer, self.real.as_pointer()) for buffer in buffers]
         with self.loop(ir.IntType(32)(self.lanes)) as lane:
-            places = [b.gep(array, [lane]) for array in arrays]
-            result = self._call(name, double, [b.fpext(b.load(place), double) for place in places])
-            b.store(b.fptrunc(result, self.real), places[0])
+            elements = [b.gep(array, [lane]) for array in arrays]
+            result = self._call(name, double, [b.fpext(b.load(x), double) for x in elements])
+            b.store(b.fptrunc(result, self.real), elements[0])
         return b.load(buffers[0])
 
     def patch(self, flag: Vector, rare: Callable[[], Vector], usual: Vector) -> Vector:
         b = self._b
-        result = cgutils.alloca_once_value(b, usual)
+        result = stack_slot(b, usual)
         with b.if_then(self._any(flag), likely=False):
             b.store(b.select(flag, rare(), usual), result)
         return b.load(result)
@@ -92,7 +101,7 @@ class LlvmMachine(NativeMachine[Vector]):
         self, flag: Vector, general: Callable[[], Vector], usual: Callable[[], Vector]
     ) -> Vector:
         b = self._b
-        result = cgutils.alloca_once(b, self.vector)
+        result = stack_slot(b, self.constant(0))
         with b.if_else(self._any(flag), likely=False) as branches:
             for branch, compute in zip(branches, (general, usual), strict=True):
                 with branch:
@@ -104,14 +113,14 @@ class LlvmMachine(NativeMachine[Vector]):
         return self._b.icmp_unsigned("!=", self._b.bitcast(flag, mask), mask(0))
 
     def spread(self, scalar: Any) -> Vector:
-        """A vector with this number in every lane."""
+        """Return a vector with this number in every lane."""
         b, index = self._b, ir.IntType(32)
         first = b.insert_element(self.constant(0), scalar, index(0))
         return b.shuffle_vector(first, first, ir.VectorType(index, self.lanes)(None))
 
     @contextmanager
     def switch(self, index: Any) -> Iterator[Callable[[int], AbstractContextManager[None]]]:
-        """Gives `case`: the code inside `with case(number):` runs if the index is that number."""
+        """Yield `case`: the code inside `with case(number):` runs if the index is that number."""
         b = self._b
         end = b.append_basic_block("switch.end")
         switch = b.switch(index, end)
@@ -128,7 +137,7 @@ class LlvmMachine(NativeMachine[Vector]):
 
     @contextmanager
     def loop(self, count: Any) -> Iterator[Any]:
-        """Runs the body `count` times, at least once. Unrolling would only slow the compile."""
+        """Run the body `count` times, at least once. Unrolling would only slow the compile."""
         b, module = self._b, self._b.module
         entry, body = b.block, b.append_basic_block("loop")
         b.branch(body)
@@ -150,6 +159,6 @@ class LlvmMachine(NativeMachine[Vector]):
         return self._call(f"llvm.{name}.v{self.lanes}f{self.format.bits}", self.vector, operands)
 
     def _call(self, name: str, of: Any, arguments: Sequence[Any]) -> Any:
-        signature = ir.FunctionType(of, [of] * len(arguments))
-        function = cgutils.get_or_insert_function(self._b.module, signature, name)
+        module, signature = self._b.module, ir.FunctionType(of, [of] * len(arguments))
+        function = module.globals.get(name) or ir.Function(module, signature, name)
         return self._b.call(function, arguments)

@@ -8,19 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ptxexpr.jit.builder import Array, Value, map_leaves
 from ptxexpr.jit.loops import atomic_add, atomic_max, converge
-from ptxexpr.jit.translator import Array, Call, map_leaves
+from ptxexpr.jit.translator import Call
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.ops.registry import ALL_OPS
 from ptxexpr.passes.const_fold import fold, fold_on
 from ptxexpr.ptx.architectures import threads_can_wait
 from ptxexpr.ptx.builder import WARP, Builder, Case
+from ptxexpr.ptx.loop_builder import LoopBuilder, wrap
 from ptxexpr.ptx.machine import Lanes, PtxMachine
 from ptxexpr.ptx.module import Module, Signature
-from ptxexpr.ptx.types import F64, POINTER, S32, S64, TYPES, U64, Type, Value, immediate
+from ptxexpr.ptx.types import F64, POINTER, S32, S64, U64, Type, immediate
 from ptxexpr.util.strided import View
 
-_MOST_REGISTERS = 96  # with which 10,000 items run at once on 128 multiprocessors
+_MAX_REGISTERS = 96  # with which 10,000 items run at once on 128 multiprocessors
 _FIRST = {
     "first": U64,  # of this launch's items
     "stop": U64,
@@ -48,7 +50,7 @@ class _Form:
 
 
 def flatten(arguments: tuple[Any, ...]) -> list[Any]:
-    """What a launch passes for `View`s and numbers in nested tuples."""
+    """Return what a launch passes for `View`s and numbers in nested tuples."""
     flat: list[Any] = []
     for each in arguments:
         if isinstance(each, View):
@@ -85,10 +87,10 @@ class LoopKernel(NamedTuple):
         def receive(form: _Form) -> Value | Array:
             first, *rest = (k.param(f"argument{next(numbers)}") for _ in form.parameters)
             if not form.axes:
-                return k.compare("ne", first, 0) if form.dtype.kind == "b" else first
-            address = k.index(own, first, 1) if form.own else first
-            length, pitch, *_ = *rest, None
-            return Array(address, TYPES[form.dtype], length, pitch, fixed=True)
+                return wrap(k.compare("ne", first, 0) if form.dtype.kind == "b" else first)
+            address = wrap(k.index(own, first, 1) if form.own else first)
+            length, *strides = map(wrap, rest)
+            return Array(address, form.dtype, (length,), tuple(strides), fixed=True)
 
         arguments = map_leaves(receive, self.forms)
         apart = 1 < self.threads < WARP and threads_can_wait(arch)
@@ -97,30 +99,30 @@ class LoopKernel(NamedTuple):
             with k.block() as give_up:
                 intrinsics: dict[object, Callable[..., Any]] = {
                     converge: lambda _: k.synchronize_warp(self.threads) if apart else None,
-                    atomic_add: partial(_claim, k),
-                    atomic_max: partial(_raise_to, k),
+                    atomic_add: partial(_atomic_add, k),
+                    atomic_max: partial(_atomic_max, k),
                     fold: partial(_fold, k, give_up),
                 }
-                call = Call(k, self.function, intrinsics)
-                if (done := call.run(k.cvt(S32, item), *arguments)) is None:
+                call = Call(LoopBuilder(k), self.function, intrinsics)
+                if (done := call.run(wrap(k.cvt(S32, item)), *arguments)) is None:
                     finish()
                 else:
-                    with k.when(done):
+                    with k.when(done.handle):
                         finish()
             k.atomic_max(k.param("failed"), immediate(S32, 1))
-        return k.finish(arch, _MOST_REGISTERS)
+        return k.finish(arch, _MAX_REGISTERS)
 
 
-def _claim(k: Builder, call: Call, array: Array, place: Any, number: Any) -> Value:
-    return k.atomic_add(call.index(array, place).address, call.number(number))
+def _atomic_add(k: Builder, call: Call, array: Array, index: Any, count: Any) -> Value:
+    return wrap(k.atomic_add(call.element(array, index).address.handle, call.number(count).handle))
 
 
-def _raise_to(k: Builder, call: Call, array: Array, place: Any, least: Any) -> None:
-    k.atomic_max(call.index(array, place).address, call.number(least))
+def _atomic_max(k: Builder, call: Call, array: Array, index: Any, least: Any) -> None:
+    k.atomic_max(call.element(array, index).address.handle, call.number(least).handle)
 
 
 class _Folder(PtxMachine):
-    """It gives up at a library function, as the host's would have other bits."""
+    """Gives up at a library function, as the host's would have other bits."""
 
     def __init__(self, k: Builder, give_up: Case) -> None:
         super().__init__(k, FLOAT64)
@@ -135,8 +137,8 @@ def _fold(k: Builder, give_up: Case, call: Call, code: Any, *operands: Value) ->
     machine, result = _Folder(k, give_up), k.register(F64)
     with k.block() as leave:
         for number in range(len(ALL_OPS)) if isinstance(code, Value) else [code]:
-            with k.when(k.compare("eq", call.number(code), number)):
-                k.assign(result, *fold_on(machine, number, [(x,) for x in operands]))
+            with k.when(k.compare("eq", call.number(code).handle, number)):
+                k.assign(result, *fold_on(machine, number, [(x.handle,) for x in operands]))
                 leave()
         give_up()
-    return result
+    return wrap(result)

@@ -1,16 +1,16 @@
-"""The Numba kernel for differentiated formulas: it stores their outputs, or totals products."""
+"""The CPU kernel for differentiated formulas: it stores their outputs, or totals products."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.cpu.interpreter import Code, Columns, Scratch, address, fetch_rows, interpret
-from ptxexpr.backends.cpu.intrinsics import call, dot, marked_dot, pointer, weigh
+from ptxexpr.backends.cpu.interpreter import Code, Columns, Scratch, fetch_rows, interpret
+from ptxexpr.backends.cpu.intrinsics import dot, marked_dot, weigh
 from ptxexpr.backends.cpu.work_queue import Tasks, take
 from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS
 from ptxexpr.ir.program import Floats
-from ptxexpr.jit.loops import helper
+from ptxexpr.jit.loops import address, call, helper, pointer
 from ptxexpr.jit.vector_machine import VECTOR_BYTES
 from ptxexpr.losses.gram import ACTIVE, MAX_EXTRA_COLUMNS, Problems
 
@@ -64,12 +64,13 @@ def _run_block(
 @helper
 def _store(sink: Sink, scratch: Scratch, formula: int, row: int, count: int) -> None:
     like, width = scratch.scalars, sink.outputs.shape[1]
-    target = pointer(sink.out + formula * sink.pitch + row * width * like.itemsize, like)
+    target = pointer(sink.out + formula * sink.pitch + row * width * like.itemsize, like.dtype)
     for i in range(count * width):
         target[i] = 0
     for column in range(width):
         if sink.outputs[formula, column]:
-            source = pointer(scratch.blocks[NUM_SHARED_SLOTS + sink.outputs[formula, column]], like)
+            slot = NUM_SHARED_SLOTS + sink.outputs[formula, column]
+            source = pointer(scratch.blocks[slot], like.dtype)
             for i in range(count):
                 target[i * width + column] = source[i]
 
@@ -81,22 +82,20 @@ def _total(sink: Sink, scratch: Scratch, member: int, row: int, count: int, out:
     weighted, pitch = scratch.wide, 8 * count
     weights = address(sink.weights) + 8 * row, int(row + count > sink.plain_rows)
     y, line = address(sink.targets) + 8 * row, address(members.lines[member])
-    call(sink.function, (count, weighted + pitch, outputs[0], 1, y, *weights, line, sink.setting))
+    block = count, weighted + pitch, outputs[0], 1, y, *weights, line, sink.setting
+    call(sink.function, None, *block)
 
-    sums: Any = pointer(out, wide)
-    at, lines = members.offsets[member], width + sink.columns
-    for i in range(0 if sink.whole else lines - 1, lines):
+    sums, at, size = pointer(out, np.float64), members.offsets[member], width + sink.columns
+    for i in range(0 if sink.whole else size - 1, size):
         if i < width:
-            weigh(count, weighted, (outputs[1 + i], 1, *weights), narrow)
+            weigh(count, weighted, (outputs[1 + i], 1), weights, narrow)
         else:
-            weigh(count, weighted, (weighted + (1 + i - width) * pitch, 1, *weights), wide)
+            weigh(count, weighted, (weighted + (1 + i - width) * pitch, 1), weights, wide)
         for j in range(i + 1):
             if j < width and not sink.whole:
-                sums[at + j] += marked_dot(count, (weighted, 1, outputs[1 + j], 1), narrow)
+                sums[at + j] += marked_dot(count, weighted, outputs[1 + j], narrow)
             elif j < width:
-                sums[at + j] += dot(count, (weighted, 1, outputs[1 + j], 1), narrow)
+                sums[at + j] += dot(count, weighted, outputs[1 + j], narrow)
             else:
-                sums[at + j] += dot(
-                    count, (weighted, 1, weighted + (1 + j - width) * pitch, 1), wide
-                )
+                sums[at + j] += dot(count, weighted, weighted + (1 + j - width) * pitch, wide)
         at += i + 1

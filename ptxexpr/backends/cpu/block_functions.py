@@ -1,18 +1,17 @@
 """What becomes of a block of predictions, as native functions that the kernels call by address.
 
 Each is compiled when it is first wanted, in some hundredths of a second, so a new loss does not
-make Numba compile a kernel. Their arguments are those of `_Block`.
+recompile a kernel. Their arguments are those of `_Block`.
 """
 
 import functools
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from ptxexpr.backends.cpu.vectors import load_wide, merged, store
 from ptxexpr.jit.compiler import compile_emitted
-from ptxexpr.jit.vector_machine import LlvmMachine
+from ptxexpr.jit.vector_machine import LlvmMachine, stack_slot
 from ptxexpr.losses.gram import Gram
 from ptxexpr.losses.reductions import UNSCALED, Reduction, rescale
 from ptxexpr.ops.machine import FLOAT64, Format, Real
@@ -32,12 +31,12 @@ class _Block(NamedTuple):
     setting: Any  # the only float
 
     def numbers(self, machine: LlvmMachine, b: Any) -> list[Real]:
-        """The setting, and then the line's."""
-        line = [b.load(_double(b, self.line, place)) for place in range(len(UNSCALED))]
+        """Return the setting, and then the line's."""
+        line = [b.load(_double(b, self.line, index)) for index in range(len(UNSCALED))]
         return [Real(machine, machine.spread(number)) for number in (self.setting, *line)]
 
     def pair(self, machine: LlvmMachine, b: Any, fmt: Format, index: Any) -> tuple[Real, Real]:
-        """A vector of predictions, and their targets."""
+        """Load a vector of predictions, and their targets."""
         p = load_wide(machine, b, fmt, (self.predictions, self.prediction_step), index)
         return p, load_wide(machine, b, FLOAT64, (self.targets, _WORD(1)), index)
 
@@ -47,12 +46,12 @@ _TYPES = [*[_WORD] * (len(_Block._fields) - 1), ir.DoubleType()]
 
 @functools.cache
 def totals(reduction: Reduction, fmt: Format, scaled: bool) -> int:
-    """It adds the block to the totals at `out`."""
+    """Return the address of a function that adds a block to the totals at `out`."""
 
     def emit(b: Any, *arguments: Any) -> None:
         block, machine = _Block(*arguments), LlvmMachine(b, FLOAT64)
         setting, *line = block.numbers(machine, b)
-        sums = [cgutils.alloca_once_value(b, machine.constant(0)) for _ in range(reduction.count)]
+        sums = [stack_slot(b, machine.constant(0)) for _ in range(reduction.count)]
         with machine.loop(b.udiv(block.rows, _WORD(machine.lanes))) as i:
             both = block.pair(machine, b, fmt, i)
             terms = reduction.terms(*(rescale(*both, *line) if scaled else both), setting)
@@ -60,8 +59,8 @@ def totals(reduction: Reduction, fmt: Format, scaled: bool) -> int:
             for total, term in zip(sums, terms, strict=True):
                 b.store(reduction.merge(Real(machine, b.load(total)), term, weight).handle, total)
         one = LlvmMachine(b, FLOAT64, 8)
-        for place, total in enumerate(sums):
-            out = _double(b, block.out, place)
+        for index, total in enumerate(sums):
+            out = _double(b, block.out, index)
             parts = one.spread(b.load(out)), merged(b, reduction, b.load(total))
             b.store(b.bitcast(one.run(reduction.merge, *parts), one.real), out)
 
@@ -70,18 +69,18 @@ def totals(reduction: Reduction, fmt: Format, scaled: bool) -> int:
 
 @functools.cache
 def columns(products: Gram, fmt: Format) -> int:
-    """It fills `out` with (columns, rows) of float64, and has no use for the weights."""
+    """Return the address of a function that fills `out` with unweighted float64 (columns, rows)."""
 
     def emit(b: Any, *arguments: Any) -> None:
         block, machine = _Block(*arguments), LlvmMachine(b, FLOAT64)
         setting, *line = block.numbers(machine, b)
         with machine.loop(vectors := b.udiv(block.rows, _WORD(machine.lanes))) as i:
             own = products.columns(*block.pair(machine, b, fmt, i), setting, line)
-            for place, column in enumerate(own):
-                store(b, column.handle, block.out, b.add(i, b.mul(vectors, _WORD(place))))
+            for index, column in enumerate(own):
+                store(b, column.handle, block.out, b.add(i, b.mul(vectors, _WORD(index))))
 
     return compile_emitted(emit, _TYPES)
 
 
-def _double(b: Any, address: Any, place: int) -> Any:
-    return b.gep(b.inttoptr(address, ir.DoubleType().as_pointer()), [_WORD(place)])
+def _double(b: Any, address: Any, index: int) -> Any:
+    return b.gep(b.inttoptr(address, ir.DoubleType().as_pointer()), [_WORD(index)])

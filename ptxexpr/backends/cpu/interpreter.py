@@ -1,4 +1,4 @@
-"""The Numba kernel: runs bytecode, an instruction at a time, over cache-sized blocks of rows.
+"""The CPU kernel: runs bytecode, an instruction at a time, over cache-sized blocks of rows.
 
 A value is the address of a block. So a load moves no data, and a store swaps two addresses.
 """
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.cpu.intrinsics import call, operate, pointer
+from ptxexpr.backends.cpu.intrinsics import operate
 from ptxexpr.backends.cpu.work_queue import Tasks, take
 from ptxexpr.ir.bytecode import (
     ACCUMULATOR,
@@ -26,13 +26,14 @@ from ptxexpr.ir.bytecode import (
     SHORT,
 )
 from ptxexpr.ir.program import Integers
-from ptxexpr.jit.loops import helper
+from ptxexpr.jit.loops import address, call, helper, pointer
 from ptxexpr.jit.vector_machine import VECTOR_BYTES
 
-# The code, the store, and the kinds of the operands, of which those that are not there are held.
-_FORMS = np.array([(code, store, *kinds, 0, 0)[:5] for code, kinds, store in FORMS], np.int64)
-# Blocks that follow the slots'.
-MORE_BLOCKS, _REGISTER_BLOCK, _SPARE_BLOCK = 2, -2, -1
+# For each short form: its operator, its store, and its operands' kinds. Absent operands are held.
+_OPERATORS, _STORES, _FIRST_KINDS, _SECOND_KINDS, _THIRD_KINDS = zip(
+    *((code, store, *kinds, 0, 0)[:5] for code, kinds, store in FORMS), strict=True
+)
+MORE_BLOCKS = 2  # after the slots': the register's, and a spare one for the next result
 
 
 class Code(NamedTuple):
@@ -103,14 +104,14 @@ def _run_block(
         _total(sink, formula, totals, row, count, home, step)
     elif home != destination:
         for i in range(count):
-            pointer(destination, like)[i] = pointer(home, like)[i * step]
+            pointer(destination, like.dtype)[i] = pointer(home, like.dtype)[i * step]
 
 
 @helper
 def _has_failed(sink: Sink, totals: int) -> bool:
-    """Totals that are not finite stay so, and nothing then depends on which value they have."""
-    for place in range(sink.pitch // 8):
-        if math.isfinite(pointer(totals, sink.weights)[place]):
+    """Return whether no total is finite. They then stay so, and their values do not matter."""
+    for i in range(sink.pitch // 8):  # noqa: SIM110, as loops have no generators
+        if math.isfinite(pointer(totals, np.float64)[i]):
             return False
     return True
 
@@ -121,14 +122,13 @@ def _total(sink: Sink, formula: int, out: int, row: int, count: int, home: int, 
     lines, size = sink.scaling[min(formula, len(sink.scaling) - 1)], sink.pitch // len(sink.targets)
     for target in range(len(sink.targets)):
         y, line = address(sink.targets[target]) + 8 * row, address(lines[target])
-        call(
-            sink.function, (count, out + target * size, home, step, y, *weights, line, sink.setting)
-        )
+        block = count, out + target * size, home, step, y, *weights, line, sink.setting
+        call(sink.function, None, *block)
 
 
 @helper
 def fetch_rows(columns: Columns, scratch: Scratch, row: int, count: int) -> int:
-    """Finds the columns a home for up to so many rows, and returns how many it took.
+    """Point `scratch.homes` at up to `count` rows of each column, and return how many.
 
     Whole vectors of contiguous rows are read where they lie.
     """
@@ -141,7 +141,7 @@ def fetch_rows(columns: Columns, scratch: Scratch, row: int, count: int) -> int:
             scratch.homes[i] = columns.addresses[i] + row * like.itemsize
         else:
             scratch.homes[i] = scratch.copies[i]
-            _gather(columns, i, row, count, pointer(scratch.copies[i], like), like)
+            _gather(columns, i, row, count, pointer(scratch.copies[i], like.dtype))
     return count
 
 
@@ -149,21 +149,22 @@ def fetch_rows(columns: Columns, scratch: Scratch, row: int, count: int) -> int:
 def interpret(
     code: Code, formula: int, scratch: Scratch, vectors: int, direct: int
 ) -> tuple[int, int]:
-    """The address and the step of a formula's value. Its last operator writes to `direct`."""
+    """Return the address and step of a formula's value. Its last operator writes to `direct`."""
     words, blocks = code.words, scratch.blocks
-    at, held = code.starts[formula], (0, 0)
+    at, held, spare = code.starts[formula], (0, 0), len(blocks) - 1
     while words[at, 0] != END * HEAD:
         opcode, first = words[at, 0] // HEAD, at
         if opcode >= SHORT:
-            form = _FORMS[opcode - SHORT]
-            operator, store, kinds = form[0], form[1], (form[2], form[3], form[4])
+            form = opcode - SHORT
+            operator, store = _OPERATORS[form], _STORES[form]
+            kinds = _FIRST_KINDS[form], _SECOND_KINDS[form], _THIRD_KINDS[form]
         else:
             operator, store, at = words[at, 1], ACCUMULATOR, at + 1
             last = words[at + 2, 0] if opcode - LONG > 2 else ACCUMULATOR
-            kinds = np.int64(words[at, 0]), np.int64(words[at + 1, 0]), np.int64(last)
+            kinds = words[at, 0], words[at + 1, 0], last
         if store:
-            slot = _block(store, words[at, 1])
-            blocks[slot], blocks[_SPARE_BLOCK] = blocks[_SPARE_BLOCK], blocks[slot]
+            slot = _block(scratch, store, words[at, 1])
+            blocks[slot], blocks[spare] = blocks[spare], blocks[slot]
             at += store > REGISTER
         long = opcode < SHORT
         a = _fetch(code, formula, scratch, held, kinds[0], words[at, 1], 3 * (operator == LOAD))
@@ -175,17 +176,17 @@ def interpret(
         at += long or kinds[1] > REGISTER
         c = _fetch(code, formula, scratch, held, kinds[2], words[at, 1], 2)
         at = max(at + (opcode - LONG > 2 if long else kinds[2] > REGISTER), first + 1)
-        target = direct if direct and words[at, 0] == END * HEAD else blocks[_SPARE_BLOCK]
-        operate(operator, vectors, target, (*a, *b, *c), scratch.scalars)
+        target = direct if direct and words[at, 0] == END * HEAD else blocks[spare]
+        operate(operator, vectors, target, (a, b, c), scratch.scalars)
         held = target, 1
     return held
 
 
 @helper
-def _block(kind: int, operand: int) -> int:
-    return (
-        _REGISTER_BLOCK if kind == REGISTER else operand + NUM_SHARED_SLOTS * (kind == GLOBAL_SLOT)
-    )
+def _block(scratch: Scratch, kind: int, operand: int) -> int:
+    if kind == REGISTER:
+        return len(scratch.blocks) - MORE_BLOCKS
+    return operand + NUM_SHARED_SLOTS * (kind == GLOBAL_SLOT)
 
 
 @helper
@@ -196,42 +197,38 @@ def _fetch(
     held: tuple[int, int],
     kind: int,
     operand: int,
-    place: int,
+    index: int,
 ) -> tuple[int, int]:
-    """An operand's address and its step. A scalar is first spread over the vector at `place`."""
+    """Return an operand's address and step. A scalar is first broadcast to vector `index`."""
     if kind == ACCUMULATOR:
         return held
     if kind == COLUMN:
         return scratch.homes[operand], 1
     if kind != SCALAR:
-        return scratch.blocks[_block(kind, operand)], 1
+        return scratch.blocks[_block(scratch, kind, operand)], 1
     if operand < 0:
-        value = pointer(address(code.words), code.parameters)[code.starts[formula] + operand]
+        value = pointer(address(code.words), np.float64)[code.starts[formula] + operand]
     else:
         value = code.parameters[min(formula, len(code.parameters) - 1), operand]
-    vector = address(scratch.scalars) + place * VECTOR_BYTES
+    vector = address(scratch.scalars) + index * VECTOR_BYTES
     for lane in range(VECTOR_BYTES // scratch.scalars.itemsize):
-        pointer(vector, scratch.scalars)[lane] = value
+        pointer(vector, scratch.scalars.dtype)[lane] = value
     return vector, 0
 
 
 @helper
-def _gather(columns: Columns, i: int, row: int, count: int, target: Any, like: Any) -> None:
-    """Copies a column's rows from `row` on, one run of the last axis at a time."""
+def _gather(columns: Columns, i: int, row: int, count: int, target: Any) -> None:
+    """Copy a column's rows from `row` on, one run of the last axis at a time."""
     lengths, strides = columns.lengths, columns.strides[i]
-    done, step = 0, strides[-1] // like.itemsize
+    last = len(lengths) - 1
+    done, step = 0, strides[last] // target.itemsize
     while done < count:
         start, rest = columns.addresses[i], row + done
-        for axis in range(len(lengths) - 1, -1, -1):
+        for axis in range(last, -1, -1):
             start += rest % lengths[axis] * strides[axis]
             rest //= lengths[axis]
-        run = min(count - done, lengths[-1] - (row + done) % lengths[-1])
-        source = pointer(start, like)
+        run = min(count - done, lengths[last] - (row + done) % lengths[last])
+        source = pointer(start, target.dtype)
         for j in range(run):
             target[done + j] = source[j * step]
         done += run
-
-
-@helper
-def address(array: NDArray[Any]) -> Any:
-    return np.int64(array.ctypes.data)

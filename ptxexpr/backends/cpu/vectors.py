@@ -18,7 +18,7 @@ def load(b: Any, vector: Any, source: Source, index: Any) -> Any:
 
 
 def load_wide(machine: LlvmMachine, b: Any, fmt: Format, source: Source, index: Any) -> Real:
-    """As float64, from elements of this format."""
+    """Load elements of this format, and widen them to float64."""
     stored = ir.VectorType(LlvmMachine(b, fmt).real, machine.lanes)
     return Real(machine, b.fpext(load(b, stored, source, index), machine.vector))
 
@@ -28,12 +28,12 @@ def store(b: Any, vector: Any, address: Any, index: Any) -> None:
 
 
 def merged(b: Any, reduction: Reduction, vector: Any) -> Any:
-    """A vector's lanes, as a vector of one."""
+    """Reduce a vector's lanes to a vector of one."""
     lanes = vector.type.count
     while lanes > 1:
         lanes //= 2
-        places = ir.VectorType(ir.IntType(32), lanes)
-        halves = (places(list(range(first, first + lanes))) for first in (0, lanes))
+        indices = ir.VectorType(ir.IntType(32), lanes)
+        halves = (indices(list(range(first, first + lanes))) for first in (0, lanes))
         parts = (b.shuffle_vector(vector, vector, half) for half in halves)
         vector = LlvmMachine(b, FLOAT64, 8 * lanes).run(reduction.merge, *parts)
     return vector

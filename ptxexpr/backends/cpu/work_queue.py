@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from ptxexpr.backends.cpu.intrinsics import count_up
 from ptxexpr.ir.program import Integers
-from ptxexpr.jit.loops import helper
+from ptxexpr.jit.loops import atomic_add, helper
 
 
 class Tasks(NamedTuple):
@@ -18,8 +17,9 @@ class Tasks(NamedTuple):
 
 @helper
 def take(tasks: Tasks) -> tuple[int, tuple[int, int], tuple[int, int], int]:
-    """A segment, its formulas and its rows, and its values. One past the last has no rows."""
-    segment, number = divmod(count_up(tasks.taken), len(tasks.cuts) - 1)
+    """Return the next task's segment, formulas, rows and count of values; no rows at the end."""
+    task, runs = atomic_add(tasks.taken, 0, 1), len(tasks.cuts) - 1
+    segment, number = task // runs, task % runs
     first, stop = tasks.cuts[number], tasks.cuts[number + 1]
     row, end = segment * tasks.span, min((segment + 1) * tasks.span, tasks.rows)
     return (

@@ -1,0 +1,154 @@
+"""How arguments get from Python to a compiled loop: in a frame of 64-bit words.
+
+A number takes one word. An array takes its address, and then its length along each axis. Reading
+those in Python takes over a microsecond an array, so `flatten`, itself a loop, reads the objects.
+It also writes a fingerprint of everything that `describe` looks at. So `describe` checks the first
+call with each fingerprint, and no code runs on arguments that it was not compiled for.
+"""
+
+import ctypes
+import itertools
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ptxexpr.jit.builder import Array, Type, Value, map_leaves
+from ptxexpr.jit.llvm_builder import LlvmBuilder
+from ptxexpr.jit.loops import call, helper, pointer
+
+# The parts of a frame, by their first words. Word 0 is the end of the fingerprint, in bytes.
+RESULTS, ARGUMENTS, FINGERPRINT, _STACK, _END = 1, 8, 512, 1024, 1152
+Frame: Any = ctypes.c_char * (8 * _END)
+
+_DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "f4", "f8"]))
+
+# In CPython's ABI every object has a header, which ends with its type.
+_HEADER_BYTES = object.__basicsize__
+# In NumPy's ABI these words follow the header of an array. `_AXES` and `_FLAGS` hold a C int.
+_DATA, _AXES, _SHAPE, _DTYPE, _FLAGS = 0, 1, 2, 5, 6
+_LAYOUT_FLAGS = 0x501  # C-contiguous, aligned and writable
+# And these are the offsets, in bytes, of a char and a C int after the header of a dtype.
+_BYTE_ORDER, _TYPE_NUMBER = 10, 12
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    dtype: str
+    axes: int
+    writable: bool
+
+
+def describe(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the arguments with a `Type` for each number and an `ArrayType` for each array."""
+
+    def describe_leaf(leaf: Any) -> Type | ArrayType:
+        if isinstance(leaf, bool | np.bool_):
+            return Type.BOOL
+        if isinstance(leaf, int | np.integer):
+            return Type.INT64
+        if isinstance(leaf, float):
+            return Type.FLOAT64
+        if not isinstance(leaf, np.ndarray):
+            raise TypeError(f"a loop cannot take a {type(leaf).__name__}")
+        if leaf.dtype not in _DTYPES:
+            raise TypeError(f"a loop cannot take an array of {leaf.dtype}")
+        if not (leaf.ndim and leaf.flags.c_contiguous and leaf.flags.aligned):
+            raise TypeError("a loop's arrays must have an axis, and be C-contiguous and aligned")
+        return ArrayType(leaf.dtype.str, leaf.ndim, leaf.flags.writeable)
+
+    types: tuple[Any, ...] = map_leaves(describe_leaf, arguments)
+    return types
+
+
+def receive(k: LlvmBuilder, types: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the arguments that `describe` gave these types for, as the translator takes them."""
+    words = itertools.count(ARGUMENTS)
+
+    def receive_leaf(of: Type | ArrayType) -> Value | Array:
+        if of is Type.BOOL:
+            return k.compare("ne", k.argument(next(words), Type.INT64), k.constant(Type.INT64, 0))
+        if isinstance(of, Type):
+            return k.argument(next(words), of)
+        address = k.argument(next(words), dtype := np.dtype(of.dtype))
+        lengths = tuple(k.argument(next(words), Type.INT64) for _ in range(of.axes))
+        strides = (reduce(partial(k.binary, "mul"), lengths[axis:]) for axis in range(1, of.axes))
+        return Array(address, dtype, lengths, tuple(strides), of.writable, fixed=True)
+
+    arguments: tuple[Any, ...] = map_leaves(receive_leaf, types)
+    return arguments
+
+
+class Runtime(NamedTuple):
+    """The addresses of some types, and of functions of CPython's stable ABI."""
+
+    array_type: int
+    tuple_type: int
+    float_type: int
+    numpy_bool_type: int
+    PyType_IsSubtype: int
+    PyTuple_Size: int
+    PyTuple_GetItem: int
+    PyFloat_AsDouble: int
+    PyObject_IsTrue: int
+    PyLong_AsLongLong: int
+    PyErr_Occurred: int
+
+
+RUNTIME = Runtime(
+    *map(id, (np.ndarray, tuple, float, np.bool_)),
+    *(ctypes.cast(ctypes.pythonapi[n], ctypes.c_void_p).value or 0 for n in Runtime._fields[4:]),
+)
+
+
+def flatten(root: int, frame: int, api: Runtime) -> None:
+    """Fill a zeroed frame from the tuple at the address `root`. This needs the GIL.
+
+    Word 0 stays 0 if the arguments do not fit, or if CPython has raised an error.
+    """
+    words, floats = pointer(frame, np.int64), pointer(frame, np.float64)
+    word, mark, top = ARGUMENTS, FINGERPRINT, _STACK
+    words[top] = root
+    while top >= _STACK:
+        item, top = words[top], top - 1
+        kind = pointer(item + _HEADER_BYTES - 8, np.int64)[0]
+        if word + 1 >= FINGERPRINT or mark + 2 > _STACK:
+            return
+        words[mark], mark = kind, mark + 1
+        if _is_subtype(api, kind, api.array_type):
+            fields = pointer(item + _HEADER_BYTES, np.int64)
+            integers = pointer(item + _HEADER_BYTES, np.int32)
+            dtype, axes = fields[_DTYPE] + _HEADER_BYTES, integers[2 * _AXES]
+            if word + 1 + axes >= FINGERPRINT:
+                return
+            layout = (integers[2 * _FLAGS] & _LAYOUT_FLAGS) << 8 | axes
+            number = pointer(dtype + _TYPE_NUMBER, np.uint32)[0]
+            order = pointer(dtype + _BYTE_ORDER, np.uint8)[0]
+            words[mark], mark = layout << 40 | order << 32 | number, mark + 1
+            words[word] = fields[_DATA]
+            for axis in range(axes):
+                words[word + 1 + axis] = pointer(fields[_SHAPE], np.int64)[axis]
+            word += 1 + axes
+        elif _is_subtype(api, kind, api.tuple_type):
+            size = call(api.PyTuple_Size, np.int64, item)
+            if top + size >= _END:
+                return
+            words[mark], mark = size, mark + 1
+            for i in range(size):
+                words[top + size - i] = call(api.PyTuple_GetItem, np.int64, item, i)
+            top += size
+        elif _is_subtype(api, kind, api.float_type):
+            floats[word], word = call(api.PyFloat_AsDouble, np.float64, item), word + 1
+        elif kind == api.numpy_bool_type:
+            words[word], word = call(api.PyObject_IsTrue, np.int32, item), word + 1
+        else:
+            words[word], word = call(api.PyLong_AsLongLong, np.int64, item), word + 1
+            if call(api.PyErr_Occurred, np.int64):
+                return
+    words[0] = 8 * mark
+
+
+@helper
+def _is_subtype(api: Runtime, kind: int, base: int) -> bool:
+    return bool(kind == base or call(api.PyType_IsSubtype, np.int32, kind, base))
