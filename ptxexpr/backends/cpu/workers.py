@@ -1,61 +1,47 @@
-"""Has several threads work through a kernel's queue of tasks."""
+"""Runs a kernel on several threads, which share its queue of tasks."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ptxexpr.backends.cpu.work_queue import Tasks
 from ptxexpr.ir.program import Integers
-from ptxexpr.jit import crew
-from ptxexpr.jit.threads import share
-from ptxexpr.util import interrupts
+from ptxexpr.jit.thread_pool import Task, TaskGroup, check_cancelled, fork_join
 from ptxexpr.util.progress import Progress
-
-_BRIEF_TURNS = 4  # for each thread
 
 
 class Call(NamedTuple):
-    """Of a kernel, by one thread."""
+    """Describes one thread's call of a kernel."""
 
-    task: crew.Task
-    memory: object  # all that it uses, as any signal's handler may raise and leave it running
-    done: Integers  # as in `Scratch`
+    task: Task
+    memory: object  # all that it uses
+    done: Integers  # one number: the values computed so far
 
 
 def work_through(
     tasks: Tasks, number: int, threads: int, prepare: Callable[[Tasks], Call], progress: Progress
 ) -> None:
-    """This thread takes turns, so that it sees Ctrl-C. For brief work it hires one of the few
-    crews, which start soonest. Otherwise Python's threads take turns too."""
+    """Run all `number` tasks. The caller works in time slices, so that it can handle Ctrl-C."""
+    calls: list[Call] = []
+    reported = 0
 
-    def take_turns(own: Iterator[object]) -> None:
-        call = prepare(tasks)
-        for _ in own:
-            call.done[0] = 0
-            call.task.run()
-            progress.advance(call.done.item())
+    def report() -> None:
+        nonlocal reported
+        before, reported = reported, sum(call.done.item() for call in calls)
+        progress.advance(reported - before)
 
-    def while_any_is_left() -> Iterator[None]:
-        while tasks.taken.item() < number:
-            interrupts.check()
-            yield
-
-    def with_crew(workers: crew.Crew) -> None:
-        calls = []
+    def body(group: TaskGroup) -> None:
         try:
-            for _ in range(min(threads, number) - 1):
+            for _ in range(min(threads, number) - 1 if group.is_parallel else 0):
                 calls.append(call := prepare(tasks._replace(most=number)))
-                workers.post([call.task], call)
-            take_turns(while_any_is_left())
+                group.submit([call.task], call)
+            calls.append(own := prepare(tasks))
+            while tasks.taken.item() < number:
+                check_cancelled()
+                own.task.run()
+                report()
         finally:
-            tasks.taken[0] = number  # after an interrupt, takes the rest away
-        workers.wait()
-        progress.advance(sum(call.done.item() for call in calls))
+            tasks.taken[0] = number  # after an interrupt, leaves the workers no more to take
 
-    turns = math.ceil(number / tasks.most)
-    if threads > 1 and turns <= _BRIEF_TURNS * threads:
-        with interrupts.deferred(), crew.hired() as workers:
-            if workers.has_helpers:
-                with_crew(workers)
-                return
-    share(take_turns, range(min(turns + threads - 1, number)))
+    fork_join(body, threads=min(threads, number))
+    if len(calls) > 1:
+        report()
