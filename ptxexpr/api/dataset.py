@@ -71,8 +71,9 @@ class Dataset:
         with CallScope(asked, "Dataset", stream, memory_budget, progress) as settings:
             self._align(X, y, weights)
             if holds_dask(X):
-                with forks.setup():
-                    from ptxexpr.distributed import partitions
+                forks.load("ptxexpr.distributed.partitions")
+                from ptxexpr.distributed import partitions
+
                 if (client := partitions.client()) and not partitions.in_a_task():
                     check_no_stream()
                     keywords = {"dtype": dtype, "device": device, "memory_budget": memory_budget}
@@ -176,8 +177,9 @@ class Dataset:
         self._index = next((index for _, index in indexes if index is not None), None)
 
     def _partition(self, client: Any, make: Callable[..., ColumnStore], *arrays: object) -> None:
-        with forks.setup():
-            from ptxexpr.distributed.shards import Shards
+        forks.load("ptxexpr.distributed.shards")
+        from ptxexpr.distributed.shards import Shards
+
         shards = Shards(client, make, *arrays)
         (_, width, fmt), shape = shards.form, (0, *shards.rest)
         y = None if shards.targets is None else np.empty((*shards.targets, 0))

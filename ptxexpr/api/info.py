@@ -13,13 +13,14 @@ from typing import TypeAlias
 import numpy as np
 
 import ptxexpr as px
-from ptxexpr.cuda import cache, discovery, nvrtc, packages
-from ptxexpr.jit.threads import thread_count
+from ptxexpr.cuda import discovery, nvrtc, packages
+from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.options import Engine
+from ptxexpr.util import cache
 
 Lines: TypeAlias = Iterator[tuple[str, str]]
 
-_PACKAGES = "numpy", "numba", "sympy", "tqdm", packages.BINDINGS
+_PACKAGES = "numpy", "llvmlite", "sympy", "tqdm", packages.BINDINGS
 _SEARCH = "LD_LIBRARY_PATH, the ld.so cache and the system's library folders"
 _LABEL_WIDTH = 20
 
@@ -110,9 +111,9 @@ def _cache() -> Lines:
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             state += "; not writable, so every process compiles anew. Set PTXEXPR_CACHE_DIR"
         yield "kernels", f"{folder}\n{state if most else 'turned off by PTXEXPR_CACHE_MB'}"
+        yield "host code", str(cache.settings(cache.HOST_CODE)[0])
     except (OSError, px.PtxExprError) as error:
         yield "kernels", f"unusable: {error}"
-    yield "host code", os.environ.get("NUMBA_CACHE_DIR") or "the package's __pycache__ folders"
 
 
 def _self_tests(gpu: bool, failures: list[str]) -> Lines:

@@ -33,8 +33,9 @@ def store_outputs(
     check_no_stream()
     if out is not None:
         raise OptionError("the result is a Dask array, so there is no out=; use its store()")
-    with forks.setup():
-        from ptxexpr.distributed import lazy_results, partitions
+    forks.load("ptxexpr.distributed.lazy_results")
+    from ptxexpr.distributed import lazy_results, partitions
+
     if shards:
         parts = partitions.Partitions(shards.stores(), shards.lengths, shards.rest, data)
     else:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from ptxexpr.errors import OutOfMemoryError
-from ptxexpr.jit.threads import pipeline
+from ptxexpr.jit.thread_pool import pipeline
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import PADDING
 from ptxexpr.runtime.job import SCRATCH_BYTES

@@ -30,10 +30,13 @@ class System:
 
     def driver(self) -> Driver:
         if self._driver is None:
-            with forks.setup():
-                self._driver = self._driver or _load_driver()
+            self._driver = forks.shielded(self._load)
         if not self._driver.usable:
             raise self._driver.refusal()
+        return self._driver
+
+    def _load(self) -> Driver:
+        self._driver = self._driver or _load_driver()
         return self._driver
 
     def device(self, ordinal: int) -> Device:

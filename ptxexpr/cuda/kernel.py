@@ -10,14 +10,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ptxexpr.cuda.cache import cached
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.linker import link, toolchain
 from ptxexpr.ptx.architectures import arch_for
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import BY_PREFIX
-from ptxexpr.util import sources
+from ptxexpr.util import notices, sources
+from ptxexpr.util.cache import cached
 from ptxexpr.util.strided import address_of
 
 MAX_KERNELS = 256
@@ -114,7 +114,8 @@ def load(device: Device, generator: Generator) -> Kernel:
     """Load a kernel from the disk cache; or generate, link and cache it."""
 
     def build() -> bytes:
-        return Linked.of(device, generator.generate(arch_for(device.capability))).dump()
+        with notices.compiling():
+            return Linked.of(device, generator.generate(arch_for(device.capability))).dump()
 
     key = *toolchain(device), sources.DIGEST, pickle.dumps(generator)
     return Kernel(device, Linked.load(cached(key, build)))

@@ -5,11 +5,11 @@ import re
 from functools import partial
 
 from ptxexpr.cuda import nvrtc
-from ptxexpr.cuda.cache import cached
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.driver import DriverError
 from ptxexpr.errors import LinkError
 from ptxexpr.ptx.module import Import, Module
+from ptxexpr.util.cache import cached
 
 _LOG_BYTES = 16384
 _MAX_LINES_SHOWN = 10

@@ -129,11 +129,6 @@ class _ProblemState(NamedTuple):
     probe_states: Floats
 
 
-def advance_all(first: int, stop: int, solver: Solver) -> None:
-    for member in range(first, stop):
-        advance(member, solver)
-
-
 @helper
 def advance(problem: int, solver: Solver) -> None:
     """Accept or reject a problem's trial point; then set the next one, or the final status."""

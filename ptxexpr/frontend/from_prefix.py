@@ -95,7 +95,7 @@ def convert(
     def prepare(span: tuple[int, int]) -> tuple[Any, ...]:
         return prefix, *span, Conversion.allocate(table, arity, longest), out, used, error_table
 
-    _convert.each(len(out.codes), partition(out.starts), prepare)
+    _convert.each(partition(out.starts), prepare)
     return out, used.nonzero()[0].tolist(), error_table
 
 

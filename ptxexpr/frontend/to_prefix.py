@@ -45,7 +45,7 @@ def to_arrays(
     """
     program, arity = source.program, arities(source.program.macros)
     sizes = np.empty(program.size, np.int64)
-    _measure.over(program.size)(program.nodes, arity, sizes)
+    _measure(program.nodes, arity, sizes)
     lengths = sizes[program.nodes.starts[1:] - 1]
     if (longest := int(lengths.max(initial=0))) > MAX_NODES:
         raise too_large("nodes as a tree, which cannot share them")
@@ -55,7 +55,7 @@ def to_arrays(
     shape = len(program), longest if width is None else width
     out, stack = (np.full(shape, CONSTANT_CODE), np.zeros(shape)), np.empty(longest + 1, np.int64)
     public = _translate(source, operators, variables, parameters)
-    disordered = _flatten.over(program.size)(program.nodes, arity, *public, stack, *out)
+    disordered = _flatten(program.nodes, arity, *public, stack, *out)
     if parameters == "constants" and disordered >= 0:
         raise parameter_order_error(disordered, "prefix arrays")
     return *out, lengths

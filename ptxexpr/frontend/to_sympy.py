@@ -12,7 +12,7 @@ from ptxexpr.frontend.from_sympy import CLASSES, Expr
 from ptxexpr.frontend.text.printer import simple_fraction
 from ptxexpr.ir.program import NAMED_CONSTANT, NUMBER, VARIABLE, Node, Program
 from ptxexpr.ops.registry import CONSTANT_SPELLINGS, OPS, SYMPY_CONSTANTS, TEXT_CONSTANTS
-from ptxexpr.passes.const_fold import fold
+from ptxexpr.passes.const_fold import fold_constants
 
 _TAKE_BOOLEANS = {"and", "or", "xor", "not"}
 _RETURN_BOOLEANS = _TAKE_BOOLEANS | {"lt", "le", "gt", "ge", "eq", "ne"}
@@ -83,7 +83,7 @@ def _expressions(nodes: Sequence[Node], names: Sequence[str]) -> list[Expr]:
             continue
         op, arguments = OPS[code], [values[operand] for operand in operands]
         a, b, c, *_ = *(folded.get(operand, 2.0) for operand in operands), 0.0, 0.0
-        if op.name in _DIVISIONS and not math.isfinite(fold(code, 2, b, c)):
+        if op.name in _DIVISIONS and not math.isfinite(fold_constants(code, 2.0, b, c)):
             arguments[1] = _unevaluated(arguments[1])
         if op.name == "where":
             expr = _where(condition(operands[0]), *arguments[1:])
@@ -96,7 +96,7 @@ def _expressions(nodes: Sequence[Node], names: Sequence[str]) -> list[Expr]:
         else:
             expr = _raw(CLASSES[op][0], *arguments)
         if all(operand in folded for operand in operands):
-            folded[i] = fold(code, a, b, c)
+            folded[i] = fold_constants(code, a, b, c)
             is_misread = op.name == "atan2" or (op.name == "pow" and a == 0)  # by sympy's evalf
             if is_misread or not (all(map(math.isfinite, (folded[i], a, b, c))) or expr.is_Atom):
                 expr = _unevaluated(expr)

@@ -94,7 +94,7 @@ def _translate_on_host(
     lengths, codes = on_host(sizes, "sizes")[:, 0], np.empty(kinds.shape, np.int8)
     conversions: list[Any] = [(numbers, np.float64), (kinds, np.int64), (lengths, np.int64)]
     a, b, c = (read_only(np.array(array, dtype, order="C")) for array, dtype in conversions)
-    _translate_all.over(codes.size)(_types(), a, b, c, codes, kinds.shape[1])
+    _translate_all(_types(), a, b, c, codes, kinds.shape[1])
     invalid = codes == _INVALID
     if (kinds[invalid] >= _OUTPUT_FLAG).any():
         raise FormulaError("the trees have output nodes for several outputs, and a formula has one")

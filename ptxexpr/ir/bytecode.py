@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.ir.program import CODE, MAX_ARITY
-from ptxexpr.jit import crew
+from ptxexpr.jit import host_copies
 from ptxexpr.ops.registry import ALL_OPS
 
 # The kinds of operand.
@@ -99,7 +99,7 @@ class Bytecode(NamedTuple):
             return parts[0]
         offsets = np.cumsum([0, *(len(part.words) for part in parts)]).tolist()
         return Bytecode(
-            crew.concatenate([part.words for part in parts]),
+            host_copies.concatenate([part.words for part in parts]),
             np.concatenate([part.spans + at for part, at in zip(parts, offsets, strict=False)]),
             np.any([part.codes for part in parts], axis=0),
             max(part.slots for part in parts),

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ptxexpr.errors import LimitError
 from ptxexpr.jit.loops import helper
-from ptxexpr.jit.threads import thread_count
+from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.ops.registry import ALL_OPS
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.tuning import TUNING

@@ -17,8 +17,8 @@ from llvmlite import ir
 
 from ptxexpr.jit import frames, linker, loops
 from ptxexpr.jit.builder import Array, Type, Value, leaves, map_leaves
-from ptxexpr.jit.crew import Task
 from ptxexpr.jit.llvm_builder import LlvmBuilder
+from ptxexpr.jit.thread_pool import Task
 from ptxexpr.jit.translator import Call
 from ptxexpr.util import cache, forks, notices, sources
 
@@ -60,9 +60,12 @@ def compile_task(
 
 def compile_emitted(emit: Callable[..., None], parameters: Sequence[Any]) -> int:
     """Return the address of a function of these LLVM types, whose code is `emit(b, *arguments)`."""
-    with forks.setup():
+
+    def compile_and_link() -> int:
         module = _Module(_emitted_text(emit, parameters, ir.VoidType()))
         return _link(module.text, lambda: module).address
+
+    return forks.shielded(compile_and_link)
 
 
 # Calls
@@ -170,13 +173,16 @@ _linked: dict[str, _Linked] = {}  # by symbol
 
 def _compile(driver: Any, function: Any, types: tuple[Any, ...]) -> _Entry:
     write = partial(_translate, driver, function, types)
-    with forks.setup():
+
+    def compile_and_link() -> _Entry:
         if sources.contains(function):
             linked = _link((driver.__name__, function.__module__, function.__name__, types), write)
         else:  # the package's digest does not cover its source
             module = write()
             linked = _link((module.text, module.result), lambda: module)
-    return _Entry(linked.address, _WITHOUT_GIL(linked.address), _result_reader(linked.result))
+        return _Entry(linked.address, _WITHOUT_GIL(linked.address), _result_reader(linked.result))
+
+    return forks.shielded(compile_and_link)
 
 
 def _link(key: object, write: Callable[[], _Module]) -> _Linked:

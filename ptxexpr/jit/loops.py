@@ -6,13 +6,12 @@ its first call with each combination of types, and runs without the GIL.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.jit import crew
+from ptxexpr.jit.thread_pool import TaskGroup, fork_join
 from ptxexpr.util import forks
 
 P = ParamSpec("P")
@@ -104,17 +103,20 @@ class Loop(Generic[P, R]):
         """Call `function(i, *arguments)` for each i in `range(first, stop)`, on this thread."""
         _compiler().run_range(self.function, first, stop, arguments)
 
-    def each(self, work: int, items: Sequence[T], prepare: Callable[[T], A]) -> list[A]:
+    def each(self, items: Sequence[T], prepare: Callable[[T], A]) -> list[A]:
         """Call the function with `prepare(item)` for each item, on several threads.
 
-        Return the prepared arguments, to which it must write its results. `work` is not used.
+        Return the prepared arguments, to which it must write its results.
         """
         calls = []
-        with crew.hired() if len(items) > 1 else nullcontext(crew.Crew()) as workers:
+
+        def submit_all(group: TaskGroup) -> None:
             for item in items:
                 calls.append(arguments := prepare(item))
                 task, memory = _compiler().task(self.function, arguments)
-                workers.post([task], memory)
+                group.submit([task], memory)
+
+        fork_join(submit_all, threads=len(items))
         return calls
 
 

@@ -168,6 +168,11 @@ class Task(NamedTuple):
     a_step: int = 0
     b_step: int = 0
 
+    def bound(self) -> Callable[[], None]:
+        """Return what runs a task of one call with no Python code."""
+        assert self.times == 1
+        return functools.partial(_NATIVE_FUNCTION(self.function), *map(_WORD, self[1:4]))
+
     def run(self) -> None:
         """Run the task on this thread, without the GIL."""
         function = _NATIVE_FUNCTION(self.function)

@@ -119,9 +119,11 @@ def differentiate(program: Program, wrt: Wrt, outputs: NDArray[np.int32]) -> Pro
     Fill `outputs`, (formulas, wrt.width), with the number of each derivative's OUTPUT, or 0 where
     the formula does not contain that leaf.
     """
-    run, room = _differentiate.over(program.size), wrt.growth * program.size + 2 * MARGIN
+    room = wrt.growth * program.size + 2 * MARGIN
     work = AutodiffScratch.allocate(wrt, program.longest())
-    while not run(program.nodes, work, out := Nodes.allocate(room, len(program)), outputs):
+    while not _differentiate(
+        program.nodes, work, out := Nodes.allocate(room, len(program)), outputs
+    ):
         room *= 2
     return program.with_nodes(out.trimmed())
 

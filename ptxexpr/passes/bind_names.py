@@ -72,7 +72,7 @@ class Resolver:
 
     def __call__(self, program: Program) -> Program:
         out = Nodes.allocate(program.size, 0)
-        _resolve.over(program.size)(program.nodes, self.resolution, out)
+        _resolve(program.nodes, self.resolution, out)
         nodes = out._replace(starts=program.nodes.starts)
         return Program(nodes, self.variables, self.parameters, program.macros)
 

@@ -73,7 +73,7 @@ def choose(sample: Program, scale: float, costs: Floats, max_count: int) -> Prog
     size = graph.counts[SIZE]
     uses, gains = np.bincount(nodes + 1, minlength=size + 1)[1:], np.zeros(size)
     least = _STORE_COST + _MIN_SAVING_FRACTION * scale * float(costs[sample.nodes.codes].sum())
-    _weigh.over(size)(graph, uses, scale, least, costs, np.zeros((size, 2)), gains)
+    _weigh(graph, uses, scale, least, costs, np.zeros((size, 2)), gains)
     best = np.flatnonzero(gains > 0)
     best = best[np.argsort(-gains[best], kind="stable")[:max_count]]
 
@@ -90,7 +90,7 @@ def _merged_graph(program: Program) -> tuple[ValueGraph, Indices]:
     An IR node that depends on a parameter cannot be shared, and maps to -1.
     """
     graph, moved = ValueGraph.allocate(program.size + 1), np.empty(program.size, np.int32)
-    _join.over(program.size)(program.nodes, graph, moved)
+    _join(program.nodes, graph, moved)
     return graph, moved
 
 

@@ -10,7 +10,7 @@ def first_duplicates(program: Program) -> Integers:
     """Return, for each formula, the index of the first that is bit-identical; it may be its own."""
     nodes, count = program.nodes, len(program)
     table, firsts = np.full(2 << count.bit_length(), -1, np.int64), np.empty(count, np.int64)
-    _match.over(program.size)(nodes, nodes.values.view(np.int64), table, firsts)
+    _match(nodes, nodes.values.view(np.int64), table, firsts)
     return firsts
 
 

@@ -57,7 +57,7 @@ def expand(program: Program) -> Program:
         return program
     work = InlineScratch.allocate(program.macros, program.longest())
     out = Nodes.allocate(int(inlined_starts(program)[-1]), len(program))
-    _expand.over(program.size)(program.nodes, work, out)
+    _expand(program.nodes, work, out)
     return Program(out.trimmed(), program.variables, program.parameters)
 
 
@@ -66,7 +66,7 @@ def inlined_starts(program: Program) -> Integers:
     if not program.macros:
         return program.nodes.starts
     starts = np.zeros(len(program) + 1, np.int64)
-    _bound.over(program.size)(program.nodes, Macros.of(program.macros).growth, starts)
+    _bound(program.nodes, Macros.of(program.macros).growth, starts)
     return starts
 
 

@@ -119,10 +119,10 @@ def encode(program: Program, options: EncodeOptions) -> Encoding:
             else:
                 times *= 2
             run = share.first, share.first + len(share.outputs)
-            [(share,)] = _encode.each(0, [run], lambda run: prepare(run, times))  # noqa: B023
+            [(share,)] = _encode.each([run], lambda run: prepare(run, times))  # noqa: B023
         return share.target.finish()
 
-    calls = _encode.each(growth * program.size, partition(starts, growth), prepare)
+    calls = _encode.each(partition(starts, growth), prepare)
     return Encoding(Bytecode.join([finish(share) for (share,) in calls]), outputs)
 
 

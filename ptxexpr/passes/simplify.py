@@ -106,11 +106,11 @@ class SimplifyScratch(NamedTuple):
 def simplify(program: Program) -> Program:
     """Simplify every formula. Names must already be resolved, and macros inlined."""
     powers = None
-    run, times = _simplify.over(program.size), 1
+    times = 1
     while True:
         work = SimplifyScratch.allocate(program.longest(), times, powers)
         out = Nodes.allocate(times * program.size + len(work.graph.values), len(program))
-        fits = run(program.nodes, work, out)
+        fits = _simplify(program.nodes, work, out)
         extended = work.extended_powers()
         if fits and not extended:
             return program.with_nodes(out.trimmed())

@@ -116,7 +116,7 @@ class LocalBackend(Backend, Protocol):
 
     def parallel_for(
         self, function: Callable[..., Any], count: int, *arguments: object
-    ) -> Callable[[], None]:
+    ) -> Callable[[], object]:
         """Return what queues `function(i, *arguments)` for each i; it is one of `jit.loops`."""
 
     def synchronize(self) -> None:

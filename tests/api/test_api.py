@@ -138,7 +138,7 @@ def test_import_and_to_ptx_load_no_driver_and_nothing_slow():
     code = """if True:
         import sys, ptxexpr
         ptxexpr.to_ptx("sin(x)")
-        print([name for name in ("cuda.bindings", "numba", "sympy") if name in sys.modules])
+        print([name for name in ("cuda.bindings", "sympy") if name in sys.modules])
         print("libcuda" in open("/proc/self/maps").read())
     """
     assert python("-c", code).stdout.split() == ["[]", "False"]
@@ -153,16 +153,6 @@ def test_results_and_text_do_not_depend_on_the_hash_seed():
     """
     [output] = {python("-c", code, PYTHONHASHSEED=seed).stdout for seed in "123"}
     assert output.startswith("[0.25]")
-
-
-def test_a_damaged_cpu_cache_is_only_a_miss(tmp_path):
-    code = "import ptxexpr as px; print(px.evaluate('2*x', [4], device='cpu'))"
-    assert python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)).stdout == "[8.]\n"
-    files = list(tmp_path.rglob("*.nb?"))
-    assert files
-    for file in files:
-        file.write_bytes(file.read_bytes()[:100])
-    assert python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)).stdout == "[8.]\n"
 
 
 def test_command_line():

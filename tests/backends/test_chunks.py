@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ptxexpr as px
 from benchmarks.harness import device_peak
 from ptxexpr.backends.cpu.work_queue import Tasks
-from ptxexpr.cuda import copies, discovery
+from ptxexpr.cuda import discovery
 from ptxexpr.losses.builtin import LOSSES
 from ptxexpr.util import progress
 from ptxexpr.util.chunks import Chunks
@@ -278,8 +278,8 @@ def test_memory_mapped_files_in_and_out(hardware, tmp_path):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(copies, "_LEAST_STAGED", 1000)
-    monkeypatch.setattr(copies, "_SLOT_BYTES", 3008)
+    monkeypatch.setattr(TUNING, "min_staged_bytes", 1000)
+    monkeypatch.setattr(TUNING, "staging_slot_bytes", 3008)
     monkeypatch.setattr(TUNING, "transferred_chunk_bytes", 60_000)
 
 

@@ -16,7 +16,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from ptxexpr.__main__ import main
-from ptxexpr.cuda import cache, discovery, nvrtc, packages
+from ptxexpr.cuda import discovery, nvrtc, packages
+from ptxexpr.util import cache
 from tests.conftest import python
 from tests.foreign import Foreign, new_stream
 
@@ -141,7 +142,7 @@ def fork():
 if sys.argv[2] == "during":  # the first use, while a thread imports and compiles
     thread = threading.Thread(target=attempt, kwargs={"device": device})
     thread.start()
-    while {"cpu": "numba", "cuda": "cuda.bindings"}[device] not in sys.modules:
+    while {"cpu": "llvmlite", "cuda": "cuda.bindings"}[device] not in sys.modules:
         time.sleep(0.001)
 else:
     data = px.Dataset(x, x, device=device)  # whose finalisers the child runs
@@ -162,7 +163,6 @@ def test_a_forked_child_works_or_says_why_not(when, hardware):
 
 INTERRUPTS = """
 import os, signal, sys, threading, time, numpy as np, ptxexpr as px
-from ptxexpr.jit import crew
 x, device = np.arange(3e6, dtype="f4"), "cpu"
 prefix = [[0, px.VARIABLE, px.CONSTANT]] * 40_000, [[0, 0, 2]] * 40_000, [3] * 40_000, ["mul"]
 prefix = *map(np.array, prefix[:3]), prefix[3]
@@ -185,12 +185,11 @@ def interrupted(ready):
     except KeyboardInterrupt:
         return True
 
-assert interrupted(lambda: "numba.core" in sys.modules)  # in the middle of its import
+assert interrupted(lambda: "llvmlite.binding" in sys.modules)  # in the middle of its import
 work()
 for delay in np.linspace(0.003, 0.05, 20):
     assert interrupted(lambda stop=time.time() + delay: time.time() > stop)
 work()
-assert any(crew._idle)
 assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 """
 
@@ -222,7 +221,7 @@ def test_spawned_and_joblib_workers(hardware):
 
 CACHE_USER = """
 import os, sys
-from ptxexpr.cuda.cache import cached
+from ptxexpr.util.cache import cached
 
 def value(key):
     return bytes([key]) * 300_000

@@ -10,13 +10,14 @@ from cuda.bindings.driver import CUresult
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
-from ptxexpr.cuda import cache, discovery, kernel, linker, nvrtc
+from ptxexpr.cuda import discovery, kernel, linker, nvrtc
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.module import Import
 from ptxexpr.ptx.types import F32
 from ptxexpr.runtime.sinks import Store
+from ptxexpr.util import cache
 from tests.conftest import in_use
 from tests.emulator.driver import EmulatedBindings
 from tests.foreign import Foreign

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import ptxexpr as px
 from ptxexpr.backends.gpu.device_loop import DeviceLoop
 from ptxexpr.cuda.copies import to_device, to_host
-from ptxexpr.fitting import lm_loop, lm_step
+from ptxexpr.fitting import lm_step
 from ptxexpr.jit.builder import map_leaves
 from ptxexpr.jit.loops import Loop, atomic_add, helper, read_only
 from ptxexpr.ptx.parallel_for import LoopKernel

@@ -9,8 +9,8 @@ import sympy
 from scipy import special
 
 import ptxexpr as px
-from ptxexpr.jit import loops
 from ptxexpr.ops.registry import OP, OPS
+from tests import python_loops
 from tests.reference import REFERENCES, Expected, Reference, expect, samples
 
 # The sign of a zero result is part of the contract, but for ties that IEEE 754 leaves open.
@@ -71,8 +71,9 @@ def test_operator_on_constants(name, monkeypatch):
     values = np.column_stack([np.zeros_like(arguments[0]), *arguments])
     codes = np.tile([0, *[px.CONSTANT] * len(arguments)], (len(values), 1))
     results = []
-    for patience in np.inf, -1:  # folded by Python, then by native code
-        monkeypatch.setattr(loops, "_PATIENCE", patience)
+    for in_python in False, True:
+        if in_python:
+            python_loops.install(monkeypatch)
         lengths = [1 + len(arguments)] * len(values)
         population = px.Population.from_prefix(codes, values, lengths, [name])
         results.append(px.evaluate(population, np.zeros(1), device="cpu")[:, 0])

@@ -114,7 +114,6 @@ def loop_kernels():
     seen, load = [], device_loop.load
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(discovery, "SYSTEM", discovery.System(Driver(EmulatedBindings())))
-        patch.setattr("ptxexpr.jit.loops._PATIENCE", -1)
         patch.setattr("ptxexpr.backends.gpu.device_program.LEAST_NODES", 0)
         patch.setattr("ptxexpr.backends.gpu.device_program.LEAST_FORMULAS", 1)
         patch.setattr(

@@ -32,6 +32,7 @@ class Sink(NamedTuple):
     setting: float
 
 
+@helper
 def run(
     code: Code, columns: Columns, sink: Sink, scratch: Scratch, block: int, tasks: Tasks
 ) -> None:

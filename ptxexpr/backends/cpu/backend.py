@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ptxexpr.backends import transfer
 from ptxexpr.backends.cpu import tables
 from ptxexpr.ir.program import Integers
 from ptxexpr.jit.loops import Loop
-from ptxexpr.jit.threads import share, thread_count
+from ptxexpr.jit.thread_pool import parallel_for, thread_count
 from ptxexpr.ops.machine import Format
 from ptxexpr.runtime.backend import Executable, Launcher, LocalBackend
 from ptxexpr.runtime.batch import Batch, PackedTargets, Table, Targets
@@ -26,6 +26,7 @@ from ptxexpr.util.chunks import Chunk
 from ptxexpr.util.strided import Array, Shape, View, converted, extent
 from ptxexpr.util.tuning import TUNING
 
+_LAUNCH = "ptxexpr.backends.cpu.launch"  # which imports llvmlite, and so is loaded on first use
 _CORE_NODE_RATE = 800
 _ITEMS_PER_TASK = 256
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -46,8 +47,10 @@ class CpuBackend(LocalBackend):
         pass
 
     def prepare(self, job: Job, batch: Batch) -> Executable:
-        executable: Executable = forks.load("ptxexpr.backends.cpu.launch").CpuExecutable(job)
-        return executable
+        forks.load(_LAUNCH)
+        from ptxexpr.backends.cpu.launch import CpuExecutable
+
+        return CpuExecutable(job)
 
     def output_map(self, job: Job, batch: Batch) -> NDArray[np.int32]:
         return job.plan.encoding(job.plan.in_order).outputs
@@ -71,8 +74,10 @@ class CpuBackend(LocalBackend):
     def workspace_bytes(self, job: Job, batch: Batch, arguments: Arguments) -> int:
         if not job.problems:
             return 0
-        segments: int = forks.load("ptxexpr.backends.cpu.launch").segments(batch)
-        return 8 * math.prod(job.result_shape(batch)) * (1 + segments)
+        forks.load(_LAUNCH)
+        from ptxexpr.backends.cpu.launch import segments
+
+        return 8 * math.prod(job.result_shape(batch)) * (1 + segments(batch))
 
     def code_bytes(self, job: Job, batch: Batch) -> int:
         return 0
@@ -119,29 +124,26 @@ class CpuBackend(LocalBackend):
         return job
 
     def launcher(self, job: Job, batch: Batch, out: Array) -> Launcher | None:
-        return None
+        forks.load(_LAUNCH)
+        from ptxexpr.backends.cpu.launch import launcher
+
+        return launcher(job, batch)
 
     def parallel_for(
         self, function: Callable[..., Any], count: int, *arguments: object
-    ) -> Callable[[], None]:
-        loop = _range_loop(function)
+    ) -> Callable[[], object]:
+        loop, firsts = Loop(function), range(0, count, _ITEMS_PER_TASK)
 
-        def run(firsts: Iterator[int]) -> None:
-            for first in firsts:
-                loop.run_native(first, min(first + _ITEMS_PER_TASK, count), *arguments)
+        def run(first: int) -> None:
+            loop.over_range(first, min(first + _ITEMS_PER_TASK, count), *arguments)
 
-        return lambda: share(run, range(0, count, _ITEMS_PER_TASK))
+        return functools.partial(parallel_for, run, firsts)
 
     def synchronize(self) -> None:
         pass
 
     def own_stream(self) -> contextlib.AbstractContextManager[object]:
         return self
-
-
-@functools.cache
-def _range_loop(function: Any) -> Loop[..., Any]:
-    return Loop(function.__globals__[f"{function.__name__}_all"])
 
 
 def _free_memory() -> int:

@@ -49,7 +49,7 @@ class Columns(NamedTuple):
 
 
 class Sink(NamedTuple):
-    out: int  # the address of (formulas, rows) of predictions, or of (segments, formulas, ...)
+    out: Integers  # one address: of (formulas, rows) predictions, or (segments, formulas, ...) sums
     pitch: int  # between formulas, in bytes
     function: int  # from `sinks.totals`, or 0 for predictions. The rest is for totals.
     targets: NDArray[np.float64]  # (targets, rows)
@@ -70,6 +70,7 @@ class Scratch(NamedTuple):
     done: Integers  # one number: the values so far
 
 
+@helper
 def run(
     code: Code, columns: Columns, sink: Sink, scratch: Scratch, block: int, tasks: Tasks
 ) -> None:
@@ -91,7 +92,7 @@ def _run_block(
 ) -> None:
     like = scratch.scalars
     lanes = VECTOR_BYTES // like.itemsize
-    vectors, first = (count + lanes - 1) // lanes, sink.out + formula * sink.pitch
+    vectors, first = (count + lanes - 1) // lanes, sink.out[0] + formula * sink.pitch
     totals, destination = (
         first + segment * len(code.starts) * sink.pitch,
         first + row * like.itemsize,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,12 +14,12 @@ from ptxexpr.backends.cpu import autodiff_sinks, block_functions, interpreter
 from ptxexpr.backends.cpu.work_queue import Tasks
 from ptxexpr.backends.cpu.workers import Call, work_through
 from ptxexpr.ir.program import MAX_ARITY, Floats, Integers
-from ptxexpr.jit import crew
-from ptxexpr.jit.compiler import compile_task
-from ptxexpr.jit.threads import thread_count
+from ptxexpr.jit.compiler import task
+from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.jit.vector_machine import VECTOR_BYTES
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.losses.reductions import UNSCALED
+from ptxexpr.runtime.backend import Launcher
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.sinks import Reduce, Store
@@ -34,6 +35,7 @@ _ALL_BLOCKS_BYTES = 512 * 1024
 # them further, as that changes how the other formulas' products are rounded.
 _DERIVATIVE_BLOCKS = 2048, 32 * 2**20
 _MIN_THREAD_WORK = 500_000  # in rows × instructions; less does not repay waking a thread
+_MAX_LAUNCHER_WORK = 4 * _MIN_THREAD_WORK  # up to which binding takes longer than threads save
 _TASKS_PER_THREAD = 32  # so that none is idle for long at the end
 # Sums are taken over segments that depend on the rows alone, and not on the number of threads.
 _MIN_SEGMENT_ROWS = 4096  # whose columns stay in L2
@@ -42,7 +44,6 @@ _MAX_SEGMENTS = 64
 _EMPTY = np.zeros((0, 0))
 _NO_TARGETS, _NO_OUTPUTS = (_EMPTY, np.zeros(0), 0, 0.0), np.zeros((0, 0), np.int32)
 _NO_PROBLEMS = Problems.of(Gram(), np.arange(0), np.arange(0), _EMPTY, _EMPTY)
-_kernels: dict[tuple[object, np.dtype[Any]], Callable[[Any], tuple[crew.Task, object]]] = {}
 
 
 class CpuExecutable(NamedTuple):
@@ -54,7 +55,7 @@ class CpuExecutable(NamedTuple):
             out = np.empty(job.result_shape(batch), batch.format.dtype if is_store else np.float64)
         assert isinstance(out, np.ndarray)
         if is_store:
-            _run(job, batch, arguments, _storing(job, out), out)
+            _Kernel(job, batch).run(batch, arguments, _storing(job, out), out)
             return out
 
         assert batch.table
@@ -62,7 +63,7 @@ class CpuExecutable(NamedTuple):
         padded = batch.in_table(batch.table._replace(rows=rows), batch.places)
         parts = np.zeros((segments(batch), *out.shape))
         sink = (_multiplying if job.problems else _reducing)(job, batch, arguments, parts)
-        _run(job, padded, arguments, sink, parts, span)
+        _Kernel(job, padded, span).run(padded, arguments, sink, parts)
         is_maximum = isinstance(job.sink, Reduce) and job.sink.reduction.largest
         with np.errstate(all="ignore"):
             (parts.max if is_maximum else parts.sum)(0, out=out)
@@ -85,7 +86,7 @@ def _rows_and_span(batch: Batch) -> tuple[int, int]:
 def _storing(job: Job, out: NDArray[Any]) -> _Sink:
     start, pitch, plan = address_of(out), out.strides[0], job.plan
     if not plan.output_shape:
-        return interpreter.Sink(start, pitch, 0, *_NO_TARGETS, _EMPTY[None])
+        return interpreter.Sink(np.array([start], np.int64), pitch, 0, *_NO_TARGETS, _EMPTY[None])
     outputs = plan.encoding(plan.in_order).outputs
     return autodiff_sinks.Sink(start, pitch, outputs, 0, 0, False, _NO_PROBLEMS, *_NO_TARGETS)
 
@@ -94,7 +95,7 @@ def _reducing(job: Job, batch: Batch, arguments: Arguments, parts: Floats) -> _S
     assert isinstance(job.sink, Reduce)
     scaling = arguments.scaling
     return interpreter.Sink(
-        address_of(parts),
+        np.array([address_of(parts)], np.int64),
         parts[0, 0].nbytes,
         block_functions.totals(job.sink.reduction, batch.format, job.sink.scaled),
         *_targets(batch, arguments),
@@ -124,61 +125,89 @@ def _targets(batch: Batch, arguments: Arguments) -> tuple[Floats, Floats, int, f
     return values, weights, unweighted_rows, float(arguments.setting)
 
 
-def _run(
-    job: Job,
-    batch: Batch,
-    arguments: Arguments,
-    sink: _Sink,
-    out: NDArray[Any],
-    span: int | None = None,
-) -> None:
-    """Run the kernel, whose sink points into `out`. `span` fixes the length of a segment."""
-    plan, dtype, columns = job.plan, batch.format.dtype, batch.columns
-    code, parameters = plan.encoding(plan.in_order).code, arguments.parameters
-    assert isinstance(parameters, np.ndarray)
-    starts, stops = (code.spans[job.problems.formulas] if job.problems else code.spans).T
-    lengths, strides = collapse(batch.shape, columns)
-    shared = (
-        interpreter.Code(code.words, starts.copy(), parameters),
-        interpreter.Columns(
-            np.array([address_of(column) for column in columns], np.int64),
-            np.array(strides, np.int64).reshape(len(columns), len(lengths)),
-            np.array(lengths, np.int64),
-        ),
-        sink,
-    )
-    # A contiguous column is copied only for its last rows, which do not fill a vector.
-    copied = [steps != (dtype.itemsize,) for steps in strides]
-    blocks = code.slots + interpreter.MORE_BLOCKS
-    longest, together = (
-        _DERIVATIVE_BLOCKS if plan.output_shape else (_BLOCK_BYTES, _ALL_BLOCKS_BYTES)
-    )
-    vectors = max(1, min(longest, together // (blocks + sum(copied))) // VECTOR_BYTES)
-    block = vectors * VECTOR_BYTES // dtype.itemsize
-    wide = autodiff_sinks.WIDE_BLOCKS * 8 * block // VECTOR_BYTES if plan.output_shape else 0
-    sizes = [MAX_ARITY + 1, wide, *[vectors] * blocks]
-    sizes += [vectors if each else 1 for each in copied]
+class _Kernel:
+    """The interpreter, with its blocks and tasks sized for a job over batches of one form."""
 
-    function = autodiff_sinks.run if plan.output_shape else interpreter.run
-    offsets = VECTOR_BYTES * np.cumsum([0, *sizes])
+    def __init__(self, job: Job, batch: Batch, span: int | None = None) -> None:
+        """`span` fixes the length of a segment."""
+        plan, self.dtype = job.plan, batch.format.dtype
+        code, itemsize = plan.encoding(plan.in_order).code, self.dtype.itemsize
+        starts, stops = (code.spans[job.problems.formulas] if job.problems else code.spans).T
+        self._code = code.words, starts.copy()
+        lengths, strides = collapse(batch.shape, batch.columns)
+        steps = np.array(strides, np.int64).reshape(len(strides), len(lengths))
+        self._layout = steps, np.array(lengths, np.int64)
 
-    def new_scratch() -> interpreter.Scratch:
-        memory = _aligned_ones(offsets.item(-1), dtype)
-        addresses = address_of(memory) + offsets[:-1]
+        # A contiguous column is copied only for its last rows, which do not fill a vector.
+        copied = [each != (itemsize,) for each in strides]
+        self._blocks, several = code.slots + interpreter.MORE_BLOCKS, bool(plan.output_shape)
+        longest, together = _DERIVATIVE_BLOCKS if several else (_BLOCK_BYTES, _ALL_BLOCKS_BYTES)
+        vectors = max(1, min(longest, together // (self._blocks + sum(copied))) // VECTOR_BYTES)
+        self._block_rows = rows = vectors * VECTOR_BYTES // itemsize
+        wide = autodiff_sinks.WIDE_BLOCKS * 8 * rows // VECTOR_BYTES if several else 0
+        sizes = [MAX_ARITY + 1, wide, *[vectors] * self._blocks]
+        sizes += [vectors if each else 1 for each in copied]
+        self._offsets = VECTOR_BYTES * np.cumsum([0, *sizes])
+        self._function: Callable[..., None] = autodiff_sinks.run if several else interpreter.run
+        self.tasks, self.count, self._threads = _tasks(batch, (stops - starts).cumsum(), rows, span)
+
+    def run(self, batch: Batch, arguments: Arguments, sink: _Sink, out: NDArray[Any]) -> None:
+        """Run all the tasks, on as many threads as pay. The sink points into `out`."""
+        addresses = np.array([address_of(column) for column in batch.columns], np.int64)
+
+        def prepare(tasks: Tasks) -> Call:
+            call = self.call(addresses, arguments.parameters, sink, tasks)
+            return call._replace(memory=(call.memory, batch, out))
+
+        work_through(self.tasks, self.count, self._threads, prepare, arguments.progress)
+
+    def call(self, columns: Integers, parameters: Any, sink: _Sink, tasks: Tasks) -> Call:
+        """Make one thread's call, with scratch memory of its own. `columns` are addresses."""
+        memory = _aligned_ones(self._offsets.item(-1), self.dtype)
+        addresses, blocks = address_of(memory) + self._offsets[:-1], self._blocks
         homes, done = np.empty(len(columns), np.int64), np.zeros(1, np.int64)
         slots, copies = addresses[2 : blocks + 2], addresses[blocks + 2 :]
-        return interpreter.Scratch(slots, copies, homes, memory, addresses.item(1), done)
+        scratch = interpreter.Scratch(slots, copies, homes, memory, addresses.item(1), done)
+        code, table = (
+            interpreter.Code(*self._code, parameters),
+            interpreter.Columns(columns, *self._layout),
+        )
+        return Call(
+            *task(self._function, (code, table, sink, scratch, self._block_rows, tasks)), done
+        )
 
-    def prepare(tasks: Tasks) -> Call:
-        scratch = new_scratch()
-        task, memory = _kernels[function, dtype]((*shared, scratch, block, tasks))
-        return Call(task, (memory, columns, out), scratch.done)
 
-    tasks, number, threads = _tasks(batch, (stops - starts).cumsum(), block, span)
-    if (function, dtype) not in _kernels:  # on this thread, where Ctrl-C can break in
-        example = *shared, new_scratch(), block, tasks
-        _kernels[function, dtype] = compile_task(function, example)
-    work_through(tasks, number, threads, prepare, arguments.progress)
+def launcher(job: Job, batch: Batch) -> Launcher | None:
+    """Return what repeats a small `Store` on this thread, with one write and one native call."""
+    plan, dtype = job.plan, batch.format.dtype
+    is_readable = all(
+        c.dtype == dtype and address_of(c) % dtype.itemsize == 0 for c in batch.columns
+    )
+    if not is_readable or batch.rows * plan.nodes > _MAX_LAUNCHER_WORK:
+        return None
+    kernel, count = _Kernel(job, batch), len(batch.columns)
+    # The columns' addresses, the result's, the next task, and the parameters.
+    layout = struct.Struct(f"{count + 2}q{len(plan.resolver.parameters)}d")
+    idle: list[tuple[memoryview, Callable[[], None], Call]] = []
+
+    def new_call() -> tuple[memoryview, Callable[[], None], Call]:
+        words = np.zeros(layout.size // 8, np.int64)
+        columns, out, taken, parameters = np.split(words, [count, count + 1, count + 2])
+        sink = interpreter.Sink(out, 0, 0, *_NO_TARGETS, _EMPTY[None])
+        tasks = kernel.tasks._replace(taken=taken, most=kernel.count)
+        call = kernel.call(columns, parameters.view(np.float64)[None], sink, tasks)
+        return words.data, call.task.bound(), call
+
+    def launch(columns: Sequence[int], out: int, parameters: Sequence[float]) -> None:
+        try:
+            words, run, _ = own = idle.pop()
+        except IndexError:
+            words, run, _ = own = new_call()
+        layout.pack_into(words, 0, *columns, out, 0, *parameters)
+        run()
+        idle.append(own)
+
+    return launch
 
 
 def _tasks(batch: Batch, ends: Integers, block: int, span: int | None) -> tuple[Tasks, int, int]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ptxexpr.backends import transfer
-from ptxexpr.jit.threads import spread
+from ptxexpr.jit.thread_pool import parallel_for
 from ptxexpr.ops.machine import Format
 from ptxexpr.runtime.batch import Table, padded
 from ptxexpr.util.chunks import Chunk, Chunks, broadcast_to
@@ -37,6 +37,6 @@ def fill_table(table: Table, columns: Sequence[Array], chunk: Chunk) -> None:
             for i, source in enumerate(sources):
                 own[i, ...][where] = source if whole else part.of(broadcast_to(source, chunk.shape))
 
-    spread(copy, list(Chunks(chunk.shape, _ROWS_AT_A_TIME)))
+    parallel_for(copy, list(Chunks(chunk.shape, _ROWS_AT_A_TIME)))
     if chunk.first + chunk.size == rows:
         array[:, rows:] = array[:, rows - 1 : rows]

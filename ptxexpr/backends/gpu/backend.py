@@ -143,7 +143,7 @@ class GpuBackend(LocalBackend):
 
     def parallel_for(
         self, function: Callable[..., Any], count: int, *arguments: object
-    ) -> Callable[[], None]:
+    ) -> Callable[[], object]:
         return DeviceLoop(self.device, function).bound(count, None, *arguments)
 
     def synchronize(self) -> None:

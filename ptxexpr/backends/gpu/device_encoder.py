@@ -12,7 +12,7 @@ from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import ARITY, Nodes, Program
-from ptxexpr.jit.translator import map_leaves
+from ptxexpr.jit.builder import map_leaves
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
 from ptxexpr.passes.emit_bytecode import MAX_WORDS_PER_NODE, BytecodeBuffer
 from ptxexpr.passes.inline import Macros

@@ -10,7 +10,7 @@ from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate
-from ptxexpr.jit.translator import map_leaves
+from ptxexpr.jit.builder import map_leaves
 from ptxexpr.ptx.parallel_for import LoopKernel, Own, flatten
 from ptxexpr.util.strided import View, address_of
 from ptxexpr.util.tuning import TUNING

@@ -13,7 +13,7 @@ from ptxexpr.cuda.kernel import Generator, Kernel, load
 from ptxexpr.cuda.memory import allocate, zeros
 from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS, Bytecode
 from ptxexpr.ir.program import Integers
-from ptxexpr.jit.threads import spread
+from ptxexpr.jit.thread_pool import parallel_for
 from ptxexpr.losses.gram import Gram
 from ptxexpr.ops.machine import Format
 from ptxexpr.passes.pipeline import Encoding
@@ -139,7 +139,7 @@ class _Compiled(Engine):
                 return Stage(load(device, generator), formula, formula + 1, TUNING.max_tasks)
 
         key = Stage, device, form
-        self.stages = plan.cached(key, lambda: spread(link, range(plan.count)))
+        self.stages = plan.cached(key, lambda: parallel_for(link, range(plan.count)))
 
     @property
     def word_counts(self) -> Integers:

@@ -73,9 +73,7 @@ def scan(texts: Sequence[str]) -> Tokens:
     words = _LexemeTable(np.zeros(2 << size.bit_length(), np.int32), np.zeros((size, 2), np.int64))
     fields = np.empty((len(joined) + len(texts), VALUE + 1), np.int32)
     starts, digits = np.zeros(len(bounds), np.int64), np.empty(2 * len(joined), np.uint8)
-    count, written = _scan.over(len(joined))(
-        _Text(characters, _classes()), bounds, words, fields, starts, digits
-    )
+    count, written = _scan(_Text(characters, _classes()), bounds, words, fields, starts, digits)
     if count == size:
         raise too_many_names()
     numbers = np.array(list(map(float, digits[:written].tobytes().split())), np.float64)

@@ -73,7 +73,7 @@ def _parse(texts: Sequence[str], dialect: Vocabulary) -> tuple[Tokens, Nodes, In
         dialect.functions["and"].code,
     )
     mistakes = np.zeros((len(texts), 3), np.int64)
-    parser.parse.over(count)(state, tokens.starts, mistakes)
+    parser.parse(state, tokens.starts, mistakes)
     return tokens, state.out.trimmed(), mistakes
 
 
