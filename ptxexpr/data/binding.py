@@ -1,5 +1,6 @@
 """Bind the formulas' names to columns, parameters and constants, and validate `out`."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -93,7 +94,8 @@ def bind(
 def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array:
     """Return `out` as an array, after checking that the result can be written to it."""
     array = out if isinstance(out, np.ndarray) else borrow(out, "out")
-    if array is None or isinstance(array, np.ma.MaskedArray):
+    is_masked = "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray)  # no import
+    if array is None or is_masked:
         raise InputTypeError(f"out must be a NumPy or a device array, not a {type(out).__name__}")
     if array.shape != shape:
         raise DataError(f"out has shape {array.shape}, but the result has shape {shape}")

@@ -130,6 +130,7 @@ class _Interpreted(Engine):
 
 class _Compiled(Engine):
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
+        assert not isinstance(job.sink, Gram)
         plan, form = job.plan, (batch.places, batch.format, job.fast, job.sink)
         self.code = plan.encoding(plan.in_order).code
 

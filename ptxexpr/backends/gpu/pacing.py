@@ -13,6 +13,7 @@ from ptxexpr.cuda import nvrtc
 from ptxexpr.cuda.device import Device
 from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import Floats
+from ptxexpr.jit.thread_pool import check_cancelled
 from ptxexpr.ops.machine import FLOAT64, Format
 from ptxexpr.ptx.cost import library_calls
 from ptxexpr.util.progress import SILENT, Progress
@@ -85,6 +86,7 @@ class Pacer:
         if 2 * self._seconds >= TUNING.launch_seconds:
             self._device.synchronize()
             self.finish()
+            check_cancelled()
         self._seconds += seconds
         self._values += values
 
