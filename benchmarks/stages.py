@@ -24,7 +24,7 @@ STAGES = {
     ],
     "link": ["ptxexpr.cuda.kernel:load"],
     "transfer": ["ptxexpr.cuda.copies:upload", "ptxexpr.cuda.copies:download"],
-    "kernel": ["ptxexpr.cuda.kernel:Kernel.launch", "ptxexpr.backends.cpu.launch:_run"],
+    "kernel": ["ptxexpr.cuda.kernel:Kernel._queue", "ptxexpr.backends.cpu.launch:_Kernel.run"],
 }
 REST = "the rest"
 

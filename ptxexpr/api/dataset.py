@@ -17,7 +17,7 @@ from ptxexpr.calls.sampled import Cluster
 from ptxexpr.cuda import streams
 from ptxexpr.data import schema
 from ptxexpr.data.alignment import check_order, indexes_in
-from ptxexpr.data.broadcasting import format_of, home_of
+from ptxexpr.data.broadcasting import common_device, format_of
 from ptxexpr.data.columns import holds_dask
 from ptxexpr.data.params import on_host
 from ptxexpr.data.schema import Schema
@@ -87,7 +87,7 @@ class Dataset:
             y = None if y is None else _per_row(y, "y", found.shape, several=True)
             weights = None if weights is None else _per_row(weights, "weights", found.shape)
             _check_targets(y, weights)
-            contents = Contents(found, _reader(X, found, columns), y, weights, home_of(typed))
+            contents = Contents(found, _reader(X, found, columns), y, weights, common_device(typed))
             self._fill(contents, settings._replace(format=settings.format or format_of(typed)))
         if self.streamed and memory_budget is None:
             warnings.warn(
@@ -140,12 +140,12 @@ class Dataset:
         """Store plain values and host arrays, which are put on a device anew when loaded."""
         if isinstance(self._cluster, PartitionedRows):
             raise InputTypeError("a Dataset on a cluster cannot be pickled; store its Dask arrays")
-        shape, variables, labels, ordered, flat, refusals = (store := self._open()).schema
+        shape, variables, labels, ordered, flat, column_errors = (store := self._open()).schema
         with host_memory():
             columns = list(map(to_host, store.columns()))
         state = {
             "header": (shape, variables, labels, ordered, flat),
-            "refusals": {i: (isinstance(e, TypeError), str(e)) for i, e in refusals.items()},
+            "refusals": {i: (isinstance(e, TypeError), str(e)) for i, e in column_errors.items()},
             "columns": columns,
             "targets": (store.y, store.weights),
             "options": self._options,
@@ -156,11 +156,11 @@ class Dataset:
     def __setstate__(self, envelope: dict[str, Any]) -> None:
         with pickles.unsealed(envelope) as state:
             (dtype, device, budget), columns = state["options"], state["columns"]
-            refusals = {
+            column_errors = {
                 index: (InputTypeError if of_type else DataError)(message)
                 for index, (of_type, message) in state["refusals"].items()
             }
-            found = Schema._make([*state["header"], refusals])
+            found = Schema._make([*state["header"], column_errors])
             (y, weights), shape = state["targets"], found.shape
             for column in columns:
                 np.broadcast_to(column, shape)
@@ -208,7 +208,7 @@ def _store_of(*arrays: object, **keywords: Any) -> ColumnStore:
 
 
 def check_no_stream() -> None:
-    if streams.GIVEN.get():
+    if streams.STREAM_DEVICE.get():
         raise OptionError("a stream belongs to one process, and cannot be used with Dask")
 
 
@@ -221,8 +221,8 @@ def _reader(data: object, known: Schema, columns: list[Array]) -> Callable[[], S
         if unused:  # the first call, which the constructor makes
             return unused.pop()
         now, fresh, _ = schema.read(data, known.variables)
-        for index in now.refusals.keys() - known.refusals.keys():
-            raise now.refusals[index]
+        for index in now.column_errors.keys() - known.column_errors.keys():
+            raise now.column_errors[index]
         if now[:-1] != known[:-1] or [type(column) is View for column in fresh] != sides:
             raise DataError(
                 "X has changed its shape or names since the Dataset that streams it was made"

@@ -13,7 +13,7 @@ from ptxexpr.calls.formulas import Formulas
 from ptxexpr.data.alignment import FormulaLabels
 from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import is_named, named_params, on_host
-from ptxexpr.data.sample import to_places
+from ptxexpr.data.sample import to_indices
 from ptxexpr.errors import DataError, InputTypeError, MemberError, OptionError, host_memory
 from ptxexpr.frontend import from_prefix, serialization, to_prefix
 from ptxexpr.frontend.source import Source, concatenate
@@ -91,7 +91,7 @@ class Population:
             source = _from_prefix(
                 codes, values, lengths, names, check_dialect(dialect), declared[0]
             )
-            return cls.__new__(cls)._adopt(source.within_limit(), *declared, errors)
+            return cls.__new__(cls)._adopt(source.enforce_node_limit(), *declared, errors)
 
     @classmethod
     def concatenate(cls, populations: Iterable["Population"]) -> "Population":
@@ -122,7 +122,7 @@ class Population:
             members = np.array([self._member(index)])
         else:
             self._labels.check_mask(index, len(self))
-            members = to_places(index, len(self), "the index")
+            members = to_indices(index, len(self), "the index")
         part = self._with(self._formulas.source.take(members))
         part._labels = self._labels.take(members)
         return part
@@ -234,7 +234,9 @@ class Population:
             first = min(bad)
             raise type(bad[first])(f"formula {first}: {bad[first]}")
         if unknown:
-            self._formulas = Formulas(self._formulas.source.without(unknown), variables, parameters)
+            self._formulas = Formulas(
+                self._formulas.source.with_errors(unknown), variables, parameters
+            )
         return self
 
     @classmethod

@@ -24,7 +24,7 @@ class ChunkedSum(NamedTuple):
         backend, targets, totals = self.backend, batch.targets, list[Floats]()
         schedule = self._schedule(batch, targets, arguments)
         job = self.job._replace(scratch=schedule.scratch, loss=None)
-        is_maximum = isinstance(job.sink, Reduce) and job.sink.reduction.largest
+        is_maximum = isinstance(job.sink, Reduce) and job.sink.reduction.is_max
 
         def run(chunk: Chunk) -> Floats:
             is_whole = targets.packed and chunk.size == targets.rows

@@ -17,7 +17,7 @@ def choose_backend(asked: DeviceSpec | None, data_device: int | None) -> LocalBa
         raise DataError(f"the data is on cuda:{data_device}, not on cuda:{named}; copy it there")
     if (ordinal := named if data_device is None else data_device) is not None:
         return backend_at(ordinal)
-    device = streams.GIVEN.get() or (system.device(0) if asked else system.default_device())
+    device = streams.STREAM_DEVICE.get() or (system.device(0) if asked else system.default_device())
     return backend_of(device) if device else CPU
 
 

@@ -19,7 +19,7 @@ from ptxexpr.options import Settings
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
-from ptxexpr.runtime.plan import Places, Plan
+from ptxexpr.runtime.plan import ColumnIndices, Plan
 from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.strided import Array, View, with_leading_axis
 
@@ -42,7 +42,7 @@ class Bound(NamedTuple):
     store: ColumnStore | None  # if the data is a Dataset's
     home: int | None  # the GPU that the data came from
     scope: Scope
-    places: Places  # of the batch's columns in the data
+    places: ColumnIndices  # of the batch's columns in the data
 
     def store_outputs(self, settings: Settings, out: object, *, many: bool) -> Outcome:
         """Fill `out` or a new array, and wait. `many` is whether it has an axis for formulas."""
@@ -91,7 +91,7 @@ def bind(
         home = found.home
 
     scope = Scope(formulas.source, found.table, given, names)
-    scope.check_members(found.by_place)
+    scope.check_formulas(found.positional)
     job = job_for(formulas.plan(found.roles), batch, settings, store)
     parameters = stack(found.parameters, constants, formulas.count)
     arguments = Arguments(parameters, progress=settings.progress)

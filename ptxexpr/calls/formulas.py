@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ptxexpr.data.params import is_named, named_params, stack, to_matrix, to_scalar
 from ptxexpr.errors import DataError, FormulaError, OptionError, did_you_mean
 from ptxexpr.frontend import serialization
-from ptxexpr.frontend.ambiguity import calls_for_names, slips_for_constants
+from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants
 from ptxexpr.frontend.source import Errors, Source
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.options import Parameters
@@ -93,7 +93,7 @@ class Formulas:
         free = self.with_parameters(params)
         values, names = free.values(params), free.named or ()
         free.source.raise_first(
-            slips_for_constants(free.source, names) | calls_for_names(free.source, names)
+            ambiguous_constants(free.source, names) | ambiguous_calls(free.source, names)
         )
         if free.named is None:
             return Formulas(free.source.with_numbers(values), self.variables, self.parameters)
@@ -131,11 +131,11 @@ class Formulas:
 
     @lazy
     def _with_inline_constants(self) -> "Formulas":
-        return Formulas(self.source.unfolded(), self.variables, None)
+        return Formulas(self.source.without_folding(), self.variables, None)
 
     def check_no_equation(self) -> None:
         """Refuse `y == a*x` where a prediction of y is wanted, as its value is 0 or 1."""
-        for member in self.source.noted("equation")[:1] if self.source.notes else ():
+        for member in self.source.with_note_field("equation")[:1] if self.source.notes else ():
             raise FormulaError(
                 f"{f'formula {member}' if self.count > 1 else 'the formula'} is an equation; pass "
                 "only the side that predicts y, or for its truth value write eq(a, b)"
@@ -166,10 +166,10 @@ class Formulas:
     def name_errors(self) -> Errors:
         """Find the formulas that the declared names make ambiguous, or that need another name."""
         names, known = self.source.program.variables, [*(self.variables or ()), *(self.named or ())]
-        errors = calls_for_names(self.source, known) if self.source.notes else {}
+        errors = ambiguous_calls(self.source, known) if self.source.notes else {}
         if self.variables is None:
             return errors
-        errors |= slips_for_constants(self.source, known)
+        errors |= ambiguous_constants(self.source, known)
         if not (unknown := frozenset(names).difference(known, self.source.constants)):
             return errors
         users, indices = self.source.uses(unknown, constants=False)

@@ -17,7 +17,7 @@ import numpy as np
 from ptxexpr.backends.chunked_store import is_direct
 from ptxexpr.calls.bound import Outcome
 from ptxexpr.cuda.array import DeviceArray
-from ptxexpr.cuda.interop import GETTERS, Getters, Wait, lender
+from ptxexpr.cuda.interop import GETTERS, Getters, Wait, reader_for
 from ptxexpr.errors import PtxExprError
 from ptxexpr.options import name_of
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
@@ -121,7 +121,7 @@ class PreparedCalls:
                 key += name, form, value % VECTOR_BYTES
             else:
                 try:
-                    loan = lender(kind)(value, "")
+                    loan = reader_for(kind)(value, "")
                 except PtxExprError:  # for the full path to raise, with the column's name
                     return None
                 if loan is None:

@@ -106,7 +106,9 @@ def _gradient(
     if not result.size:
         return result
     parameters = scorer.parameters
-    derived = scorer.under(by_parameters(formulas, scorer.job.plan, marked=True), parameters)
+    derived = scorer.under(
+        by_parameters(formulas, scorer.job.plan, marks_constant_rows=True), parameters
+    )
     occurs, gram = derived.output_map() > 0, Gram(gradient=reduction)
     problems = Problems.of(
         gram,

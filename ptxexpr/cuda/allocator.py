@@ -61,14 +61,14 @@ class Allocator:
 
     def room(self, wanted: int) -> int:
         """Return how many of the `wanted` bytes can be allocated now."""
-        idle = self.statistic("RESERVED_MEM_CURRENT") - self.statistic("USED_MEM_CURRENT")
+        idle = self.pool_attribute("RESERVED_MEM_CURRENT") - self.pool_attribute("USED_MEM_CURRENT")
         idle += sum(self._free_list.copy())
         if wanted <= idle:
             return wanted
         free: int = self._driver.cuMemGetInfo()[0]
         return min(wanted, idle + max(free - _HEADROOM_BYTES, free // 2))
 
-    def statistic(self, name: str) -> int:
+    def pool_attribute(self, name: str) -> int:
         """Return the pool's attribute CU_MEMPOOL_ATTR_<name>, in bytes; 0 if there is no pool."""
         if self.pool is None:
             return 0

@@ -16,7 +16,7 @@ _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 _CAPABILITIES_WITH_64_CORES = frozenset({60, 70, 72, 75, 80})
 
 
-class Speed(NamedTuple):
+class Throughput(NamedTuple):
     """Holds a GPU's peak arithmetic throughput."""
 
     multiprocessors: int
@@ -59,7 +59,7 @@ class Device:
 
     def __enter__(self) -> None:
         if not self.driver.usable:
-            raise self.driver.refusal()
+            raise self.driver.unusable_error()
         self.driver.cuCtxPushCurrent(self.context)
 
     def __exit__(self, *_: object) -> None:
@@ -79,7 +79,7 @@ class Device:
             self.release(self.driver.cuStreamSynchronize, stream)
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def private_stream(self) -> Iterator[None]:
         """Enter the device on a non-blocking stream that no other thread is using."""
         with self:
             try:
@@ -100,12 +100,12 @@ class Device:
         except PtxExprError:
             return
 
-    def _speed(self) -> Speed:
+    def _speed(self) -> Throughput:
         multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         cores = multiprocessors * (64 if self.capability in _CAPABILITIES_WITH_64_CORES else 128)
         hertz = 1e3 * self._attribute("CLOCK_RATE") or 1e9  # if the driver does not know it
         ratio = self._attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")
-        return Speed(multiprocessors, cores * hertz, max(ratio, 1))
+        return Throughput(multiprocessors, cores * hertz, max(ratio, 1))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.bindings.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

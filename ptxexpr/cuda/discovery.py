@@ -32,7 +32,7 @@ class System:
         if self._driver is None:
             self._driver = forks.shielded(self._load)
         if not self._driver.usable:
-            raise self._driver.refusal()
+            raise self._driver.unusable_error()
         return self._driver
 
     def _load(self) -> Driver:

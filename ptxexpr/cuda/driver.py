@@ -29,7 +29,7 @@ class Driver:
         self._fault: str | None = None  # the message of the first sticky error
         forks.in_child(lambda: vars(self).update(usable=False, _fault=None))
 
-    def refusal(self) -> DeviceError:
+    def unusable_error(self) -> DeviceError:
         """Return the error that says why the driver is not `usable`: a fork, or a sticky error."""
         if self._fault is None:
             return DeviceError(_FORKED)
@@ -49,7 +49,7 @@ class Driver:
 
     def _error(self, call: str, status: Any) -> Exception:
         if not self.usable:
-            return self.refusal()
+            return self.unusable_error()
         failed, description = self.bindings.cuGetErrorString(status)
         message = f"{call} failed with {status.name}" + (
             "" if failed else f": {description.decode()}"

@@ -22,8 +22,8 @@ Wait: TypeAlias = Callable[[int], None]
 # (None if C-contiguous), the device ordinal, whether it is read-only, and how to wait for it.
 Form: TypeAlias = tuple[Any, Shape, Shape | None, int, bool, Wait | None]
 # A borrowed array: its address, its metadata, and the owner that keeps its memory alive.
-Loan: TypeAlias = tuple[int, Form, object]
-ArrayReader: TypeAlias = Callable[[Any, str], Loan | None]
+BorrowedArray: TypeAlias = tuple[int, Form, object]
+ArrayReader: TypeAlias = Callable[[Any, str], BorrowedArray | None]
 
 
 class Getters(NamedTuple):
@@ -36,12 +36,12 @@ class Getters(NamedTuple):
     form: Callable[[Any], Hashable]  # a key that determines the array's `Form`
 
 
-GETTERS: dict[type, Getters] = {}  # filled by `lender` as it meets array types
+GETTERS: dict[type, Getters] = {}  # filled by `reader_for` as it meets array types
 
 
 def borrow(value: object, label: str) -> View | None:
     """Return a validated view of a device array, ordered after pending writes; else None."""
-    if (description := lender(type(value))(value, label)) is None:
+    if (description := reader_for(type(value))(value, label)) is None:
         return None
     address, (element, shape, strides, device, read_only, wait), owner = description
     dtype = _to_dtype(element, label)
@@ -75,10 +75,10 @@ def _reader_for(array_type: type) -> ArrayReader:
     return functools.partial(_from_dlpack, immutable=immutable)
 
 
-lender: Callable[[type], ArrayReader] = functools.lru_cache(maxsize=64)(_reader_for)
+reader_for: Callable[[type], ArrayReader] = functools.lru_cache(maxsize=64)(_reader_for)
 
 
-def _from_device_array(value: DeviceArray, label: str) -> Loan:
+def _from_device_array(value: DeviceArray, label: str) -> BorrowedArray:
     (address, dtype, shape, _, device, *_), pointer = value._open(label)
     wait = streams.wait_for_all if pointer._shared else None
     return address, (dtype, shape, None, device, False, wait), pointer
@@ -90,7 +90,7 @@ def _cupy_reader(cupy: Any) -> ArrayReader:
     def wait(ordinal: int) -> None:
         streams.wait_for(cupy.cuda.get_current_stream(ordinal).ptr, ordinal)
 
-    def read(value: Any, label: str) -> Loan:
+    def read(value: Any, label: str) -> BorrowedArray:
         memory, strides = value.data, None if value.flags.c_contiguous else value.strides
         return memory.ptr, (value.dtype, value.shape, strides, memory.device_id, False, wait), value
 
@@ -104,7 +104,7 @@ def _torch_reader(torch: Any) -> ArrayReader:
     def wait(ordinal: int) -> None:
         streams.wait_for(torch.cuda.current_stream(ordinal).cuda_stream, ordinal)
 
-    def read(value: Any, label: str) -> Loan | None:
+    def read(value: Any, label: str) -> BorrowedArray | None:
         if not value.is_cuda:
             return None
         if value.is_neg():
@@ -128,7 +128,7 @@ def _torch_reader(torch: Any) -> ArrayReader:
     return read
 
 
-def _from_dlpack(value: Any, label: str, *, immutable: bool = False) -> Loan | None:
+def _from_dlpack(value: Any, label: str, *, immutable: bool = False) -> BorrowedArray | None:
     try:
         kind, ordinal = value.__dlpack_device__()
     except (BufferError, RuntimeError, TypeError, ValueError):  # it may still be a host array
@@ -159,7 +159,7 @@ class _StreamWait:
         streams.wait_for(self.stream, ordinal)
 
 
-def _from_interface(value: Any, label: str) -> Loan | None:
+def _from_interface(value: Any, label: str) -> BorrowedArray | None:
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
         return None

@@ -53,7 +53,7 @@ class Kernel:
     def __init__(self, device: Device, module: Linked) -> None:
         driver = device.driver
         self._device = device
-        self._signature, self.parameters = module.signature, tuple(module.signature.parameters)
+        self._signature = module.signature
         handle = driver.cuModuleLoadData(module.cubin)
         weakref.finalize(self, device.release, driver.cuModuleUnload, handle).atexit = False
         self._function = driver.cuModuleGetFunction(handle, module.entry.encode())

@@ -14,7 +14,7 @@ from ptxexpr.errors import InputTypeError, OptionError
 _DEFAULT_STREAMS = range(3)  # the handles 0 (null), 1 (legacy) and 2 (per-thread)
 
 # The device of the current call's `stream=`, or None if it has none.
-GIVEN: ContextVar[Device | None] = ContextVar("given", default=None)
+STREAM_DEVICE: ContextVar[Device | None] = ContextVar("given", default=None)
 
 
 @contextmanager
@@ -26,18 +26,18 @@ def using(stream: object) -> Iterator[None]:
     device, handle = found
     with device:
         device.driver.cuStreamSynchronize(handle)
-    token = GIVEN.set(device)
+    token = STREAM_DEVICE.set(device)
     try:
         # On a worker thread, the per-thread stream's handle would name a different stream.
         with device.on(LEGACY_STREAM if handle in _DEFAULT_STREAMS else handle):
             yield
     finally:
-        GIVEN.reset(token)
+        STREAM_DEVICE.reset(token)
 
 
 def wait_for(stream: int, ordinal: int) -> None:
     """Wait for another library's stream, unless stream order already puts our work after it."""
-    if not stream and GIVEN.get() is None:
+    if not stream and STREAM_DEVICE.get() is None:
         return
     device = discovery.SYSTEM.device(ordinal)
     if (stream or LEGACY_STREAM) != device.stream():
@@ -52,7 +52,7 @@ def wait_for_all(ordinal: int) -> None:
     """
     device = discovery.SYSTEM.device(ordinal)
     with device:
-        if GIVEN.get() is device:
+        if STREAM_DEVICE.get() is device:
             device.driver.cuStreamSynchronize(LEGACY_STREAM)
         else:
             device.driver.cuCtxSynchronize()

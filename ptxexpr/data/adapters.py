@@ -211,7 +211,7 @@ class Positional:
     def find(self, name: str) -> int | None:
         if self._indices is not None:
             return self._indices.get(name)
-        index = self._dialect.place(name)
+        index = self._dialect.column_index(name)
         return index if index is not None and index < len(self._columns) else None
 
     def names(self) -> Iterable[str]:

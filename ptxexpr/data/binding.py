@@ -9,7 +9,7 @@ import numpy as np
 from ptxexpr.cuda.interop import borrow
 from ptxexpr.data.adapters import ColumnSource, Naming
 from ptxexpr.data.alignment import check_order, index_of
-from ptxexpr.data.broadcasting import broadcast, format_of, home_of
+from ptxexpr.data.broadcasting import broadcast, common_device, format_of
 from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import Scalar, to_scalar
 from ptxexpr.data.scope import Scope
@@ -32,7 +32,7 @@ class Binding(NamedTuple):
     format: Format  # float32 or float64, as inferred from the data
     home: int | None  # the GPU that has the columns, or None for the host
     table: ColumnSource
-    by_place: frozenset[str]  # names such as x0 that were bound by position and not by name
+    positional: frozenset[str]  # names such as x0 that were bound by position and not by name
 
 
 def bind(
@@ -43,7 +43,7 @@ def bind(
 ) -> Binding:
     """Assign each name its role. `params` is the result of `named_params`.
 
-    The binding is valid for any formulas with the same names that pass `Scope.check_members`.
+    The binding is valid for any formulas with the same names that pass `Scope.check_formulas`.
     """
     names = source.program.variables
     unbound = [name for name in names if name not in params]
@@ -88,7 +88,7 @@ def bind(
     if not columns:  # no column is used, so the unused ones determine the dtype and the device
         typed += _usable_columns(table)
     fields = tuple(roles), columns, tuple(column_indices), scalars, shape
-    return Binding(*fields, format_of(typed), home_of(typed), table, frozenset(positional))
+    return Binding(*fields, format_of(typed), common_device(typed), table, frozenset(positional))
 
 
 def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array:

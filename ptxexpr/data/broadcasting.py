@@ -39,7 +39,7 @@ def format_of(arrays: Sequence[Array]) -> Format:
     return FLOAT32 if arrays and all(array.dtype.char == "f" for array in arrays) else FLOAT64
 
 
-def home_of(arrays: Iterable[Array]) -> int | None:
+def common_device(arrays: Iterable[Array]) -> int | None:
     """Return the ordinal of the GPU that holds the arrays, or None if all are on the host."""
     devices = {array.device for array in arrays if isinstance(array, View)}
     if len(devices) > 1:

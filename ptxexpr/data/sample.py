@@ -98,7 +98,7 @@ def no_rows() -> DataError:
     return DataError("there is no row of nonzero weight to score")
 
 
-def to_places(index: object, count: int, label: str) -> Integers:
+def to_indices(index: object, count: int, label: str) -> Integers:
     """Return the indices, from 0, that NumPy would take for a slice, indices or a mask."""
     if isinstance(index, slice):
         try:

@@ -24,7 +24,9 @@ class Schema(NamedTuple):
     labels: list[str | None] | None  # the data's own column names, or None if it has none
     ordered: bool  # see `ColumnSource.ordered`
     flat: bool  # whether the data was a 1-D array
-    refusals: dict[int, PtxExprError]  # by index, the error to raise if an invalid column is used
+    column_errors: dict[
+        int, PtxExprError
+    ]  # by index, the error to raise if an invalid column is used
 
     def check(self, variables: tuple[str, ...] | None) -> None:
         if variables and self.variables and variables != self.variables:
@@ -40,7 +42,7 @@ class Schema(NamedTuple):
         return tuple(f"column {i}" if name is None else name for i, name in enumerate(self.labels))
 
     def open(self, columns: Sequence[Array], naming: Naming) -> ColumnSource:
-        guarded = Guarded(columns, self.refusals)
+        guarded = CheckedColumns(columns, self.column_errors)
         if self.labels is not None:
             table = _Labelled(guarded, self.labels, self.shape, ordered=self.ordered)
             table.declared = self.variables is not None
@@ -56,29 +58,29 @@ def read(
     table = open_table(data, Naming(variables, PLAIN))
     labels = table.labels if isinstance(table, Named) else None
     columns, typed = [], []
-    refusals: dict[int, PtxExprError] = {}
+    column_errors: dict[int, PtxExprError] = {}
     for index in range(len(table)):
         try:
             value = table[index]
             column = to_column(value, f"column {labels[index] if labels else index!r}")
         except (DataError, InputTypeError) as error:
-            refusals[index] = type(error)(str(error))  # drop the traceback: it holds the data
+            column_errors[index] = type(error)(str(error))  # drop the traceback: it holds the data
             value, column = None, _PLACEHOLDER
         columns.append(column)
         if column.shape or hasattr(value, "dtype") or isinstance(column, View):
             typed.append(column)
-    if columns and len(refusals) == len(columns):
-        raise refusals[0]
+    if columns and len(column_errors) == len(columns):
+        raise column_errors[0]
     shape = broadcast(table.shapes(), [column for column in columns if column.shape]) or (1,)
     flat = isinstance(table, Positional) and table.flat
-    return Schema(shape, variables, labels, table.ordered, flat, refusals), columns, typed
+    return Schema(shape, variables, labels, table.ordered, flat, column_errors), columns, typed
 
 
-class Guarded:
+class CheckedColumns:
     """Wraps a sequence of columns, and raises the recorded error when an invalid one is read."""
 
-    def __init__(self, columns: Sequence[Array], refusals: dict[int, PtxExprError]) -> None:
-        self._columns, self._refusals = columns, refusals
+    def __init__(self, columns: Sequence[Array], column_errors: dict[int, PtxExprError]) -> None:
+        self._columns, self._refusals = columns, column_errors
 
     def __len__(self) -> int:
         return len(self._columns)
@@ -91,7 +93,7 @@ class Guarded:
 
 class _Labelled(Named):
     def __init__(
-        self, columns: Guarded, labels: list[str | None], shape: Shape, *, ordered: bool
+        self, columns: CheckedColumns, labels: list[str | None], shape: Shape, *, ordered: bool
     ) -> None:
         super().__init__(columns, labels)
         self._shape, self.ordered = shape, ordered

@@ -8,7 +8,7 @@ import numpy as np
 
 from ptxexpr.data.adapters import ColumnSource, Named
 from ptxexpr.errors import DataError, did_you_mean, listing
-from ptxexpr.frontend.ambiguity import calls_for_names, slips_for_constants, unambiguous
+from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants, unambiguous
 from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.frontend.source import Source
 
@@ -34,7 +34,7 @@ class Scope(NamedTuple):
             self._check_declared(name)
         if not table.ordered or not (name in self.source.numbered or self._is_positional(name)):
             return index
-        position = self.source.dialect.place(name)
+        position = self.source.dialect.column_index(name)
         assert position is not None
         if index not in (None, position):
             raise self._conflict(name, position, f"the name of the data's column {index}")
@@ -58,7 +58,7 @@ class Scope(NamedTuple):
         if dialect.name == PLAIN.name or self.variables or not is_frame:
             return False
         is_free = name != dialect.alias and name not in self.parameters
-        return is_free and dialect.place(name) is not None
+        return is_free and dialect.column_index(name) is not None
 
     def _conflict(self, name: str, index: int, conflict: str) -> DataError:
         return DataError(
@@ -77,20 +77,20 @@ class Scope(NamedTuple):
         """Check that a name which is neither a column nor a parameter means a constant."""
         if name not in self.source.constants or name in (self.variables or ()):
             raise self._missing_name_error(name)
-        self.source.raise_first(slips_for_constants(self.source, self._names()))
+        self.source.raise_first(ambiguous_constants(self.source, self._names()))
 
-    def check_members(self, positional: Collection[str]) -> None:
+    def check_formulas(self, positional: Collection[str]) -> None:
         """Check for ambiguities that depend on the individual formulas, and not only on the names.
 
-        `positional` is `Binding.by_place`: the names that were bound by position.
+        `positional` is `Binding.positional`: the names that were bound by position.
         """
         source, names = self.source, self.source.program.variables
         if source.notes:
-            source.raise_first(calls_for_names(source, self._names()))
+            source.raise_first(ambiguous_calls(source, self._names()))
         if not positional or not (source.notes or source.dialect.name != PLAIN.name):
             return
         # No tool mixes column names with positional ones such as X0, so report those as missing.
-        by_name = source.noted("by_name") if source.dialect.name == PLAIN.name else []
+        by_name = source.with_note_field("by_name") if source.dialect.name == PLAIN.name else []
         named = [n for n in names if self.table.find(n) is not None and not self._has_position(n)]
         if by_name or named:
             users, name_indices = source.uses(positional)
@@ -98,7 +98,7 @@ class Scope(NamedTuple):
                 raise self._missing_name_error(names[name_indices[leaf]], int(users[leaf]))
 
     def _has_position(self, name: str) -> bool:
-        return self.source.dialect.place(name) is not None
+        return self.source.dialect.column_index(name) is not None
 
     def _names(self) -> Iterator[str]:
         return chain(self.parameters, self.table.names())

@@ -10,7 +10,7 @@ import numpy as np
 from ptxexpr.backends import packing, scheduling
 from ptxexpr.backends.selection import choose_backend
 from ptxexpr.data.binding import Binding
-from ptxexpr.data.sample import Sample, no_rows, to_places
+from ptxexpr.data.sample import Sample, no_rows, to_indices
 from ptxexpr.data.schema import Schema
 from ptxexpr.errors import OptionError
 from ptxexpr.ir.program import Floats, Integers
@@ -19,7 +19,7 @@ from ptxexpr.options import Settings
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import Batch, PackedTargets, Table
 from ptxexpr.runtime.job import SCRATCH_BYTES
-from ptxexpr.runtime.plan import Places
+from ptxexpr.runtime.plan import ColumnIndices
 from ptxexpr.util.chunks import broadcast_to
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.progress import SILENT, Progress
@@ -100,7 +100,7 @@ class ColumnStore:
         )
         return other
 
-    def batch(self, columns: Sequence[Array], places: Places) -> Batch:
+    def batch(self, columns: Sequence[Array], places: ColumnIndices) -> Batch:
         """Make a batch of all the rows of these columns, whose indices here are `places`."""
         if self.table:
             return Batch(self.format, self.shape, columns, places, self.table)
@@ -119,7 +119,7 @@ class ColumnStore:
 
     def select(self, rows: object) -> Sample | None:
         """Select those of the rows that have weight; return None if none has."""
-        return self._whole if rows is None else self._among(to_places(rows, self.rows, "rows"))
+        return self._whole if rows is None else self._among(to_indices(rows, self.rows, "rows"))
 
     def _among(self, indices: Integers | None) -> Sample | None:
         y, weights = self.y, self.weights

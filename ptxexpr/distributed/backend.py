@@ -18,7 +18,7 @@ from ptxexpr.calls.bound import job_for
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.sampled import Cluster, Sampled
 from ptxexpr.calls.scorer import Scorer
-from ptxexpr.data.schema import Guarded
+from ptxexpr.data.schema import CheckedColumns
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.distributed.broadcast import Broadcast
 from ptxexpr.distributed.summary import MergedSummary, Selection, summarise
@@ -28,7 +28,7 @@ from ptxexpr.options import Engine, Settings
 from ptxexpr.runtime.backend import Backend, Executable
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
-from ptxexpr.runtime.plan import Places, Plan
+from ptxexpr.runtime.plan import ColumnIndices, Plan
 from ptxexpr.runtime.sinks import Reduce, Sink
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import Array
@@ -62,7 +62,7 @@ class DaskBackend(Backend):
     """Sums over a sample of the rows. Its batches have none; `places` names their columns."""
 
     def __init__(
-        self, shards: Shards, sample: MergedSummary, places: Places, settings: Settings
+        self, shards: Shards, sample: MergedSummary, places: ColumnIndices, settings: Settings
     ) -> None:
         self._shards, self.sample, self._places, self._settings = shards, sample, places, settings
 
@@ -77,7 +77,7 @@ class DaskBackend(Backend):
             task = _Sum(job.sink, job.engine, job.cse, arguments)
             parts = self.ask(task, job.plan, self.sample.chunks)
             arguments.progress.advance(job.count * self.sample.rows)
-            is_maximum = isinstance(job.sink, Reduce) and job.sink.reduction.largest
+            is_maximum = isinstance(job.sink, Reduce) and job.sink.reduction.is_max
             totals = np.max(parts, 0) if is_maximum else self.sample.total(parts)
             return finished(job, totals, arguments, out)
 
@@ -127,7 +127,7 @@ class _FirstRow(NamedTuple):
 
 def _on_chunk(
     task: _Sum | _FirstRow,
-    places: Places,
+    places: ColumnIndices,
     settings: Settings,
     store: ColumnStore,
     plan: Plan,
@@ -135,7 +135,7 @@ def _on_chunk(
 ) -> Floats:
     with host_memory():
         store = store.under(settings)
-        columns = Guarded(store.columns(), store.schema.refusals)
+        columns = CheckedColumns(store.columns(), store.schema.column_errors)
         batch = store.batch([columns[index] for index in places], places)
         job = job_for(plan, batch, settings, store)
         return task(Scorer.over(store, rows, job, batch, task.arguments))

@@ -78,7 +78,7 @@ def cut(data: Any) -> Partitions:
     return _partition(_named_columns(data) if isinstance(data, Mapping) else data, None)
 
 
-def cut_sample(X: Any, y: object, weights: object) -> tuple[Partitions, list[Any], list[Any]]:
+def partition_sample(X: Any, y: object, weights: object) -> tuple[Partitions, list[Any], list[Any]]:
     """Return X's partitions and the matching parts of y and weights. Compute unknown lengths."""
     X = _named_columns(X) if isinstance(X, Mapping) else X
     known = _compute_lengths([*(X.values() if isinstance(X, Mapping) else [X]), y, weights])

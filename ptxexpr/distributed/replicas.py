@@ -10,10 +10,10 @@ from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.sampled import Cluster, Sampled
 from ptxexpr.data.params import portable
-from ptxexpr.data.sample import to_places
+from ptxexpr.data.sample import to_indices
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.distributed.broadcast import Broadcast, run, workers_of
-from ptxexpr.distributed.waiting import gather, reaching
+from ptxexpr.distributed.waiting import gather, using_cluster
 from ptxexpr.errors import host_memory
 from ptxexpr.ir.program import even_ranges
 from ptxexpr.options import Settings
@@ -32,7 +32,7 @@ class Replicas(Cluster):
     ) -> R:
         call.bind_on_host(formulas[0], params)  # so that errors count formulas as the caller does
         store, _, variables, rows, settings = call
-        rows = None if rows is None else to_places(rows, store.rows, "rows")
+        rows = None if rows is None else to_indices(rows, store.rows, "rows")
         task = partial(_on_replica, function, self._store_of, variables, rows, settings)
         settings.progress.expect(values := formulas[0].count * store.rows)
         result: R = _scatter_gather(self._dataset, task, params, *formulas)
@@ -72,7 +72,7 @@ def _scatter_gather(
     def submit(chosen: dict[int, str | None]) -> list[Any]:
         return [run(client, worker, calls[i], replica.on(worker)) for i, worker in chosen.items()]
 
-    with reaching(client):
+    with using_cluster(client):
         runs = even_ranges(whole.source.program.nodes.starts, len(workers := workers_of(client)))
         for first, stop in runs:
             some = _between(params, first, stop, whole.count)

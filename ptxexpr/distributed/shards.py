@@ -17,7 +17,7 @@ from ptxexpr.data.schema import Schema
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.distributed import partitions
 from ptxexpr.distributed.broadcast import Broadcast, preferring, run, workers_of
-from ptxexpr.distributed.waiting import gather, reaching, require_a_worker, watched
+from ptxexpr.distributed.waiting import gather, require_a_worker, run_monitored, using_cluster
 from ptxexpr.errors import ClusterError, DataError, PtxExprError
 from ptxexpr.ops.machine import Format
 from ptxexpr.util.chunks import Chunk
@@ -81,8 +81,8 @@ class Shards:
         self, client: Any, make: Callable[..., ColumnStore], X: Any, y: object, weights: object
     ) -> None:
         sample = _off_device(X, "X"), _off_device(y, "y"), _off_device(weights, "weights")
-        with reaching(client):
-            cut, *others = watched(client, partial(partitions.cut_sample, *sample))
+        with using_cluster(client):
+            cut, *others = run_monitored(client, partial(partitions.partition_sample, *sample))
         self.client, self.rest = client, cut.rest
         self.key = object()  # stands for it in caches, which must not keep it alive
         self.starts = np.cumsum([0, *cut.lengths]) * math.prod(cut.rest)
@@ -93,7 +93,7 @@ class Shards:
                 zip(self.lengths, cut.parts, *others, strict=True)
             )
         ]
-        with reaching(client):
+        with using_cluster(client):
             # Chunks that are on workers stay there. Others are dealt out in turn.
             described = self._place(chunks, [None] if futures_of(X) else workers_of(client))
         forms, schemas, targets, streamed, self._checksums = zip(*described, strict=True)
@@ -130,7 +130,7 @@ class Shards:
 
     def stores(self) -> list[Any]:
         """Return each chunk's store as a `Delayed`, unless the cluster has lost its workers."""
-        with reaching(self.client):
+        with using_cluster(self.client):
             require_a_worker(self.client)
         pairs = zip(self._futures, self._checksums, strict=True)
         return [dask.delayed(Shard.open)(future, checksum) for future, checksum in pairs]
@@ -153,7 +153,7 @@ class Shards:
                 tasks.append(run(self.client, worker, call, *held))
             return tasks
 
-        with reaching(self.client):
+        with using_cluster(self.client):
             workers = list(groups := self._by_worker(list(each)))
             results = gather(self.client, submit, workers, had_workers=True)
         answers: dict[int, Any] = {}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ptxexpr.data.sample import Moments, Summary, no_rows, to_places
+from ptxexpr.data.sample import Moments, Summary, no_rows, to_indices
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.util.lazy import lazy
@@ -74,7 +74,7 @@ def summarise(shards: Shards, rows: object) -> MergedSummary:
     """Summarise the rows that `rows=` names."""
     chunks: Selection = dict.fromkeys(np.flatnonzero(np.diff(starts := shards.starts)).tolist())
     if rows is not None:
-        indices = np.sort(to_places(rows, int(starts[-1]), "rows"))
+        indices = np.sort(to_indices(rows, int(starts[-1]), "rows"))
         runs = np.split(indices, np.searchsorted(indices, starts[1:-1]))
         chunks = {chunk: run - starts[chunk] for chunk, run in enumerate(runs) if len(run)}
     parts = dict(zip(chunks, shards.ask(_part, None, chunks), strict=True))

@@ -26,7 +26,7 @@ _GRACE_SECONDS = 30  # ample time for a nanny to restart a worker
 
 
 @contextmanager
-def reaching(client: Any) -> Iterator[None]:
+def using_cluster(client: Any) -> Iterator[None]:
     """Make the client current, and turn the failures of its cluster into a `ClusterError`."""
     _check_running(client)
     try:
@@ -49,7 +49,7 @@ def gather(
     client: Any, submit: Submit, workers: Sequence[str | None], *, had_workers: bool
 ) -> list[Any]:
     """Run task i on `workers[i]`, or on any if that one is gone; return the results in order."""
-    monitor = _Watch(client, had_workers or any(workers))
+    monitor = _WorkerMonitor(client, had_workers or any(workers))
     preferred = dict(enumerate(workers))
     futures = submit(preferred)
     results = _in_background(partial(client.gather, list(futures)))
@@ -69,9 +69,9 @@ def gather(
     return list(results.result())
 
 
-def watched(client: Any, call: Callable[[], T]) -> T:
+def run_monitored(client: Any, call: Callable[[], T]) -> T:
     """Run a Dask computation on another thread and return its result; raise if all workers die."""
-    monitor, result = _Watch(client, False), _in_background(call)
+    monitor, result = _WorkerMonitor(client, False), _in_background(call)
     while not wait([result], _POLL_SECONDS).done:
         monitor.workers()
     return result.result()
@@ -79,12 +79,12 @@ def watched(client: Any, call: Callable[[], T]) -> T:
 
 def require_a_worker(client: Any) -> None:
     """Wait until the cluster has a worker; raise if none joins within the grace period."""
-    monitor = _Watch(client, True)
+    monitor = _WorkerMonitor(client, True)
     while not monitor.workers():
         time.sleep(_POLL_SECONDS)
 
 
-class _Watch:
+class _WorkerMonitor:
     """Distinguishes a cluster that has lost its workers from one that is still scaling up."""
 
     def __init__(self, client: Any, had_workers: bool) -> None:

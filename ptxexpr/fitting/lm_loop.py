@@ -44,7 +44,9 @@ def max_passes(gram: Gram, iterations: int) -> int:
 def bytes_for(gram: Gram, width: int, parameters: int) -> int:
     """Bound the solver's memory for each problem, among problems that are no wider."""
     triangles = 3 * int(gram.sizes(np.array(width)))
-    return 8 * (triangles + (1 + lm_step.VECTORS) * width + lm_step.FACTS + parameters + 10)
+    return 8 * (
+        triangles + (1 + lm_step.NUM_VECTORS) * width + lm_step.NUM_SCALARS + parameters + 10
+    )
 
 
 def minimize(scorer: Scorer, gram: Gram, problems: Problems, options: LMOptions) -> LMResult:
@@ -55,14 +57,14 @@ def minimize(scorer: Scorer, gram: Gram, problems: Problems, options: LMOptions)
         scorer.sample.rows,
     )
     job, count = scorer.job._replace(sink=gram, problems=problems), len(problems.formulas)
-    arrays = *problems, state.tally, state.outputs, state.columns, *state.scratch
+    arrays = *problems, state.records, state.outputs, state.columns, *state.scratch
     with scorer.backend:
         resident = scorer.backend.resident(job, batch, sum(array.nbytes for array in arrays))
         local, job = resident or (CPU, job)
         executable = (local if resident else scorer.backend).prepare(job, batch)
         live = _upload(local, state)
         arguments = scorer.arguments._replace(
-            parameters=live.members.parameters, problems=live.members
+            parameters=live.problems.parameters, problems=live.problems
         )
         advance = local.parallel_for(lm_step.advance, count, live)
 
@@ -72,14 +74,14 @@ def minimize(scorer: Scorer, gram: Gram, problems: Problems, options: LMOptions)
             executable(batch, arguments, live.scratch.sums)
             advance()
             if (passes - remaining) % period == 0 or not remaining:
-                transfer.copy(live.members.status, problems.status)
+                transfer.copy(live.problems.status, problems.status)
                 if ACTIVE not in problems.status:
                     arguments.progress.advance(remaining * count * rows)
                     break
-        transfer.copy(live.members.parameters, problems.parameters)
-        tally = transfer.to_host(live.tally)
-    iterations = np.maximum(tally[:, lm_step.TRIALS] - 1, 0).astype(np.int64)
-    return LMResult(tally[:, lm_step.LOSS], iterations)
+        transfer.copy(live.problems.parameters, problems.parameters)
+        records = transfer.to_host(live.records)
+    iterations = np.maximum(records[:, lm_step.TRIALS] - 1, 0).astype(np.int64)
+    return LMResult(records[:, lm_step.LOSS], iterations)
 
 
 def _initial_state(scorer: Scorer, gram: Gram, problems: Problems, options: LMOptions) -> Solver:
@@ -96,7 +98,7 @@ def _initial_state(scorer: Scorer, gram: Gram, problems: Problems, options: LMOp
             np.empty(sums),
             np.empty(sums),
             np.empty((count, width), np.int32),
-            np.empty((count, lm_step.FACTS + lm_step.VECTORS * width)),
+            np.empty((count, lm_step.NUM_SCALARS + lm_step.NUM_VECTORS * width)),
         ),
         problems.parameters.shape[1],
         *options,
@@ -108,9 +110,9 @@ def _initial_state(scorer: Scorer, gram: Gram, problems: Problems, options: LMOp
 
 def _upload(backend: LocalBackend, state: Solver) -> Any:
     """Return the state in a back end's memory. The scratch arrays are only allocated."""
-    given = *state.members, state.tally, state.outputs, state.columns
-    *problems, tally, outputs, columns = backend.upload(*given)
+    given = *state.problems, state.records, state.outputs, state.columns
+    *problems, records, outputs, columns = backend.upload(*given)
     scratch = (backend.empty(array.shape, array.dtype) for array in state.scratch)
-    groups = {"members": Problems._make(problems), "scratch": lm_step.Scratch._make(scratch)}
-    arrays: dict[str, Any] = {"tally": tally, "outputs": outputs, "columns": columns, **groups}
+    groups = {"problems": Problems._make(problems), "scratch": lm_step.Scratch._make(scratch)}
+    arrays: dict[str, Any] = {"records": records, "outputs": outputs, "columns": columns, **groups}
     return state._replace(**arrays)

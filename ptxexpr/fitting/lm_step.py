@@ -35,8 +35,8 @@ class FitStatus(IntEnum):
 _CONVERGED, _STALLED = FitStatus.CONVERGED.value, FitStatus.STALLED.value
 _NO_DERIVATIVE, _NOT_FINITE = FitStatus.NO_DERIVATIVE.value, FitStatus.NOT_FINITE.value
 
-# The columns of `Solver.tally`. LOSS is the best loss so far, initially infinite. TRIALS counts the
-# points evaluated, including the start. It is initially 0; or -1 under linear scaling, where an
+# The columns of `Solver.records`. LOSS is the best loss so far, initially infinite. TRIALS counts
+# the points evaluated, including the start. It is initially 0; or -1 under linear scaling, where an
 # extra pass first estimates the slope and intercept.
 LOSS, TRIALS = range(2)
 # A problem's row of `Scratch.workspace` starts with FACTS scalars.
@@ -48,10 +48,10 @@ LOSS, TRIALS = range(2)
     _COORD_REDUCTION,  # the largest that the model predicts for any one parameter alone
     _ELLIPSOIDAL,  # 1 once the trust region is scaled by the diagonal of JᵀJ, and 0 before
     _PROBED,  # the column of J whose parameter the trial probes, or -1 for an ordinary step
-    FACTS,
+    NUM_SCALARS,
 ) = range(8)
-# VECTORS vectors follow, each with an element per column of J; see `_ProblemState`.
-_X_BEST, _SCALES, _STEP, _TEMP, _PROBE_STATES, VECTORS = range(6)
+# NUM_VECTORS vectors follow, each with an element per column of J; see `_ProblemState`.
+_X_BEST, _SCALES, _STEP, _TEMP, _PROBE_STATES, NUM_VECTORS = range(6)
 
 # Probe states: what is known of a parameter's derivative at the best point. All but the first and
 # the last call for a probe.
@@ -98,8 +98,8 @@ class Scratch(NamedTuple):
 class Solver(NamedTuple):
     """Holds the state and the options of a batch of least-squares problems."""
 
-    members: Problems  # their parameters are the trial points, and finally the best points
-    tally: Floats  # (problems, 2)
+    problems: Problems  # their parameters are the trial points, and finally the best points
+    records: Floats  # (problems, 2)
     outputs: NDArray[np.int32]  # (formulas, columns); see `autodiff.differentiate`
     columns: Integers  # by parameter: its column in `outputs`, or -1
     scratch: Scratch
@@ -117,7 +117,7 @@ class _ProblemState(NamedTuple):
 
     width: int
     x_trial: Floats
-    tally: Floats
+    records: Floats
     normal: Floats
     cholesky: Floats
     param_index: NDArray[np.int32]
@@ -132,11 +132,11 @@ class _ProblemState(NamedTuple):
 @helper
 def advance(problem: int, solver: Solver) -> None:
     """Accept or reject a problem's trial point; then set the next one, or the final status."""
-    problems = solver.members
+    problems = solver.problems
     if problems.status[problem] != ACTIVE:
         return
     state, affine = _state_of(solver, problem), problems.lines[problem]
-    sums, tally = solver.scratch.sums[problems.offsets[problem] :], state.tally
+    sums, records = solver.scratch.sums[problems.offsets[problem] :], state.records
     for i in range(state.width):
         state.temp[i] = solver.noise * sums[_packed(i, i)]
     slope, centre, offset, residual_row = 1.0, 0.0, 0.0, state.width
@@ -144,14 +144,14 @@ def advance(problem: int, solver: Solver) -> None:
         slope, centre, offset = _project_out_affine(sums, state.width, affine)
         residual_row += 2
 
-    loss, trials = sums[_packed(residual_row, residual_row)], tally[TRIALS]
-    tally[TRIALS] += 1
+    loss, trials = sums[_packed(residual_row, residual_row)], records[TRIALS]
+    records[TRIALS] += 1
     if trials <= 0 and not math.isfinite(loss):
         problems.status[problem] = _NOT_FINITE
         return
     probed = int(state.scalars[_PROBED]) if trials > 0 else -1
     # A probe counts as better only if it reduces the loss by more than rounding could.
-    better = loss < tally[LOSS] - (_min_reduction(state, solver) if probed >= 0 else 0.0)
+    better = loss < records[LOSS] - (_min_reduction(state, solver) if probed >= 0 else 0.0)
     if trials <= 0 or better:
         affine[0], affine[1], affine[2] = slope, centre, offset
     if trials < 0:
@@ -163,9 +163,9 @@ def advance(problem: int, solver: Solver) -> None:
             int(state.probe_states[probed]), math.isfinite(loss)
         )
     else:
-        _update_radius(state.scalars, tally[LOSS] - loss)
+        _update_radius(state.scalars, records[LOSS] - loss)
     if better:
-        tally[LOSS] = loss
+        records[LOSS] = loss
         _accept_trial(state, sums, residual_row, slope)
 
     active = state.scalars[_PROBED] < 0 and _propose_step(
@@ -183,7 +183,7 @@ def advance(problem: int, solver: Solver) -> None:
 
 @helper
 def _state_of(solver: Solver, problem: int) -> _ProblemState:
-    problems, scratch = solver.members, solver.scratch
+    problems, scratch = solver.problems, solver.scratch
     width, offset, row = (
         problems.widths[problem],
         problems.offsets[problem],
@@ -192,16 +192,16 @@ def _state_of(solver: Solver, problem: int) -> _ProblemState:
     return _ProblemState(
         width,
         problems.parameters[problem],
-        solver.tally[problem],
+        solver.records[problem],
         scratch.normal[offset:],
         scratch.cholesky[offset:],
         scratch.param_index[problem],
         row,
-        row[FACTS + _X_BEST * width :],
-        row[FACTS + _SCALES * width :],
-        row[FACTS + _STEP * width :],
-        row[FACTS + _TEMP * width :],
-        row[FACTS + _PROBE_STATES * width :],
+        row[NUM_SCALARS + _X_BEST * width :],
+        row[NUM_SCALARS + _SCALES * width :],
+        row[NUM_SCALARS + _STEP * width :],
+        row[NUM_SCALARS + _TEMP * width :],
+        row[NUM_SCALARS + _PROBE_STATES * width :],
     )
 
 
@@ -245,7 +245,7 @@ def _initialise(state: _ProblemState, solver: Solver, formula: int) -> None:
     for index in range(solver.parameters):
         if solver.columns[index] >= 0 and solver.outputs[formula, solver.columns[index]] > 0:
             state.param_index[solver.outputs[formula, solver.columns[index]] - 1] = index
-    for field in range(FACTS):
+    for field in range(NUM_SCALARS):
         state.scalars[field] = 0
     state.scalars[_PROBED], norm2 = -1, 0.0
     for i in range(state.width):
@@ -312,16 +312,16 @@ def _propose_step(state: _ProblemState, tolerance: float, is_float32: bool) -> b
         _solve_subproblem(state)
         # A small predicted reduction does not show convergence if the radius is what limits it.
         radius_limited = (
-            scalars[_DAMPING] > 0 and scalars[_COORD_REDUCTION] > tolerance * state.tally[LOSS]
+            scalars[_DAMPING] > 0 and scalars[_COORD_REDUCTION] > tolerance * state.records[LOSS]
         )
         threshold = min(tolerance, _SUM_ROUNDING) if radius_limited else tolerance
-        if scalars[_PREDICTED] > threshold * state.tally[LOSS] and _apply_step(state, is_float32):
+        if scalars[_PREDICTED] > threshold * state.records[LOSS] and _apply_step(state, is_float32):
             return True
         if scalars[_DAMPING] == 0 or scalars[_ELLIPSOIDAL] != 0:
             return False
         scalars[_ELLIPSOIDAL] = 1
         scalars[_DAMPING] = 0
-        scalars[_RADIUS] = _ELLIPSOIDAL_RADIUS * math.sqrt(state.tally[LOSS])
+        scalars[_RADIUS] = _ELLIPSOIDAL_RADIUS * math.sqrt(state.records[LOSS])
         for i in range(state.width):
             state.scales[i] = 0
 
@@ -375,7 +375,7 @@ def _final_status(state: _ProblemState, solver: Solver) -> int:
 @helper
 def _min_reduction(state: _ProblemState, solver: Solver) -> float:
     """Return the loss reduction below which the tolerance or rounding error accounts for it."""
-    squares, loss = solver.targets, float(state.tally[LOSS])
+    squares, loss = solver.targets, float(state.records[LOSS])
     for i in range(state.width):
         if state.normal[_packed(i, i)] > 0:
             squares += state.x_best[i] * state.normal[_packed(i, i)] * state.x_best[i]

@@ -26,15 +26,17 @@ def model(formulas: Formulas, fits: Fits, columns: tuple[str, ...]) -> Formulas:
     if formulas.named is None:
         source = source.with_numbers(fits.values)
     else:
-        source = source.unfolded(formulas.named).with_values(formulas.named, fits.values)
+        source = source.without_folding(formulas.named).with_values(formulas.named, fits.values)
     if held:
-        source = source.unfolded(held).with_values(held, values, LITERAL)
+        source = source.without_folding(held).with_values(held, values, LITERAL)
     source = source.with_constants(fits.constants)
     if len(fits.scores) > 1:
         source = _with_linear_scaling(source, fits)
     declared = formulas.parameters if formulas.named is None else None
     used = frozenset(source.program.variables) - source.numbered
-    renamed = (source.dialect.place(n) not in (None, i) for i, n in enumerate(columns) if n in used)
+    renamed = (
+        source.dialect.column_index(n) not in (None, i) for i, n in enumerate(columns) if n in used
+    )
     return Formulas(source, formulas.variables or (columns if any(renamed) else None), declared)
 
 
@@ -78,4 +80,4 @@ def _with_linear_scaling(source: Source, fits: Fits) -> Source:
         ("mul", NUMBER, np.where(is_finite, slope / scale, 1), always),
         ("add", NUMBER, np.where(is_finite, offset, 0), always),
     )
-    return source.with_steps(steps)
+    return source.append_operations(steps)

@@ -39,13 +39,13 @@ def read_all(formulas: Sequence[object], dialect: Vocabulary) -> Source:
     if len(distinct := set(readers.values())) < 2:
         reader: Any = next(iter(distinct), _numbers)
         source: Source = reader(formulas, dialect)
-        return source.within_limit()
+        return source.enforce_node_limit()
     groups: dict[Any, list[int]] = {}
     for i, formula in enumerate(formulas):
         groups.setdefault(readers[type(formula)], []).append(i)
     parts = [reader([formulas[i] for i in group], dialect) for reader, group in groups.items()]
     order = np.argsort(np.concatenate(list(groups.values())))
-    return concatenate(parts).take(order).within_limit()
+    return concatenate(parts).take(order).enforce_node_limit()
 
 
 def _sympy(expressions: Sequence[Any], dialect: Vocabulary) -> Source:

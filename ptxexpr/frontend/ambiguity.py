@@ -23,7 +23,7 @@ def unambiguous(constant: str) -> str:
     return _UNAMBIGUOUS.get(CONSTANT_SPELLINGS[constant], "its value")
 
 
-def slips_for_constants(source: Source, names: Iterable[str]) -> Errors:
+def ambiguous_constants(source: Source, names: Iterable[str]) -> Errors:
     """Report each use of a constant that differs from one of `names` only in case or spaces.
 
     For example, E could be a typo for a column e. A constant that is in `names` is not reported.
@@ -42,9 +42,9 @@ def slips_for_constants(source: Source, names: Iterable[str]) -> Errors:
     return errors
 
 
-def calls_for_names(source: Source, names: Iterable[str]) -> Errors:
+def ambiguous_calls(source: Source, names: Iterable[str]) -> Errors:
     """Report each call such as gamma[3] where "gamma[3]" or "gamma" is one of `names`."""
-    formulas, errors = source.noted("subscripts"), Errors()
+    formulas, errors = source.with_note_field("subscripts"), Errors()
     known = {_without_spaces(name): name for name in names} if formulas else {}
     for formula in formulas:
         for call in source.notes[formula].subscripts:

@@ -71,7 +71,7 @@ class Vocabulary:
         """Return the name of an array's column, such as x0."""
         return f"{self.column_prefix}{index + self.first_column}"
 
-    def place(self, name: str) -> int | None:
+    def column_index(self, name: str) -> int | None:
         """Return the index of the column that a name such as x0 means, or None."""
         return _column_index(self, name)
 

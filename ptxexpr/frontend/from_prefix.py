@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ptxexpr.errors import FormulaError, InputTypeError, PtxExprError
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.frontend.source import Source, name_variables
-from ptxexpr.frontend.text.diagnostics import advice_on
+from ptxexpr.frontend.text.diagnostics import unknown_function_hint
 from ptxexpr.frontend.text.lexicon import INFIXES
 from ptxexpr.frontend.text.reader import macros_of
 from ptxexpr.ir.program import (
@@ -39,7 +39,7 @@ VARIABLE_CODE, CONSTANT_CODE, FIXED_CODE = -1, -2, -3
 REFERENCE = 255
 MAX_COLUMNS = 1_000_000
 # The first attempt allows this many columns, which keeps the array of used columns small.
-USUAL_COLUMNS = 4096
+INITIAL_COLUMNS = 4096
 
 # Error codes. 0 is success.
 _BAD_LENGTH, _BAD_CODE, _BAD_COLUMN, _INCOMPLETE, _TRAILING_NODES = range(1, 6)
@@ -185,7 +185,7 @@ def from_arrays(
     `codes` and `values` have shape (formulas, max_len), and `lengths` has shape (formulas,).
     """
     check_arrays(codes, values, lengths)
-    (count, width), table = codes.shape, table_for(operators, dialect)
+    (count, width), table = codes.shape, opcode_table(operators, dialect)
     prefix = PrefixArrays(
         np.require(codes, np.int64, ["C", "A"]).reshape(-1),
         np.require(values, np.float64, ["C", "A"]).reshape(-1),
@@ -194,8 +194,10 @@ def from_arrays(
     )
     macros = macros_of(dialect)
     columns = MAX_COLUMNS if variables is None else len(variables)
-    nodes, used, error_table = convert(prefix, table, arities(macros), min(columns, USUAL_COLUMNS))
-    if columns > USUAL_COLUMNS and _BAD_COLUMN in error_table[:, 0]:
+    nodes, used, error_table = convert(
+        prefix, table, arities(macros), min(columns, INITIAL_COLUMNS)
+    )
+    if columns > INITIAL_COLUMNS and _BAD_COLUMN in error_table[:, 0]:
         nodes, used, error_table = convert(prefix, table, arities(macros), columns)
 
     def explain(formula: int) -> PtxExprError:
@@ -217,19 +219,19 @@ def from_arrays(
         )
 
     errors = {i: explain(i) for i in error_table[:, 0].nonzero()[0].tolist()}
-    names = tuple(labels := labels_for(used, dialect, variables))
+    names = tuple(labels := column_labels(used, dialect, variables))
     if errors or len(used) < len(labels) or len(used) > MAX_NAMES:
         nodes, names = name_variables(nodes, labels)
     return source_of(Program(nodes, names, (), macros), dialect, variables)._replace(errors=errors)
 
 
 @functools.lru_cache(maxsize=64)
-def table_for(operators: tuple[str, ...], dialect: Vocabulary) -> tuple[int, ...]:
+def opcode_table(operators: tuple[str, ...], dialect: Vocabulary) -> tuple[int, ...]:
     """Return the IR opcodes for the three kinds of leaf and then for `operators`."""
     return LITERAL, NUMBER, VARIABLE, *(operator_code(name, dialect) for name in operators)
 
 
-def labels_for(
+def column_labels(
     used: list[int], dialect: Vocabulary, variables: tuple[str, ...] | None
 ) -> list[str]:
     """List the column names up to the last used column, with "" for the unused ones."""
@@ -262,5 +264,5 @@ def operator_code(name: str, dialect: Vocabulary) -> int:
     if name in INFIXES:
         return dialect.for_symbol(INFIXES[name][0]).code
     if name not in dialect.functions:
-        raise FormulaError(f"unsupported operator {name!r}{advice_on(name, dialect)}")
+        raise FormulaError(f"unsupported operator {name!r}{unknown_function_hint(name, dialect)}")
     return dialect.functions[name].code

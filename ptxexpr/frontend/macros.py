@@ -16,16 +16,16 @@ from ptxexpr.passes.inline import expand
 
 # Opcodes are bytes. This limit leaves room for more built-in operators, so that a pickled dialect
 # will always load.
-MOST_OPERATORS = 100
-MOST_NODES = 1000  # in a definition, after inlining the macros that it uses
+MAX_OPERATORS = 100
+MAX_BODY_NODES = 1000  # in a definition, after inlining the macros that it uses
 
 _SIGNATURE = re.compile(r"\s*([^\s(]+)\s*(?:\((.*)\)\s*)?")
 
 
 def define(dialect: Vocabulary, signature: object, formula: object) -> Vocabulary:
     """Return the dialect with one more operator, whose formula is read in the original dialect."""
-    if len(dialect.custom) == MOST_OPERATORS:
-        raise LimitError(f"a dialect can have up to {MOST_OPERATORS} operators of your own")
+    if len(dialect.custom) == MAX_OPERATORS:
+        raise LimitError(f"a dialect can have up to {MAX_OPERATORS} operators of your own")
     name, operands = _parse_signature(signature, formula)
     if (replaced := PLAIN.functions.get(name)) is not None:
         name = replaced.name
@@ -57,8 +57,11 @@ def read_body(formula: Any, operands: Sequence[str], dialect: Vocabulary) -> Pro
         if name not in operands and name not in source.constants:
             advice = did_you_mean(name, operands)
             raise FormulaError(f"{name!r} is not one of its operands, {listing(operands)}{advice}")
-    if source.program.size > MOST_NODES or (program := expand(source.program)).size > MOST_NODES:
-        raise LimitError(f"it has more than the limit of {MOST_NODES:,} nodes, written out")
+    if (
+        source.program.size > MAX_BODY_NODES
+        or (program := expand(source.program)).size > MAX_BODY_NODES
+    ):
+        raise LimitError(f"it has more than the limit of {MAX_BODY_NODES:,} nodes, written out")
     return with_operands(program, operands)
 
 

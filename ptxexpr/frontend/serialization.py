@@ -133,7 +133,7 @@ def _verify(source: Source) -> None:
     constants = np.unique(values[codes == NAMED_CONSTANT]).astype(np.intp).tolist()
     _require(all(names[index] in TEXT_CONSTANTS for index in constants), "a constant")
     _require(source.constants <= {*TEXT_CONSTANTS, "I"}, "a constant")
-    _require(None not in map(source.dialect.place, source.numbered), "a column's number")
+    _require(None not in map(source.dialect.column_index, source.numbered), "a column's number")
     _require(all(0 <= i < len(program) for i in (*source.errors, *source.notes)), "an index")
 
 

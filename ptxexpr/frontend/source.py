@@ -73,13 +73,13 @@ class Source(NamedTuple):
         errors, notes = _take(self.errors, indices), _take(self.notes, indices)
         source = self._replace(errors=errors, notes=notes)
         source = source.with_program(Program(nodes, names, (), program.macros))
-        if source.numbered and (by_name := source.noted("by_name")):
+        if source.numbered and (by_name := source.with_note_field("by_name")):
             users, name_indices = source.uses(source.numbered)
             numbered = np.unique(name_indices[~np.isin(users, by_name)]).tolist()
             source = source._replace(numbered=frozenset(names[index] for index in numbered))
         return source
 
-    def noted(self, field: str) -> list[int]:
+    def with_note_field(self, field: str) -> list[int]:
         """List the formulas whose note has this field set."""
         return sorted(formula for formula, note in self.notes.items() if getattr(note, field))
 
@@ -89,7 +89,7 @@ class Source(NamedTuple):
             error, many = errors[first := min(errors)], len(self.program) > 1
             raise type(error)(f"formula {first}: {error}" if many else str(error))
 
-    def without(self, errors: Errors) -> "Source":
+    def with_errors(self, errors: Errors) -> "Source":
         """Replace the formulas in `errors` by NaN, and record their errors."""
         nan = Program.of([[(LITERAL, (), math.nan)]], ()).nodes
         indices = np.arange(len(self.program))
@@ -99,7 +99,7 @@ class Source(NamedTuple):
             self._replace(program=longer).take(indices)._replace(errors={**self.errors, **errors})
         )
 
-    def within_limit(self) -> "Source":
+    def enforce_node_limit(self) -> "Source":
         """Replace by NaN each formula that exceeds MAX_NODES with the user's macros inlined."""
         program, custom = self.program, self.dialect.custom
         sizes = [np.count_nonzero(macro.body.nodes.codes != VARIABLE) for macro in custom]
@@ -112,7 +112,7 @@ class Source(NamedTuple):
             f"{MAX_NODES:,} nodes; evaluate it in parts"
         )
         large = np.flatnonzero(expanded > MAX_NODES).tolist()
-        return self.without(dict.fromkeys(large, error)) if large else self
+        return self.with_errors(dict.fromkeys(large, error)) if large else self
 
     def uses(self, names: Collection[str], *, constants: bool = True) -> tuple[Integers, Integers]:
         """Find the leaves with these names; return each one's formula index and name index.
@@ -175,7 +175,7 @@ class Source(NamedTuple):
         """Make these NUMBER nodes literals, so that they are never parameters."""
         return self._replace(program=self._recoded(nodes, LITERAL))
 
-    def unfolded(self, names: Collection[str] | None = None) -> "Source":
+    def without_folding(self, names: Collection[str] | None = None) -> "Source":
         """Flag the NUMBERs, or else the leaves with these names, as exempt from constant folding.
 
         The flag on a name takes effect once `with_values` has replaced it by a number.
@@ -221,7 +221,9 @@ class Source(NamedTuple):
         program = program.with_nodes(Nodes(codes, operands, values, starts))
         return self._replace(program=program).take(np.arange(len(program)))
 
-    def with_steps(self, steps: Sequence[tuple[str, int, Floats, NDArray[np.bool_]]]) -> "Source":
+    def append_operations(
+        self, steps: Sequence[tuple[str, int, Floats, NDArray[np.bool_]]]
+    ) -> "Source":
         """Append binary operations to the formulas, as in result*a + b.
 
         Each step is (operator name, leaf opcode, values, mask). The values are the second operands,

@@ -84,7 +84,7 @@ def _translate(
     named = frozenset(parameters if isinstance(parameters, tuple) else ())
 
     def column(name: str) -> float:
-        index = source.dialect.place(name) if variables is None else indices.get(name)
+        index = source.dialect.column_index(name) if variables is None else indices.get(name)
         return np.nan if index is None or name in named else index
 
     leaves = named_leaves(program.nodes)

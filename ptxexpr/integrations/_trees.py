@@ -38,7 +38,7 @@ _ALIASES = {
 }
 # Python's xor is bitwise, NumPy's sinc is scaled by π, and its min and max are reductions.
 _DIFFERENT_SEMANTICS = operator.xor, np.sinc, np.min, np.max
-KNOWN = {
+KNOWN_FUNCTIONS = {
     function: PLAIN.functions[_ALIASES.get(name, name)]
     for name in (*PLAIN.functions, *_ALIASES)
     for module in (math, np, operator, builtins)
@@ -64,7 +64,7 @@ def translate(name: str, function: Any, arity: int, dialect: DialectLike) -> str
     `name`. Any other needs an operator called `name`, and must agree with it on many arguments.
     """
     vocabulary = check_dialect(dialect)
-    known = next((op for candidate, op in KNOWN.items() if candidate is function), None)
+    known = next((op for candidate, op in KNOWN_FUNCTIONS.items() if candidate is function), None)
     if known and known.arity == arity and all(macro.name != name for macro in vocabulary.custom):
         # Python's min and max drop a second NaN, and so do those of the dialect for DEAP.
         drops_nan = function in (min, max) and vocabulary.name == "deap"

@@ -15,7 +15,7 @@ from ptxexpr.data.columns import holds_dask
 from ptxexpr.distributed import partitions
 from ptxexpr.distributed.broadcast import Broadcast
 from ptxexpr.distributed.replicas import Replicas
-from ptxexpr.distributed.waiting import reaching, watched
+from ptxexpr.distributed.waiting import run_monitored, using_cluster
 from ptxexpr.errors import InputTypeError, OptionError
 from ptxexpr.options import Names
 
@@ -48,8 +48,8 @@ def replicate(
     if not isinstance(client, distributed.Client):
         raise InputTypeError(f"client must be a distributed.Client, not a {type(client).__name__}")
     if holds_dask(X):
-        with reaching(client):
-            X, y, weights = watched(client, partial(partitions.computed, X, y, weights))
+        with using_cluster(client):
+            X, y, weights = run_monitored(client, partial(partitions.computed, X, y, weights))
     data = Dataset(X, y, weights, variables=variables, dtype=dtype, device="cpu")
     data._options = data.dtype.name, spec and str(spec), None  # with which it is unpickled
     data._cluster = Replicas(Broadcast(client, data), Dataset._open)

@@ -35,11 +35,11 @@ from ptxexpr.ops.registry import ALL_OPS
 KINDS = ACCUMULATOR, REGISTER, COLUMN, SCALAR, SHARED_SLOT, GLOBAL_SLOT = range(6)
 NUM_SHARED_SLOTS = 3
 KIND_BITS = 3
-HEAD = 1 << KIND_BITS
+OPCODE_STRIDE = 1 << KIND_BITS
 
 # Opcodes are numbered after the kinds, so that one number can identify any word. FETCH never occurs
 # in bytecode: an interpreter that decodes a page of words at a time inserts it.
-END, FETCH = HEAD, HEAD + 1
+END, FETCH = OPCODE_STRIDE, OPCODE_STRIDE + 1
 LONG = END  # a base, not an opcode: the first is LONG + 2, which follows FETCH
 SHORT = LONG + MAX_ARITY + 1
 
@@ -120,7 +120,7 @@ class Bytecode(NamedTuple):
             )
 
         pc, words = 0, self.words[start:stop].tolist()
-        while (opcode := words[pc][0] // HEAD) != END:
+        while (opcode := words[pc][0] // OPCODE_STRIDE) != END:
             if opcode >= SHORT:
                 code, kinds, store = form = FORMS[opcode - SHORT]
                 operand_words = iter(words[pc : pc + form.words])

@@ -90,14 +90,14 @@ class LlvmMachine(NativeMachine[Vector]):
             b.store(b.fptrunc(result, self.real), elements[0])
         return b.load(buffers[0])
 
-    def patch(self, flag: Vector, rare: Callable[[], Vector], usual: Vector) -> Vector:
+    def slow_path(self, flag: Vector, rare: Callable[[], Vector], usual: Vector) -> Vector:
         b = self._b
         result = stack_slot(b, usual)
         with b.if_then(self._any(flag), likely=False):
             b.store(b.select(flag, rare(), usual), result)
         return b.load(result)
 
-    def either(
+    def fast_path(
         self, flag: Vector, general: Callable[[], Vector], usual: Callable[[], Vector]
     ) -> Vector:
         b = self._b

@@ -19,7 +19,7 @@ class Reduction:
     name: str
     terms: Callable[[Real, Real, Real], Sequence[Real]]  # takes (prediction, target, setting)
     count: int = 1  # the number of terms, and so of totals
-    largest: bool = False  # whether a total is the largest term, and not the weighted sum
+    is_max: bool = False  # whether a total is the largest term, and not the weighted sum
     d: Callable[[Real, Real, Real], Real] | None = None  # ∂term/∂prediction, if there is one term
     codes: frozenset[int] = frozenset()  # the codes of a user's formula's nodes
 
@@ -28,7 +28,7 @@ class Reduction:
 
     def merge(self, total: Real, term: Real, weight: Real | None = None) -> Real:
         """Merge a term into a total that starts at 0. A weight of 1 gives the same bits as none."""
-        if self.largest:
+        if self.is_max:
             return maximum(total, term)
         return total + term if weight is None else fma(weight, term, total)
 
@@ -69,7 +69,7 @@ def _logistic_derivative(logit: Real, y: Real, _: Real) -> Real:
 
 L2 = Reduction("l2", lambda p, y, _: [square(p - y)], d=lambda p, y, _: 2 * (p - y))
 L1 = Reduction("l1", lambda p, y, _: [abs(p - y)], d=lambda p, y, _: sign(p - y))
-LINF = Reduction("linf", lambda p, y, _: [abs(p - y)], largest=True)
+LINF = Reduction("linf", lambda p, y, _: [abs(p - y)], is_max=True)
 HUBER = Reduction(
     "huber",
     lambda p, y, delta: [_huber(abs(p - y), delta)],

@@ -6,7 +6,7 @@ These flush subnormal arguments and results to 0. docs/numerics.md has their err
 import math
 from typing import Any, Literal, Protocol, TypeAlias, cast
 
-from ptxexpr.ops.machine import Real, call, isnan, patch
+from ptxexpr.ops.machine import Real, call, isnan, slow_path
 
 Instruction: TypeAlias = Literal["rcp", "sqrt", "rsqrt", "sin", "cos", "ex2", "lg2"]
 
@@ -65,4 +65,4 @@ def log10(x: Real) -> Real:
 
 def power(a: Real, b: Real) -> Real:
     result = exp2(b * log2(a))
-    return patch(isnan(result), lambda: call("pow", a, b), result)  # such as (-2)**3 and 0**0
+    return slow_path(isnan(result), lambda: call("pow", a, b), result)  # such as (-2)**3 and 0**0

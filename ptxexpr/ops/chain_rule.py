@@ -10,7 +10,7 @@ NaN.
 import math
 
 from ptxexpr.ops.compositions import maximum
-from ptxexpr.ops.machine import Flag, Real, copysign, isnan, patch, where
+from ptxexpr.ops.machine import Flag, Real, copysign, isnan, slow_path, where
 from ptxexpr.ops.polynomials import exp
 
 # A path below this power of the smallest normal number is negligible: 1e-19 in float32 and 1e-154
@@ -81,7 +81,7 @@ def settle(adjoint: Real, suspect_magnitude: Real, value: Real) -> Real:
     negligible = (suspect_magnitude < _NEGLIGIBLE_POWER * _log_min_normal(adjoint)) & ~isnan(value)
     result = where(suspect_magnitude == -math.inf, adjoint, where(negligible, 0, math.nan))
     has_sign = (adjoint != 0) & (abs(adjoint) < math.inf) & (abs(suspect_magnitude) < math.inf)
-    return patch(has_sign, lambda: copysign(exp(suspect_magnitude), adjoint), result)
+    return slow_path(has_sign, lambda: copysign(exp(suspect_magnitude), adjoint), result)
 
 
 OPERATORS = times, chain, passes, normal_or, sum_magnitude, doubt, settle

@@ -6,7 +6,7 @@ acos(1/x) loses half its digits near 1.
 
 import math
 
-from ptxexpr.ops.machine import Real, call, copysign, floor, fma, isnan, patch, sqrt, where
+from ptxexpr.ops.machine import Real, call, copysign, floor, fma, isnan, slow_path, sqrt, where
 from ptxexpr.ops.polynomials import exp, log, sin
 
 _TINY = 2.0**-30  # below this, 1 + x² rounds to 1 in both formats
@@ -90,13 +90,13 @@ def acoth(x: Real) -> Real:
 
 def asech(x: Real) -> Real:
     result = call("log1p", (1 - x + sqrt(fma(-x, x, 1))) / x)
-    return patch(x < _TINY, lambda: math.log(2) - log(x), result)
+    return slow_path(x < _TINY, lambda: math.log(2) - log(x), result)
 
 
 def acsch(x: Real) -> Real:
     abs_x = abs(x)
     return copysign(
-        patch(abs_x < _TINY, lambda: math.log(2) - log(abs_x), call("asinh", 1 / abs_x)), x
+        slow_path(abs_x < _TINY, lambda: math.log(2) - log(abs_x), call("asinh", 1 / abs_x)), x
     )
 
 

@@ -94,10 +94,10 @@ class NativeMachine(Machine[T]):
         """Apply a wrapping unsigned operation. "test" is (a & b) != 0."""
 
     @abstractmethod
-    def patch(self, flag: T, rare: Callable[[], T], usual: T) -> T:
+    def slow_path(self, flag: T, rare: Callable[[], T], usual: T) -> T:
         """Return `where(flag, rare(), usual)`, branching around `rare` if no row needs it."""
 
-    def either(self, flag: T, general: Callable[[], T], usual: Callable[[], T]) -> T:
+    def fast_path(self, flag: T, general: Callable[[], T], usual: Callable[[], T]) -> T:
         """Return `general()`, or the fast path `usual()` if `flag` is false on every row.
 
         The two must agree wherever `flag` is false, so a back end may always take `general`.
@@ -287,17 +287,17 @@ def call(name: str, *operands: Operand) -> Real:
     return Real(machine, machine.library(name, *handles))
 
 
-def patch(flag: Flag, rare: Callable[[], Real], usual: Real) -> Real:
+def slow_path(flag: Flag, rare: Callable[[], Real], usual: Real) -> Real:
     """Return `where(flag, rare(), usual)`, where `rare` is a slow path that is seldom needed."""
     machine = flag.machine
     if isinstance(machine, NativeMachine):
-        return Real(machine, machine.patch(flag.handle, lambda: rare().handle, usual.handle))
+        return Real(machine, machine.slow_path(flag.handle, lambda: rare().handle, usual.handle))
     return where(flag, rare(), usual)
 
 
-def either(flag: Flag, general: Callable[[], Real], usual: Callable[[], Real]) -> Real:
-    """Choose between a general path and a fast path; see `NativeMachine.either`."""
+def fast_path(flag: Flag, general: Callable[[], Real], usual: Callable[[], Real]) -> Real:
+    """Choose between a general path and a fast path; see `NativeMachine.fast_path`."""
     machine = flag.machine
     assert isinstance(machine, NativeMachine)
     both = (lambda: general().handle), (lambda: usual().handle)
-    return Real(machine, machine.either(flag.handle, *both))
+    return Real(machine, machine.fast_path(flag.handle, *both))

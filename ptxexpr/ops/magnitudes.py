@@ -31,7 +31,7 @@ def measure(x: Real) -> Real:
     return call("log", abs(x))
 
 
-def is_unsure(a: Scaled, b: Scaled) -> Flag:
+def is_order_unreliable(a: Scaled, b: Scaled) -> Flag:
     """Return whether an overflow or an underflow may have changed which of two values is larger."""
     less = (abs(a.value) < abs(b.value)) ^ (a.magnitude < b.magnitude)
     greater = (abs(a.value) > abs(b.value)) ^ (a.magnitude > b.magnitude)
@@ -182,12 +182,12 @@ def _atan2_partials(_: Scaled, a: Scaled, b: Scaled) -> list[Operand]:
 def _min_max_partials(order: int) -> Callable[..., list[Operand]]:
     """Build the rule for `max` (order 1) or `min` (order -1).
 
-    Where `is_unsure` holds, each partial is given its upper bound of 1, whose magnitude is 0.
+    Where `is_order_unreliable` holds, each partial is given its upper bound, 1, of magnitude 0.
     """
 
     def rule(_: Scaled, a: Scaled, b: Scaled) -> list[Operand]:
         weights = partials.larger(a.value, b.value)[::order]
-        return [where(is_unsure(a, b), 0, measure(weight)) for weight in weights]
+        return [where(is_order_unreliable(a, b), 0, measure(weight)) for weight in weights]
 
     return rule
 

@@ -23,9 +23,9 @@ from ptxexpr.ops.machine import (
     call,
     clamp,
     copysign,
-    either,
+    fast_path,
     fma,
-    patch,
+    slow_path,
     where,
 )
 
@@ -121,7 +121,7 @@ def trigonometric(library: Unary) -> Callable[[Callable[[Real, Format], Real]], 
     def decorate(inline: Callable[[Real, Format], Real]) -> Unary:
         @_inline(library)
         def function(x: Real, fmt: Format) -> Real:
-            return patch(abs(x) > _MAX_ANGLE[fmt], lambda: library(x), inline(x, fmt))
+            return slow_path(abs(x) > _MAX_ANGLE[fmt], lambda: library(x), inline(x, fmt))
 
         return function
 
@@ -225,7 +225,7 @@ def _logarithm(name: str) -> Callable[[Callable[[Real, Real, Real, Format], Real
                 )
 
             is_special = (x < min_normal) | ~(x < math.inf)
-            return either(is_special, general, lambda: join(*_split_log(x, offset, fmt), fmt))
+            return fast_path(is_special, general, lambda: join(*_split_log(x, offset, fmt), fmt))
 
         return function
 

@@ -8,13 +8,13 @@ from ptxexpr.ops.machine import Real, fma, sqrt, where
 T = TypeVar("T")
 
 # `_Compensated` drops second-order errors, which reach half a float32 ULP a little beyond this.
-LARGEST_EXPONENT = 512
+MAX_EXPONENT = 512
 # These need only a few plain operations, each adding up to one ULP. Others are compensated.
 SHORT_EXPONENTS = frozenset({-1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4})
 
 
-def multiply_out(x: Real, exponent: float) -> Real:
-    """Return x**exponent, for a nonzero multiple of ½ with |exponent| ≤ `LARGEST_EXPONENT`."""
+def expand_power(x: Real, exponent: float) -> Real:
+    """Return x**exponent, for a nonzero multiple of ½ with |exponent| ≤ `MAX_EXPONENT`."""
     if exponent == 0.5:
         return sqrt(x)
     if exponent.is_integer():
@@ -25,7 +25,7 @@ def multiply_out(x: Real, exponent: float) -> Real:
         x = x + 0  # turn -0 into 0, as pow does for a half-integer exponent
         root = sqrt(x)
         if exponent in SHORT_EXPONENTS:
-            return multiply_out(x, exponent - 0.5) * root if exponent > 0 else 1 / root
+            return expand_power(x, exponent - 0.5) * root if exponent > 0 else 1 / root
         base, count = _Compensated(root, fma(-root, root, x) / (2 * root)), int(abs(2 * exponent))
     if exponent < 0:
         base = base.reciprocal()

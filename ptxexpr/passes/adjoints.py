@@ -139,7 +139,7 @@ def _strict_adjoint(op: Op, index: int, args: Sequence[Real]) -> Real:
     # If overflow or underflow may have changed which operand wins, a factor of 0 makes the adjoint
     # disagree with its magnitude, and so unreliable.
     if op.name in ("min", "max"):
-        factors = (where(magnitudes.is_unsure(*_operands(op, args)), 0, factors[0]),)
+        factors = (where(magnitudes.is_order_unreliable(*_operands(op, args)), 0, factors[0]),)
     for factor in factors:
         adjoint = call("chain", adjoint, factor, args[LIVE])
     return adjoint
@@ -189,7 +189,9 @@ def _live(op: Op, index: int, args: Sequence[Real]) -> Operand:
             return call("passes", varies, where(args[OPERANDS + index] == 0, 0, magnitude))
         case ("min" | "max", _):
             return where(
-                magnitudes.is_unsure(*_operands(op, args)), 1, _factors(op, index, args)[0]
+                magnitudes.is_order_unreliable(*_operands(op, args)),
+                1,
+                _factors(op, index, args)[0],
             )
         case ("where" | "heaviside", _):
             return _factors(op, index, args)[0]

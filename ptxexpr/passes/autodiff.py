@@ -72,7 +72,7 @@ class Wrt(NamedTuple):
     # faster. That suits a fit, which checks each step and each zero derivative against the loss.
     strict: bool = True
     # If True, a strict derivative is -0 on rows where the formula is locally constant in that leaf.
-    marked: bool = False
+    marks_constant_rows: bool = False
 
     @property
     def growth(self) -> int:
@@ -87,7 +87,7 @@ class AutodiffScratch(NamedTuple):
     columns: Indices  # `Wrt.variables`, and then `Wrt.parameters`
     first_parameter: int
     strict: bool
-    marked: bool
+    marks_constant_rows: bool
     # By node: a bit for each Jacobian column that it depends on. Columns share bits modulo
     # _MASK_BITS, which at worst treats a locally constant node as varying.
     masks: Integers
@@ -99,14 +99,14 @@ class AutodiffScratch(NamedTuple):
     @staticmethod
     def allocate(wrt: Wrt | None, max_nodes: int) -> "AutodiffScratch":
         """Allocate for up to `max_nodes` nodes. Without `wrt`, return a typed placeholder."""
-        variables, parameters, width, strict, marked = wrt or Wrt((), (), 0, False)
+        variables, parameters, width, strict, marks_constant_rows = wrt or Wrt((), (), 0, False)
         return AutodiffScratch(
             templates(OPS if wrt else (), strict),
             LOG_OPERAND_MASKS,
             read_only(np.array([*variables, *parameters], np.int32)),
             len(variables),
             strict,
-            marked,
+            marks_constant_rows,
             np.empty(max_nodes, np.int64),
             np.empty((max_nodes, _NUM_FIELDS), np.int32),
             *(np.empty(length, np.int32) for length in (NUM_ARGUMENTS, MAX_TEMPLATE_NODES, width)),
@@ -179,7 +179,7 @@ def differentiate_into(
             if size >= capacity:
                 return OUT_OF_SPACE
             total, number = zero if totals[column] == _ZERO else totals[column], number + 1
-            if work.strict and not work.marked:
+            if work.strict and not work.marks_constant_rows:
                 total, size = _emit_add(out, base, size, total, zero)
             size = _emit(out, base, size, OUTPUT, total, 0, float(number))
             outputs[formula, column] = number

@@ -73,7 +73,7 @@ def choose(sample: Program, scale: float, costs: Floats, max_count: int) -> Prog
     size = graph.counts[SIZE]
     uses, gains = np.bincount(nodes + 1, minlength=size + 1)[1:], np.zeros(size)
     least = _STORE_COST + _MIN_SAVING_FRACTION * scale * float(costs[sample.nodes.codes].sum())
-    _weigh(graph, uses, scale, least, costs, np.zeros((size, 2)), gains)
+    _estimate_savings(graph, uses, scale, least, costs, np.zeros((size, 2)), gains)
     best = np.flatnonzero(gains > 0)
     best = best[np.argsort(-gains[best], kind="stable")[:max_count]]
 
@@ -116,7 +116,7 @@ _COST, _COVERED_USES = range(2)
 
 
 @Loop
-def _weigh(
+def _estimate_savings(
     graph: ValueGraph,
     uses: Integers,
     scale: float,

@@ -13,11 +13,11 @@ from ptxexpr.ir.bytecode import (
     END,
     FORMS,
     GLOBAL_SLOT,
-    HEAD,
     KINDS,
     LOAD,
     LONG,
     NUM_SHARED_SLOTS,
+    OPCODE_STRIDE,
     REGISTER,
     SCALAR,
     SHARED_SLOT,
@@ -289,11 +289,11 @@ def _emit_short(
     for location in store, a, b, c:
         if location[0] > REGISTER:
             size = _emit_word(words, size, 0, location)
-    words[first, 0] += opcode * HEAD
+    words[first, 0] += opcode * OPCODE_STRIDE
     return max(size, first + 1)
 
 
 @helper
 def _emit_word(words: NDArray[np.int32], size: int, opcode: int, location: Location) -> int:
-    words[size, 0], words[size, 1] = opcode * HEAD + location[0], location[1]
+    words[size, 0], words[size, 1] = opcode * OPCODE_STRIDE + location[0], location[1]
     return size + 1

@@ -24,7 +24,7 @@ from ptxexpr.ir.program import (
 from ptxexpr.jit.loops import Loop, helper, read_only
 
 
-class Macros(NamedTuple):
+class MacroTable(NamedTuple):
     """Holds a program's macros as flat arrays."""
 
     arity: NDArray[np.uint8]  # by code
@@ -34,20 +34,20 @@ class Macros(NamedTuple):
 
     @staticmethod
     @functools.lru_cache(maxsize=64)
-    def of(macros: tuple[Macro, ...]) -> Macros:
+    def of(macros: tuple[Macro, ...]) -> MacroTable:
         bodies = join([Nodes.allocate(0, 0), *(macro.body.nodes for macro in macros)])
         growth = np.concatenate([np.ones(MACRO, np.int64), np.diff(bodies.starts)])
-        return Macros(arities(macros), read_only(growth), bodies.frozen(), int(growth.max()))
+        return MacroTable(arities(macros), read_only(growth), bodies.frozen(), int(growth.max()))
 
 
 class InlineScratch(NamedTuple):
-    macros: Macros
+    macros: MacroTable
     remap: Indices  # formula node -> output node
     body_remap: Indices  # node of a macro's body -> output node
 
     @staticmethod
     def allocate(macros: tuple[Macro, ...], max_nodes: int) -> InlineScratch:
-        table = Macros.of(macros)
+        table = MacroTable.of(macros)
         return InlineScratch(table, *(np.empty(n, np.int32) for n in (max_nodes, table.longest)))
 
 
@@ -66,7 +66,7 @@ def inlined_starts(program: Program) -> Integers:
     if not program.macros:
         return program.nodes.starts
     starts = np.zeros(len(program) + 1, np.int64)
-    _bound(program.nodes, Macros.of(program.macros).growth, starts)
+    _bound(program.nodes, MacroTable.of(program.macros).growth, starts)
     return starts
 
 

@@ -35,7 +35,7 @@ class EncodeOptions(NamedTuple):
     # The data column of each variable, and then of each common subexpression.
     places: tuple[int, ...]
     wrt: Wrt | None = None
-    commons: CommonSubexpressions = NO_CSE
+    cse: CommonSubexpressions = NO_CSE
 
     @property
     def growth(self) -> int:
@@ -107,7 +107,7 @@ def encode(program: Program, options: EncodeOptions) -> Encoding:
         target = BytecodeBuffer.allocate(
             times * words + MAX_WORDS_PER_NODE * (len(workspace.scheduled.codes) + 1), stop - first
         )
-        buffers = workspace, options.commons, target, outputs[first:stop], np.zeros(1, np.bool_)
+        buffers = workspace, options.cse, target, outputs[first:stop], np.zeros(1, np.bool_)
         return (_Task(program.nodes, first, *buffers),)
 
     def finish(share: _Task) -> Bytecode:
@@ -132,7 +132,7 @@ class _Task(NamedTuple):
     source: Nodes
     first: int  # index of the first formula; there are `len(outputs)` of them
     workspace: Workspace
-    commons: CommonSubexpressions
+    cse: CommonSubexpressions
     target: BytecodeBuffer
     outputs: NDArray[np.int32]
     done: NDArray[np.bool_]  # (1,): stays False if a buffer was too small or a power was missing

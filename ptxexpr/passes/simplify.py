@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ptxexpr.ir.program import ARITY, CODE, LITERAL, OUT_OF_SPACE, Indices, Nodes, Program, join
 from ptxexpr.jit.loops import Loop, helper, read_only
-from ptxexpr.ops.powers import LARGEST_EXPONENT, SHORT_EXPONENTS, multiply_out
+from ptxexpr.ops.powers import MAX_EXPONENT, SHORT_EXPONENTS, expand_power
 from ptxexpr.passes.tracing import trace
 from ptxexpr.passes.value_numbering import (
     OP,
@@ -58,15 +58,15 @@ class PowerTable(NamedTuple):
 
 @functools.cache
 def _power(exponent: float) -> Nodes:
-    [nodes] = trace(lambda x: multiply_out(x, float(exponent)), 1)
+    [nodes] = trace(lambda x: expand_power(x, float(exponent)), 1)
     return Program.of([nodes], ["x"]).nodes
 
 
 @functools.lru_cache(maxsize=32)
 def _power_table(exponents: frozenset[float]) -> PowerTable:
     ordered = sorted(exponents)
-    body_index = np.full(4 * LARGEST_EXPONENT + 1, -1, np.int32)
-    keys = [int(2 * (exponent + LARGEST_EXPONENT)) for exponent in ordered]
+    body_index = np.full(4 * MAX_EXPONENT + 1, -1, np.int32)
+    keys = [int(2 * (exponent + MAX_EXPONENT)) for exponent in ordered]
     body_index[keys] = range(len(keys))
     bodies = join([_power(exponent) for exponent in ordered])
     margin = int(np.diff(bodies.starts).max(initial=_MAX_REWRITE_NODES))
@@ -100,7 +100,7 @@ class SimplifyScratch(NamedTuple):
         if 1 not in self.missed.tobytes():
             return None
         keys = np.flatnonzero(self.missed | (self.powers.body_index >= 0))
-        return _power_table(frozenset((keys / 2 - LARGEST_EXPONENT).tolist()))
+        return _power_table(frozenset((keys / 2 - MAX_EXPONENT).tolist()))
 
 
 def simplify(program: Program) -> Program:
@@ -227,13 +227,13 @@ def _expand_power(work: SimplifyScratch, base: int, exponent: int, remap_base: i
     """
     powers, missed, graph, remap = work
     left, right = _literal_value(graph, base), _literal_value(graph, exponent)
-    if not 0 < abs(right) <= LARGEST_EXPONENT or 0 < abs(left) < math.inf:
+    if not 0 < abs(right) <= MAX_EXPONENT or 0 < abs(left) < math.inf:
         return -1
     if int(2 * right) != 2 * right:
         return -1
     if graph.counts[SIZE] > _MAX_NODES_TO_EXPAND and right not in _SHORT_EXPONENTS:
         return -1
-    key = int(2 * (right + LARGEST_EXPONENT))
+    key = int(2 * (right + MAX_EXPONENT))
     if powers.body_index[key] < 0:
         missed[key] = True
         return _MISSING_POWER

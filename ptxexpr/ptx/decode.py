@@ -6,7 +6,7 @@ finds its operands ready: a column or a slot as an offset, and a scalar as its v
 
 from typing import NamedTuple
 
-from ptxexpr.ir.bytecode import COLUMN, FETCH, HEAD, KIND_BITS, SCALAR, SHARED_SLOT
+from ptxexpr.ir.bytecode import COLUMN, FETCH, KIND_BITS, OPCODE_STRIDE, SCALAR, SHARED_SLOT
 from ptxexpr.ir.program import MAX_ARITY
 from ptxexpr.ptx.builder import WARP
 from ptxexpr.ptx.tile_loop import TileLoop
@@ -77,7 +77,7 @@ class Decoder:
         """Decode the formula's word at `index`, which goes to `position` in the page."""
         k, loop = self._k, self._loop
         head, encoded = k.load_vector(U32, 2, k.element(self._start, index, _WORD_BYTES))
-        opcode, kind = k.shift("shr", head, KIND_BITS), k.logic("and", head, HEAD - 1)
+        opcode, kind = k.shift("shr", head, KIND_BITS), k.logic("and", head, OPCODE_STRIDE - 1)
         scale = k.select(k.compare("eq", kind, COLUMN), k.param("pitch"), immediate(U32, 1))
         scale = k.select(
             k.compare("ge", kind, SHARED_SLOT), immediate(U32, self._slot_bytes), scale

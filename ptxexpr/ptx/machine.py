@@ -76,7 +76,7 @@ class PtxMachine(NativeMachine[Lanes]):
     def library(self, name: str, *operands: Lanes) -> Lanes:
         return _map_lanes(partial(self._k.call, name), *operands)
 
-    def patch(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
+    def slow_path(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
         k = self._k
         result = _map_lanes(k.variable, usual)
         with k.when(self._any(flag)):
@@ -145,7 +145,7 @@ class OptimisticMachine(PtxMachine):
         super().__init__(k, fmt, fast)
         self.needs_slow_path: Value | None = None
 
-    def patch(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
+    def slow_path(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
         self.require_slow_path(flag)
         return usual
 

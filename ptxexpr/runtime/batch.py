@@ -8,7 +8,7 @@ import numpy as np
 
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.ops.machine import Format
-from ptxexpr.runtime.plan import Places
+from ptxexpr.runtime.plan import ColumnIndices
 from ptxexpr.util.chunks import Chunk, broadcast_to
 from ptxexpr.util.strided import Array, Shape, dense_strides
 
@@ -89,7 +89,7 @@ class Batch(NamedTuple):
     format: Format  # to compute in
     shape: Shape
     columns: Sequence[Array]  # one for each variable; they broadcast to `shape`
-    places: Places  # of the columns in `table`, or in the one that they will be copied to
+    places: ColumnIndices  # of the columns in `table`, or in the one that they will be copied to
     table: Table | None = None  # that holds the columns, if one does already
     targets: Targets | None = None
 
@@ -102,7 +102,7 @@ class Batch(NamedTuple):
     def rows(self) -> int:
         return math.prod(self.shape)
 
-    def in_table(self, table: Table, places: Places) -> "Batch":
+    def in_table(self, table: Table, places: ColumnIndices) -> "Batch":
         """Replace its rows by those of a table, as one axis."""
         columns = table.columns((table.rows,), places)
         return Batch(self.format, (table.rows,), columns, places, table, self.targets)

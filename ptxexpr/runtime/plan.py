@@ -16,7 +16,7 @@ from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import Shape
 
 T = TypeVar("T")
-Places: TypeAlias = tuple[int, ...]  # the index of each variable's column in a table
+ColumnIndices: TypeAlias = tuple[int, ...]  # the index of each variable's column in a table
 
 _MAX_CACHED = 64
 
@@ -42,7 +42,7 @@ class Plan:
         """
         self.source, self.resolver, self.wrt, self._common = source, resolver, wrt, common
         self.count, self.nodes, self.reused = len(source), source.size, reused
-        self.in_order: Places = tuple(range(len(resolver.variables) + common.columns))
+        self.in_order: ColumnIndices = tuple(range(len(resolver.variables) + common.columns))
         self.outputs, width = outputs, wrt.width if wrt else outputs
         self.output_shape: Shape = (width,) if wrt or outputs else ()  # for one formula and row
         self._cache: FifoCache[Hashable, Any] = FifoCache(_MAX_CACHED)
@@ -57,10 +57,10 @@ class Plan:
         """The simplified IR."""
         return simplified(self.source, self.resolver)
 
-    def options(self, places: Places) -> EncodeOptions:
+    def options(self, places: ColumnIndices) -> EncodeOptions:
         return EncodeOptions(self.resolver, places, self.wrt, self._common)
 
-    def encoding(self, places: Places) -> Encoding:
+    def encoding(self, places: ColumnIndices) -> Encoding:
         """Encode it on the host, for a table that has the variables in these columns."""
 
         def make() -> Encoding:

@@ -246,7 +246,7 @@ def test_a_result_larger_than_the_gpus_free_memory(monkeypatch):
     with device:
         device.allocator.release_cached()
     monkeypatch.setattr(device.driver, "cuMemGetInfo", lambda: (2**23, 2**36))
-    monkeypatch.setattr(device.allocator, "statistic", lambda _: 0)
+    monkeypatch.setattr(device.allocator, "pool_attribute", lambda _: 0)
     with within(2**22, {"device": "cuda"}):
         result = px.evaluate([f"x + {i}" for i in range(20)], x)
     assert_array_equal(result, x + np.arange(20)[:, None])

@@ -37,12 +37,12 @@ OWN = "add sub mul div neg fma sqrt exp log logbase sin cos abs sign floor ceil 
 OWN += " heaviside lt ge eq and or not where"
 
 
-def both(device, population, wrt=None, commons=None):
+def both(device, population, wrt=None, cse=None):
     """The host's encoding and the device's, or None if that leaves it to the host."""
     formulas = population._formulas
     program = formulas.source.program
     resolver = formulas.plan((Role.VARIABLE,) * len(program.variables)).resolver
-    recipe = EncodeOptions(resolver, tuple(range(5, 300)), wrt, *[commons] * bool(commons))
+    recipe = EncodeOptions(resolver, tuple(range(5, 300)), wrt, *[cse] * bool(cse))
     here, there = encode(program, recipe), device_encoder.encode(device, program, recipe)
     if there is None:
         return here, None
@@ -276,7 +276,7 @@ def test_another_thread_may_read_a_population_while_one_is_encoded(emulator, mon
         download(*arguments)
 
     monkeypatch.setattr(device_encoder, "download", download_later)
-    with device.aside():
+    with device.private_stream():
         assert_the_same(*both(device, population))
 
 

@@ -13,7 +13,7 @@ from ptxexpr.api import evaluation
 from ptxexpr.backends.gpu import device_loop
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import to_host
-from ptxexpr.cuda.device import Speed
+from ptxexpr.cuda.device import Throughput
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.cuda.kernel import Kernel
 from ptxexpr.cuda.memory import zeros
@@ -56,7 +56,7 @@ def launches(monkeypatch):
 
     def record(kernel, blocks, packed):
         arguments = kernel._signature._struct.unpack(packed)
-        seen.append(dict(zip(kernel.parameters, arguments, strict=True)))
+        seen.append(dict(zip(kernel._signature.parameters, arguments, strict=True)))
         queue(kernel, blocks, packed)
 
     monkeypatch.setattr(Kernel, "_queue", record)
@@ -126,7 +126,7 @@ def test_a_slow_gpu_takes_more_launches_to_the_same_bits(
     if device.name == "NumPy":
         device = install(monkeypatch, card(1, 0.001, 4, (7, 5)))
     else:
-        monkeypatch.setattr(device, "speed", Speed(1, 64e3, 4))
+        monkeypatch.setattr(device, "speed", Throughput(1, 64e3, 4))
         monkeypatch.setattr(evaluation, "_cache", FifoCache(8))
     launches.clear()
     assert np.asarray(CALLS[call](table, device)).tobytes() == expected.tobytes()

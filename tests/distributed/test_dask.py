@@ -434,14 +434,14 @@ def test_all_workers_die_during_a_call(replaced, monkeypatch):
         calls = calls_on(on_cluster(), replicate(X, Y, device="cpu"))
         assert_all_right(map(start, calls[3:]))
         # The calls do not look until the loss is over, and the new worker, if any, has come.
-        over, looking, look = threading.Event(), set(), waiting._Watch.workers
+        over, looking, look = threading.Event(), set(), waiting._WorkerMonitor.workers
 
         def late(watch):
             looking.add(watch)
             over.wait(120)
             return look(watch)
 
-        monkeypatch.setattr(waiting._Watch, "workers", late)
+        monkeypatch.setattr(waiting._WorkerMonitor, "workers", late)
         worker.send_signal(signal.SIGSTOP)
         started = [*map(start, calls)]
         until(lambda: len(looking) == len(calls))
@@ -475,8 +475,8 @@ def test_a_worker_dies_while_the_other_is_paused():
 
 def test_a_cluster_that_is_scaling_up_is_waited_for(monkeypatch):
     monkeypatch.setattr(waiting, "_GRACE_SECONDS", 0)
-    looks, look = collections.Counter(), waiting._Watch.workers
-    monkeypatch.setattr(waiting._Watch, "workers", lambda w: looks.update([w]) or look(w))
+    looks, look = collections.Counter(), waiting._WorkerMonitor.workers
+    monkeypatch.setattr(waiting._WorkerMonitor, "workers", lambda w: looks.update([w]) or look(w))
     with unattended() as (client, add_worker, start):
         for _ in "at first", "after scaling down to none":
             looks.clear()

@@ -16,8 +16,8 @@ from scipy import special
 
 import ptxexpr as px
 from ptxexpr.frontend.dialects import DIALECTS, PLAIN
-from ptxexpr.frontend.macros import MOST_OPERATORS
-from ptxexpr.frontend.text.diagnostics import advice_on
+from ptxexpr.frontend.macros import MAX_OPERATORS
+from ptxexpr.frontend.text.diagnostics import unknown_function_hint
 from ptxexpr.frontend.text.reader import parse
 from ptxexpr.ir.program import LITERAL, MACRO
 
@@ -223,7 +223,7 @@ def test_the_slope_of_pysrs_sinc(place):
 
 
 def test_every_dialect_has_codes_left_for_custom_operators():
-    assert MACRO + max(len(each.definitions) for each in DIALECTS.values()) + MOST_OPERATORS < 255
+    assert MACRO + max(len(each.definitions) for each in DIALECTS.values()) + MAX_OPERATORS < 255
 
 
 @pytest.mark.parametrize(
@@ -279,7 +279,7 @@ def test_what_operon_prints_has_the_value_that_operon_computes():
 
 
 def suggestion(name, dialect=PLAIN):
-    match = re.search(r"did you mean '(\w+)'", advice_on(name, dialect))
+    match = re.search(r"did you mean '(\w+)'", unknown_function_hint(name, dialect))
     return match and match[1]
 
 

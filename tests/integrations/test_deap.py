@@ -193,9 +193,9 @@ def test_a_loss_may_use_the_operators_of_the_trees(dialect, iterations):
     assert_allclose(batch(batch.evaluate, [creator.Tree.from_string("v", pset)]), [[expected]])
 
 
-@pytest.mark.parametrize("function", _trees.KNOWN, ids=lambda function: function.__name__)
+@pytest.mark.parametrize("function", _trees.KNOWN_FUNCTIONS, ids=lambda function: function.__name__)
 def test_a_known_function_has_its_operators_values(function):
-    known = _trees.KNOWN[function]
+    known = _trees.KNOWN_FUNCTIONS[function]
     values = [-3.3, -1.0, -0.6, 0.0, 0.4, 1.0, 2.5]
     points = np.array(list(itertools.product(values, repeat=known.arity)))
     call = f"{known.name.title() if known.name in ('and', 'or', 'not') else known.name}"

@@ -17,10 +17,10 @@ from ptxexpr.ir.bytecode import (
     END,
     FORMS,
     GLOBAL_SLOT,
-    HEAD,
     LOAD,
     LONG,
     NUM_SHARED_SLOTS,
+    OPCODE_STRIDE,
     REGISTER,
     SCALAR,
     SHORT,
@@ -153,8 +153,8 @@ def interpret(
     """Return the address and step of a formula's value. Its last operator writes to `direct`."""
     words, blocks = code.words, scratch.blocks
     at, held, spare = code.starts[formula], (0, 0), len(blocks) - 1
-    while words[at, 0] != END * HEAD:
-        opcode, first = words[at, 0] // HEAD, at
+    while words[at, 0] != END * OPCODE_STRIDE:
+        opcode, first = words[at, 0] // OPCODE_STRIDE, at
         if opcode >= SHORT:
             form = opcode - SHORT
             operator, store = _OPERATORS[form], _STORES[form]
@@ -177,7 +177,7 @@ def interpret(
         at += long or kinds[1] > REGISTER
         c = _fetch(code, formula, scratch, held, kinds[2], words[at, 1], 2)
         at = max(at + (opcode - LONG > 2 if long else kinds[2] > REGISTER), first + 1)
-        target = direct if direct and words[at, 0] == END * HEAD else blocks[spare]
+        target = direct if direct and words[at, 0] == END * OPCODE_STRIDE else blocks[spare]
         operate(operator, vectors, target, (a, b, c), scratch.scalars)
         held = target, 1
     return held

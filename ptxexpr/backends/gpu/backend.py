@@ -150,7 +150,7 @@ class GpuBackend(LocalBackend):
         self.device.synchronize()
 
     def own_stream(self) -> AbstractContextManager[object]:
-        return self.device.aside()
+        return self.device.private_stream()
 
 
 @functools.lru_cache(maxsize=64)

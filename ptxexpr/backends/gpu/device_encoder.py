@@ -15,7 +15,7 @@ from ptxexpr.ir.program import ARITY, Nodes, Program
 from ptxexpr.jit.builder import map_leaves
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
 from ptxexpr.passes.emit_bytecode import MAX_WORDS_PER_NODE, BytecodeBuffer
-from ptxexpr.passes.inline import Macros
+from ptxexpr.passes.inline import MacroTable
 from ptxexpr.passes.pipeline import EncodeOptions, Encoding, Workspace, encode_into
 from ptxexpr.passes.pipeline import encode as encode_on_host
 from ptxexpr.passes.value_numbering import reset
@@ -60,12 +60,12 @@ def _encode(
 ) -> Encoding | None:
     count, width = len(program), options.wrt.width if options.wrt else 0
     # At most every other node of a tree is a macro of several operands.
-    inlining = (Macros.of(program.macros).longest + 1) // 2
+    inlining = (MacroTable.of(program.macros).longest + 1) // 2
     loop, cse, capacity = _encoder_for(device, program, options, inlining * round_up(max_nodes))
     if (max_words := MAX_WORDS_PER_NODE * count * (capacity + 1)) >= 2**31:
         return None
-    if options.commons.columns:
-        cse = _upload_cse(device, options.commons)
+    if options.cse.columns:
+        cse = _upload_cse(device, options.cse)
 
     # Size the bytecode buffer for half the worst-case growth, which formulas seldom average.
     growth = (inlining * options.growth + 1) // 2

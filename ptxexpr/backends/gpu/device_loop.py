@@ -16,11 +16,11 @@ from ptxexpr.util.strided import View, address_of
 from ptxexpr.util.tuning import TUNING
 
 _BYTE, _ALIGNMENT = np.dtype(np.uint8), 32
-_THREADS = 4  # of a block. Few, as each goes its own way and waits for the others' ways.
-_MOST_OWN_BYTES = 256 * 2**20
-# What an item costs is not known, so launches are sized by measured time. The first has this many
-# blocks for each multiprocessor, and each one is at most so many times as large as the last.
-_FIRST_BLOCKS, _MOST_GROWTH = 64, 8
+_THREADS = 4  # of a block. Each takes another formula, so small blocks limit warp divergence.
+_MAX_OWN_BYTES = 256 * 2**20
+# What an item costs is not known, so launches are sized by measured time.
+_FIRST_BLOCKS = 64  # for each multiprocessor, in the first launch
+_MAX_GROWTH = 8  # from one launch to the next
 
 
 class DeviceLoop:
@@ -37,7 +37,7 @@ class DeviceLoop:
         self._kernel: Kernel | None = None
         self._own_bytes, offsets = 0, dict[int, int]()
 
-        def place(leaf: Any) -> Any:
+        def on_device(leaf: Any) -> Any:
             if not isinstance(leaf, np.ndarray):
                 return leaf
             if not leaf.flags.writeable:
@@ -46,33 +46,33 @@ class DeviceLoop:
             self._own_bytes = max(self._own_bytes, offset + leaf.nbytes + -leaf.nbytes % _ALIGNMENT)
             return Own(offset, leaf.dtype, leaf.shape, leaf.strides, device.ordinal, None)
 
-        self._kept = map_leaves(place, kept)
+        self._kept = map_leaves(on_device, kept)
         self._flat = flatten(self._kept)
         if kept:
             device.synchronize()  # as other streams will read them
 
     def queue(self, count: int, failed: View | None, *arguments: object) -> None:
-        """`failed` begins with an int32, which is set if an item is left undone."""
+        """Queue it. `failed` begins with an int32, which is set if an item is left undone."""
         self.bound(count, failed, *arguments)()
 
     def bound(self, count: int, failed: View | None, *arguments: object) -> Callable[[], None]:
-        """What queues it, as often as it is called."""
+        """Return a function that queues it each time that it is called."""
         if self._kernel is None:
             generator = LoopKernel.of(self._function, (*self._kept, *arguments), self._threads)
             self._kernel = load(self._device, generator)
         kernel, size = self._kernel, self._own_bytes * self._threads
-        blocks = kernel.blocks_for(count, _MOST_OWN_BYTES // (size or 1))
+        blocks = kernel.blocks_for(count, _MAX_OWN_BYTES // (size or 1))
         own = allocate(self._device, (blocks * size,), _BYTE) if size else None
-        rest = self._own_bytes, *self._flat, *flatten(arguments)
-
+        values = *self._flat, *flatten(arguments)
+        named = {f"argument{i}": value for i, value in enumerate(values)}
+        named["own_bytes"] = self._own_bytes
         least = min(blocks, _FIRST_BLOCKS * self._device.speed.multiprocessors) * self._threads
 
         def queue() -> None:
-            pointers = [view.address if view else 0 for view in (failed, own)]
+            pointers = {"failed": failed.address if failed else 0, "own": own.address if own else 0}
             for first, stop in _paced(self._device, count, least):
                 grid = kernel.blocks_for(stop - first, blocks)
-                values = first, stop, *pointers, *rest
-                kernel.launch(grid, dict(zip(kernel.parameters, values, strict=True)))
+                kernel.launch(grid, {"first": first, "stop": stop, **pointers, **named})
 
         return queue
 
@@ -84,6 +84,6 @@ def _paced(device: Device, count: int, least: int) -> Iterator[tuple[int, int]]:
         start = time.perf_counter()
         yield first, first + size
         device.synchronize()
-        seconds = max(time.perf_counter() - start, TUNING.launch_seconds / _MOST_GROWTH)
+        seconds = max(time.perf_counter() - start, TUNING.launch_seconds / _MAX_GROWTH)
         first, size = first + size, max(int(size * TUNING.launch_seconds / seconds), least)
     yield first, count

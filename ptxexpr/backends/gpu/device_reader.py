@@ -19,7 +19,7 @@ from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.frontend import from_prefix
 from ptxexpr.frontend.dialects import Vocabulary
-from ptxexpr.frontend.from_prefix import USUAL_COLUMNS, Conversion, convert_into
+from ptxexpr.frontend.from_prefix import INITIAL_COLUMNS, Conversion, convert_into
 from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.text.reader import macros_of
 from ptxexpr.ir.program import MAX_ARITY, VARIABLE, Integers, Macro, Nodes, arities
@@ -57,13 +57,15 @@ def from_arrays(
         return None
 
     macros = macros_of(dialect)
-    columns = USUAL_COLUMNS if variables is None else min(len(variables), USUAL_COLUMNS)
-    table, capacity = from_prefix.table_for(operators, dialect), device_program.round_up(longest)
+    columns = INITIAL_COLUMNS if variables is None else min(len(variables), INITIAL_COLUMNS)
+    table, capacity = from_prefix.opcode_table(operators, dialect), device_program.round_up(longest)
     with suppress(OutOfMemoryError), (device := discovery.SYSTEM.device(codes.device)):
         loop = _loop(device, table, macros, capacity, codes.dtype, values.dtype)
         converted, used = _convert(device, loop, codes, values, starts, columns)
         if used is not None:
-            names = tuple(map(from_prefix.labels_for(used, dialect, variables).__getitem__, used))
+            names = tuple(
+                map(from_prefix.column_labels(used, dialect, variables).__getitem__, used)
+            )
             program = DeviceProgram(device, converted, starts, names, macros)
             return from_prefix.source_of(program, dialect, variables)
     return None

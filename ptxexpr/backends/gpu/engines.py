@@ -21,7 +21,7 @@ from ptxexpr.ptx.interpreter import SLOT_BYTES, InterpreterKernel, needs_complet
 from ptxexpr.ptx.straight_line import StraightLineKernel
 from ptxexpr.runtime.batch import PADDING, Batch
 from ptxexpr.runtime.job import Job
-from ptxexpr.runtime.plan import Places
+from ptxexpr.runtime.plan import ColumnIndices
 from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import View
@@ -59,7 +59,7 @@ def engine_for(device: Device, job: Job, batch: Batch) -> Engine:
     return (_Compiled if job.engine == "compiled" else _Interpreted)(device, job, batch)
 
 
-def encode(device: Device, job: Job, places: Places) -> Encoding:
+def encode(device: Device, job: Job, places: ColumnIndices) -> Encoding:
     """Encode the plan; on the device if that is faster and no budget forbids its memory."""
     plan = job.plan
     if job.budget or plan.outputs:
@@ -72,7 +72,7 @@ def encode(device: Device, job: Job, places: Places) -> Encoding:
     return plan.cached((Encoding, places, device), on_either)
 
 
-def code_bytes(device: Device, job: Job, places: Places) -> int:
+def code_bytes(device: Device, job: Job, places: ColumnIndices) -> int:
     if job.engine == "compiled":
         return 0
     code = encode(device, job, places).code

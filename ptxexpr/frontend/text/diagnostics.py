@@ -54,7 +54,7 @@ def explain(
                 advice += f", and for (a {lexeme} b) give dialect={tools}"
             message = f"expected an operator here{advice}"
         case parser.UNKNOWN_FUNCTION:
-            advice = advice_on(lexeme, dialect) or "; write * if this is a product"
+            advice = unknown_function_hint(lexeme, dialect) or "; write * if this is a product"
             message = f"unsupported function {lexeme!r}{advice}"
         case parser.WRONG_ARITY:
             message = arity_message(dialect.functions[lexeme], detail)
@@ -67,7 +67,7 @@ def explain(
 
 
 @functools.lru_cache(maxsize=256)
-def advice_on(name: str, dialect: Vocabulary) -> str:
+def unknown_function_hint(name: str, dialect: Vocabulary) -> str:
     """Return a hint to append to the error for an unknown function, or "" if there is none."""
     intended = intended_function(name, dialect)
     tools = _names_of(each for each in DIALECTS.values() if name in each.functions)

@@ -82,7 +82,7 @@ class ReduceEmitter(BaseEmitter[Reduce]):
             if self._sink.scaled:
                 scaling = self._reals(load_scaling(k, k.param("scaling"), pair))
             weights: Sequence[Real | None] = [None] * loop.thread_rows
-            if not (unweighted or reduction.largest):
+            if not (unweighted or reduction.is_max):
                 weights = self._reals(load_interleaved(loop, k.param("weights"), tile))
             setting, *sums = self._reals([k.param("setting"), *self._totals])
             targets = self._reals(load_interleaved(loop, y, tile))
