@@ -11,8 +11,20 @@ from llvmlite import binding as llvm
 ENTRY = "entry"
 # Helpers are inlined already, and vector code is explicit. So LLVM's -O1 or -O2 would only take
 # five times as long as these passes, for code that is no faster.
-_PASSES = """simplify_cfg sroa simplify_cfg jump_threading instruction_combine loop_rotate
-simplify_cfg"""
+_PASSES = (
+    "simplify_cfg",
+    "sroa",
+    "simplify_cfg",
+    "jump_threading",
+    "instruction_combine",
+    "loop_rotate",
+    "simplify_cfg",
+)
+# llvmlite 0.44 has some of them only in its legacy pass manager, which has other names.
+_LEGACY_NAMES = {
+    "simplify_cfg": "cfg_simplification",
+    "instruction_combine": "instruction_combining",
+}
 
 
 @functools.cache
@@ -44,16 +56,20 @@ def assemble(text: str, symbol: str) -> bytes:
 
 
 def _optimise(module: Any, machine: Any) -> None:
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    with options, llvm.create_pass_builder(machine, options) as builder:
-        if llvm.llvm_version_info[0] > 15:
-            passes = llvm.create_new_module_pass_manager()
-            for name in _PASSES.split():
-                getattr(passes, f"add_{name}_pass")()
-        else:  # llvmlite 0.44 offers few passes by name
-            passes = builder.getModulePassManager()
-        with passes:
-            passes.run(module, builder)
+    if hasattr(llvm, "create_module_pass_manager"):
+        with llvm.create_module_pass_manager() as passes:
+            for name in _PASSES:
+                getattr(passes, f"add_{_LEGACY_NAMES.get(name, name)}_pass")()
+            passes.run(module)
+        return
+    with (
+        llvm.create_pipeline_tuning_options() as options,
+        llvm.create_pass_builder(machine, options) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        for name in _PASSES:
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(module, builder)
 
 
 def load(code: bytes, symbol: str) -> int:
