@@ -139,7 +139,7 @@ def _estimate_savings(
             gains[node] = expected * (cost - _LOAD_COST) - cost - min_saving
         for i in range(_ARITY[nodes[node, OP]]):
             node_info[nodes[node, A + i], _COVERED_USES] += (
-                uses[node] if gains[node] > 0 else covered
+                float(uses[node]) if gains[node] > 0 else covered
             )
 
 
