@@ -66,8 +66,8 @@ class _Folder(NativeMachine):
     def bit_primitive(self, name, *operands):
         return _BIT_OPERATORS[name](*operands)
 
-    def patch(self, flag, rare, usual):
-        return rare() if flag else usual
+    def slow_path(self, flag, slow, fast):
+        return slow() if flag else fast
 
 
 def _fold(code, *operands):
@@ -115,8 +115,7 @@ def install(monkeypatch):
         checked = map_leaves(lambda x: _Array(x) if isinstance(x, np.ndarray) else x, arguments)
         return _in_python(loop.function)(*checked)
 
-    def each(loop, *arguments):
-        *_, items, prepare = arguments
+    def each(loop, items, prepare):
         calls = list(map(prepare, items))
         for prepared in calls:
             call(loop, *prepared)
