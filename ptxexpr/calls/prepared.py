@@ -36,7 +36,7 @@ from ptxexpr.util.strided import (
 _MAX_KEYS = 32
 _SCALARS = frozenset({float, int, np.float32, np.float64})
 _TABLE, _OUT = object(), object()  # stand for the names of a lone array, and of `out`
-_HOST = Getters(host_address, attrgetter("dtype", "shape", "strides", "flags.writeable"))
+_HOST = Getters(host_address, attrgetter("dtype", "shape", "strides"))
 
 
 class Inputs(NamedTuple):
@@ -63,6 +63,8 @@ class PreparedCalls:
         """Return the result, if the call is a repeat; or else its inputs, if it has a key."""
         entries = data if type(data) is dict else {_TABLE: data}
         if out is not None:
+            if type(out) is np.ndarray and not out.flags.writeable:
+                return None, None
             entries = {**entries, _OUT: out}
         numbers = [*params.values()] if params else ()
         if numbers and not _SCALARS.issuperset(map(type, numbers)):

@@ -14,7 +14,7 @@ from ptxexpr.ptx.warp import across_warp
 _SIGNATURE = Signature(
     {
         "segments": U64,
-        "parts": POINTER,  # (rows, width, segments) in float64, with a warp for each total
+        "parts": POINTER,  # (rows, width, segments) in float64; it may be `out`
         "out": POINTER,  # (rows, pitch), of which the first `width` columns are written
         "width": U32,
         "pitch": U32,
@@ -25,6 +25,8 @@ _SIGNATURE = Signature(
 
 
 class MergeKernel(NamedTuple):
+    """Gives each total a block of one warp."""
+
     reduction: Reduction
     loss: Loss | None = None
 
@@ -34,8 +36,8 @@ class MergeKernel(NamedTuple):
         index, lane = k.special("ctaid.x"), k.special("tid.x")
         total = k.variable(immediate(F64, 0))
         with k.loop(k.cvt(U64, lane), segments, WARP) as segment:
-            place = k.mad(k.cvt(U64, index), segments, segment)
-            part = k.load(F64, k.index(k.param("parts"), place, F64.size))
+            offset = k.mad(k.cvt(U64, index), segments, segment)
+            part = k.load(F64, k.index(k.param("parts"), offset, F64.size), read_only=False)
             k.assign(total, *machine.run(self.reduction.merge, (total,), (part,)))
         total = across_warp(k, self.reduction, total)
 
@@ -47,6 +49,6 @@ class MergeKernel(NamedTuple):
                     variation = k.load(F64, k.element(k.param("variation"), column, F64.size))
                 operands = (total,), (k.param("weight_sum"),), (variation,)
                 [total] = machine.run(self.loss.score, *operands)
-            place = k.mad(k.cvt(U64, row), k.cvt(U64, k.param("pitch")), k.cvt(U64, column))
-            k.store(k.index(k.param("out"), place, F64.size), total)
+            offset = k.mad(k.cvt(U64, row), k.cvt(U64, k.param("pitch")), k.cvt(U64, column))
+            k.store(k.index(k.param("out"), offset, F64.size), total)
         return k.finish(arch)

@@ -91,7 +91,8 @@ def without_leading_axis(array: Array) -> Array:
 def reshaped(array: Array, shape: Shape) -> Array:
     """Return a dense array in another shape."""
     if isinstance(array, View):
-        return array._replace(shape=shape, strides=dense_strides(shape, array.dtype.itemsize))
+        address, dtype, _, _, *rest = array
+        return View._make((address, dtype, shape, dense_strides(shape, dtype.itemsize), *rest))
     return array.reshape(shape)
 
 

@@ -1,7 +1,8 @@
-"""A repeated call on device data skips the checks, so nothing that matters may escape its key."""
+"""A repeated call skips the checks, so nothing that matters may escape its key."""
 
 import functools
 import types
+from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 
 import numpy as np
@@ -134,3 +135,48 @@ def test_out_may_come_to_overlap_the_data(put):
     f(x, out=x)
     assert_array_equal(x.base(), out.base())
     np.testing.assert_allclose(x.base(), np.sin(angles.astype(float)), rtol=1e-6)
+
+
+def repeat_on_host(f, data, expected, **options):
+    for _ in range(4):
+        assert_array_equal(f(data, **options), expected, strict=True)
+
+
+def test_host_arrays_skip_the_binding(monkeypatch):
+    f, g = px.compile("k*x - y + c", device="cpu"), px.compile("x1/x2", device="cpu")
+    f({"x": X, "y": X, "c": 1.0}, params={"k": 1.0})
+    g(X.reshape(10, 4))
+    monkeypatch.setattr(bound.binding, "bind", None)
+    repeat_on_host(f, {"x": 2 * X, "y": -X, "c": -3.0}, 11 * X - 3, params={"k": 5})
+    table = X[::-1].reshape(10, 4).copy()
+    repeat_on_host(g, table, table[:, 1] / table[:, 2])
+
+
+def test_whatever_changes_in_host_arrays_is_noticed():
+    f, unaligned = px.compile("x - k", device="cpu"), np.zeros(161, "u1")[1:].view("f4")
+    unaligned[:] = X
+    forms = [X, X[1:], X[::2], X[::-1], X[:1], X.reshape(4, 10), X.reshape(4, 10).T, unaligned]
+    forms += [X.astype(dtype) for dtype in ("f8", ">f4", "f2", "i4", "u1", "?", "O")]
+    for k in 1, 2:
+        for x in forms:
+            for scale in x, x[::-1].copy():
+                expected = px.evaluate([f"x - {k}"], {"x": scale}, device="cpu")[0]
+                assert_array_equal(expected, scale.astype(float) - k)
+                repeat_on_host(f, {"x": scale, "k": k}, expected)
+        repeat_on_host(f, {"x": X, "k": np.array(k, "f4")}, X - k)
+
+
+def test_a_host_out_may_come_to_overlap_the_data_or_be_read_only():
+    f, out, x = px.compile("2*x", device="cpu"), np.empty(36, "f4"), X.copy()
+    repeat_on_host(f, x[:36], 2 * X[:36], out=out)
+    assert_array_equal(f(x[:36], out=x[4:]), 2 * X[:36])
+    out.flags.writeable = False
+    with pytest.raises(px.PtxExprError, match="read-only"):
+        f(X[:36], out=out)
+
+
+def test_threads_share_a_prepared_call():
+    f = px.compile("k*x", device="cpu")
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda k: f({"x": X + k}, params={"k": float(k)}), range(400))
+    assert_array_equal(list(results), [k * (X + k) for k in range(400)])

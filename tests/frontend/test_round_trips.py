@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from ptxexpr.ops.registry import OPS
+from tests.foreign import Foreign
 
 CONSTANTS = {"parameters": "constants"}
 NAMES = [f"plain_{op.name}" for op in OPS]
@@ -116,7 +117,8 @@ def test_prefix_arrays_mark_fixed_numbers_only_for_declared_constants():
 
 def test_a_gpu_reads_fixed_numbers(device, read_on_the_gpu):
     arrays = [[0, px.FIXED, 0, px.CONSTANT, px.VARIABLE]] * 3, [[0, 2, 0, 3, 1]] * 3, [5] * 3
-    population = px.Population.from_prefix(*arrays, ["*"], **CONSTANTS)
+    there = (Foreign(device, np.array(array)) for array in arrays)
+    population = px.Population.from_prefix(*there, ["*"], **CONSTANTS)
     assert device in population._formulas.source.program.copies
     assert_allclose(px.evaluate(population, X, params=[7]), [14 * X[:, 1]] * 3)
 

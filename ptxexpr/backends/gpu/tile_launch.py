@@ -173,9 +173,12 @@ class TiledReduce:
         sink = job.sink
         assert isinstance(sink, Reduce)
         self._device, self._engine = device, engines.engine_for(device, job, batch)
-        self._sink, self._shape = sink, job.result_shape(batch)
+        self._shape = job.result_shape(batch)
         self._geometry = span, _, targets, formulas, _ = _ReduceGeometry.of(job, batch)
-        self._merge = load(device, MergeKernel(sink.reduction, job.loss))
+        # One segment's totals are the result's, if one pass takes all the targets.
+        self._in_place = self._geometry.segments == 1 and targets == self._shape[1]
+        needs_merge = job.loss or not self._in_place
+        self._merge = load(device, MergeKernel(sink.reduction, job.loss)) if needs_merge else None
         summing = targets * reduction_instructions(sink.reduction)
         seconds = summing * pacing.instruction_seconds(device, FLOAT64)
         self._runs = _runs(device, self._engine, batch, span, formulas, seconds)
@@ -193,10 +196,10 @@ class TiledReduce:
         device, (count, targets, totals) = self._device, self._shape
         _, segments, step, _, part_count = self._geometry
         out = allocate(device, self._shape, DOUBLE) if out is None else out
-        parts, target_pitch = allocate(device, (part_count,), DOUBLE), packed.values.strides[0]
-        named, strides = common_arguments(
-            device, self._engine.arguments(), batch.table, arguments.parameters
-        )
+        assert isinstance(out, View)
+        parts = out if self._in_place else allocate(device, (part_count,), DOUBLE)
+        code, target_pitch = self._engine.arguments(), packed.values.strides[0]
+        named, strides = common_arguments(device, code, batch.table, arguments.parameters)
         named |= {
             "out": parts,
             "out_pitch": segments,
@@ -205,35 +208,32 @@ class TiledReduce:
             "setting": arguments.setting,
             # For one segment no flag is read, so any pointer will do.
             "failed": zeros(device, (count,), _FLAG) if segments > 1 else parts,
+            "target_pitch": target_pitch,
         }
-        strides["failed"] = _FLAG.itemsize
+        strides["failed"], strides["out"] = _FLAG.itemsize, out.strides[0] * self._in_place
         weight_sum, variation = arguments.normalizers or (0.0, None)
         variations = parts if variation is None else to_device(device, np.atleast_1d(variation))
 
         pacer = Pacer(device, arguments.progress)
         for first in range(0, targets, step):
-            width = min(step, targets - first)
+            named["target_count"] = width = min(step, targets - first)
             named["targets"] = address_of(packed.values) + first * target_pitch
-            if self._sink.several:
-                named |= {"target_count": width, "target_pitch": target_pitch}
             if arguments.scaling is not None:
-                named["scaling"] = lines = to_device(
-                    device, arguments.scaling[:, first : first + step]
-                )
-                strides["scaling"] = lines.strides[0]
+                scaling = to_device(device, arguments.scaling[:, first : first + step])
+                named["scaling"], strides["scaling"] = scaling, scaling.strides[0]
             for run in self._runs:
                 run.queue(pacer, named, strides)
-                merging = {
-                    "segments": segments,
-                    "parts": parts.address,
-                    "out": address_of(out)
-                    + (run.first * targets + first) * totals * DOUBLE.itemsize,
-                    "width": width * totals,
-                    "pitch": targets * totals,
-                    "weight_sum": weight_sum,
-                    "variation": variations.address + first * DOUBLE.itemsize,
-                }
-                self._merge.launch((run.stop - run.first) * width * totals, merging)
+                if self._merge:
+                    merging = {
+                        "segments": segments,
+                        "parts": parts.address + run.first * strides["out"],
+                        "out": out.address + run.first * out.strides[0] + first * out.strides[1],
+                        "width": width * totals,
+                        "pitch": targets * totals,
+                        "weight_sum": weight_sum,
+                        "variation": variations.address + first * DOUBLE.itemsize,
+                    }
+                    self._merge.launch((run.stop - run.first) * width * totals, merging)
             pacer.mute()  # as further targets are no further rows
         return out
 
