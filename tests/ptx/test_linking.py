@@ -37,6 +37,7 @@ from ptxexpr.ptx.straight_line import StraightLineKernel
 from ptxexpr.ptx.types import F64, POINTER
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.strided import STORAGE, View
+from ptxexpr.util.tuning import TUNING
 from tests.conftest import simplified
 from tests.emulator.driver import EmulatedBindings
 from tests.emulator.linker import LinkingBindings
@@ -114,8 +115,8 @@ def loop_kernels():
     seen, load = [], device_loop.load
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(discovery, "SYSTEM", discovery.System(Driver(EmulatedBindings())))
-        patch.setattr("ptxexpr.backends.gpu.device_program.LEAST_NODES", 0)
-        patch.setattr("ptxexpr.backends.gpu.device_program.LEAST_FORMULAS", 1)
+        patch.setattr(TUNING, "min_device_nodes", 0)
+        patch.setattr(TUNING, "min_device_formulas", 1)
         patch.setattr(
             device_loop, "load", lambda on, kernel: seen.append(kernel) or load(on, kernel)
         )
