@@ -111,7 +111,9 @@ class _DeduplicatedSum(NamedTuple):
 
         # The padding is computed too, and so repeats the last row.
         wider = local.empty_table(columns.count, batch.table.rows, batch.format)
-        whole = batch.in_table(Table(batch.table.array, batch.table.array.shape[1]), batch.places)
+        whole = batch.in_table(
+            Table(batch.table.array, batch.table.array.shape[1]), batch.column_indices
+        )
         store = Job(columns, Store(), job.fast)
         local.prepare(store, whole)(whole, Arguments(np.empty((1, 0))), wider.array)
         return job._replace(plan=rest, engine="interpreted"), batch.in_table(wider, rest.in_order)
@@ -132,7 +134,7 @@ def _split(plan: Plan, nodes: int, limit: int, fast: bool) -> tuple[Plan, Plan] 
     chosen = choose(simplified(sample, plan.resolver), scale, _costs(fast), limit)
     if not len(chosen):
         return None
-    variables = Program.of([[(VARIABLE, (), place)] for place in range(len(names))], names)
+    variables = Program.of([[(VARIABLE, (), index)] for index in range(len(names))], names)
     program = variables.with_nodes(join([variables.nodes, chosen.nodes]))
     columns = Plan(program, Resolver(names, [Role.VARIABLE] * len(names)))
     return columns, Plan(plan.source, plan.resolver, None, CommonSubexpressions.of(chosen))

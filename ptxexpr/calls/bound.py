@@ -42,7 +42,7 @@ class Bound(NamedTuple):
     store: ColumnStore | None  # if the data is a Dataset's
     home: int | None  # the GPU that the data came from
     scope: Scope
-    places: ColumnIndices  # of the batch's columns in the data
+    column_indices: ColumnIndices  # of the batch's columns in the data
 
     def store_outputs(self, settings: Settings, out: object, *, many: bool) -> Outcome:
         """Fill `out` or a new array, and wait. `many` is whether it has an axis for formulas."""
@@ -84,7 +84,7 @@ def bind(
         store = data.under(settings)
         store.schema.check(variables)
         found = _bind_to_store(formulas, store, given, names)
-        batch, home = store.batch(found.columns, found.places), store.home
+        batch, home = store.batch(found.columns, found.column_indices), store.home
     else:
         found = binding.bind(formulas.source, partial(open_table, data), given, names)
         batch = Batch.of(settings.format or found.format, found.shape, found.columns)
@@ -95,7 +95,7 @@ def bind(
     job = job_for(formulas.plan(found.roles), batch, settings, store)
     parameters = stack(found.parameters, constants, formulas.count)
     arguments = Arguments(parameters, progress=settings.progress)
-    return Bound(job, batch, arguments, store, home, scope, found.places)
+    return Bound(job, batch, arguments, store, home, scope, found.column_indices)
 
 
 def job_for(plan: Plan, batch: Batch, settings: Settings, store: ColumnStore | None) -> Job:

@@ -1,7 +1,8 @@
 """Formulas with their declared names: what a `CompiledFormula` and a `Population` both hold."""
 
 import math
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,9 @@ from ptxexpr.frontend.source import Errors, Source
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.options import Parameters
 from ptxexpr.passes.bind_names import Resolver, Role
-from ptxexpr.runtime.plan import Plan
+from ptxexpr.runtime.backend import Executable
+from ptxexpr.runtime.job import Arguments, Job
+from ptxexpr.runtime.plan import ColumnIndices, Plan
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.lazy import lazy
 
@@ -25,6 +28,16 @@ _MAX_CELLS_PER_NODE = 8
 _MAX_ADVISED = 20  # of the unknown names in a population, as advice takes a search of all names
 
 
+class PreparedScore(NamedTuple):
+    """What binding formulas to a resident Dataset gave, without any of the data."""
+
+    key: Hashable
+    job: Job
+    column_indices: ColumnIndices
+    arguments: Arguments
+    executables: dict[Hashable, Executable]
+
+
 class Formulas:
     def __init__(
         self, source: Source, variables: tuple[str, ...] | None, parameters: Parameters
@@ -33,6 +46,7 @@ class Formulas:
         self.named = parameters if isinstance(parameters, tuple) else None
         self.count = len(source.program)
         self.reused = False
+        self.prepared: PreparedScore | None = None  # for the last Dataset
         self._plans: FifoCache[tuple[Role, ...], Plan] = FifoCache(_MAX_PLANS)
         self._declared: FifoCache[Parameters, Formulas] = FifoCache(_MAX_PLANS)
 

@@ -115,7 +115,7 @@ class PreparedCalls:
             elif name not in self._names and name is not _TABLE and name is not _OUT:
                 if not isinstance(shape := getattr(value, "shape", None), tuple):
                     return None
-                key += name, shape
+                key += name, kind, shape
             elif kind is np.ndarray:
                 if not value.ndim:  # which is bound by its value
                     return None

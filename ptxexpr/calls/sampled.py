@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ptxexpr.backends import transfer
+from ptxexpr.backends.deduplicated import Deduplicated
 from ptxexpr.backends.selection import backend_at
 from ptxexpr.calls.bound import Bound, bind, check_reach, public
-from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.formulas import Formulas, PreparedScore
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.data.binding import check_out
 from ptxexpr.data.store import ColumnStore
@@ -58,17 +59,23 @@ class Sampled(NamedTuple):
         return bind(formulas, self.store, params, self.variables, settings)
 
     def _scorer(self, formulas: Formulas, params: object) -> Scorer:
-        """Bind the formulas; or reuse the last scorer, if nothing that it read can differ."""
+        """Bind the formulas; or reuse the last binding, if nothing that it read can differ."""
         store, _, variables, rows, settings = self
-        store, key = store.under(settings), (variables, settings)
+        store = store.under(settings)
+        key, last = (store.token, variables, settings), formulas.prepared
         is_fixed = params is None and rows is None and store.table and settings.progress is SILENT
-        if is_fixed and (last := store.prepared.get(formulas)) and last[0] == key:
-            scorer: Scorer = last[1]
-            return scorer
+        if is_fixed and last and last.key == key:
+            (batch, sample), backend = (
+                store.resident(last.column_indices),
+                Deduplicated(store.backend),
+            )
+            return Scorer(backend, last.job, batch, last.arguments, sample, last.executables)
         job, batch, arguments, *_ = bind(formulas, store, params, variables, settings)
         scorer = Scorer.over(store, rows, job._replace(cse=True), batch, arguments)
         if is_fixed:
-            store.prepared[formulas] = key, scorer
+            formulas.prepared = PreparedScore(
+                key, scorer.job, batch.column_indices, arguments, scorer.executables
+            )
         return scorer
 
 

@@ -29,11 +29,17 @@ class Scorer:
     """Holds formulas that are bound to a sample of a Dataset, and their executables."""
 
     def __init__(
-        self, backend: Backend, job: Job, batch: Batch, arguments: Arguments, sample: Summary
+        self,
+        backend: Backend,
+        job: Job,
+        batch: Batch,
+        arguments: Arguments,
+        sample: Summary,
+        executables: dict[Hashable, Executable] | None = None,
     ) -> None:
         self.backend, self.job, self.batch = backend, job, batch
         self.arguments, self.sample = arguments, sample
-        self._executables: dict[Hashable, Executable] = {}
+        self.executables = {} if executables is None else executables
 
     @staticmethod
     def over(
@@ -42,7 +48,7 @@ class Scorer:
         """Narrow a batch of the whole store to the sample that `rows=` names."""
         sample = store.sample(rows, job.budget)
         if sample.table:
-            batch = batch.in_table(sample.table, batch.places)
+            batch = batch.in_table(sample.table, batch.column_indices)
         else:
             batch = Batch.of(batch.format, batch.shape, batch.columns)
         job = job._replace(budget=job.budget and job.budget - sample.size)
@@ -57,7 +63,7 @@ class Scorer:
     def under(self, plan: Plan, parameters: Floats, *, cse: bool = False) -> Self:
         """Return a scorer for as many other formulas, over the same columns."""
         other = copy.copy(self)
-        other.job, other._executables = self.job._replace(plan=plan, cse=cse), {}
+        other.job, other.executables = self.job._replace(plan=plan, cse=cse), {}
         other.arguments = self.arguments._replace(parameters=parameters)
         return other
 
@@ -115,11 +121,11 @@ class Scorer:
         key = reduction, arguments.scaling is not None, loss, rare
         arguments.progress.expect(self.job.count * self.sample.rows)
         with self.backend:
-            if (executable := self._executables.get(key)) is None:
+            if (executable := self.executables.get(key)) is None:
                 sink = Reduce(reduction, key[1], bool(self.sample.target_shape))
                 engine = "interpreted" if rare else self.job.engine
                 job = self.job._replace(sink=sink, engine=engine, loss=loss)
                 executable = self.backend.prepare(job, self.batch)
-                if len(self._executables) < _MAX_EXECUTABLES:
-                    self._executables[key] = executable
+                if len(self.executables) < _MAX_EXECUTABLES:
+                    self.executables[key] = executable
             return executable(self.batch, arguments)

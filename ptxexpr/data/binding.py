@@ -1,6 +1,5 @@
 """Bind the formulas' names to columns, parameters and constants, and validate `out`."""
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ class Binding(NamedTuple):
 
     roles: tuple[Role, ...]  # one for each of the formulas' names
     columns: list[Array]  # one for each name whose role is VARIABLE
-    places: tuple[int, ...]  # each column's index in `table`
+    column_indices: tuple[int, ...]  # each column's index in `table`
     parameters: list[Scalar]  # one for each name whose role is PARAMETER
     shape: Shape  # the broadcast shape of all the data
     format: Format  # float32 or float64, as inferred from the data
@@ -94,8 +93,7 @@ def bind(
 def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array:
     """Return `out` as an array, after checking that the result can be written to it."""
     array = out if isinstance(out, np.ndarray) else borrow(out, "out")
-    is_masked = "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray)  # no import
-    if array is None or is_masked:
+    if array is None or isinstance(array, np.ma.MaskedArray):
         raise InputTypeError(f"out must be a NumPy or a device array, not a {type(out).__name__}")
     if array.shape != shape:
         raise DataError(f"out has shape {array.shape}, but the result has shape {shape}")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import numpy.ma  # NumPy would import it in mid-call, where a fork or Ctrl-C can cut that short
 from numpy.typing import NDArray
 
 from ptxexpr.cuda.interop import borrow

@@ -1,9 +1,8 @@
 """Where a Dataset's numbers are: in a table on its back end, or wherever the caller has them."""
 
 import math
-import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,8 +56,8 @@ class ColumnStore:
         self.budget = budget  # that is left for the calls
         self.table: Table | None = None
         self.bindings: FifoCache[Hashable, Binding] = FifoCache(_MAX_BINDINGS)
-        # What was prepared for formulas over this data, which lasts until either of them goes.
-        self.prepared: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.token = object()  # stands for it in caches, which must not keep it alive
+        self._batches: FifoCache[ColumnIndices, Batch] = FifoCache(_MAX_BINDINGS)
         self._converted: ColumnStore | None = None
 
         columns = self._read()
@@ -100,11 +99,20 @@ class ColumnStore:
         )
         return other
 
-    def batch(self, columns: Sequence[Array], places: ColumnIndices) -> Batch:
-        """Make a batch of all the rows of these columns, whose indices here are `places`."""
+    def batch(self, columns: Sequence[Array], column_indices: ColumnIndices) -> Batch:
+        """Make a batch of all the rows of these columns, whose indices here are `column_indices`."""
         if self.table:
-            return Batch(self.format, self.shape, columns, places, self.table)
+            return Batch(self.format, self.shape, columns, column_indices, self.table)
         return Batch.of(self.format, self.shape, columns)
+
+    def resident(self, column_indices: ColumnIndices) -> tuple[Batch, Sample]:
+        """Return these columns of a store that has a table, with the targets of all its rows."""
+        sample = self.sample(None, None)
+        if (batch := self._batches.get(column_indices)) is None:
+            assert sample.table
+            batch = Batch(self.format, (), (), (), targets=sample.targets)
+            self._batches.put(column_indices, batch := batch.in_table(sample.table, column_indices))
+        return batch, sample
 
     def sample(self, rows: object, budget: int | None) -> Sample:
         """Select the rows that `rows=` names, and pack them if there is room."""

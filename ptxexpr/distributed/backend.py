@@ -48,7 +48,7 @@ class PartitionedRows(Cluster):
     ) -> R:
         bound = call.bind_on_host(formulas[0], params)
         sample = self._whole if call.rows is None else summarise(self.shards, call.rows)
-        backend = DaskBackend(self.shards, sample, bound.places, call.settings)
+        backend = DaskBackend(self.shards, sample, bound.column_indices, call.settings)
         job = bound.job._replace(cse=True)
         scorer = _ClusterScorer(backend, job, bound.batch, bound.arguments, sample)
         return function(scorer, params, *formulas)
@@ -59,12 +59,21 @@ class PartitionedRows(Cluster):
 
 
 class DaskBackend(Backend):
-    """Sums over a sample of the rows. Its batches have none; `places` names their columns."""
+    """Sums over a sample of the rows. Its batches have none; `column_indices` names their columns."""
 
     def __init__(
-        self, shards: Shards, sample: MergedSummary, places: ColumnIndices, settings: Settings
+        self,
+        shards: Shards,
+        sample: MergedSummary,
+        column_indices: ColumnIndices,
+        settings: Settings,
     ) -> None:
-        self._shards, self.sample, self._places, self._settings = shards, sample, places, settings
+        self._shards, self.sample, self._places, self._settings = (
+            shards,
+            sample,
+            column_indices,
+            settings,
+        )
 
     def __enter__(self) -> None:
         pass
@@ -127,7 +136,7 @@ class _FirstRow(NamedTuple):
 
 def _on_chunk(
     task: _Sum | _FirstRow,
-    places: ColumnIndices,
+    column_indices: ColumnIndices,
     settings: Settings,
     store: ColumnStore,
     plan: Plan,
@@ -136,6 +145,6 @@ def _on_chunk(
     with host_memory():
         store = store.under(settings)
         columns = CheckedColumns(store.columns(), store.schema.column_errors)
-        batch = store.batch([columns[index] for index in places], places)
+        batch = store.batch([columns[index] for index in column_indices], column_indices)
         job = job_for(plan, batch, settings, store)
         return task(Scorer.over(store, rows, job, batch, task.arguments))

@@ -110,8 +110,11 @@ def fit(
     no_better = ~(ending[0] < starting[0])
     end[no_better] = start[no_better]
     scores = tuple(np.where(no_better, *pair) for pair in zip(starting, ending, strict=True))
-    status[status == FitStatus.NOT_FINITE] = FitStatus.NO_DERIVATIVE  # if only its sums were not
-    status[scores[0] == math.inf] = FitStatus.NOT_FINITE
+    # With `.value`, as NumPy drops a Ctrl-C that strikes while it probes an enum.
+    status[status == FitStatus.NOT_FINITE.value] = (
+        FitStatus.NO_DERIVATIVE.value
+    )  # if only its sums were not
+    status[scores[0] == math.inf] = FitStatus.NOT_FINITE.value
 
     columns = _columns(derived)
     if free.named is None:
@@ -138,13 +141,13 @@ def _best_of_starts(
     plan, start = scorer.job.plan, scorer.parameters
     count, sample, starts = len(start), scorer.sample, 1 + options.restarts
     end, iterations = start.copy(), np.zeros(count, np.int64)
-    status, least = np.full(count, FitStatus.NO_PARAMETERS, np.int8), np.full(count, math.nan)
+    status, least = np.full(count, FitStatus.NO_PARAMETERS.value, np.int8), np.full(count, math.nan)
     if not (start.size and _columns(plan).max() >= 0):
         return end, status, iterations
 
     outputs = scorer.output_map()
     widths = np.einsum("ij->i", outputs > 0, dtype=np.int64)  # a sum, but faster over a short axis
-    status[widths > MAX_PARAMETERS] = FitStatus.TOO_MANY_PARAMETERS
+    status[widths > MAX_PARAMETERS] = FitStatus.TOO_MANY_PARAMETERS.value
     # The widest go first: a warp's solves are then alike, and a pass ends with its shortest tasks.
     chosen = np.flatnonzero((widths > 0) & (widths <= MAX_PARAMETERS))
     chosen = chosen[np.argsort(-widths[chosen].astype(np.int16), kind="stable")]

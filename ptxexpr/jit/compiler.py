@@ -50,14 +50,6 @@ def task(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Task
     return Task(entry.address, ctypes.addressof(frame)), (frame, arguments)
 
 
-def compile_task(
-    function: Callable[..., Any], arguments: tuple[Any, ...]
-) -> Callable[[Any], tuple[Task, object]]:
-    """Compile a function for arguments like these now, and return `task` for that function."""
-    task(loops.helper(function), arguments)
-    return partial(task, function)
-
-
 def compile_emitted(emit: Callable[..., None], parameters: Sequence[Any]) -> int:
     """Return the address of a function of these LLVM types, whose code is `emit(b, *arguments)`."""
 

@@ -12,7 +12,7 @@ from ptxexpr.ops.machine import FLOAT32, BitPrimitive, Format, NativeMachine, Pr
 Vector: TypeAlias = Any
 
 # Several hardware vectors: each polynomial is one long chain, and these run side by side.
-VECTOR_BYTES = 128
+SIMD_BYTES = 128
 
 
 def stack_slot(b: Any, first: Any) -> Any:
@@ -26,7 +26,7 @@ def stack_slot(b: Any, first: Any) -> Any:
 
 
 class LlvmMachine(NativeMachine[Vector]):
-    def __init__(self, b: Any, fmt: Format, size: int = VECTOR_BYTES) -> None:
+    def __init__(self, b: Any, fmt: Format, size: int = SIMD_BYTES) -> None:
         self.format = fmt
         self.lanes = size // fmt.dtype.itemsize
         self.real = ir.FloatType() if fmt is FLOAT32 else ir.DoubleType()

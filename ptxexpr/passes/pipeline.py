@@ -33,7 +33,7 @@ class EncodeOptions(NamedTuple):
 
     resolver: Resolver
     # The data column of each variable, and then of each common subexpression.
-    places: tuple[int, ...]
+    column_indices: tuple[int, ...]
     wrt: Wrt | None = None
     cse: CommonSubexpressions = NO_CSE
 
@@ -84,7 +84,7 @@ class Workspace(NamedTuple):
             Nodes.allocate(grown_nodes + MARGIN if options.wrt else 0, 0),
             simplifier,
             Nodes.allocate(nodes, 0),
-            AssemblerScratch.allocate(nodes, options.places),
+            AssemblerScratch.allocate(nodes, options.column_indices),
         )
 
 

@@ -23,7 +23,7 @@ class StraightLineKernel(NamedTuple):
     """Holds all that the kernel's text depends on, and so is also its key in a cache."""
 
     program: Program  # one formula, with one output
-    places: tuple[int, ...]  # the index of each variable's column in the table
+    column_indices: tuple[int, ...]  # the index of each variable's column in the table
     format: Format
     fast: bool
     sink: Store | Reduce
@@ -38,7 +38,7 @@ class StraightLineKernel(NamedTuple):
         loop = TileLoop(
             "straight_line", self.format, self.fast, parameters, vectors=1, warps=_WARPS
         )
-        loop.run(_StraightLine(loop, self.program, self.places), emitter(loop, self.sink))
+        loop.run(_StraightLine(loop, self.program, self.column_indices), emitter(loop, self.sink))
         return loop.k.finish(arch, _MAX_REGISTERS)
 
 

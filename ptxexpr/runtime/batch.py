@@ -29,13 +29,15 @@ class Table(NamedTuple):
     def bytes_for(columns: int, rows: int, fmt: Format) -> int:
         return columns * padded(rows) * fmt.dtype.itemsize
 
-    def columns(self, shape: Shape, places: Iterable[int]) -> list[Array]:
+    def columns(self, shape: Shape, column_indices: Iterable[int]) -> list[Array]:
         """Return views of these columns, without their padding."""
         array = self.array
         if isinstance(array, np.ndarray):
-            return [array[place, : self.rows].reshape(shape) for place in places]
+            return [array[index, : self.rows].reshape(shape) for index in column_indices]
         first = array._replace(shape=shape, strides=dense_strides(shape, array.dtype.itemsize))
-        return [first._replace(address=array.address + i * array.strides[0]) for i in places]
+        return [
+            first._replace(address=array.address + i * array.strides[0]) for i in column_indices
+        ]
 
 
 class PackedTargets(NamedTuple):
@@ -89,7 +91,9 @@ class Batch(NamedTuple):
     format: Format  # to compute in
     shape: Shape
     columns: Sequence[Array]  # one for each variable; they broadcast to `shape`
-    places: ColumnIndices  # of the columns in `table`, or in the one that they will be copied to
+    column_indices: (
+        ColumnIndices  # of the columns in `table`, or in the one that they will be copied to
+    )
     table: Table | None = None  # that holds the columns, if one does already
     targets: Targets | None = None
 
@@ -102,10 +106,10 @@ class Batch(NamedTuple):
     def rows(self) -> int:
         return math.prod(self.shape)
 
-    def in_table(self, table: Table, places: ColumnIndices) -> "Batch":
+    def in_table(self, table: Table, column_indices: ColumnIndices) -> "Batch":
         """Replace its rows by those of a table, as one axis."""
-        columns = table.columns((table.rows,), places)
-        return Batch(self.format, (table.rows,), columns, places, table, self.targets)
+        columns = table.columns((table.rows,), column_indices)
+        return Batch(self.format, (table.rows,), columns, column_indices, table, self.targets)
 
     def part(self, chunk: Chunk) -> "Batch":
         """Select some of the rows, without their targets."""
@@ -117,7 +121,9 @@ class Batch(NamedTuple):
     def first_row(self) -> "Batch":
         """Select the first row that has a target."""
         if self.table:
-            return self.in_table(Table(self.table.array, 1), self.places)._replace(targets=None)
+            return self.in_table(Table(self.table.array, 1), self.column_indices)._replace(
+                targets=None
+            )
         indices = self.targets and self.targets.indices
         corner = np.unravel_index(0 if indices is None else indices[0], self.shape)
         return self.part(Chunk(tuple(map(int, corner)), (1,) * len(corner), 0))

@@ -57,14 +57,14 @@ class Plan:
         """The simplified IR."""
         return simplified(self.source, self.resolver)
 
-    def options(self, places: ColumnIndices) -> EncodeOptions:
-        return EncodeOptions(self.resolver, places, self.wrt, self._common)
+    def options(self, column_indices: ColumnIndices) -> EncodeOptions:
+        return EncodeOptions(self.resolver, column_indices, self.wrt, self._common)
 
-    def encoding(self, places: ColumnIndices) -> Encoding:
+    def encoding(self, column_indices: ColumnIndices) -> Encoding:
         """Encode it on the host, for a table that has the variables in these columns."""
 
         def make() -> Encoding:
-            encoding = encode(self.source, self.options(places))
+            encoding = encode(self.source, self.options(column_indices))
             numbers = np.arange(1, self.outputs + 1, dtype=np.int32)
             return (
                 Encoding(encoding.code, np.tile(numbers, (self.count, 1)))
@@ -72,7 +72,7 @@ class Plan:
                 else encoding
             )
 
-        return self.cached((Encoding, places), make)
+        return self.cached((Encoding, column_indices), make)
 
     def differentiated(self, wrt: Wrt) -> "Plan":
         return self.cached(wrt, lambda: Plan(self.source, self.resolver, wrt))

@@ -60,9 +60,14 @@ def device_of(array: Array) -> int | None:
     return array.device if isinstance(array, View) else None
 
 
+def is_aligned_as(array: Array, dtype: np.dtype[Any]) -> bool:
+    """Tell whether it is a host array that native code can read as elements of this dtype."""
+    return isinstance(array, np.ndarray) and array.dtype == dtype and array.flags.aligned
+
+
 def converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Return an aligned array of this dtype. Elements that broadcasting repeats are copied once."""
-    if array.dtype == dtype and array.flags.aligned:
+    if is_aligned_as(array, dtype):
         return array
     distinct = array[..., *(slice(None if stride else 1) for stride in array.strides)]
     with np.errstate(all="ignore"):

@@ -180,3 +180,18 @@ def test_threads_share_a_prepared_call():
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda k: f({"x": X + k}, params={"k": float(k)}), range(400))
     assert_array_equal(list(results), [k * (X + k) for k in range(400)])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("padding", ["i1", "i2", "i4"])
+def test_a_packed_records_fields_are_not_read_as_if_they_were_aligned(dtype, padding):
+    f, records = px.compile("x + 1", device="cpu"), np.zeros(40, [("x", dtype), ("id", padding)])
+    records["x"] = X
+    for data in records, {"x": records["x"]}, records["x"]:
+        repeat_on_host(f, data, X.astype(dtype) + 1)
+
+
+def test_an_unused_dask_column_still_makes_the_result_lazy():
+    da, f = pytest.importorskip("dask.array"), px.compile("x + 1", device="cpu")
+    repeat_on_host(f, {"x": X, "u": X}, X + 1)
+    assert_array_equal(f({"x": X, "u": da.ones(40)}).compute(), X + 1)

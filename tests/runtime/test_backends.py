@@ -85,7 +85,7 @@ def test_an_executable_on_a_gpu_never_waits(emulator):
     with (backend := choose_backend(check_device("cuda"), None)):
         targets = Targets(Y, None, None, backend.pack_targets(BATCH.targets, FLOAT64))
         table = backend.pack(BATCH.columns, BATCH.shape, FLOAT64)
-        batch = BATCH._replace(targets=targets).in_table(table, BATCH.places)
+        batch = BATCH._replace(targets=targets).in_table(table, BATCH.column_indices)
         job = Job(plan_of(LEAVES), Reduce(LOSSES["mse"].reduction), loss=LOSSES["mse"])
         executable = backend.prepare(job, batch)
         emulator.calls.clear()

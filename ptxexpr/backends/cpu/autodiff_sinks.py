@@ -11,14 +11,14 @@ from ptxexpr.backends.cpu.work_queue import Tasks, take
 from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS
 from ptxexpr.ir.program import Floats
 from ptxexpr.jit.loops import address, call, helper, pointer
-from ptxexpr.jit.vector_machine import VECTOR_BYTES
+from ptxexpr.jit.vector_machine import SIMD_BYTES
 from ptxexpr.losses.gram import ACTIVE, MAX_EXTRA_COLUMNS, Problems
 
 # Blocks of float64 to work in, after the scalars: a weighted column, and those of the products.
 WIDE_BLOCKS = 1 + MAX_EXTRA_COLUMNS
 
 
-class Sink(NamedTuple):
+class SinkArguments(NamedTuple):
     out: int  # the address of (formulas, rows, columns) of derivatives, or of (segments, sums)
     pitch: int  # of its first axis, in bytes
     outputs: NDArray[np.int32]  # for derivatives: the output of each formula and column
@@ -34,7 +34,7 @@ class Sink(NamedTuple):
 
 @helper
 def run(
-    code: Code, columns: Columns, sink: Sink, scratch: Scratch, block: int, tasks: Tasks
+    code: Code, columns: Columns, sink: SinkArguments, scratch: Scratch, block: int, tasks: Tasks
 ) -> None:
     for _ in range(tasks.most):
         segment, formulas, (row, stop), values = take(tasks)
@@ -50,11 +50,17 @@ def run(
 
 @helper
 def _run_block(
-    code: Code, sink: Sink, scratch: Scratch, formula: int, segment: int, row: int, count: int
+    code: Code,
+    sink: SinkArguments,
+    scratch: Scratch,
+    formula: int,
+    segment: int,
+    row: int,
+    count: int,
 ) -> None:
     if sink.function and sink.members.status[formula] != ACTIVE:
         return
-    lanes = VECTOR_BYTES // scratch.scalars.itemsize
+    lanes = SIMD_BYTES // scratch.scalars.itemsize
     interpret(code, formula, scratch, (count + lanes - 1) // lanes, 0)
     if sink.function:
         _total(sink, scratch, formula, row, count, sink.out + segment * sink.pitch)
@@ -63,7 +69,7 @@ def _run_block(
 
 
 @helper
-def _store(sink: Sink, scratch: Scratch, formula: int, row: int, count: int) -> None:
+def _store(sink: SinkArguments, scratch: Scratch, formula: int, row: int, count: int) -> None:
     like, width = scratch.scalars, sink.outputs.shape[1]
     target = pointer(sink.out + formula * sink.pitch + row * width * like.itemsize, like.dtype)
     for i in range(count * width):
@@ -77,7 +83,9 @@ def _store(sink: Sink, scratch: Scratch, formula: int, row: int, count: int) -> 
 
 
 @helper
-def _total(sink: Sink, scratch: Scratch, member: int, row: int, count: int, out: int) -> None:
+def _total(
+    sink: SinkArguments, scratch: Scratch, member: int, row: int, count: int, out: int
+) -> None:
     narrow, wide, members = scratch.scalars, sink.targets, sink.members
     outputs, width = scratch.blocks[NUM_SHARED_SLOTS:], members.widths[member]
     weighted, pitch = scratch.wide, 8 * count

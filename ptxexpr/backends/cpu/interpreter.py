@@ -27,7 +27,7 @@ from ptxexpr.ir.bytecode import (
 )
 from ptxexpr.ir.program import Integers
 from ptxexpr.jit.loops import address, call, helper, pointer
-from ptxexpr.jit.vector_machine import VECTOR_BYTES
+from ptxexpr.jit.vector_machine import SIMD_BYTES
 
 # For each short form: its operator, its store, and its operands' kinds. Absent operands are held.
 _OPERATORS, _STORES, _FIRST_KINDS, _SECOND_KINDS, _THIRD_KINDS = zip(
@@ -48,10 +48,10 @@ class Columns(NamedTuple):
     lengths: Integers  # of the axes
 
 
-class Sink(NamedTuple):
+class SinkArguments(NamedTuple):
     out: Integers  # one address: of (formulas, rows) predictions, or (segments, formulas, ...) sums
     pitch: int  # between formulas, in bytes
-    function: int  # from `sinks.totals`, or 0 for predictions. The rest is for totals.
+    function: int  # from `block_functions.totals`, or 0 for predictions. The rest is for totals.
     targets: NDArray[np.float64]  # (targets, rows)
     weights: NDArray[np.float64]
     plain_rows: int  # the first rows, whose weights are all 1
@@ -72,7 +72,7 @@ class Scratch(NamedTuple):
 
 @helper
 def run(
-    code: Code, columns: Columns, sink: Sink, scratch: Scratch, block: int, tasks: Tasks
+    code: Code, columns: Columns, sink: SinkArguments, scratch: Scratch, block: int, tasks: Tasks
 ) -> None:
     for _ in range(tasks.most):
         segment, formulas, (row, stop), values = take(tasks)
@@ -88,10 +88,16 @@ def run(
 
 @helper
 def _run_block(
-    code: Code, sink: Sink, scratch: Scratch, formula: int, segment: int, row: int, count: int
+    code: Code,
+    sink: SinkArguments,
+    scratch: Scratch,
+    formula: int,
+    segment: int,
+    row: int,
+    count: int,
 ) -> None:
     like = scratch.scalars
-    lanes = VECTOR_BYTES // like.itemsize
+    lanes = SIMD_BYTES // like.itemsize
     vectors, first = (count + lanes - 1) // lanes, sink.out[0] + formula * sink.pitch
     totals, destination = (
         first + segment * len(code.starts) * sink.pitch,
@@ -109,7 +115,7 @@ def _run_block(
 
 
 @helper
-def _has_failed(sink: Sink, totals: int) -> bool:
+def _has_failed(sink: SinkArguments, totals: int) -> bool:
     """Return whether no total is finite. They then stay so, and their values do not matter."""
     for i in range(sink.pitch // 8):  # noqa: SIM110, as loops have no generators
         if math.isfinite(pointer(totals, np.float64)[i]):
@@ -118,7 +124,9 @@ def _has_failed(sink: Sink, totals: int) -> bool:
 
 
 @helper
-def _total(sink: Sink, formula: int, out: int, row: int, count: int, home: int, step: int) -> None:
+def _total(
+    sink: SinkArguments, formula: int, out: int, row: int, count: int, home: int, step: int
+) -> None:
     weights = address(sink.weights) + 8 * row, int(row + count > sink.plain_rows)
     lines, size = sink.scaling[min(formula, len(sink.scaling) - 1)], sink.pitch // len(sink.targets)
     for target in range(len(sink.targets)):
@@ -134,7 +142,7 @@ def fetch_rows(columns: Columns, scratch: Scratch, row: int, count: int) -> int:
     Whole vectors of contiguous rows are read where they lie.
     """
     like = scratch.scalars
-    lanes = VECTOR_BYTES // like.itemsize
+    lanes = SIMD_BYTES // like.itemsize
     whole = count >= lanes
     count -= count % lanes * whole
     for i in range(len(columns.addresses)):
@@ -211,8 +219,8 @@ def _fetch(
         value = pointer(address(code.words), np.float64)[code.starts[formula] + operand]
     else:
         value = code.parameters[min(formula, len(code.parameters) - 1), operand]
-    vector = address(scratch.scalars) + index * VECTOR_BYTES
-    for lane in range(VECTOR_BYTES // scratch.scalars.itemsize):
+    vector = address(scratch.scalars) + index * SIMD_BYTES
+    for lane in range(SIMD_BYTES // scratch.scalars.itemsize):
         pointer(vector, scratch.scalars.dtype)[lane] = value
     return vector, 0
 

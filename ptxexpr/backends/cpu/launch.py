@@ -12,21 +12,22 @@ from numpy.typing import NDArray
 
 from ptxexpr.backends.cpu import autodiff_sinks, block_functions, interpreter
 from ptxexpr.backends.cpu.work_queue import Tasks
-from ptxexpr.backends.cpu.workers import Call, work_through
+from ptxexpr.backends.cpu.workers import ThreadCall, work_through
 from ptxexpr.ir.program import MAX_ARITY, Floats, Integers
 from ptxexpr.jit.compiler import task
 from ptxexpr.jit.thread_pool import thread_count
-from ptxexpr.jit.vector_machine import VECTOR_BYTES
+from ptxexpr.jit.vector_machine import SIMD_BYTES
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.losses.reductions import UNSCALED
 from ptxexpr.runtime.backend import Launcher
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.sinks import Reduce, Store
-from ptxexpr.util.strided import Array, address_of, collapse
+from ptxexpr.util.fifo_cache import FifoCache
+from ptxexpr.util.strided import Array, address_of, collapse, is_aligned_as
 from ptxexpr.util.tuning import TUNING
 
-_Sink: TypeAlias = interpreter.Sink | autodiff_sinks.Sink
+_SinkArguments: TypeAlias = interpreter.SinkArguments | autodiff_sinks.SinkArguments
 
 # A block is long enough to hide the cost of dispatch, unless all the blocks would then leave L2.
 _BLOCK_BYTES = 4096
@@ -45,6 +46,10 @@ _EMPTY = np.zeros((0, 0))
 _NO_TARGETS, _NO_OUTPUTS = (_EMPTY, np.zeros(0), 0, 0.0), np.zeros((0, 0), np.int32)
 _NO_PROBLEMS = Problems.of(Gram(), np.arange(0), np.arange(0), _EMPTY, _EMPTY)
 
+# The launchers' last calls, with their scratch memory. A thread takes one out to use it.
+_Idle: TypeAlias = tuple[memoryview, Callable[[], None], ThreadCall]
+_idle: FifoCache[_Kernel, _Idle] = FifoCache(64)
+
 
 class CpuExecutable(NamedTuple):
     job: Job
@@ -60,7 +65,7 @@ class CpuExecutable(NamedTuple):
 
         assert batch.table
         rows, span = _rows_and_span(batch)
-        padded = batch.in_table(batch.table._replace(rows=rows), batch.places)
+        padded = batch.in_table(batch.table._replace(rows=rows), batch.column_indices)
         parts = np.zeros((segments(batch), *out.shape))
         sink = (_multiplying if job.problems else _reducing)(job, batch, arguments, parts)
         _Kernel(job, padded, span).run(padded, arguments, sink, parts)
@@ -79,22 +84,26 @@ def segments(batch: Batch) -> int:
 
 def _rows_and_span(batch: Batch) -> tuple[int, int]:
     """Return the rows, with the padding that fills a vector; and the rows of a segment."""
-    rows = batch.rows + -batch.rows % (VECTOR_BYTES // batch.format.dtype.itemsize)
+    rows = batch.rows + -batch.rows % (SIMD_BYTES // batch.format.dtype.itemsize)
     return rows, _MIN_SEGMENT_ROWS * math.ceil(rows / (_MIN_SEGMENT_ROWS * _MAX_SEGMENTS))
 
 
-def _storing(job: Job, out: NDArray[Any]) -> _Sink:
+def _storing(job: Job, out: NDArray[Any]) -> _SinkArguments:
     start, pitch, plan = address_of(out), out.strides[0], job.plan
     if not plan.output_shape:
-        return interpreter.Sink(np.array([start], np.int64), pitch, 0, *_NO_TARGETS, _EMPTY[None])
+        return interpreter.SinkArguments(
+            np.array([start], np.int64), pitch, 0, *_NO_TARGETS, _EMPTY[None]
+        )
     outputs = plan.encoding(plan.in_order).outputs
-    return autodiff_sinks.Sink(start, pitch, outputs, 0, 0, False, _NO_PROBLEMS, *_NO_TARGETS)
+    return autodiff_sinks.SinkArguments(
+        start, pitch, outputs, 0, 0, False, _NO_PROBLEMS, *_NO_TARGETS
+    )
 
 
-def _reducing(job: Job, batch: Batch, arguments: Arguments, parts: Floats) -> _Sink:
+def _reducing(job: Job, batch: Batch, arguments: Arguments, parts: Floats) -> _SinkArguments:
     assert isinstance(job.sink, Reduce)
     scaling = arguments.scaling
-    return interpreter.Sink(
+    return interpreter.SinkArguments(
         np.array([address_of(parts)], np.int64),
         parts[0, 0].nbytes,
         block_functions.totals(job.sink.reduction, batch.format, job.sink.scaled),
@@ -103,10 +112,10 @@ def _reducing(job: Job, batch: Batch, arguments: Arguments, parts: Floats) -> _S
     )
 
 
-def _multiplying(job: Job, batch: Batch, arguments: Arguments, parts: Floats) -> _Sink:
+def _multiplying(job: Job, batch: Batch, arguments: Arguments, parts: Floats) -> _SinkArguments:
     gram = job.sink
     assert isinstance(gram, Gram) and arguments.problems
-    return autodiff_sinks.Sink(
+    return autodiff_sinks.SinkArguments(
         address_of(parts),
         parts.strides[0],
         _NO_OUTPUTS,
@@ -142,26 +151,30 @@ class _Kernel:
         copied = [each != (itemsize,) for each in strides]
         self._blocks, several = code.slots + interpreter.MORE_BLOCKS, bool(plan.output_shape)
         longest, together = _DERIVATIVE_BLOCKS if several else (_BLOCK_BYTES, _ALL_BLOCKS_BYTES)
-        vectors = max(1, min(longest, together // (self._blocks + sum(copied))) // VECTOR_BYTES)
-        self._block_rows = rows = vectors * VECTOR_BYTES // itemsize
-        wide = autodiff_sinks.WIDE_BLOCKS * 8 * rows // VECTOR_BYTES if several else 0
+        vectors = max(1, min(longest, together // (self._blocks + sum(copied))) // SIMD_BYTES)
+        self._block_rows = rows = vectors * SIMD_BYTES // itemsize
+        wide = autodiff_sinks.WIDE_BLOCKS * 8 * rows // SIMD_BYTES if several else 0
         sizes = [MAX_ARITY + 1, wide, *[vectors] * self._blocks]
         sizes += [vectors if each else 1 for each in copied]
-        self._offsets = VECTOR_BYTES * np.cumsum([0, *sizes])
+        self._offsets = SIMD_BYTES * np.cumsum([0, *sizes])
         self._function: Callable[..., None] = autodiff_sinks.run if several else interpreter.run
         self.tasks, self.count, self._threads = _tasks(batch, (stops - starts).cumsum(), rows, span)
 
-    def run(self, batch: Batch, arguments: Arguments, sink: _Sink, out: NDArray[Any]) -> None:
+    def run(
+        self, batch: Batch, arguments: Arguments, sink: _SinkArguments, out: NDArray[Any]
+    ) -> None:
         """Run all the tasks, on as many threads as pay. The sink points into `out`."""
         addresses = np.array([address_of(column) for column in batch.columns], np.int64)
 
-        def prepare(tasks: Tasks) -> Call:
+        def prepare(tasks: Tasks) -> ThreadCall:
             call = self.call(addresses, arguments.parameters, sink, tasks)
             return call._replace(memory=(call.memory, batch, out))
 
         work_through(self.tasks, self.count, self._threads, prepare, arguments.progress)
 
-    def call(self, columns: Integers, parameters: Any, sink: _Sink, tasks: Tasks) -> Call:
+    def call(
+        self, columns: Integers, parameters: Any, sink: _SinkArguments, tasks: Tasks
+    ) -> ThreadCall:
         """Make one thread's call, with scratch memory of its own. `columns` are addresses."""
         memory = _aligned_ones(self._offsets.item(-1), self.dtype)
         addresses, blocks = address_of(memory) + self._offsets[:-1], self._blocks
@@ -172,7 +185,7 @@ class _Kernel:
             interpreter.Code(*self._code, parameters),
             interpreter.Columns(columns, *self._layout),
         )
-        return Call(
+        return ThreadCall(
             *task(self._function, (code, table, sink, scratch, self._block_rows, tasks)), done
         )
 
@@ -180,32 +193,26 @@ class _Kernel:
 def launcher(job: Job, batch: Batch) -> Launcher | None:
     """Return what repeats a small `Store` on this thread, with one write and one native call."""
     plan, dtype = job.plan, batch.format.dtype
-    is_readable = all(
-        c.dtype == dtype and address_of(c) % dtype.itemsize == 0 for c in batch.columns
-    )
+    is_readable = all(is_aligned_as(column, dtype) for column in batch.columns)
     if not is_readable or batch.rows * plan.nodes > _MAX_LAUNCHER_WORK:
         return None
     kernel, count = _Kernel(job, batch), len(batch.columns)
     # The columns' addresses, the result's, the next task, and the parameters.
     layout = struct.Struct(f"{count + 2}q{len(plan.resolver.parameters)}d")
-    idle: list[tuple[memoryview, Callable[[], None], Call]] = []
 
-    def new_call() -> tuple[memoryview, Callable[[], None], Call]:
+    def new_call() -> _Idle:
         words = np.zeros(layout.size // 8, np.int64)
         columns, out, taken, parameters = np.split(words, [count, count + 1, count + 2])
-        sink = interpreter.Sink(out, 0, 0, *_NO_TARGETS, _EMPTY[None])
+        sink = interpreter.SinkArguments(out, 0, 0, *_NO_TARGETS, _EMPTY[None])
         tasks = kernel.tasks._replace(taken=taken, most=kernel.count)
         call = kernel.call(columns, parameters.view(np.float64)[None], sink, tasks)
         return words.data, call.task.bound(), call
 
     def launch(columns: Sequence[int], out: int, parameters: Sequence[float]) -> None:
-        try:
-            words, run, _ = own = idle.pop()
-        except IndexError:
-            words, run, _ = own = new_call()
+        words, run, _ = own = _idle.pop(kernel, None) or new_call()
         layout.pack_into(words, 0, *columns, out, 0, *parameters)
         run()
-        idle.append(own)
+        _idle.put(kernel, own)
 
     return launch
 
@@ -232,5 +239,5 @@ def _tasks(batch: Batch, ends: Integers, block: int, span: int | None) -> tuple[
 
 def _aligned_ones(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Allocate bytes on a cache line. They hold ones, as lanes past the last row are computed."""
-    memory = np.ones((size + VECTOR_BYTES) // dtype.itemsize, dtype)
-    return memory[-address_of(memory) % VECTOR_BYTES // dtype.itemsize :]
+    memory = np.ones((size + SIMD_BYTES) // dtype.itemsize, dtype)
+    return memory[-address_of(memory) % SIMD_BYTES // dtype.itemsize :]

@@ -9,7 +9,7 @@ from ptxexpr.jit.thread_pool import Task, TaskGroup, check_cancelled, fork_join
 from ptxexpr.util.progress import Progress
 
 
-class Call(NamedTuple):
+class ThreadCall(NamedTuple):
     """Describes one thread's call of a kernel."""
 
     task: Task
@@ -18,10 +18,14 @@ class Call(NamedTuple):
 
 
 def work_through(
-    tasks: Tasks, number: int, threads: int, prepare: Callable[[Tasks], Call], progress: Progress
+    tasks: Tasks,
+    number: int,
+    threads: int,
+    prepare: Callable[[Tasks], ThreadCall],
+    progress: Progress,
 ) -> None:
     """Run all `number` tasks. The caller works in time slices, so that it can handle Ctrl-C."""
-    calls: list[Call] = []
+    calls: list[ThreadCall] = []
     reported = 0
 
     def report() -> None:

@@ -62,13 +62,13 @@ class GpuBackend(LocalBackend):
         )
         if job.problems:  # which belong to one call
             return make()
-        form = batch.format, batch.rows, batch.places, batch.targets and batch.targets.count
+        form = batch.format, batch.rows, batch.column_indices, batch.targets and batch.targets.count
         return job.plan.cached(
             (self, job.sink, job.loss, job.fast, job.engine, job.budget, job.scratch, form), make
         )
 
     def output_map(self, job: Job, batch: Batch) -> NDArray[np.int32]:
-        return engines.encode(self.device, job, batch.places).outputs
+        return engines.encode(self.device, job, batch.column_indices).outputs
 
     def resident(self, job: Job, batch: Batch, extra_bytes: int) -> tuple[LocalBackend, Job] | None:
         """Decline if the package has no source, from which `parallel_for` is compiled."""
@@ -91,7 +91,7 @@ class GpuBackend(LocalBackend):
         return size + _TILED[type(job.sink)].workspace_bytes(job, batch, arguments)
 
     def code_bytes(self, job: Job, batch: Batch) -> int:
-        return engines.code_bytes(self.device, job, batch.places)
+        return engines.code_bytes(self.device, job, batch.column_indices)
 
     def readable(self, batch: Batch, job: Job) -> Batch:
         if _is_elementwise(job):

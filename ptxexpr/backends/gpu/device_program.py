@@ -1,4 +1,4 @@
-"""A program's nodes on a GPU, and whether that is the place to take them through the passes."""
+"""A program's nodes on a GPU, and the choice of whether its passes run there."""
 
 import contextlib
 import weakref

@@ -75,7 +75,7 @@ def has_compiled(job: Job, batch: Batch) -> bool:
 
 
 def _account(job: Job, batch: Batch) -> _Account:
-    return job.plan.cached((_Account, batch.format, job.fast, batch.places), _Account)
+    return job.plan.cached((_Account, batch.format, job.fast, batch.column_indices), _Account)
 
 
 def _costs(plan: Plan) -> Integers:

@@ -43,7 +43,7 @@ class Stage(NamedTuple):
     max_blocks: int
 
 
-class Engine(Protocol):
+class KernelSet(Protocol):
     code: Bytecode  # from which the formulas' times are estimated
     stages: Sequence[Stage]
 
@@ -55,44 +55,46 @@ class Engine(Protocol):
         """Return its kernels' own arguments, with new scratch memory for one call."""
 
 
-def engine_for(device: Device, job: Job, batch: Batch) -> Engine:
+def engine_for(device: Device, job: Job, batch: Batch) -> KernelSet:
     return (_Compiled if job.engine == "compiled" else _Interpreted)(device, job, batch)
 
 
-def encode(device: Device, job: Job, places: ColumnIndices) -> Encoding:
+def encode(device: Device, job: Job, column_indices: ColumnIndices) -> Encoding:
     """Encode the plan; on the device if that is faster and no budget forbids its memory."""
     plan = job.plan
     if job.budget or plan.outputs:
-        return plan.encoding(places)
+        return plan.encoding(column_indices)
 
     def on_either() -> Encoding:
-        encoded = device_encoder.encode(device, plan.source, plan.options(places))
-        return encoded or plan.encoding(places)
+        encoded = device_encoder.encode(device, plan.source, plan.options(column_indices))
+        return encoded or plan.encoding(column_indices)
 
-    return plan.cached((Encoding, places, device), on_either)
+    return plan.cached((Encoding, column_indices, device), on_either)
 
 
-def code_bytes(device: Device, job: Job, places: ColumnIndices) -> int:
+def code_bytes(device: Device, job: Job, column_indices: ColumnIndices) -> int:
     if job.engine == "compiled":
         return 0
-    code = encode(device, job, places).code
+    code = encode(device, job, column_indices).code
     return 0 if isinstance(code.words, View) else int(code.words.nbytes + code.spans.nbytes)
 
 
 def workspace_bytes(device: Device, job: Job, batch: Batch) -> int:
-    """Bound the memory of `Engine.arguments`."""
+    """Bound the memory of `KernelSet.arguments`."""
     if job.engine == "compiled":
         return 0
-    code, outputs = encode(device, job, batch.places)
+    code, outputs = encode(device, job, batch.column_indices)
     size = _COUNTER.itemsize + (outputs.nbytes if isinstance(job.sink, Store) else 0)
     return size + (_spill_bytes(code) and _spill_bytes(code) * _spilling_blocks(job, batch, code))
 
 
-class _Interpreted(Engine):
+class _Interpreted(KernelSet):
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
-        self._device, (self.code, outputs) = device, encode(device, job, batch.places)
+        self._device, (self.code, outputs) = device, encode(device, job, batch.column_indices)
         self._outputs = outputs if job.sink == Store(several=True) else None
-        self._words, self._spans = job.plan.cached((Bytecode, device, batch.places), self._upload)
+        self._words, self._spans = job.plan.cached(
+            (Bytecode, device, batch.column_indices), self._upload
+        )
         kernel = load(device, _interpreter(job, batch.format, self.code))
         self._spill_bytes, blocks = _spill_bytes(self.code), kernel.resident_blocks
         if self._spill_bytes:
@@ -128,10 +130,10 @@ class _Interpreted(Engine):
         return arguments
 
 
-class _Compiled(Engine):
+class _Compiled(KernelSet):
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
         assert not isinstance(job.sink, Gram)
-        plan, form = job.plan, (batch.places, batch.format, job.fast, job.sink)
+        plan, form = job.plan, (batch.column_indices, batch.format, job.fast, job.sink)
         self.code = plan.encoding(plan.in_order).code
 
         def link(formula: int) -> Stage:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ptxexpr.backends.gpu import engines, pacing
-from ptxexpr.backends.gpu.engines import Engine, Stage
+from ptxexpr.backends.gpu.engines import KernelSet, Stage
 from ptxexpr.backends.gpu.pacing import Pacer
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
@@ -88,7 +88,7 @@ class Run(NamedTuple):
 def common_arguments(
     device: Device, code: Named, table: Table | None, parameters: Array
 ) -> tuple[dict[str, float | View], dict[str, int]]:
-    """Add what every tile kernel takes to `Engine.arguments`; also give `Run.queue`'s strides."""
+    """Add what every tile kernel takes to `KernelSet.arguments`; also give `Run.queue`'s strides."""
     assert table
     count, width = parameters.shape
     if width and not isinstance(parameters, View):
@@ -239,7 +239,12 @@ class TiledReduce:
 
 
 def _runs(
-    device: Device, engine: Engine, batch: Batch, span: int, max_formulas: int, sink_seconds: float
+    device: Device,
+    engine: KernelSet,
+    batch: Batch,
+    span: int,
+    max_formulas: int,
+    sink_seconds: float,
 ) -> list[Run]:
     """Plan the launches. `sink_seconds` is what a row takes besides being evaluated."""
     timed = _timed_stages(device, engine, batch.format, batch.rows, max_formulas, sink_seconds)
@@ -247,7 +252,12 @@ def _runs(
 
 
 def _timed_stages(
-    device: Device, engine: Engine, fmt: Format, rows: int, max_formulas: int, sink_seconds: float
+    device: Device,
+    engine: KernelSet,
+    fmt: Format,
+    rows: int,
+    max_formulas: int,
+    sink_seconds: float,
 ) -> Iterator[tuple[Stage, float]]:
     """Cut the stages by their formulas until each fits in a launch; yield each with its seconds."""
     word_seconds, count = pacing.word_seconds(device, fmt, engine.code), engine.stages[-1].stop
