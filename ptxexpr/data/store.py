@@ -100,7 +100,7 @@ class ColumnStore:
         return other
 
     def batch(self, columns: Sequence[Array], column_indices: ColumnIndices) -> Batch:
-        """Make a batch of all the rows of these columns, whose indices here are `column_indices`."""
+        """Make a batch of all the rows of some of its columns."""
         if self.table:
             return Batch(self.format, self.shape, columns, column_indices, self.table)
         return Batch.of(self.format, self.shape, columns)

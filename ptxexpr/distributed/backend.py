@@ -59,7 +59,7 @@ class PartitionedRows(Cluster):
 
 
 class DaskBackend(Backend):
-    """Sums over a sample of the rows. Its batches have none; `column_indices` names their columns."""
+    """Sums over a sample of the rows. Its own batches have none of them."""
 
     def __init__(
         self,

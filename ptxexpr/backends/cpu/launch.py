@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,7 +24,6 @@ from ptxexpr.runtime.backend import Launcher
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.sinks import Reduce, Store
-from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.strided import Array, address_of, collapse, is_aligned_as
 from ptxexpr.util.tuning import TUNING
 
@@ -48,7 +48,8 @@ _NO_PROBLEMS = Problems.of(Gram(), np.arange(0), np.arange(0), _EMPTY, _EMPTY)
 
 # The launchers' last calls, with their scratch memory. A thread takes one out to use it.
 _Idle: TypeAlias = tuple[memoryview, Callable[[], None], ThreadCall]
-_idle: FifoCache[_Kernel, _Idle] = FifoCache(64)
+_idle: "OrderedDict[_Kernel, _Idle]" = OrderedDict()
+_MAX_IDLE = 64
 
 
 class CpuExecutable(NamedTuple):
@@ -212,7 +213,9 @@ def launcher(job: Job, batch: Batch) -> Launcher | None:
         words, run, _ = own = _idle.pop(kernel, None) or new_call()
         layout.pack_into(words, 0, *columns, out, 0, *parameters)
         run()
-        _idle.put(kernel, own)
+        _idle[kernel] = own
+        if len(_idle) > _MAX_IDLE:
+            _idle.popitem(last=False)
 
     return launch
 

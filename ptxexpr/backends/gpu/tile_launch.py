@@ -88,7 +88,7 @@ class Run(NamedTuple):
 def common_arguments(
     device: Device, code: Named, table: Table | None, parameters: Array
 ) -> tuple[dict[str, float | View], dict[str, int]]:
-    """Add what every tile kernel takes to `KernelSet.arguments`; also give `Run.queue`'s strides."""
+    """Add what every tile kernel takes to `code`'s arguments; also give `Run.queue`'s strides."""
     assert table
     count, width = parameters.shape
     if width and not isinstance(parameters, View):
