@@ -1,4 +1,4 @@
-"""The command line: `python -m ptxexpr ptx FORMULA` and `python -m ptxexpr info`."""
+"""Run the command line: `python -m ptxexpr ptx FORMULA` and `python -m ptxexpr info`."""
 
 import argparse
 import sys
@@ -9,11 +9,12 @@ from ptxexpr.api.info import report
 from ptxexpr.ptx.architectures import DEFAULT_ARCH
 
 
-def _names(text: str) -> list[str]:
+def _split_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
     parser = argparse.ArgumentParser(prog="python -m ptxexpr")
     commands = parser.add_subparsers(dest="command", required=True)
     info = commands.add_parser("info", help="show versions and devices, and run a self-test")
@@ -22,12 +23,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     ptx.add_argument("--help", action="help", help="show this message")
     ptx.add_argument("--dtype", default="float64", help="float32 or float64 (the default)")
     ptx.add_argument("--arch", default=DEFAULT_ARCH, help=f"the target; {DEFAULT_ARCH} by default")
-    ptx.add_argument("--variables", type=_names, help="the columns' names, with commas between")
-    ptx.add_argument("--parameters", type=_names, help="the parameters' names, likewise")
+    ptx.add_argument(
+        "--variables", type=_split_names, help="the columns' names, with commas between"
+    )
+    ptx.add_argument("--parameters", type=_split_names, help="the parameters' names, likewise")
     ptx.add_argument("--dialect", help="whose operators the formula uses, such as gplearn")
     ptx.add_argument("--fast-math", action="store_true", help="approximate float32 instructions")
 
-    # argparse takes a formula such as -x**2 for an option that it does not know.
+    # argparse mistakes a formula such as -x**2 for an unknown option.
     args, unknown = parser.parse_known_args(argv)
     if args.command == "info":
         if unknown:

@@ -1,4 +1,4 @@
-"""`Dialect`: the user's own operators."""
+"""Define `Dialect`, a set of user-defined operators."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ from ptxexpr.util import pickles
 
 
 class Dialect:
-    """Operators of your own, for `dialect=`. It never changes, and affects no other dialect.
+    """Define your own operators for `dialect=`. A dialect is immutable, and affects no other.
 
     Args:
         operators: Signatures and their formulas, such as {"gauss(x)": "exp(-x^2)"}. A formula is a
@@ -52,6 +52,7 @@ DialectLike: TypeAlias = Dialect | str | None
 
 
 def check_dialect(dialect: object) -> Vocabulary:
+    """Validate a `dialect=` argument, and return its vocabulary."""
     if dialect is None:
         return PLAIN
     if isinstance(dialect, Dialect):
@@ -63,7 +64,7 @@ def check_dialect(dialect: object) -> Vocabulary:
 
 
 def to_public(vocabulary: Vocabulary) -> DialectLike:
-    """What `check_dialect` makes it from."""
+    """Return the `dialect=` argument that selects this vocabulary, inverting `check_dialect`."""
     if not vocabulary.custom:
         return None if vocabulary == PLAIN else vocabulary.name
     dialect = Dialect({})

@@ -1,4 +1,4 @@
-"""What `python -m ptxexpr info` says of this machine."""
+"""Report versions, devices, caches and self-tests for `python -m ptxexpr info`."""
 
 import ctypes
 import os
@@ -18,7 +18,7 @@ from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.options import Engine
 from ptxexpr.util import cache
 
-Lines: TypeAlias = Iterator[tuple[str, str]]
+Entries: TypeAlias = Iterator[tuple[str, str]]  # the (label, text) pairs of one section
 
 _PACKAGES = "numpy", "llvmlite", "sympy", "tqdm", packages.BINDINGS
 _SEARCH = "LD_LIBRARY_PATH, the ld.so cache and the system's library folders"
@@ -26,8 +26,8 @@ _LABEL_WIDTH = 20
 
 
 def report() -> bool:
-    """Prints it. Returns False if a GPU is present but unusable, or if a self-test fails."""
-    usable, reason, well = _choice()
+    """Print the report. Return False if a GPU is present but unusable, or a self-test fails."""
+    usable, reason, healthy = _default_device_status()
     failures: list[str] = []
     sections: dict[str, Iterable[tuple[str, str]]] = {
         "Versions": _versions(),
@@ -36,16 +36,16 @@ def report() -> bool:
         "Cache": _cache(),
         "Self-test": _self_tests(usable, failures),
     }
-    for title, lines in sections.items():
+    for title, entries in sections.items():
         print(title)
-        for label, text in lines:
+        for label, text in entries:
             indented = text.replace("\n", "\n  " + " " * _LABEL_WIDTH)
             print(f"  {label:{_LABEL_WIDTH}}{indented}", flush=True)
-    return well and not failures
+    return healthy and not failures
 
 
-def _choice() -> tuple[bool, str, bool]:
-    """Whether host data goes to a GPU, why, and whether that is as it should be."""
+def _default_device_status() -> tuple[bool, str, bool]:
+    """Return whether host data goes to a GPU, the reason, and False if the GPU is broken."""
     try:
         discovery.SYSTEM.device(0)
     except discovery.NoGpuError as error:
@@ -55,7 +55,7 @@ def _choice() -> tuple[bool, str, bool]:
     return True, "cuda:0, the first GPU; device data is computed where it is", True
 
 
-def _versions() -> Lines:
+def _versions() -> Entries:
     yield "ptxexpr", f"{px.__version__} in {Path(px.__file__).parent}"
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
     for name in _PACKAGES:
@@ -63,34 +63,37 @@ def _versions() -> Lines:
         yield name, packages.installed(name) or f"not installed{extra}"
 
 
-def _libraries() -> Lines:
+def _libraries() -> Entries:
     try:
         version = discovery.cuda_version(ctypes.CDLL(discovery.LIBRARY))
-        yield "driver", f"for CUDA {version // 1000}.{version % 1000 // 10}, {_place('libcuda.so')}"
+        yield (
+            "driver",
+            f"for CUDA {version // 1000}.{version % 1000 // 10}, {_library_path('libcuda.so')}",
+        )
     except OSError as error:
         search = "PATH" if sys.platform == "win32" else _SEARCH
         paths = os.environ.get("LD_LIBRARY_PATH") or "not set"
         yield "driver", f"not found: {error}\nsought in {search}\nLD_LIBRARY_PATH is {paths}"
     try:
-        yield "NVRTC", "{}.{}, {}".format(*nvrtc.version(), _place("libnvrtc.so"))
+        yield "NVRTC", "{}.{}, {}".format(*nvrtc.version(), _library_path("libnvrtc.so"))
     except px.PtxExprError as error:
         yield "NVRTC", f"{error}\nsought in site-packages, CONDA_PREFIX, {_SEARCH}, and CUDA_HOME"
 
 
-def _place(library: str) -> str:
-    """Of a library that is loaded."""
+def _library_path(library: str) -> str:
+    """Return the path of a loaded shared library, or "loaded" if the path is unknown."""
     maps = Path("/proc/self/maps")
     lines = maps.read_text().splitlines() if maps.exists() else []
     return next((line.split(maxsplit=5)[-1] for line in lines if f"/{library}" in line), "loaded")
 
 
-def _devices() -> Lines:
+def _devices() -> Entries:
     yield "cpu", f"{platform.machine()}, {thread_count()} thread(s)"
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         yield "visible", f"CUDA_VISIBLE_DEVICES is {visible!r}"
     try:
         count = discovery.SYSTEM.driver().cuDeviceGetCount()
-    except px.PtxExprError:  # which the default's line explains
+    except px.PtxExprError:  # The "default" entry reports the cause.
         return
     for ordinal in range(count):
         try:
@@ -102,21 +105,22 @@ def _devices() -> Lines:
             yield f"cuda:{ordinal}", f"unusable: {error}"
 
 
-def _cache() -> Lines:
+def _cache() -> Entries:
     try:
-        folder, most = cache.settings()
+        folder, max_bytes = cache.settings()
         sizes = [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        state = f"{len(sizes):,} file(s), {sum(sizes) / 2**20:.1f} of {most // 2**20:,} MB"
+        state = f"{len(sizes):,} file(s), {sum(sizes) / 2**20:.1f} of {max_bytes // 2**20:,} MB"
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             state += "; not writable, so every process compiles anew. Set PTXEXPR_CACHE_DIR"
-        yield "kernels", f"{folder}\n{state if most else 'turned off by PTXEXPR_CACHE_MB'}"
+        yield "kernels", f"{folder}\n{state if max_bytes else 'turned off by PTXEXPR_CACHE_MB'}"
         yield "host code", str(cache.settings(cache.HOST_CODE)[0])
     except (OSError, px.PtxExprError) as error:
         yield "kernels", f"unusable: {error}"
 
 
-def _self_tests(gpu: bool, failures: list[str]) -> Lines:
+def _self_tests(gpu: bool, failures: list[str]) -> Entries:
+    """Run each engine's self-test, and append the labels of those that fail to `failures`."""
     tests = {"cpu": partial(_self_test, "cpu", "auto")}
     if gpu:
         tests["cuda:0 compiled"] = partial(_self_test, "cuda:0", "compiled")
@@ -126,13 +130,13 @@ def _self_tests(gpu: bool, failures: list[str]) -> Lines:
         try:
             test()
             yield label, f"passed in {time.perf_counter() - start:.1f} s"
-        except Exception as error:  # whatever it is, saying so is the point
+        except Exception as error:  # Any failure belongs in the report.
             failures.append(label)
             yield label, f"FAILED: {type(error).__name__}: {str(error).strip()}"
 
 
 def _self_test(device: str, engine: Engine) -> None:
-    """Against NumPy. `atan` comes from the math library, and so needs NVRTC and the linker."""
+    """Compare an engine with NumPy. `atan` is a libdevice call, so it tests NVRTC and linking."""
     x, formula = np.linspace(1, 9, 1000), "atan(x)*sin(x) + 1/x"
     expected = np.arctan(x) * np.sin(x) + 1 / x
     result = px.evaluate(formula, x, device=device, engine=engine)

@@ -1,4 +1,4 @@
-"""Many formulas, kept as flat arrays."""
+"""Define `Population`, an immutable batch of formulas stored as flat arrays."""
 
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, Literal, TypeAlias
@@ -26,17 +26,17 @@ Errors: TypeAlias = Literal["raise", "nan"]
 
 
 class Population:
-    """Formulas that are read once and evaluated or scored together. It never changes.
+    """Hold an immutable batch of formulas, parsed once and evaluated or scored together.
 
     Args:
         formulas: Strings, sympy expressions or numbers, in any mixture.
         variables: The names of an array's columns. With them, a formula that uses an unknown
-            name is a bad one.
+            name is invalid.
         parameters: The names of the parameters, in the order of `params`. Or "constants", which
             makes each float in a formula a parameter of its own.
         dialect: Whose operators and column names the strings use: "gplearn", "deap", "operon",
             "pysr", "evogp", "esr" or a `Dialect`.
-        errors: "raise" reports the first bad formula by its index. "nan" makes it NaN on every
+        errors: "raise" reports the first invalid formula by its index. "nan" makes it NaN on every
             row, and keeps the reason in `errors`.
     """
 
@@ -51,15 +51,15 @@ class Population:
         dialect: DialectLike = None,
         errors: Errors = "raise",
     ) -> None:
-        declared = _check(variables, parameters, errors)
+        declared = _check_keywords(variables, parameters, errors)
         if not is_batch(formulas):
             kind = type(formulas).__name__
             raise InputTypeError(f"formulas must be a list of formulas, in order, not a {kind}")
-        members, self._labels = list(formulas), FormulaLabels.of(formulas)
-        if Population in map(type, members):
+        items, self._labels = list(formulas), FormulaLabels.of(formulas)
+        if Population in map(type, items):
             raise InputTypeError("formulas holds a Population; use Population.concatenate")
         with host_memory():
-            self._adopt(frontend.read_all(members, check_dialect(dialect)), *declared, errors)
+            self._adopt(frontend.read_all(items, check_dialect(dialect)), *declared, errors)
 
     @classmethod
     def from_prefix(
@@ -74,10 +74,10 @@ class Population:
         dialect: DialectLike = None,
         errors: Errors = "raise",
     ) -> "Population":
-        """Formulas from arrays in which each operator comes before its operands.
+        """Build a population from prefix arrays, where each operator precedes its operands.
 
         Args:
-            codes: (formulas, max_len) integers: a place in `operators`, `px.VARIABLE`,
+            codes: (formulas, max_len) integers: an index into `operators`, `px.VARIABLE`,
                 `px.CONSTANT`, or `px.FIXED` for a number that is never a parameter.
             values: In the same shape: a variable's column, from 0, or a constant's number.
             lengths: How many nodes each formula has. Whatever follows them is ignored.
@@ -85,7 +85,7 @@ class Population:
 
         The keywords are those of `Population`. The arrays are not kept.
         """
-        declared = _check(variables, parameters, errors)
+        declared = _check_keywords(variables, parameters, errors)
         names = _check_operators(operators)
         with host_memory():
             source = _from_prefix(
@@ -95,7 +95,7 @@ class Population:
 
     @classmethod
     def concatenate(cls, populations: Iterable["Population"]) -> "Population":
-        """One after another. They must have the same dialect, `variables` and `parameters`."""
+        """Join populations that have the same dialect, `variables` and `parameters`, in order."""
         parts = list(populations) if isinstance(populations, Iterable) else []
         if not parts or not all(isinstance(part, Population) for part in parts):
             raise InputTypeError("concatenate takes a list of one Population or more")
@@ -106,7 +106,7 @@ class Population:
                     raise OptionError(
                         f"cannot join populations of {keyword} {ours!r} and {theirs!r}"
                     )
-        joined = parts[0]._with(concatenate([part._formulas.source for part in parts]))
+        joined = parts[0]._with_source(concatenate([part._formulas.source for part in parts]))
         joined._labels = FormulaLabels.join([part._labels for part in parts])
         return joined
 
@@ -117,14 +117,14 @@ class Population:
         return self._formulas.count
 
     def __getitem__(self, index: Any) -> "Population":
-        """By a slice, indices or a mask. An integer gives a population of one."""
+        """Select formulas by a slice, indices or a mask. An integer gives a population of one."""
         if isinstance(index, int | np.integer):
-            members = np.array([self._member(index)])
+            indices = np.array([self._check_index(index)])
         else:
             self._labels.check_mask(index, len(self))
-            members = to_indices(index, len(self), "the index")
-        part = self._with(self._formulas.source.take(members))
-        part._labels = self._labels.take(members)
+            indices = to_indices(index, len(self), "the index")
+        part = self._with_source(self._formulas.source.take(indices))
+        part._labels = self._labels.take(indices)
         return part
 
     def __iter__(self) -> Iterator["Population"]:
@@ -136,30 +136,31 @@ class Population:
 
     @property
     def dialect(self) -> DialectLike:
+        """Return the dialect that the formulas were read in, or None for the plain one."""
         return to_public(self._formulas.source.dialect)
 
     @property
     def errors(self) -> dict[int, str]:
-        """Why each bad formula is NaN, by its index."""
+        """Map the index of each invalid formula to its error message."""
         return {i: str(error) for i, error in sorted(self._formulas.source.errors.items())}
 
     @property
     def sizes(self) -> NDArray[np.int64]:
-        """How many nodes each formula has as it was written, leaves included."""
+        """Count the nodes of each formula as written, leaves included: (formulas,)."""
         return self._formulas.source.program.sizes()
 
     @property
     def constants(self) -> NDArray[np.float64]:
-        """Under parameters="constants", their values as written: (formulas, k), padded with 0."""
+        """Return the parameters="constants" values as written: (formulas, k), padded with 0."""
         return self._formulas.constants.copy()
 
     @property
     def constant_counts(self) -> NDArray[np.int64]:
-        """How many of `constants` each formula has."""
+        """Count each formula's entries in `constants`: (formulas,)."""
         return self._formulas.constant_counts.copy()
 
     def with_params(self, params: object) -> "Population":
-        """The formulas with these values of their parameters written in as numbers.
+        """Return a population with these values substituted for its parameters.
 
         The parameters are those that `fit` takes, and `params` is in any form that it does.
         """
@@ -178,12 +179,12 @@ class Population:
     def to_prefix(
         self, operators: Iterable[str], *, max_len: int | None = None
     ) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.int64]]:
-        """The codes, values and lengths that `from_prefix` takes, padded with `CONSTANT` and 0.
+        """Return `from_prefix`'s codes, values and lengths, padded with `CONSTANT` and 0.
 
-        Under parameters="constants", a number that is no parameter has the code `FIXED`.
+        Under parameters="constants", a number that is not a parameter has the code `FIXED`.
 
         Args:
-            operators: As for `from_prefix`. They must hold all that the formulas use.
+            operators: As for `from_prefix`. They must include every operator in use.
             max_len: The arrays' width. By default that of the longest formula.
         """
         if max_len is not None:
@@ -195,19 +196,19 @@ class Population:
             )
 
     def to_text(self, index: int | None = None) -> Any:
-        """A list of strings, or one formula's. In this dialect they read as the same values."""
+        """Print all formulas, or one by index, as text that round-trips in its dialect."""
         if index is not None:
-            return self[self._member(index)].to_text()[0]
+            return self[self._check_index(index)].to_text()[0]
         declared = self._formulas.parameters == "constants"
         return list(printer.to_text(self._formulas.source, keep_parameters=declared))
 
     def to_sympy(self, index: int | None = None) -> Any:
-        """A list of expressions, or one formula's. They are unevaluated; `.doit()` simplifies."""
+        """Convert all formulas, or one by index, to unevaluated sympy; `.doit()` simplifies."""
         if index is not None:
-            return self[self._member(index)].to_sympy()[0]
-        exporting = forks.load("ptxexpr.frontend.to_sympy")
+            return self[self._check_index(index)].to_sympy()[0]
+        converter = forks.load("ptxexpr.frontend.to_sympy")
         program, declared = self._formulas.source.program, self._formulas.parameters == "constants"
-        return list(exporting.to_sympy(expand(program), keep_parameters=declared))
+        return list(converter.to_sympy(expand(program), keep_parameters=declared))
 
     def __getstate__(self) -> dict[str, Any]:
         formulas = self._formulas
@@ -217,7 +218,7 @@ class Population:
 
     def __setstate__(self, envelope: dict[str, Any]) -> None:
         with pickles.unsealed(envelope) as state:
-            declared = _check(state["variables"], state["parameters"], "raise")
+            declared = _check_keywords(state["variables"], state["parameters"], "raise")
             self._formulas = Formulas(serialization.load(state["formulas"], *declared), *declared)
             self._labels = FormulaLabels.load(state.get("labels"))
 
@@ -228,11 +229,12 @@ class Population:
         parameters: Parameters,
         errors: Errors,
     ) -> "Population":
+        """Bind the names in `source`, apply the `errors` policy, and return self."""
         self._formulas = Formulas.declare(source, variables, parameters)
         unknown = self._formulas.name_errors()
-        if errors == "raise" and (bad := {**source.errors, **unknown}):
-            first = min(bad)
-            raise type(bad[first])(f"formula {first}: {bad[first]}")
+        if errors == "raise" and (invalid := {**source.errors, **unknown}):
+            first = min(invalid)
+            raise type(invalid[first])(f"formula {first}: {invalid[first]}")
         if unknown:
             self._formulas = Formulas(
                 self._formulas.source.with_errors(unknown), variables, parameters
@@ -241,14 +243,17 @@ class Population:
 
     @classmethod
     def _of(cls, formulas: Formulas) -> "Population":
+        """Wrap formulas that are already validated."""
         population = cls.__new__(cls)
         population._formulas = formulas
         return population
 
-    def _with(self, source: Source) -> "Population":
+    def _with_source(self, source: Source) -> "Population":
+        """Wrap `source` with this population's `variables` and `parameters`."""
         return self._of(Formulas(source, self._formulas.variables, self._formulas.parameters))
 
-    def _member(self, index: int | np.integer[Any]) -> int:
+    def _check_index(self, index: int | np.integer[Any]) -> int:
+        """Check a formula's index, and return its non-negative form."""
         if isinstance(index, bool) or not isinstance(index, int | np.integer):
             raise InputTypeError(f"a formula's index is an integer, not a {type(index).__name__}")
         if not -len(self) <= index < len(self):
@@ -256,16 +261,19 @@ class Population:
         return int(index) % len(self)
 
 
-def _from_prefix(codes: object, values: object, lengths: object, *meaning: Any) -> Source:
+def _from_prefix(codes: object, values: object, lengths: object, *reader_args: Any) -> Source:
+    """Read prefix arrays on the GPU if possible, and otherwise on the host."""
     codes, values = to_column(codes, "codes"), to_column(values, "values")
     lengths = on_host(lengths, "lengths")
-    return device_reader.from_arrays(codes, values, lengths, *meaning) or from_prefix.from_arrays(
-        on_host(codes, "codes"), on_host(values, "values"), lengths, *meaning
+    return device_reader.from_arrays(
+        codes, values, lengths, *reader_args
+    ) or from_prefix.from_arrays(
+        on_host(codes, "codes"), on_host(values, "values"), lengths, *reader_args
     )
 
 
 def is_batch(formulas: object) -> bool:
-    """Whether this is formulas in an order, and not one formula or something else."""
+    """Tell whether this is an ordered, one-dimensional collection and not a single formula."""
     if isinstance(formulas, str | bytes | Set | Mapping) or hasattr(type(formulas), "free_symbols"):
         return False
     return isinstance(formulas, Iterable) and getattr(formulas, "ndim", 1) == 1
@@ -280,9 +288,10 @@ def _check_operators(operators: object) -> tuple[str, ...]:
     return names
 
 
-def _check(
+def _check_keywords(
     variables: Names, parameters: object, errors: object
 ) -> tuple[tuple[str, ...] | None, Parameters]:
+    """Validate the keywords, and return the normalised `variables` and `parameters`."""
     if not (isinstance(errors, str) and errors in ("raise", "nan")):
         raise OptionError(f"errors must be 'raise' or 'nan', not {errors!r}")
     return options.check_names(variables, "variables"), options.check_parameters(parameters)

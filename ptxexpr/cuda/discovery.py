@@ -1,4 +1,4 @@
-"""Finds the GPUs, or the reason that there are none to use."""
+"""Find the GPUs, or the reason why none is usable."""
 
 import ctypes
 import importlib
@@ -17,11 +17,11 @@ _DEVICE_FILE = "/dev/nvidiactl"
 
 
 class NoGpuError(DeviceError):
-    """The machine has no NVIDIA GPU, or hides it. Unlike a broken one, that is no cause to warn."""
+    """Signal that no NVIDIA GPU is visible. Unlike a broken GPU, this causes no warning."""
 
 
 class System:
-    """The GPUs of this process. Nothing is loaded until one is asked for."""
+    """Hold this process's driver and devices, loading each on first use."""
 
     def __init__(self, driver: Driver | None = None) -> None:
         self._driver = driver
@@ -48,7 +48,7 @@ class System:
         return self._devices[ordinal]
 
     def default_device(self) -> Device | None:
-        """The first GPU, or None. If there is one that cannot be used, this warns once."""
+        """Return the first GPU, or None. Warn once if a GPU is present but unusable."""
         if self._has_default:
             try:
                 return self.device(0)
@@ -67,12 +67,13 @@ SYSTEM = System()
 
 
 def cuda_version(library: ctypes.CDLL) -> int:
-    """That the driver's library is for, such as 12040; 0 if it will not say."""
+    """Return the driver library's CUDA version, such as 12040, or 0 if the query fails."""
     version = ctypes.c_int()
     return 0 if library.cuDriverGetVersion(ctypes.byref(version)) else version.value
 
 
 def _load_driver() -> Driver:
+    """Load and initialise the CUDA driver, or raise an error that names the cause and the fix."""
     try:
         library = ctypes.CDLL(LIBRARY)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A `map` for DEAP's toolbox that evaluates a whole generation of trees in one batch."""
+"""Provide a `map` for DEAP's toolbox that evaluates a generation of trees in one batch."""
 
 import inspect
 import operator
@@ -42,7 +42,7 @@ class BatchMap:
         loss, delta, linear_scaling, fast_math: As for `score`.
         fitness: Makes a tree's fitness values from its score and the tree. By default the score is
             the only one, or with several targets their scores are.
-        iterations: If above 0, each tree's constants are fitted in so many steps, and written back.
+        iterations: If above 0, the number of steps in which to fit each tree's constants in place.
         dialect: A `px.Dialect(..., base="deap")` with a formula for each primitive of your own,
             under its name.
     """
@@ -71,10 +71,10 @@ class BatchMap:
         self._data, self._loss = data, dict[str, Any](loss=loss, delta=delta)
         self._shared = dict[str, Any](linear_scaling=linear_scaling, fast_math=fast_math)
         self._reader = _Reader(pset, data, dialect or "deap")
-        self._score(nobody := self.to_population([]))  # these report any bad option now
+        self._score(empty := self.to_population([]))  # Report any bad option now.
         if self._iterations:
-            fit(nobody, data)
-        chosen = builtin.Objective.of(loss, delta, False, nobody._formulas.source.dialect).loss
+            fit(empty, data)
+        chosen = builtin.Objective.of(loss, delta, False, empty._formulas.source.dialect).loss
         self._sign, self._is_mse = np.sign(chosen.worst), chosen is builtin.LOSSES["mse"]
 
     def __call__(self, function: Callable[..., Any], *iterables: Iterable[Any]) -> Iterable[Any]:
@@ -87,18 +87,18 @@ class BatchMap:
         scores = self._score(population := self.to_population(trees))
         if self._iterations:
             self._fit(trees, population, scores)
-        return list(map(self._values, scores.tolist(), trees))
+        return list(map(self._fitness_values, scores.tolist(), trees))
 
     def evaluate(self, tree: Any) -> tuple[float, ...]:
         """Return one tree's fitness values, without fitting its constants."""
-        return self._values(self._score(self.to_population([tree]))[0].tolist(), tree)
+        return self._fitness_values(self._score(self.to_population([tree]))[0].tolist(), tree)
 
     def to_population(self, trees: Iterable[Any]) -> Population:
-        """For any other call, such as `evaluate` on new data or `to_sympy`."""
+        """Convert trees to a `Population`, for calls such as `px.evaluate` or `to_sympy`."""
         return self._reader(list(trees))
 
     def _is_own_evaluate(self, function: object) -> bool:
-        """Tell whether calling the function is calling `BatchMap.evaluate` on this, and no more."""
+        """Tell whether `function` is this object's `evaluate`, undecorated and not overridden."""
         while type(function) is partial and not (function.args or function.keywords):
             function = function.func
         # A subclass may override `evaluate`, and the batch would leave out what it adds.
@@ -122,22 +122,27 @@ class BatchMap:
     def _score(self, population: Population) -> Floats:
         return on_host(score(population, self._data, **self._loss, **self._shared), "scores")
 
-    def _values(self, loss: Any, tree: Any) -> tuple[float, ...]:
+    def _fitness_values(self, loss: Any, tree: Any) -> tuple[float, ...]:
         if self._fitness:
             return tuple(self._fitness(loss, tree))
         return tuple(loss) if isinstance(loss, list) else (loss,)
 
     def _fit(self, trees: list[Any], population: Population, scores: Floats) -> None:
-        """It changes the scores of the trees that gain, which under another loss not all may."""
+        """Fit the constants, and update in place the trees and scores that improve.
+
+        The fit minimises the squared error, so under another loss it may make a tree worse.
+        """
         result = fit(population, self._data, iterations=self._iterations, **self._shared)
-        fitted = population.with_params(result.params)  # without the line of linear scaling
-        ending = on_host(result.loss, "scores") if self._is_mse else self._score(fitted)
-        better = np.flatnonzero(self._sign * ending < self._sign * scores)
+        fitted = population.with_params(result.params)  # omits any slope and intercept
+        fitted_scores = on_host(result.loss, "scores") if self._is_mse else self._score(fitted)
+        better = np.flatnonzero(self._sign * fitted_scores < self._sign * scores)
         self._reader.write([trees[i] for i in better], fitted[better])
-        scores[better] = ending[better]
+        scores[better] = fitted_scores[better]
 
 
 class _Reader:
+    """Convert DEAP trees to a `Population`, and write fitted constants back."""
+
     def __init__(self, pset: Any, data: object, dialect: DialectLike) -> None:
         if check_dialect(dialect).name != "deap":
             raise OptionError('dialect must be a px.Dialect with base="deap"')
@@ -159,20 +164,21 @@ class _Reader:
                 return self._codes.get(node.name) or _unknown(node.name)
             if node.conv_fct is str and node.value in self._columns:
                 return self._columns[node.value]
-            return CONSTANT_CODE if self._is_free(node) else FIXED_CODE, self._number(node)
+            return CONSTANT_CODE if self._is_fittable(node) else FIXED_CODE, self._number(node)
 
         arrays = *_trees.to_arrays(trees, read), self._operators
         return Population.from_prefix(*arrays, variables=self._variables, dialect=self._dialect)
 
     def write(self, trees: list[Any], fitted: Population) -> None:
-        """Clones share their nodes, so a constant that changes is replaced by a new node."""
+        """Write fitted constants into the trees as new nodes, since clones share their nodes."""
         codes, values, _ = fitted.to_prefix(self._operators)
-        for tree, own, numbers in zip(trees, codes, values.tolist(), strict=True):
-            for place in np.flatnonzero(own[: len(tree)] == CONSTANT_CODE).tolist():
-                if self._is_free(tree[place]) and tree[place].value != numbers[place]:
-                    tree[place] = _with_value(tree[place], numbers[place])
+        for tree, tree_codes, numbers in zip(trees, codes, values.tolist(), strict=True):
+            for index in np.flatnonzero(tree_codes[: len(tree)] == CONSTANT_CODE).tolist():
+                if self._is_fittable(tree[index]) and tree[index].value != numbers[index]:
+                    tree[index] = _with_value(tree[index], numbers[index])
 
     def _translate(self, primitive: Any) -> str:
+        """Return the name of the dialect's operator that computes a primitive."""
         if (function := self._pset.context.get(primitive.name)) is None:
             raise FormulaError(f"cannot translate {primitive.name!r}, as it is an ADF")
         for known, name in _LOGICAL.items():
@@ -180,8 +186,8 @@ class _Reader:
                 return PLAIN_PREFIX + name
         return _trees.translate(primitive.name, function, primitive.arity, self._dialect)
 
-    def _is_free(self, node: Any) -> bool:
-        """An ephemeral constant, or one from a string. The set's own terminals are not."""
+    def _is_fittable(self, node: Any) -> bool:
+        """Tell whether a constant may be fitted: an ephemeral or parsed one, not the set's own."""
         is_own = type(node) is gp.Terminal and node.name in self._pset.mapping
         return not is_own and node.ret not in (bool, int)
 
@@ -206,7 +212,10 @@ def _user_stacklevel() -> int:
 
 
 def _variables(arguments: list[str], data: object) -> list[str] | None:
-    """The arguments, if the data has any of their names. Otherwise they are its columns in turn."""
+    """Return the `variables` that bind the set's arguments to the data's columns.
+
+    They bind by name if the data has any of their names, and otherwise by position.
+    """
     if not isinstance(data, Dataset):
         raise InputTypeError(f"data must be a px.Dataset(X, y), not a {type(data).__name__}")
     names = (schema := data._open().schema).labels or schema.variables or ()
@@ -218,9 +227,10 @@ def _variables(arguments: list[str], data: object) -> list[str] | None:
 
 
 def _with_value(node: Any, value: float) -> Any:
+    """Return a new node of the same type that holds `value`."""
     if type(node) is gp.Terminal:
         return gp.Terminal(value, False, node.ret)
-    new = object.__new__(type(node))  # as its constructor would draw a random number
+    new = object.__new__(type(node))  # Its constructor would draw a random number.
     new.value = value
     return new
 

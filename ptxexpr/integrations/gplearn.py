@@ -1,7 +1,7 @@
-"""gplearn's SymbolicRegressor, with each generation scored in one batch.
+"""Subclass gplearn's SymbolicRegressor to score each generation in one batch.
 
 gplearn's own code breeds the programs, so a seed gives the same ones. Its functions run as copies
-that see other globals, and so gplearn itself is never changed.
+with overridden globals, so gplearn itself is never patched.
 """
 
 import functools
@@ -37,16 +37,18 @@ __all__ = ["SymbolicRegressor"]
 
 _TESTED = ("0.4.3",)
 _LOSSES = {"mean absolute error": "mae", "mse": "mse", "rmse": "rmse", "pearson": "pearson"}
-_PREDICTION_BYTES = 128 * 2**20  # at a time, where they are stored
+_MAX_PREDICTION_BYTES = 128 * 2**20  # per batch, where the metric runs on the host
 
 
 class SymbolicRegressor(genetic.SymbolicRegressor):  # type: ignore[misc]
-    """Takes the arguments of `gplearn.genetic.SymbolicRegressor`, of which `n_jobs` has no effect.
+    """Run gplearn's symbolic regression, scoring each generation in one batch.
+
+    It takes the arguments of `gplearn.genetic.SymbolicRegressor`, of which `n_jobs` has no effect.
 
     Args:
         dialect: A `px.Dialect(..., base="gplearn")` with a formula for each function that was made
             by `make_function`, under its name.
-        dtype: What the programs are computed in. "float32" is faster, and finds other programs.
+        dtype: The precision of evaluation. "float32" is faster, and finds different programs.
         device: As for `px.Dataset`.
     """
 
@@ -79,13 +81,13 @@ class SymbolicRegressor(genetic.SymbolicRegressor):  # type: ignore[misc]
         dtype: DTypeLike = "float64",
         device: str | None = None,
     ) -> None:
-        given = locals()  # which scikit-learn needs to find in the signature, one by one
+        arguments = locals()  # scikit-learn requires each argument to be named in the signature.
         stock = genetic.SymbolicRegressor._get_param_names()
-        super().__init__(**{name: given[name] for name in stock})
+        super().__init__(**{name: arguments[name] for name in stock})
         self.dialect, self.dtype, self.device = dialect, dtype, device
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "SymbolicRegressor":
-        """As gplearn's. Raises a `PtxExprError` for a function that it cannot translate."""
+        """Fit as gplearn does. Raise a `PtxExprError` for a function that cannot be translated."""
         if gplearn.__version__ not in _TESTED:
             raise OptionError(
                 f"this relies on private functions of gplearn {' or '.join(_TESTED)}, but "
@@ -98,7 +100,7 @@ class SymbolicRegressor(genetic.SymbolicRegressor):  # type: ignore[misc]
         for function in self.function_set:
             if isinstance(function, _Function):
                 reader.read(function)
-        run = _rebound(
+        run = _with_globals(
             genetic.BaseSymbolic.fit,
             _parallel_evolve=_Evolution(reader, self.dtype, self.device),
             _partition_estimators=lambda count, _: (1, [count], [0, count]),
@@ -109,7 +111,7 @@ class SymbolicRegressor(genetic.SymbolicRegressor):  # type: ignore[misc]
         return self
 
     def predict(self, X: Any) -> Any:
-        """As gplearn's, but in floats as `fit` is, where integers would wrap around."""
+        """Predict as gplearn does, but convert X to floats as `fit` does: integers would wrap."""
         check_is_fitted(self, "_program")
         X = validate_data(self, X, reset=False, dtype=(np.float64, np.float32))
         return self._program.execute(X)
@@ -127,13 +129,15 @@ class SymbolicRegressor(genetic.SymbolicRegressor):  # type: ignore[misc]
 
 
 def _checksum(state: dict[str, Any]) -> int:
-    """Compute the CRC of the program that predicts."""
+    """Compute the CRC-32 of the best program, which `predict` runs."""
     nodes = state["_program"].program if "_program" in state else []
-    words = (f"{n.name}/{n.arity}" if isinstance(n, _Function) else f"{n:.17g}" for n in nodes)
-    return zlib.crc32(" ".join(words).encode())
+    tokens = (f"{n.name}/{n.arity}" if isinstance(n, _Function) else f"{n:.17g}" for n in nodes)
+    return zlib.crc32(" ".join(tokens).encode())
 
 
 class _Reader:
+    """Convert gplearn programs to a `Population`, by way of prefix arrays."""
+
     def __init__(self, dialect: DialectLike) -> None:
         if check_dialect(dialect).name != "gplearn":
             raise OptionError('dialect must be a px.Dialect with base="gplearn"')
@@ -144,6 +148,7 @@ class _Reader:
         return Population.from_prefix(*arrays, self._operators, dialect=self._dialect)
 
     def read(self, node: Any) -> tuple[int, float]:
+        """Return a node's prefix code and value, registering its operator on first use."""
         if isinstance(node, int):
             return VARIABLE_CODE, node
         if isinstance(node, float):
@@ -154,7 +159,8 @@ class _Reader:
         return self._codes[node], 0
 
     def _name(self, node: Any) -> str:
-        function = getattr(node.function, "_obj", node.function)  # out of joblib's wrapper
+        """Return the name of the dialect's operator that computes a gplearn function."""
+        function = getattr(node.function, "_obj", node.function)  # Remove joblib's wrapper.
         stock = _function_map.get(node.name)
         if stock and stock.function is function and self._dialect == "gplearn":
             return str(node.name)
@@ -166,8 +172,8 @@ class _Reader:
         return _trees.translate(node.name, function, node.arity, self._dialect)
 
 
-class _Unscored(_Program):  # type: ignore[misc]
-    """A program while it is bred, which does nothing that takes time for each row."""
+class _UnscoredProgram(_Program):  # type: ignore[misc]
+    """Replace `_Program` during breeding, skipping its per-row sampling and scoring."""
 
     def get_all_indices(self, _: int, __: int, random_state: Any) -> tuple[slice, slice]:
         self._indices_state = random_state.get_state()
@@ -178,82 +184,91 @@ class _Unscored(_Program):  # type: ignore[misc]
 
 
 class _Evolution:
-    """Stands in for `_parallel_evolve`, for one fit."""
+    """Replace gplearn's `_parallel_evolve` for one fit: breed a generation, then score it."""
 
     def __init__(self, reader: _Reader, dtype: DTypeLike, device: str | None) -> None:
-        self._reader, self._make = reader, functools.partial(Dataset, dtype=dtype, device=device)
-        self._judge: _Judge | None = None
-        # Making a generator takes ten times as long as seeding one, and the numbers are the same.
+        self._reader, self._make = (reader, functools.partial(Dataset, dtype=dtype, device=device))
+        self._evaluator: _FitnessEvaluator | None = None
+        # Reseeding one generator gives the same numbers as a new one, in a tenth of the time.
         self._random = np.random.RandomState(0)
-        self._breed = _rebound(
-            genetic._parallel_evolve, _Program=_Unscored, check_random_state=self._seeded
+        self._breed = _with_globals(
+            genetic._parallel_evolve, _Program=_UnscoredProgram, check_random_state=self._reseed
         )
 
     def __call__(
         self, count: int, parents: Any, X: Any, y: Any, weights: Any, seeds: Any, params: Any
     ) -> list[Any]:
-        self._judge = self._judge or _Judge(self._make, X, y, weights, params["_metric"])
+        self._evaluator = self._evaluator or _FitnessEvaluator(
+            self._make, X, y, weights, params["_metric"]
+        )
         programs: list[Any] = self._breed(count, parents, X[:1], None, None, seeds, params)
-        drawn = int(params["max_samples"] * len(X))
+        n_drawn = int(params["max_samples"] * len(X))
         for program in programs:
-            program.__class__, program._n_samples, program._max_samples = _Program, len(X), drawn
+            program.__class__, program._n_samples, program._max_samples = (
+                _Program,
+                len(X),
+                n_drawn,
+            )
             vars(program).pop("oob_fitness_", None)
-        self._judge(programs, self._reader(programs), subsampled=drawn != len(X))
+        self._evaluator(programs, self._reader(programs), subsampled=n_drawn != len(X))
         return programs
 
-    def _seeded(self, seed: int) -> np.random.RandomState:
+    def _reseed(self, seed: int) -> np.random.RandomState:
         self._random.seed(seed)
         return self._random
 
 
-class _Judge:
-    """Gives programs their raw fitness: fused where ours is gplearn's, and else by its metric."""
+class _FitnessEvaluator:
+    """Set raw fitness with a fused loss where one matches gplearn's metric, else on the host."""
 
     def __init__(
         self, make: Callable[..., Dataset], X: Any, y: Any, weights: Any, metric: Any
     ) -> None:
         self._y, self._metric = y, metric
         self._weights = np.ones(len(y)) if weights is None else weights
-        same = (name for name in _LOSSES if _fitness_map[name].function is metric.function)
-        self._loss = _LOSSES.get(next(same, ""))
+        matching = (name for name in _LOSSES if _fitness_map[name].function is metric.function)
+        self._loss = _LOSSES.get(next(matching, ""))
         if self._weights.min() < 0 or not self._weights.any():
             self._loss = None
         self._data = make(X, y, weights) if self._loss else make(X)
-        # To gplearn, what is not finite on a row of weight 0 is not finite.
-        ignored = self._weights == 0
-        self._ignored = make(X[ignored], y[ignored]) if self._loss and ignored.any() else None
+        # In gplearn, a non-finite prediction spoils the fitness even on a row of weight 0.
+        zero_weight = self._weights == 0
+        self._zero_weight_data = (
+            make(X[zero_weight], y[zero_weight]) if self._loss and zero_weight.any() else None
+        )
         self._random = np.random.RandomState(0)
 
     def __call__(self, programs: list[Any], population: Population, *, subsampled: bool) -> None:
-        left = np.arange(len(programs))
+        remaining = np.arange(len(programs))
         if self._loss and not subsampled:
             scores = score(population, self._data, loss=self._loss)
-            if self._ignored:
-                scores[np.isinf(score(population, self._ignored))] = np.inf
+            if self._zero_weight_data:
+                scores[np.isinf(score(population, self._zero_weight_data))] = np.inf
             for program, fitness in zip(programs, abs(scores), strict=True):
                 program.raw_fitness_ = fitness
-            left = np.flatnonzero(~np.isfinite(scores))  # gplearn tells NaN from infinity
-        step = max(_PREDICTION_BYTES // (8 * len(self._y)), 1)
-        for first in range(0, len(left), step):
-            members = left[first : first + step]
-            predictions = evaluate(population[members], self._data).astype(np.float64, copy=False)
-            for member, line in zip(members, predictions, strict=True):
-                self._by_metric(programs[member], line, subsampled)
+            remaining = np.flatnonzero(~np.isfinite(scores))  # gplearn distinguishes NaN from inf.
+        step = max(_MAX_PREDICTION_BYTES // (8 * len(self._y)), 1)
+        for first in range(0, len(remaining), step):
+            indices = remaining[first : first + step]
+            predictions = evaluate(population[indices], self._data).astype(np.float64, copy=False)
+            for index, row in zip(indices, predictions, strict=True):
+                self._apply_metric(programs[index], row, subsampled)
 
-    def _by_metric(self, program: Any, predictions: Floats, subsampled: bool) -> None:
+    def _apply_metric(self, program: Any, predictions: Floats, subsampled: bool) -> None:
+        """Set one program's fitness by calling gplearn's metric on its (rows,) predictions."""
         weights = self._weights.copy()
         if subsampled:
             self._random.set_state(program._indices_state)
-            unused = len(weights) - program._max_samples
-            rows = sample_without_replacement(len(weights), unused, random_state=self._random)
-            others = np.zeros_like(weights)
-            others[rows], weights[rows] = weights[rows], 0
-            program.oob_fitness_ = self._metric(self._y, predictions, others)
+            oob_count = len(weights) - program._max_samples
+            rows = sample_without_replacement(len(weights), oob_count, random_state=self._random)
+            oob_weights = np.zeros_like(weights)
+            oob_weights[rows], weights[rows] = weights[rows], 0
+            program.oob_fitness_ = self._metric(self._y, predictions, oob_weights)
         program.raw_fitness_ = self._metric(self._y, predictions, weights)
 
 
-def _rebound(function: Any, **names: object) -> Callable[..., Any]:
-    """A copy of a function that sees these globals in place of its module's."""
+def _with_globals(function: Any, **names: object) -> Callable[..., Any]:
+    """Return a copy of `function` in which `names` override the globals of its module."""
     assert names.keys() <= function.__globals__.keys()
     scope = function.__globals__ | names
     return types.FunctionType(function.__code__, scope, None, function.__defaults__)

@@ -1,4 +1,4 @@
-"""The kernel of one formula: a grid-stride loop that loads a row, computes and stores.
+"""Generate the kernel of one formula: a grid-stride loop that loads, computes and stores rows.
 
 The output must not overlap a column, since a row may be stored and then computed again.
 """
@@ -16,15 +16,15 @@ from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import POINTER, S64, TYPES, U64, Type, Value
 from ptxexpr.util.strided import Shape
 
-# Loads issued before any arithmetic, so that they are all in flight together. Further ones
-# wait until they are needed, or they would take every register.
-_EARLY_LOADS = 16
-# A formula with more nodes is bound by arithmetic, and more lanes would only slow its compile.
+# The number of loads hoisted above all arithmetic, so that their latencies overlap. The rest are
+# emitted at first use, to limit register pressure.
+_MAX_HOISTED_LOADS = 16
+# A formula with more nodes is compute-bound, so more lanes would only slow its compilation.
 _MAX_NODES_FOR_LANES = 150
 
 
 class FormulaKernel(NamedTuple):
-    """Holds all that the kernel's text depends on, and so is also its key in a cache."""
+    """Hold everything that the kernel's PTX depends on, and so serve as its cache key."""
 
     program: Program
     format: Format
@@ -35,12 +35,12 @@ class FormulaKernel(NamedTuple):
         return _Generator(self).generate().finish(arch)
 
     def signature(self) -> Signature:
-        """List the `geometry`, and then the `inputs`."""
+        """Return the kernel's parameters: those of `geometry`, then those of `inputs`."""
         lengths = {"rows": U64} | {f"length{axis}": U64 for axis in range(1, self.layout.axes)}
         return Signature(lengths | dict.fromkeys(self._strides(), S64) | self._inputs())
 
     def geometry(self, lengths: Shape, strides: Sequence[Shape]) -> dict[str, int]:
-        """Return the arguments for the lengths and the strides that the layout was made of."""
+        """Return the kernel's length and stride arguments, for arrays that have its layout."""
         arguments = {"rows": math.prod(lengths)}
         arguments |= {f"length{axis}": lengths[axis] for axis in range(1, self.layout.axes)}
         return arguments | {name: strides[i][axis] for name, (i, axis) in self._strides().items()}
@@ -51,13 +51,13 @@ class FormulaKernel(NamedTuple):
 
     def _inputs(self) -> dict[str, Type]:
         real, count = TYPES[self.format.dtype], len(self.program.parameters)
-        pointers = {_name(access, self.layout): POINTER for access in self.layout.accesses}
+        pointers = {_pointer_name(access, self.layout): POINTER for access in self.layout.accesses}
         return pointers | {f"parameter{i}": real for i in range(count)}
 
     def _strides(self) -> dict[str, tuple[int, int]]:
         """Map the name of each stride to its array and its axis."""
         return {
-            f"{_name(access, self.layout)}_stride{axis}": (access.first, axis)
+            f"{_pointer_name(access, self.layout)}_stride{axis}": (access.first, axis)
             for access in self.layout.accesses
             if not access.packed
             for axis in range(self.layout.axes)
@@ -65,10 +65,12 @@ class FormulaKernel(NamedTuple):
 
 
 def max_lanes(program: Program, fmt: Format) -> int:
+    """Return the maximum rows per thread and step: a full vector, or 1 for a long formula."""
     return VECTOR_BYTES // fmt.dtype.itemsize if program.size <= _MAX_NODES_FOR_LANES else 1
 
 
-def _name(access: Access, layout: Layout) -> str:
+def _pointer_name(access: Access, layout: Layout) -> str:
+    """Name the kernel parameter that holds an access's pointer."""
     return "out" if access is layout.accesses[-1] else f"column{access.first}"
 
 
@@ -83,33 +85,35 @@ class _Generator:
         rows = k.param("rows")
         thread, threads = k.grid()
         if lanes == 1:
-            self._one_at_a_time(thread, rows, threads)
+            self._scalar_loop(thread, rows, threads)
             return k
         with k.loop(k.mul(thread, lanes), rows, k.mul(threads, lanes)) as row:
             stop = k.add(row, lanes)
-            undone = k.variable(k.compare("lt", rows, stop))
-            with k.when(k.logic("not", undone)):
+            needs_scalar_loop = k.variable(k.compare("lt", rows, stop))
+            with k.when(k.logic("not", needs_scalar_loop)):
                 k.comment(f"{lanes} rows together")
                 machine = OptimisticMachine(k, self._format, self._fast)
                 self._evaluate(machine, row, lanes)
                 if machine.needs_slow_path is not None:
-                    k.assign(undone, machine.needs_slow_path)
-            with k.when(undone):
+                    k.assign(needs_scalar_loop, machine.needs_slow_path)
+            with k.when(needs_scalar_loop):
                 k.comment("one at a time: the last rows, and any that need a rare path")
-                self._one_at_a_time(row, k.min(stop, rows), 1)
+                self._scalar_loop(row, k.min(stop, rows), 1)
         return k
 
-    def _one_at_a_time(self, first: Value, stop: Value, step: Operand) -> None:
+    def _scalar_loop(self, first: Value, stop: Value, step: Operand) -> None:
+        """Emit a loop that evaluates one row per iteration, slow paths included."""
         with self._k.loop(first, stop, step) as row:
             self._evaluate(PtxMachine(self._k, self._format, self._fast), row, 1)
 
     def _evaluate(self, machine: PtxMachine, row: Value, lanes: int) -> None:
+        """Emit the loads, arithmetic and store for `lanes` consecutive rows from `row`."""
         k = self._k
         *loads, store = self._layout.accesses
         indices = self._unravel(row)
         load_of = {column: access for access in loads for column in access.columns}
         columns: dict[int | None, Lanes] = {}
-        for access in loads[:_EARLY_LOADS]:
+        for access in loads[:_MAX_HOISTED_LOADS]:
             columns |= self._load(machine, access, indices, lanes)
 
         def column(number: int) -> Lanes:
@@ -127,7 +131,7 @@ class _Generator:
                 k.store(address, lane)
 
     def _unravel(self, row: Value) -> list[Value]:
-        """The row's index along each axis."""
+        """Emit the conversion of a flat row number to an index along each axis."""
         k, indices = self._k, []
         for axis in range(self._layout.axes - 1, 0, -1):
             length = k.param(f"length{axis}")
@@ -137,8 +141,8 @@ class _Generator:
         return [row, *reversed(indices)]
 
     def _addresses(self, access: Access, indices: Sequence[Value], lanes: int) -> list[Value]:
-        """Where each lane's row is; for a packed access, only the first."""
-        k, name = self._k, _name(access, self._layout)
+        """Emit the address of each lane's row, or only of the first if the access is packed."""
+        k, name = self._k, _pointer_name(access, self._layout)
         base = k.param(name)
         if access.packed:
             return [k.index(base, indices[0], access.storage.itemsize)]
@@ -151,13 +155,14 @@ class _Generator:
     def _load(
         self, machine: PtxMachine, access: Access, indices: Sequence[Value], lanes: int
     ) -> dict[int | None, Lanes]:
+        """Emit an access's loads, and map each of its columns to its values, one per lane."""
         k, storage = self._k, TYPES[access.storage]
         addresses = self._addresses(access, indices, lanes)
         if access.packed:
             return {access.first: tuple(k.load_vector(storage, lanes, addresses[0]))}
         rows = [k.load_vector(storage, len(access.columns), address) for address in addresses]
         return {
-            column: tuple(machine.convert(row[place], access.storage) for row in rows)
-            for place, column in enumerate(access.columns)
+            column: tuple(machine.convert(row[position], access.storage) for row in rows)
+            for position, column in enumerate(access.columns)
             if column is not None
         }
