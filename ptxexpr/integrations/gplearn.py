@@ -187,7 +187,7 @@ class _Evolution:
     """Replace gplearn's `_parallel_evolve` for one fit: breed a generation, then score it."""
 
     def __init__(self, reader: _Reader, dtype: DTypeLike, device: str | None) -> None:
-        self._reader, self._make = (reader, functools.partial(Dataset, dtype=dtype, device=device))
+        self._reader, self._make = reader, functools.partial(Dataset, dtype=dtype, device=device)
         self._evaluator: _FitnessEvaluator | None = None
         # Reseeding one generator gives the same numbers as a new one, in a tenth of the time.
         self._random = np.random.RandomState(0)
@@ -204,11 +204,7 @@ class _Evolution:
         programs: list[Any] = self._breed(count, parents, X[:1], None, None, seeds, params)
         n_drawn = int(params["max_samples"] * len(X))
         for program in programs:
-            program.__class__, program._n_samples, program._max_samples = (
-                _Program,
-                len(X),
-                n_drawn,
-            )
+            program.__class__, program._n_samples, program._max_samples = _Program, len(X), n_drawn
             vars(program).pop("oob_fitness_", None)
         self._evaluator(programs, self._reader(programs), subsampled=n_drawn != len(X))
         return programs
