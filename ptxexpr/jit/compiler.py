@@ -18,7 +18,7 @@ from llvmlite import ir
 from ptxexpr.jit import frames, linker, loops
 from ptxexpr.jit.builder import Array, Type, Value, leaves, map_leaves
 from ptxexpr.jit.llvm_builder import LlvmBuilder
-from ptxexpr.jit.thread_pool import Task
+from ptxexpr.jit.pool_runtime import Task
 from ptxexpr.jit.translator import Call
 from ptxexpr.util import cache, forks, notices, sources
 

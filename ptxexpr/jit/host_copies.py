@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.jit.thread_pool import Task, TaskGroup, address_of_function, fork_join
+from ptxexpr.jit.pool_runtime import Task, address_of_function
+from ptxexpr.jit.thread_pool import TaskGroup, fork_join
 from ptxexpr.util.strided import address_of, collapse
 
 _MEMMOVE = address_of_function(ctypes.memmove)

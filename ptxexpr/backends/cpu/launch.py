@@ -48,7 +48,7 @@ _NO_PROBLEMS = Problems.of(Gram(), np.arange(0), np.arange(0), _EMPTY, _EMPTY)
 
 # The launchers' last calls, with their scratch memory. A thread takes one out to use it.
 _Idle: TypeAlias = tuple[memoryview, Callable[[], None], ThreadCall]
-_idle: "OrderedDict[_Kernel, _Idle]" = OrderedDict()
+_idle: OrderedDict[_Kernel, _Idle] = OrderedDict()
 _MAX_IDLE = 64
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from ptxexpr.backends.cpu.work_queue import Tasks
 from ptxexpr.ir.program import Integers
-from ptxexpr.jit.thread_pool import Task, TaskGroup, check_cancelled, fork_join
+from ptxexpr.jit.pool_runtime import Task
+from ptxexpr.jit.thread_pool import TaskGroup, check_cancelled, fork_join
 from ptxexpr.util.progress import Progress
 
 
