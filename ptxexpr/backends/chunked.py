@@ -30,7 +30,7 @@ class Chunked(Backend):
         job = self.inner.choose_engine(job, batch)
         if isinstance(job.sink, Store):
             return ChunkedStore(self.inner, job)
-        if batch.targets and batch.targets.packed and not (job.budget or job.problems):
+        if batch.targets and batch.targets.packed and job.budget is None:
             return self.inner.prepare(job, batch)
         return ChunkedSum(self.inner, job)
 

@@ -71,7 +71,10 @@ def minimize(scorer: Scorer, gram: Gram, problems: Problems, options: LMOptions)
         # Reading the statuses synchronises the stream, so short passes are not all polled.
         period = min(max(local.poll_work // (job.plan.nodes * rows), 1), TUNING.max_unpolled_passes)
         for remaining in reversed(range(passes := max_passes(gram, options.iterations))):
-            executable(batch, arguments, live.scratch.sums)
+            if resident:
+                executable(batch, arguments, live.scratch.sums)
+            else:
+                transfer.copy(executable(batch, arguments), live.scratch.sums)
             advance()
             if (passes - remaining) % period == 0 or not remaining:
                 transfer.copy(live.problems.status, problems.status)

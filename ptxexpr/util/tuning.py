@@ -36,7 +36,7 @@ class Tuning:
     min_device_formulas: int = 200
 
     # Common subexpressions
-    cse_time_share: float = 0.125  # of a pass over the rows, which may go to finding them
+    cse_time_share: float = 0.04  # of a pass over the rows, which may go to finding them
     cse_nodes_per_column: int = 200  # fewer do not repay copying the table's columns
 
     # Fits

@@ -16,7 +16,7 @@ from benchmarks import forms, nist, workloads
 from benchmarks.harness import device_peak
 from ptxexpr import FitStatus
 from ptxexpr.cuda import discovery
-from ptxexpr.fitting import lm_loop, multistart
+from ptxexpr.fitting import multistart
 from ptxexpr.util import progress
 from ptxexpr.util.tuning import TUNING
 from tests.backends.test_chunks import within
@@ -332,7 +332,7 @@ def test_the_solver_has_the_same_bits_on_the_gpu_and_the_host(device, dtype, mon
         fit = functools.partial(px.fit, texts, data, iterations=6, linear_scaling=scaled)
         there = fit()
         with monkeypatch.context() as patch:
-            patch.setattr(lm_loop, "_resident", lambda *_: None)
+            patch.setattr("ptxexpr.backends.chunked.Chunked.resident", lambda *_: None)
             here = fit()
         for field in "params", "status", "iterations":
             assert_array_equal(getattr(there, field), getattr(here, field))
