@@ -14,7 +14,7 @@ from ptxexpr.api.outputs import store_outputs
 from ptxexpr.api.scope import CallScope
 from ptxexpr.calls.bound import Outcome, bind
 from ptxexpr.calls.formulas import Formulas
-from ptxexpr.calls.prepared import PreparedCalls
+from ptxexpr.calls.prepared import Inputs, PreparedCalls
 from ptxexpr.cuda import streams
 from ptxexpr.data.params import named_params
 from ptxexpr.errors import listing
@@ -116,6 +116,15 @@ class CompiledFormula:
 
     def _call(self, data: object, keywords: CallKeywords) -> Any:
         formulas, inputs, get = self._formulas, None, keywords.get
+        if (
+            not keywords and formulas.parameters is None
+        ):  # the commonest call, with nothing to check
+            result, inputs = self._prepared.run(data, {}, None)
+            return (
+                self._bind_and_run(data, {}, None, None, False, inputs)
+                if result is None
+                else result
+            )
         if (stream := get("stream")) is not None:
             with streams.using(stream):
                 return self._call(data, {**keywords, "stream": None})
@@ -130,6 +139,18 @@ class CompiledFormula:
             result, inputs = self._prepared.run(data, params, out)
             if result is not None:
                 return result
+        return self._bind_and_run(data, params, out, budget, progress, inputs)
+
+    def _bind_and_run(
+        self,
+        data: object,
+        params: object,
+        out: object,
+        budget: object,
+        progress: object,
+        inputs: Inputs | None,
+    ) -> Any:
+        formulas = self._formulas
         with CallScope(self._settings, "evaluate", None, budget, progress) as settings:
             compute = partial(_evaluate, formulas, formulas.variables, False)
             result, outcome = store_outputs(compute, data, params, settings, out, many=False)

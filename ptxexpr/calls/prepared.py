@@ -8,8 +8,8 @@ parameters. Anything out of the ordinary has no key, and takes the full path eve
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -152,13 +152,18 @@ class _Prepared:
         self._parameters = [indices[name] for name in program.parameters]
         self._out = indices.get(_OUT, -1)
         # Where each column is: its offset from an input's address, and its extent from there.
-        self._offsets: list[tuple[int, int]] = []
+        offsets: list[tuple[int, int]] = []
         self._extents: list[tuple[int, int, int]] = []
         for name, column in zip(program.variables, batch.columns, strict=True):
             index = indices[_TABLE if _TABLE in indices else name]
             start, (low, high) = inputs.values[index], extent(column)
-            self._offsets.append((index, address_of(column) - start))
+            offsets.append((index, address_of(column) - start))
             self._extents.append((index, low - start, high - start))
+        self._columns: Callable[[Any], Sequence[int]] = lambda values: [
+            values[i] + offset for i, offset in offsets
+        ]
+        if len(offsets) > 1 and not any(offset for _, offset in offsets):
+            self._columns = itemgetter(*(index for index, _ in offsets))
 
     def run(self, values: Sequence[Any], out: object) -> Any:
         """Return the call's result; or None, with nothing done, if `out` may overlap a column."""
@@ -167,7 +172,7 @@ class _Prepared:
             for index, low, high in self._extents:
                 if values[index] + low < start + self._bytes and start < values[index] + high:
                     return None
-        columns = [values[index] + offset for index, offset in self._offsets]
+        columns = self._columns(values)
         parameters = [to_float(values[i]) for i in self._parameters] if self._parameters else ()
         for wait in self._waits:
             wait(backend.ordinal or 0)
