@@ -113,6 +113,12 @@ def no_remembered_formulas(monkeypatch):
     monkeypatch.setattr(evaluation, "_cache", FifoCache(evaluation._MAX_CACHED))
 
 
+@pytest.fixture(autouse=True)
+def small_data_goes_to_the_gpu(monkeypatch):
+    """The tests' data is small, and they mean it to reach whichever GPU they have."""
+    monkeypatch.setattr(TUNING, "min_transferred_work", 0)
+
+
 @functools.cache
 def _shared_emulator():
     return discovery.System(Driver(EmulatedBindings()))

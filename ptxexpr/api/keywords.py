@@ -56,7 +56,8 @@ class CompileKeywords(TypedDict, total=False):
         _Doc(
             None,
             '"cpu", "cuda" or "cuda:1". By default where the data is; for host data, the GPU if '
-            "one is usable. A device that is named never falls back to another.",
+            "one is usable, unless the CPU is faster and gives the same bits. "
+            "A device that is named never falls back to another.",
         ),
     ]
     engine: Annotated[

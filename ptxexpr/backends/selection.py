@@ -5,7 +5,11 @@ from ptxexpr.backends.gpu.backend import backend_of
 from ptxexpr.cuda import discovery, streams
 from ptxexpr.errors import DataError
 from ptxexpr.options import DeviceSpec
+from ptxexpr.ptx.cost import is_portable
 from ptxexpr.runtime.backend import LocalBackend
+from ptxexpr.runtime.batch import Batch
+from ptxexpr.runtime.job import Job
+from ptxexpr.util.tuning import TUNING
 
 
 def choose_backend(asked: DeviceSpec | None, data_device: int | None) -> LocalBackend:
@@ -19,6 +23,17 @@ def choose_backend(asked: DeviceSpec | None, data_device: int | None) -> LocalBa
         return backend_at(ordinal)
     device = streams.STREAM_DEVICE.get() or (system.device(0) if asked else system.default_device())
     return backend_of(device) if device else CPU
+
+
+def is_best_on_host(job: Job, batch: Batch) -> bool:
+    """Tell whether the CPU has the values of host data sooner than a GPU could, with its bits."""
+    plan = job.plan
+    if job.engine != "auto" or job.fast or job.budget or plan.output_shape:
+        return False
+    if batch.rows * plan.nodes >= TUNING.min_transferred_work or streams.STREAM_DEVICE.get():
+        return False
+    codes = plan.encoding(plan.in_order).code.codes.nonzero()[0].tolist()
+    return all(is_portable(code, batch.format) for code in codes)
 
 
 def backend_at(ordinal: int | None) -> LocalBackend:

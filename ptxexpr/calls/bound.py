@@ -4,7 +4,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ptxexpr.backends.chunked import Chunked
-from ptxexpr.backends.selection import backend_at, choose_backend
+from ptxexpr.backends.cpu.backend import CPU
+from ptxexpr.backends.selection import backend_at, choose_backend, is_best_on_host
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.data import binding
@@ -54,7 +55,9 @@ class Bound(NamedTuple):
             check_reach(result, backend := store.backend)
         else:
             data_device = result.device if isinstance(result, View) else home
-            backend = choose_backend(settings.device, data_device)
+            is_free = settings.device is None and data_device is None and 0 not in shape
+            stays = is_free and is_best_on_host(job, batch)
+            backend = CPU if stays else choose_backend(settings.device, data_device)
         if result is None:
             with (owner := backend_at(home)):
                 result = owner.empty(shape, batch.format.dtype)

@@ -62,5 +62,15 @@ def library_calls(code: int, fmt: Format, fast: bool = False) -> tuple[Import, .
     return k.imports()
 
 
+@functools.cache
+def is_portable(code: int, fmt: Format) -> bool:
+    """Tell whether a node of this code has the same bits everywhere, as it calls no library."""
+    k = Builder("probe", Signature({}))
+    if code < len(ALL_OPS):
+        machine = PtxMachine(k, fmt)
+        machine.operate(code, *[machine.constant(1)] * ALL_OPS[code].arity)
+    return not k.imports()
+
+
 def _count(k: Builder) -> int:
     return sum(_EXPANDED_COST if line.startswith(_EXPANDED) else 1 for line in k.listing())

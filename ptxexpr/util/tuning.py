@@ -22,6 +22,7 @@ class Tuning:
     local_chunk_bytes: int = 256 * _MB
 
     # Copies between the host and a GPU
+    min_transferred_work: int = 1_000_000  # nodes × rows; a core does less in one round trip
     min_staged_bytes: int = 6 * _MB  # for less, the driver's own staging is faster
     staging_slot_bytes: int = 4 * _MB
     min_gathered_bytes: int = 4 * _MB  # that downloading a strided array whole would waste
