@@ -163,6 +163,7 @@ def test_a_forked_child_works_or_says_why_not(when, hardware):
 
 INTERRUPTS = """
 import os, signal, sys, threading, time, numpy as np, ptxexpr as px
+signal.signal(signal.SIGINT, signal.default_int_handler)  # as a background job ignores it
 x, device = np.arange(3e6, dtype="f4"), "cpu"
 prefix = [[0, px.VARIABLE, px.CONSTANT]] * 40_000, [[0, 0, 2]] * 40_000, [3] * 40_000, ["mul"]
 prefix = *map(np.array, prefix[:3]), prefix[3]

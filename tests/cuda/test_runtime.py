@@ -10,6 +10,7 @@ from cuda.bindings.driver import CUresult
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
+from ptxexpr.api import evaluation
 from ptxexpr.cuda import discovery, kernel, linker, nvrtc
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.ops.machine import FLOAT32
@@ -228,6 +229,7 @@ def test_the_memory_cache_is_bounded_and_unloads(emulator):
 def links_needed(emulator):
     """For one formula, as a new process would find the caches."""
     kernel.load.cache_clear()
+    evaluation._cache.clear()
     before = emulator.calls["cuLinkCreate"]
     assert_allclose(px.evaluate("atan(x)", X), np.arctan(X), rtol=1e-15)
     return emulator.calls["cuLinkCreate"] - before
