@@ -6,6 +6,7 @@ So a missing wait gives a stale value or a `Fault`.
 
 import collections
 import ctypes
+import functools
 import struct
 import threading
 import types
@@ -18,6 +19,11 @@ from tests.emulator.memory import Fault, Memory
 LEGACY = 1
 OK = real.CUresult.CUDA_SUCCESS
 NEED_A_CONTEXT = "cuMem", "cuLink", "cuMod", "cuLaunch", "cuCtxSync", "cuStreamSync", "cuStreamCre"
+
+
+@functools.lru_cache(64)
+def _parsed(text):
+    return Program(text.decode())
 
 
 class EmulatedBindings:
@@ -210,7 +216,7 @@ class EmulatedBindings:
 
     def _cuLinkComplete(self, state):
         text, *library = state.inputs
-        for symbol in Program(text.decode()).imports:
+        for symbol in _parsed(text.rstrip(b"\0")).imports:
             assert any(symbol.encode() in member for member in library), symbol
         state.output = ctypes.create_string_buffer(text)
         return ctypes.addressof(state.output), len(text)
@@ -221,7 +227,7 @@ class EmulatedBindings:
 
     def _cuModuleLoadData(self, image):
         handle = self.calls["cuModuleLoadData"]
-        self.modules[handle] = Program(image.decode())
+        self.modules[handle] = _parsed(image.rstrip(b"\0"))
         return handle
 
     def _cuModuleUnload(self, handle):

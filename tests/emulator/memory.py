@@ -53,28 +53,39 @@ class Memory:
         return block[where].tobytes()
 
     def load(self, addresses, size):
-        """(threads, size) bytes. Different threads may read different allocations."""
-        base, data, _ = self.find(int(addresses.min()), 1)
-        if (beyond := addresses >= base + len(data)).any():
+        """Return (threads, size) bytes. Different threads may read different allocations."""
+        low, high = _extent(addresses, size)
+        base, data, written = self.find(low, size)
+        if high > base + len(data):
+            beyond = addresses > base + len(data) - size
             values = np.empty((len(addresses), size), np.uint8)
             for some in beyond, ~beyond:
                 values[some] = self.load(addresses[some], size)
             return values
-        data, written, index = self._locate(addresses, size)
-        if not written[index].all():
+        index = (addresses.view(np.int64) - base) // size
+        if np.count_nonzero(_rows(written, size).take(index, 0)) < size * len(index):
             raise Fault("a load reads memory that nothing wrote")
-        return data[index]
+        return _rows(data, size).take(index, 0)
 
     def store(self, addresses, values):
-        data, written, index = self._locate(addresses, values.shape[1])
-        is_flag = values.shape[1] == 1 and (values == 1).all()
-        if len(np.unique(addresses)) < len(addresses) and not is_flag:
+        """Write (threads, size) bytes, all to one allocation."""
+        size = values.shape[1]
+        low, high = _extent(addresses, size)
+        base, data, written = self.find(low, high - low)
+        index = (addresses.view(np.int64) - base) // size
+        ordered, is_flag = np.sort(index), size == 1 and (values == 1).all()
+        if np.count_nonzero(ordered[1:] == ordered[:-1]) and not is_flag:
             raise Fault("two threads store to one address")
-        data[index], written[index] = values, True
+        _rows(data, size)[index], _rows(written, size)[index] = values, True
 
-    def _locate(self, addresses, size):
-        if (addresses % size).any():
-            raise Fault(f"a misaligned access of {size} bytes")
-        low, high = int(addresses.min()), int(addresses.max())
-        base, data, written = self.find(low, high - low + size)
-        return data, written, (addresses.astype(np.int64) - base)[:, None] + np.arange(size)
+
+def _extent(addresses, size):
+    """Return the range of bytes that aligned accesses span. `size` is a power of two."""
+    if int(np.bitwise_or.reduce(addresses)) % size:
+        raise Fault(f"a misaligned access of {size} bytes")
+    return int(addresses[addresses.argmin()]), int(addresses[addresses.argmax()]) + size
+
+
+def _rows(block, size):
+    """View an allocation, whose address is a multiple of 256, as aligned rows of `size` bytes."""
+    return block[: len(block) - len(block) % size].reshape(-1, size)
