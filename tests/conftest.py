@@ -11,7 +11,7 @@ import pytest
 
 import ptxexpr as px
 from ptxexpr.api import evaluation
-from ptxexpr.cuda import discovery
+from ptxexpr.cuda import discovery, nvrtc
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError
 from ptxexpr.passes.bind_names import Role
@@ -29,8 +29,11 @@ REAL = [pytest.param(f"gpu-{engine}", marks=pytest.mark.gpu) for engine in ENGIN
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    """Start each run with an empty disk cache, which all of xdist's workers share."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PTXEXPR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PTXEXPR_CACHE_DIR", str(folder / "cache"))
         yield
 
 
@@ -118,12 +121,17 @@ def _shared_emulator():
     return discovery.System(Driver(EmulatedBindings()))
 
 
+# The executor never runs these functions, so a test's empty cache need not cost their compilation.
+_compile_function_once = functools.cache(nvrtc.compile_function)
+
+
 @pytest.fixture
 def emulator(monkeypatch, tmp_path):
     """A new emulated GPU with an empty cache. Gives its bindings, to inspect or to break."""
     bindings = EmulatedBindings()
     monkeypatch.setattr(discovery, "SYSTEM", discovery.System(Driver(bindings)))
     monkeypatch.setenv("PTXEXPR_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(nvrtc, "compile_function", _compile_function_once)
     return bindings
 
 
