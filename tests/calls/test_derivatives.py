@@ -31,14 +31,25 @@ def complex_step(tree, table):
     return np.imag(lines).T / abs(step)
 
 
-def test_random_formulas_by_constants_and_by_variables(place, loops_run_by):
-    population = px.Population.from_prefix(*forms.prefix_arrays(TREES), parameters="constants")
+@pytest.mark.parametrize(
+    ("place", "loops_run_by", "size"),
+    [
+        ("cpu", "python", len(TREES)),
+        ("cpu", "native", len(TREES)),
+        ("emulated", "native", 16),
+        pytest.param("gpu", "native", len(TREES), marks=pytest.mark.gpu),
+    ],
+    indirect=["place", "loops_run_by"],
+)
+def test_random_formulas_by_constants_and_by_variables(place, loops_run_by, size):
+    trees = TREES[:size]
+    population = px.Population.from_prefix(*forms.prefix_arrays(trees), parameters="constants")
     by_constants = px.jacobian(population, X, device=place)
     by_variables = px.jacobian(population, X, wrt="variables", device=place)
-    assert by_constants.shape == (len(TREES), len(X), population.constant_counts.max())
+    assert by_constants.shape == (len(trees), len(X), population.constant_counts.max())
     assert by_constants.flags.c_contiguous
     compared = 0
-    for i, (tree, count) in enumerate(zip(TREES, population.constant_counts, strict=True)):
+    for i, (tree, count) in enumerate(zip(trees, population.constant_counts, strict=True)):
         with np.errstate(all="ignore"):
             expected, nudged = complex_step(tree, X), complex_step(tree, X * NUDGE)
             size = abs(expected).max(1, keepdims=True)
@@ -48,7 +59,7 @@ def test_random_formulas_by_constants_and_by_variables(place, loops_run_by):
         assert (abs(result - expected) <= 1e-10 * size)[tame].all(), workloads.text(tree)
         compared += tame.sum()
         assert not by_constants[i, :, count:].any()
-    assert compared > 0.9 * len(TREES) * len(X)
+    assert compared > 0.9 * len(trees) * len(X)
 
 
 @pytest.mark.parametrize("rows", [1, 31, 256, 257, 1100])
