@@ -55,5 +55,12 @@ def test_the_installed_package_runs_outside_the_checkout(route, tmp_path):
     outside = {"cwd": tmp_path, "PYTHONPATH": str(site)}
     assert str(site) in run(sys.executable, "-c", "import ptxexpr; print(ptxexpr)", **outside)
     assert (site / "ptxexpr" / "py.typed").exists()
-    demo = shutil.copy(ROOT / "docs" / "examples" / "demo.py", tmp_path)
-    assert run(sys.executable, demo, **outside).count("results agree") == 3
+    assert contents(site / "ptxexpr") == contents(source / "ptxexpr")
+    if route == "wheel":  # the other route has installed the same files
+        demo = shutil.copy(ROOT / "docs" / "examples" / "demo.py", tmp_path)
+        assert run(sys.executable, demo, **outside).count("results agree") == 3
+
+
+def contents(folder):
+    files = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    return {path.relative_to(folder): path.read_bytes() for path in files}

@@ -215,7 +215,7 @@ def test_memory_is_flat_over_many_formulas():
 
     tracemalloc.start()
     try:
-        before, after = held_after(range(600)), held_after(range(600, 3600))
+        before, after = held_after(range(600)), held_after(range(600, 1600))
     finally:
         tracemalloc.stop()
-    assert after - before < 60_000
+    assert after - before < 20_000

@@ -1,6 +1,7 @@
 """The disk cache of the host's code, and the notice that compiling gives."""
 
 import io
+import shutil
 import sys
 import threading
 
@@ -18,8 +19,15 @@ def evaluate(folder, prelude=""):
     assert (done.stdout, done.stderr) == ("[8.]\n", "")
 
 
-def test_a_second_process_compiles_nothing_and_damage_is_only_a_miss(tmp_path):
-    evaluate(tmp_path)
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """Return a cache that one process has filled, for tests to copy."""
+    evaluate(folder := tmp_path_factory.mktemp("filled"))
+    return folder
+
+
+def test_a_second_process_compiles_nothing_and_damage_is_only_a_miss(filled, tmp_path):
+    shutil.copytree(filled, tmp_path, dirs_exist_ok=True)
     evaluate(tmp_path, NO_COMPILER)
     files = sorted((tmp_path / cache.HOST_CODE).iterdir())
     assert len(files) > 1
@@ -35,8 +43,8 @@ def test_a_cache_that_cannot_be_written(tmp_path):
     evaluate(tmp_path / "file" / "cache")
 
 
-def test_code_is_not_shared_between_kinds_of_cpu(tmp_path):
-    evaluate(tmp_path)
+def test_code_is_not_shared_between_kinds_of_cpu(filled, tmp_path):
+    shutil.copytree(filled, tmp_path, dirs_exist_ok=True)
     before = len(list((tmp_path / cache.HOST_CODE).iterdir()))
     generic = "host = linker.host(); linker.host = lambda: (host[0], '', '', host[3]); "
     evaluate(tmp_path, "from ptxexpr.jit import linker; " + generic)
