@@ -13,6 +13,8 @@ TEST_CUDA := $(or $(CUDA),cu13)
 VENV_CU12 ?= $(VENV)-cu12
 TESTS_CU12 ?= tests/ptx/test_linking.py tests/cuda/test_dlpack.py tests/jit/test_loops.py \
 	tests/cuda/test_runtime.py
+# Work stealing keeps neighbouring tests, which share fixtures and kernels, in one process.
+PYTEST_FLAGS := -q -n auto --maxprocesses 8 --dist worksteal
 
 # Arguments for `make bench`, such as "targets" or "--quick", and the files that `make report` publishes.
 BENCH ?=
@@ -24,15 +26,17 @@ demo: $(VENV)/installed-$(CUDA)
 	$(BIN)/python docs/examples/demo.py
 	$(BIN)/python docs/examples/search.py
 
+# compileall spares the tests' many subprocesses that work, even if Python may not write bytecode.
 test: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m compileall -q ptxexpr benchmarks
+	$(BIN)/pytest $(PYTEST_FLAGS)
 	$(MAKE) test-cu12
 
 test-cu12: $(VENV_CU12)/installed
-	$(VENV_CU12)/bin/pytest -q -n auto --maxprocesses 8 $(TESTS_CU12)
+	$(VENV_CU12)/bin/pytest $(PYTEST_FLAGS) $(TESTS_CU12)
 
 bench: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/python -m benchmarks $(BENCH)
