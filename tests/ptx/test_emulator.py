@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
+from tests.emulator import libm
 from tests.emulator.executor import Program
 from tests.emulator.memory import Fault, Memory
 
@@ -39,3 +40,54 @@ def test_it_runs_a_kernel():
 def test_it_faults(change, message):
     with pytest.raises(Fault, match=message):
         launch(**change)
+
+
+def run(body, threads=32):
+    """Run instructions that find the thread's number in %r0, and return the words at %rd0."""
+    text = f""".address_size 64
+    .visible .entry k(.param .u64 out) {{
+        .reg .u32 %r<2>;
+        .reg .u64 %rd<2>;
+        .reg .pred %p<1>;
+        .shared .align 16 .b8 shared0[64];
+        ld.param.u64 %rd0, [out];
+        cvta.to.global.u64 %rd0, %rd0;
+        mov.u32 %r0, %tid.x;
+        mad.wide.u32 %rd1, %r0, 4, %rd0;
+        setp.lt.u32 %p0, %r0, 2;
+        {body}
+        ret;
+    }}"""
+    memory = Memory(capacity=1000)
+    out = memory.allocate(4 * threads)
+    Program(text.replace("; ", ";\n")).launch(memory, 1, threads, struct.pack("Q", out))
+    return np.frombuffer(memory.copy_out(out, 4 * threads), "u4").tolist()
+
+
+def test_threads_that_diverge_keep_their_own_registers():
+    body = "@%p0 bra JOIN; add.u32 %r1, %r0, 10; JOIN:\nst.global.u32 [%rd1], %r1;"
+    assert run(body, threads=4) == [0xCDCDCDCD, 0xCDCDCDCD, 12, 13]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("st.global.u32 [%rd0], %r0;", "two threads store"),
+        ("mul.lo.u32 %r1, %r0, 4; st.shared.u32 [%r1], %r0;", "outside the shared array"),
+        ("@%p0 bra END; bar.warp.sync 0xffffffff; END:", "without its whole warp"),
+        (
+            "selp.u32 %r1, 0, 1, %p0; T: .branchtargets A, A; brx.idx.uni %r1, T; A:",
+            "diverges at a uniform branch",
+        ),
+    ],
+)
+def test_it_faults_across_threads(body, message):
+    with pytest.raises(Fault, match=message):
+        run(body)
+
+
+def test_fma_rounds_once(dtype):
+    epsilon = np.finfo(dtype).eps
+    operands = np.array([[1 + epsilon, 2], [1 - epsilon, 3], [-1, 4]], dtype)
+    name = "fmaf" if dtype == np.float32 else "fma"
+    assert libm.apply(name, *operands).tolist() == [-(epsilon**2), 10]
