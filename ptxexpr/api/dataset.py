@@ -76,9 +76,13 @@ class Dataset:
 
                 if (client := partitions.client()) and not partitions.in_a_task():
                     check_no_stream()
-                    keywords = {"dtype": dtype, "device": device, "memory_budget": memory_budget}
+                    keywords: dict[str, Any] = {
+                        "dtype": dtype,
+                        "device": device,
+                        "memory_budget": memory_budget,
+                    }
                     self._partition(
-                        client, partial(_store_of, variables=names, **keywords), X, y, weights
+                        client, partial(Dataset, variables=names, **keywords), X, y, weights
                     )
                     return
                 X, y, weights = partitions.computed(X, y, weights)
@@ -176,7 +180,7 @@ class Dataset:
         check_order(indexes)
         self._index = next((index for _, index in indexes if index is not None), None)
 
-    def _partition(self, client: Any, make: Callable[..., ColumnStore], *arrays: object) -> None:
+    def _partition(self, client: Any, make: Callable[..., "Dataset"], *arrays: object) -> None:
         forks.load("ptxexpr.distributed.shards")
         from ptxexpr.distributed.shards import Shards
 
@@ -201,10 +205,6 @@ class Dataset:
         if (store := self._store) is None:
             raise ClosedError("the Dataset was closed, and its memory is gone; make another")
         return store
-
-
-def _store_of(*arrays: object, **keywords: Any) -> ColumnStore:
-    return Dataset(*arrays, **keywords)._open()
 
 
 def check_no_stream() -> None:

@@ -1,6 +1,7 @@
 """Stores outputs for every row, as `evaluate` and `jacobian` do: now, or lazily for Dask's data."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ptxexpr.api.dataset import Dataset, check_no_stream
@@ -22,12 +23,10 @@ def store_outputs(
     many: bool,
 ) -> tuple[Any, Outcome | None]:
     """Return the caller's result of `compute(data, params, settings, out)`, and any outcome."""
-    shards = None
-    if isinstance(data, Dataset):
-        shards = data._cluster.shards if isinstance(data._cluster, PartitionedRows) else None
-        data = data._open()
+    cluster = data._cluster if isinstance(data, Dataset) else None
+    shards = cluster.shards if isinstance(cluster, PartitionedRows) else None
     if not (shards or holds_dask(data)):
-        outcome = compute(data, params, settings, out)
+        outcome = _on_store(compute, data, params, settings, out)
         return public(outcome.result, out), outcome
 
     check_no_stream()
@@ -37,7 +36,13 @@ def store_outputs(
     from ptxexpr.distributed import lazy_results, partitions
 
     if shards:
-        parts = partitions.Partitions(shards.stores(), shards.lengths, shards.rest, data)
+        parts = partitions.Partitions(shards.datasets(), shards.lengths, shards.rest, data)
     else:
         parts = partitions.cut(data)
-    return lazy_results.map_partitions(compute, parts, params, settings, many=many), None
+    return lazy_results.map_partitions(
+        partial(_on_store, compute), parts, params, settings, many=many
+    ), None
+
+
+def _on_store(compute: Callable[..., Outcome], data: object, *rest: object) -> Outcome:
+    return compute(data._open() if isinstance(data, Dataset) else data, *rest)

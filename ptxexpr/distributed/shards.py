@@ -1,10 +1,10 @@
-"""A Dataset's rows on a Dask cluster: each chunk is a store of its own, on one worker."""
+"""A Dataset's rows on a Dask cluster: each chunk is a Dataset of its own, on one worker."""
 
 import math
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import dask
 import numpy as np
@@ -26,6 +26,12 @@ from ptxexpr.util.strided import Shape
 _ROWS_CHECKED = 4096
 
 
+class ChunkDataset(Protocol):
+    """A `Dataset`, which unlike its store can be pickled when Dask moves it to another worker."""
+
+    def _open(self) -> ColumnStore: ...
+
+
 class Form(NamedTuple):
     """What all the chunks have in common."""
 
@@ -38,13 +44,13 @@ class Shard:
     """Holds one chunk, on a worker."""
 
     def __init__(
-        self, make: Callable[..., ColumnStore], first: int, shape: Shape, *arrays: Any
+        self, make: Callable[..., ChunkDataset], first: int, shape: Shape, *arrays: Any
     ) -> None:
         try:
-            self.store = store = make(*arrays)
+            self._dataset = make(*arrays)
         except PtxExprError as error:
             raise type(error)(f"in the chunk that begins at row {first}: {error}") from None
-        if store.shape != shape:
+        if (store := self._dataset._open()).shape != shape:
             raise DataError(f"Dask gives the chunk at row {first} the shape {shape}, not its own")
         start = Chunk.at_origin((min(shape[0], _ROWS_CHECKED), *shape[1:]))
         parts = [on_host(start.of(column), "X") for column in store.columns()]
@@ -55,30 +61,30 @@ class Shard:
 
     def __sizeof__(self) -> int:
         """Count its host memory, which Dask weighs before it moves a task."""
-        store = self.store
+        store = self._dataset._open()
         arrays = store.table and store.table.array, store.y, store.weights
         return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
 
     def describe(self) -> tuple[Form, Schema, Shape | None, bool, int]:
-        schema, store = self.store.schema, self.store
+        schema = (store := self._dataset._open()).schema
         targets = None if store.y is None else store.y.shape[:-1]
         form = Form(schema.labels, store.width, store.format)
         return form, schema, targets, store.table is None, self._checksum
 
-    def open(self, checksum: int) -> ColumnStore:
+    def open(self, checksum: int) -> ChunkDataset:
         if checksum != self._checksum:
             raise ClusterError(
                 "a lost chunk was computed again, and has other values than before; make the "
                 "Dataset from a source that does not change"
             )
-        return self.store
+        return self._dataset
 
 
 class Shards:
     """Refers to the chunks from the client. Dask computes one again if it is lost."""
 
     def __init__(
-        self, client: Any, make: Callable[..., ColumnStore], X: Any, y: object, weights: object
+        self, client: Any, make: Callable[..., ChunkDataset], X: Any, y: object, weights: object
     ) -> None:
         sample = _off_device(X, "X"), _off_device(y, "y"), _off_device(weights, "weights")
         with using_cluster(client):
@@ -128,8 +134,8 @@ class Shards:
         self._futures = list(futures.values())
         return described
 
-    def stores(self) -> list[Any]:
-        """Return each chunk's store as a `Delayed`, unless the cluster has lost its workers."""
+    def datasets(self) -> list[Any]:
+        """Return each chunk's Dataset as a `Delayed`, unless the cluster has lost its workers."""
         with using_cluster(self.client):
             require_a_worker(self.client)
         pairs = zip(self._futures, self._checksums, strict=True)
@@ -187,4 +193,4 @@ def _answer(
     function: Callable[..., Any], each: list[tuple[int, object]], shared: object, *shards: Shard
 ) -> list[Any]:
     pairs = zip(shards, each, strict=True)
-    return [function(shard.open(checksum), shared, own) for shard, (checksum, own) in pairs]
+    return [function(shard.open(checksum)._open(), shared, own) for shard, (checksum, own) in pairs]

@@ -535,3 +535,11 @@ def test_bad_input(client, monkeypatch):
     monkeypatch.setattr(broadcast, "_OPERATORS", b"add")
     with pytest.raises(px.PtxExprError, match="another release"):
         px.score("x0", on_cluster())
+
+
+def test_a_chunk_can_move_to_another_worker(client):
+    data = on_cluster(CURVE)
+    client.replicate(futures := data._cluster.shards._futures)
+    assert {len(holders) for holders in client.who_has(futures).values()} == {2}
+    assert_allclose(px.score("x0", data), np.mean((X[:, 0] - CURVE) ** 2), rtol=1e-12)
+    assert_array_equal(px.evaluate("2*x0", data).compute(), 2 * X[:, 0])
