@@ -220,7 +220,7 @@ def test_a_row_has_no_numbered_columns():
 
 def test_square_brackets_still_call():
     assert px.evaluate("gamma[3]*x", {"x": [2.0]}) == 4
-    assert px.evaluate("gamma[gamma]", {"gamma": [4.0]}) == 6
+    assert px.evaluate("gamma[gamma]", {"gamma": [4.0]}, device="cpu") == 6
     assert px.evaluate("`gamma[3]`*[x]", {"x": [2.0]}, params={"gamma[3]": 10}) == 20
 
 
