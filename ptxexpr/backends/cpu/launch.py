@@ -36,7 +36,7 @@ _ALL_BLOCKS_BYTES = 512 * 1024
 # them further, as that changes how the other formulas' products are rounded.
 _DERIVATIVE_BLOCKS = 2048, 32 * 2**20
 _MIN_THREAD_WORK = 500_000  # in rows × instructions; less does not repay waking a thread
-_MAX_LAUNCHER_WORK = 4 * _MIN_THREAD_WORK  # up to which binding takes longer than threads save
+_MAX_LAUNCHER_WORK = 10 * _MIN_THREAD_WORK  # up to which binding takes longer than threads save
 _TASKS_PER_THREAD = 32  # so that none is idle for long at the end
 # Sums are taken over segments that depend on the rows alone, and not on the number of threads.
 _MIN_SEGMENT_ROWS = 4096  # whose columns stay in L2
