@@ -339,6 +339,8 @@ def test_ctrl_c_stops_between_chunks_and_the_next_call_works(call, where, monkey
     monkeypatch.setattr(TUNING, "launch_seconds", 2e-10)
     monkeypatch.setattr(TUNING, "cpu_task_work", 1)
     monkeypatch.setattr(TUNING, "cpu_slice_work", 1)
+    # Or a worker could do all of so short a call. The pool's own tests interrupt a long one.
+    monkeypatch.setattr("ptxexpr.backends.cpu.launch.thread_count", lambda: 1)
     rows, copies = (2000, 100) if call == "resident score" else (len(TABLE), 1)
     formulas, budget = FORMULAS * copies, None if call == "resident score" else 60_000
     data = px.Dataset(
