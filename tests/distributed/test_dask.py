@@ -502,9 +502,10 @@ def test_a_chunk_that_kills_every_worker_is_an_error():
         dask.config.set({"distributed.scheduler.allowed-failures": 1}),
         cluster(1) as client,
         client.as_current(),
-        pytest.raises(ClusterError, match="one Dask worker after another died"),
     ):
-        px.Dataset(fatal, Y)
+        with pytest.raises(ClusterError, match="one Dask worker after another died"):
+            px.Dataset(fatal, Y)
+        client.wait_for_workers(1, timeout=60)  # as Dask cannot close one that is restarting
 
 
 def test_targets_and_columns_on_a_gpu_go_with_dasks(client, device):
