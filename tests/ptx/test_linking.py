@@ -1,13 +1,10 @@
-"""Every kind of kernel links with the math library, for each generation of GPU.
+"""Every kind of kernel links with the math library, for every GPU that this CUDA supports.
 
-For every other target, every import links under each CUDA, and every instruction under one of them.
 `make test` runs this under CUDA 12 and under CUDA 13.
 """
 
 import dataclasses
 import functools
-import re
-from itertools import chain
 
 import numpy as np
 import pytest
@@ -48,10 +45,6 @@ from tests.foreign import Foreign
 
 CAPABILITIES = [int(arch.removeprefix("sm_")) for arch in ARCHITECTURES]
 TARGETS = [each for each in CAPABILITIES if each in nvrtcGetSupportedArchs()[1]]
-# One for each generation of machine code: Pascal, Volta to Ada, Hopper and Blackwell.
-FULL_TARGETS = [each for each in TARGETS if each in (60, 75, 90, 120)]
-OTHER_TARGETS = [each for each in TARGETS if each not in FULL_TARGETS]
-IS_CUDA_13 = nvrtc.version() >= (13, 0)
 # A driver that is older than NVRTC gets the library as PTX, and any other as cubins.
 NEW_DRIVER, OLD_DRIVER = 99_000, 12_000
 SCALED_MOMENTS = Reduce(MOMENTS, scaled=True)
@@ -139,12 +132,12 @@ def loop_kernels():
 
 
 def test_the_two_cudas_cover_every_target():
-    needed = {each for each in CAPABILITIES if (each >= 75 if IS_CUDA_13 else each <= 87)}
-    assert needed <= {*TARGETS}
+    newer = nvrtc.version() >= (13, 0)
+    assert {each for each in CAPABILITIES if (each >= 75 if newer else each <= 87)} <= {*TARGETS}
 
 
 @pytest.mark.parametrize("fmt", [FLOAT32, FLOAT64], ids=["float32", "float64"])
-@pytest.mark.parametrize("capability", FULL_TARGETS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_the_kernels_link(capability, fmt):
     for kernel in kernels(fmt):
         link(generated(kernel, arch_for(capability)), capability)
@@ -164,56 +157,10 @@ def test_the_interpreter_links_with_the_library_as_ptx():
     link(InterpreterKernel(FLOAT64, False, Store(), False).generate("sm_75"), 75, OLD_DRIVER)
 
 
-@pytest.mark.parametrize("capability", FULL_TARGETS)
+@pytest.mark.parametrize("capability", TARGETS)
 def test_the_loops_link(capability, loop_kernels):
     for kernel in loop_kernels:
         link(generated(kernel, arch_for(capability)), capability)
-
-
-@pytest.fixture
-def modules(capability, loop_kernels):
-    every_kernel = *kernels(FLOAT32), *kernels(FLOAT64), *loop_kernels
-    return [generated(kernel, arch_for(capability)) for kernel in every_kernel]
-
-
-@pytest.mark.parametrize("capability", [each for each in OTHER_TARGETS if IS_CUDA_13 or each < 75])
-def test_every_instruction_links(capability, modules):
-    for module in covering_every_instruction(modules):
-        link(module, capability)
-
-
-@pytest.mark.parametrize("capability", OTHER_TARGETS)
-def test_every_import_links_under_its_kernels_register_limit(capability, modules):
-    for limit in {module.max_registers for module in modules}:
-        imports = (module.imports for module in modules if module.max_registers == limit)
-        link(caller_of(dict.fromkeys(chain(*imports)), arch_for(capability), limit), capability)
-
-
-def covering_every_instruction(modules):
-    """Drop each module, longest first, whose instructions are all in the others that remain."""
-    kept = sorted(modules, key=lambda module: len(module.text), reverse=True)
-    for module in kept.copy():
-        others = [each for each in kept if each is not module]
-        if opcodes(module.text) <= set().union(*(opcodes(each.text) for each in others)):
-            kept = others
-    return kept
-
-
-@functools.cache
-def opcodes(text):
-    found = set(re.findall(r"(?m)^\s*(?:@\S+ )?([a-z][\w.]*)[ ;]", text))
-    assert "ret" in found
-    return found
-
-
-def caller_of(functions, arch, max_registers):
-    """Return a module that calls each of these library functions, under a register limit."""
-    k = Builder("everything", Signature({"x": POINTER}))
-    x = k.load(F64, k.param("x"))
-    for function in functions:
-        x = k.cvt(F64, k.call(function.name, *[k.cvt(function.type, x)] * function.arity))
-    k.store(k.param("x"), x)
-    return k.finish(arch, max_registers)
 
 
 @pytest.mark.parametrize("capability", TARGETS)
@@ -227,7 +174,12 @@ def test_text_that_names_the_target_links(capability):
 def test_the_library_keeps_within_any_kernels_registers(driver):
     """No release of libdevice has a float64 `pow` that takes so few of its own accord."""
     for limit in 96, 40:  # and the second must not be given the first's functions from the cache
-        link(module := caller_of(library(), "sm_75", limit), 75, driver)
+        k = Builder("everything", Signature({"x": POINTER}))
+        x = k.load(F64, k.param("x"))
+        for function in library():
+            x = k.cvt(F64, k.call(function.name, *[k.cvt(function.type, x)] * function.arity))
+        k.store(k.param("x"), x)
+        link(module := k.finish("sm_75", limit), 75, driver)
     with pytest.raises(px.PtxExprError, match="cuLinkComplete failed"):
         link(dataclasses.replace(module, max_registers=None), 75, driver)
 
