@@ -116,15 +116,11 @@ class CompiledFormula:
 
     def _call(self, data: object, keywords: CallKeywords) -> Any:
         formulas, inputs, get = self._formulas, None, keywords.get
-        if (
-            not keywords and formulas.parameters is None
-        ):  # the commonest call, with nothing to check
+        if not keywords and formulas.parameters is None:  # so there is nothing to check
             result, inputs = self._prepared.run(data, {}, None)
-            return (
-                self._bind_and_run(data, {}, None, None, False, inputs)
-                if result is None
-                else result
-            )
+            if result is not None:
+                return result
+            return self._bind_and_run(data, {}, None, None, False, inputs)
         if (stream := get("stream")) is not None:
             with streams.using(stream):
                 return self._call(data, {**keywords, "stream": None})

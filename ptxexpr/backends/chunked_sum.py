@@ -10,7 +10,6 @@ from ptxexpr.ir.program import Floats
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import PADDING, Batch, PackedTargets, Table, Targets
 from ptxexpr.runtime.job import Arguments, Job
-from ptxexpr.runtime.sinks import Reduce
 from ptxexpr.util.chunks import Chunk
 from ptxexpr.util.strided import Array, Shape
 
@@ -24,7 +23,6 @@ class ChunkedSum(NamedTuple):
         backend, targets, totals = self.backend, batch.targets, list[Floats]()
         schedule = self._schedule(batch, targets, arguments)
         job = self.job._replace(scratch=schedule.scratch, loss=None)
-        is_maximum = isinstance(job.sink, Reduce) and job.sink.reduction.is_max
 
         def run(chunk: Chunk) -> Floats:
             is_whole = targets.packed and chunk.size == targets.rows
@@ -33,7 +31,7 @@ class ChunkedSum(NamedTuple):
 
         def merge(part: Floats) -> None:
             with np.errstate(all="ignore"):
-                combine = np.maximum if is_maximum else np.add
+                combine = np.maximum if job.takes_maximum else np.add
                 totals[:] = [combine(totals[0], part) if totals else part]
 
         schedule.run(backend, run, merge)

@@ -29,7 +29,7 @@ from ptxexpr.runtime.backend import Backend, Executable
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import ColumnIndices, Plan
-from ptxexpr.runtime.sinks import Reduce, Sink
+from ptxexpr.runtime.sinks import Sink
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import Array
 
@@ -86,8 +86,7 @@ class DaskBackend(Backend):
             task = _Sum(job.sink, job.engine, job.cse, arguments)
             parts = self.ask(task, job.plan, self.sample.chunks)
             arguments.progress.advance(job.count * self.sample.rows)
-            is_maximum = isinstance(job.sink, Reduce) and job.sink.reduction.is_max
-            totals = np.max(parts, 0) if is_maximum else self.sample.total(parts)
+            totals = np.max(parts, 0) if job.takes_maximum else self.sample.total(parts)
             return finished(job, totals, arguments, out)
 
         return run

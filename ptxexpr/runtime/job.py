@@ -33,6 +33,11 @@ class Job(NamedTuple):
         """The number of formulas to run, with repeats."""
         return len(self.problems.formulas) if self.problems else self.plan.count
 
+    @property
+    def takes_maximum(self) -> bool:
+        """Whether partial totals are merged by their maximum, and not by their sum."""
+        return isinstance(self.sink, Reduce) and self.sink.reduction.is_max
+
     def result_shape(self, batch: Batch) -> Shape:
         if isinstance(self.sink, Store):
             return self.plan.count, *batch.shape, *self.plan.output_shape

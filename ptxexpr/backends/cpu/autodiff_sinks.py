@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.cpu.interpreter import Code, Columns, Scratch, fetch_rows, interpret
+from ptxexpr.backends.cpu.interpreter import Code, Columns, Scratch, for_each_block, interpret
 from ptxexpr.backends.cpu.intrinsics import dot, marked_dot, weigh
-from ptxexpr.backends.cpu.work_queue import Tasks, take
+from ptxexpr.backends.cpu.work_queue import Tasks
 from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS
 from ptxexpr.ir.program import Floats
 from ptxexpr.jit.loops import address, call, helper, pointer
@@ -36,16 +36,7 @@ class SinkArguments(NamedTuple):
 def run(
     code: Code, columns: Columns, sink: SinkArguments, scratch: Scratch, block: int, tasks: Tasks
 ) -> None:
-    for _ in range(tasks.most):
-        segment, formulas, (row, stop), values = take(tasks)
-        if row >= stop:
-            return
-        while row < stop:
-            count = fetch_rows(columns, scratch, row, min(block, stop - row))
-            for formula in range(formulas[0], formulas[1]):
-                _run_block(code, sink, scratch, formula, segment, row, count)
-            row += count
-        scratch.done[0] += values
+    for_each_block(_run_block, code, columns, sink, scratch, block, tasks)
 
 
 @helper

@@ -74,6 +74,20 @@ class Scratch(NamedTuple):
 def run(
     code: Code, columns: Columns, sink: SinkArguments, scratch: Scratch, block: int, tasks: Tasks
 ) -> None:
+    for_each_block(_run_block, code, columns, sink, scratch, block, tasks)
+
+
+@helper
+def for_each_block(
+    run_block: Any,
+    code: Code,
+    columns: Columns,
+    sink: Any,
+    scratch: Scratch,
+    block: int,
+    tasks: Tasks,
+) -> None:
+    """Take tasks, and call `run_block` for each formula on each block of their rows."""
     for _ in range(tasks.most):
         segment, formulas, (row, stop), values = take(tasks)
         if row >= stop:
@@ -81,7 +95,7 @@ def run(
         while row < stop:
             count = fetch_rows(columns, scratch, row, min(block, stop - row))
             for formula in range(formulas[0], formulas[1]):
-                _run_block(code, sink, scratch, formula, segment, row, count)
+                run_block(code, sink, scratch, formula, segment, row, count)
             row += count
         scratch.done[0] += values
 

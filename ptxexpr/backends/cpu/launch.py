@@ -70,9 +70,8 @@ class CpuExecutable(NamedTuple):
         parts = np.zeros((segments(batch), *out.shape))
         sink = (_multiplying if job.problems else _reducing)(job, batch, arguments, parts)
         _Kernel(job, padded, span).run(padded, arguments, sink, parts)
-        is_maximum = isinstance(job.sink, Reduce) and job.sink.reduction.is_max
         with np.errstate(all="ignore"):
-            (parts.max if is_maximum else parts.sum)(0, out=out)
+            (parts.max if job.takes_maximum else parts.sum)(0, out=out)
         if job.loss and arguments.normalizers:
             out[...] = job.loss.finish_on_host(out, arguments.normalizers)
         return out
