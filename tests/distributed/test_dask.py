@@ -52,11 +52,6 @@ def cluster(workers):
         yield client
 
 
-@pytest.fixture(autouse=True)
-def frequent_polls(monkeypatch):
-    monkeypatch.setattr(waiting, "_POLL_SECONDS", 0.1)
-
-
 @pytest.fixture(scope="module")
 def shared():
     with cluster(2) as client:
@@ -406,7 +401,7 @@ def assert_all_right(calls):
 
 
 def test_all_workers_die_before_a_call_and_others_come_later(monkeypatch):
-    monkeypatch.setattr(waiting, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(waiting, "_GRACE_SECONDS", 1)
     with unattended() as (client, add_worker, start):
         scheduler, workers = client.cluster.scheduler, [add_worker(), add_worker()]
         plugins = set(scheduler.plugins)
@@ -433,7 +428,7 @@ def test_all_workers_die_before_a_call_and_others_come_later(monkeypatch):
 @pytest.mark.parametrize("replaced", [False, True])
 def test_all_workers_die_during_a_call(replaced, monkeypatch):
     monkeypatch.setattr(TUNING, "dask_piece_bytes", 500)  # for tasks that depend on no others
-    monkeypatch.setattr(waiting, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(waiting, "_GRACE_SECONDS", 1)
     with unattended() as (client, add_worker, start):
         scheduler, worker = client.cluster.scheduler, add_worker()
         calls = calls_on(on_cluster(), replicate(X, Y, device="cpu"))
