@@ -8,9 +8,10 @@ from ptxexpr.api.call import Call
 from ptxexpr.api.dataset import Dataset
 from ptxexpr.api.keywords import Keywords, documented
 from ptxexpr.api.outputs import store_outputs
-from ptxexpr.calls import derivatives, scores
+from ptxexpr.calls import derivatives
 from ptxexpr.calls.bound import Outcome, bind
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.gradient import gradient as compute_gradient
 from ptxexpr.calls.sampled import Delivery
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.ir.program import Floats
@@ -106,4 +107,4 @@ def gradient(
 def _gradient(
     objective: Objective, scorer: Scorer, _: object, formulas: Formulas
 ) -> tuple[Floats, Floats]:
-    return scores.gradient(scorer, objective, formulas)
+    return compute_gradient(scorer, objective, formulas)

@@ -32,7 +32,12 @@ class Call(NamedTuple):
         get, params = keywords.get, keywords.get("params")
         held, many = _read(formulas, variables, parameters, keywords.get("dialect"), params)
         scope = CallScope(
-            settings, function, get("stream"), get("memory_budget"), get("progress", False)
+            settings,
+            function,
+            get("stream"),
+            get("memory_budget"),
+            get("progress", False),
+            get("wait", True),
         )
         return Call(held, many, variables, params, get("out"), scope)
 

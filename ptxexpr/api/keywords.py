@@ -90,8 +90,7 @@ class CallKeywords(TypedDict, total=False):
         object,
         _Doc(
             None,
-            "A CUDA stream to run on, after the work that is queued there. The call still returns "
-            "only once its result is complete.",
+            "A CUDA stream to run on, after the work that is queued there.",
         ),
     ]
     memory_budget: Annotated[
@@ -100,6 +99,14 @@ class CallKeywords(TypedDict, total=False):
             None,
             "The most bytes to work in on the device, besides the result. The rows go in chunks "
             "that fit. By default the limit is a Dataset's own, or the memory that is free.",
+        ),
+    ]
+    wait: Annotated[
+        bool,
+        _Doc(
+            True,
+            "With False, queue the work on the GPU and return at once. The results are "
+            "`DeviceArray`s, which whoever reads them waits for.",
         ),
     ]
     progress: Annotated[bool, _Doc(False, "Show a progress bar.")]

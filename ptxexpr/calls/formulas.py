@@ -13,6 +13,7 @@ from ptxexpr.frontend import serialization
 from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants
 from ptxexpr.frontend.source import Errors, Source
 from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.ir.trees import Forest
 from ptxexpr.options import Parameters
 from ptxexpr.passes.bind_names import Resolver, Role
 from ptxexpr.runtime.backend import Executable
@@ -39,12 +40,14 @@ class PreparedScore(NamedTuple):
 
 
 class Formulas:
+    forest: Forest | None = None  # if they are held as trees, from which `source` is made on demand
+
     def __init__(
         self, source: Source, variables: tuple[str, ...] | None, parameters: Parameters
     ) -> None:
         self.source, self.variables, self.parameters = source, variables, parameters
         self.named = parameters if isinstance(parameters, tuple) else None
-        self.count = len(source.program)
+        self.count, self.dialect = len(source.program), source.dialect
         self.reused = False
         self.prepared: PreparedScore | None = None  # for the last Dataset
         self._plans: FifoCache[tuple[Role, ...], Plan] = FifoCache(_MAX_PLANS)

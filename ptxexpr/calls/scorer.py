@@ -73,7 +73,7 @@ class Scorer:
 
     def scores(self, loss: Loss, setting: float) -> Array:
         """Queue a pass that gives finished scores, (formulas, *targets), wherever it runs."""
-        parameters, *_, progress = self.arguments
+        parameters, progress = self.arguments.parameters, self.arguments.progress
         arguments = Arguments(parameters, setting, None, self.normalizers(loss), None, progress)
         shape = self.job.count, *self.sample.target_shape
         return reshaped(self._reduce(loss.reduction, loss, arguments, False), shape)

@@ -10,6 +10,7 @@ from ptxexpr.cuda.allocator import LEGACY_STREAM
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.pointers import is_readable
 from ptxexpr.errors import InputTypeError, OptionError
+from ptxexpr.util.strided import View
 
 _DEFAULT_STREAMS = range(3)  # the handles 0 (null), 1 (legacy) and 2 (per-thread)
 
@@ -17,9 +18,44 @@ _DEFAULT_STREAMS = range(3)  # the handles 0 (null), 1 (legacy) and 2 (per-threa
 STREAM_DEVICE: ContextVar[Device | None] = ContextVar("given", default=None)
 
 
+_MAY_WAIT: ContextVar[bool] = ContextVar("may_wait", default=True)
+
+# Tells whether the current call may block until the GPU has done something.
+may_wait = _MAY_WAIT.get
+
+
+def use(view: View) -> None:
+    """Order the current call after queued work on our own array, and its freeing after the call."""
+
+
+def hold(*objects: object) -> None:
+    """Keep objects that own device memory alive until the current call's work is done."""
+
+
 @contextmanager
-def using(stream: object) -> Iterator[None]:
-    """Run a call on `stream`. Synchronise it first, as its queued work may write host inputs."""
+def detached(device: Device) -> Iterator[None]:
+    """Do work that needs nothing from the call's stream, and finish it without waiting for that."""
+    token = _MAY_WAIT.set(True)
+    try:
+        with device.private_stream():
+            yield
+    finally:
+        _MAY_WAIT.reset(token)
+
+
+@contextmanager
+def using(stream: object, *, wait: bool = True) -> Iterator[None]:
+    """Run a call on `stream`. Unless it is to `wait`, nothing in here blocks."""
+    token = _MAY_WAIT.set(wait)
+    try:
+        with _on(stream):
+            yield
+    finally:
+        _MAY_WAIT.reset(token)
+
+
+@contextmanager
+def _on(stream: object) -> Iterator[None]:
     if stream is None or (found := _resolve(stream)) is None:
         yield
         return

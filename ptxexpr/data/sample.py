@@ -1,5 +1,6 @@
 """The rows that a score is taken over, and what the losses need to know of their targets."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -8,9 +9,11 @@ import numpy as np
 from ptxexpr.data.params import on_host
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.losses.statistics import MEAN, NUM_STATISTICS, RESIDUE, SQUARES, VARIATION, WEIGHT_SUM
+from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import Table, Targets
 from ptxexpr.util.lazy import lazy
-from ptxexpr.util.strided import Shape
+from ptxexpr.util.strided import Array, Shape
 
 _SMALLEST, _LARGEST = 1e-140, 1e140
 
@@ -43,6 +46,21 @@ class Summary(ABC):
     @property
     @abstractmethod
     def bounds(self) -> tuple[Floats, Floats]: ...
+
+    def statistics(self, backend: LocalBackend, *, moments: bool = True) -> Array:
+        """Return `losses.statistics` in a back end's memory; without `moments` only WEIGHT_SUM."""
+        table = np.zeros((math.prod(self.target_shape), NUM_STATISTICS))
+        table[:, WEIGHT_SUM] = self.weight_sum
+        if moments:
+            table[:, MEAN], table[:, RESIDUE], table[:, VARIATION] = self.moments
+        table[:, SQUARES] = self.squares
+        return backend.upload(table)[0]
+
+    def check_probabilities(self) -> None:
+        """Refuse targets outside [0, 1]: now, or as a fault if only a GPU has them."""
+        low, high = np.min(self.bounds), np.max(self.bounds)
+        if low < 0 or high > 1:
+            raise DataError(f"log_loss needs y from 0 to 1, but it goes from {low} to {high}")
 
     @lazy
     def moments(self) -> Moments:

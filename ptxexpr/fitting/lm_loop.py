@@ -66,7 +66,7 @@ def minimize(scorer: Scorer, gram: Gram, problems: Problems, options: LMOptions)
         arguments = scorer.arguments._replace(
             parameters=live.problems.parameters, problems=live.problems
         )
-        advance = local.parallel_for(lm_step.advance, count, live)
+        advance = local.parallel_for(lm_step.advance, count, live, divergent=True)
 
         # Reading the statuses synchronises the stream, so short passes are not all polled.
         period = min(max(local.poll_work // (job.plan.nodes * rows), 1), TUNING.max_unpolled_passes)

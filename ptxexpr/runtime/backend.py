@@ -115,12 +115,18 @@ class LocalBackend(Backend, Protocol):
         """
 
     def parallel_for(
-        self, function: Callable[..., Any], count: int, *arguments: object
+        self, function: Callable[..., Any], count: int, *arguments: object, divergent: bool = False
     ) -> Callable[[], object]:
-        """Return what queues `function(i, *arguments)` for each i; it is one of `jit.loops`."""
+        """Return what queues `function(i, *arguments)` for each i; it is one of `jit.loops`.
+
+        `divergent` is for items that take long and each go their own way, such as whole formulas.
+        """
+
+    def fault_record(self) -> Array:
+        """Return where the current call's loops `faults.report`. The next wait raises the error."""
 
     def synchronize(self) -> None:
-        """Wait for the work that this thread has queued."""
+        """Wait for the work that this thread has queued, unless the call is not to wait."""
 
     def own_stream(self) -> AbstractContextManager[object]:
         """Enter it on a queue that no other thread has, and wait for that at the end."""

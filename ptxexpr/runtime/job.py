@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ptxexpr.ir.program import Floats
+from ptxexpr.ir.trees import Forest
 from ptxexpr.losses.builtin import Loss, Normalizers
 from ptxexpr.losses.gram import Problems
 from ptxexpr.options import Engine
@@ -57,3 +58,4 @@ class Arguments(NamedTuple):
     normalizers: Normalizers | None = None  # for `Job.loss`
     problems: Problems | None = None  # the job's, with their present values
     progress: Progress = SILENT
+    forest: Forest | None = None  # the formulas, if the job has a `TreePlan`

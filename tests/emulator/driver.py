@@ -11,6 +11,7 @@ import struct
 import threading
 import types
 
+import numpy as np
 from cuda.bindings import driver as real
 
 from tests.emulator.executor import Program
@@ -167,6 +168,10 @@ class EmulatedBindings:
     def _cuMemHostAlloc(self, size, flags):
         buffer = ctypes.create_string_buffer(size)
         self.pinned[ctypes.addressof(buffer)] = buffer
+        self.memory.blocks[ctypes.addressof(buffer)] = (
+            np.frombuffer(buffer, np.uint8),
+            np.ones(size, bool),
+        )
         return ctypes.addressof(buffer)
 
     def _is_pinned(self, address):
@@ -174,7 +179,7 @@ class EmulatedBindings:
 
     def _cuMemFreeHost(self, address):
         self._cuCtxSynchronize()
-        del self.pinned[address]
+        del self.pinned[address], self.memory.blocks[address]
 
     def _cuMemcpyHtoDAsync(self, to, host, size, stream):
         """Ordinary memory is read at once, and pinned memory only when the copy's turn comes."""

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import re
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from ptxexpr.backends import transfer
 from ptxexpr.backends.cpu import tables
 from ptxexpr.ir.program import Integers
+from ptxexpr.jit import faults
 from ptxexpr.jit.loops import Loop
 from ptxexpr.jit.thread_pool import parallel_for, thread_count
 from ptxexpr.ops.machine import Format
@@ -30,6 +32,14 @@ _LAUNCH = "ptxexpr.backends.cpu.launch"  # which imports llvmlite, and so is loa
 _CORE_NODE_RATE = 800
 _ITEMS_PER_TASK = 256
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.fault = np.zeros(1, np.int64)
+
+
+_thread = _Thread()
 
 
 class CpuBackend(LocalBackend):
@@ -130,7 +140,7 @@ class CpuBackend(LocalBackend):
         return launcher(job, batch)
 
     def parallel_for(
-        self, function: Callable[..., Any], count: int, *arguments: object
+        self, function: Callable[..., Any], count: int, *arguments: object, divergent: bool = False
     ) -> Callable[[], object]:
         loop, firsts = Loop(function), range(0, count, _ITEMS_PER_TASK)
 
@@ -139,8 +149,13 @@ class CpuBackend(LocalBackend):
 
         return functools.partial(parallel_for, run, firsts)
 
+    def fault_record(self) -> NDArray[np.int64]:
+        return _thread.fault
+
     def synchronize(self) -> None:
-        pass
+        if word := _thread.fault.item():
+            _thread.fault[0] = 0
+            raise faults.to_error(word)
 
     def own_stream(self) -> contextlib.AbstractContextManager[object]:
         return self

@@ -16,6 +16,7 @@ from ptxexpr.backends.gpu.device_loop import DeviceLoop
 from ptxexpr.backends.gpu.elementwise import Elementwise, ElementwiseLaunch
 from ptxexpr.backends.gpu.gram_launch import TiledGram
 from ptxexpr.backends.gpu.tile_launch import TiledReduce, TiledStore
+from ptxexpr.cuda import mapped, streams
 from ptxexpr.cuda.copies import to_device, to_device_together
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate
@@ -142,12 +143,19 @@ class GpuBackend(LocalBackend):
         return ElementwiseLaunch(self.device, job, batch, without_leading_axis(out))
 
     def parallel_for(
-        self, function: Callable[..., Any], count: int, *arguments: object
+        self, function: Callable[..., Any], count: int, *arguments: object, divergent: bool = False
     ) -> Callable[[], object]:
-        return DeviceLoop(self.device, function).bound(count, None, *arguments)
+        return DeviceLoop(self.device, function, threads=4 if divergent else 128).bound(
+            count, None, *arguments
+        )
+
+    def fault_record(self) -> Array:
+        return mapped.fault_record(self.device)
 
     def synchronize(self) -> None:
-        self.device.synchronize()
+        if streams.may_wait():
+            self.device.synchronize()
+            mapped.raise_fault(self.device)
 
     def own_stream(self) -> AbstractContextManager[object]:
         return self.device.private_stream()
