@@ -2,19 +2,23 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr.backends.gpu import gather
 from ptxexpr.backends.transfer import to_host
+from ptxexpr.cuda import copies, discovery
 from ptxexpr.data.columns import to_column
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.options import name_of
+from ptxexpr.util.chunks import Chunk, broadcast_to
 from ptxexpr.util.scalars import to_float
+from ptxexpr.util.strided import Array, View, is_dense, with_leading_axis
 
 # One number for all the formulas, or one for each.
-Scalar: TypeAlias = float | NDArray[Any]
+Scalar: TypeAlias = float | Array
 
 
 def is_named(params: object) -> bool:
@@ -35,21 +39,33 @@ def named_params(params: Any, parameters: tuple[str, ...] | None, count: int) ->
         return given | named
 
     if parameters is None:
-        on_host(params, "params")
+        to_column(params, "params")
         raise DataError("params has no names; pass a mapping, or declare parameters=[...]")
     values = to_matrix(params, count, parameters)
+    if isinstance(values, View):
+        (rows, _), (pitch, step) = values.shape, values.strides
+        first = values._replace(shape=(rows,) * (rows != 1), strides=(pitch,) * (rows != 1))
+        return {
+            name: first._replace(address=first.address + i * step)
+            for i, name in enumerate(parameters)
+        }
     if len(values) != 1:
         return dict(zip(parameters, values.T, strict=True))
     return dict(zip(parameters, values[0].tolist(), strict=True))
 
 
 def to_matrix(
-    params: object, count: int, names: Sequence[object], *, or_wider: bool = False
-) -> NDArray[Any]:
-    """Turn an array of (k,) or (count, k) into one of (1, k) or (count, k)."""
-    values, width = on_host(params, "params"), len(names)
+    params: object, count: int, names: Sequence[object] | None, *, or_wider: bool = False
+) -> Array:
+    """View an array of (k,) or (count, k) as one of (1, k) or (count, k), wherever it is.
+
+    There are k `names`. Without them, any k will do.
+    """
+    values = to_column(params, "params")
+    names = range(values.shape[-1] if values.shape else 0) if names is None else names
+    width = len(names)
     # Rows of a larger population's constants may have more padding.
-    padded = or_wider and values.ndim == 2 and len(values) == count and values.shape[1] > width
+    padded = or_wider and values.shape[:-1] == (count,) and values.shape[1] > width
     if not padded and values.shape not in ((width,), (count, width)):
         each = f" for each of {count} formulas" if count != 1 else ""
         raise DataError(
@@ -59,7 +75,9 @@ def to_matrix(
         for index, value in enumerate(np.array(params, object).flat):
             if value is None and index % values.shape[-1] < width:
                 raise _no_value(names[index % values.shape[-1]])
-    return values[:, :width] if values.ndim == 2 else values[None]
+    if padded:
+        return Chunk.at_origin((width,)).of(values)
+    return values if len(values.shape) == 2 else with_leading_axis(values)
 
 
 def to_scalar(value: object, name: str, count: int) -> Scalar:
@@ -67,13 +85,13 @@ def to_scalar(value: object, name: str, count: int) -> Scalar:
         return value
     if value is None:
         raise _no_value(name)
-    array = on_host(value, f"parameter {name!r}")
+    array = to_column(value, f"parameter {name!r}")
     if array.shape not in ((), (count,)):
         each = f", or one for each of the {count} formulas" if count != 1 else ""
         raise DataError(
             f"parameter {name!r} must be one number{each}; a column belongs in the data"
         )
-    return array if array.shape else to_float(array)
+    return array if array.shape or isinstance(array, View) else to_float(array)
 
 
 def portable(params: object) -> Any:
@@ -87,19 +105,72 @@ def portable(params: object) -> Any:
     return given
 
 
-def stack(scalars: Sequence[Scalar], free: NDArray[Any] | None, count: int) -> NDArray[np.float64]:
-    """Join the named parameters and the `free` ones, in one row if all formulas share them."""
-    if not scalars and free is not None and free.dtype == np.float64 and free.flags.carray:
+def stack(
+    scalars: Sequence[Scalar], free: Array | None, count: int, device: int | None = None
+) -> Array:
+    """Join the named parameters and the `free` ones into a dense float64 matrix.
+
+    It has one row if all formulas share them. It is on the GPU `device` if any of them is.
+    """
+    if not scalars and free is not None and _is_ready(free, device):
         return free
-    shared = all(type(scalar) is float for scalar in scalars) and (free is None or len(free) == 1)
-    matrix = np.empty(
-        (1 if shared else count, len(scalars) + (0 if free is None else free.shape[1]))
-    )
-    for index, scalar in enumerate(scalars):
-        matrix[:, index] = scalar
-    if free is not None:
-        matrix[:, len(scalars) :] = free
+    parts = [*map(_as_column, scalars), *([] if free is None else [free])]
+    arrays = [part for part in parts if not isinstance(part, float)]
+    rows = 1 if all(array.shape[0] == 1 for array in arrays) else count
+    if rows and any(isinstance(a, View) and a.device == device and a.shape[1] for a in arrays):
+        return _stack_on_gpu(parts, rows, device or 0)
+    matrix = np.empty((rows, len(scalars) + (0 if free is None else free.shape[1])))
+    for index, part in enumerate(parts):
+        stop = index + 1 if index < len(scalars) else None
+        matrix[:, index:stop] = part if isinstance(part, float) else to_host(part)
     return matrix
+
+
+def _is_ready(matrix: Array, device: int | None) -> bool:
+    """Tell whether the engines of that GPU, or of the host, can read it as it is."""
+    if isinstance(matrix, View):
+        return matrix.dtype == np.float64 and matrix.device == device and is_dense(matrix)
+    return matrix.dtype == np.float64 and matrix.flags.carray
+
+
+def _as_column(scalar: Scalar) -> Scalar:
+    """View an array as (count or 1, 1)."""
+    if isinstance(scalar, View):
+        return scalar._replace(
+            shape=(*(scalar.shape or [1]), 1), strides=(*(scalar.strides or [0]), 0)
+        )
+    return scalar if isinstance(scalar, float) else scalar[:, None]
+
+
+def _stack_on_gpu(parts: Sequence[Scalar], rows: int, ordinal: int) -> View:
+    with (device := discovery.SYSTEM.device(ordinal)):
+        joined: list[View | float] = []
+        for part in parts:
+            if not isinstance(part, float):
+                if not (isinstance(part, View) and part.device == ordinal):
+                    part = copies.to_device(device, to_host(part).astype(np.float64))
+                part = cast(View, broadcast_to(part, (rows, part.shape[1])))
+                if joined and (wider := _widened(joined[-1], part)):
+                    part, _ = wider, joined.pop()
+            joined.append(part)
+        if len(joined) == 1 and isinstance(only := joined[0], View) and _is_ready(only, ordinal):
+            return only
+        return gather.stack(device, joined, rows)
+
+
+def _widened(left: View | float, right: View) -> View | None:
+    """Return both as one matrix, if `right` is the next column of the array that has `left`."""
+    if not isinstance(left, View) or left.owner is not right.owner or right.shape[1] != 1:
+        return None
+    (rows, width), (pitch, step) = left.shape, left.strides
+    step = step if width > 1 else right.address - left.address
+    if (right.dtype, right.strides[0], right.address) != (
+        left.dtype,
+        pitch,
+        left.address + width * step,
+    ):
+        return None
+    return left._replace(shape=(rows, width + 1), strides=(pitch, step))
 
 
 def on_host(value: object, label: str) -> NDArray[Any]:

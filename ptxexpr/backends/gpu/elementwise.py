@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ptxexpr.backends.gpu import pacing
+from ptxexpr.cuda.copies import to_host
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
 from ptxexpr.cuda.memory import allocate
@@ -39,7 +40,8 @@ class Elementwise(NamedTuple):
         if out is None:
             out = allocate(self.device, self.job.result_shape(batch), batch.format.dtype)
         parameters, progress = arguments.parameters, arguments.progress
-        assert not isinstance(parameters, View)
+        if isinstance(parameters, View):  # as the kernel takes them by value
+            parameters = to_host(self.device, parameters)
         launch = ElementwiseLaunch(
             self.device, self.job, batch, without_leading_axis(out), progress
         )

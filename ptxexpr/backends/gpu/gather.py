@@ -8,8 +8,9 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.ir.program import Integers
-from ptxexpr.ops.machine import FORMATS, Format
+from ptxexpr.ops.machine import FLOAT64, FORMATS, Format
 from ptxexpr.ptx.gather import GatherKernel, describe
+from ptxexpr.ptx.stack import StackKernel
 from ptxexpr.runtime.batch import Table, padded
 from ptxexpr.util.strided import Shape, View, address_of, collapse
 
@@ -47,3 +48,14 @@ def fill(
         "geometry": geometry.address,
     }
     kernel.launch(kernel.blocks_for(filled, _WAVES * kernel.resident_blocks), arguments)
+
+
+def stack(device: Device, parts: Sequence[View | float], rows: int) -> View:
+    """Join matrices of so many rows, and numbers that fill a column, into a dense float64 one."""
+    width = sum([part.shape[1] if isinstance(part, View) else 1 for part in parts])
+    out = allocate(device, (rows, width), FLOAT64.dtype)
+    generator = StackKernel(tuple([p.dtype if isinstance(p, View) else None for p in parts]))
+    kernel = load(device, generator)
+    blocks = kernel.blocks_for(rows * width, _WAVES * kernel.resident_blocks)
+    kernel.launch(blocks, generator.arguments(out, parts))
+    return out
