@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ptxexpr.ops import approximations as approx
-from ptxexpr.ops import chain_rule, partials
+from ptxexpr.ops import chain_rule, partials, powers
 from ptxexpr.ops import compositions as comp
 from ptxexpr.ops import polynomials as poly
 from ptxexpr.ops.machine import (
@@ -174,7 +174,9 @@ OPS = (
 
 # Internal operators that only autodiff emits. No formula can call them.
 CHAIN_RULE_OPS = tuple(Op(lower.__name__, lower) for lower in chain_rule.OPERATORS)
-ALL_OPS = (*OPS, *CHAIN_RULE_OPS)  # what the back ends run
+# An internal operator that only the encoders emit, for a power that `passes.rewrites.expands`.
+_WHOLE_POWER = Op("whole_power", powers.whole_power, fast=powers.fast_whole_power)
+ALL_OPS = (*OPS, *CHAIN_RULE_OPS, _WHOLE_POWER)  # what the back ends run
 
 OP = {op.name: op for op in OPS}
 

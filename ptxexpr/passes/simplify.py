@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ptxexpr.ir.program import ARITY, CODE, LITERAL, OUT_OF_SPACE, Indices, Nodes, Program, join
 from ptxexpr.jit.loops import Loop, helper, read_only
 from ptxexpr.ops.powers import MAX_EXPONENT, SHORT_EXPONENTS, expand_power
+from ptxexpr.passes.rewrites import expands, is_invertible, rewrite
 from ptxexpr.passes.tracing import trace
 from ptxexpr.passes.value_numbering import (
     OP,
@@ -28,8 +29,7 @@ from ptxexpr.passes.value_numbering import (
 )
 
 _ADD, _SUB, _MUL, _DIV, _NEG = (CODE[name] for name in ("add", "sub", "mul", "div", "neg"))
-_POW, _EXP, _RE, _WHERE = (CODE[name] for name in ("pow", "exp", "re", "where"))
-_LOG, _LOG2, _LOG10, _LOGBASE = (CODE[name] for name in ("log", "log2", "log10", "logbase"))
+_POW, _RE, _LOG, _LOGBASE = (CODE[name] for name in ("pow", "re", "log", "logbase"))
 _TIMES, _CHAIN = CODE["times"], CODE["chain"]
 _ARITY = tuple(ARITY)
 _SHORT_EXPONENTS = tuple(map(float, SHORT_EXPONENTS))
@@ -42,9 +42,6 @@ _COMMON_EXPONENTS = frozenset([*range(-16, 17), *(n + 0.5 for n in range(-5, 5))
 HEADROOM = 256
 _MAX_REWRITE_NODES = 3  # that `_rewrite` turns one node into
 _MISSING_POWER = -2  # returned in place of a node
-_MIN_INVERTIBLE = 2.0**-126  # the smallest normal float32
-_MAX_INVERTIBLE = 2.0**125  # below this, the reciprocal is a normal float32 too
-_FRACTION_MASK = 2**52 - 1  # the fraction bits of a float64
 
 
 class PowerTable(NamedTuple):
@@ -167,7 +164,7 @@ def _rewrite(graph: ValueGraph, code: int, a: int, b: int, c: int) -> tuple[int,
     The identity operator `re` means that the result is node `a` itself.
     """
     nodes, left, right = graph.nodes, _literal_value(graph, a), _literal_value(graph, b)
-    if code == _TIMES and (_is_invertible(left) or _is_invertible(right)):
+    if code == _TIMES and (is_invertible(left) or is_invertible(right)):
         code = _MUL
     # Hoist negations out of the product, where they may cancel.
     if code == _TIMES and _NEG in (nodes[a, OP], nodes[b, OP]):
@@ -176,13 +173,11 @@ def _rewrite(graph: ValueGraph, code: int, a: int, b: int, c: int) -> tuple[int,
         return _NEG if negated else _RE, product, -1
     if code == _CHAIN and right == 1 and _literal_value(graph, c) == 1:
         return _RE, a, -1
-    # Dividing by a power of 2 is the same as multiplying by its reciprocal.
-    if code == _DIV and _is_invertible(right) and not graph.bits[b] & _FRACTION_MASK:
-        code, right = _MUL, 1 / right
-        b = intern(graph, LITERAL, -1, -1, -1, right)
-    if code == _MUL and (abs(left) == 1 or abs(right) == 1):
-        sign, a = (left, b) if abs(left) == 1 else (right, a)
-        code, b = _RE if sign > 0 else _NEG, -1
+    code, a, b = _rewrite_literals(graph, code, a, b, c)
+    if code == _LOGBASE:  # so that the logarithm of a constant folds
+        a = fold_or_intern(graph, _LOG, a, -1, -1, 0.0)
+        b = fold_or_intern(graph, _LOG, b, -1, -1, 0.0)
+        code, a, b = _rewrite_literals(graph, _DIV, a, b, c)
 
     if code == _NEG and nodes[a, OP] == _NEG:
         return _RE, int(nodes[a, A]), -1
@@ -190,32 +185,24 @@ def _rewrite(graph: ValueGraph, code: int, a: int, b: int, c: int) -> tuple[int,
         return _SUB, a, int(nodes[b, A])
     if code == _ADD and nodes[a, OP] == _NEG:
         return _SUB, b, int(nodes[a, A])
-    if code == _POW and left == math.e:  # pow with a rounded e would be x/2 ULP off
-        return _EXP, b, -1
-    if code == _POW and right == 0:
-        return _RE, intern(graph, LITERAL, -1, -1, -1, 1.0), -1
-    if code == _LOGBASE and right in (2.0, 10.0):
-        return _LOG2 if right == 2 else _LOG10, a, -1
-    if code == _LOGBASE:  # so that the logarithm of a constant folds
-        return (
-            _DIV,
-            fold_or_intern(graph, _LOG, a, -1, -1, 0.0),
-            fold_or_intern(graph, _LOG, b, -1, -1, 0.0),
-        )
-    if code == _WHERE and nodes[a, OP] == LITERAL:
-        return _RE, b if left != 0 else c, -1
+    return code, a, b
+
+
+@helper
+def _rewrite_literals(graph: ValueGraph, code: int, a: int, b: int, c: int) -> tuple[int, int, int]:
+    """Apply `rewrite` to graph nodes."""
+    left, right = _literal_value(graph, a), _literal_value(graph, b)
+    code, first, new_right = rewrite(code, left, right, graph.nodes[a, OP] == LITERAL)
+    if right == right and new_right != right:
+        b = intern(graph, LITERAL, -1, -1, -1, new_right)
+    if _ARITY[code] == 1:
+        return code, a if first == 0 else b if first == 1 else c, -1
     return code, a, b
 
 
 @helper
 def _strip_neg(graph: ValueGraph, node: int) -> int:
     return int(graph.nodes[node, A]) if graph.nodes[node, OP] == _NEG else node
-
-
-@helper
-def _is_invertible(value: float) -> bool:
-    """Return whether the value and its reciprocal are both normal numbers in float32."""
-    return _MIN_INVERTIBLE <= abs(value) < _MAX_INVERTIBLE
 
 
 @helper
@@ -227,9 +214,7 @@ def _expand_power(work: SimplifyScratch, base: int, exponent: int, remap_base: i
     """
     powers, missed, graph, remap = work
     left, right = _literal_value(graph, base), _literal_value(graph, exponent)
-    if not 0 < abs(right) <= MAX_EXPONENT or 0 < abs(left) < math.inf:
-        return -1
-    if int(2 * right) != 2 * right:
+    if not expands(left, right):
         return -1
     if graph.counts[SIZE] > _MAX_NODES_TO_EXPAND and right not in _SHORT_EXPONENTS:
         return -1
