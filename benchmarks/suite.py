@@ -15,6 +15,7 @@ from benchmarks.scenarios import (
     fitting,
     integrations,
     memory,
+    new,
     reading,
     runtime,
     scoring,
@@ -65,7 +66,8 @@ class Scenario(NamedTuple):
 GROUPS = {
     # All that the table of targets is made from.
     "targets": [
-        Scenario(scoring.throughput, 50),
+        Scenario(scoring.throughput, 40),
+        Scenario(new.new_populations, 20),
         Scenario(reading.reading, 15),
         Scenario(fitting.fits, 7, (GPU,)),
         Scenario(fitting.cpu_fits, 25),
@@ -95,7 +97,7 @@ GROUPS = {
     ],
     # Their time goes to peers, to references or to sheer repetition.
     "slow": [
-        Scenario(memory.generations, 15),
+        Scenario(memory.queued, 20, (GPU, "cupy")),
         Scenario(integrations.dask, 15, ("distributed",)),
         Scenario(fitting.quality, 55, ("scipy",)),
         Scenario(integrations.ties, 30, ("gplearn",)),

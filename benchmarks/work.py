@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,9 +18,11 @@ import ptxexpr as px
 from benchmarks import forms, workloads
 from benchmarks.checks import DISTINCT_ROWS, Reference
 from benchmarks.harness import Call, Check, process_for_each_core, warm_seconds
+from benchmarks.results import Result, Results
 from ptxexpr.cuda import discovery
 
 T = TypeVar("T")
+Contenders: TypeAlias = Iterator[tuple[Result, Call, Check]]
 
 _BUDGET = 0.2  # seconds of timed calls for one figure
 _TURNS = 5  # for each contender in `time_in_turns`
@@ -34,6 +36,10 @@ def table(rows: int) -> tuple[np.ndarray, np.ndarray]:
 
 def dataset(rows: int, **options: Any) -> px.Dataset:
     return px.Dataset(*table(rows), **options)
+
+
+def who(contender: str, **details: Any) -> Result:
+    return {"contender": contender, **details}
 
 
 class Work:
@@ -63,6 +69,11 @@ class Work:
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
         return forms.prefix_arrays(self.trees)
 
+    def narrow_arrays(self, count: int) -> list[np.ndarray]:
+        """Return the first trees' codes, values and lengths, as int8, float32 and int32."""
+        pairs = zip(self.arrays[:3], (np.int8, np.float32, np.int32), strict=True)
+        return [array[:count].astype(dtype) for array, dtype in pairs]
+
     def population(self, **options: Any) -> px.Population:
         """Return a new standard population, of which nothing has been encoded."""
         return px.Population.from_prefix(*self.arrays, **options)
@@ -77,6 +88,14 @@ class Work:
     def time(self, call: Call, check: Check) -> float:
         """Return the seconds of a warm call whose result passes the check."""
         return warm_seconds(call, check, self.size(_BUDGET, 0))
+
+    def race(self, contenders: Contenders, size: Result) -> Results:
+        """Time each contender. One that fails gives no result, and the others go on."""
+        with self.apart():
+            for result, call, check in contenders:
+                with self.apart():
+                    budget = self.size(result.get("budget", _BUDGET), 0)
+                    yield result | size | {"seconds": warm_seconds(call, check, budget)}
 
     def time_in_turns(self, calls: Mapping[str, Call], check: Check) -> dict[str, float]:
         """Time the calls in turns, so that a drift in the machine's speed affects all alike."""

@@ -113,7 +113,7 @@ def test_a_plot_shows_each_contender_in_its_fastest_mode():
     measured = [
         score("GPU", 64, 0.5),
         score("GPU", 1024, 2),
-        score("GPU, new from host arrays", 64, 1),
+        score("Not plotted", 64, 1),
         score("EvoGP", 64, 8),
         score("EvoGP", 64, 4),
     ]
@@ -187,6 +187,7 @@ def spoil(result):
     ("scenario", "function"),
     [
         ("throughput", "score"),
+        ("new_populations", "score"),
         ("reading", "score"),
         ("options", "score"),
         ("losses", "score"),
@@ -311,6 +312,22 @@ def test_targets_and_choices_are_computed_from_the_results():
     assert TABLES["choices"].build(scores["results"])[1:3] == [
         ["10,000", "CPU", "GPU", "1,024", "3.00x"],
         ["10,000", "EvoGP", "GPU", "None up to 1,024", ""],
+    ]
+
+
+def test_a_new_population_is_judged_at_its_own_size():
+    scores = record(
+        score("Device arrays", 1024, 0.25e-3),
+        score("Device arrays", 1024, 0.2e-3) | {"formulas": 100},
+        score("EvoGP", 1024, 1e-3),
+        score("CPU, again", 256, 0.01),
+        score("CPU, host arrays", 256, 0.014),
+    )
+    rows = [row[1:] for row in targets({"new_populations": scores})[1:] if row[-1]]
+    assert rows == [
+        ["0.300 ms", "0.250 ms", "EvoGP: 1.00 ms", "4.00x", "yes"],
+        ["0.100 ms", "0.200 ms", "", "", "**no**"],
+        ["1.50 times as long", "1.40 times as long", "", "", "yes"],
     ]
 
 

@@ -66,6 +66,12 @@ def throughput_times(results: Rows) -> Grid:
     return pivot(results, "ms", contender, _row_count, _MS)
 
 
+@_table("new_populations")
+def new_populations(results: Rows) -> Grid:
+    best = fastest(results, "contender", "formulas", "rows")
+    return pivot(best, "ms", _CONTENDER, lambda r: f"{r['formulas']:,} × {_row_count(r)}", _MS)
+
+
 @_table("few")
 def few(results: Rows) -> Grid:
     best = fastest(results, "formulas", "contender", "rows")
@@ -97,16 +103,7 @@ def _choices(results: Rows, key: str, title: str, pairs: Sequence[tuple[str, str
     return grid
 
 
-_RIVALS = [
-    ("CPU", "GPU"),
-    ("CPU, new from host arrays", "GPU, new from host arrays"),
-    ("EvoGP", "GPU"),
-    ("EvoGP", "GPU, new from host arrays"),
-    ("EvoGP", "GPU, new from device arrays"),
-    ("EvoGP", "GPU, new from an EvoGP forest"),
-    ("pyoperon", "GPU"),
-    ("pyoperon", "CPU"),
-]
+_RIVALS = [("CPU", "GPU"), ("EvoGP", "GPU"), ("pyoperon", "GPU"), ("pyoperon", "CPU")]
 
 
 @_table("throughput")
@@ -409,19 +406,18 @@ def budget(results: Rows) -> Grid:
     )
 
 
-def _memory(results: Rows, step: str) -> Grid:
-    used = {f"{side.title()}, MB": scaled(f"{side}_bytes", 1e-6) for side in ("host", "device")}
-    return listing(results, {f"After {step}": field("after", ",")} | used)
+_MEMORY = {f"{side.title()}, MB": scaled(f"{side}_bytes", 1e-6) for side in ("host", "device")}
 
 
-@_table("generations")
-def generations(results: Rows) -> Grid:
-    return _memory(results, "generation")
+@_table("queued")
+def queued(results: Rows) -> Grid:
+    when = {"Stream": field("stream"), "After generation": field("after", ",")}
+    return listing(results, when | _MEMORY)
 
 
 @_table("rounds")
 def rounds(results: Rows) -> Grid:
-    return _memory(results, "round")
+    return listing(results, {"After round": field("after", ",")} | _MEMORY)
 
 
 def _gain(result: Result) -> str:

@@ -98,14 +98,36 @@ def _throughput(scores: list[Result]) -> Iterator[_Target]:
         ("Score with `fast_math`", "GPU, fast_math", 131_072, _GPOPS, 1e13),
         ("Score with `fast_math`", "GPU, fast_math", 1_310_720, _GPOPS, 1e13),
         ("Score again", "GPU", 1024, _MS, 0.2),
-        ("Score, new from device arrays", "GPU, new from device arrays", 1024, _MS, 0.6),
-        ("Score, new from host arrays", "GPU, new from host arrays", 1024, _MS, 2.5),
     ]:
         ours, peers = (where(scores, contender=name, rows=rows) for name in (contender, "EvoGP"))
         yield _Target(f"{work}, {rows:,} rows", unit, goal, ours, peers)
 
     ours, peers = (where(scores, contender=name, rows=16_384) for name in ("CPU", "pyoperon"))
     yield _Target("Score on the CPU, 16,384 rows", _MS, _Lead(5, "pyoperon"), ours, peers)
+
+
+def _new_populations(scores: list[Result]) -> Iterator[_Target]:
+    for contender, formulas, rows, unit, goal in [
+        ("Device arrays", 10_000, 1024, _MS, 0.3),
+        ("An EvoGP forest", 10_000, 1024, _MS, 0.3),
+        ("Device arrays, linear scaling", 10_000, 1024, _MS, 0.38),
+        ("Device arrays", 10_000, 64, _MS, 0.12),
+        ("Device arrays", 100, 1024, _MS, 0.1),
+        ("Host arrays", 10_000, 1024, _MS, 0.7),
+        ("Strings", 10_000, 1024, _MS, 8),
+        ("Device arrays", 10_000, 131_072, _GPOPS, 6e12),
+    ]:
+        race = where(scores, formulas=formulas, rows=rows)
+        ours, peers = where(race, contender=contender), where(race, contender="EvoGP")
+        work = f"Score {formulas:,} new on {rows:,} rows, from {_in_a_sentence(contender)}"
+        yield _Target(work, unit, goal, ours, peers)
+
+    ours = where(scores, contender="The host's time to queue one", formulas=10_000, rows=1024)
+    yield _Target("The host's time to queue 10,000 new on 1,024 rows", _MICROSECONDS, 80, ours)
+    ours, again = (where(scores, contender=f"CPU, {name}") for name in ("host arrays", "again"))
+    ratio = _Unit("times as long", lambda r: r["seconds"] / again[0]["seconds"])
+    work = "Score 10,000 new on 256 rows on the CPU, against again"
+    yield _Target(work, ratio, 1.5, ours if again else [])
 
 
 def _reading(results: list[Result]) -> Iterator[_Target]:
@@ -183,6 +205,7 @@ def _in_a_sentence(label: str) -> str:
 # For each scenario, the function from its results to its targets.
 _TARGETS: dict[str, Callable[[list[Result]], Iterator[_Target]]] = {
     "throughput": _throughput,
+    "new_populations": _new_populations,
     "reading": _reading,
     "fits": _fits,
     "single": _single,

@@ -12,8 +12,11 @@ from benchmarks import checks, workloads
 from benchmarks.harness import device_peak, in_new_process, memory_in_use
 from benchmarks.peers.arrays import by_numpy
 from benchmarks.results import Result, Results
+from benchmarks.scenarios.new import queue
 from benchmarks.work import Work, dataset
 from ptxexpr.cuda import discovery
+
+_QUEUED_ROWS = 64
 
 
 def budget(work: Work) -> Results:
@@ -50,24 +53,35 @@ def fit_memory(work: Work) -> Results:
         yield {"rows": rows, "peak_bytes": peak[0], "jacobian_bytes": jacobian}
 
 
-def generations(work: Work) -> Results:
-    """Track the memory of a new process over 1,000 generations of 10,000 new formulas."""
-    yield from in_new_process(partial(_generations, work.arrays, work.size(1000, 10)))
+def queued(work: Work) -> Results:
+    """Track the memory of a new process over 100,000 generations that nothing waits for."""
+    count = work.size(1000, 10)
+    trees, last = work.trees[: 2 * count], work.size(100_000, 20)
+    yield from in_new_process(partial(_queued, trees, last))
 
 
-def _generations(arrays: tuple[Any, ...], last: int) -> list[Result]:
-    """Score `last` generations, each with different members, constants and columns."""
-    (codes, values, lengths, operators), rng = arrays, np.random.default_rng(0)
-    data, columns = dataset(1024), values[codes == px.VARIABLE].astype(np.int64)
+def _queued(trees: list[workloads.Tree], last: int) -> list[Result]:
+    """Score the two halves of the trees in turn, on the default stream and then on another."""
+    import cupy
 
-    def generation(number: int) -> None:
-        new = values / number + 1
-        new[codes == px.VARIABLE] = (columns + number) % workloads.COLUMNS
-        members = rng.integers(len(codes), size=len(codes))
-        chosen = codes[members], new[members], lengths[members]
-        px.score(px.Population.from_prefix(*chosen, operators), data)
+    work, data = Work(quick=False), dataset(_QUEUED_ROWS, device="cuda")
+    work.trees, half = trees, len(trees) // 2
+    arrays = list(map(cupy.asarray, work.narrow_arrays(len(trees))))
+    halves = [array[:half] for array in arrays], [array[half:] for array in arrays]
+    check = work.reference(_QUEUED_ROWS, half).losses()
+    cupy.cuda.Device().synchronize()
 
-    return _watch(generation, last)
+    def generation(stream: Any, number: int) -> None:
+        losses = queue(halves[(last - number) % 2], data, stream)
+        if number == last:
+            check(losses.to_numpy())
+
+    streams = {"The default": None, "Another": cupy.cuda.Stream(non_blocking=True)}
+    return [
+        {"stream": name, **reading}
+        for name, stream in streams.items()
+        for reading in _watch(partial(generation, stream), last)
+    ]
 
 
 def rounds(work: Work) -> Results:

@@ -12,9 +12,8 @@ from benchmarks.checks import MIN_SHARE, Loss, Reference
 from benchmarks.harness import Call, Check
 from benchmarks.peers import evogp
 from benchmarks.peers.operon import Operon
-from benchmarks.results import Result, Results
-from benchmarks.work import Work, dataset, table
-from ptxexpr.integrations.evogp import to_population
+from benchmarks.results import Results
+from benchmarks.work import Contenders, Work, dataset, table, who
 
 _ROWS = 64, 256, 1024, 4096, 16_384, 131_072, 1_310_720
 _ROWS_FOR_FEW = 64, 1024, 16_384, 131_072, 1_310_720
@@ -38,13 +37,7 @@ def _against_rows(work: Work, count: int, row_counts: tuple[int, ...]) -> Result
     for rows in work.size(row_counts, _ROWS[:2]):
         size = {"formulas": count, "nodes": race.nodes, "rows": rows}
         for contenders in race.on_gpu, race.on_cpu, race.evogp, race.operon:
-            with work.apart():
-                for who, call, check in contenders(rows, work.reference(rows, count)):
-                    with work.apart():
-                        yield who | size | {"seconds": work.time(call, check)}
-
-
-_Contenders = Iterator[tuple[Result, Call, Check]]
+            yield from work.race(contenders(rows, work.reference(rows, count)), size)
 
 
 class _Race:
@@ -52,59 +45,41 @@ class _Race:
 
     def __init__(self, work: Work, count: int) -> None:
         self._work, self._trees, self._texts = work, work.trees[:count], work.texts[:count]
-        self._arrays = forms.prefix_arrays(self._trees)
-        self._population = px.Population.from_prefix(*self._arrays)
+        self._population = px.Population.from_prefix(*forms.prefix_arrays(self._trees))
         self._forest: Any = None
         self._parsed: list[Any] = []
-        self.nodes = int(self._arrays[2].sum())
+        self.nodes = int(work.arrays[2][:count].sum())
 
-    def on_gpu(self, rows: int, reference: Reference) -> _Contenders:
+    def on_gpu(self, rows: int, reference: Reference) -> Contenders:
         if not self._work.has_gpu():
             return
         data, exact = dataset(rows, device="cuda"), reference.losses()
         score = partial(px.score, self._population)
-        yield _who("GPU"), partial(score, data), exact
+        yield who("GPU"), partial(score, data), exact
         fast = partial(score, data, fast_math=True)
-        yield _who("GPU, fast_math"), fast, reference.losses(share=MIN_SHARE)
+        yield who("GPU, fast_math"), fast, reference.losses(share=MIN_SHARE)
         wide = dataset(rows, device="cuda", dtype="float64")
-        yield _who("GPU, float64"), partial(score, wide), exact
-        yield _who("GPU, new from host arrays"), partial(_score_new, self._arrays, data), exact
-        if cupy := self._work.installed("cupy"):
-            device_arrays = *map(cupy.asarray, self._arrays[:3]), self._arrays[3]
-            new = partial(_score_new, device_arrays, data)
-            yield _who("GPU, new from device arrays"), new, exact
+        yield who("GPU, float64"), partial(score, wide), exact
 
-    def on_cpu(self, rows: int, reference: Reference) -> _Contenders:
+    def on_cpu(self, rows: int, reference: Reference) -> Contenders:
         if self.nodes * rows <= _MAX_CPU_WORK:
             data, exact = dataset(rows, device="cpu"), reference.losses()
-            yield _who("CPU"), partial(px.score, self._population, data), exact
-            yield _who("CPU, new from host arrays"), partial(_score_new, self._arrays, data), exact
+            yield who("CPU"), partial(px.score, self._population, data), exact
 
-    def evogp(self, rows: int, reference: Reference) -> _Contenders:
+    def evogp(self, rows: int, reference: Reference) -> Contenders:
         if not (self._work.installed("evogp.tree") and self._work.has_gpu()):
             return
         if self._forest is None:
             self._forest = evogp.forest(self._trees)
-        forest, data = self._forest, dataset(rows, device="cuda")
-        for mode, call in evogp.scores(forest, *table(rows)):
-            yield _who("EvoGP", mode=mode), call, reference.losses(share=MIN_SHARE)
-        who = _who("GPU, new from an EvoGP forest")
-        yield who, lambda: px.score(to_population(forest), data), reference.losses()
+        for mode, call in evogp.scores(self._forest, *table(rows)):
+            yield who("EvoGP", mode=mode), call, reference.losses(share=MIN_SHARE)
 
-    def operon(self, rows: int, reference: Reference) -> _Contenders:
+    def operon(self, rows: int, reference: Reference) -> Contenders:
         if self._work.installed("pyoperon") and self.nodes * rows <= _MAX_OPERON_WORK:
             peer = Operon(*table(rows))
             trees = self._parsed = self._parsed or peer.parse(self._texts)
             call = partial(peer.evaluate, trees, peer.allocate(trees))
-            yield _who("pyoperon"), call, reference.stored(MIN_SHARE)
-
-
-def _who(contender: str, **details: str) -> Result:
-    return {"contender": contender, **details}
-
-
-def _score_new(arrays: tuple[Any, ...], data: px.Dataset) -> Any:
-    return px.score(px.Population.from_prefix(*arrays), data)
+            yield who("pyoperon"), call, reference.stored(MIN_SHARE)
 
 
 def options(work: Work) -> Results:
