@@ -1,5 +1,6 @@
 """Stands for another library: its device arrays, its streams and its kernels."""
 
+import contextlib
 import copy
 import functools
 
@@ -9,6 +10,7 @@ from ptxexpr.cuda import copies
 from ptxexpr.cuda.kernel import Kernel, Linked
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import U64
+from ptxexpr.util.strided import bytes_at
 
 
 class Foreign:
@@ -44,6 +46,15 @@ class Foreign:
         with self._device:
             return copies.to_host(self._device, self._copy)
 
+    def overwrite(self, values, stream=1):
+        """Queues a copy of new values for the whole base, and does not wait."""
+        device, values = self._device, np.ascontiguousarray(values, self._copy.dtype)
+        assert values.shape == self._copy.shape
+        with device:
+            address = int(device.driver.cuMemHostAlloc(values.nbytes, 0))
+            bytes_at(address, values.nbytes)[:] = values.reshape(-1).view(np.uint8)
+            device.driver.cuMemcpyHtoDAsync(self._copy.address, address, values.nbytes, stream)
+
     def fill_slowly(self, stream, value):
         """Queues a wait on a stream, and then a float32 for every element of the base."""
         device, bits = self._device, int(np.float32(value).view("u4"))
@@ -52,10 +63,62 @@ class Foreign:
             device.driver.cuMemsetD32Async(self._copy.address, bits, self._copy.shape[0], stream)
 
 
-def new_stream(device):
-    """One that does not wait for the default stream, nor that for it."""
+def new_stream(device, *, blocking=False):
+    """Unless it is `blocking`, it does not wait for the default stream, nor that for it."""
     with device:
-        return int(device.driver.cuStreamCreate(1))
+        return int(device.driver.cuStreamCreate(int(not blocking)))
+
+
+@contextlib.contextmanager
+def busy(device, stream=1, seconds=1.0):
+    """Queues slow work on a stream, and fails if the block waits for it.
+
+    On a real GPU, loading a kernel may wait: make the same calls once beforehand.
+    """
+    driver = device.driver
+    if device.name == "NumPy":
+        emulated = driver.bindings.streams[stream]
+        emulated.stalled_at = emulated.mark()[1]
+        emulated.queue.append(lambda: None)
+        try:
+            yield
+        finally:
+            emulated.stalled_at = None
+        return
+    dawdle(device, stream, seconds)
+    with device:
+        driver.cuEventRecord(event := driver.cuEventCreate(2), stream)
+    yield
+    with device:
+        assert driver.bindings.cuEventQuery(event)[0].name == "CUDA_ERROR_NOT_READY"
+        driver.cuEventDestroy(event)
+
+
+class Graph:
+    """Captures a stream's work in a `with` block, in the global mode, as PyTorch does."""
+
+    def __init__(self, device, stream):
+        self._device, self._driver, self._stream = device, device.driver, stream
+
+    def __enter__(self):
+        mode = self._driver.bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        with self._device:
+            self._driver.cuStreamBeginCapture(self._stream, mode)
+        return self
+
+    def __exit__(self, *_):
+        with self._device:
+            graph = self._driver.cuStreamEndCapture(self._stream)
+            self._executable = self._driver.cuGraphInstantiate(graph, 0)
+            self._driver.cuGraphDestroy(graph)
+
+    def replay(self, stream=None):
+        with self._device:
+            self._driver.cuGraphLaunch(self._executable, stream or self._stream)
+
+    def destroy(self):
+        with self._device:
+            self._driver.cuGraphExecDestroy(self._executable)
 
 
 def dawdle(device, stream, seconds=0.3):

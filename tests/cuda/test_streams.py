@@ -77,7 +77,7 @@ def test_all_the_work_goes_to_the_stream(emulator):
     assert px.score(["x", "x + 2"], data, stream=stream).tolist() == [0, 4]
     assert px.compile("2*x")([3.0], stream=stream) == 6
     assert emulator.launched_on == [stream] * 3
-    assert not emulator.queues[stream]
+    assert not emulator.streams[stream].queue
     px.evaluate("x", [3.0])
     assert emulator.launched_on[-1] == 1
 

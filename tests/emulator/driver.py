@@ -16,10 +16,12 @@ from cuda.bindings import driver as real
 
 from tests.emulator.executor import Program
 from tests.emulator.memory import Fault, Memory
+from tests.emulator.streams import Refusal, Streams
 
-LEGACY = 1
 OK = real.CUresult.CUDA_SUCCESS
 NEED_A_CONTEXT = "cuMem", "cuLink", "cuMod", "cuLaunch", "cuCtxSync", "cuStreamSync", "cuStreamCre"
+NEED_A_CONTEXT += "cuEvent", "cuStreamWait", "cuUser", "cuGraph"
+INLINE_BYTES = 2**16  # a larger copy from ordinary memory may wait for its stream
 
 
 @functools.lru_cache(64)
@@ -27,11 +29,11 @@ def _parsed(text):
     return Program(text.decode())
 
 
-class EmulatedBindings:
+class EmulatedBindings(Streams):
     def __init__(self, *, pools=True, capability=(9, 0), capacity=2**30, **attributes):
         """Make an H100, but for the `attributes`, which are named as in cuda.h."""
+        super().__init__()
         self.memory = Memory(capacity)
-        self.queues = {LEGACY: collections.deque()}  # by stream
         self.launched_on = []
         self.pinned = {}  # address -> buffer
         self.moved = collections.Counter()  # bytes, by the call
@@ -47,9 +49,7 @@ class EmulatedBindings:
             "CLOCK_RATE": 1_980_000,
             "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO": 2,
         } | attributes
-        self._thread = threading.local()
         self._lock = threading.RLock()
-        self._streams = {}  # handle -> (its context, the memory that it points to)
 
     @property
     def contexts(self):
@@ -67,7 +67,10 @@ class EmulatedBindings:
                 self.calls[name] += 1
                 if name in self.failures:
                     return self.failures[name], None
-                result = method(self, *arguments)
+                try:
+                    result = method(self, *arguments)
+                except Refusal as refusal:
+                    result = refusal.status
             if isinstance(result, real.CUresult):
                 return result, None
             return (OK, *result) if isinstance(result, tuple) else (OK, result)
@@ -110,24 +113,6 @@ class EmulatedBindings:
     def _cuCtxGetDevice(self):
         return self.contexts[-1] % 100
 
-    def _cuCtxSynchronize(self):
-        for stream in list(self.queues):
-            self._cuStreamSynchronize(stream)
-
-    def _cuStreamCreate(self, flags):
-        memory = ctypes.c_int()
-        self._streams[handle := ctypes.addressof(memory)] = self.contexts[-1], memory
-        self.queues[handle] = collections.deque()
-        return handle
-
-    def _cuStreamGetCtx(self, stream):
-        return self.contexts[-1] if stream < 3 else self._streams[stream][0]
-
-    def _cuStreamSynchronize(self, stream):
-        queue = self.queues[LEGACY if stream < 3 else stream]
-        while queue:
-            queue.popleft()()
-
     def _cuMemPoolSetAttribute(self, pool, attribute, value):
         self.memory.peak = 0
 
@@ -139,33 +124,47 @@ class EmulatedBindings:
 
     def _cuMemsetD32Async(self, address, bits, count, stream):
         data = struct.pack("I", bits) * count
-        self.queues[stream].append(lambda: self.memory.copy_in(address, data))
+        self._enqueue(stream, lambda: self.memory.copy_in(address, data))
+
+    def _cuMemcpyDtoDAsync(self, to, source, size, stream):
+        self._enqueue(stream, lambda: self.memory.move(to, source, size))
 
     def _cuMemPoolCreate(self, properties):
+        self._unsafe()
         return object()
 
     def _cuMemGetInfo(self):
         return self.memory.capacity - self.memory.used, self.memory.capacity
 
+    def _outside_graphs(self, stream):
+        if stream is not None and self._stream(stream).capture:
+            raise Fault("a graph would get a memory node")
+        self._unsafe()
+
     def _cuMemAlloc(self, size, pool=None, stream=None):
+        self._outside_graphs(stream)
         if self.memory.used + size > self.memory.capacity:
             return real.CUresult.CUDA_ERROR_OUT_OF_MEMORY
         if stream is None:
             return self.memory.allocate(size, self._cuCtxGetDevice())
         address = self.memory.reserve(size, self._cuCtxGetDevice())
-        self.queues[stream].append(lambda: self.memory.map(address, size))
+        self._enqueue(stream, lambda: self.memory.map(address, size))
         return address
 
     _cuMemAllocFromPoolAsync = _cuMemAlloc
 
     def _cuMemFree(self, address):
+        self._unsafe()
+        self.waits += 1
         del self.memory.live[address], self.memory.blocks[address]
 
     def _cuMemFreeAsync(self, address, stream):
+        self._outside_graphs(stream)
+        self._enqueue(stream, lambda: self.memory.blocks.pop(address))
         del self.memory.live[address]
-        self.queues[stream].append(lambda: self.memory.blocks.pop(address))
 
     def _cuMemHostAlloc(self, size, flags):
+        self._unsafe()
         buffer = ctypes.create_string_buffer(size)
         self.pinned[ctypes.addressof(buffer)] = buffer
         self.memory.blocks[ctypes.addressof(buffer)] = (
@@ -185,14 +184,18 @@ class EmulatedBindings:
         """Ordinary memory is read at once, and pinned memory only when the copy's turn comes."""
         self.moved["up"] += size
         early = None if self._is_pinned(host) else ctypes.string_at(host, size)
-        self.queues[stream].append(
-            lambda: self.memory.copy_in(to, early or ctypes.string_at(host, size))
+        if early and self._stream(stream).capture:
+            raise Fault("a graph would read ordinary host memory at each launch")
+        if early and size > INLINE_BYTES:
+            self._cuStreamSynchronize(stream)
+        self._enqueue(
+            stream, lambda: self.memory.copy_in(to, early or ctypes.string_at(host, size))
         )
 
     def _cuMemcpyDtoHAsync(self, host, address, size, stream):
         self.moved["down"] += size
-        self.queues[stream].append(
-            lambda: ctypes.memmove(host, self.memory.copy_out(address, size), size)
+        self._enqueue(
+            stream, lambda: ctypes.memmove(host, self.memory.copy_out(address, size), size)
         )
         if not self._is_pinned(host):
             self._cuStreamSynchronize(stream)
@@ -231,11 +234,13 @@ class EmulatedBindings:
             ctypes.memset(state.output, 0, len(state.output))
 
     def _cuModuleLoadData(self, image):
+        self._unsafe()
         handle = self.calls["cuModuleLoadData"]
         self.modules[handle] = _parsed(image.rstrip(b"\0"))
         return handle
 
     def _cuModuleUnload(self, handle):
+        self._invalidate(self._captures)
         del self.modules[handle]
 
     def _cuModuleGetFunction(self, handle, name):
@@ -251,4 +256,6 @@ class EmulatedBindings:
         arguments = ctypes.string_at(data, ctypes.c_size_t.from_address(size).value)
         program = self.modules[function]
         self.launched_on.append(stream)
-        self.queues[stream].append(lambda: program.launch(self.memory, blocks, threads, arguments))
+        if graph := self._stream(stream).capture:
+            graph.modules.add(function)
+        self._enqueue(stream, lambda: program.launch(self.memory, blocks, threads, arguments))

@@ -46,11 +46,18 @@ class Memory:
         block[where], written[where] = np.frombuffer(data, np.uint8), True
 
     def copy_out(self, address, size):
+        """Return the bytes. Padding that nothing wrote comes as 0xFF, which is NaN or -1."""
         base, block, written = self.find(address, size)
         where = slice(address - base, address - base + size)
-        if not written[where].all():
+        if not written[where].any():
             raise Fault(f"a copy from {address:#x} reads memory that nothing wrote")
-        return block[where].tobytes()
+        return np.where(written[where], block[where], np.uint8(0xFF)).tobytes()
+
+    def move(self, to, source, size):
+        """Copy bytes, and with them which were written."""
+        (start, *sources), (base, *targets) = self.find(source, size), self.find(to, size)
+        for target, values in zip(targets, sources, strict=True):
+            target[to - base :][:size] = values[source - start :][:size]
 
     def load(self, addresses, size):
         """Return (threads, size) bytes. Different threads may read different allocations."""
