@@ -11,9 +11,9 @@ from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.memory import CuPtr
 from ptxexpr.errors import PtxExprError
 from ptxexpr.fitting.lm_step import FitStatus
-from ptxexpr.frontend.from_prefix import CONSTANT_CODE as CONSTANT
-from ptxexpr.frontend.from_prefix import FIXED_CODE as FIXED
-from ptxexpr.frontend.from_prefix import VARIABLE_CODE as VARIABLE
+from ptxexpr.frontend.check_prefix import CONSTANT_CODE as CONSTANT
+from ptxexpr.frontend.check_prefix import FIXED_CODE as FIXED
+from ptxexpr.frontend.check_prefix import VARIABLE_CODE as VARIABLE
 from ptxexpr.util import pickles
 
 __version__ = "0.1.0"

@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 
 from ptxexpr import frontend, options
 from ptxexpr.api.dialect import DialectLike, check_dialect, to_public
-from ptxexpr.backends.gpu import device_reader
-from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls import read_trees
+from ptxexpr.calls.formulas import Formulas, Placement
+from ptxexpr.calls.tree_formulas import TreeFormulas
 from ptxexpr.data.alignment import FormulaLabels
-from ptxexpr.data.columns import to_column
-from ptxexpr.data.params import is_named, named_params, on_host
+from ptxexpr.data.params import is_named, named_params
 from ptxexpr.data.sample import to_indices
 from ptxexpr.errors import DataError, InputTypeError, MemberError, OptionError, host_memory
-from ptxexpr.frontend import from_prefix, serialization, to_prefix
+from ptxexpr.frontend import serialization, to_prefix
+from ptxexpr.frontend.check_prefix import rules_for
 from ptxexpr.frontend.source import Source, concatenate
 from ptxexpr.frontend.text import printer
 from ptxexpr.options import Names, Parameters
@@ -73,6 +74,8 @@ class Population:
         parameters: Literal["constants"] | None = None,
         dialect: DialectLike = None,
         errors: Errors = "raise",
+        device: str | None = None,
+        stream: object = None,
     ) -> "Population":
         """Build a population from prefix arrays, where each operator precedes its operands.
 
@@ -82,16 +85,40 @@ class Population:
             values: In the same shape: a variable's column, from 0, or a constant's number.
             lengths: How many nodes each formula has. Whatever follows them is ignored.
             operators: Names such as "add" and "sin", or signs such as "+".
+            device: Where to keep the formulas. By default where the arrays are. If it names a
+                GPU, `sizes`, `constants`, `constant_counts` and `to_prefix` give `DeviceArray`s.
+            stream: The stream for this call, and for the population's own methods.
 
-        The keywords are those of `Population`. The arrays are not kept.
+        The other keywords are those of `Population`. The arrays are not kept.
         """
-        declared = _check_keywords(variables, parameters, errors)
-        names = _check_operators(operators)
-        with host_memory():
-            source = _from_prefix(
-                codes, values, lengths, names, check_dialect(dialect), declared[0]
-            )
-            return cls.__new__(cls)._adopt(source.enforce_node_limit(), *declared, errors)
+        names, arrays = _check_operators(operators), (codes, values, lengths)
+        keywords = variables, parameters, dialect, errors, device, stream
+        return cls._from_trees(read_trees.PREFIX, arrays, names, *keywords)
+
+    @classmethod
+    def _from_trees(
+        cls,
+        encoding: read_trees.Encoding,
+        arrays: tuple[object, object, object],
+        operators: tuple[str, ...],
+        variables: Names,
+        parameters: object,
+        dialect: DialectLike,
+        errors: Errors,
+        device: str | None,
+        stream: object,
+    ) -> "Population":
+        """Check `from_prefix`'s keywords, and read arrays in this encoding."""
+        names, declared = _check_keywords(variables, parameters, errors)
+        vocabulary, asked = check_dialect(dialect), options.check_device(device)
+        rules = rules_for(operators, vocabulary, None if names is None else len(names))
+        forest = read_trees.read(encoding, arrays, rules, asked, stream, strict=errors == "raise")
+        placement = Placement(stream, forest.ordinal if asked else None)
+        population = cls._of(TreeFormulas(forest, vocabulary, names, declared, placement))
+        if isinstance(declared, tuple):  # only IR has names
+            population._adopt(population._formulas.source, names, declared, errors)
+            population._formulas.placement = placement
+        return population
 
     @classmethod
     def concatenate(cls, populations: Iterable["Population"]) -> "Population":
@@ -131,18 +158,18 @@ class Population:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        dialect = "" if self.dialect is None else f" in the {self._formulas.source.dialect} dialect"
+        dialect = "" if self.dialect is None else f" in the {self._formulas.dialect} dialect"
         return f"<Population of {len(self):,} formula{'s' * (len(self) != 1)}{dialect}>"
 
     @property
     def dialect(self) -> DialectLike:
         """Return the dialect that the formulas were read in, or None for the plain one."""
-        return to_public(self._formulas.source.dialect)
+        return to_public(self._formulas.dialect)
 
     @property
     def errors(self) -> dict[int, str]:
         """Map the index of each invalid formula to its error message."""
-        return {i: str(error) for i, error in sorted(self._formulas.source.errors.items())}
+        return {i: str(error) for i, error in sorted(self._formulas.errors.items())}
 
     @property
     def sizes(self) -> NDArray[np.int64]:
@@ -259,17 +286,6 @@ class Population:
         if not -len(self) <= index < len(self):
             raise MemberError(f"there is no formula {index} in a population of {len(self)}")
         return int(index) % len(self)
-
-
-def _from_prefix(codes: object, values: object, lengths: object, *reader_args: Any) -> Source:
-    """Read prefix arrays on the GPU if possible, and otherwise on the host."""
-    codes, values = to_column(codes, "codes"), to_column(values, "values")
-    lengths = on_host(lengths, "lengths")
-    return device_reader.from_arrays(
-        codes, values, lengths, *reader_args
-    ) or from_prefix.from_arrays(
-        on_host(codes, "codes"), on_host(values, "values"), lengths, *reader_args
-    )
 
 
 def is_batch(formulas: object) -> bool:

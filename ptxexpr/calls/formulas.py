@@ -1,14 +1,14 @@
 """Formulas with their declared names: what a `CompiledFormula` and a `Population` both hold."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ptxexpr.backends.transfer import to_host
 from ptxexpr.data.params import is_named, named_params, stack, to_matrix, to_scalar
-from ptxexpr.errors import DataError, FormulaError, OptionError, did_you_mean
+from ptxexpr.errors import DataError, FormulaError, OptionError, PtxExprError, did_you_mean
 from ptxexpr.frontend import serialization
 from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants
 from ptxexpr.frontend.source import Errors, Source
@@ -21,6 +21,7 @@ from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import ColumnIndices, Plan
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.lazy import lazy
+from ptxexpr.util.strided import Array
 
 # Formulas keep this many plans, for the different data that they meet.
 _MAX_PLANS = 16
@@ -39,8 +40,18 @@ class PreparedScore(NamedTuple):
     executables: dict[Hashable, Executable]
 
 
+class Placement(NamedTuple):
+    """Says where a population's own methods work, as `from_prefix` was told."""
+
+    stream: object = None
+    ordinal: int | None = None  # the GPU that keeps their results, or None for NumPy arrays
+
+
 class Formulas:
     forest: Forest | None = None  # if they are held as trees, from which `source` is made on demand
+    placement = Placement()
+    reused = False
+    prepared: PreparedScore | None = None  # for the last Dataset
 
     def __init__(
         self, source: Source, variables: tuple[str, ...] | None, parameters: Parameters
@@ -48,10 +59,14 @@ class Formulas:
         self.source, self.variables, self.parameters = source, variables, parameters
         self.named = parameters if isinstance(parameters, tuple) else None
         self.count, self.dialect = len(source.program), source.dialect
-        self.reused = False
-        self.prepared: PreparedScore | None = None  # for the last Dataset
-        self._plans: FifoCache[tuple[Role, ...], Plan] = FifoCache(_MAX_PLANS)
-        self._declared: FifoCache[Parameters, Formulas] = FifoCache(_MAX_PLANS)
+
+    @lazy
+    def _plans(self) -> FifoCache[tuple[Role, ...], Plan]:
+        return FifoCache(_MAX_PLANS)
+
+    @lazy
+    def _declared(self) -> "FifoCache[Parameters, Formulas]":
+        return FifoCache(_MAX_PLANS)
 
     @staticmethod
     def declare(
@@ -83,9 +98,15 @@ class Formulas:
         parameters: Parameters = names or "constants"
         declared = self._declared.get(parameters)
         if declared is None:
-            declared = Formulas.declare(self.source, self.variables, parameters)
-            self._declared.put(parameters, declared)
+            self._declared.put(parameters, declared := self._declare(parameters))
         return declared
+
+    def _declare(self, parameters: Parameters) -> "Formulas":
+        return Formulas.declare(self.source, self.variables, parameters)
+
+    @property
+    def errors(self) -> Mapping[int, PtxExprError]:
+        return self.source.errors
 
     @property
     def width(self) -> int:
@@ -103,7 +124,7 @@ class Formulas:
             matrix = stack(
                 [to_scalar(given[n], n, self.count) for n in self.named], None, self.count
             )
-        return np.broadcast_to(matrix, (self.count, self.width))
+        return np.broadcast_to(to_host(matrix), (self.count, self.width))
 
     def holding(self, params: object) -> "Formulas":
         """Return the formulas with the parameters' values written in as numbers."""
@@ -197,7 +218,7 @@ class Formulas:
                 errors[user] = DataError(f"{name!r} is in neither variables nor parameters{advice}")
         return errors
 
-    def split_params(self, params: Any) -> tuple[NDArray[Any], object]:
+    def split_params(self, params: Any) -> tuple[Array, object]:
         """Return the constants' values, and what is left of `params` for named parameters."""
         if params is not None and not is_named(params):
             return to_matrix(params, self.count, range(self.max_constants), or_wider=True), None

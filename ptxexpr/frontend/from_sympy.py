@@ -75,7 +75,6 @@ _ZERO, _ONE, _NAN = (_token(LITERAL, value) for value in (0, 1, math.nan))
 _NEGATED = _MUL + _token(LITERAL, -1)
 _UNARY = {kind: _token(CODE[op.name], 0) for op in OPS if op.arity == 1 for kind in CLASSES[op]}
 _END = object()  # the sentinel at the bottom of the stack
-_TABLE = [0, 0, 0, *range(256)]  # maps IR opcodes to themselves; the 3 public leaf codes are unused
 
 _Symbol, _Rational, _Float = sympy.Symbol, sympy.Rational, sympy.Float
 _Add, _Mul, _Pow, _Log = sympy.Add, sympy.Mul, sympy.Pow, sympy.log
@@ -106,11 +105,10 @@ def convert(expressions: Sequence[Expr], dialect: Vocabulary) -> Source:
         bounds.append(len(writer.tokens))
 
     tokens, starts = np.frombuffer(writer.tokens, _TOKEN), np.array(bounds, np.int64) // _SIZE
-    arrays = from_prefix.PrefixArrays(
-        tokens["code"].copy(), tokens["value"].copy(), starts[:-1], starts[1:] - starts[:-1]
-    )
+    codes, values, sizes = tokens["code"].astype(np.uint8), tokens["value"].copy(), np.diff(starts)
+    arrays = from_prefix.PrefixArrays(codes, values, starts[:-1], sizes, np.ones(len(sizes), bool))
     names = tuple(writer.symbols)
-    nodes, _, _ = from_prefix.convert(arrays, _TABLE, arities(macros), len(names))
+    nodes, _ = from_prefix.convert(arrays, arities(macros), len(names))
     if errors or len(names) > MAX_NAMES:
         nodes, names = name_variables(nodes, names)
     return Source(Program(nodes, names, (), macros), dialect, errors=errors, notes=notes)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -101,18 +101,14 @@ class Source(NamedTuple):
 
     def enforce_node_limit(self) -> "Source":
         """Replace by NaN each formula that exceeds MAX_NODES with the user's macros inlined."""
-        program, custom = self.program, self.dialect.custom
-        sizes = [np.count_nonzero(macro.body.nodes.codes != VARIABLE) for macro in custom]
-        if not custom or max(sizes) * program.longest() <= MAX_NODES:
+        if not self.dialect.custom:
             return self
-        growth = np.array([1] * (MACRO + len(program.macros) - len(custom)) + sizes)
+        program, growth = self.program, expanded_sizes(self.dialect)
+        if growth.max() * program.longest() <= MAX_NODES:
+            return self
         expanded = np.add.reduceat(growth[program.nodes.codes], program.starts[:-1])
-        error = LimitError(
-            f"with its dialect's operators written out, the formula has more than the limit of "
-            f"{MAX_NODES:,} nodes; evaluate it in parts"
-        )
         large = np.flatnonzero(expanded > MAX_NODES).tolist()
-        return self.with_errors(dict.fromkeys(large, error)) if large else self
+        return self.with_errors(dict.fromkeys(large, too_large_expanded())) if large else self
 
     def uses(self, names: Collection[str], *, constants: bool = True) -> tuple[Integers, Integers]:
         """Find the leaves with these names; return each one's formula index and name index.
@@ -250,6 +246,19 @@ class Source(NamedTuple):
         return self._replace(program=self.program.with_nodes(nodes))
 
 
+def expanded_sizes(dialect: Vocabulary) -> Integers:
+    """Return how many nodes each opcode counts as, towards MAX_NODES."""
+    custom = [np.count_nonzero(macro.body.nodes.codes != VARIABLE) for macro in dialect.custom]
+    return np.array([1] * (MACRO + len(dialect.definitions)) + custom)
+
+
+def too_large_expanded() -> LimitError:
+    return LimitError(
+        f"with its dialect's operators written out, the formula has more than the limit of "
+        f"{MAX_NODES:,} nodes; evaluate it in parts"
+    )
+
+
 def _ragged(counts: Integers) -> tuple[Integers, Integers]:
     """Return the row and column indices of a ragged table whose rows have these lengths."""
     rows = np.arange(len(counts)).repeat(counts)
@@ -284,14 +293,18 @@ def name_variables(nodes: Nodes, labels: Sequence[str]) -> tuple[Nodes, tuple[st
     return Nodes(nodes.codes, nodes.operands, values, nodes.starts), tuple(names)
 
 
-def concatenate(sources: Sequence[Source]) -> Source:
-    """Join sources of one dialect, merging their names, errors and notes."""
-    if len(dialects := sorted(map(str, {source.dialect for source in sources}))) > 1:
-        one, other = dialects[:2]
+def check_same_dialect(dialects: Iterable[Vocabulary]) -> None:
+    if len(distinct := set(dialects)) > 1:
+        one, other = sorted(map(str, distinct))[:2]
         raise OptionError(
             f"cannot join formulas of the dialects {one} and {other}"
             + ", which are defined differently" * (one == other)
         )
+
+
+def concatenate(sources: Sequence[Source]) -> Source:
+    """Join sources of one dialect, merging their names, errors and notes."""
+    check_same_dialect(source.dialect for source in sources)
     numbered = frozenset[str]().union(*(source.numbered for source in sources))
     labels: list[str] = []
     errors: Errors = {}

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.errors import FormulaError
+from ptxexpr.frontend.check_prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE, operator_code
 from ptxexpr.frontend.dialects import PLAIN_PREFIX
-from ptxexpr.frontend.from_prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE, operator_code
 from ptxexpr.frontend.source import Source, named_leaves
 from ptxexpr.frontend.text.printer import parameter_order_error
 from ptxexpr.ir.program import (

@@ -14,8 +14,8 @@ from ptxexpr.api.dialect import Dialect, DialectLike, check_dialect
 from ptxexpr.api.evaluation import evaluate
 from ptxexpr.api.population import Population
 from ptxexpr.errors import FormulaError, PtxExprError
+from ptxexpr.frontend.check_prefix import VARIABLE_CODE
 from ptxexpr.frontend.dialects import PLAIN, PLAIN_PREFIX
-from ptxexpr.frontend.from_prefix import VARIABLE_CODE
 from ptxexpr.frontend.text.reader import macros_of
 from ptxexpr.ir.program import LITERAL, MACRO, Floats, Integers
 

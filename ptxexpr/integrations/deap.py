@@ -18,8 +18,8 @@ from ptxexpr.api.population import Population
 from ptxexpr.api.scores import score
 from ptxexpr.data.params import on_host
 from ptxexpr.errors import DataError, FormulaError, InputTypeError, OptionError
+from ptxexpr.frontend.check_prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE
 from ptxexpr.frontend.dialects import PLAIN_PREFIX
-from ptxexpr.frontend.from_prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE
 from ptxexpr.integrations import _trees
 from ptxexpr.ir.program import Floats
 from ptxexpr.losses import builtin

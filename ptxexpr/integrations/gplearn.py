@@ -28,7 +28,7 @@ from ptxexpr.api.population import Population
 from ptxexpr.api.scores import score
 from ptxexpr.data.alignment import check_order, index_of
 from ptxexpr.errors import FormulaError, OptionError
-from ptxexpr.frontend.from_prefix import CONSTANT_CODE, VARIABLE_CODE
+from ptxexpr.frontend.check_prefix import CONSTANT_CODE, VARIABLE_CODE
 from ptxexpr.integrations import _trees
 from ptxexpr.ir.program import Floats
 from ptxexpr.util import pickles

@@ -4,10 +4,15 @@ The shapes do not depend on the contents, so a GPU can take such a population fr
 its scores while the host knows nothing of its formulas.
 """
 
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from ptxexpr.ir.program import Macro
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.ir.program import Macro, arities
+from ptxexpr.util.lazy import lazy
 
 
 class Trees(NamedTuple):
@@ -21,7 +26,7 @@ class Trees(NamedTuple):
     values: Any  # (trees, width) in float32 or float64: a column's number, or a number
     sizes: Any  # (trees,) in int32, from 1 to the width
     numbers: Any  # (trees,) in int32: the count of NUMBERs, or a negative error code
-    details: Any  # (trees, 3) in float64: for the message about a malformed tree
+    details: Any  # (trees, 3) in float64: for an error's message; else first the columns needed
 
 
 class Grammar(NamedTuple):
@@ -30,13 +35,51 @@ class Grammar(NamedTuple):
     codes: frozenset[int]  # of the operators and macros that may occur
     macros: tuple[Macro, ...]
 
+    def __hash__(self) -> int:
+        return hash(self.codes)  # which the set caches, while hashing a macro is slow
+
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def of(codes: frozenset[int], macros: tuple[Macro, ...]) -> "Grammar":
+        """Return the one object for these operators."""
+        return Grammar(codes, macros)
+
+
+@functools.lru_cache(maxsize=256)
+def most_leaves(grammar: Grammar, nodes: int) -> int:
+    """Bound the leaves of a tree that has at most so many nodes."""
+    arity = int(arities(grammar.macros)[list(grammar.codes)].max(initial=1))
+    return 1 + (nodes - 1) * (arity - 1) // arity
+
+
+class Counts(NamedTuple):
+    """Holds `Trees.sizes` and `Trees.numbers` on the host, in any signed type."""
+
+    sizes: NDArray[Any]
+    numbers: NDArray[Any]
+
 
 class Forest:
     """Holds trees, what the host knows of them, and what has been derived from them."""
 
-    def __init__(self, trees: Trees, grammar: Grammar) -> None:
+    def __init__(self, trees: Trees, grammar: Grammar, counts: Counts | None = None) -> None:
+        """Wrap trees from `backends.forests.allocate`."""
         self.trees, self.grammar = trees, grammar
         self.count: int
         self.width: int
         self.count, self.width = trees.codes.shape
+        on_host = isinstance(trees.codes, np.ndarray)
+        self.ordinal: int | None = None if on_host else trees.codes.device  # of their GPU
+        # Known from the start or never, so that no shape depends on what was called before.
+        self.counts = Counts(trees.sizes, trees.numbers) if on_host else counts
         self.derived: dict[Hashable, Any] = {}  # such as bytecode, and copies on other devices
+
+    @lazy
+    def max_column(self) -> int | None:
+        """Return the highest column number in use, or -1; or None for trees on a GPU."""
+        return None if self.ordinal is not None else columns_needed(*self.trees[-2:]) - 1
+
+
+def columns_needed(numbers: NDArray[np.int32], details: NDArray[np.float64]) -> int:
+    """Return the highest column number of any well-formed tree, plus 1."""
+    return int((details[:, 0][numbers >= 0]).max(initial=0))

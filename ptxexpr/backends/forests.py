@@ -1,0 +1,147 @@
+"""Allocates a forest's arrays as one block, and copies that between the host and the GPUs."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.cuda import copies, discovery, memory, streams
+from ptxexpr.cuda.device import Device
+from ptxexpr.errors import PtxExprError, host_memory
+from ptxexpr.ir.trees import Counts, Forest, Grammar, Trees
+from ptxexpr.runtime.backend import LocalBackend
+from ptxexpr.util import forks
+from ptxexpr.util.strided import Array, Shape, View, address_of, dense_strides
+
+_BYTE, _INT32, _DOUBLE = map(np.dtype, ("u1", "i4", "f8"))
+_ALIGNMENT = 128  # bytes, a cache line
+_OUTLINE = "outline"  # a key of `Forest.derived`. Those of whole copies are ("trees", ordinal).
+_ON_HOST = "trees", None
+
+_on_gpus: "weakref.WeakSet[Forest]" = weakref.WeakSet()
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(
+    count: int, width: int, dtype: np.dtype[Any]
+) -> tuple[int, list[tuple[int, np.dtype[Any], Shape, Shape]]]:
+    """Return a block's size, and each array's offset, dtype, shape and strides.
+
+    The arrays are in the order of `Trees`, and lie in the reverse of that.
+    """
+    size, arrays, nodes, trees = 0, [], (count, width), (count,)
+    specs = (nodes, _BYTE), (nodes, dtype), (trees, _INT32), (trees, _INT32), ((count, 3), _DOUBLE)
+    for shape, element in reversed(specs):
+        strides = dense_strides(shape, element.itemsize)
+        arrays.append((size, element, shape, strides))
+        size += -(-count * strides[0] // _ALIGNMENT) * _ALIGNMENT
+    return size, arrays[::-1]
+
+
+def _carve(block: Array, count: int, width: int, dtype: np.dtype[Any]) -> Trees:
+    arrays = _layout(count, width, dtype)[1]
+    if isinstance(block, View):
+        start, _, _, _, device, owner, _ = block
+        return Trees(*[View(start + at, *form, device, owner) for at, *form in arrays])
+    return Trees(*[np.ndarray(shape, element, block, at) for at, element, shape, _ in arrays])
+
+
+def allocate(backend: LocalBackend, count: int, width: int, dtype: np.dtype[Any]) -> Trees:
+    """Allocate trees whose values are of this dtype. It needs `with backend:`."""
+    block = backend.empty((_layout(count, width, dtype)[0],), _BYTE)
+    if isinstance(block, View):
+        memory.clear(discovery.SYSTEM.device(block.device), block)
+    return _carve(block, count, width, dtype)
+
+
+def adopt(trees: Trees, grammar: Grammar, counts: Counts | None = None) -> Forest:
+    """Make a forest of trees from `allocate`, which a forked child will have too."""
+    forest = Forest(trees, grammar, counts)
+    if forest.ordinal is not None:
+        _on_gpus.add(forest)
+    return forest
+
+
+def on(forest: Forest, backend: LocalBackend) -> Trees:
+    """Return the trees in a back end's memory, ready for the current call's loops.
+
+    It needs `with backend:`. Trees that are elsewhere are copied once, which waits if they are on
+    a GPU.
+    """
+    if (ordinal := backend.ordinal) is None:
+        return on_host(forest)
+    trees: Trees | None = forest.trees
+    if forest.ordinal != ordinal and (trees := forest.derived.get(("trees", ordinal))) is None:
+        host = on_host(forest)
+        block = _upload(discovery.SYSTEM.device(ordinal), host.codes.base)
+        trees = _carve(block, forest.count, forest.width, host.values.dtype)
+        forest.derived["trees", ordinal] = trees
+    assert trees is not None
+    streams.use(trees.codes)
+    return trees
+
+
+def table_on(table: NDArray[Any], backend: LocalBackend) -> Array:
+    """Return a small table, which many calls share, in a back end's memory."""
+    if backend.ordinal is None:
+        return table
+    device = discovery.SYSTEM.device(backend.ordinal)
+    streams.use(view := _uploaded(device, table.tobytes(), table.dtype, table.shape))
+    return view
+
+
+@functools.lru_cache(maxsize=256)
+def _uploaded(device: Device, data: bytes, dtype: np.dtype[Any], shape: Shape) -> View:
+    return _upload(device, np.ndarray(shape, dtype, data))
+
+
+def _upload(device: Device, array: NDArray[Any]) -> View:
+    with streams.detached(device):  # as any stream may read it next
+        return copies.to_device(device, array)
+
+
+def on_host(forest: Forest) -> Trees:
+    """Return the trees on the host, after a wait if they are on a GPU."""
+    return _download(forest, _ON_HOST, lambda size, _: size)
+
+
+def outline(forest: Forest) -> Trees:
+    """Do as `on_host`, but only for the sizes, the numbers and the details."""
+    return forest.derived.get(_ON_HOST) or _download(forest, _OUTLINE, lambda _, head: head)
+
+
+def _download(forest: Forest, key: object, choose: Callable[[int, int], int]) -> Trees:
+    if forest.ordinal is None:
+        return forest.trees
+    if (trees := forest.derived.get(key)) is None:
+        form = forest.count, forest.width, forest.trees.values.dtype
+        size, arrays = _layout(*form)
+        with host_memory(), (device := discovery.SYSTEM.device(forest.ordinal)):
+            streams.use(forest.trees.codes)
+            block = np.empty(size, _BYTE)
+            wanted = block[: choose(size, arrays[1][0])]
+            copies.download(device, address_of(forest.trees.details), wanted)
+        trees = forest.derived[key] = _carve(block, *form)
+    return trees
+
+
+def _download_all() -> None:
+    """Bring every forest to the host, as a forked child cannot use the GPU."""
+    for forest in list(_on_gpus):
+        with contextlib.suppress(PtxExprError):
+            on_host(forest)
+
+
+def _leave_gpus() -> None:
+    for forest in list(_on_gpus):
+        if trees := forest.derived.get(_ON_HOST):
+            forest.trees, forest.ordinal = trees, None
+    _on_gpus.clear()
+
+
+forks.before(_download_all)
+forks.in_child(_leave_gpus)
