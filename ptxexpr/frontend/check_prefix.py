@@ -173,8 +173,8 @@ def _copy_nodes(
             return _TRAILING_NODES, (float(node), float(size), 0.0)
         value = float(values[node])
         row, detail = read(codes[node], value, table)
-        if row < 0:
-            return row, (float(node), float(codes[node]), detail)
+        if row < 0:  # by way of a float, as on the GPU `row` is as wide as the codes
+            return int(float(row)), (float(node), float(codes[node]), detail)
         code, column = table[row, OPCODE], int(min(max(0.0, value), given.columns))
         if (code == VARIABLE) * ((column != value) + (column == given.columns)):
             error = _BAD_INTEGER_COLUMN if given.integral else _BAD_COLUMN

@@ -87,27 +87,26 @@ def _convert(
     used: NDArray[np.bool_],
 ) -> None:
     for formula in range(first, stop):
-        start = prefix.offsets[formula]
-        row = prefix.codes[start:], prefix.values[start:], prefix.valid[formula]
+        row = prefix.codes, prefix.values, prefix.offsets[formula], prefix.valid[formula]
         convert_into(row, work, out, formula, used)
 
 
 @helper
 def convert_into(
-    row: tuple[NDArray[Any], NDArray[Any], bool],
+    row: tuple[NDArray[Any], NDArray[Any], int, bool],
     work: Conversion,
     out: Nodes,
     formula: int,
     used: NDArray[np.bool_],
 ) -> None:
-    """Convert one formula, given as (codes, values, valid), and mark the columns that it uses."""
-    (codes, values, valid), (arity, stack, node_at) = row, work
+    """Convert one formula, given as (codes, values, start, valid), and mark its columns."""
+    (codes, values, start, valid), (arity, stack, node_at) = row, work
     base, size, top = out.starts[formula], 0, -1
     for position in range(out.starts[formula + 1] - base):
         if not valid:
             put(out, base + position, LITERAL, 0, 0, 0, math.nan)
             continue
-        code, value = codes[position], float(values[position])
+        code, value = codes[start + position], float(values[start + position])
         if code == REFERENCE:
             put(out, base + size, _RE, node_at[int(value)], 0, 0, 0.0)
         elif arity[code]:

@@ -72,7 +72,7 @@ def _loop(device: Device, macros: tuple[Macro, ...], longest: int, _: object) ->
 
 
 def _convert_one(tree: int, work: Conversion, trees: Any, out: Nodes, used: NDArray[Any]) -> None:
-    row = trees.codes[tree], trees.values[tree], trees.numbers[tree] >= 0
+    row = trees.codes[tree], trees.values[tree], 0, trees.numbers[tree] >= 0
     convert_into(row, work, out, tree, used)
 
 
