@@ -127,7 +127,7 @@ def loop_kernels():
         leaf = np.zeros((1, 1), "f4"), np.zeros((1, 1), "i2"), np.ones((1, 1), "i2")
         evogp.to_population(*(Foreign(discovery.SYSTEM.device(0), array) for array in leaf))
     kinds = {each.function.__name__: each for each in reversed(seen)}
-    assert kinds.keys() == {"_convert_one", "_rename", "_encode_one", "_translate_one"}
+    assert kinds.keys() == {"_convert_one", "_rename", "_encode_one", "check_one", "_check_one"}
     return [*kinds.values(), LoopKernel.of(lm_step.advance, (solver_on_a_gpu(),), 4)]
 
 
