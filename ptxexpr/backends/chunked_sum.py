@@ -10,6 +10,7 @@ from ptxexpr.ir.program import Floats
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import PADDING, Batch, PackedTargets, Table, Targets
 from ptxexpr.runtime.job import Arguments, Job
+from ptxexpr.runtime.sinks import Reduce
 from ptxexpr.util.chunks import Chunk
 from ptxexpr.util.strided import Array, Shape
 
@@ -22,7 +23,7 @@ class ChunkedSum(NamedTuple):
         assert batch.targets
         backend, targets, totals = self.backend, batch.targets, list[Floats]()
         schedule = self._schedule(batch, targets, arguments)
-        job = self.job._replace(scratch=schedule.scratch, loss=None)
+        job = self.job.unfinished()._replace(scratch=schedule.scratch)
 
         def run(chunk: Chunk) -> Floats:
             is_whole = targets.packed and chunk.size == targets.rows
@@ -83,9 +84,9 @@ class ChunkedSum(NamedTuple):
 
 def finished(job: Job, totals: Floats, arguments: Arguments, out: Array | None) -> Array:
     """End an executable whose totals are on the host: apply the job's loss, and fill any `out`."""
-    if job.loss:
-        assert arguments.normalizers
-        totals = job.loss.finish_on_host(totals, arguments.normalizers)
+    if isinstance(job.sink, Reduce) and job.sink.loss:
+        assert arguments.statistics is not None
+        totals = job.sink.loss.finish_on_host(totals, transfer.to_host(arguments.statistics))
     if out is None:
         return totals
     transfer.copy(totals, out)

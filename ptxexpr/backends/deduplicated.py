@@ -12,6 +12,7 @@ import numpy as np
 
 from ptxexpr.backends import transfer
 from ptxexpr.backends.chunked import Chunked
+from ptxexpr.cuda import streams
 from ptxexpr.ir.program import CODE, VARIABLE, Floats, Integers, Program, join
 from ptxexpr.ops.registry import OPS
 from ptxexpr.passes.bind_names import Resolver, Role
@@ -63,7 +64,7 @@ class _DeduplicatedSum(NamedTuple):
         parameters, scaling = transfer.to_host(arguments.parameters), arguments.scaling
         arguments = arguments._replace(
             parameters=parameters[distinct.kept] if len(parameters) > 1 else parameters,
-            scaling=None if scaling is None else scaling[distinct.kept],
+            scaling=None if scaling is None else transfer.to_host(scaling)[distinct.kept],
         )
         totals = self._run(self.job._replace(plan=distinct.plan), batch, arguments, None)
         totals = transfer.to_host(totals)[distinct.indices]
@@ -76,7 +77,8 @@ class _DeduplicatedSum(NamedTuple):
     def _distinct(self, arguments: Arguments) -> _Distinct | None:
         """Drop duplicates; not if that would not pay, or if any are given different numbers."""
         plan = self.job.plan
-        if plan.count < 2 or _MATCHING_SPEEDUP * self.affordable_nodes < plan.nodes:
+        is_affordable = _MATCHING_SPEEDUP * self.affordable_nodes >= plan.nodes
+        if not (plan.count > 1 and is_affordable and streams.may_wait()):
             return None
         if not (distinct := plan.cached(_Distinct, lambda: _drop_duplicates(plan))):
             return None

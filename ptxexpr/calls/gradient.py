@@ -5,12 +5,14 @@ import numpy as np
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.derivatives import by_parameters
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.linear_scaling import CORRELATION, DEVIATION, SLOPE
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.calls.scores import score_with_lines
 from ptxexpr.ir.program import Floats
 from ptxexpr.losses.builtin import Objective, run_on_host
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.losses.reductions import L2, UNSCALED, Reduction
+from ptxexpr.losses.statistics import VARIATION
 
 
 def gradient(scorer: Scorer, objective: Objective, formulas: Formulas) -> tuple[Floats, Floats]:
@@ -18,16 +20,19 @@ def gradient(scorer: Scorer, objective: Objective, formulas: Formulas) -> tuple[
 
     Any line is held still, as it is at its best, where moving it changes nothing.
     """
-    queued, lines, scaling = score_with_lines(scorer, objective)
+    (queued, *_), lines = score_with_lines(scorer, objective)
     values, loss, reduction = to_host(queued), objective.loss, objective.loss.reduction
+    with scorer.backend:
+        statistics = to_host(scorer.statistics(moments=bool(lines or loss.uses_variation)))
+    table, scaling = map(to_host, lines) if lines else (None, None)
     with np.errstate(all="ignore"):
         if loss.d_finish:
-            factors = run_on_host(loss.d_finish, values, scorer.normalizers(loss))
-            factors = factors * (lines.slope if lines else 1.0)
+            factors = run_on_host(loss.d_finish, values, statistics)
+            factors = factors * (1.0 if table is None else table[:, SLOPE])
         else:  # the correlation grows as the residuals about the line shrink
-            assert lines
-            reduction, sizes = L2, lines.deviation * np.sqrt(scorer.sample.moments.variation)
-            signs = np.sign(lines.correlation) if objective.scaled else 1
+            assert table is not None
+            reduction, sizes = L2, table[:, DEVIATION] * np.sqrt(statistics[0, VARIATION])
+            signs = np.sign(table[:, CORRELATION]) if objective.scaled else 1
             factors = np.where(sizes > 0, -0.5 * signs / sizes, 0)
     factors = np.where(np.isfinite(values), factors, np.nan)
     return values, _gradient(scorer, formulas, reduction, objective.setting, scaling, factors)

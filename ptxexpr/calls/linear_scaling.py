@@ -1,73 +1,185 @@
-"""Fits the least-squares line from each formula's predictions to each target."""
+"""Fits the least-squares line from each formula's predictions to each target.
 
-from typing import NamedTuple
+The steps between the passes over the rows are loops, with an item for each pair of a formula and a
+target. They run where the totals are, and tell the next pass which pairs it may skip.
+"""
 
-import numpy as np
+import math
+from typing import Any, NamedTuple
 
 from ptxexpr.calls.scorer import Scorer
-from ptxexpr.ir.program import Floats
-from ptxexpr.losses.reductions import MOMENTS
+from ptxexpr.jit.loops import helper
+from ptxexpr.losses.builtin import Objective
+from ptxexpr.losses.reductions import L2, MOMENTS, UNSCALED
+from ptxexpr.losses.statistics import MEAN, RESIDUE, VARIATION, WEIGHT_SUM
+from ptxexpr.ops.machine import FLOAT32
+from ptxexpr.util.strided import Array, unstack
+
+# The columns of `Lines.table`.
+(
+    SLOPE,
+    CENTRE,  # near the predictions' mean
+    OFFSET,  # the line's value there, less the targets' mean
+    CORRELATION,
+    DEVIATION,  # the root of the predictions' sum of squares about their mean
+    _SQUARES,  # of the residuals
+    _NUM_COLUMNS,
+) = range(7)
 
 # A difference of totals is trusted while it is at least this share of them, and so has 10 digits.
-MIN_SHARE = 1e-5
-# Between these, squares neither overflow nor lose digits.
-_SMALL, _LARGE = 1e-120, 1e120
+_MIN_SHARE = 1e-5
+_SMALL, _LARGE = 1e-120, 1e120  # between which squares neither overflow nor lose digits
+_MAX_DOUBLINGS = 1000  # of a scale, in one step
 _MAX_PASSES = 4
+_MIN_SLOPE = 2.0**-1022  # the smallest normal float64
+# Where a score's total comes from.
+_CORRELATION, _ABSOLUTE_CORRELATION, _RESIDUALS, _OWN_PASS = range(4)
 
 
 class Lines(NamedTuple):
-    """Each field has the shape (formulas, *targets)."""
+    """Holds a row for each pair of a formula and a target, in the scorer's local memory."""
 
-    slope: Floats
-    centre: Floats  # near the predictions' mean
-    offset: Floats  # the line's value there, less the targets' mean
-    correlation: Floats
-    squares: Floats  # of the residuals
-    deviation: Floats  # the root of the predictions' sum of squares about their mean
+    table: Any  # (pairs, _NUM_COLUMNS)
+    scaling: Any  # (pairs, 4): the coefficients with which `rescale` applies the line
 
 
-def scaling(*numbers: Floats | float) -> Floats:
-    """Stack the numbers that `rescale` takes along a last axis."""
-    stacked = np.empty((*np.shape(numbers[0]), len(numbers)))
-    for i, number in enumerate(numbers):
-        stacked[..., i] = number
-    return stacked
+class _State(NamedTuple):
+    """Holds the loops' arrays. In `probes` and `rechecks`, a NaN slope makes a pass skip a pair."""
+
+    lines: Lines
+    probes: Any  # (pairs, 4): the scaling for the next pass of moments
+    rechecks: Any  # (pairs, 4): the scaling for the pass that takes the loss itself
+    statistics: Any
 
 
-def fit_lines(scorer: Scorer) -> Lines:
-    """Fit from moments about a centre near each formula's predictions, so that no offset cancels.
+def score(scorer: Scorer, objective: Objective, results: Array) -> Lines:
+    """Fit the lines, and fill `results`, which is (1, 3 or 5, pairs), as `calls.scores` says.
 
-    The first centre is the first row's prediction. The rare formula for which that is too far from
-    the mean, or whose squares are out of range, gets a better centre or scale and another pass.
+    A line comes from moments about a centre near the predictions, so that no offset cancels. The
+    first centre is the first row's prediction. The rare formula for which that is too far from the
+    mean, or whose squares are out of range, gets a better centre or scale and another pass.
     """
-    sample = scorer.sample
-    (mean, residue, y_variation), weight_sum = sample.moments, sample.weight_sum
-    centre = np.multiply.outer(scorer.first_row(), np.ones(sample.target_shape))
-    scale, totals = np.ones_like(centre), np.empty((*centre.shape, MOMENTS.count))
-    is_inexact = np.ones(centre.shape, np.bool_)
-    for number in range(_MAX_PASSES):
-        new = scorer.totals(MOMENTS, 0.0, scaling(scale, centre, 0.0, mean), rare=number > 0)
-        np.copyto(totals, new, where=is_inexact[..., None])
-        sums, squares, products, sizes = (totals[..., i] for i in range(MOMENTS.count))
-        shift, size = sums / weight_sum, sizes / weight_sum
-        variation = squares - shift * sums
-        extreme = np.isfinite(size) & ((size > _LARGE) | ((size < _SMALL) & (size > 0)))
-        is_inexact = extreme | (variation < MIN_SHARE * squares)
-        if number == _MAX_PASSES - 1 or not is_inexact.any():
-            break
-        centre = np.where(is_inexact, centre + shift / scale, centre)
-        scale = np.where(extreme, np.ldexp(scale, np.clip(-np.frexp(size)[1], -1000, 1000)), scale)
-
-    # Formulas that are constant get a horizontal line, and those that are not finite get NaN.
-    covariation, zero = products - shift * residue, 0 * variation
-    slope = np.where(variation > 0, covariation / variation, zero)
-    root, varies = np.sqrt(variation), (variation > 0) & (y_variation > 0)
-    correlation = np.where(varies, covariation / root / np.sqrt(y_variation), zero)
-    return Lines(
-        slope * scale,
-        centre,
-        residue / weight_sum - slope * shift,
-        np.clip(correlation, -1, 1),
-        y_variation - slope * covariation,
-        root / scale,
+    local, pairs, (loss, setting, is_scaled, is_absolute) = (
+        scorer.local,
+        results.shape[1],
+        objective,
     )
+    source = _RESIDUALS if loss.reduction is L2 else _OWN_PASS
+    if loss.reduction is MOMENTS:
+        source = _ABSOLUTE_CORRELATION if is_scaled else _CORRELATION
+    scaling, probes, rechecks = unstack(scorer.empty((3, pairs, len(UNSCALED))))
+    lines = Lines(scorer.empty((pairs, _NUM_COLUMNS)), scaling)
+    state = _State(lines, probes, rechecks, scorer.statistics())
+
+    local.parallel_for(_start, pairs, state, scorer.first_row())()
+    for number in range(passes := _passes(scorer)):
+        if number and not scorer.may_need(probes):
+            break
+        totals = scorer.totals(MOMENTS, 0.0, probes, rare=number > 0)
+        is_last = number == passes - 1
+        local.parallel_for(_solve, pairs, state, totals, source, is_absolute, is_last)()
+    if source == _OWN_PASS or (source == _RESIDUALS and scorer.may_need(rechecks)):
+        totals = scorer.totals(loss.reduction, setting, rechecks, rare=source == _RESIDUALS)
+    local.parallel_for(_conclude, pairs, state, totals, source, is_scaled, results)()
+    local.finish(loss, unstack(results)[0], state.statistics)
+    return lines
+
+
+def _passes(scorer: Scorer) -> int:
+    """Bound the passes of moments.
+
+    Squares of float32 are in range. And among n rows of equal weight, the first alone gives a
+    variation of 1/n of the squares about it.
+    """
+    batch = scorer.batch
+    packed = batch.targets and batch.targets.packed
+    is_unweighted = packed is not None and packed.unweighted_rows == batch.rows
+    is_safe = batch.format is FLOAT32 and is_unweighted and 2 * batch.rows * _MIN_SHARE < 1
+    return 1 if is_safe else _MAX_PASSES
+
+
+@helper
+def _put(row: Any, slope: float, centre: float, intercept: float, y_mean: float) -> None:
+    row[0], row[1], row[2], row[3] = slope, centre, intercept, y_mean
+
+
+@helper
+def _start(pair: int, state: _State, first_row: Any) -> None:
+    targets = len(state.statistics)
+    mean = state.statistics[pair % targets, MEAN]
+    _put(state.probes[pair], 1.0, float(first_row[pair // targets]), 0.0, mean)
+    _put(state.rechecks[pair], math.nan, 0.0, 0.0, 0.0)
+
+
+@helper
+def _solve(
+    pair: int, state: _State, totals: Any, source: int, is_absolute: bool, is_last: bool
+) -> None:
+    """Find a pair's line from its moments, or else choose a better centre and scale for them."""
+    probe, target = state.probes[pair], state.statistics[pair % len(state.statistics)]
+    scale, centre = probe[0], probe[1]
+    if scale != scale:
+        return
+    sums, squares, products = totals[pair, 0], totals[pair, 1], totals[pair, 2]
+    shift, size = sums / target[WEIGHT_SUM], totals[pair, 3] / target[WEIGHT_SUM]
+    variation = squares - shift * sums
+    is_extreme = _LARGE < size < math.inf or 0 < size < _SMALL
+    if not is_last and (is_extreme or variation < _MIN_SHARE * squares):
+        probe[0] = scale * _normalizer(size) if is_extreme else scale
+        probe[1] = centre + shift / scale
+        return
+    probe[0] = math.nan
+
+    # A formula that is constant gets a horizontal line, and one that is not finite gets NaN.
+    covariation, root = products - shift * target[RESIDUE], math.sqrt(variation)
+    slope = correlation = 0 * variation
+    if variation > 0:
+        slope = covariation / variation
+        if target[VARIATION] > 0:
+            correlation = min(max(covariation / root / math.sqrt(target[VARIATION]), -1.0), 1.0)
+    line, offset = state.lines.table[pair], target[RESIDUE] / target[WEIGHT_SUM] - slope * shift
+    line[SLOPE], line[CENTRE], line[OFFSET] = slope * scale, centre, offset
+    line[CORRELATION], line[DEVIATION] = correlation, root / scale
+    line[_SQUARES] = target[VARIATION] - slope * covariation
+
+    intercept, y_mean = (offset + target[MEAN], 0.0) if is_absolute else (offset, target[MEAN])
+    _put(state.lines.scaling[pair], line[SLOPE], centre, intercept, y_mean)
+    if source == _OWN_PASS or (source == _RESIDUALS and _is_close(line, target)):
+        _put(state.rechecks[pair], line[SLOPE], centre, intercept, y_mean)
+
+
+@helper
+def _normalizer(size: float) -> float:
+    """Return the power of 2 that brings a positive number nearest to [0.5, 1)."""
+    factor, step = 1.0, 0.5 if size >= 1 else 2.0
+    for _ in range(_MAX_DOUBLINGS):
+        if 0.5 <= size * factor < 1:
+            break
+        factor *= step
+    return factor
+
+
+@helper
+def _is_close(line: Any, target: Any) -> bool:
+    """Tell whether a fit is so close that the moments have too few digits of its residuals."""
+    return bool(line[_SQUARES] < _MIN_SHARE * target[VARIATION])
+
+
+@helper
+def _conclude(
+    pair: int, state: _State, totals: Any, source: int, is_scaled: bool, results: Any
+) -> None:
+    """Write a pair's total, for the loss to finish, and as much of its line as is wanted."""
+    line, target = state.lines.table[pair], state.statistics[pair % len(state.statistics)]
+    slope, centre, offset, total = line[SLOPE], line[CENTRE], line[OFFSET], line[_SQUARES]
+    if source < _RESIDUALS:
+        total = line[CORRELATION] if source == _CORRELATION else abs(line[CORRELATION])
+    elif source == _OWN_PASS or _is_close(line, target):
+        total = totals[pair, 0]
+    is_lost = not math.isfinite(slope) or (abs(slope) < _MIN_SLOPE and line[CORRELATION] != 0)
+    results[0, pair] = math.nan if is_scaled and is_lost else total
+    if len(results) > 1:
+        results[1, pair], results[2, pair] = slope, target[MEAN] - slope * centre + offset
+    if len(results) > 3:
+        mean = centre - offset / slope if slope != 0 else centre
+        results[3, pair], results[4, pair] = mean, target[MEAN] + (offset + slope * (mean - centre))

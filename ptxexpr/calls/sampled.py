@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ptxexpr.backends import transfer
+from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.backends.deduplicated import Deduplicated
 from ptxexpr.backends.selection import backend_at
 from ptxexpr.calls.bound import Bound, bind, check_reach, public
@@ -69,7 +70,8 @@ class Sampled(NamedTuple):
                 store.resident(last.column_indices),
                 Deduplicated(store.backend),
             )
-            return Scorer(backend, last.job, batch, last.arguments, sample, last.executables)
+            local = store.backend if last.job.budget is None else CPU
+            return Scorer(backend, last.job, batch, last.arguments, sample, local, last.executables)
         job, batch, arguments, *_ = bind(formulas, store, params, variables, settings)
         scorer = Scorer.over(store, rows, job._replace(cse=True), batch, arguments)
         if is_fixed:

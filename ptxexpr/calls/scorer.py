@@ -1,6 +1,7 @@
 """Runs the passes over a sample's rows that scores, gradients and fits take."""
 
 import copy
+import math
 from collections.abc import Hashable
 from typing import Self
 
@@ -8,21 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.backends import transfer
+from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.backends.deduplicated import Deduplicated
+from ptxexpr.cuda import streams
 from ptxexpr.data.sample import Summary
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.ir.program import Floats
-from ptxexpr.losses.builtin import Loss, Normalizers
+from ptxexpr.ir.trees import Forest
+from ptxexpr.losses.builtin import Loss
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.losses.reductions import Reduction
-from ptxexpr.runtime.backend import Backend, Executable
+from ptxexpr.runtime.backend import Backend, Executable, LocalBackend
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import Plan
 from ptxexpr.runtime.sinks import Reduce
-from ptxexpr.util.strided import Array, reshaped
+from ptxexpr.util.progress import SILENT
+from ptxexpr.util.strided import Array, Shape, View, reshaped
 
 _MAX_EXECUTABLES = 16
+_DOUBLE = np.dtype(np.float64)
 
 
 class Scorer:
@@ -35,10 +41,12 @@ class Scorer:
         batch: Batch,
         arguments: Arguments,
         sample: Summary,
+        local: LocalBackend = CPU,
         executables: dict[Hashable, Executable] | None = None,
     ) -> None:
+        """`local` has what is kept for each formula between passes, and runs the loops over it."""
         self.backend, self.job, self.batch = backend, job, batch
-        self.arguments, self.sample = arguments, sample
+        self.arguments, self.sample, self.local = arguments, sample, local
         self.executables = {} if executables is None else executables
 
     @staticmethod
@@ -53,52 +61,71 @@ class Scorer:
             batch = Batch.of(batch.format, batch.shape, batch.columns)
         job = job._replace(budget=job.budget and job.budget - sample.size)
         batch = batch._replace(targets=sample.targets)
-        return Scorer(Deduplicated(store.backend), job, batch, arguments, sample)
+        local = store.backend if sample.table and job.budget is None else CPU
+        return Scorer(Deduplicated(store.backend), job, batch, arguments, sample, local)
 
     @property
     def parameters(self) -> Floats:
         """The values that the formulas are scored with: (formulas or 1, parameters)."""
         return transfer.to_host(self.arguments.parameters)
 
-    def under(self, plan: Plan, parameters: Floats, *, cse: bool = False) -> Self:
+    def under(
+        self, plan: Plan, parameters: Array, *, cse: bool = False, forest: Forest | None = None
+    ) -> Self:
         """Return a scorer for as many other formulas, over the same columns."""
         other = copy.copy(self)
         other.job, other.executables = self.job._replace(plan=plan, cse=cse), {}
-        other.arguments = self.arguments._replace(parameters=parameters)
+        other.arguments = self.arguments._replace(
+            parameters=parameters, forest=forest or self.arguments.forest
+        )
         return other
 
-    def normalizers(self, loss: Loss) -> Normalizers:
-        variation = self.sample.moments.variation if loss.uses_variation else None
-        return Normalizers(self.sample.weight_sum, variation)
+    def empty(self, shape: Shape) -> Array:
+        """Allocate float64 in local memory. Like the passes, this needs `with scorer.backend:`."""
+        return self.local.empty(shape, _DOUBLE)
 
-    def scores(self, loss: Loss, setting: float) -> Array:
-        """Queue a pass that gives finished scores, (formulas, *targets), wherever it runs."""
-        parameters, progress = self.arguments.parameters, self.arguments.progress
-        arguments = Arguments(parameters, setting, None, self.normalizers(loss), None, progress)
-        shape = self.job.count, *self.sample.target_shape
-        return reshaped(self._reduce(loss.reduction, loss, arguments, False), shape)
+    def statistics(self, *, moments: bool = True) -> Array:
+        """Return `losses.statistics` of the targets, in local memory."""
+        return self.sample.statistics(self.local, moments=moments)
+
+    def scores(self, loss: Loss, setting: float, out: Array) -> Array:
+        """Queue a pass that fills `out`, (formulas, *targets), with finished scores."""
+        parameters, _, _, _, _, progress, forest = self.arguments
+        statistics = self.sample.statistics(self.local, moments=loss.uses_variation)
+        arguments = Arguments(parameters, setting, None, statistics, None, progress, forest)
+        self._reduce(loss.reduction, loss, arguments, out, False)
+        return out
 
     def totals(
-        self, reduction: Reduction, setting: float, scaling: Floats | None, *, rare: bool = False
-    ) -> Floats:
-        """Return (formulas, *targets, totals). A `rare` pass is not worth compiling for.
+        self, reduction: Reduction, setting: float, scaling: Array, *, rare: bool = False
+    ) -> Array:
+        """Queue a pass that gives (formulas × targets, totals), after `rescale` by `scaling`.
 
-        `scaling` is for `rescale`: (formulas, *targets, 4).
+        That is (formulas × targets, 4). A pair whose slope is NaN may be skipped, and a `rare`
+        pass skips nearly all, so that it is not worth compiling or optimising for.
         """
-        shape = self.job.count, *self.sample.target_shape
-        if scaling is not None and self.job.count:
-            scaling = np.require(scaling.reshape(self.job.count, -1, 4), requirements=["C", "W"])
+        count, out = self.job.count, self.empty((scaling.shape[0], reduction.count))
+        scaling = reshaped(scaling, (count, math.prod(self.sample.target_shape), 4))
         arguments = self.arguments._replace(setting=setting, scaling=scaling)
-        totals = transfer.to_host(self._reduce(reduction, None, arguments, rare))
-        return totals.reshape(*shape, reduction.count)
+        self._reduce(reduction, None, arguments, out, rare)
+        return out
 
-    def first_row(self) -> Floats:
-        """Return each formula's prediction on the sample's first row."""
+    def may_need(self, scaling: Array) -> bool:
+        """Tell whether `totals` may find a pair not to skip. Look only if that is worth a wait."""
+        is_long = self.job.plan.nodes * self.sample.rows > self.local.poll_work
+        if isinstance(scaling, View) and not (is_long and streams.may_wait()):
+            return True
+        return not np.isnan(transfer.to_host(scaling)[:, 0]).all()
+
+    def first_row(self) -> Array:
+        """Queue each formula's prediction on the sample's first row: (formulas,)."""
         job, batch = self.job._replace(engine="interpreted"), self.batch.first_row()
-        values = np.empty(job.result_shape(batch), batch.format.dtype)
-        with self.backend:
-            self.backend.prepare(job, batch)(batch, Arguments(self.arguments.parameters), values)
-        return values.reshape(job.count).astype(np.float64)
+        values = self.local.empty(job.result_shape(batch), batch.format.dtype)
+        backend = self.local if self.local.ordinal is not None else self.backend
+        if job.count:
+            arguments = self.arguments._replace(progress=SILENT)
+            backend.prepare(job, batch)(batch, arguments, values)
+        return reshaped(values, (job.count,))
 
     def output_map(self) -> NDArray[np.int32]:
         with self.backend:
@@ -114,18 +141,17 @@ class Scorer:
             return transfer.to_host(self.backend.prepare(job, self.batch)(self.batch, arguments))
 
     def _reduce(
-        self, reduction: Reduction, loss: Loss | None, arguments: Arguments, rare: bool
-    ) -> Array:
-        if not self.job.count:
-            return np.empty(0)
-        key = reduction, arguments.scaling is not None, loss, rare
-        arguments.progress.expect(self.job.count * self.sample.rows)
-        with self.backend:
-            if (executable := self.executables.get(key)) is None:
-                sink = Reduce(reduction, key[1], bool(self.sample.target_shape))
-                engine = "interpreted" if rare else self.job.engine
-                job = self.job._replace(sink=sink, engine=engine, loss=loss)
-                executable = self.backend.prepare(job, self.batch)
-                if len(self.executables) < _MAX_EXECUTABLES:
-                    self.executables[key] = executable
-            return executable(self.batch, arguments)
+        self, reduction: Reduction, loss: Loss | None, arguments: Arguments, out: Array, rare: bool
+    ) -> None:
+        if not (count := out.shape[0] and self.job.count):
+            return
+        key, targets = (reduction, loss, rare), self.sample.target_shape
+        arguments.progress.expect(count * self.sample.rows)
+        if (executable := self.executables.get(key)) is None:
+            job = self.job._replace(sink=Reduce(reduction, not loss, bool(targets), loss))
+            job = job._replace(engine="interpreted", cse=False) if rare else job
+            executable = self.backend.prepare(job, self.batch)
+            if len(self.executables) < _MAX_EXECUTABLES:
+                self.executables[key] = executable
+        shape = count, targets[0] if targets else 1, reduction.count
+        executable(self.batch, arguments, reshaped(out, shape))

@@ -83,7 +83,7 @@ class DaskBackend(Backend):
 
     def prepare(self, job: Job, batch: Batch) -> Executable:
         def run(batch: Batch, arguments: Arguments, out: Array | None = None) -> Array:
-            task = _Sum(job.sink, job.engine, job.cse, arguments)
+            task = _Sum(job.unfinished().sink, job.engine, job.cse, arguments)
             parts = self.ask(task, job.plan, self.sample.chunks)
             arguments.progress.advance(job.count * self.sample.rows)
             totals = np.max(parts, 0) if job.takes_maximum else self.sample.total(parts)
@@ -130,7 +130,8 @@ class _FirstRow(NamedTuple):
     arguments: Arguments
 
     def __call__(self, scorer: Scorer) -> Floats:
-        return scorer.first_row()
+        with scorer.backend:
+            return to_host(scorer.first_row()).astype(np.float64)
 
 
 def _on_chunk(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,21 +11,16 @@ from ptxexpr.frontend.dialects import PLAIN, Vocabulary
 from ptxexpr.ir.program import Floats
 from ptxexpr.losses import custom
 from ptxexpr.losses.reductions import HUBER, L1, L2, LINF, LOGISTIC, MOMENTS, Reduction
+from ptxexpr.losses.statistics import VARIATION, WEIGHT_SUM
 from ptxexpr.ops.machine import Real, sqrt, where
 from ptxexpr.ops.numpy_machine import NumpyMachine
 from ptxexpr.util.scalars import is_real, to_float
 
-# A function of a total or a score, and then of the `Normalizers`. It runs on any machine.
+# A function of a total or a score, the weights' sum and the targets' variation.
+# It runs on any machine.
 Finish: TypeAlias = Callable[[Real, Real, Real], Real]
 
 _HOST = NumpyMachine()
-
-
-class Normalizers(NamedTuple):
-    """What a score needs to know of the targets."""
-
-    weight_sum: float
-    variation: Floats | None  # each target's weighted sum of squares about its mean, if it is used
 
 
 class Loss(NamedTuple):
@@ -39,19 +34,16 @@ class Loss(NamedTuple):
         value = self.finish(total, weight_sum, variation)
         return where(abs(value) < math.inf, value, self.worst)
 
-    def finish_on_host(self, totals: Floats, normalizers: Normalizers) -> Floats:
-        """Turn totals of shape (formulas, targets, 1) into scores of that shape."""
-        return run_on_host(self.score, totals, normalizers)
+    def finish_on_host(self, totals: Floats, statistics: Floats) -> Floats:
+        """Turn totals, (formulas, targets) in any shape, into scores of that shape."""
+        return run_on_host(self.score, totals, statistics)
 
 
-def run_on_host(function: Finish, values: Floats, normalizers: Normalizers) -> Floats:
-    """Apply it to an array whose last two axes are (targets, 1), or that has one target."""
-    weight_sum, variation = normalizers
-    by_target: Any = (
-        0.0 if variation is None else variation[:, None] if variation.ndim else variation
-    )
+def run_on_host(function: Finish, values: Floats, statistics: Floats) -> Floats:
+    """Apply it to (formulas, targets) values in any shape, given `losses.statistics`."""
+    operands = values.reshape(-1, len(statistics)), *statistics.T[[WEIGHT_SUM, VARIATION]]
     with np.errstate(all="ignore"):
-        return np.asarray(_HOST.run(function, values, weight_sum, by_target))
+        return np.asarray(_HOST.run(function, *operands)).reshape(values.shape)
 
 
 def _mean(total: Real, weight_sum: Real, _: Real) -> Real:

@@ -43,6 +43,7 @@ _MAX_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
 _MAX_REGISTERS_DIFFERENTIATED = 80  # with which 24 do
 _DIV = CODE["div"]
 _TIMES = CODE["times"]
+_WHOLE_POWER = CODE["whole_power"]  # which is long and rare, and so takes the slow path
 
 # There are two kernels: one for these operators, and a complete one, which needs the whole math
 # library and more registers. So whatever a search goes on to meet, it compiles at most twice.
@@ -90,7 +91,7 @@ def needs_complete(codes: Collection[int], *, differentiated: bool) -> bool:
 
 
 def _supported_codes(complete: bool, differentiated: bool) -> frozenset[int]:
-    codes = frozenset(range(len(OPS))) if complete else _COMMON
+    codes = (frozenset(range(len(OPS))) if complete else _COMMON) | {_WHOLE_POWER}
     return codes | _FOR_DERIVATIVES if differentiated else codes
 
 
@@ -196,7 +197,7 @@ class _Interpreter(Evaluator, OutputSlots):
         """Apply an operator, and leave its result in the accumulator."""
         k, fmt, fast = self._k, self._machine.format, self._machine.fast
         k.comment(ALL_OPS[code].name)
-        if library_calls(code, fmt, fast):
+        if code == _WHOLE_POWER or library_calls(code, fmt, fast):
             self._slow_path.enter(code, operands)
             return
         machine = BranchlessMachine(k, fmt, fast)

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from ptxexpr.losses.builtin import Loss
 from ptxexpr.losses.reductions import Reduction
+from ptxexpr.losses.statistics import NUM_STATISTICS, VARIATION, WEIGHT_SUM
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.ptx.builder import WARP, Builder
 from ptxexpr.ptx.machine import PtxMachine
 from ptxexpr.ptx.module import Module, Signature
-from ptxexpr.ptx.types import F64, POINTER, U32, U64, immediate
+from ptxexpr.ptx.types import F64, POINTER, U32, U64, Value, immediate
 from ptxexpr.ptx.warp import across_warp
 
 _SIGNATURE = Signature(
@@ -18,8 +19,7 @@ _SIGNATURE = Signature(
         "out": POINTER,  # (rows, pitch), of which the first `width` columns are written
         "width": U32,
         "pitch": U32,
-        "weight_sum": F64,
-        "variation": POINTER,  # (width,), for a loss that uses it
+        "statistics": POINTER,  # of `width` targets, if there is a loss
     }
 )
 
@@ -44,11 +44,15 @@ class MergeKernel(NamedTuple):
         with k.when(k.compare("eq", lane, 0)):
             row, column = k.div(index, k.param("width")), k.rem(index, k.param("width"))
             if self.loss:
-                variation = immediate(F64, 0)
-                if self.loss.uses_variation:
-                    variation = k.load(F64, k.element(k.param("variation"), column, F64.size))
-                operands = (total,), (k.param("weight_sum"),), (variation,)
-                [total] = machine.run(self.loss.score, *operands)
+                total = finish(k, self.loss, total, column)
             offset = k.mad(k.cvt(U64, row), k.cvt(U64, k.param("pitch")), k.cvt(U64, column))
             k.store(k.index(k.param("out"), offset, F64.size), total)
         return k.finish(arch)
+
+
+def finish(k: Builder, loss: Loss, total: Value, target: Value) -> Value:
+    """Turn a total into a score, given its target's row in the parameter `statistics`."""
+    row = k.element(k.param("statistics"), target, NUM_STATISTICS * F64.size)
+    operands = ((k.load(F64, row, column * F64.size),) for column in (WEIGHT_SUM, VARIATION))
+    [score] = PtxMachine(k, FLOAT64).run(loss.score, (total,), *operands)
+    return score

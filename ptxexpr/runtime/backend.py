@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.ir.program import Integers
+from ptxexpr.losses.builtin import Loss
 from ptxexpr.ops.machine import Format
 from ptxexpr.runtime.batch import Batch, PackedTargets, Table, Targets
 from ptxexpr.runtime.job import Arguments, Job
@@ -121,6 +122,9 @@ class LocalBackend(Backend, Protocol):
 
         `divergent` is for items that take long and each go their own way, such as whole formulas.
         """
+
+    def finish(self, loss: Loss, totals: Array, statistics: Array) -> None:
+        """Turn (formulas × targets,) totals into scores, in place."""
 
     def fault_record(self) -> Array:
         """Return where the current call's loops `faults.report`. The next wait raises the error."""

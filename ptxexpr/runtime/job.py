@@ -1,10 +1,9 @@
 """What a back end is asked to do: a `Job` fixes the code, and `Arguments` change with each call."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from ptxexpr.ir.program import Floats
 from ptxexpr.ir.trees import Forest
-from ptxexpr.losses.builtin import Loss, Normalizers
 from ptxexpr.losses.gram import Problems
 from ptxexpr.options import Engine
 from ptxexpr.runtime.batch import Batch
@@ -24,7 +23,6 @@ class Job(NamedTuple):
     fast: bool = False
     engine: Engine = "interpreted"
     budget: int | None = None  # of memory where it runs, in bytes
-    loss: Loss | None = None  # finishes a `Reduce`, whose totals then become scores
     problems: Problems | None = None  # for a `Gram`, on the host; only their sizes are fixed
     cse: bool = False  # whether it may take memory for each row, to hold common subexpressions
     scratch: int = SCRATCH_BYTES  # the most for partial sums, and as much for spill slots
@@ -38,6 +36,11 @@ class Job(NamedTuple):
     def takes_maximum(self) -> bool:
         """Whether partial totals are merged by their maximum, and not by their sum."""
         return isinstance(self.sink, Reduce) and self.sink.reduction.is_max
+
+    def unfinished(self) -> "Job":
+        """Return the same job without its loss, for a part of the rows."""
+        sink = self.sink
+        return self._replace(sink=replace(sink, loss=None)) if isinstance(sink, Reduce) else self
 
     def result_shape(self, batch: Batch) -> Shape:
         if isinstance(self.sink, Store):
@@ -54,8 +57,8 @@ class Arguments(NamedTuple):
 
     parameters: Array  # (formulas or 1, parameters) in float64; for a `Gram`, its problems'
     setting: float = 0.0  # of the reduction, such as Huber's delta
-    scaling: Floats | None = None  # for `rescale`: (formulas, targets, 4)
-    normalizers: Normalizers | None = None  # for `Job.loss`
+    scaling: Array | None = None  # for `rescale`: (formulas, targets, 4); a NaN slope gives NaN
+    statistics: Array | None = None  # of the targets, for `Reduce.loss`
     problems: Problems | None = None  # the job's, with their present values
     progress: Progress = SILENT
     forest: Forest | None = None  # the formulas, if the job has a `TreePlan`

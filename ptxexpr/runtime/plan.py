@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from ptxexpr.ir.program import Program
+from ptxexpr.ir.trees import Grammar
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Resolver
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
@@ -19,6 +20,15 @@ T = TypeVar("T")
 ColumnIndices: TypeAlias = tuple[int, ...]  # the index of each variable's column in a table
 
 _MAX_CACHED = 64
+
+
+class TreeForm(NamedTuple):
+    """Holds all of a forest that code and launches depend on."""
+
+    grammar: Grammar
+    count: int  # type: ignore[assignment]
+    width: int
+    has_parameters: bool  # whether its NUMBERs are parameters, and so are never folded
 
 
 class Plan:
@@ -83,3 +93,32 @@ class Plan:
         if entry is None:
             self._cache.put(key, entry := (make(),))
         return entry[0]
+
+
+class TreePlan(Plan):
+    """Stands for any `Forest` of one form, whose trees each call has in its `Arguments`.
+
+    So a search's generations share their executables. Only a local back end runs one, whole.
+    """
+
+    def __init__(
+        self,
+        form: TreeForm,
+        resolver: Resolver,
+        variable_of: tuple[int, ...],
+        wrt: Wrt | None = None,
+    ) -> None:
+        """`variable_of` maps a tree's column number to one of the resolver's variables, or -1."""
+        self.form, self.resolver, self.variable_of, self.wrt = form, resolver, variable_of, wrt
+        self.grammar, self.count, self.width, self.has_parameters = form
+        self.nodes = self.count * self.width  # at most
+        self.in_order, self.outputs = tuple(range(len(resolver.variables))), 0
+        self.output_shape = (wrt.width,) if wrt else ()
+        self._cache = FifoCache(_MAX_CACHED)
+
+    def differentiated(self, wrt: Wrt) -> "TreePlan":
+        return self.cached(wrt, lambda: TreePlan(self.form, self.resolver, self.variable_of, wrt))
+
+    def columns(self, column_indices: ColumnIndices) -> list[int]:
+        """Map a tree's column number to its index in a table, or to -1 if it has none."""
+        return [-1 if variable < 0 else column_indices[variable] for variable in self.variable_of]

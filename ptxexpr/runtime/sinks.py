@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from ptxexpr.losses.builtin import Loss
 from ptxexpr.losses.gram import Gram
 from ptxexpr.losses.reductions import Reduction
 
@@ -21,6 +22,7 @@ class Reduce:
     reduction: Reduction
     scaled: bool = False  # whether predictions and targets first go through `rescale`
     several: bool = False  # whether it takes any number of targets
+    loss: Loss | None = None  # that turns the totals into scores
 
 
 # A `Gram` sums products of the outputs: (sums,) in float64, laid out as `Problems.offsets` says.

@@ -93,6 +93,15 @@ def without_leading_axis(array: Array) -> Array:
     return array[0, ...]
 
 
+def unstack(array: Array) -> list[Array]:
+    """Return `array[0]`, `array[1]` and so on."""
+    if not isinstance(array, View):
+        return [array[i, ...] for i in range(len(array))]
+    address, dtype, shape, strides, *rest = array
+    form = dtype, shape[1:], strides[1:], *rest
+    return [View._make((address + i * strides[0], *form)) for i in range(shape[0])]
+
+
 def reshaped(array: Array, shape: Shape) -> Array:
     """Return a dense array in another shape."""
     if isinstance(array, View):

@@ -10,7 +10,7 @@ from ptxexpr.backends.selection import choose_backend
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.cuda import discovery
 from ptxexpr.ir.program import CODE, OUTPUT, VARIABLE, Program
-from ptxexpr.losses.builtin import LOSSES, Normalizers
+from ptxexpr.losses.builtin import LOSSES
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.losses.reductions import UNSCALED
 from ptxexpr.ops.machine import FLOAT64
@@ -24,6 +24,7 @@ from tests.foreign import Foreign
 
 X, Z, Y = np.random.default_rng(0).uniform(1, 2, (3, 2500))
 BATCH = Batch.of(FLOAT64, X.shape, [X, Z])._replace(targets=Targets(Y, None))
+STATISTICS = np.array([[len(Y), Y.mean(), 0, len(Y) * Y.var(), Y @ Y]])
 NO_PARAMETERS = np.empty((1, 0))
 LEAVES = [(VARIABLE, (), 0), (VARIABLE, (), 1), (CODE["mul"], (0, 1), 0)]
 # The prediction x·z, and the outputs x - z and x.
@@ -66,8 +67,8 @@ def test_a_loss_is_finished_where_it_is_summed(run, name):
         "max": abs(gap).max(),
         "r2": 1 - np.sum(gap**2) / variation,
     }
-    job = Job(plan_of(LEAVES), Reduce(LOSSES[name].reduction), loss=LOSSES[name])
-    arguments = Arguments(NO_PARAMETERS, normalizers=Normalizers(len(Y), np.array(variation)))
+    job = Job(plan_of(LEAVES), Reduce(LOSSES[name].reduction, loss=LOSSES[name]))
+    arguments = Arguments(NO_PARAMETERS, statistics=STATISTICS)
     assert_allclose(run(job, arguments), [[[expected[name]]]], rtol=1e-13)
 
 
@@ -86,10 +87,10 @@ def test_an_executable_on_a_gpu_never_waits(emulator):
         targets = Targets(Y, None, None, backend.pack_targets(BATCH.targets, FLOAT64))
         table = backend.pack(BATCH.columns, BATCH.shape, FLOAT64)
         batch = BATCH._replace(targets=targets).in_table(table, BATCH.column_indices)
-        job = Job(plan_of(LEAVES), Reduce(LOSSES["mse"].reduction), loss=LOSSES["mse"])
+        job = Job(plan_of(LEAVES), Reduce(LOSSES["mse"].reduction, loss=LOSSES["mse"]))
         executable = backend.prepare(job, batch)
         emulator.calls.clear()
-        result = executable(batch, Arguments(NO_PARAMETERS, normalizers=Normalizers(len(Y), None)))
+        result = executable(batch, Arguments(NO_PARAMETERS, statistics=STATISTICS))
         assert not [name for name in emulator.calls if "Synchronize" in name or "DtoH" in name]
         assert_allclose(to_host(result).item(), np.mean((X * Z - Y) ** 2), rtol=1e-13)
 

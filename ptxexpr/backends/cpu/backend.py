@@ -19,6 +19,7 @@ from ptxexpr.ir.program import Integers
 from ptxexpr.jit import faults
 from ptxexpr.jit.loops import Loop
 from ptxexpr.jit.thread_pool import parallel_for, thread_count
+from ptxexpr.losses.builtin import Loss
 from ptxexpr.ops.machine import Format
 from ptxexpr.runtime.backend import Executable, Launcher, LocalBackend
 from ptxexpr.runtime.batch import Batch, PackedTargets, Table, Targets
@@ -30,7 +31,7 @@ from ptxexpr.util.tuning import TUNING
 
 _LAUNCH = "ptxexpr.backends.cpu.launch"  # which imports llvmlite, and so is loaded on first use
 _CORE_NODE_RATE = 800
-_ITEMS_PER_TASK = 256
+_ITEMS_PER_TASK, _DIVERGENT_ITEMS_PER_TASK = 16384, 256
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -142,12 +143,16 @@ class CpuBackend(LocalBackend):
     def parallel_for(
         self, function: Callable[..., Any], count: int, *arguments: object, divergent: bool = False
     ) -> Callable[[], object]:
-        loop, firsts = Loop(function), range(0, count, _ITEMS_PER_TASK)
+        loop, step = Loop(function), _DIVERGENT_ITEMS_PER_TASK if divergent else _ITEMS_PER_TASK
 
         def run(first: int) -> None:
-            loop.over_range(first, min(first + _ITEMS_PER_TASK, count), *arguments)
+            loop.over_range(first, min(first + step, count), *arguments)
 
-        return functools.partial(parallel_for, run, firsts)
+        return functools.partial(parallel_for, run, range(0, count, step))
+
+    def finish(self, loss: Loss, totals: Array, statistics: Array) -> None:
+        assert isinstance(totals, np.ndarray) and isinstance(statistics, np.ndarray)
+        totals[...] = loss.finish_on_host(totals, statistics)
 
     def fault_record(self) -> NDArray[np.int64]:
         return _thread.fault

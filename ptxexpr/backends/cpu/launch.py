@@ -24,7 +24,7 @@ from ptxexpr.runtime.backend import Launcher
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.sinks import Reduce, Store
-from ptxexpr.util.strided import Array, address_of, collapse, is_aligned_as
+from ptxexpr.util.strided import Array, View, address_of, collapse, is_aligned_as
 from ptxexpr.util.tuning import TUNING
 
 _SinkArguments: TypeAlias = interpreter.SinkArguments | autodiff_sinks.SinkArguments
@@ -72,8 +72,9 @@ class CpuExecutable(NamedTuple):
         _Kernel(job, padded, span).run(padded, arguments, sink, parts)
         with np.errstate(all="ignore"):
             (parts.max if job.takes_maximum else parts.sum)(0, out=out)
-        if job.loss and arguments.normalizers:
-            out[...] = job.loss.finish_on_host(out, arguments.normalizers)
+        if isinstance(job.sink, Reduce) and job.sink.loss:
+            assert isinstance(arguments.statistics, np.ndarray)
+            out[...] = job.sink.loss.finish_on_host(out, arguments.statistics)
         return out
 
 
@@ -103,6 +104,7 @@ def _storing(job: Job, out: NDArray[Any]) -> _SinkArguments:
 def _reducing(job: Job, batch: Batch, arguments: Arguments, parts: Floats) -> _SinkArguments:
     assert isinstance(job.sink, Reduce)
     scaling = arguments.scaling
+    assert not isinstance(scaling, View)
     return interpreter.SinkArguments(
         np.array([address_of(parts)], np.int64),
         parts[0, 0].nbytes,

@@ -11,25 +11,28 @@ from numpy.typing import NDArray
 
 from ptxexpr.backends import transfer
 from ptxexpr.backends.cpu.backend import CPU
-from ptxexpr.backends.gpu import engine_choice, engines, gather, upload
-from ptxexpr.backends.gpu.device_loop import DeviceLoop
+from ptxexpr.backends.gpu import device_loop, engine_choice, engines, gather, upload
 from ptxexpr.backends.gpu.elementwise import Elementwise, ElementwiseLaunch
 from ptxexpr.backends.gpu.gram_launch import TiledGram
 from ptxexpr.backends.gpu.tile_launch import TiledReduce, TiledStore
 from ptxexpr.cuda import mapped, streams
 from ptxexpr.cuda.copies import to_device, to_device_together
 from ptxexpr.cuda.device import Device
+from ptxexpr.cuda.kernel import load
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.ir.program import Integers
+from ptxexpr.losses.builtin import Loss
 from ptxexpr.losses.gram import Gram
+from ptxexpr.losses.reductions import L2
 from ptxexpr.ops.machine import FORMATS, Format
+from ptxexpr.ptx.merge import MergeKernel
 from ptxexpr.runtime.backend import Executable, Launcher, LocalBackend
 from ptxexpr.runtime.batch import Batch, PackedTargets, Table, Targets
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util import sources
 from ptxexpr.util.chunks import Chunk
-from ptxexpr.util.strided import Array, Shape, View, without_leading_axis
+from ptxexpr.util.strided import Array, Shape, View, address_of, without_leading_axis
 
 _HOST_PACKED_ELEMENTS = 50_000  # so few are sooner arranged by the host than by a kernel
 _TILED: dict[type, type[TiledStore | TiledReduce | TiledGram]] = {
@@ -65,7 +68,7 @@ class GpuBackend(LocalBackend):
             return make()
         form = batch.format, batch.rows, batch.column_indices, batch.targets and batch.targets.count
         return job.plan.cached(
-            (self, job.sink, job.loss, job.fast, job.engine, job.budget, job.scratch, form), make
+            (self, job.sink, job.fast, job.engine, job.budget, job.scratch, form), make
         )
 
     def output_map(self, job: Job, batch: Batch) -> NDArray[np.int32]:
@@ -145,9 +148,14 @@ class GpuBackend(LocalBackend):
     def parallel_for(
         self, function: Callable[..., Any], count: int, *arguments: object, divergent: bool = False
     ) -> Callable[[], object]:
-        return DeviceLoop(self.device, function, threads=4 if divergent else 128).bound(
-            count, None, *arguments
-        )
+        return device_loop.parallel_for(self.device, function, count, arguments, divergent)
+
+    def finish(self, loss: Loss, totals: Array, statistics: Array) -> None:
+        address, targets = address_of(totals), statistics.shape[0]
+        arguments = {"segments": 1, "parts": address, "out": address, "width": targets}
+        arguments |= {"pitch": targets, "statistics": address_of(statistics)}
+        if count := totals.shape[0]:
+            load(self.device, MergeKernel(L2, loss)).launch(count, arguments)
 
     def fault_record(self) -> Array:
         return mapped.fault_record(self.device)

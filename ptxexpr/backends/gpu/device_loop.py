@@ -1,26 +1,33 @@
 """Runs the host's loops on a GPU. All of it needs `with device:`."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ptxexpr.cuda import streams
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.jit.builder import map_leaves
 from ptxexpr.ptx.parallel_for import LoopKernel, Own, flatten
+from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.strided import View, address_of
 from ptxexpr.util.tuning import TUNING
 
 _BYTE, _ALIGNMENT = np.dtype(np.uint8), 32
 _THREADS = 4  # of a block. Each takes another formula, so small blocks limit warp divergence.
+_UNIFORM_THREADS = 64  # of a block, where all the items take much the same path
+_NAMES = [f"argument{i}" for i in range(512)]
 _MAX_OWN_BYTES = 256 * 2**20
 # What an item costs is not known, so launches are sized by measured time.
 _FIRST_BLOCKS = 64  # for each multiprocessor, in the first launch
 _MAX_GROWTH = 8  # from one launch to the next
+
+_loops: "FifoCache[tuple[object, ...], DeviceLoop]" = FifoCache(256)
 
 
 class DeviceLoop:
@@ -31,11 +38,17 @@ class DeviceLoop:
     """
 
     def __init__(
-        self, device: Device, function: Callable[..., Any], *kept: object, threads: int = _THREADS
+        self,
+        device: Device,
+        function: Callable[..., Any],
+        *kept: object,
+        threads: int = _THREADS,
+        paced: bool = True,
     ) -> None:
+        """`paced` is for items that may take long: many are then launched in parts, with waits."""
         self._device, self._function, self._threads = device, function, threads
         self._kernel: Kernel | None = None
-        self._own_bytes, offsets = 0, dict[int, int]()
+        self._own_bytes, self._is_paced, offsets = 0, paced, dict[int, int]()
 
         def on_device(leaf: Any) -> Any:
             if not isinstance(leaf, np.ndarray):
@@ -46,35 +59,63 @@ class DeviceLoop:
             self._own_bytes = max(self._own_bytes, offset + leaf.nbytes + -leaf.nbytes % _ALIGNMENT)
             return Own(offset, leaf.dtype, leaf.shape, leaf.strides, device.ordinal, None)
 
-        self._kept = map_leaves(on_device, kept)
-        self._flat = flatten(self._kept)
+        self._kept: tuple[Any, ...] = ()
         if kept:
-            device.synchronize()  # as other streams will read them
+            with streams.detached(device):  # as other streams will read them
+                self._kept = map_leaves(on_device, kept)
+        self._flat = flatten(self._kept)
 
     def queue(self, count: int, failed: View | None, *arguments: object) -> None:
         """Queue it. `failed` begins with an int32, which is set if an item is left undone."""
-        self.bound(count, failed, *arguments)()
-
-    def bound(self, count: int, failed: View | None, *arguments: object) -> Callable[[], None]:
-        """Return a function that queues it each time that it is called."""
-        if self._kernel is None:
+        device, size = self._device, self._own_bytes * self._threads
+        if (kernel := self._kernel) is None:
             generator = LoopKernel.of(self._function, (*self._kept, *arguments), self._threads)
-            self._kernel = load(self._device, generator)
-        kernel, size = self._kernel, self._own_bytes * self._threads
+            kernel = self._kernel = load(device, generator)
+        if not count:
+            return
+        if self._flat:
+            streams.hold(self)
         blocks = kernel.blocks_for(count, _MAX_OWN_BYTES // (size or 1))
-        own = allocate(self._device, (blocks * size,), _BYTE) if size else None
-        values = *self._flat, *flatten(arguments)
-        named = {f"argument{i}": value for i, value in enumerate(values)}
-        named["own_bytes"] = self._own_bytes
-        least = min(blocks, _FIRST_BLOCKS * self._device.speed.multiprocessors) * self._threads
+        own = allocate(device, (blocks * size,), _BYTE) if size else None
+        named = dict(zip(_NAMES, self._flat + flatten(arguments), strict=False))
+        named["own"], named["own_bytes"] = own.address if own else 0, self._own_bytes
+        named["failed"] = failed.address if failed else 0
+        ranges: Iterable[tuple[int, int]] = [(0, count)]
+        if self._is_paced and streams.may_wait():
+            least = min(blocks, _FIRST_BLOCKS * device.speed.multiprocessors) * self._threads
+            ranges = _paced(device, count, least)
+        for first, stop in ranges:
+            named["first"], named["stop"] = first, stop
+            kernel.launch(kernel.blocks_for(stop - first, blocks), named)
 
-        def queue() -> None:
-            pointers = {"failed": failed.address if failed else 0, "own": own.address if own else 0}
-            for first, stop in _paced(self._device, count, least):
-                grid = kernel.blocks_for(stop - first, blocks)
-                kernel.launch(grid, {"first": first, "stop": stop, **pointers, **named})
 
-        return queue
+def parallel_for(
+    device: Device,
+    function: Callable[..., Any],
+    count: int,
+    arguments: tuple[Any, ...],
+    divergent: bool,
+) -> Callable[[], None]:
+    """Do what `LocalBackend.parallel_for` says."""
+    key = device, function, divergent, _form(arguments)
+    if (loop := _loops.get(key)) is None:
+        threads = _THREADS if divergent else _UNIFORM_THREADS
+        _loops.put(key, loop := DeviceLoop(device, function, threads=threads, paced=divergent))
+    return partial(loop.queue, count, None, *arguments)
+
+
+def _form(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return all that a kernel depends on, of `View`s and numbers in nested tuples."""
+    return tuple(
+        [
+            (x.dtype, len(x.shape))
+            if type(x) is View
+            else _form(x)
+            if isinstance(x, tuple)
+            else type(x)
+            for x in arguments
+        ]
+    )
 
 
 def _paced(device: Device, count: int, least: int) -> Iterator[tuple[int, int]]:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ptxexpr.backends.gpu import device_encoder
+from ptxexpr.cuda import streams
 from ptxexpr.cuda.copies import to_device_together, to_host
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Generator, Kernel, load
@@ -20,7 +21,7 @@ from ptxexpr.passes.pipeline import Encoding
 from ptxexpr.ptx.interpreter import SLOT_BYTES, InterpreterKernel, needs_complete
 from ptxexpr.ptx.straight_line import StraightLineKernel
 from ptxexpr.runtime.batch import PADDING, Batch
-from ptxexpr.runtime.job import Job
+from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import ColumnIndices
 from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.lazy import lazy
@@ -51,7 +52,7 @@ class KernelSet(Protocol):
     def word_counts(self) -> Integers:
         """The length of each formula's bytecode."""
 
-    def arguments(self) -> dict[str, int | View]:
+    def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
         """Return its kernels' own arguments, with new scratch memory for one call."""
 
 
@@ -106,8 +107,8 @@ class _Interpreted(KernelSet):
     def _upload(self) -> tuple[View, View]:
         words, spans, *_ = self.code
         if not isinstance(words, View):
-            words, spans = to_device_together(self._device, words, spans)
-            self._device.synchronize()  # as other streams will read them
+            with streams.detached(self._device):  # as other streams will read them
+                words, spans = to_device_together(self._device, words, spans)
         return words, spans
 
     @lazy
@@ -115,7 +116,7 @@ class _Interpreted(KernelSet):
         spans = self.code.spans
         return np.diff(to_host(self._device, spans) if isinstance(spans, View) else spans)[:, 0]
 
-    def arguments(self) -> dict[str, int | View]:
+    def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
         device, size = self._device, self._spill_bytes
         arguments: dict[str, int | View] = {
             "words": self._words,
@@ -148,7 +149,7 @@ class _Compiled(KernelSet):
     def word_counts(self) -> Integers:
         return np.asarray(self.code.spans[:, 1] - self.code.spans[:, 0])
 
-    def arguments(self) -> dict[str, int | View]:
+    def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
         return {"queue": 0}
 
 

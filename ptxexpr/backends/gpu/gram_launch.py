@@ -82,7 +82,7 @@ class TiledGram:
             if parts:
                 count = offsets.item(run.stop) - offsets.item(run.first)
                 merging = {"segments": self._segments, "parts": parts.address, "out": sums}
-                unused = {"width": 1, "pitch": 1, "weight_sum": 0.0, "variation": parts.address}
+                unused = {"width": 1, "pitch": 1, "statistics": 0}
                 load(device, MergeKernel(L2)).launch(count, merging | unused)
         pacer.finish()
         return out

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from ptxexpr.cuda import nvrtc
+from ptxexpr.cuda import nvrtc, streams
 from ptxexpr.cuda.device import Device
 from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import Floats
@@ -83,7 +83,7 @@ class Pacer:
 
     def admit(self, seconds: float, values: int = 0) -> None:
         """Make way for a launch that takes this long and computes this many values."""
-        if 2 * self._seconds >= TUNING.launch_seconds:
+        if 2 * self._seconds >= TUNING.launch_seconds and streams.may_wait():
             self._device.synchronize()
             self.finish()
             check_cancelled()

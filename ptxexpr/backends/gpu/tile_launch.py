@@ -13,6 +13,7 @@ from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate, zeros
+from ptxexpr.losses.statistics import NUM_STATISTICS
 from ptxexpr.ops.machine import FLOAT64, Format
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import WARP
@@ -130,7 +131,7 @@ class TiledStore:
             out = allocate(device, (self._count, *batch.shape, *self._tail), dtype)
         assert isinstance(out, View)
         named, strides = common_arguments(
-            device, self._engine.arguments(), batch.table, arguments.parameters
+            device, self._engine.arguments(arguments), batch.table, arguments.parameters
         )
         stride = out.strides[0] if self._count > 1 else 0
         is_aligned = math.gcd(out.address, stride) % VECTOR_BYTES == 0
@@ -167,18 +168,15 @@ class _ReduceGeometry(NamedTuple):
 
 
 class TiledReduce:
-    """Each run leaves its segments' totals in scratch memory, for `MergeKernel` to finish."""
+    """Leaves the totals of several segments in scratch memory, for `MergeKernel` to finish."""
 
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
         sink = job.sink
         assert isinstance(sink, Reduce)
         self._device, self._engine = device, engines.engine_for(device, job, batch)
         self._shape = job.result_shape(batch)
-        self._geometry = span, _, targets, formulas, _ = _ReduceGeometry.of(job, batch)
-        # One segment's totals are the result's, if one pass takes all the targets.
-        self._in_place = self._geometry.segments == 1 and targets == self._shape[1]
-        needs_merge = job.loss or not self._in_place
-        self._merge = load(device, MergeKernel(sink.reduction, job.loss)) if needs_merge else None
+        self._geometry = span, segments, targets, formulas, _ = _ReduceGeometry.of(job, batch)
+        self._merge = load(device, MergeKernel(sink.reduction, sink.loss)) if segments > 1 else None
         summing = targets * reduction_instructions(sink.reduction)
         seconds = summing * pacing.instruction_seconds(device, FLOAT64)
         self._runs = _runs(device, self._engine, batch, span, formulas, seconds)
@@ -186,7 +184,9 @@ class TiledReduce:
     @staticmethod
     def workspace_bytes(job: Job, batch: Batch, arguments: Arguments) -> int:
         shape = job.result_shape(batch)
-        doubles = math.prod(shape) + _ReduceGeometry.of(job, batch).part_count + shape[1]
+        doubles = (
+            math.prod(shape) + _ReduceGeometry.of(job, batch).part_count + shape[1] * NUM_STATISTICS
+        )
         scaling = 0 if arguments.scaling is None else arguments.scaling.nbytes
         return doubles * DOUBLE.itemsize + scaling + job.plan.count * _FLAG.itemsize
 
@@ -197,45 +197,48 @@ class TiledReduce:
         _, segments, step, _, part_count = self._geometry
         out = allocate(device, self._shape, DOUBLE) if out is None else out
         assert isinstance(out, View)
-        parts = out if self._in_place else allocate(device, (part_count,), DOUBLE)
-        code, target_pitch = self._engine.arguments(), packed.values.strides[0]
+        scaling, statistics = _on(device, arguments.scaling), _on(device, arguments.statistics)
+        code, target_pitch = self._engine.arguments(arguments), packed.values.strides[0]
         named, strides = common_arguments(device, code, batch.table, arguments.parameters)
-        named |= {
-            "out": parts,
-            "out_pitch": segments,
-            "plain_rows": packed.unweighted_rows,
-            "weights": address_of(packed.weights),
-            "setting": arguments.setting,
-            # For one segment no flag is read, so any pointer will do.
-            "failed": zeros(device, (count,), _FLAG) if segments > 1 else parts,
-            "target_pitch": target_pitch,
-        }
-        strides["failed"], strides["out"] = _FLAG.itemsize, out.strides[0] * self._in_place
-        weight_sum, variation = arguments.normalizers or (0.0, None)
-        variations = parts if variation is None else to_device(device, np.atleast_1d(variation))
+        named["out_pitch"], named["plain_rows"] = segments, packed.unweighted_rows
+        named["weights"], named["setting"] = address_of(packed.weights), arguments.setting
+        named["target_pitch"], named["all_targets"] = target_pitch, targets
+        if self._merge:
+            named["out"] = parts = allocate(device, (part_count,), DOUBLE)
+            named["failed"], strides["failed"] = zeros(device, (count,), _FLAG), _FLAG.itemsize
+        else:
+            named["failed"], strides["out"] = 0, out.strides[0]
 
         pacer = Pacer(device, arguments.progress)
         for first in range(0, targets, step):
+            result = out.address + first * out.strides[1]
             named["target_count"] = width = min(step, targets - first)
             named["targets"] = address_of(packed.values) + first * target_pitch
-            if arguments.scaling is not None:
-                scaling = to_device(device, arguments.scaling[:, first : first + step])
-                named["scaling"], strides["scaling"] = scaling, scaling.strides[0]
+            if scaling:
+                named["scaling"] = scaling.address + first * scaling.strides[1]
+                strides["scaling"] = scaling.strides[0]
+            own = statistics.address + first * statistics.strides[0] if statistics else 0
+            named["statistics"] = own
+            if not self._merge:
+                named["out"] = result
             for run in self._runs:
                 run.queue(pacer, named, strides)
                 if self._merge:
                     merging = {
                         "segments": segments,
-                        "parts": parts.address + run.first * strides["out"],
-                        "out": out.address + run.first * out.strides[0] + first * out.strides[1],
+                        "parts": parts.address,
+                        "out": result + run.first * out.strides[0],
                         "width": width * totals,
                         "pitch": targets * totals,
-                        "weight_sum": weight_sum,
-                        "variation": variations.address + first * DOUBLE.itemsize,
+                        "statistics": own,
                     }
                     self._merge.launch((run.stop - run.first) * width * totals, merging)
             pacer.mute()  # as further targets are no further rows
         return out
+
+
+def _on(device: Device, array: Array | None) -> View | None:
+    return to_device(device, array) if isinstance(array, np.ndarray) else array
 
 
 def _runs(

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from ptxexpr.losses.reductions import rescale
 from ptxexpr.ops.machine import FLOAT64, Real
 from ptxexpr.ptx.machine import Lanes, PtxMachine
+from ptxexpr.ptx.merge import finish
 from ptxexpr.ptx.sinks.base import OUT_PARAMETERS, BaseEmitter
 from ptxexpr.ptx.sinks.targets import TARGET_PARAMETERS, load_interleaved, load_scaling
 from ptxexpr.ptx.tile_loop import Outputs, Task
@@ -25,7 +26,8 @@ class ReduceEmitter(BaseEmitter[Reduce]):
     """Writes `out`, which is (formulas, targets, totals, segments) in float64.
 
     A thread keeps its totals in registers or, for several targets, in local memory. The sums are
-    the same either way, so a score does not depend on the other targets.
+    the same either way, so a score does not depend on the other targets. If there is one segment,
+    `out` is the result itself: it has room for all the targets, and any loss is finished here.
     """
 
     @staticmethod
@@ -34,21 +36,30 @@ class ReduceEmitter(BaseEmitter[Reduce]):
         parameters["failed"] = POINTER  # (formulas,) in uint32, 0 at first; unused for one segment
         if sink.scaled:
             parameters["scaling"] = POINTER  # (formulas, targets, 4), for `rescale`
+        if sink.loss:
+            parameters["statistics"] = POINTER
         if sink.several:
-            parameters["target_count"] = U32
+            parameters["target_count"] = U32  # in this launch
+            parameters["all_targets"] = U32  # the second axis of `scaling` and of the result
             parameters["target_pitch"] = S64  # the stride between targets, in bytes
         return parameters
 
     def begin(self, task: Task) -> Task:
-        """Zero the totals, and skip every tile if another segment has seen the formula fail."""
+        """Zero the totals, and skip every tile of a formula whose totals are known to be NaN."""
         k = self._k
         self._float64 = PtxMachine(k, FLOAT64)
         self._memory = k.reserve(LOCAL, MAX_TOTALS * F64.size) if self._sink.several else None
         self._totals = [k.register(F64) for _ in range(self._sink.reduction.count)]
-        with self._each_target(task, load=False):
+        first = k.variable(task.stop if self._sink.scaled else task.first)
+        with self._each_target(task, load=False) as (target, _):
+            initial = immediate(F64, 0)
+            if self._sink.scaled:
+                slope, *_ = load_scaling(k, k.param("scaling"), self._pair(task, target))
+                is_wanted = k.compare("eq", slope, slope)
+                k.assign(first, k.select(is_wanted, task.first, first))
+                initial = k.select(is_wanted, initial, slope)
             for total in self._totals:
-                k.assign(total, immediate(F64, 0))
-        first = k.variable(task.first)
+                k.assign(total, initial)
         if not self._sink.several:
             with self._failure_flag(task) as flag:
                 has_failed = k.compare("ne", k.load(U32, flag, read_only=False), 0)
@@ -65,22 +76,30 @@ class ReduceEmitter(BaseEmitter[Reduce]):
         """Merge the warp's totals, and store them."""
         k = self._k
         has_rows = k.compare("lt", task.first, task.stop)  # a block's last warps may have none
-        with k.when(has_rows), self._each_target(task) as (pair, _):
+        with k.when(has_rows), self._each_target(task) as (target, _):
+            is_result, pair = k.compare("eq", k.param("out_pitch"), 1), self._pair(task, target)
+            if self._sink.several:
+                pair = k.select(
+                    is_result, pair, k.mad(task.formula, k.param("target_count"), target)
+                )
             for index, total in enumerate(self._totals):
                 row = k.cvt(U64, k.mad(pair, len(self._totals), index))
                 element = k.mad(row, k.param("out_pitch"), k.cvt(U64, task.segment))
                 address = k.index(k.param("out"), element, F64.size)
-                merged = across_warp(k, self._sink.reduction, total)
+                merged = k.variable(across_warp(k, self._sink.reduction, total))
                 with k.when(k.compare("eq", lane_id(k), 0)):
+                    if self._sink.loss:
+                        with k.when(is_result):
+                            k.assign(merged, finish(k, self._sink.loss, merged, target))
                     k.store(address, merged)
 
     def _accumulate(self, task: Task, tile: Value, predictions: Lanes, unweighted: bool) -> None:
         """Merge the terms of the thread's rows into its totals, in the order of the rows."""
         k, loop, reduction = self._k, self._loop, self._sink.reduction
-        with self._each_target(task) as (pair, y):
+        with self._each_target(task) as (number, y):
             scaling = []
             if self._sink.scaled:
-                scaling = self._reals(load_scaling(k, k.param("scaling"), pair))
+                scaling = self._reals(load_scaling(k, k.param("scaling"), self._pair(task, number)))
             weights: Sequence[Real | None] = [None] * loop.thread_rows
             if not (unweighted or reduction.is_max):
                 weights = self._reals(load_interleaved(loop, k.param("weights"), tile))
@@ -122,20 +141,29 @@ class ReduceEmitter(BaseEmitter[Reduce]):
     def _each_target(self, task: Task, *, load: bool = True) -> Iterator[tuple[Value, Value]]:
         """Loop over the targets, with each one's totals in the registers meanwhile.
 
-        Give the flat index of the (formula, target) pair, and the address of the target's column.
+        Give the target's index in this launch, and the address of its column.
         """
         k = self._k
         if self._memory is None:
-            yield task.formula, k.param("targets")
+            yield immediate(U32, 0), k.param("targets")
             return
         with k.loop(immediate(U32, 0), k.param("target_count"), 1, unroll=False) as target:
             address = k.element(self._memory, target, len(self._totals) * F64.size)
             for index, total in enumerate(self._totals if load else ()):
                 k.assign(total, k.load(F64, address, index * F64.size))
             y = k.index(k.param("targets"), k.cvt(U64, target), k.param("target_pitch"))
-            yield k.mad(task.formula, k.param("target_count"), target), y
+            yield target, y
             for index, total in enumerate(self._totals):
                 k.store(address, total, offset=index * F64.size)
+
+    def _pair(self, task: Task, target: Value) -> Value:
+        """Return the flat index of a formula and a target, among all the targets."""
+        k = self._k
+        return (
+            k.mad(task.formula, k.param("all_targets"), target)
+            if self._sink.several
+            else task.formula
+        )
 
     def _reals(self, values: Sequence[Value]) -> list[Real]:
         return [Real(self._float64, (value,)) for value in values]
