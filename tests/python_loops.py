@@ -10,7 +10,7 @@ import types
 import numpy as np
 
 from ptxexpr.jit.builder import map_leaves
-from ptxexpr.jit.loops import HELPERS, Loop
+from ptxexpr.jit.loops import HELPERS, Loop, address, call
 from ptxexpr.ops.machine import NativeMachine
 from ptxexpr.passes import const_fold
 
@@ -75,11 +75,18 @@ def _fold(code, *operands):
         return float(const_fold.fold_on(_Folder(), code, operands))
 
 
+def _call(function, returns, *arguments):
+    """Call a C function of integers that returns a double."""
+    assert returns is np.float64
+    words = [ctypes.c_int64] * len(arguments)
+    return ctypes.CFUNCTYPE(ctypes.c_double, *words)(function)(*arguments)
+
+
 class _Array:
     """Gives Python's own numbers. Unlike compiled code, it checks every index."""
 
     def __init__(self, array):
-        self._data = array.data
+        self._data, self.address = array.data, array.ctypes.data
 
     def __len__(self):
         return len(self._data)
@@ -94,15 +101,16 @@ class _Array:
 
 
 _scopes = {}
+_INTRINSICS = {const_fold.fold: _fold, call: _call, address: operator.attrgetter("address")}
 
 
 def _in_python(function):
-    """Return a copy of a function that calls `_fold`, as do the helpers that it calls."""
+    """Return a copy of a function that calls `_INTRINSICS`, as do the helpers that it calls."""
     if (scope := _scopes.get(function.__module__)) is None:
         scope = _scopes[function.__module__] = dict(function.__globals__)
         for name, value in function.__globals__.items():
-            if value is const_fold.fold:
-                scope[name] = _fold
+            if isinstance(value, types.FunctionType) and value in _INTRINSICS:
+                scope[name] = _INTRINSICS[value]
             elif isinstance(value, types.FunctionType) and value in HELPERS:
                 scope[name] = _in_python(value)
     return types.FunctionType(function.__code__, scope)
@@ -111,15 +119,15 @@ def _in_python(function):
 def install(monkeypatch):
     """Have Python run every `Loop` that is called, or given items."""
 
-    def call(loop, *arguments):
+    def run(loop, *arguments):
         checked = map_leaves(lambda x: _Array(x) if isinstance(x, np.ndarray) else x, arguments)
         return _in_python(loop.function)(*checked)
 
     def each(loop, items, prepare):
         calls = list(map(prepare, items))
         for prepared in calls:
-            call(loop, *prepared)
+            run(loop, *prepared)
         return calls
 
-    monkeypatch.setattr(Loop, "__call__", call)
+    monkeypatch.setattr(Loop, "__call__", run)
     monkeypatch.setattr(Loop, "each", each)

@@ -108,6 +108,9 @@ class Loop(Generic[P, R]):
 
         Return the prepared arguments, to which it must write its results.
         """
+        if len(items) == 1:
+            _compiler().run(self.function, only := prepare(items[0]))
+            return [only]
         calls = []
 
         def submit_all(group: TaskGroup) -> None:

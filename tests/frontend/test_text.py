@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
+from ptxexpr.frontend.text import lexer
 from ptxexpr.ops.registry import OPS
+from ptxexpr.util.tuning import TUNING
 from tests.reference import REFERENCES
 
 pytestmark = pytest.mark.usefixtures("loops_run_by")
@@ -171,3 +173,54 @@ def test_any_text_either_parses_or_gets_our_error():
         except px.PtxExprError:
             pass
     assert 100 < parsed < 19_000
+
+
+def read_on(threads, texts, monkeypatch, **options):
+    """Read the texts in as many ranges as a host with so many threads would."""
+    monkeypatch.setattr(TUNING, "nodes_per_thread", 1)
+    monkeypatch.setattr("ptxexpr.ir.program.thread_count", lambda: threads)
+    return px.Population(texts, **options)
+
+
+# Halfway cases and their neighbours, the ends of the range, and exponents that no integer holds.
+HARD_NUMBERS = [
+    *("9007199254740993.", "9007199254740993." + "0" * 800 + "1", "1e23", "8.41e21", "0.3"),
+    *("2.2250738585072011e-308", "2.4703282292062327e-324", "2.4703282292062328e-324"),
+    *("1.7976931348623158e308", "1.7976931348623159e308", "0." + "0" * 400 + "1e401"),
+    *("1e" + "9" * 30, "1e-" + "9" * 30, "0e" + "9" * 30, "1e" + "0" * 30 + "2", "00.50E+01"),
+]
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_numbers_are_rounded_as_python_rounds_them(threads, monkeypatch):
+    doubles = np.random.default_rng(0).integers(0x7FF << 52, size=200).view(float).tolist()
+    texts = [*HARD_NUMBERS, *map(repr, doubles), *(f"{each:.19e}" for each in doubles)]
+    population = read_on(threads, texts, monkeypatch, parameters="constants")
+    assert population.constants[:, 0].tolist() == list(map(float, texts))
+
+
+@pytest.mark.parametrize("threads", [2, 7, 1000])
+def test_threads_read_what_one_reads(threads, monkeypatch):
+    mistakes = [marked.replace("‸", "") for marked in MISTAKES]
+    notes = ["y == 2*x", "eq(y == x, 1)", "gamma[3]", "`pi`*pi", "`E`", "2*E", "b + unused +"]
+    texts = np.random.default_rng(threads).permutation([*READINGS, *mistakes, *notes]).tolist()
+    one, many = (read_on(n, texts, monkeypatch, errors="nan") for n in (1, threads))
+    assert many.errors == one.errors and len(one.errors) == len(mistakes) + 1
+    ours, theirs = (each._formulas.source._replace(errors={}) for each in (many, one))
+    assert ours == theirs and len(ours.notes) == 5  # three equations, exp[-x] and gamma[3]
+
+
+def test_each_thread_s_names_and_numbers_reach_their_own_formulas(monkeypatch):
+    texts = [f"{i}.5*v{i % 7} - `v{i % 3}` + pi" for i in range(40)]
+    data = {f"v{k}": np.array([k + 2.0]) for k in range(7)}
+    found = px.evaluate(read_on(6, texts, monkeypatch), data, device="cpu")
+    expected = [(i + 0.5) * (i % 7 + 2) - (i % 3 + 2) + math.pi for i in range(40)]
+    assert found[:, 0].tolist() == expected
+
+
+def test_the_limit_on_lexemes_is_for_all_threads_together(monkeypatch):
+    monkeypatch.setattr(lexer, "_MAX_LEXEMES", 11)
+    same = ["+".join("abcdefghij")] * 4
+    assert read_on(4, same, monkeypatch).sizes.tolist() == [19] * 4
+    with pytest.raises(px.PtxExprError, match="limit of 100,000 names"):
+        read_on(4, [*same, "k"], monkeypatch)

@@ -1,17 +1,21 @@
-"""Split formulas into tokens, and intern each distinct lexeme as an integer id.
+"""Split formulas into tokens, and intern their lexemes as integer ids.
 
 The lexer is the same in every dialect; `lexicon` says what each lexeme means.
 """
 
+import ctypes
 import functools
+import struct
+import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir.program import MAX_NAMES, Integers, too_many_names
-from ptxexpr.jit.loops import Loop, helper
+from ptxexpr.ir.program import MAX_NAMES, Floats, Integers, partition, too_many_names
+from ptxexpr.jit.loops import Loop, address, atomic_add, call, helper
+from ptxexpr.jit.pool_runtime import address_of_function
 
 SUPERSCRIPT_DIGITS = "⁰¹²³⁴⁵⁶⁷⁸⁹"
 # Non-ASCII characters that are tokens by themselves. Other non-ASCII characters may be in names.
@@ -24,8 +28,7 @@ END, INTEGER, FLOAT = range(3)
 (
     LEXEME,  # its lexeme's id
     START,  # the offset of its first character in its formula
-    VALUE,  # for a number, its index in `Tokens.numbers`
-) = range(3)
+) = range(2)
 
 # Character classes.
 (
@@ -38,47 +41,85 @@ END, INTEGER, FLOAT = range(3)
     _MAY_DOUBLE,  # as in ** and //
     _MAY_TAKE_EQUALS,  # as in <= and !=
 ) = range(8)
-_POINT, _PLUS, _HYPHEN, _MINUS, _EQUALS, _BACKTICK, _BACKSLASH, _RETURN, _NEWLINE, _BLANK = map(
-    ord, ".+-−=`\\\r\n "
+_POINT, _PLUS, _HYPHEN, _MINUS, _EQUALS, _BACKTICK, _BACKSLASH, _RETURN, _NEWLINE, _ZERO, _E = map(
+    ord, ".+-−=`\\\r\n0e"
 )
-_EXPONENT_LETTERS = ord("e"), ord("E")
+_EXPONENT_LETTERS = _E, ord("E")
 _MAX_LEXEMES = 2 * MAX_NAMES + 1000  # each name may occur both bare and in backticks
+_NODES_PER_CHARACTER = 0.25  # in a usual formula
+
+# An exponent saturates here, where no formula has enough digits to bring the number back in range.
+_MAX_EXPONENT = 10**9
+_EXPONENT_DIGITS = 10
+_STRTOD = address_of_function(ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).strtod)
 
 
 class Tokens(NamedTuple):
-    """Holds the tokens of many formulas, concatenated. Each formula ends with an END token."""
+    """Holds the tokens of many formulas. Each formula ends with an END token."""
 
-    fields: NDArray[np.int32]  # (capacity, 3): LEXEME, START and VALUE of each token
-    starts: Integers  # (formulas + 1,): the index of each formula's first token
-    numbers: NDArray[np.float64]  # the values of the number tokens, in order
-    lexemes: list[str]  # the text of each lexeme id
+    fields: NDArray[np.int32]  # (capacity, 2): LEXEME and START of each token
+    # A number's value is at `token >> 1`. Two numbers in a row, which may collide, are an error.
+    numbers: Floats
+    starts: Integers  # (formulas,): the index of each formula's first token
+    counts: Integers  # (formulas,): the number of its tokens
+    ranges: list[tuple[int, int]]  # (first, stop) of the formulas that each thread has read
+    lexemes: list[str]  # the text of each lexeme id. Each thread has its own id for one text.
+    offsets: list[int]  # where each id first occurs, in the concatenated formulas
 
 
 class _Text(NamedTuple):
     characters: NDArray[np.uint32]  # the code points of all the formulas, concatenated
+    bounds: Integers  # (formulas + 1,): each formula's first character, and then their number
     classes: NDArray[np.uint8]  # the character class of each code point below 0x10000
+    strtod: int  # the address of that function of C's
 
 
 class _LexemeTable(NamedTuple):
-    table: NDArray[np.int32]  # a hash table of lexeme ids, with linear probing; 0 is an empty slot
+    """Holds one thread's hash table, and the list of lexemes that all the threads append to."""
+
+    table: NDArray[np.int32]  # lexeme ids, with linear probing; 0 is an empty slot
+    room: Integers  # (1,): how many more it may take. At 0 it has overflowed.
     spans: Integers  # (capacity, 2): the start and stop of each lexeme's first occurrence
+    count: Integers  # (1,): the length of `spans` that is in use
 
 
-def scan(texts: Sequence[str]) -> Tokens:
-    """Tokenise all the texts in one pass, with one table of lexemes for all of them."""
-    joined = "".join(texts)
-    characters = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), np.uint32)
-    bounds = np.cumsum([0, *map(len, texts)])
-    size = min(len(joined), _MAX_LEXEMES) + FLOAT + 2
-    words = _LexemeTable(np.zeros(2 << size.bit_length(), np.int32), np.zeros((size, 2), np.int64))
-    fields = np.empty((len(joined) + len(texts), VALUE + 1), np.int32)
-    starts, digits = np.zeros(len(bounds), np.int64), np.empty(2 * len(joined), np.uint8)
-    count, written = _scan(_Text(characters, _classes()), bounds, words, fields, starts, digits)
-    if count == size:
+def bounds_of(texts: Sequence[str]) -> Integers:
+    """Return the offset of each text in their concatenation, and then its length."""
+    lengths = struct.pack(f"{len(texts) + 1}q", 0, *map(len, texts))  # NumPy's ways are slower
+    return np.add.accumulate(np.frombuffer(lengths, np.int64))
+
+
+def scan(texts: Sequence[str], bounds: Integers) -> Tokens:
+    """Tokenise the texts, with a range of them on each thread. `bounds` is `bounds_of(texts)`."""
+    joined, ranges = "".join(texts), partition(bounds, _NODES_PER_CHARACTER)
+    tokens = _scan_ranges(joined, bounds, ranges)
+    if tokens is None and len(ranges) > 1:  # as threads count a lexeme once each
+        tokens = _scan_ranges(joined, bounds, [(0, len(texts))])
+    if tokens is None:
         raise too_many_names()
-    numbers = np.array(list(map(float, digits[:written].tobytes().split())), np.float64)
-    spellings = [joined[start:stop] for start, stop in words.spans[:count].tolist()]
-    return Tokens(fields, starts, numbers, spellings)
+    return tokens
+
+
+def _scan_ranges(joined: str, bounds: Integers, ranges: list[tuple[int, int]]) -> Tokens | None:
+    """Return the tokens, or None if a range has more than its share of the limit on lexemes."""
+    characters = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), np.uint32)
+    text, formulas = _Text(characters, bounds, _classes(), _STRTOD), len(bounds) - 1
+    share, capacity = min(len(joined), _MAX_LEXEMES // len(ranges)) + 1, len(joined) + formulas
+    spans, count = np.empty((FLOAT + 1 + share * len(ranges), 2), np.int64), np.array([FLOAT + 1])
+    spans[: FLOAT + 1] = 0
+    fields, numbers = np.empty((capacity, START + 1), np.int32), np.empty(capacity // 2)
+    out = fields, numbers, np.empty(formulas, np.int64), np.empty(formulas, np.int64)
+
+    def prepare(part: tuple[int, int]) -> tuple[Any, ...]:
+        table = np.zeros(2 << share.bit_length(), np.int32)
+        length = bounds.item(part[1]) - bounds.item(part[0])
+        digits = np.empty(length + _EXPONENT_DIGITS + 3, np.uint8)
+        return _LexemeTable(table, np.array([share]), spans, count), text, *part, digits, *out
+
+    if not all(lexemes.room.item() for lexemes, *_ in _scan.each(ranges, prepare)):
+        return None
+    starts, stops = spans[: count.item()].T.tolist()
+    return Tokens(*out, ranges, [joined[a:b] for a, b in zip(starts, stops, strict=True)], starts)
 
 
 @functools.cache
@@ -99,46 +140,38 @@ def _classes() -> NDArray[np.uint8]:
 
 @Loop
 def _scan(
-    text: _Text,
-    bounds: Integers,
     lexemes: _LexemeTable,
-    fields: NDArray[np.int32],
-    starts: Integers,
-    # Receives the numbers as blank-separated ASCII, for `float` to parse.
+    text: _Text,
+    first_formula: int,
+    stop_formula: int,
     digits: NDArray[np.uint8],
-) -> tuple[int, int]:
-    """Write the tokens; return the number of lexemes and of bytes written to `digits`."""
-    tokens = numbers = written = 0
-    count = FLOAT + 1
-    for formula in range(len(bounds) - 1):
-        at, stop = bounds[formula], bounds[formula + 1]
+    fields: NDArray[np.int32],
+    numbers: Floats,
+    starts: Integers,
+    counts: Integers,
+) -> None:
+    """Fill the arrays of `Tokens` for a range of formulas. Stop early if `lexemes` overflows."""
+    token = text.bounds[first_formula] + first_formula  # leaves room for all the earlier tokens
+    for formula in range(first_formula, stop_formula):
+        start = at = text.bounds[formula]
+        stop, starts[formula] = text.bounds[formula + 1], token
         while at < stop:
             first, kind = text.characters[at], _class_at(text, at, stop)
             if kind == _SPACE or (first == _BACKSLASH and _ends_line(text, at + 1, stop)):
                 at += 1
                 continue
-            if kind == _DIGIT or (first == _POINT and _class_at(text, at + 1, stop) == _DIGIT):
-                end = _number_end(text, at, stop)
-                lexeme = INTEGER if end == _skip_class(text, at, stop, _DIGIT) else FLOAT
-                for i in range(at, end):
-                    digits[written] = text.characters[i] if text.characters[i] < 128 else _HYPHEN
-                    written += 1
-                digits[written] = _BLANK
-                written += 1
-                numbers += 1
+            if kind == _DIGIT or (first == _POINT and _is_digit(_peek(text, at + 1, stop))):
+                lexeme, end, numbers[token >> 1] = _read_number(text, at, stop, digits)
             else:
                 end = _lexeme_end(text, at, stop, kind)
-                lexeme = _intern(text, at, end, lexemes, count)
-                count += lexeme == count
-                if count == len(lexemes.spans):
-                    return count, 0
-            fields[tokens, LEXEME], fields[tokens, START] = lexeme, at - bounds[formula]
-            fields[tokens, VALUE] = numbers - 1
-            tokens, at = tokens + 1, end
-        fields[tokens, LEXEME] = END
-        tokens += 1
-        starts[formula + 1] = tokens
-    return count, written
+                lexeme = _intern(text, at, end, lexemes)
+                if lexeme == END:
+                    return
+            fields[token, LEXEME], fields[token, START] = lexeme, at - start
+            token, at = token + 1, end
+        fields[token, LEXEME] = END
+        token += 1
+        counts[formula] = token - starts[formula]
 
 
 @helper
@@ -166,15 +199,44 @@ def _ends_line(text: _Text, at: int, stop: int) -> bool:
 
 
 @helper
-def _number_end(text: _Text, at: int, stop: int) -> int:
-    at = _skip_class(text, at, stop, _DIGIT)
-    if _peek(text, at, stop) == _POINT:
-        at = _skip_class(text, at + 1, stop, _DIGIT)
+def _is_digit(character: int) -> bool:
+    return _ZERO <= character <= _ZERO + 9
+
+
+@helper
+def _read_number(
+    text: _Text, at: int, stop: int, digits: NDArray[np.uint8]
+) -> tuple[int, int, float]:
+    """Return the lexeme, the end and the correctly rounded value of the number at `at`.
+
+    It is spelt in `digits` for `strtod`, with a power of ten in place of the locale's point.
+    """
+    count, power, lexeme = 0, 0, INTEGER
+    while at < stop:
+        character = text.characters[at]
+        if _is_digit(character):
+            digits[count], count = character, count + 1
+            power -= lexeme == FLOAT
+        elif character == _POINT and lexeme == INTEGER:
+            lexeme = FLOAT
+        else:
+            break
+        at += 1
+
+    sign = _peek(text, at + 1, stop)
+    end, exponent = at + 1 + (sign in (_PLUS, _HYPHEN, _MINUS)), 0
     if _peek(text, at, stop) in _EXPONENT_LETTERS:
-        exponent = at + 1 + (_peek(text, at + 1, stop) in (_PLUS, _HYPHEN, _MINUS))
-        if _class_at(text, exponent, stop) == _DIGIT:
-            return _skip_class(text, exponent, stop, _DIGIT)
-    return at
+        while end < stop and _is_digit(text.characters[end]):
+            exponent = min(10 * exponent + text.characters[end] - _ZERO, _MAX_EXPONENT)
+            end += 1
+            at, lexeme = end, FLOAT
+    power += -exponent if sign in (_HYPHEN, _MINUS) else exponent
+
+    digits[count], digits[count + 1] = _E, _HYPHEN if power < 0 else _PLUS
+    digits[count + 2 + _EXPONENT_DIGITS], power = 0, abs(power)
+    for i in range(count + 1 + _EXPONENT_DIGITS, count + 1, -1):
+        digits[i], power = _ZERO + power % 10, power // 10
+    return lexeme, at, call(text.strtod, np.float64, address(digits), 0)
 
 
 @helper
@@ -195,8 +257,8 @@ def _lexeme_end(text: _Text, at: int, stop: int, kind: int) -> int:
 
 
 @helper
-def _intern(text: _Text, start: int, stop: int, lexemes: _LexemeTable, new: int) -> int:
-    """Return the id of the lexeme at `start:stop`, inserting it with the id `new` if absent."""
+def _intern(text: _Text, start: int, stop: int, lexemes: _LexemeTable) -> int:
+    """Return the id of the lexeme at `start:stop`, inserting it if absent; or END on overflow."""
     characters, probe, mask = text.characters, 0, len(lexemes.table) - 1
     for i in range(start, stop):
         probe = (probe + int(characters[i])) * 0x9E3779B1 >> 7 & 0xFFFFFFF
@@ -209,6 +271,7 @@ def _intern(text: _Text, start: int, stop: int, lexemes: _LexemeTable, new: int)
             if start + same == stop:
                 return int(lexeme)
         probe += 1
-    lexemes.table[probe & mask] = new
+    lexemes.table[probe & mask] = new = atomic_add(lexemes.count, 0, 1)
+    lexemes.room[0] -= 1
     lexemes.spans[new, 0], lexemes.spans[new, 1] = start, stop
-    return new
+    return new if lexemes.room[0] else END

@@ -1,12 +1,18 @@
 """Classify lexemes for the parser: their kind, precedence and opcodes in a dialect."""
 
 import functools
+import struct
 import unicodedata
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ptxexpr.frontend.dialects import PLAIN, Vocabulary
-from ptxexpr.frontend.text.lexer import SUPERSCRIPT_DIGITS, scan
-from ptxexpr.ir.program import CODE, MAX_ARITY
+from ptxexpr.frontend.text.lexer import SUPERSCRIPT_DIGITS, bounds_of, scan
+from ptxexpr.ir.program import CODE, MAX_ARITY, NAMED_CONSTANT, VARIABLE, Floats
+from ptxexpr.ops.registry import TEXT_CONSTANTS
 
 # Precedence levels, from lowest to highest.
 OR, AND, NOT, COMPARISON, SUM, PRODUCT, SIGN, POWER = range(8)
@@ -82,18 +88,36 @@ class Entry(NamedTuple):
     binary: int = -1
     ternary: int = -1
     role: int = NO_ROLE
+    leaf: int = VARIABLE  # the opcode of a name that is not called
     value: float = 0  # the default operand, or the value of a superscript
 
 
 # The columns of the parser's table, which are the indices of the fields of `Entry`.
 KIND, PREFIX_PRECEDENCE, INFIX_PRECEDENCE, VARIADIC, DEFAULTED, UNARY, BINARY = range(7)
-BRACKET, ROLE = INFIX_PRECEDENCE, Entry._fields.index("role")
+BRACKET, ROLE, LEAF = INFIX_PRECEDENCE, *map(Entry._fields.index, ("role", "leaf"))
+_ROW = struct.Struct(f"{len(Entry._fields) - 1}id")  # C ints, and then the value as a double
+VALUE = _ROW.size // 8 - 1  # its column when a row is read as float64
+
+
+def table(lexemes: Sequence[str], dialect: Vocabulary) -> tuple[NDArray[np.int32], Floats]:
+    """Return the parser's table, with a row for each lexeme, both as int32 and as float64."""
+    rows = {lexeme: _row(lexeme, dialect) for lexeme in set(lexemes)}
+    packed = b"".join(map(rows.__getitem__, lexemes))
+    entries = np.ndarray((len(lexemes), _ROW.size // 4), np.int32, packed)
+    return entries, entries.view(np.float64)
+
+
+@functools.lru_cache(maxsize=4096)
+def _row(lexeme: str, dialect: Vocabulary) -> bytes:
+    return _ROW.pack(*lookup(lexeme, dialect))
 
 
 @functools.lru_cache(maxsize=4096)
 def lookup(lexeme: str, dialect: Vocabulary) -> Entry:
     """Return a lexeme's entry in a dialect, including its role in that tool's own notation."""
     usual = _base_entry(lexeme, dialect)
+    if lexeme in TEXT_CONSTANTS:
+        usual = usual._replace(leaf=NAMED_CONSTANT)
     if lexeme in dialect.infix_names:
         return usual._replace(infix=OR)
     if dialect.signed_bases and lexeme == "^":
@@ -135,7 +159,8 @@ def _base_entry(lexeme: str, dialect: Vocabulary) -> Entry:
 
 def is_name(text: str) -> bool:
     """Return whether `text` can be written as a name without backticks."""
-    return text in scan([text]).lexemes and lookup(text, PLAIN).kind in (NAME, FIXED)
+    tokens = scan([text], bounds_of([text]))
+    return text in tokens.lexemes and lookup(text, PLAIN).kind in (NAME, FIXED)
 
 
 def find_invalid_character(lexeme: str) -> int | None:

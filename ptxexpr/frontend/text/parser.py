@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.frontend.text.lexer import END, FLOAT, INTEGER, LEXEME, VALUE
+from ptxexpr.frontend.text.lexer import END, FLOAT, INTEGER, LEXEME
 from ptxexpr.frontend.text.lexicon import (
     BINARY,
     BRACKET,
@@ -21,6 +21,7 @@ from ptxexpr.frontend.text.lexicon import (
     INFIX_PRECEDENCE,
     INVALID,
     KIND,
+    LEAF,
     NAME,
     NOT,
     NUMPY,
@@ -37,6 +38,7 @@ from ptxexpr.frontend.text.lexicon import (
     SUPERSCRIPT,
     TAKES_SIGNED_BASE,
     UNARY,
+    VALUE,
     VARIADIC,
 )
 from ptxexpr.ir.program import (
@@ -44,6 +46,7 @@ from ptxexpr.ir.program import (
     LITERAL,
     MAX_ARITY,
     MAX_NODES,
+    NAMED_CONSTANT,
     NUMBER,
     VARIABLE,
     Integers,
@@ -106,9 +109,10 @@ class Parser(NamedTuple):
 
     tokens: NDArray[np.int32]
     numbers: NDArray[np.float64]
-    entries: NDArray[np.int32]  # a row for each lexeme: its `lexicon.Entry` without `value`
-    constants: NDArray[np.float64]  # each lexeme's `Entry.value`
-    out: Nodes  # has capacity for two nodes per token. A variable's value is its lexeme id.
+    entries: NDArray[np.int32]  # each lexeme's `lexicon.Entry`
+    constants: NDArray[np.float64]  # the same rows, for their VALUE
+    out: Nodes  # has capacity for two nodes per token. A name's value is its lexeme id.
+    named: NDArray[np.bool_]  # receives whether each lexeme is a name in some node of `out`
     operands: NDArray[np.int32]  # the operand stack, of node indices
     operators: NDArray[np.int32]  # the operator stack, with rows (precedence, opcode, arity)
     state: Integers
@@ -124,7 +128,7 @@ def parse(p: Parser, starts: Integers, error_table: Integers) -> None:
     receives (error code, token, detail).
     """
     state = p.state
-    for formula in range(len(starts) - 1):
+    for formula in range(len(starts)):
         state[_BASE] = p.out.starts[formula]
         state[_NODES] = state[_OPERAND_COUNT] = state[_TOP] = state[_BRACKETS] = 0
         p.operators[0, _PRECEDENCE] = _SENTINEL
@@ -148,6 +152,11 @@ def parse(p: Parser, starts: Integers, error_table: Integers) -> None:
             state[_NODES] = 0
             _emit(p, LITERAL, 0, 0, 0, math.nan)
         p.out.starts[formula + 1] = state[_BASE] + state[_NODES]
+        for node in range(state[_BASE], state[_BASE] + state[_NODES]):
+            # Threads share `named`, so they write only what changes.
+            is_name = p.out.codes[node] in (VARIABLE, NAMED_CONSTANT)
+            if is_name and not p.named[int(p.out.values[node])]:
+                p.named[int(p.out.values[node])] = True
 
 
 @helper
@@ -173,7 +182,7 @@ def _parse_operand(p: Parser, token: int, lexeme: int) -> int:
         p.state[_CURSOR] = token + 1
         return _open_bracket(p, _CALL if kind == NAME else _PIECEWISE_CALL, token + 1)
     if kind in (NAME, PIECEWISE, FIXED, QUOTED):
-        _push(p, _emit(p, VARIABLE, 0, 0, 0, float(lexeme)))
+        _push(p, _emit(p, p.entries[lexeme, LEAF], 0, 0, 0, float(lexeme)))
         return _WANT_OPERATOR
 
     precedence = p.entries[lexeme, PREFIX_PRECEDENCE]
@@ -206,7 +215,7 @@ def _sign(p: Parser, token: int) -> int:
 @helper
 def _push_number(p: Parser, token: int, sign: float) -> int:
     code = LITERAL if p.tokens[token, LEXEME] == INTEGER else NUMBER
-    _push(p, _emit(p, code, 0, 0, 0, sign * p.numbers[p.tokens[token, VALUE]]))
+    _push(p, _emit(p, code, 0, 0, 0, sign * p.numbers[token >> 1]))
     p.state[_CURSOR] = token
     return _WANT_OPERATOR
 
@@ -248,7 +257,7 @@ def _parse_fixed(p: Parser, opening: int) -> int:
     if p.entries[closer, BRACKET] != p.entries[p.tokens[opening, LEXEME], BRACKET]:
         p.state[_DETAIL] = opening
         return MISMATCHED_CLOSER
-    value = p.numbers[p.tokens[number, VALUE]]
+    value = p.numbers[number >> 1]
     _push(p, _emit(p, LITERAL, 0, 0, 0, -value if sign < 0 else value))
     return _WANT_OPERATOR
 
@@ -264,7 +273,7 @@ def _parse_operator(p: Parser, token: int, lexeme: int) -> int:
             if p.entries[p.tokens[token + 1, LEXEME], KIND] == SUPERSCRIPT:
                 p.state[_CURSOR] = token + 1
                 return TWO_SUPERSCRIPTS
-            exponent = _emit(p, LITERAL, 0, 0, 0, p.constants[lexeme])
+            exponent = _emit(p, LITERAL, 0, 0, 0, p.constants[lexeme, VALUE])
             _push(p, _emit(p, p.entries[lexeme, BINARY], _pop(p), exponent, 0, 0.0))
             return _WANT_OPERATOR
         if kind not in (OPERATOR, NAME) or precedence < 0:
@@ -340,7 +349,7 @@ def _emit_call(p: Parser, lexeme: int, first: int, count: int) -> bool:
         for i in range(first + 1, first + count):
             result = _emit(p, p.entries[lexeme, VARIADIC], result, operands[i], 0, 0.0)
     elif count == 1 and p.entries[lexeme, DEFAULTED] >= 0:
-        default = _emit(p, LITERAL, 0, 0, 0, p.constants[lexeme])
+        default = _emit(p, LITERAL, 0, 0, 0, p.constants[lexeme, VALUE])
         result = _emit(p, p.entries[lexeme, DEFAULTED], result, default, 0, 0.0)
     else:
         return False

@@ -1,36 +1,44 @@
-"""Read formula strings into a `Source`, by running the lexer and the parser."""
+"""Read formula strings into a `Source`, by running the lexer and the parser on all cores."""
 
 import functools
 import re
 from collections.abc import Sequence
+from itertools import accumulate, compress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ptxexpr.errors import LimitError, PtxExprError
 from ptxexpr.frontend.dialects import DIALECTS, PLAIN, Vocabulary
-from ptxexpr.frontend.source import Errors, Note, Source, name_variables
+from ptxexpr.frontend.source import Errors, Note, Source, named_leaves
 from ptxexpr.frontend.text import lexicon, parser
 from ptxexpr.frontend.text.diagnostics import explain
-from ptxexpr.frontend.text.lexer import LEXEME, Tokens, scan
+from ptxexpr.frontend.text.lexer import LEXEME, Tokens, bounds_of, scan
 from ptxexpr.ir.program import (
     CODE,
     LITERAL,
+    MAX_NAMES,
     MAX_NODES,
     NAMED_CONSTANT,
     NUMBER,
     VARIABLE,
+    Floats,
     Integers,
     Macro,
     Node,
     Nodes,
     Program,
+    put,
+    too_many_names,
 )
+from ptxexpr.jit.loops import Loop
 from ptxexpr.ops.registry import TEXT_CONSTANTS
 
 MAX_CHARACTERS = 50 * MAX_NODES
 # A formula within the limits on nodes and brackets has fewer tokens than this, unless it has long
 # runs of signs such as "- - -", which emit no nodes.
 _MAX_TOKENS = 5 * MAX_NODES
+_PADDING = 32  # elements after a thread's stacks and state, so that no two share a cache line
 # Captures a call that looks like a subscript, such as gamma[3]. Skips names in backticks.
 _SUBSCRIPT = re.compile(r"`[^`]*`|\b(\w+\s*\[[\w\s,-]*\])")
 _CONDITIONS = frozenset(range(CODE["lt"], CODE["not"] + 1))  # the operators that give truth values
@@ -39,42 +47,115 @@ _CONDITIONS = frozenset(range(CODE["lt"], CODE["not"] + 1))  # the operators tha
 def parse(texts: Sequence[str], dialect: Vocabulary) -> Source:
     """Parse the texts. One with an error becomes NaN, and the error goes in `Source.errors`."""
     errors: Errors = {}
-    if max(map(len, texts), default=0) > 2 * MAX_NODES:
-        errors = {i: e for i, text in enumerate(texts) if (e := _check_huge_text(text, dialect))}
-        texts = ["" if i in errors else text for i, text in enumerate(texts)]
+    bounds = bounds_of(texts)
+    if bounds.item(-1) > 2 * MAX_NODES:
+        huge = np.flatnonzero(np.diff(bounds) > 2 * MAX_NODES).tolist()
+        if errors := {i: e for i in huge if (e := _check_huge_text(texts[i], dialect))}:
+            texts = ["" if i in errors else text for i, text in enumerate(texts)]
+            bounds = bounds_of(texts)
 
-    tokens, nodes, mistakes = _parse(texts, dialect)
+    tokens = scan(texts, bounds)
+    parts, named, mistakes = _parse(tokens, dialect)
     for i in mistakes[:, 0].nonzero()[0].tolist():
         errors.setdefault(i, explain(texts[i], tokens, dialect, *mistakes[i].tolist()))
-    _mark_constants(nodes, tokens.lexemes)
-    labels = [lexeme[1:-1] if lexeme[1:].endswith("`") else lexeme for lexeme in tokens.lexemes]
-    nodes, names = name_variables(nodes, labels)
+    names, indices = _number_names(tokens, named)
+    nodes = _join(parts, np.array([indices.get(x, -1) for x in tokens.lexemes], np.float64))
+    constants = TEXT_CONSTANTS.keys() & indices.keys()
+    for name in [name for name in constants if f"`{name}`" in indices]:
+        _unmark_constant(nodes, indices[name])
+        constants.remove(name)
     program = Program(nodes, names, (), macros_of(dialect))
     notes = {i: note for i, note in _notes(texts, tokens, nodes).items() if i not in errors}
-    return Source(program, dialect, errors=errors, notes=notes).with_program(program)
+    return Source(program, dialect, frozenset(constants), errors=errors, notes=notes)
 
 
-def _parse(texts: Sequence[str], dialect: Vocabulary) -> tuple[Tokens, Nodes, Integers]:
-    """Return the tokens, the nodes and the error table. A variable's value is its lexeme id."""
-    tokens = scan(texts)
-    entries = [lexicon.lookup(lexeme, dialect) for lexeme in tokens.lexemes]
-    count = int(tokens.starts[-1])
-    longest = count if len(texts) < 2 else np.diff(tokens.starts).max()
-    state = parser.Parser(
-        tokens.fields,
-        tokens.numbers,
-        np.array([entry[:-1] for entry in entries], np.int32),
-        np.array([entry.value for entry in entries], np.float64),
-        Nodes.allocate(2 * count, len(texts)),
-        np.empty(longest, np.int32),
-        np.empty((longest + 1, 3), np.int32),
-        np.zeros(7, np.int64),
-        dialect.functions["where"].code,
-        dialect.functions["and"].code,
-    )
-    mistakes = np.zeros((len(texts), 3), np.int64)
-    parser.parse(state, tokens.starts, mistakes)
-    return tokens, state.out.trimmed(), mistakes
+def _parse(tokens: Tokens, dialect: Vocabulary) -> tuple[list[Nodes], NDArray[np.bool_], Integers]:
+    """Return each range's nodes, whether each lexeme is a name in them, and the error table.
+
+    A name's value is its lexeme id.
+    """
+    entries, defaults = lexicon.table(tokens.lexemes, dialect)
+    named = np.zeros(len(entries), np.bool_)
+    mistakes = np.zeros((len(tokens.starts), 3), np.int64)
+    if len(tokens.starts) < 2:
+        totals = longest = tokens.counts.tolist() or [0]
+    else:
+        firsts = [first for first, _ in tokens.ranges]
+        totals, longest = (f.reduceat(tokens.counts, firsts).tolist() for f in (np.add, np.maximum))
+    offsets = [0, *accumulate(2 * total for total in totals)]
+    codes, operands, values, _ = Nodes.allocate(offsets[-1], 0)
+
+    def prepare(part: int) -> tuple[parser.Parser, Integers, Integers]:
+        (first, stop), node = tokens.ranges[part], offsets[part]
+        state = parser.Parser(
+            tokens.fields,
+            tokens.numbers,
+            entries,
+            defaults,
+            Nodes(
+                codes[node:], operands[node:], values[node:], np.zeros(stop - first + 1, np.int64)
+            ),
+            named,
+            np.empty(longest[part] + _PADDING, np.int32),
+            np.empty((longest[part] + _PADDING, 3), np.int32),
+            np.zeros(7 + _PADDING, np.int64),
+            dialect.functions["where"].code,
+            dialect.functions["and"].code,
+        )
+        return state, tokens.starts[first:stop], mistakes[first:stop]
+
+    calls = parser.parse.each(range(len(totals)), prepare)
+    return [state.out.trimmed() for state, _, _ in calls], named, mistakes
+
+
+def _number_names(
+    tokens: Tokens, named: NDArray[np.bool_]
+) -> tuple[tuple[str, ...], dict[str, int]]:
+    """Return the names in order of appearance, and the index of each lexeme that spells one."""
+    used = set(compress(tokens.lexemes, named.tolist()))
+    names: dict[str, int] = {}
+    indices = {
+        lexeme: names.setdefault(lexeme[1:-1] if lexeme[0] == "`" else lexeme, len(names))
+        for _, lexeme in sorted(zip(tokens.offsets, tokens.lexemes, strict=True))
+        if lexeme in used
+    }
+    if len(names) > MAX_NAMES:
+        raise too_many_names()
+    return tuple(names), indices
+
+
+def _join(parts: Sequence[Nodes], indices: Floats) -> Nodes:
+    """Concatenate the parts, and map the values of names through `indices`."""
+    if len(parts) == 1:  # which stays in place, and needs no loop compiled
+        values, leaves = parts[0].values, named_leaves(parts[0])
+        values[leaves] = indices[values[leaves].astype(np.intp)]
+        return parts[0]
+    nodes = [0, *accumulate(len(part.codes) for part in parts)]
+    formulas = [0, *accumulate(len(part.starts) - 1 for part in parts)]
+    whole = Nodes.allocate(nodes[-1], formulas[-1])
+    _copy_nodes.each(range(len(parts)), lambda i: (parts[i], indices, whole, nodes[i], formulas[i]))
+    return whole
+
+
+@Loop
+def _copy_nodes(part: Nodes, indices: Floats, whole: Nodes, node: int, formula: int) -> None:
+    """Copy `part` to `whole` from this node and formula on, mapping names through `indices`."""
+    for i in range(len(part.codes)):
+        code, value = part.codes[i], part.values[i]
+        if code in (VARIABLE, NAMED_CONSTANT):
+            value = indices[int(value)]
+        a, b, c = part.operands[i, 0], part.operands[i, 1], part.operands[i, 2]
+        put(whole, node + i, code, a, b, c, value)
+    for i in range(1, len(part.starts)):
+        whole.starts[formula + i] = node + part.starts[i]
+
+
+def _unmark_constant(nodes: Nodes, name: int) -> None:
+    """Make a name such as pi a VARIABLE, in the formulas that also have `pi` quoted."""
+    uses = nodes.values == name
+    bare, quoted = (np.flatnonzero(uses & (nodes.codes == x)) for x in (NAMED_CONSTANT, VARIABLE))
+    users, quoters = (np.searchsorted(nodes.starts, x, "right") for x in (bare, quoted))
+    nodes.codes[bare[np.isin(users, quoters)]] = VARIABLE
 
 
 def _check_huge_text(text: str, dialect: Vocabulary) -> PtxExprError | None:
@@ -84,30 +165,19 @@ def _check_huge_text(text: str, dialect: Vocabulary) -> PtxExprError | None:
     length = MAX_NODES + MAX_NODES // 8
     while 2 * length < len(text):
         head = text[: text.rindex("`", 0, length) if text.count("`", 0, length) % 2 else length]
-        tokens, _, [(status, token, detail)] = _parse([head], dialect)
+        tokens = scan([head], bounds_of([head]))
+        [(status, token, detail)] = _parse(tokens, dialect)[-1]
         # Ignore errors that truncation causes: open brackets, and the last few tokens.
         if (
             status not in (parser.NO_ERROR, parser.UNCLOSED_BRACKET)
-            and token < tokens.starts[1] - 4
+            and token < tokens.counts[0] - 4
         ):
             return explain(head, tokens, dialect, int(status), int(token), int(detail))
-        if tokens.starts[1] > _MAX_TOKENS:
+        if tokens.counts[0] > _MAX_TOKENS:
             return LimitError(f"the formula has more than the limit of {_MAX_TOKENS:,} tokens")
-        del tokens, _
+        del tokens
         length *= 2
     return None
-
-
-def _mark_constants(nodes: Nodes, lexemes: list[str]) -> None:
-    """Mark names such as pi as NAMED_CONSTANT, except in formulas that also have `pi` quoted."""
-    for name in TEXT_CONSTANTS.keys() & lexemes:
-        variables = nodes.codes == VARIABLE
-        bare = np.flatnonzero(variables & (nodes.values == lexemes.index(name)))
-        if f"`{name}`" in lexemes:
-            quoted = np.flatnonzero(variables & (nodes.values == lexemes.index(f"`{name}`")))
-            users, quoters = (np.searchsorted(nodes.starts, x, "right") for x in (bare, quoted))
-            bare = bare[~np.isin(users, quoters)]
-        nodes.codes[bare] = NAMED_CONSTANT
 
 
 def _notes(texts: Sequence[str], tokens: Tokens, nodes: Nodes) -> dict[int, Note]:
@@ -118,14 +188,14 @@ def _notes(texts: Sequence[str], tokens: Tokens, nodes: Nodes) -> dict[int, Note
             notes[i] = Note(subscripts=tuple(sorted(calls)))
     if "==" in tokens.lexemes:
         nesting = np.array([(x in ("(", "[")) - (x in (")", "]")) for x in tokens.lexemes])
-        equals = tokens.lexemes.index("==")
+        is_equals = np.array([x == "==" for x in tokens.lexemes])
         for i in np.flatnonzero(nodes.codes[nodes.starts[1:] - 1] == CODE["eq"]).tolist():
-            formula_lexemes = tokens.fields[tokens.starts[i] : tokens.starts[i + 1], LEXEME]
+            formula_lexemes = tokens.fields[tokens.starts[i] :, LEXEME][: tokens.counts[i]]
             # Look for == outside any call: in eq(a == b, c) it is below the leading brackets.
             outer = nesting[formula_lexemes].cumsum() <= np.argmax(nesting[formula_lexemes] != 1)
             root = nodes.starts[i + 1] - 1
             sides = nodes.codes[nodes.starts[i] + nodes.operands[root, :2]].tolist()
-            if equals in formula_lexemes[outer] and _CONDITIONS.isdisjoint(sides):
+            if is_equals[formula_lexemes[outer]].any() and _CONDITIONS.isdisjoint(sides):
                 notes[i] = notes.get(i, Note())._replace(equation=True)
     return notes
 
