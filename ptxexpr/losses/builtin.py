@@ -41,9 +41,12 @@ class Loss(NamedTuple):
 
 def run_on_host(function: Finish, values: Floats, statistics: Floats) -> Floats:
     """Apply it to (formulas, targets) values in any shape, given `losses.statistics`."""
-    operands = values.reshape(-1, len(statistics)), *statistics.T[[WEIGHT_SUM, VARIATION]]
+    table = values.reshape(-1, len(statistics))
     with np.errstate(all="ignore"):
-        return np.asarray(_HOST.run(function, *operands)).reshape(values.shape)
+        results = _HOST.run(function, table, statistics[:, WEIGHT_SUM], statistics[:, VARIATION])
+    return (results if np.shape(results) == table.shape else np.full(table.shape, results)).reshape(
+        values.shape
+    )
 
 
 def _mean(total: Real, weight_sum: Real, _: Real) -> Real:
