@@ -60,10 +60,10 @@ def _form_key(store: int, a: int, b: int, c: int) -> int:
 
 # The short opcode by operator code and `_form_key`, or 0 if there is no such form. An absent
 # operand counts as the accumulator.
-_OPCODES = np.zeros((LOAD + 1, _NUM_KINDS ** (1 + MAX_ARITY)), np.uint8)
+OPCODES = np.zeros((LOAD + 1, _NUM_KINDS ** (1 + MAX_ARITY)), np.uint8)
 for _opcode, (_code, _kinds, _store) in enumerate(FORMS, SHORT):
-    _OPCODES[_code, _form_key(_store, *(*_kinds, ACCUMULATOR, ACCUMULATOR)[:MAX_ARITY])] = _opcode
-read_only(_OPCODES)
+    OPCODES[_code, _form_key(_store, *(*_kinds, ACCUMULATOR, ACCUMULATOR)[:MAX_ARITY])] = _opcode
+read_only(OPCODES)
 
 
 class AssemblerScratch(NamedTuple):
@@ -74,7 +74,7 @@ class AssemblerScratch(NamedTuple):
     @staticmethod
     def allocate(max_nodes: int, columns: Sequence[int]) -> "AssemblerScratch":
         node_info = np.empty((max_nodes, _FREE_SLOTS + 1), np.int32)
-        return AssemblerScratch(read_only(np.array(columns, np.int32)), _OPCODES, node_info)
+        return AssemblerScratch(read_only(np.array(columns, np.int32)), OPCODES, node_info)
 
 
 class BytecodeBuffer(NamedTuple):
@@ -152,7 +152,7 @@ def assemble_into(
         elif code == OUTPUT and nodes.operands[start + i, 0] == in_acc:
             node_info[in_acc, _KIND], node_info[in_acc, _OPERAND] = GLOBAL_SLOT, int(value)
             node_info[in_acc, _LAST_USE], in_acc = length, i
-            size = _select_instructions(
+            size = select_instructions(
                 opcodes,
                 words,
                 size,
@@ -176,11 +176,11 @@ def assemble_into(
             b = _operand_location(nodes, start + i, 1, in_acc, node_info)
             c = _operand_location(nodes, start + i, 2, in_acc, node_info)
             # An output whose value is elsewhere is loaded first, by the identity operator.
-            size = _select_instructions(
+            size = select_instructions(
                 opcodes, words, size, _RE if code == OUTPUT else code, (kind, operand), a, b, c
             )
             if code == OUTPUT:
-                size = _select_instructions(
+                size = select_instructions(
                     opcodes,
                     words,
                     size,
@@ -202,7 +202,7 @@ def assemble_into(
             in_acc, node_info[i, _KIND], node_info[i, _OPERAND] = i, ACCUMULATOR, 0
     if in_acc < 0:
         leaf = int(node_info[0, _KIND]), int(node_info[0, _OPERAND])
-        size = _select_instructions(
+        size = select_instructions(
             opcodes, words, size, LOAD, _IN_ACCUMULATOR, leaf, _IN_ACCUMULATOR, _IN_ACCUMULATOR
         )
     spans[formula, 0], spans[formula, 1] = first, _emit_word(words, size, END, _IN_ACCUMULATOR)
@@ -239,7 +239,7 @@ def _operand_location(
 
 
 @helper
-def _select_instructions(
+def select_instructions(
     opcodes: NDArray[np.uint8],
     words: NDArray[np.int32],
     size: int,
