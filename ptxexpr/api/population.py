@@ -1,27 +1,30 @@
 """Define `Population`, an immutable batch of formulas stored as flat arrays."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ptxexpr import frontend, options
 from ptxexpr.api.dialect import DialectLike, check_dialect, to_public
-from ptxexpr.calls import read_trees
+from ptxexpr.backends.selection import backend_at
+from ptxexpr.calls import read_trees, tree_formulas
 from ptxexpr.calls.formulas import Formulas, Placement
 from ptxexpr.calls.tree_formulas import TreeFormulas
+from ptxexpr.cuda import streams
+from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.data.alignment import FormulaLabels
 from ptxexpr.data.params import is_named, named_params
-from ptxexpr.data.sample import to_indices
 from ptxexpr.errors import DataError, InputTypeError, MemberError, OptionError, host_memory
-from ptxexpr.frontend import serialization, to_prefix
+from ptxexpr.frontend import serialization
 from ptxexpr.frontend.check_prefix import rules_for
-from ptxexpr.frontend.source import Source, concatenate
+from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.text import printer
 from ptxexpr.options import Names, Parameters
 from ptxexpr.passes.inline import expand
 from ptxexpr.util import forks, pickles
+from ptxexpr.util.strided import Array, View
 
 Errors: TypeAlias = Literal["raise", "nan"]
 
@@ -133,7 +136,12 @@ class Population:
                     raise OptionError(
                         f"cannot join populations of {keyword} {ours!r} and {theirs!r}"
                     )
-        joined = parts[0]._with_source(concatenate([part._formulas.source for part in parts]))
+        held = [first, *others]
+        leader = min(parts, key=lambda part: not part._is_on_gpu())
+        ordinals = [each.placement.ordinal for each in held if each.placement.ordinal is not None]
+        placement = Placement(leader._formulas.placement.stream, next(iter(ordinals), None))
+        with leader._scope():
+            joined = parts[0]._of(tree_formulas.join(held, placement))
         joined._labels = FormulaLabels.join([part._labels for part in parts])
         return joined
 
@@ -146,12 +154,13 @@ class Population:
     def __getitem__(self, index: Any) -> "Population":
         """Select formulas by a slice, indices or a mask. An integer gives a population of one."""
         if isinstance(index, int | np.integer):
-            indices = np.array([self._check_index(index)])
+            index = slice(first := self._check_index(index), first + 1)
         else:
             self._labels.check_mask(index, len(self))
-            indices = to_indices(index, len(self), "the index")
-        part = self._with_source(self._formulas.source.take(indices))
-        part._labels = self._labels.take(indices)
+        with self._scope():
+            formulas, labels = self._formulas.take(index, self._labels)
+        part = self._of(formulas)
+        part._labels = labels
         return part
 
     def __iter__(self) -> Iterator["Population"]:
@@ -172,19 +181,19 @@ class Population:
         return {i: str(error) for i, error in sorted(self._formulas.errors.items())}
 
     @property
-    def sizes(self) -> NDArray[np.int64]:
+    def sizes(self) -> Any:
         """Count the nodes of each formula as written, leaves included: (formulas,)."""
-        return self._formulas.source.program.sizes()
+        return self._give(lambda formulas: [formulas.get_sizes()])[0]
 
     @property
-    def constants(self) -> NDArray[np.float64]:
+    def constants(self) -> Any:
         """Return the parameters="constants" values as written: (formulas, k), padded with 0."""
-        return self._formulas.constants.copy()
+        return self._give(lambda formulas: [formulas.get_constants()])[0]
 
     @property
-    def constant_counts(self) -> NDArray[np.int64]:
+    def constant_counts(self) -> Any:
         """Count each formula's entries in `constants`: (formulas,)."""
-        return self._formulas.constant_counts.copy()
+        return self._give(lambda formulas: [formulas.get_constant_counts()])[0]
 
     def with_params(self, params: object) -> "Population":
         """Return a population with these values substituted for its parameters.
@@ -198,14 +207,12 @@ class Population:
             for name in named_params(params, None, len(self)).keys() - named:
                 if name in formulas.source.program.variables:
                     raise DataError(f"{name!r} is not among the population's parameters")
-        with host_memory():
+        with self._scope():
             population = self._of(formulas.holding(params))
         population._labels = self._labels
         return population
 
-    def to_prefix(
-        self, operators: Iterable[str], *, max_len: int | None = None
-    ) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.int64]]:
+    def to_prefix(self, operators: Iterable[str], *, max_len: int | None = None) -> tuple[Any, ...]:
         """Return `from_prefix`'s codes, values and lengths, padded with `CONSTANT` and 0.
 
         Under parameters="constants", a number that is not a parameter has the code `FIXED`.
@@ -216,11 +223,8 @@ class Population:
         """
         if max_len is not None:
             max_len = options.check_count(max_len, "max_len")
-        formulas, names = self._formulas, _check_operators(operators)
-        with host_memory():
-            return to_prefix.to_arrays(
-                formulas.source, names, formulas.variables, formulas.parameters, max_len
-            )
+        names = _check_operators(operators)
+        return self._give(lambda formulas: formulas.to_prefix(names, max_len))
 
     def to_text(self, index: int | None = None) -> Any:
         """Print all formulas, or one by index, as text that round-trips in its dialect."""
@@ -275,9 +279,32 @@ class Population:
         population._formulas = formulas
         return population
 
-    def _with_source(self, source: Source) -> "Population":
-        """Wrap `source` with this population's `variables` and `parameters`."""
-        return self._of(Formulas(source, self._formulas.variables, self._formulas.parameters))
+    def _is_on_gpu(self) -> bool:
+        return (forest := self._formulas.forest) is not None and forest.ordinal is not None
+
+    @contextmanager
+    def _scope(self, *, wait: bool = False) -> Iterator[None]:
+        """Enter the population's stream, if its trees are on a GPU."""
+        stream = self._formulas.placement.stream
+        with (
+            host_memory(),
+            streams.using(stream, wait=wait) if self._is_on_gpu() else nullcontext(),
+        ):
+            yield
+
+    def _give(self, get: Callable[[Formulas], Sequence[Array]]) -> tuple[Any, ...]:
+        """Return arrays as NumPy's, or queue them if `from_prefix` was given a GPU as `device`."""
+        formulas = self._formulas
+        ordinal = formulas.placement.ordinal
+        with self._scope(wait=ordinal is None):
+            arrays = get(formulas)
+            if ordinal is not None and not isinstance(arrays[0], View):
+                with (
+                    streams.using(formulas.placement.stream, wait=False),
+                    (gpu := backend_at(ordinal)),
+                ):
+                    arrays = [gpu.upload(np.asarray(array))[0] for array in arrays]
+            return tuple(DeviceArray(each) if isinstance(each, View) else each for each in arrays)
 
     def _check_index(self, index: int | np.integer[Any]) -> int:
         """Check a formula's index, and return its non-negative form."""

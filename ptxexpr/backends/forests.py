@@ -3,19 +3,18 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.cuda import copies, discovery, memory, streams
+from ptxexpr.cuda import copies, discovery, mapped, streams
 from ptxexpr.cuda.device import Device
 from ptxexpr.errors import PtxExprError, host_memory
 from ptxexpr.ir.trees import Counts, Forest, Grammar, Trees
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.util import forks
-from ptxexpr.util.strided import Array, Shape, View, address_of, dense_strides
+from ptxexpr.util.strided import Array, Shape, View, dense_strides
 
 _BYTE, _INT32, _DOUBLE = map(np.dtype, ("u1", "i4", "f8"))
 _ALIGNMENT = 128  # bytes, a cache line
@@ -34,7 +33,7 @@ def _layout(
     The arrays are in the order of `Trees`, and lie in the reverse of that.
     """
     size, arrays, nodes, trees = 0, [], (count, width), (count,)
-    specs = (nodes, _BYTE), (nodes, dtype), (trees, _INT32), (trees, _INT32), ((count, 3), _DOUBLE)
+    specs = (nodes, _BYTE), (nodes, dtype), (trees, _INT32), (trees, _INT32), ((count, 4), _DOUBLE)
     for shape, element in reversed(specs):
         strides = dense_strides(shape, element.itemsize)
         arrays.append((size, element, shape, strides))
@@ -52,10 +51,7 @@ def _carve(block: Array, count: int, width: int, dtype: np.dtype[Any]) -> Trees:
 
 def allocate(backend: LocalBackend, count: int, width: int, dtype: np.dtype[Any]) -> Trees:
     """Allocate trees whose values are of this dtype. It needs `with backend:`."""
-    block = backend.empty((_layout(count, width, dtype)[0],), _BYTE)
-    if isinstance(block, View):
-        memory.clear(discovery.SYSTEM.device(block.device), block)
-    return _carve(block, count, width, dtype)
+    return _carve(backend.empty((_layout(count, width, dtype)[0],), _BYTE), count, width, dtype)
 
 
 def adopt(trees: Trees, grammar: Grammar, counts: Counts | None = None) -> Forest:
@@ -106,40 +102,49 @@ def _upload(device: Device, array: NDArray[Any]) -> View:
 
 def on_host(forest: Forest) -> Trees:
     """Return the trees on the host, after a wait if they are on a GPU."""
-    return _download(forest, _ON_HOST, lambda size, _: size)
+    return _fetch(forest, _ON_HOST)
 
 
 def outline(forest: Forest) -> Trees:
     """Do as `on_host`, but only for the sizes, the numbers and the details."""
-    return forest.derived.get(_ON_HOST) or _download(forest, _OUTLINE, lambda _, head: head)
+    return forest.derived.get(_ON_HOST) or _fetch(forest, _OUTLINE)
 
 
-def _download(forest: Forest, key: object, choose: Callable[[int, int], int]) -> Trees:
+def _fetch(forest: Forest, key: object) -> Trees:
     if forest.ordinal is None:
         return forest.trees
     if (trees := forest.derived.get(key)) is None:
-        form = forest.count, forest.width, forest.trees.values.dtype
-        size, arrays = _layout(*form)
-        with host_memory(), (device := discovery.SYSTEM.device(forest.ordinal)):
-            streams.use(forest.trees.codes)
-            block = np.empty(size, _BYTE)
-            wanted = block[: choose(size, arrays[1][0])]
-            copies.download(device, address_of(forest.trees.details), wanted)
-        trees = forest.derived[key] = _carve(block, *form)
+        trees = _download(forest, key)
+        with (device := discovery.SYSTEM.device(forest.ordinal)):
+            mapped.raise_fault(device)
+    return trees
+
+
+def _download(forest: Forest, key: object) -> Trees:
+    codes, values, _, _, details = forest.trees
+    size, _ = _layout(forest.count, forest.width, values.dtype)
+    with host_memory(), (device := discovery.SYSTEM.device(codes.device)):
+        streams.use(codes)
+        block = np.empty(size, _BYTE)
+        stop = values.address - details.address if key == _OUTLINE else size
+        copies.download(device, details.address, block[:stop])
+    trees = forest.derived[key] = _carve(block, forest.count, forest.width, values.dtype)
     return trees
 
 
 def _download_all() -> None:
     """Bring every forest to the host, as a forked child cannot use the GPU."""
     for forest in list(_on_gpus):
-        with contextlib.suppress(PtxExprError):
-            on_host(forest)
+        if _ON_HOST not in forest.derived:
+            with contextlib.suppress(PtxExprError):
+                _download(forest, _ON_HOST)
 
 
 def _leave_gpus() -> None:
     for forest in list(_on_gpus):
         if trees := forest.derived.get(_ON_HOST):
             forest.trees, forest.ordinal = trees, None
+            forest.counts = Counts(trees.sizes, trees.numbers)
     _on_gpus.clear()
 
 

@@ -1,15 +1,17 @@
 """Formulas with their declared names: what a `CompiledFormula` and a `Population` both hold."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ptxexpr.backends.transfer import to_host
+from ptxexpr.data.alignment import FormulaLabels
 from ptxexpr.data.params import is_named, named_params, stack, to_matrix, to_scalar
+from ptxexpr.data.sample import to_indices
 from ptxexpr.errors import DataError, FormulaError, OptionError, PtxExprError, did_you_mean
-from ptxexpr.frontend import serialization
+from ptxexpr.frontend import serialization, to_prefix
 from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants
 from ptxexpr.frontend.source import Errors, Source
 from ptxexpr.ir.program import Floats, Integers
@@ -102,7 +104,9 @@ class Formulas:
         return declared
 
     def _declare(self, parameters: Parameters) -> "Formulas":
-        return Formulas.declare(self.source, self.variables, parameters)
+        declared = Formulas.declare(self.source, self.variables, parameters)
+        declared.placement = self.placement
+        return declared
 
     @property
     def errors(self) -> Mapping[int, PtxExprError]:
@@ -134,8 +138,33 @@ class Formulas:
             ambiguous_constants(free.source, names) | ambiguous_calls(free.source, names)
         )
         if free.named is None:
-            return Formulas(free.source.with_numbers(values), self.variables, self.parameters)
-        return Formulas(free.source.with_values(free.named, values), self.variables, None)
+            return self.like(free.source.with_numbers(values), self.parameters)
+        return self.like(free.source.with_values(free.named, values), None)
+
+    def like(self, source: Source, parameters: Parameters) -> "Formulas":
+        """Return other formulas with the same `variables` and placement."""
+        formulas = Formulas(source, self.variables, parameters)
+        formulas.placement = self.placement
+        return formulas
+
+    # What a Population gives of itself. The arrays are new.
+
+    def take(self, index: object, labels: FormulaLabels) -> tuple["Formulas", FormulaLabels]:
+        """Select formulas, and their labels, by a slice, indices or a mask."""
+        indices = to_indices(index, self.count, "the index")
+        return self.like(self.source.take(indices), self.parameters), labels.take(indices)
+
+    def get_sizes(self) -> Array:
+        return self.source.program.sizes()
+
+    def get_constants(self) -> Array:
+        return self.constants.copy()
+
+    def get_constant_counts(self) -> Array:
+        return self.constant_counts.copy()
+
+    def to_prefix(self, operators: tuple[str, ...], width: int | None) -> Sequence[Array]:
+        return to_prefix.to_arrays(self.source, operators, self.variables, self.parameters, width)
 
     @lazy
     def constant_counts(self) -> Integers:
@@ -226,7 +255,8 @@ class Formulas:
         return self.constants, params
 
     def _check_used(self, params: object) -> None:
-        for name in named_params(params, None, self.count).keys() - self.source.program.variables:
+        given = named_params(params, None, self.count)
+        for name in given.keys() - self.source.program.variables if given else ():
             raise DataError(f"no formula uses {name!r}; constants have no names, so pass an array")
 
 

@@ -25,7 +25,6 @@ _SINGLE, _DOUBLE, _INT16, _INT32 = map(np.dtype, ("f4", "f8", "i2", "i4"))
 # The types that a loop loads exactly on either back end.
 _LOADED = frozenset(map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "f4", "f8")))
 _ANY_GPU = DeviceSpec("cuda")
-_NO_REPORT = np.empty((0, 0), _INT16)
 
 
 class Encoding(NamedTuple):
@@ -86,7 +85,9 @@ def _check(
         if on_host or strict:  # else the width gives shapes, which must not follow the contents
             width = needed
     trees = forests.allocate(backend, count, max(width, 1), dtype)
-    report, received = _report(backend, count, width) if strict else (_no_report(backend), None)
+    report, received = (
+        _report(backend, count, width) if strict else (nothing(backend, _INT16), None)
+    )
     if count:
         matrices = [matrix_on(array, backend) for array in (codes, values, lengths)]
         table = forests.table_on(rules.table, backend)
@@ -104,16 +105,17 @@ def _cut(array: Any, width: int) -> Any:
     return array[:, :width]
 
 
-def _no_report(backend: LocalBackend) -> Array:
+def nothing(backend: LocalBackend, dtype: np.dtype[Any]) -> Array:
+    """Return an empty matrix, for an argument that a loop is to go without."""
     if backend.ordinal is None:
-        return _NO_REPORT
-    return View(0, _INT16, (0, 0), (0, 2), backend.ordinal, None)
+        return np.empty((0, 0), dtype)
+    return View(0, dtype, (0, 0), (0, 0), backend.ordinal, None)
 
 
 def _report(backend: LocalBackend, count: int, width: int) -> tuple[Array, Any]:
     """Return where a GPU is to write the `Counts`, and the host's view of that if it has one."""
     if backend.ordinal is None:
-        return _NO_REPORT, None
+        return nothing(backend, _INT16), None
     dtype = _INT16 if width < 2**15 else _INT32
     if 2 * count * dtype.itemsize > mapped.MAX_BYTES:
         return backend.empty((2, count), dtype), None

@@ -1,7 +1,7 @@
 """Reject pandas objects whose row labels disagree in order, since rows are matched by position."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,7 +66,8 @@ def check_mask(mask: object, label: str, owner: str, index: Any) -> None:
 class FormulaLabels(NamedTuple):
     """Holds the labels of a population's formulas: the index of their Series, or their numbers."""
 
-    values: NDArray[Any] | None = None  # None for 0, 1, ...
+    # None for 0, 1, ...; or a function that fetches them, as only a GPU may have them
+    values: NDArray[Any] | Callable[[], Integers] | None = None
     from_series: bool = False  # if False, `values` are the formulas' indices before any selection
 
     @staticmethod
@@ -76,17 +77,19 @@ class FormulaLabels(NamedTuple):
 
     @staticmethod
     def join(parts: Sequence["FormulaLabels"]) -> "FormulaLabels":
-        given = [part.values.astype(object) for part in parts if part.values is not None]
         if not all(part.from_series for part in parts):
             return FormulaLabels()
-        return FormulaLabels(np.concatenate(given), True)
+        return FormulaLabels(np.concatenate([part._array().astype(object) for part in parts]), True)
+
+    def _array(self) -> NDArray[Any]:
+        return np.asarray(self.values() if callable(self.values) else self.values)
 
     def take(self, indices: Integers) -> "FormulaLabels":
-        return self._replace(values=indices if self.values is None else self.values[indices])
+        return self._replace(values=indices if self.values is None else self._array()[indices])
 
     def dump(self) -> tuple[list[Any], bool] | None:
         """Return the labels as plain data to pickle, or None unless they are integers or text."""
-        labels = [] if self.values is None else self.values.tolist()
+        labels = [] if self.values is None else self._array().tolist()
         is_plain = labels and set(map(type, labels)) <= {int, str}
         return (labels, self.from_series) if is_plain else None
 
@@ -111,4 +114,4 @@ class FormulaLabels(NamedTuple):
         numbers = pandas.RangeIndex(count)
         if self.values is None or (not self.from_series and other.equals(numbers)):
             return "a list of formulas (which are 0, 1, ...; a Series would have its own)", numbers
-        return "the formulas", pandas.Index(self.values.tolist())
+        return "the formulas", pandas.Index(self._array().tolist())

@@ -15,7 +15,7 @@ from ptxexpr.frontend.text.diagnostics import unknown_function_hint
 from ptxexpr.frontend.text.lexicon import INFIXES
 from ptxexpr.frontend.text.reader import macros_of
 from ptxexpr.ir.program import LITERAL, MAX_NODES, NUMBER, VARIABLE, arities, too_large
-from ptxexpr.ir.trees import Grammar, Trees
+from ptxexpr.ir.trees import ORIGIN, Grammar, Trees
 from ptxexpr.jit.loops import helper, read_only
 from ptxexpr.util.strided import Array
 
@@ -148,16 +148,17 @@ def check_tree(tree: int, read: Callable[..., Any], given: Given, out: Trees, re
         if length <= MAX_NODES:
             numbers, details = _copy_nodes(tree, int(length), read, given, out)
             size = 1 if numbers == _TOO_LARGE_EXPANDED else int(length)
-    describe(out, tree, size, numbers, details)
+    describe(out, tree, size, numbers, details, float(tree))
     if len(report):
         report[0, tree], report[1, tree] = size, numbers
 
 
 @helper
-def describe(out: Trees, tree: int, size: int, numbers: int, details: tuple[Any, ...]) -> None:
+def describe(out: Trees, tree: int, size: int, numbers: int, details: Any, origin: float) -> None:
     """Write all of a tree but its nodes."""
     out.sizes[tree], out.numbers[tree] = size, numbers
     out.details[tree, 0], out.details[tree, 1], out.details[tree, 2] = details
+    out.details[tree, ORIGIN] = origin
 
 
 @helper

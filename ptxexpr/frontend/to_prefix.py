@@ -1,13 +1,13 @@
 """Convert IR to arrays in prefix (Polish) notation."""
 
-from collections.abc import Sequence
+import functools
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.errors import FormulaError
 from ptxexpr.frontend.check_prefix import CONSTANT_CODE, FIXED_CODE, VARIABLE_CODE, operator_code
-from ptxexpr.frontend.dialects import PLAIN_PREFIX
+from ptxexpr.frontend.dialects import PLAIN_PREFIX, Vocabulary
 from ptxexpr.frontend.source import Source, named_leaves
 from ptxexpr.frontend.text.printer import parameter_order_error
 from ptxexpr.ir.program import (
@@ -24,17 +24,18 @@ from ptxexpr.ir.program import (
     arities,
     too_large,
 )
-from ptxexpr.jit.loops import Loop
+from ptxexpr.jit.loops import Loop, read_only
 from ptxexpr.ops.registry import OPS, TEXT_CONSTANTS
 from ptxexpr.options import Parameters
 
 _RE = CODE["re"]  # the identity, which is dropped from the output
-_UNLISTED = FIXED_CODE - 1  # marks an opcode that is not among the caller's operators
+# In place of a caller's code: for an opcode that is not among their operators, and for `re`.
+UNLISTED, DROPPED = FIXED_CODE - 1, FIXED_CODE - 2
 
 
 def to_arrays(
     source: Source,
-    operators: Sequence[str],
+    operators: tuple[str, ...],
     variables: tuple[str, ...] | None,
     parameters: Parameters,
     width: int | None,
@@ -61,20 +62,27 @@ def to_arrays(
     return *out, lengths
 
 
+@functools.lru_cache(maxsize=64)
+def code_table(operators: tuple[str, ...], dialect: Vocabulary, parameters: Parameters) -> Integers:
+    """Return the caller's code for each opcode."""
+    table = np.full(MACRO + len(dialect.signatures), UNLISTED)
+    for index, name in reversed(list(enumerate(operators))):
+        table[operator_code(name, dialect)] = index
+    table[[LITERAL, NAMED_CONSTANT]] = FIXED_CODE if parameters == "constants" else CONSTANT_CODE
+    table[[NUMBER, VARIABLE, _RE]] = CONSTANT_CODE, VARIABLE_CODE, DROPPED
+    return read_only(table)
+
+
 def _translate(
     source: Source,
-    operators: Sequence[str],
+    operators: tuple[str, ...],
     variables: tuple[str, ...] | None,
     parameters: Parameters,
 ) -> tuple[Integers, Floats]:
     """Return each node's code and value in the caller's numbering of operators and columns."""
-    program, table = source.program, np.full(MACRO + len(source.program.macros), _UNLISTED)
-    for index, name in reversed(list(enumerate(operators))):
-        table[operator_code(name, source.dialect)] = index
-    fixed = FIXED_CODE if parameters == "constants" else CONSTANT_CODE
-    table[[NUMBER, VARIABLE, _RE]], table[[LITERAL, NAMED_CONSTANT]] = CONSTANT_CODE, fixed
+    program, table = source.program, code_table(operators, source.dialect, parameters)
     codes, values = table[program.nodes.codes], program.nodes.values.copy()
-    for node in (codes == _UNLISTED).nonzero()[0][:1]:
+    for node in (codes == UNLISTED).nonzero()[0][:1]:
         code, formula = int(program.nodes.codes[node]), program.owners(node)
         name = OPS[code].name if code < MACRO else program.macros[code - MACRO].name
         name = name if source.dialect.functions[name].code == code else PLAIN_PREFIX + name
@@ -97,7 +105,7 @@ def _translate(
             "which has no column number; give the population variables=[...], or a parameter its "
             "value by with_params"
         )
-    codes[leaves[is_input]], values[leaves] = VARIABLE_CODE, np.where(is_input, columns, constants)
+    values[leaves] = np.where(is_input, columns, constants)
     return codes, values
 
 

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from ptxexpr.ir.program import Macro, arities
 from ptxexpr.util.lazy import lazy
 
+ORIGIN = 3  # the detail that is a selected tree's index before any selection
+
 
 class Trees(NamedTuple):
     """Holds checked trees, as dense arrays that are all on the host or all on one GPU.
@@ -26,7 +28,9 @@ class Trees(NamedTuple):
     values: Any  # (trees, width) in float32 or float64: a column's number, or a number
     sizes: Any  # (trees,) in int32, from 1 to the width
     numbers: Any  # (trees,) in int32: the count of NUMBERs, or a negative error code
-    details: Any  # (trees, 3) in float64: for an error's message; else first the columns needed
+    # (trees, 4) in float64: three numbers for the message about a malformed tree, or else first the
+    # highest column number plus 1; and then the ORIGIN.
+    details: Any
 
 
 class Grammar(NamedTuple):
