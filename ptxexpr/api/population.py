@@ -60,10 +60,11 @@ class Population:
             kind = type(formulas).__name__
             raise InputTypeError(f"formulas must be a list of formulas, in order, not a {kind}")
         items, self._labels = list(formulas), FormulaLabels.of(formulas)
-        if Population in map(type, items):
-            raise InputTypeError("formulas holds a Population; use Population.concatenate")
         with host_memory():
-            self._adopt(frontend.read_all(items, check_dialect(dialect)), *declared, errors)
+            source = frontend.read_all(items, check_dialect(dialect))
+            if any(type(items[i]) is Population for i in source.errors):
+                raise InputTypeError("formulas holds a Population; use Population.concatenate")
+            self._adopt(source, *declared, errors)
 
     @classmethod
     def from_prefix(

@@ -115,7 +115,7 @@ def _replace_one(tree: int, params: Any, k: int, trees: Trees, out: Trees, recor
 
 
 def numbers(backend: LocalBackend, forest: Forest, k: int) -> Array:
-    """Gather the NUMBERs, of which no tree has more than k: (trees, k) in float64, padded with 0."""
+    """Gather each tree's NUMBERs, of which it has at most k: (trees, k), padded with 0."""
     out = backend.empty((forest.count, k), _DOUBLE)
     if k and forest.count:
         backend.parallel_for(_gather_one, forest.count, forests.on(forest, backend), out, k)()
