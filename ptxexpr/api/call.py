@@ -46,7 +46,7 @@ class Call(NamedTuple):
             kind = type(data).__name__
             raise InputTypeError(f"the data must be a px.Dataset(X, y), with targets, not a {kind}")
         cluster, store = data._cluster, data._open()
-        if store.y is None:
+        if store.target_shape is None:
             raise DataError("the Dataset has no y to score against; make it as Dataset(X, y)")
         if cluster:
             check_no_stream()

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from ptxexpr import options
 from ptxexpr.api.scope import CallScope
@@ -19,14 +19,14 @@ from ptxexpr.data import schema
 from ptxexpr.data.alignment import check_order, indexes_in
 from ptxexpr.data.broadcasting import common_device, format_of
 from ptxexpr.data.columns import holds_dask
-from ptxexpr.data.params import on_host
 from ptxexpr.data.schema import Schema
 from ptxexpr.data.store import ColumnStore, Contents
+from ptxexpr.data.targets import GivenTargets, HostTargets
 from ptxexpr.distributed.backend import PartitionedRows
 from ptxexpr.errors import ClosedError, DataError, InputTypeError, OptionError, host_memory
 from ptxexpr.options import DeviceSpec, Names, Settings
 from ptxexpr.util import forks, pickles
-from ptxexpr.util.strided import Array, Shape, View
+from ptxexpr.util.strided import Array, View
 
 
 class Dataset:
@@ -46,7 +46,7 @@ class Dataset:
         device: "cpu", "cuda" or "cuda:1". By default where X is; for host data, the GPU if one
             is usable.
         memory_budget: The most bytes of that device's memory for the copy and a call together.
-            The host's copy of y and weights comes on top.
+            Any copy of y and weights on the host comes on top.
         stream, progress: As for `evaluate`, while the copy is made.
     """
 
@@ -88,10 +88,8 @@ class Dataset:
                 X, y, weights = partitions.computed(X, y, weights)
                 self._align(X, y, weights)
             found, columns, typed = schema.read(X, names)
-            y = None if y is None else _per_row(y, "y", found.shape, several=True)
-            weights = None if weights is None else _per_row(weights, "weights", found.shape)
-            _check_targets(y, weights)
-            contents = Contents(found, _reader(X, found, columns), y, weights, common_device(typed))
+            targets = GivenTargets.of(y, weights, found.shape)
+            contents = Contents(found, _reader(X, found, columns), targets, common_device(typed))
             self._fill(contents, settings._replace(format=settings.format or format_of(typed)))
         if self.streamed and memory_budget is None:
             warnings.warn(
@@ -146,12 +144,12 @@ class Dataset:
             raise InputTypeError("a Dataset on a cluster cannot be pickled; store its Dask arrays")
         shape, variables, labels, ordered, flat, column_errors = (store := self._open()).schema
         with host_memory():
-            columns = list(map(to_host, store.columns()))
+            columns, targets = list(map(to_host, store.columns())), tuple(store.host_targets)
         state = {
             "header": (shape, variables, labels, ordered, flat),
             "refusals": {i: (isinstance(e, TypeError), str(e)) for i, e in column_errors.items()},
             "columns": columns,
-            "targets": (store.y, store.weights),
+            "targets": targets,
             "options": self._options,
         }
         with host_memory():
@@ -173,7 +171,7 @@ class Dataset:
                 if form not in (None, (math.prod(shape), np.float64, True)):
                     raise pickles.unreadable("y or the weights do not fit its rows")
         with CallScope(Settings.of(dtype, device), "Dataset", None, budget, False) as settings:
-            self._fill(Contents(found, lambda: columns, y, weights), settings)
+            self._fill(Contents(found, lambda: columns, HostTargets(y, weights)), settings)
 
     def _align(self, X: object, y: object, weights: object) -> None:
         indexes = [*indexes_in(X, "X"), *indexes_in(y, "y"), *indexes_in(weights, "weights")]
@@ -188,7 +186,7 @@ class Dataset:
         (_, width, fmt), shape = shards.form, (0, *shards.rest)
         y = None if shards.targets is None else np.empty((*shards.targets, 0))
         columns = [np.empty(shape, fmt.dtype)] * width
-        contents = Contents(shards.schema._replace(shape=shape), lambda: columns, y, None)
+        contents = Contents(shards.schema._replace(shape=shape), lambda: columns, HostTargets(y))
         self._fill(contents, Settings(fmt, DeviceSpec("cpu"), "auto", False))
         self._cluster, self._rows = PartitionedRows(shards), int(shards.starts[-1])
 
@@ -230,27 +228,3 @@ def _reader(data: object, known: Schema, columns: list[Array]) -> Callable[[], S
         return fresh
 
     return read
-
-
-def _per_row(
-    values: object, label: str, shape: Shape, *, several: bool = False
-) -> NDArray[np.float64]:
-    """Copy it to the host: (rows,), or (targets, rows) if it has two columns or more."""
-    array = on_host(values, label)
-    targets = array.shape[-1:] if array.shape[:-1] == shape and array.shape[-1] > 1 else ()
-    if array.shape not in (shape, (*shape, 1)) and not (several and targets):
-        rows = f"{shape[0]} rows" if len(shape) == 1 else f"the shape {shape}"
-        raise DataError(f"{label} has the shape {array.shape}, but X has {rows}")
-    with np.errstate(all="ignore"):
-        return array.reshape(math.prod(shape), *targets).T.astype(np.float64, order="C")
-
-
-def _check_targets(y: NDArray[np.float64] | None, weights: NDArray[np.float64] | None) -> None:
-    if weights is not None and len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
-        raise DataError(
-            f"weights must be finite and not negative, but row {bad[0]} has {weights[bad[0]]}"
-        )
-    counted = True if weights is None else weights != 0
-    if y is not None and len(bad := np.flatnonzero(~np.isfinite(y) & counted)):
-        value, row = y.flat[bad[0]], bad[0] % y.shape[-1]
-        raise DataError(f"y is {value} in row {row}; drop that row, or give it weight 0")

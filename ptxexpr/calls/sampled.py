@@ -41,7 +41,7 @@ class Sampled(NamedTuple):
 
     @property
     def target_shape(self) -> Shape:
-        return () if self.store.y is None else self.store.y.shape[:-1]
+        return self.store.target_shape or ()
 
     def check_one_target(self, function: str) -> None:
         for count in self.target_shape:

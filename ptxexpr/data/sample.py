@@ -1,21 +1,27 @@
 """The rows that a score is taken over, and what the losses need to know of their targets."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ptxexpr.data.params import on_host
+from ptxexpr.backends.transfer import to_host
+from ptxexpr.cuda import discovery, streams
+from ptxexpr.data.columns import to_column
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.losses import statistics
 from ptxexpr.losses.statistics import MEAN, NUM_STATISTICS, RESIDUE, SQUARES, VARIATION, WEIGHT_SUM
+from ptxexpr.ptx.builder import WARP
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import Table, Targets
 from ptxexpr.util.lazy import lazy
-from ptxexpr.util.strided import Array, Shape
+from ptxexpr.util.strided import Array, Shape, View
 
-_SMALLEST, _LARGEST = 1e-140, 1e140
+# A checked slice; indices from 0; or indices or a mask on a GPU, whose values are not checked.
+Index: TypeAlias = range | Integers | View
 
 
 class Moments(NamedTuple):
@@ -27,12 +33,22 @@ class Moments(NamedTuple):
 
 
 class Summary(ABC):
-    """Gives what the losses need to know of the rows' targets. Every row has some weight."""
+    """Gives what the losses need to know of the rows' targets.
 
-    rows: int
-    target_shape: Shape  # () for a y with one value in each row
+    Calls ask only `statistics` and `check_probabilities`. The rest is what those are made from.
+    """
+
     exponent: int  # the weights were divided by this power of 2, so that no total overflows
-    weight_sum: float  # their sum
+    is_kept = False  # whether later calls use it too, maybe on other streams
+
+    def __init__(self, rows: int, target_shape: Shape) -> None:
+        """`target_shape` is () for a y with one value in each row."""
+        self.rows, self.target_shape = rows, target_shape
+        self._statistics: dict[tuple[LocalBackend, bool], Array] = {}
+
+    @property
+    @abstractmethod
+    def weight_sum(self) -> float: ...
 
     @property
     @abstractmethod
@@ -48,93 +64,159 @@ class Summary(ABC):
     def bounds(self) -> tuple[Floats, Floats]: ...
 
     def statistics(self, backend: LocalBackend, *, moments: bool = True) -> Array:
-        """Return `losses.statistics` in a back end's memory; without `moments` only WEIGHT_SUM."""
-        table = np.zeros((math.prod(self.target_shape), NUM_STATISTICS))
-        table[:, WEIGHT_SUM] = self.weight_sum
-        if moments:
-            table[:, MEAN], table[:, RESIDUE], table[:, VARIATION] = self.moments
-        table[:, SQUARES] = self.squares
-        return backend.upload(table)[0]
+        """Return `losses.statistics` as (targets, NUM_STATISTICS) in a back end's memory.
+
+        Without `moments` only WEIGHT_SUM and SQUARES mean anything. After a fault all are NaN.
+        """
+        if (found := self._statistics.get((backend, moments))) is None:
+            found = self._statistics.setdefault((backend, moments), self._compute(backend, moments))
+        return found
 
     def check_probabilities(self) -> None:
-        """Refuse targets outside [0, 1]: now, or as a fault if only a GPU has them."""
-        low, high = np.min(self.bounds), np.max(self.bounds)
-        if low < 0 or high > 1:
+        """Refuse targets outside [0, 1]: now, or by a fault in the next `statistics`."""
+        if not self.has_probabilities:
+            low, high = np.min(self.bounds), np.max(self.bounds)
             raise DataError(f"log_loss needs y from 0 to 1, but it goes from {low} to {high}")
+
+    @lazy
+    def has_probabilities(self) -> bool:
+        return bool(np.min(self.bounds) >= 0 and np.max(self.bounds) <= 1)
 
     @lazy
     def moments(self) -> Moments:
         moments, (low, high) = self.unchecked_moments, self.bounds
         with np.errstate(all="ignore"):
-            sizes = np.maximum(high - moments.mean, moments.mean - low)
-        for size in sizes.flat:
-            if size and not _SMALLEST < size < _LARGEST:
-                raise DataError(
-                    f"y varies by {size:.3g}, which is too large or too small to square in "
-                    "float64; rescale it"
-                )
+            sizes = np.ravel(np.maximum(high - moments.mean, moments.mean - low))
+        for size in sizes[statistics.is_unsquarable(sizes)]:
+            raise DataError(
+                f"y varies by {size:.3g}, which is too large or too small to square in float64; "
+                "rescale it"
+            )
         return moments
+
+    def _compute(self, backend: LocalBackend, moments: bool) -> Array:
+        table = np.zeros((math.prod(self.target_shape), NUM_STATISTICS))
+        table[:, WEIGHT_SUM], table[:, SQUARES] = self.weight_sum, self.squares
+        if moments:
+            table[:, MEAN], table[:, RESIDUE], table[:, VARIATION] = self.moments
+        with backend, for_later_calls(backend.ordinal if self.is_kept else None):
+            return backend.upload(table)[0]
 
 
 class Sample(Summary):
-    """Holds the targets of some of a store's rows: those at `indices`, or else all."""
+    """Holds the targets of some of a store's rows."""
+
+    targets: Targets
+    # Once it is resident: a table of just these rows, and the bytes that this has taken.
+    table: Table | None = None
+    size = 0
+
+
+class HostSample(Sample):
+    """Has them on the host: those of the rows at `indices`, or else all. Each has some weight."""
 
     def __init__(self, y: Floats, weights: Floats | None, indices: Integers | None) -> None:
+        super().__init__(y.shape[-1], y.shape[:-1])
         self.exponent = 0 if weights is None else int(np.frexp(weights.max())[1])
-        weights = None if weights is None else np.ldexp(weights, -self.exponent)
-        self.y, self.targets = y, Targets(y, weights, indices)
-        self.rows, self.target_shape = y.shape[-1], y.shape[:-1]
-        self._weights = np.broadcast_to(1.0, self.rows) if weights is None else weights
-        self.weight_sum = float(self.rows if weights is None else weights.sum())
-        # Once it is resident: a table of just these rows, and the bytes that this has taken.
-        self.table: Table | None = None
-        self.size = 0
+        self._y, self._weights = y, None if weights is None else np.ldexp(weights, -self.exponent)
+        self.targets = Targets(y, self._weights, indices)
+
+    @lazy
+    def weight_sum(self) -> float:
+        return float(self.rows if self._weights is None else self._about_zero[0].flat[0])
 
     @lazy
     def unchecked_moments(self) -> Moments:
-        weights = self._weights
+        mean, totals, (low, high) = np.zeros(self.target_shape), self._about_zero, self.bounds
         with np.errstate(all="ignore"):
-            mean = self.y[..., weights.argmax()]
-            mean = mean + np.sum(weights * (self.y - mean[..., None]), -1) / self.weight_sum
-            rest = self.y - mean[..., None]
-            residue = np.sum(weights * rest, -1)
-            return Moments(
-                mean, residue, np.sum(weights * rest * rest, -1) - residue**2 / self.weight_sum
-            )
+            for _ in range(1, statistics.PASSES):
+                mean = np.maximum(np.minimum(mean + totals[1] / totals[0], high), low)
+                totals = self._totals(mean)
+            return Moments(mean, totals[1], statistics.variation(*totals))
 
     @lazy
     def squares(self) -> Floats:
-        with np.errstate(all="ignore"):
-            return np.asarray(np.einsum("i,...i,...i", self._weights, self.y, self.y))
+        return self._about_zero[2, ...]
 
     @lazy
     def bounds(self) -> tuple[Floats, Floats]:
-        return self.y.min(-1), self.y.max(-1)
+        return self._y.min(-1), self._y.max(-1)
+
+    @lazy
+    def _about_zero(self) -> Floats:
+        return self._totals(np.zeros(self.target_shape))
+
+    def _totals(self, centre: Floats) -> Floats:
+        """Total `statistics.terms` in the GPU's order, as (3, *targets)."""
+        sums = []
+        with np.errstate(all="ignore"):
+            for first in range(0, self.rows, statistics.SEGMENT_ROWS):
+                rows = slice(first, first + statistics.SEGMENT_ROWS)
+                y = self._y[..., rows]
+                weights = np.ones(1) if self._weights is None else self._weights[rows]
+                terms = np.empty((3, *y.shape))
+                terms[0], terms[1], terms[2] = statistics.terms(weights, y, centre[..., None])
+                sums.append(_warp_sum(terms))
+            return sums[0] if len(sums) == 1 else _warp_sum(np.stack(sums, -1))
+
+
+def _warp_sum(values: Floats) -> Floats:
+    """Sum along the last axis as a warp does: by lanes, which are then merged by halves."""
+    *others, length = values.shape
+    if length % WARP:
+        values = np.concatenate([values, np.zeros((*others, -length % WARP))], -1)
+    lanes = values.reshape(*others, -1, WARP).sum(-2).T  # in order, as that axis is not the last
+    while half := len(lanes) // 2:
+        lanes = lanes[:half] + lanes[half:]
+    return np.asarray(lanes[0].T)
+
+
+def for_later_calls(ordinal: int | None) -> contextlib.AbstractContextManager[object]:
+    """Finish the work inside at once, even if the call is not to wait or is being captured."""
+    if ordinal is None:
+        return contextlib.nullcontext()
+    return streams.detached(discovery.SYSTEM.device(ordinal))
 
 
 def no_rows() -> DataError:
     return DataError("there is no row of nonzero weight to score")
 
 
-def to_indices(index: object, count: int, label: str) -> Integers:
-    """Return the indices, from 0, that NumPy would take for a slice, indices or a mask."""
+def to_index(index: object, count: int, label: str) -> Index:
+    """Check a slice, indices or a mask for `count` items, without reading a GPU's memory."""
     if isinstance(index, slice):
         try:
-            return np.arange(*index.indices(count))
+            return range(*index.indices(count))
         except (TypeError, ValueError) as error:
             raise DataError(f"{label} is not a usable slice: {error}") from None
-    chosen = on_host(index, label)
-    if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iub"):
+    chosen = to_column(index, label)
+    if len(chosen.shape) != 1 or (chosen.shape[0] and chosen.dtype.kind not in "iub"):
         raise InputTypeError(
             f"{label} must be a slice, or a 1-D array of integers or booleans, not a "
-            f"{chosen.ndim}-D array of {chosen.dtype}"
+            f"{len(chosen.shape)}-D array of {chosen.dtype}"
         )
+    if chosen.dtype.kind == "b" and chosen.shape[0] != count:
+        raise DataError(f"{label} is a mask of length {chosen.shape[0]}, and not {count}")
+    if not chosen.shape[0]:
+        return range(0)
+    if isinstance(chosen, View):
+        return chosen
     if chosen.dtype.kind == "b":
-        if len(chosen) != count:
-            raise DataError(f"{label} is a mask of length {len(chosen)}, and not {count}")
         return chosen.nonzero()[0]
-    for extreme in (int(chosen.min()), int(chosen.max())) if chosen.size else ():
+    for extreme in (low := int(chosen.min())), int(chosen.max()):
         if not -count <= extreme < count:
             raise DataError(f"{label} holds {extreme}, which is out of range for {count}")
     indices = chosen.astype(np.int64)
-    return np.where(indices < 0, indices + count, indices)
+    return np.where(indices < 0, indices + count, indices) if low < 0 else indices
+
+
+def to_indices(index: object, count: int, label: str) -> Integers:
+    """Return the indices, from 0, that NumPy would take for a slice, indices or a mask."""
+    return host_indices(to_index(index, count, label), count, label)
+
+
+def host_indices(index: Index, count: int, label: str) -> Integers:
+    """Finish `to_indices`, for what `to_index` has returned."""
+    if isinstance(index, View):
+        return to_indices(to_host(index), count, label)
+    return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index

@@ -7,12 +7,25 @@ from typing import NamedTuple
 import numpy as np
 
 from ptxexpr.backends import packing, scheduling
+from ptxexpr.backends.gpu.rows import Selection, SourceTargets
 from ptxexpr.backends.selection import choose_backend
+from ptxexpr.cuda import copies, discovery, streams
 from ptxexpr.data.binding import Binding
-from ptxexpr.data.sample import Sample, no_rows, to_indices
+from ptxexpr.data.device_sample import DeviceSample, Resident
+from ptxexpr.data.sample import (
+    HostSample,
+    Index,
+    Sample,
+    for_later_calls,
+    host_indices,
+    no_rows,
+    to_index,
+    to_indices,
+)
 from ptxexpr.data.schema import Schema
+from ptxexpr.data.targets import GivenTargets, HostTargets
 from ptxexpr.errors import OptionError
-from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.ir.program import Integers
 from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.options import Settings
 from ptxexpr.runtime.backend import LocalBackend
@@ -21,10 +34,12 @@ from ptxexpr.runtime.job import SCRATCH_BYTES
 from ptxexpr.runtime.plan import ColumnIndices
 from ptxexpr.util.chunks import broadcast_to
 from ptxexpr.util.fifo_cache import FifoCache
+from ptxexpr.util.lazy import lazy
 from ptxexpr.util.progress import SILENT, Progress
-from ptxexpr.util.strided import Array
+from ptxexpr.util.strided import Array, View
 
 _MAX_BINDINGS = 16
+_FEW_BYTES = 2**20  # so few are sooner taken than asked about, as a GPU is slow to tell its room
 
 
 class Contents(NamedTuple):
@@ -32,8 +47,7 @@ class Contents(NamedTuple):
 
     schema: Schema
     read: Callable[[], Sequence[Array]]  # the columns as they are now
-    y: Floats | None
-    weights: Floats | None
+    targets: GivenTargets | HostTargets
     home: int | None = None  # the GPU that the columns came from, which gets the results
 
 
@@ -50,7 +64,8 @@ class ColumnStore:
         *,
         may_copy: bool = True,
     ) -> None:
-        self.schema, self._read, self.y, self.weights, self.home = contents
+        self.schema, self._read, targets, self.home = contents
+        self.target_shape = targets.target_shape  # None if there is no y
         self.shape = shape = self.schema.shape
         self.rows, self.format, self.backend = math.prod(shape), fmt, backend
         self.budget = budget  # that is left for the calls
@@ -63,17 +78,34 @@ class ColumnStore:
         columns = self._read()
         self.width = len(columns)
         self._narrowed = fmt is FLOAT32 and not all(map(_fits_float32, columns))
-        self._whole = self._among(None)
-        size = Table.bytes_for(self.width, self.rows, fmt) + self._bytes_for(self._whole)
+        size = Table.bytes_for(self.width, self.rows, fmt)
         with backend:
-            if may_copy and self._fits(size, budget):
+            given = targets if isinstance(targets, GivenTargets) else None
+            if not (given and may_copy and self._can_adopt(given, size)):
+                self.host_targets = (
+                    targets.to_host() if isinstance(targets, GivenTargets) else targets
+                )
+                self._whole, given = self._among(None), None
+                size += self._bytes_for(self._whole)
+            if given or (may_copy and self._fits(size, budget)):
                 self.table = packing.pack_in_chunks(backend, columns, shape, fmt, budget, progress)
                 own = self.table.columns(shape, range(self.width))
                 self._read = lambda: own
-                if self._whole:
+                if given:
+                    size += self._adopt(given)
+                elif self._whole:
                     self._pack(self._whole)
                     backend.synchronize()  # as other streams will read it
                 self.budget = None if budget is None else budget - size
+        if self._whole:
+            self._whole.is_kept = True
+
+    @lazy
+    def host_targets(self) -> HostTargets:
+        """The targets and the weights, downloaded if only the GPU has them."""
+        device, table, targets, shape = self._resident
+        with device, streams.detached(device):
+            return HostTargets.download(targets, shape, table.rows)
 
     def columns(self) -> Sequence[Array]:
         """Return every column, in the whole shape. A streamed store reads them anew."""
@@ -93,10 +125,10 @@ class ColumnStore:
                 "the Dataset has rounded its data to float32; make another for float64"
             )
         may_copy = self.table is not None and self.budget is None and settings.budget is None
-        contents = Contents(self.schema, self._read, self.y, self.weights, self.home)
-        self._converted = other = ColumnStore(
-            contents, fmt, backend, self.budget, may_copy=may_copy
-        )
+        contents = Contents(self.schema, self._read, self.host_targets, self.home)
+        with backend, for_later_calls(backend.ordinal if may_copy else None):
+            other = ColumnStore(contents, fmt, backend, self.budget, may_copy=may_copy)
+        self._converted = other
         return other
 
     def batch(self, columns: Sequence[Array], column_indices: ColumnIndices) -> Batch:
@@ -116,21 +148,104 @@ class ColumnStore:
 
     def sample(self, rows: object, budget: int | None) -> Sample:
         """Select the rows that `rows=` names, and pack them if there is room."""
-        if (sample := self.select(rows)) is None:
+        index = None if rows is None else to_index(rows, self.rows, "rows")
+        if (whole := self._whole) is None:
             raise no_rows()
-        if rows is not None and self.table:
-            with self.backend:
-                if self._fits(size := self._bytes_for(sample), budget):
-                    self._pack(sample)
-                    sample.size = size
+        if index is None:
+            return whole
+        with self.backend:
+            if self._is_for_gpu(index) and (sample := self._on_gpu(index, whole, budget)):
+                return sample
+            if (sample := self._among(host_indices(index, self.rows, "rows"))) is None:
+                raise no_rows()
+            if self.table and self._fits(size := self._bytes_for(sample), budget):
+                self._pack(sample)
+                sample.size = size
         return sample
 
     def select(self, rows: object) -> Sample | None:
-        """Select those of the rows that have weight; return None if none has."""
-        return self._whole if rows is None else self._among(to_indices(rows, self.rows, "rows"))
+        """Select those of the rows that have weight, for the host; return None if none has."""
+        if rows is None and not isinstance(self._whole, DeviceSample):
+            return self._whole
+        return self._among(None if rows is None else to_indices(rows, self.rows, "rows"))
+
+    # Targets on a GPU
+
+    def _can_adopt(self, given: GivenTargets, table_bytes: int) -> bool:
+        """Tell whether the GPU has the targets, and room for them however many rows count."""
+        if not (self.rows and given.is_on(self.backend.ordinal)):
+            return False
+        size = table_bytes + 2 * self._target_bytes(self.rows)
+        size += 0 if given.weights is None else self._copy_bytes(self.rows)
+        return self._fits(size, self.budget)
+
+    def _adopt(self, given: GivenTargets) -> int:
+        """Check and pack the targets on the table's GPU; return the bytes that they keep."""
+        assert self.table and self.target_shape is not None
+        device = discovery.SYSTEM.device(self.backend.ordinal or 0)
+        targets, largest = given.to_device(device), 1.0
+        self._resident = Resident(device, self.table, targets, self.target_shape)
+        selection = Selection.of(device, range(self.rows), self.rows)
+        if targets.weights:
+            selection, largest = selection.compacted(device, targets.weights).counted(device)
+        self._whole = whole = DeviceSample(self._resident, selection) if selection.rows else None
+        if not np.isfinite([largest, *np.ravel(whole.bounds if whole else 0)]).all():
+            given.to_host()  # which finds the first bad row, and raises
+        if targets.weights is None:
+            del self._resident  # as the packed targets will serve
+            return self._target_bytes(self.rows)
+        size = self._target_bytes(self.rows) + self._target_bytes(selection.rows)
+        return size + (self._copy_bytes(selection.rows) if selection.rows < self.rows else 0)
+
+    @lazy
+    def _resident(self) -> Resident:
+        """The rows on the table's GPU. With weights, that takes a copy of y that has them all."""
+        whole, device = self._whole, discovery.SYSTEM.device(self.backend.ordinal or 0)
+        assert self.table and whole and whole.targets.packed
+        if whole.targets.weights is None:
+            values = whole.targets.packed.values
+            assert isinstance(values, View)
+            y = values._replace(shape=(whole.targets.count, values.shape[1]))
+            targets = SourceTargets(y, self.format is FLOAT32)
+        else:
+            all_y, weights = self.host_targets
+            assert all_y is not None and weights is not None
+            with streams.detached(device):
+                y, factors = copies.to_device_together(device, np.atleast_2d(all_y), weights)
+            targets = SourceTargets(y, False, factors)
+            self.budget = self.budget and max(self.budget - y.nbytes - factors.nbytes, 1)
+        return Resident(device, self.table, targets, whole.target_shape)
+
+    def _is_for_gpu(self, index: Index) -> bool:
+        """Tell whether the GPU should select these rows. The host drops weights of 0 for free."""
+        if self.table is None or self.backend.ordinal is None:
+            return False
+        if isinstance(index, View):
+            return index.device == self.backend.ordinal
+        assert self._whole
+        return self._whole.targets.weights is None or not streams.may_wait()
+
+    def _on_gpu(self, index: Index, whole: Sample, budget: int | None) -> Sample | None:
+        """Select rows without the host's seeing them; return None if there is no room."""
+        device, _, targets, _ = source = self._resident
+        selection = Selection.of(device, index, self.rows)
+        if selection.is_mask or targets.weights:
+            selection = selection.compacted(device, targets.weights)
+            if streams.may_wait() and (selection.is_mask or whole.rows < self.rows):
+                selection, _ = selection.counted(device)
+        if not selection.rows:
+            raise no_rows()
+        size = self._target_bytes(selection.rows) + self._copy_bytes(selection.rows)
+        if (budget is not None or size > _FEW_BYTES) and not self._fits(size, budget):
+            return None
+        sample = DeviceSample(source, selection, whole)
+        sample.size = size
+        return sample
+
+    # Targets on the host
 
     def _among(self, indices: Integers | None) -> Sample | None:
-        y, weights = self.y, self.weights
+        y, weights = self.host_targets
         if y is None:
             return None
         if (
@@ -140,16 +255,21 @@ class ColumnStore:
             indices = chosen.nonzero()[0] if indices is None else indices[chosen != 0]
         if indices is not None:
             y, weights = y.take(indices, -1), None if weights is None else weights[indices]
-        return Sample(y, weights, indices) if y.size else None
+        return HostSample(y, weights, indices) if y.size else None
 
     def _bytes_for(self, sample: Sample | None) -> int:
         if sample is None:
             return 0
-        rows, size = sample.rows, PackedTargets.bytes_for(sample.rows, sample.targets.count)
-        if sample.targets.indices is None:
-            return size
-        copies = 2 if self.backend.ordinal is None else 1  # as NumPy gathers into temporaries
-        return size + copies * Table.bytes_for(self.width, rows, self.format) + 8 * rows
+        size = self._target_bytes(sample.rows)
+        return size if sample.targets.indices is None else size + self._copy_bytes(sample.rows)
+
+    def _target_bytes(self, rows: int) -> int:
+        return PackedTargets.bytes_for(rows, math.prod(self.target_shape or ()))
+
+    def _copy_bytes(self, rows: int) -> int:
+        """Count a table of so many of the rows, and their indices."""
+        tables = 2 if self.backend.ordinal is None else 1  # as NumPy gathers into temporaries
+        return tables * Table.bytes_for(self.width, rows, self.format) + 8 * rows
 
     def _fits(self, size: int, budget: int | None) -> bool:
         """Tell whether it leaves as much again to work in, or as much as a call can use."""

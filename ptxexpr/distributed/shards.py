@@ -55,21 +55,20 @@ class Shard:
         start = Chunk.at_origin((min(shape[0], _ROWS_CHECKED), *shape[1:]))
         parts = [on_host(start.of(column), "X") for column in store.columns()]
         self._checksum = 0
-        for part in *parts, store.y, store.weights:
+        for part in *parts, *store.host_targets:
             if part is not None:
                 self._checksum = zlib.crc32(np.ascontiguousarray(part).data, self._checksum)
 
     def __sizeof__(self) -> int:
         """Count its host memory, which Dask weighs before it moves a task."""
         store = self._dataset._open()
-        arrays = store.table and store.table.array, store.y, store.weights
+        arrays = store.table and store.table.array, *store.host_targets
         return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
 
     def describe(self) -> tuple[Form, Schema, Shape | None, bool, int]:
         schema = (store := self._dataset._open()).schema
-        targets = None if store.y is None else store.y.shape[:-1]
         form = Form(schema.labels, store.width, store.format)
-        return form, schema, targets, store.table is None, self._checksum
+        return form, schema, store.target_shape, store.table is None, self._checksum
 
     def open(self, checksum: int) -> ChunkDataset:
         if checksum != self._checksum:

@@ -32,16 +32,19 @@ class _Part(NamedTuple):
 
 class MergedSummary(Summary):
     def __init__(self, parts: Sequence[_Part], chunks: Selection) -> None:
+        super().__init__(sum(part.rows for part in parts), parts[0].squares.shape)
         self._parts, self.chunks = parts, chunks
-        self.rows, self.target_shape = sum(part.rows for part in parts), parts[0].squares.shape
         self.exponent = max(part.exponent for part in parts)
-        self.weight_sum = float(self.total([part.weight_sum for part in parts]))
 
     def total(self, sums: Sequence[Any]) -> Floats:
         """Add the parts' weighted sums, in their order."""
         with np.errstate(all="ignore"):
             pairs = zip(sums, self._parts, strict=True)
             return np.asarray(sum(np.ldexp(x, part.exponent - self.exponent) for x, part in pairs))
+
+    @lazy
+    def weight_sum(self) -> float:
+        return float(self.total([part.weight_sum for part in self._parts]))
 
     @lazy
     def unchecked_moments(self) -> Moments:

@@ -10,7 +10,7 @@ from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.ops.machine import Format
 from ptxexpr.runtime.plan import ColumnIndices
 from ptxexpr.util.chunks import Chunk, broadcast_to
-from ptxexpr.util.strided import Array, Shape, dense_strides
+from ptxexpr.util.strided import Array, Shape, View, dense_strides
 
 PADDING = 256  # a table's rows are a multiple of this
 
@@ -53,12 +53,25 @@ class PackedTargets(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """The rows to sum over, with their targets and weights as dense host arrays."""
+    """The rows to sum over, with their targets and weights as dense host arrays.
 
-    y: Floats  # (rows,) or (targets, rows)
+    Those that a GPU has selected are only in `packed`, and `y` gives no more than their shape.
+    """
+
+    y: Array  # (rows,) or (targets, rows)
     weights: Floats | None
     indices: Integers | None = None  # among the batch's rows, if these are not all of them
     packed: PackedTargets | None = None  # if the batch has a table of just these rows
+
+    @staticmethod
+    def on_device(packed: View, target_shape: Shape, rows: int, unweighted_rows: int) -> "Targets":
+        """Describe a dense array of (targets + 1, padded rows), which ends with the weights."""
+        address, dtype, (height, pitch), strides, *rest = packed
+        y = View._make(
+            (address, dtype, (*target_shape, rows), strides[~len(target_shape) :], *rest)
+        )
+        weights = packed.part((height - 1) * pitch, dtype, rows)
+        return Targets(y, None, None, PackedTargets(packed, weights, unweighted_rows))
 
     @property
     def rows(self) -> int:
@@ -69,11 +82,19 @@ class Targets(NamedTuple):
         return math.prod(self.y.shape[:-1])
 
     def between(self, first: int, stop: int) -> "Targets":
+        """Select a range of the rows, which starts at a multiple of `PADDING`."""
+        if isinstance(self.y, View):
+            assert self.packed
+            chunk, (values, factors, plain) = Chunk((first,), (stop - first,), first), self.packed
+            plain = min(max(plain - first, 0), chunk.size)
+            packed = PackedTargets(chunk.of(values), chunk.of(factors), plain)
+            return Targets(chunk.of(self.y), None, None, packed)
         weights = None if self.weights is None else self.weights[first:stop]
         return Targets(self.y[..., first:stop], weights)
 
     def padded_from(self, first: int) -> Floats:
         """Return the targets and then the weights from this row on: (count + 1, padded rows)."""
+        assert not isinstance(self.y, View)
         y, length = np.atleast_2d(self.y), self.rows - first
         end = np.zeros((len(y) + 1, padded(self.rows) - first))
         end[:-1, :length], end[:-1, length:] = y[:, first:], y[:, -1:]

@@ -87,6 +87,9 @@ def bytes_for(columns: Sequence[Array], fmt: Format) -> int:
 
 def targets(device: Device, given: Targets, fmt: Format) -> PackedTargets:
     """Upload targets and weights, in the order in which the tile loop reads them."""
+    if isinstance(given.y, View):
+        assert given.packed
+        return given.packed
     count, rows = given.count, given.rows
     # Whole tiles go as they are, and without weights if those are all 1. The rest is padded.
     body = rows - rows % PADDING if rows > _MIN_ROWS_IN_PARTS else 0

@@ -30,6 +30,22 @@ def interleave(values: NDArray[np.float64], fmt: Format) -> NDArray[Any]:
     return values.view(np.complex128).reshape(-1, WARP, 2).transpose(0, 2, 1)
 
 
+def deinterleave(values: NDArray[np.float64], fmt: Format) -> NDArray[np.float64]:
+    """Undo `interleave` on dense values, and return them in the same shape."""
+    if fmt is not FLOAT32:
+        return values
+    return values.reshape(-1, 2, WARP, 2).swapaxes(1, 2).reshape(values.shape)
+
+
+def interleaved_index(k: Builder, row: Value, fmt: Format) -> Value:
+    """Emit the index at which `interleave` puts a row: bit 1 moves above the lane's five bits."""
+    if fmt is not FLOAT32:
+        return row
+    lane, pair = k.logic("and", row, 4 * (WARP - 1)), k.logic("and", row, 2)
+    others = k.sub(row, k.add(lane, pair))
+    return k.add(others, k.mad(pair, WARP, k.shift("shr", lane, 1)))
+
+
 def load_interleaved(loop: TileLoop, column: Value, tile: Value) -> Lanes:
     """Load the float64 targets or weights of the thread's rows in a tile."""
     k, address = loop.k, loop.thread_address(column, tile, F64)
