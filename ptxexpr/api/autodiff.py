@@ -14,9 +14,9 @@ from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.gradient import gradient as compute_gradient
 from ptxexpr.calls.sampled import Delivery
 from ptxexpr.calls.scorer import Scorer
-from ptxexpr.ir.program import Floats
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.options import Names, Settings
+from ptxexpr.util.strided import Array
 
 
 @documented
@@ -93,7 +93,7 @@ def gradient(
     both = options.check_flag(return_score, "return_score")
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
     held, many, _, params, out, scope = call = Call.of("gradient", formulas, keywords)
-    objective = Objective.of(loss, delta, is_scaled, held.source.dialect)
+    objective = Objective.of(loss, delta, is_scaled, held.dialect)
     objective.check_differentiable()
     with scope as settings:
         sampled = call.sample(data, rows, settings._replace(engine="interpreted"))
@@ -106,5 +106,5 @@ def gradient(
 
 def _gradient(
     objective: Objective, scorer: Scorer, _: object, formulas: Formulas
-) -> tuple[Floats, Floats]:
+) -> tuple[Array, Array]:
     return compute_gradient(scorer, objective, formulas)

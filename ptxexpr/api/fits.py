@@ -13,17 +13,23 @@ from ptxexpr.api.keywords import Keywords, documented
 from ptxexpr.api.population import Population
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.sampled import Delivery
+from ptxexpr.cuda import streams
+from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.data.params import on_host
 from ptxexpr.errors import host_memory
-from ptxexpr.fitting import model, multistart
+from ptxexpr.fitting import model, results
 from ptxexpr.fitting.lm_step import FitStatus
+from ptxexpr.fitting.options import FitOptions
 from ptxexpr.options import Parameters
 from ptxexpr.util import pickles
 from ptxexpr.util.lazy import lazy
+from ptxexpr.util.strided import View
 
 
 class FitResult:
     """What `fit` found. Its arrays have a row for each formula, unless it was given just one.
+
+    They are `DeviceArray`s under `wait=False` on a GPU, or if the Dataset is of device data.
 
     Attributes:
         params: The fitted values in float64, in the order of `parameters`.
@@ -54,14 +60,19 @@ class FitResult:
             return Population._of(self._model())
 
     def __repr__(self) -> str:
-        if isinstance(self.status, FitStatus):
-            return f"<FitResult: {self.status.name} at {self.params}, loss {self.loss:.6g}>"
-        counts = np.bincount(on_host(self.status, "status")).tolist()
+        if not (status := on_host(self.status, "status")).ndim:
+            params, loss = on_host(self.params, "params"), on_host(self.loss, "loss").item()
+            return f"<FitResult: {FitStatus(status.item()).name} at {params}, loss {loss:.6g}>"
+        counts = np.bincount(status).tolist()
         ends = (f"{n:,} {FitStatus(code).name}" for code, n in enumerate(counts) if n)
         return f"<FitResult: {', '.join(ends) or 'no formulas'}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "_model"}
+        fields = {
+            name: value.to_numpy()[()] if isinstance(value, DeviceArray) else value
+            for name, value in vars(self).items()
+            if name != "_model"
+        }
         return pickles.seal({"fields": fields | {"population": self.population}})
 
     def __setstate__(self, envelope: dict[str, Any]) -> None:
@@ -103,23 +114,26 @@ def fit(
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
     written, many, variables, params, out, scope = call = Call.of("fit", formulas, keywords)
     with scope as settings:
-        how = multistart.FitOptions.of(iterations, restarts, tolerance, seed, is_scaled)
+        how = FitOptions.of(iterations, restarts, tolerance, seed, is_scaled)
         sampled = call.sample(data, rows, settings._replace(engine="interpreted"))
         sampled.check_one_target("fit")
         free = written.with_parameters(params)
         start = np.ones(free.width) if params is None and free.named else params
         deliver = Delivery(sampled, free.count, out, many=many, tail=(free.width,))
-        fits = sampled.run(partial(multistart.fit, how), start, free, written)
+        fits = sampled.run(partial(results.fit, how), start, free, written)
         columns = sampled.store.schema.column_names(variables)
-        loss, *line = fits.scores
-        slope, intercept = [deliver(each.copy()) for each in line[:2]] or [None, None]
+        status, steps = deliver(fits.status), deliver(fits.iterations)
+        if not many and (streams.may_wait() or not isinstance(status, DeviceArray)):
+            status, steps = FitStatus(int(status)), int(steps)
+        if isinstance(fits.parameters, View):  # to outlast the call as its results do
+            fits = fits._replace(parameters=deliver(fits.parameters), lines=deliver(fits.lines))
         return FitResult(
             partial(model.model, written if free.named is None else free, fits, columns),
-            params=deliver(fits.values.copy(), out),
+            params=deliver(fits.values, out),
             parameters=free.parameters,
-            loss=deliver(loss.copy()),
-            status=deliver(fits.status) if many else FitStatus(fits.status[0]),
-            iterations=deliver(fits.iterations) if many else int(fits.iterations[0]),
-            slope=slope,
-            intercept=intercept,
+            loss=deliver(fits.loss),
+            status=status,
+            iterations=steps,
+            slope=None if fits.slope is None else deliver(fits.slope),
+            intercept=None if fits.intercept is None else deliver(fits.intercept),
         )

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ptxexpr.backends import scheduling
 from ptxexpr.backends.chunked_store import ChunkedStore
@@ -12,6 +11,7 @@ from ptxexpr.runtime.backend import Backend, Executable, LocalBackend
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.sinks import Store
+from ptxexpr.util.strided import Array
 
 
 class Chunked(Backend):
@@ -34,8 +34,8 @@ class Chunked(Backend):
             return self.inner.prepare(job, batch)
         return ChunkedSum(self.inner, job)
 
-    def output_map(self, job: Job, batch: Batch) -> NDArray[np.int32]:
-        return self.inner.output_map(job, batch)
+    def output_map(self, job: Job, batch: Batch, arguments: Arguments) -> Array:
+        return self.inner.output_map(job, batch, arguments)
 
     def resident(self, job: Job, batch: Batch, extra_bytes: int) -> tuple[LocalBackend, Job] | None:
         """Shrink the job's scratch memory, if that makes it fit."""

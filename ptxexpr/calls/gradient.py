@@ -1,69 +1,102 @@
 """Differentiates scores by the formulas' parameters."""
 
+import math
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.derivatives import by_parameters
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.linear_scaling import CORRELATION, DEVIATION, SLOPE
+from ptxexpr.calls.problems import OutputMap, lay_out, to_local, width_of
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.calls.scores import score_with_lines
-from ptxexpr.ir.program import Floats
-from ptxexpr.losses.builtin import Objective, run_on_host
-from ptxexpr.losses.gram import Gram, Problems
-from ptxexpr.losses.reductions import L2, UNSCALED, Reduction
+from ptxexpr.jit.loops import helper
+from ptxexpr.losses.builtin import Objective
+from ptxexpr.losses.gram import ACTIVE, Gram, Problems
+from ptxexpr.losses.reductions import L2, UNSCALED
 from ptxexpr.losses.statistics import VARIATION
+from ptxexpr.util.strided import Array
+
+_SKIPPED = 0  # the status of a formula that has no derivatives to sum
 
 
-def gradient(scorer: Scorer, objective: Objective, formulas: Formulas) -> tuple[Floats, Floats]:
-    """Return the scores, and their derivatives as (formulas, parameters).
+class _State(NamedTuple):
+    """Holds the loops' arguments. The arrays are in the scorer's local memory."""
+
+    problems: Problems  # one for each formula
+    outputs: Any  # (formulas, columns); see `autodiff.differentiate`
+    columns: int
+    scores: Any  # (formulas,)
+    factors: Any  # (formulas,): the scores, and then their derivatives by the totals
+    lines: Any  # `Lines.table`, if `has_lines`
+    statistics: Any
+    has_lines: bool
+    is_correlation: bool
+    is_scaled: bool
+
+
+def gradient(scorer: Scorer, objective: Objective, formulas: Formulas) -> tuple[Array, Array]:
+    """Queue the scores, and their derivatives as (formulas, parameters), in local memory.
 
     Any line is held still, as it is at its best, where moving it changes nothing.
     """
-    (queued, *_), lines = score_with_lines(scorer, objective)
-    values, loss, reduction = to_host(queued), objective.loss, objective.loss.reduction
+    loss, local, count = objective.loss, scorer.local, formulas.count
     with scorer.backend:
-        statistics = to_host(scorer.statistics(moments=bool(lines or loss.uses_variation)))
-    table, scaling = map(to_host, lines) if lines else (None, None)
-    with np.errstate(all="ignore"):
+        (scores, *_), lines = score_with_lines(scorer, objective)
+        plan = by_parameters(formulas, scorer.job.plan, marks_constant_rows=True)
+        result = scorer.empty((count, *plan.output_shape))
+        if not result.nbytes:
+            return scores, result
+
+        scorer = scorer.under(plan, parameters := to_local(scorer, scorer.arguments.parameters))
+        outputs, max_widths = OutputMap.of(scorer, read_back=False)
+        # The correlation grows as the residuals about the line shrink.
+        gram = Gram(gradient=loss.reduction if loss.d_finish else L2)
+        table, scaling = lines or [scorer.empty((count, len(UNSCALED)))] * 2
+        job, problems = lay_out(scorer, gram, np.arange(count), max_widths, parameters, scaling)
+        statistics = scorer.statistics(moments=bool(lines or loss.uses_variation))
+        arrays = scores, scorer.empty((count,)), table, statistics
+        flags = lines is not None, not loss.d_finish, objective.scaled
+        state = _State(problems, outputs, result.shape[1], *arrays, *flags)
+
+        local.parallel_for(_set_up, count, state)()
+        scorer.arguments.progress.expect(count * scorer.sample.rows)
+        arguments = scorer.arguments._replace(setting=objective.setting, problems=problems)
+        sums = scorer.empty(job.result_shape(scorer.batch))
+        scorer.backend.prepare(job, scorer.batch)(scorer.batch, arguments, sums)
         if loss.d_finish:
-            factors = run_on_host(loss.d_finish, values, statistics)
-            factors = factors * (1.0 if table is None else table[:, SLOPE])
-        else:  # the correlation grows as the residuals about the line shrink
-            assert table is not None
-            reduction, sizes = L2, table[:, DEVIATION] * np.sqrt(statistics[0, VARIATION])
-            signs = np.sign(table[:, CORRELATION]) if objective.scaled else 1
-            factors = np.where(sizes > 0, -0.5 * signs / sizes, 0)
-    factors = np.where(np.isfinite(values), factors, np.nan)
-    return values, _gradient(scorer, formulas, reduction, objective.setting, scaling, factors)
+            local.finish(loss._replace(finish=loss.d_finish), state.factors, statistics)
+        local.parallel_for(_scatter, count, state, sums, result)()
+    return scores, result
 
 
-def _gradient(
-    scorer: Scorer,
-    formulas: Formulas,
-    reduction: Reduction,
-    setting: float,
-    scaling: Floats | None,
-    factors: Floats,
-) -> Floats:
-    """Differentiate each formula's total, as `Gram` has it, and multiply that by its factor."""
-    count, result = formulas.count, np.zeros((formulas.count, formulas.width))
-    if not result.size:
-        return result
-    parameters = scorer.parameters
-    derived = scorer.under(
-        by_parameters(formulas, scorer.job.plan, marks_constant_rows=True), parameters
-    )
-    occurs, gram = derived.output_map() > 0, Gram(gradient=reduction)
-    problems = Problems.of(
-        gram,
-        np.arange(count),
-        occurs.sum(1),
-        np.array(np.broadcast_to(parameters, (count, parameters.shape[1])), order="C"),
-        np.tile(UNSCALED, (count, 1)) if scaling is None else scaling,
-    )
-    scorer.arguments.progress.expect(count * scorer.sample.rows)
-    sums = np.delete(derived.products(gram, problems, setting), problems.offsets[1:] - 1)
-    with np.errstate(all="ignore"):
-        result[occurs] = sums * factors.repeat(problems.widths)
-    return result
+@helper
+def _set_up(formula: int, state: _State) -> None:
+    problems, score = state.problems, state.scores[formula]
+    problems.widths[formula] = width = width_of(state.outputs[formula], state.columns)
+    problems.status[formula] = ACTIVE if width and math.isfinite(score) else _SKIPPED
+    state.factors[formula] = score
+    if not state.has_lines:
+        line = problems.lines[formula]
+        line[0], line[1], line[2], line[3] = UNSCALED
+
+
+@helper
+def _scatter(formula: int, state: _State, sums: Any, result: Any) -> None:
+    """Turn the derivatives of a formula's total into those of its score, each in its column."""
+    problems, factor, line = state.problems, state.factors[formula], state.lines[formula]
+    if state.is_correlation:
+        size, sign = line[DEVIATION] * math.sqrt(state.statistics[0, VARIATION]), 1
+        if state.is_scaled:
+            sign = int(line[CORRELATION] > 0) - int(line[CORRELATION] < 0)
+        factor = -0.5 * sign / size if size > 0 else 0.0
+    elif state.has_lines:
+        factor *= line[SLOPE]
+    for column in range(state.columns):
+        output, derivative = state.outputs[formula, column], 0.0
+        if output and problems.status[formula] == ACTIVE:
+            derivative = sums[problems.offsets[formula] + output - 1] * factor
+        elif output:
+            derivative = math.nan
+        result[formula, column] = derivative

@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ptxexpr.backends import transfer
 from ptxexpr.backends.cpu.backend import CPU
@@ -14,10 +13,8 @@ from ptxexpr.backends.deduplicated import Deduplicated
 from ptxexpr.cuda import streams
 from ptxexpr.data.sample import Summary
 from ptxexpr.data.store import ColumnStore
-from ptxexpr.ir.program import Floats
 from ptxexpr.ir.trees import Forest
 from ptxexpr.losses.builtin import Loss
-from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.losses.reductions import Reduction
 from ptxexpr.runtime.backend import Backend, Executable, LocalBackend
 from ptxexpr.runtime.batch import Batch
@@ -63,11 +60,6 @@ class Scorer:
         batch = batch._replace(targets=sample.targets)
         local = store.backend if sample.table and job.budget is None else CPU
         return Scorer(Deduplicated(store.backend), job, batch, arguments, sample, local)
-
-    @property
-    def parameters(self) -> Floats:
-        """The values that the formulas are scored with: (formulas or 1, parameters)."""
-        return transfer.to_host(self.arguments.parameters)
 
     def under(
         self, plan: Plan, parameters: Array, *, cse: bool = False, forest: Forest | None = None
@@ -126,19 +118,6 @@ class Scorer:
             arguments = self.arguments._replace(progress=SILENT)
             backend.prepare(job, batch)(batch, arguments, values)
         return reshaped(values, (job.count,))
-
-    def output_map(self) -> NDArray[np.int32]:
-        with self.backend:
-            return self.backend.output_map(self.job, self.batch)
-
-    def products(self, gram: Gram, problems: Problems, setting: float = 0.0) -> Floats:
-        """Return the problems' sums. The plan must be of derivatives."""
-        job = self.job._replace(sink=gram, problems=problems)
-        arguments = self.arguments._replace(
-            parameters=problems.parameters, setting=setting, problems=problems
-        )
-        with self.backend:
-            return transfer.to_host(self.backend.prepare(job, self.batch)(self.batch, arguments))
 
     def _reduce(
         self, reduction: Reduction, loss: Loss | None, arguments: Arguments, out: Array, rare: bool

@@ -10,7 +10,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ptxexpr.backends.chunked_sum import finished
 from ptxexpr.backends.transfer import to_host
@@ -91,7 +90,7 @@ class DaskBackend(Backend):
 
         return run
 
-    def output_map(self, job: Job, batch: Batch) -> NDArray[np.int32]:
+    def output_map(self, job: Job, batch: Batch, arguments: Arguments) -> Array:
         return job.plan.encoding(job.plan.in_order).outputs
 
     def resident(self, job: Job, batch: Batch, extra_bytes: int) -> None:

@@ -15,9 +15,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.ir.program import Floats
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.gram import ACTIVE, Problems
+from ptxexpr.losses.statistics import SQUARES
 
 
 class FitStatus(IntEnum):
@@ -39,7 +40,7 @@ _NO_DERIVATIVE, _NOT_FINITE = FitStatus.NO_DERIVATIVE.value, FitStatus.NOT_FINIT
 # the points evaluated, including the start. It is initially 0; or -1 under linear scaling, where an
 # extra pass first estimates the slope and intercept.
 LOSS, TRIALS = range(2)
-# A problem's row of `Scratch.workspace` starts with FACTS scalars.
+# A problem's row of `Scratch.workspace` starts with NUM_SCALARS scalars.
 (
     _RADIUS,  # Δ
     _STEP_NORM,  # ‖Dp‖
@@ -91,8 +92,7 @@ class Scratch(NamedTuple):
     normal: Floats  # at the same offsets: JᵀJ and then Jᵀr, at the best point
     # Likewise: the Cholesky factor of JᵀJ + λD², with its diagonal inverted.
     cholesky: Floats
-    param_index: NDArray[np.int32]  # (problems, derivatives): column of J -> parameter
-    workspace: Floats  # (problems, FACTS + VECTORS·derivatives)
+    workspace: Floats  # (problems, NUM_SCALARS + NUM_VECTORS·derivatives)
 
 
 class Solver(NamedTuple):
@@ -100,13 +100,11 @@ class Solver(NamedTuple):
 
     problems: Problems  # their parameters are the trial points, and finally the best points
     records: Floats  # (problems, 2)
-    outputs: NDArray[np.int32]  # (formulas, columns); see `autodiff.differentiate`
-    columns: Integers  # by parameter: its column in `outputs`, or -1
+    param_index: NDArray[np.int32]  # (problems, derivatives): column of J -> parameter
+    statistics: Floats  # of the targets, as `losses.statistics` lays them out
     scratch: Scratch
-    parameters: int  # the length of `columns`
     iterations: int
     tolerance: float
-    targets: float  # the targets' weighted sum of squares
     noise: float  # relative error in the diagonal of JᵀJ from rounding in the derivatives
     is_float32: bool  # whether the engine rounds the parameters to float32
     scaled: bool  # whether linear scaling is on; see `Gram`
@@ -157,7 +155,7 @@ def advance(problem: int, solver: Solver) -> None:
     if trials < 0:
         return
     if trials == 0 or (probed >= 0 and better):
-        _initialise(state, solver, problems.formulas[problem])
+        _initialise(state)
     elif probed >= 0:
         state.probe_states[probed] = _after_probe(
             int(state.probe_states[probed]), math.isfinite(loss)
@@ -195,7 +193,7 @@ def _state_of(solver: Solver, problem: int) -> _ProblemState:
         solver.records[problem],
         scratch.normal[offset:],
         scratch.cholesky[offset:],
-        scratch.param_index[problem],
+        solver.param_index[problem],
         row,
         row[NUM_SCALARS + _X_BEST * width :],
         row[NUM_SCALARS + _SCALES * width :],
@@ -240,11 +238,8 @@ def _project_out_affine(sums: Floats, width: int, affine: Floats) -> tuple[float
 
 
 @helper
-def _initialise(state: _ProblemState, solver: Solver, formula: int) -> None:
-    """Start from the trial point: map columns of J to parameters, and reset the trust region."""
-    for index in range(solver.parameters):
-        if solver.columns[index] >= 0 and solver.outputs[formula, solver.columns[index]] > 0:
-            state.param_index[solver.outputs[formula, solver.columns[index]] - 1] = index
+def _initialise(state: _ProblemState) -> None:
+    """Start from the trial point, with a new trust region."""
     for field in range(NUM_SCALARS):
         state.scalars[field] = 0
     state.scalars[_PROBED], norm2 = -1, 0.0
@@ -375,7 +370,7 @@ def _final_status(state: _ProblemState, solver: Solver) -> int:
 @helper
 def _min_reduction(state: _ProblemState, solver: Solver) -> float:
     """Return the loss reduction below which the tolerance or rounding error accounts for it."""
-    squares, loss = solver.targets, float(state.records[LOSS])
+    squares, loss = solver.statistics[0, SQUARES], float(state.records[LOSS])
     for i in range(state.width):
         if state.normal[_packed(i, i)] > 0:
             squares += state.x_best[i] * state.normal[_packed(i, i)] * state.x_best[i]

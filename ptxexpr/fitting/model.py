@@ -1,11 +1,14 @@
 """Substitutes a fit's results into its formulas, so that they predict with the reported loss."""
 
+from typing import Any
+
 import numpy as np
 
 from ptxexpr.calls.formulas import Formulas
-from ptxexpr.fitting.multistart import Fits
+from ptxexpr.data.params import on_host
+from ptxexpr.fitting.results import Fits
 from ptxexpr.frontend.source import Source
-from ptxexpr.ir.program import LITERAL, NUMBER
+from ptxexpr.ir.program import LITERAL, NUMBER, Floats
 
 # Linear scaling is written as f*slope + intercept unless its rounding error exceeds all of these:
 _RESIDUAL_FRACTION = 1e-5  # this fraction of the residuals' root mean square
@@ -21,17 +24,21 @@ def model(formulas: Formulas, fits: Fits, columns: tuple[str, ...]) -> Formulas:
     If the fit bound a positional name such as x1 to another column than its number says, `columns`
     become the result's `variables`.
     """
-    source, (held, values) = formulas.source, fits.held
+    if formulas.forest and fits.slope is None and not fits.names:
+        return formulas.holding(fits.parameters)
+    source, values = formulas.source, np.atleast_2d(on_host(fits.parameters, "params"))
     source = source.with_inputs(frozenset(source.program.variables).difference(fits.constants))
     if formulas.named is None:
-        source = source.with_numbers(fits.values)
-    else:
-        source = source.without_folding(formulas.named).with_values(formulas.named, fits.values)
-    if held:
-        source = source.without_folding(held).with_values(held, values, LITERAL)
+        source = source.with_numbers(values[:, len(fits.names) :])
+    fitted = frozenset(formulas.named or ())
+    for code in NUMBER, LITERAL:  # for the names that were fitted, and those that were held
+        if chosen := [i for i, n in enumerate(fits.names) if (n in fitted) == (code == NUMBER)]:
+            names = [fits.names[i] for i in chosen]
+            source = source.without_folding(names).with_values(names, values[:, chosen], code)
     source = source.with_constants(fits.constants)
-    if len(fits.scores) > 1:
-        source = _with_linear_scaling(source, fits)
+    if fits.slope is not None:
+        lines = np.atleast_2d(on_host(fits.lines, "lines"))
+        source = _with_linear_scaling(source, lines, fits.dtype)
     declared = formulas.parameters if formulas.named is None else None
     used = frozenset(source.program.variables) - source.numbered
     renamed = (
@@ -40,14 +47,14 @@ def model(formulas: Formulas, fits: Fits, columns: tuple[str, ...]) -> Formulas:
     return Formulas(source, formulas.variables or (columns if any(renamed) else None), declared)
 
 
-def _with_linear_scaling(source: Source, fits: Fits) -> Source:
+def _with_linear_scaling(source: Source, lines: Floats, dtype: np.dtype[Any]) -> Source:
     """Append f*slope + intercept, or (f*scale - centre)*slope + offset where the dtype needs it.
 
     The scale brings the slope into the dtype's range. The centre avoids catastrophic cancellation
     between a large mean of f and the intercept. Both are exact in the dtype, and neither is a
     parameter.
     """
-    (loss, slope, intercept, mean, value_at_mean), info = fits.scores, np.finfo(fits.dtype)
+    (loss, slope, intercept, mean, value_at_mean, target_size), info = lines.T, np.finfo(dtype)
     with np.errstate(all="ignore"):
         is_finite = np.isfinite(slope) & np.isfinite(intercept)
         is_extreme = (
@@ -62,13 +69,13 @@ def _with_linear_scaling(source: Source, fits: Fits) -> Source:
         )
         scale = np.where(needs_two_factors, factor * factor, factor)
 
-        noise = max(_TARGET_ULPS * float(info.eps), _TARGET_FRACTION) * fits.target_size
+        noise = max(_TARGET_ULPS * float(info.eps), _TARGET_FRACTION) * target_size
         tolerance = np.maximum(_RESIDUAL_FRACTION * np.sqrt(loss), noise)
         needs_centring = is_finite & (float(info.eps) * abs(slope * mean) > tolerance)
         needs_centring |= (
-            is_finite & (slope != 0) & (fits.target_size > _OVERFLOW_FRACTION * float(info.max))
+            is_finite & (slope != 0) & (target_size > _OVERFLOW_FRACTION * float(info.max))
         )
-        centre = (mean * scale).astype(fits.dtype).astype(np.float64)
+        centre = (mean * scale).astype(dtype).astype(np.float64)
         offset = np.where(
             needs_centring, value_at_mean + slope * (centre / scale - mean), intercept
         )

@@ -60,6 +60,10 @@ class Gram:
         order = widths + self.count
         return order * (order + 1) // 2 if self.whole else order
 
+    def offsets(self, widths: Integers) -> Integers:
+        """Lay out, one after another, the sums of formulas with up to so many derivatives."""
+        return np.concatenate([[0], np.cumsum(self.sizes(widths))])
+
 
 ACTIVE = 1  # the status of a problem whose sums are wanted
 
@@ -69,7 +73,7 @@ class Problems(NamedTuple):
 
     formulas: Integers  # (problems,): each one's index in the plan
     widths: Indices  # (problems,): each one's number of derivatives
-    offsets: Integers  # (problems + 1,): where each one's sums start, and last their total number
+    offsets: Integers  # (problems + 1,): where each one's sums start, with any room to spare
     status: NDArray[np.int8]  # (problems,): any but ACTIVE is skipped, and its sums are undefined
     parameters: Floats  # (problems, parameters)
     lines: Floats  # (problems, 4): the coefficients for `rescale`
@@ -79,6 +83,5 @@ class Problems(NamedTuple):
         gram: Gram, formulas: Integers, widths: Integers, parameters: Floats, lines: Floats
     ) -> "Problems":
         """Lay the problems' sums out one after another, and make every problem active."""
-        offsets = np.concatenate([[0], np.cumsum(gram.sizes(widths))])
-        status = np.full(len(formulas), ACTIVE, np.int8)
+        offsets, status = gram.offsets(widths), np.full(len(formulas), ACTIVE, np.int8)
         return Problems(formulas, widths.astype(np.int32), offsets, status, parameters, lines)

@@ -57,7 +57,8 @@ class Resolver:
                 group = variables if role is Role.VARIABLE else parameters
                 values.append(len(group))
                 group.append(name)
-        self.roles, self.variables = tuple(roles), tuple(variables)
+        self.roles, self.variables, self.named = tuple(roles), tuple(variables), tuple(parameters)
+        self.constants = tuple(n for n, r in zip(names, roles, strict=True) if r is Role.CONSTANT)
         self.parameters = (*parameters, *(f"constant {i}" for i in range(num_free)))
         # Resolvers with equal keys transform a formula's nodes identically.
         self.key = self.roles, np.array(values).tobytes(), bool(num_free)

@@ -47,7 +47,7 @@ class Backend(Protocol):
     def prepare(self, job: Job, batch: Batch) -> Executable:
         """Compile the job, or find it compiled, for batches of the same form as this one."""
 
-    def output_map(self, job: Job, batch: Batch) -> NDArray[np.int32]:
+    def output_map(self, job: Job, batch: Batch, arguments: Arguments) -> Array:
         """Say which output of a formula each result column is, or 0 if none: (formulas, width)."""
 
     def resident(

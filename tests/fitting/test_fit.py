@@ -16,7 +16,7 @@ from benchmarks import forms, nist, workloads
 from benchmarks.harness import device_peak
 from ptxexpr import FitStatus
 from ptxexpr.cuda import discovery
-from ptxexpr.fitting import multistart
+from ptxexpr.fitting.options import MAX_PARAMETERS
 from ptxexpr.util import progress
 from ptxexpr.util.tuning import TUNING
 from tests.backends.test_chunks import within
@@ -105,7 +105,7 @@ def test_redundant_parameters_converge(dtype, hardware):
     assert_allclose(result.loss, by_scipy(decay, [1, 1])[1], rtol=100 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("count", [32, multistart.MAX_PARAMETERS])
+@pytest.mark.parametrize("count", [32, MAX_PARAMETERS])
 def test_many_parameters(count, dtype, hardware):
     t, y = np.linspace(0, np.pi, 3000).astype(dtype), RNG.normal(size=3000)
     expected, *_ = np.linalg.lstsq(np.cos(np.outer(t, np.arange(count, dtype=dtype))), y)
@@ -333,9 +333,10 @@ def test_the_solver_has_the_same_bits_on_the_gpu_and_the_host(device, dtype, mon
         there = fit()
         with monkeypatch.context() as patch:
             patch.setattr("ptxexpr.backends.chunked.Chunked.resident", lambda *_: None)
-            here = fit()
-        for field in "params", "status", "iterations":
-            assert_array_equal(getattr(there, field), getattr(here, field))
+            here = fit(memory_budget=1e9)
+        for other in here, fit(memory_budget=1e9):  # the second moves the state to the GPU
+            for field in "params", "status", "iterations":
+                assert_array_equal(getattr(there, field), getattr(other, field))
 
 
 def test_only_statuses_leave_the_gpu_between_steps(emulator, monkeypatch):

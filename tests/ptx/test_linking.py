@@ -71,8 +71,8 @@ def solver_on_a_gpu():
     whole, flat, table = view("i8", 1), view("f8", 1), view("f8", 2)
     problems = Problems(whole, view("i4", 1), whole, view("i1", 1), table, table)
     numbers = view("i4", 2)
-    scratch = lm_step.Scratch(flat, flat, flat, numbers, table)
-    return lm_step.Solver(problems, table, numbers, whole, scratch, 1, 1, 0.0, 0.0, 0.0, True, True)
+    scratch = lm_step.Scratch(flat, flat, flat, table)
+    return lm_step.Solver(problems, table, numbers, table, scratch, 1, 0.0, 0.0, True, True)
 
 
 @functools.cache

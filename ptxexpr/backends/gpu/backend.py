@@ -71,7 +71,7 @@ class GpuBackend(LocalBackend):
             (self, job.sink, job.fast, job.engine, job.budget, job.scratch, form), make
         )
 
-    def output_map(self, job: Job, batch: Batch) -> NDArray[np.int32]:
+    def output_map(self, job: Job, batch: Batch, arguments: Arguments) -> Array:
         return engines.encode(self.device, job, batch.column_indices).outputs
 
     def resident(self, job: Job, batch: Batch, extra_bytes: int) -> tuple[LocalBackend, Job] | None:

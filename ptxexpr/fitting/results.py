@@ -1,0 +1,176 @@
+"""Fits a population, judges each end against its start, and makes the result's fields."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ptxexpr.backends.transfer import to_host
+from ptxexpr.calls.derivatives import by_parameters
+from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.problems import OutputMap, to_local
+from ptxexpr.calls.scorer import Scorer
+from ptxexpr.calls.scores import scores
+from ptxexpr.cuda import streams
+from ptxexpr.data.params import named_params, stack, to_scalar
+from ptxexpr.errors import DataError
+from ptxexpr.fitting.exponents import whole_exponents
+from ptxexpr.fitting.lm_step import FitStatus
+from ptxexpr.fitting.multistart import Ends, Starts, best_of_starts
+from ptxexpr.fitting.options import FitOptions
+from ptxexpr.jit.loops import helper
+from ptxexpr.losses.builtin import Objective
+from ptxexpr.losses.statistics import SQUARES, WEIGHT_SUM
+from ptxexpr.util.strided import Array, reshaped, unstack
+
+_NO_DERIVATIVE, _NOT_FINITE = FitStatus.NO_DERIVATIVE.value, FitStatus.NOT_FINITE.value
+_NUM_SCALED_SCORES = 5  # that `calls.scores.scores` gives for a centred line
+
+
+class Fits(NamedTuple):
+    """Holds arrays with a row for each formula, in the scorer's local memory."""
+
+    # The result's fields, which become the caller's.
+    values: Array  # (formulas, declared parameters)
+    status: Array
+    iterations: Array
+    loss: Array
+    slope: Array | None
+    intercept: Array | None
+    # What `fitting.model` takes.
+    parameters: Array  # (formulas, names and then constants): all that the formulas read
+    # Under linear scaling: the centred scores, and the root of the targets' weighted mean square.
+    lines: Array
+    names: list[str]
+    constants: list[str]  # the names that meant constants
+    dtype: np.dtype[Any]
+
+
+def fit(
+    options: FitOptions, scorer: Scorer, params: object, free: Formulas, written: Formulas
+) -> Fits:
+    """Fit `free`, which is `written` with its parameters declared, and which the scorer has bound.
+
+    The solver's own losses only steer it. The start and the end are judged as `score` would judge
+    them, so that the caller finds the same bits, and never a result that is worse than its start.
+    """
+    plan, count, given = scorer.job.plan, free.count, scorer.arguments.parameters
+    if written.parameters is None and free.named and count and not given.nbytes:
+        raise DataError(f"no formula uses {free.named[0]!r} or another key of params, to fit")
+    with scorer.backend:
+        # Without CSE, whose temporaries are O(rows), and from which only the two scores would gain.
+        before = scorer.under(plan, to_local(scorer, given))
+        derived = before.under(by_parameters(free, plan, strict=False), before.arguments.parameters)
+        outputs, max_widths = OutputMap.of(derived, read_back=streams.may_wait())
+        starts = _starts(derived, options, free, outputs)
+        ends = best_of_starts(derived, options, starts, max_widths)
+
+        after = before.under(plan, ends.parameters)
+        if written.parameters is None and free.named is None:
+            before = _folding(before, written, is_as_written=params is None)
+            after = _folding(after, written, is_as_written=False)
+        objective = Objective.of("mse", None, options.scaled)
+        tables = _scores(before, objective), _scores(after, objective)
+
+        statistics = scorer.statistics(moments=options.scaled)
+        values, fields = scorer.empty((count, starts.width)), scorer.empty((3, count))
+        lines = scorer.empty((count, _NUM_SCALED_SCORES + 1 if options.scaled else 0))
+        judged = starts, ends, *tables, _declared(scorer, free, params), statistics
+        scorer.local.parallel_for(_judge, count, *judged, values, fields, lines)()
+
+    loss, slope, intercept = unstack(fields)
+    return Fits(
+        values,
+        ends.status,
+        ends.iterations,
+        loss,
+        slope if options.scaled else None,
+        intercept if options.scaled else None,
+        ends.parameters,
+        lines,
+        list(plan.resolver.named),
+        list(plan.resolver.constants),
+        scorer.batch.format.dtype,
+    )
+
+
+def _starts(scorer: Scorer, options: FitOptions, free: Formulas, outputs: Array) -> Starts:
+    wrt, local = scorer.job.plan.wrt, scorer.local
+    assert wrt
+    columns, factors = local.upload(np.array(wrt.parameters, np.int32), options.factors)
+    if options.restarts and free.named is None:
+        pinned = whole_exponents(scorer, free, wrt.width)
+    else:
+        pinned = local.empty((0, 0), np.dtype(np.bool_))
+    return Starts(scorer.arguments.parameters, columns, outputs, wrt.width, factors, pinned)
+
+
+def _folding(scorer: Scorer, written: Formulas, *, is_as_written: bool) -> Scorer:
+    """Write the scorer's parameters into formulas that did not declare them.
+
+    `score` folds such constants in float64, which rounds otherwise.
+    """
+    plan, values = scorer.job.plan, scorer.arguments.parameters
+    held = written if is_as_written else written.holding(to_host(values))
+    return scorer.under(held.plan(plan.resolver.roles), np.empty((1, 0)))
+
+
+def _scores(scorer: Scorer, objective: Objective) -> Array:
+    """Queue the centred scores, as (scores, formulas)."""
+    table = scorer.empty((_NUM_SCALED_SCORES if objective.scaled else 1, scorer.job.count))
+    scores(scorer, objective, centred=True, allocate=partial(reshaped, table))
+    return table
+
+
+def _declared(scorer: Scorer, free: Formulas, params: object) -> Array:
+    """Return what was given for each declared name, used or not; or no rows, for constants."""
+    if free.named is None:
+        return scorer.empty((0, 0))
+    given = named_params(params, free.named, free.count)
+    scalars = [
+        math.nan if given[name] is None else to_scalar(given[name], name, free.count)
+        for name in free.named
+    ]
+    return to_local(scorer, stack(scalars, None, free.count, scorer.local.ordinal))
+
+
+@helper
+def _judge(
+    formula: int,
+    starts: Starts,
+    ends: Ends,
+    before: Any,
+    after: Any,
+    declared: Any,
+    statistics: Any,
+    values: Any,
+    fields: Any,
+    lines: Any,
+) -> None:
+    """Send a formula that is no better back to its start, and write its row of the results."""
+    is_better = after[0, formula] < before[0, formula]
+    for row in range(len(after)):
+        score = after[row, formula] if is_better else before[row, formula]
+        if row < len(fields):
+            fields[row, formula] = score
+        if len(after) > 1:
+            lines[formula, row] = score
+    if len(after) > 1:
+        lines[formula, len(after)] = math.sqrt(statistics[0, SQUARES] / statistics[0, WEIGHT_SUM])
+    if fields[0, formula] == math.inf:
+        ends.status[formula] = _NOT_FINITE
+    elif ends.status[formula] == _NOT_FINITE:  # as only its sums were
+        ends.status[formula] = _NO_DERIVATIVE
+
+    for column in range(starts.width):
+        values[formula, column] = (
+            declared[min(formula, len(declared) - 1), column] if len(declared) else 0.0
+        )
+    for index in range(len(starts.columns)):
+        if not is_better:
+            ends.parameters[formula, index] = starts.given[
+                min(formula, len(starts.given) - 1), index
+            ]
+        if starts.columns[index] >= 0 and starts.outputs[formula, starts.columns[index]] > 0:
+            values[formula, starts.columns[index]] = ends.parameters[formula, index]
