@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,12 @@ import numpy as np
 from ptxexpr.backends.chunked_store import is_direct
 from ptxexpr.calls.bound import Outcome
 from ptxexpr.cuda.array import DeviceArray
-from ptxexpr.cuda.interop import GETTERS, Getters, Wait, reader_for
+from ptxexpr.cuda.interop import GETTERS, Wait, reader_for
 from ptxexpr.errors import PtxExprError
 from ptxexpr.options import name_of
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.runtime.backend import Launcher
+from ptxexpr.util import forks
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.scalars import to_float
 from ptxexpr.util.strided import (
@@ -36,7 +37,6 @@ from ptxexpr.util.strided import (
 _MAX_KEYS = 32
 _SCALARS = frozenset({float, int, np.float32, np.float64})
 _TABLE, _OUT = object(), object()  # stand for the names of a lone array, and of `out`
-_HOST = Getters(host_address, attrgetter("dtype", "shape", "strides"))
 
 
 class Inputs(NamedTuple):
@@ -56,6 +56,7 @@ class PreparedCalls:
     def __init__(self, names: Collection[str]) -> None:
         self._names = frozenset(names)
         self._known: FifoCache[Hashable, _Prepared] = FifoCache(_MAX_KEYS)
+        self._read_forms: Callable[[list[Any], int], None] | None = None  # once host arrays repeat
 
     def run(
         self, data: object, params: Mapping[str, object], out: object
@@ -70,22 +71,30 @@ class PreparedCalls:
         if numbers and not _SCALARS.issuperset(map(type, numbers)):
             return None, None
 
-        # Aligned arrays of one type have a second key, which is read with no Python code.
+        # Arrays of one type have a second key, which is read with no Python code.
         arrays, alias = entries.values(), None
-        if len(kinds := {*map(type, arrays)}) == 1:
+        if self._read_forms:
+            self._read_forms(addresses := [*arrays, None], VECTOR_BYTES)
+            if forms := addresses.pop():
+                alias = forms, *entries, *params
+        if not alias and len(kinds := {*map(type, arrays)}) == 1:
             kind = kinds.pop()
-            if getters := _HOST if kind is np.ndarray else GETTERS.get(kind):
+            if getters := GETTERS.get(kind):
                 addresses = [*map(getters.address, arrays)]
                 if not math.gcd(*addresses) % VECTOR_BYTES:
                     alias = kind, *entries, *map(getters.form, arrays), *params
-                    if prepared := self._known.get(alias):
-                        return prepared.run([*addresses, *numbers], out), None
+        if prepared := self._known.get(alias):
+            addresses += numbers
+            return prepared.run(addresses, out), None
 
         inputs = self._describe(entries, params)
         if not (inputs and (prepared := self._known.get(inputs.key))):
             return None, inputs
         if alias and not inputs.has_strided:
             self._known.put(alias, prepared)
+        elif {*map(type, arrays)} == {np.ndarray}:
+            compiler, frames = forks.load("ptxexpr.jit.compiler"), forks.load("ptxexpr.jit.frames")
+            self._read_forms = compiler.with_gil(frames.read_forms)
         return prepared.run(inputs.values, out), None
 
     def learn(self, inputs: Inputs, outcome: Outcome) -> None:
@@ -119,8 +128,8 @@ class PreparedCalls:
             elif kind is np.ndarray:
                 if not value.ndim:  # which is bound by its value
                     return None
-                owners[name], form, value = value, _HOST.form(value), host_address(value)
-                key += name, form, value % VECTOR_BYTES
+                owners[name], value = value, host_address(array := value)
+                key += name, array.dtype, array.shape, array.strides, value % VECTOR_BYTES
             else:
                 try:
                     loan = reader_for(kind)(value, "")
@@ -167,15 +176,21 @@ class _Prepared:
 
     def run(self, values: Sequence[Any], out: object) -> Any:
         """Return the call's result; or None, with nothing done, if `out` may overlap a column."""
-        backend, start = self._backend, values[self._out]
+        backend = self._backend
         if out is not None:
+            start = values[self._out]
             for index, low, high in self._extents:
                 if values[index] + low < start + self._bytes and start < values[index] + high:
                     return None
         columns = self._columns(values)
         parameters = [to_float(values[i]) for i in self._parameters] if self._parameters else ()
+        if (ordinal := backend.ordinal) is None:  # where there is nothing to enter or to wait for
+            if out is None:
+                start = host_address(out := np.empty(self._shape, self._dtype))
+            self._launcher(columns, start, parameters)
+            return out
         for wait in self._waits:
-            wait(backend.ordinal or 0)
+            wait(ordinal)
         with backend:
             if out is None:
                 start = address_of(result := backend.empty(self._shape, self._dtype))

@@ -23,7 +23,8 @@ from ptxexpr.jit.translator import Call
 from ptxexpr.util import cache, forks, notices, sources
 
 _WORDS = [ctypes.c_int64] * 3
-_WITHOUT_GIL, _WITH_GIL = ctypes.CFUNCTYPE(None, *_WORDS), ctypes.PYFUNCTYPE(None, *_WORDS)
+_WITHOUT_GIL = ctypes.CFUNCTYPE(None, *_WORDS)
+_WITH_GIL = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
 _FINGERPRINT_END = struct.Struct("q")
 _IR_TYPES = {Type.INT64: ir.IntType(64), Type.FLOAT64: ir.DoubleType()}
 _RESULT_CODES = {Type.BOOL: "q", Type.INT64: "q", Type.FLOAT64: "d"}  # for `struct`
@@ -48,6 +49,14 @@ def task(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Task
     """Return a call that any thread can run, and the memory to keep for as long as it may."""
     entry, frame = _prepare(_once, function, arguments)
     return Task(entry.address, ctypes.addressof(frame)), (frame, arguments)
+
+
+@functools.cache
+def with_gil(function: Callable[[int, int, frames.Runtime], None]) -> Callable[[object, Any], None]:
+    """Compile a function of `frames`. The result takes a Python object, and a word or a buffer."""
+    entry = _compile(_with_words, loops.helper(function), frames.describe((frames.RUNTIME,)))
+    frame = (ctypes.c_int64 * frames.FINGERPRINT)(*[0] * frames.ARGUMENTS, *frames.RUNTIME)
+    return partial(_WITH_GIL(entry.address), frame)
 
 
 def compile_emitted(emit: Callable[..., None], parameters: Sequence[Any]) -> int:
@@ -89,8 +98,7 @@ def _with_words(first: int, second: int, function: Any, arguments: Any) -> None:
 
 def _prepare(driver: Any, function: Any, arguments: tuple[Any, ...]) -> tuple[_Entry, Any]:
     """Return the code for these arguments' types, and a frame that holds the arguments."""
-    frame, (flatten, runtime) = frames.Frame(), _flattener()
-    flatten(ctypes.addressof(runtime), id(arguments), ctypes.addressof(frame))
+    with_gil(frames.flatten)(arguments, frame := frames.Frame())
     [end] = _FINGERPRINT_END.unpack_from(frame)
     if not end:
         raise TypeError(f"{function.__name__} has more arguments than a frame holds")
@@ -99,15 +107,6 @@ def _prepare(driver: Any, function: Any, arguments: tuple[Any, ...]) -> tuple[_E
         entry = _compile(driver, function, frames.describe(arguments))
         found = _entries[key] = entry, map_leaves(type, arguments)
     return found[0], frame
-
-
-@functools.cache
-def _flattener() -> tuple[Callable[[int, int, int], None], Any]:
-    """Return `frames.flatten` compiled, and its own frame."""
-    types = frames.describe((frames.RUNTIME,))
-    entry = _compile(_with_words, loops.helper(frames.flatten), types)
-    frame = (ctypes.c_int64 * frames.FINGERPRINT)(*[0] * frames.ARGUMENTS, *frames.RUNTIME)
-    return _WITH_GIL(entry.address), frame
 
 
 def _result_reader(types: Any) -> Callable[[Any], Any]:

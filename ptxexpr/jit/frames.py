@@ -27,10 +27,11 @@ _DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4"
 # In CPython's ABI every object has a header, which ends with its type.
 _HEADER_BYTES = object.__basicsize__
 # In NumPy's ABI these words follow the header of an array. `_AXES` and `_FLAGS` hold a C int.
-_DATA, _AXES, _SHAPE, _DTYPE, _FLAGS = 0, 1, 2, 5, 6
+_DATA, _AXES, _SHAPE, _STRIDES, _DTYPE, _FLAGS = 0, 1, 2, 3, 5, 6
 _LAYOUT_FLAGS = 0x501  # C-contiguous, aligned and writable
 # And these are the offsets, in bytes, of a char and a C int after the header of a dtype.
 _BYTE_ORDER, _TYPE_NUMBER = 10, 12
+_LAST_REAL_TYPE = np.dtype(np.float64).num  # beyond which a number may not identify a dtype
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,12 @@ class Runtime(NamedTuple):
     PyObject_IsTrue: int
     PyLong_AsLongLong: int
     PyErr_Occurred: int
+    PyList_Size: int
+    PyList_GetItem: int
+    PyList_SetItem: int
+    PyLong_FromLongLong: int
+    PyBytes_FromStringAndSize: int
+    PyBytes_AsString: int
 
 
 RUNTIME = Runtime(
@@ -112,20 +119,16 @@ def flatten(root: int, frame: int, api: Runtime) -> None:
     words[top] = root
     while top >= _STACK:
         item, top = words[top], top - 1
-        kind = pointer(item + _HEADER_BYTES - 8, np.int64)[0]
+        kind = _type_of(item)
         if word + 1 >= FINGERPRINT or mark + 2 > _STACK:
             return
         words[mark], mark = kind, mark + 1
         if _is_subtype(api, kind, api.array_type):
-            fields = pointer(item + _HEADER_BYTES, np.int64)
-            integers = pointer(item + _HEADER_BYTES, np.int32)
-            dtype, axes = fields[_DTYPE] + _HEADER_BYTES, integers[2 * _AXES]
+            fields, axes, element = _read_array(item)
             if word + 1 + axes >= FINGERPRINT:
                 return
-            layout = (integers[2 * _FLAGS] & _LAYOUT_FLAGS) << 8 | axes
-            number = pointer(dtype + _TYPE_NUMBER, np.uint32)[0]
-            order = pointer(dtype + _BYTE_ORDER, np.uint8)[0]
-            words[mark], mark = layout << 40 | order << 32 | number, mark + 1
+            flags = pointer(item + _HEADER_BYTES, np.int32)[2 * _FLAGS] & _LAYOUT_FLAGS
+            words[mark], mark = flags << 48 | element, mark + 1
             words[word] = fields[_DATA]
             for axis in range(axes):
                 words[word + 1 + axis] = pointer(fields[_SHAPE], np.int64)[axis]
@@ -147,6 +150,54 @@ def flatten(root: int, frame: int, api: Runtime) -> None:
             if call(api.PyErr_Occurred, np.int64):
                 return
     words[0] = 8 * mark
+
+
+def read_forms(items: int, alignment: int, api: Runtime) -> None:
+    """Replace the NumPy arrays in the list at the address `items` by their data's addresses.
+
+    The list has one more item, which becomes bytes that tell each array's dtype, shape, strides
+    and address modulo `alignment`. Unless the others are all plain arrays of real numbers, nothing
+    changes. This needs the GIL.
+    """
+    count, size = call(api.PyList_Size, np.int64, items) - 1, 0
+    for i in range(count):
+        item = call(api.PyList_GetItem, np.int64, items, i)
+        if _type_of(item) != api.array_type:
+            return
+        _, axes, element = _read_array(item)
+        if element & 0xFFFFFFFF > _LAST_REAL_TYPE:
+            return
+        size += 2 + 2 * axes
+    forms = call(api.PyBytes_FromStringAndSize, np.int64, 0, 8 * size)
+    if not forms:
+        return
+    call(api.PyList_SetItem, None, items, count, forms)
+    words, at = pointer(call(api.PyBytes_AsString, np.int64, forms), np.int64), 0
+    for i in range(count):
+        fields, axes, element = _read_array(call(api.PyList_GetItem, np.int64, items, i))
+        words[at], words[at + 1] = element, fields[_DATA] % alignment
+        for axis in range(axes):
+            words[at + 2 + axis] = pointer(fields[_SHAPE], np.int64)[axis]
+            words[at + 2 + axes + axis] = pointer(fields[_STRIDES], np.int64)[axis]
+        at += 2 + 2 * axes
+        address = call(api.PyLong_FromLongLong, np.int64, fields[_DATA])
+        if not address:
+            return
+        call(api.PyList_SetItem, None, items, i, address)
+
+
+@helper
+def _type_of(item: int) -> int:
+    return int(pointer(item + _HEADER_BYTES - 8, np.int64)[0])
+
+
+@helper
+def _read_array(item: int) -> tuple[Any, int, int]:
+    """Return an array's fields, its number of axes, and 48 bits that tell that and its dtype."""
+    fields = pointer(item + _HEADER_BYTES, np.int64)
+    dtype, axes = fields[_DTYPE] + _HEADER_BYTES, pointer(item + _HEADER_BYTES, np.int32)[2 * _AXES]
+    number = pointer(dtype + _TYPE_NUMBER, np.uint32)[0]
+    return fields, axes, axes << 40 | pointer(dtype + _BYTE_ORDER, np.uint8)[0] << 32 | number
 
 
 @helper

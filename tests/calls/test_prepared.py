@@ -1,6 +1,7 @@
 """A repeated call skips the checks, so nothing that matters may escape its key."""
 
 import functools
+import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
@@ -189,6 +190,25 @@ def test_a_packed_records_fields_are_not_read_as_if_they_were_aligned(dtype, pad
     records["x"] = X
     for data in records, {"x": records["x"]}, records["x"]:
         repeat_on_host(f, data, X.astype(dtype) + 1)
+
+
+def test_records_of_one_size_may_change_their_fields():
+    f = px.compile("x - y", device="cpu")
+    repeat_on_host(f, {"x": X, "y": -X}, 2 * X)
+    for names in "xy", "yx":
+        records = np.zeros(40, [(name, "f4") for name in names])
+        records["x"] = X
+        repeat_on_host(f, records, X)
+
+
+def test_host_columns_may_change_their_names_and_class():
+    f, y = px.compile("x - y", device="cpu"), 3 * X
+    references = sys.getrefcount(y)
+    repeat_on_host(f, {"x": X, "y": y}, -2 * X)
+    repeat_on_host(f, {"y": X, "x": y}, 2 * X)
+    assert sys.getrefcount(y) == references
+    with pytest.raises(px.PtxExprError, match="mask"):
+        f({"x": X, "y": np.ma.array(y, mask=X > 3)})
 
 
 def test_an_unused_dask_column_still_makes_the_result_lazy():
