@@ -45,6 +45,15 @@ def run_range(
     entry.call(ctypes.addressof(frame), operator.index(first), operator.index(stop))
 
 
+def range_tasks(
+    function: Callable[..., Any], ranges: Sequence[tuple[int, int]], arguments: tuple[Any, ...]
+) -> tuple[list[Task], object]:
+    """Return a `run_range` for each (first, stop) that any thread can run, and their memory."""
+    entry, frame = _prepare(_for_range, function, arguments)
+    tasks = [Task(entry.address, ctypes.addressof(frame), *map(operator.index, r)) for r in ranges]
+    return tasks, (frame, arguments)
+
+
 def task(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Task, object]:
     """Return a call that any thread can run, and the memory to keep for as long as it may."""
     entry, frame = _prepare(_once, function, arguments)

@@ -103,6 +103,11 @@ class Loop(Generic[P, R]):
         """Call `function(i, *arguments)` for each i in `range(first, stop)`, on this thread."""
         _compiler().run_range(self.function, first, stop, arguments)
 
+    def over_ranges(self, ranges: Sequence[tuple[int, int]], *arguments: object) -> None:
+        """Do as `over_range` for each (first, stop), on a thread each. There may be 1,024."""
+        tasks, memory = _compiler().range_tasks(self.function, ranges, arguments)
+        fork_join(lambda group: group.submit(tasks, memory), threads=len(tasks))
+
     def each(self, items: Sequence[T], prepare: Callable[[T], A]) -> list[A]:
         """Call the function with `prepare(item)` for each item, on several threads.
 

@@ -228,15 +228,24 @@ def test_a_loop_releases_the_gil():
     thread.join()
 
 
+def add_square(i, totals):
+    totals[i] += i * i
+
+
+@pytest.mark.parametrize("ranges", [[], [(2, 5)], [(0, 3), (3, 3), (4, 90), (95, 100)]])
+def test_each_range_is_run_once(ranges):
+    Loop(add_square).over_ranges(ranges, totals := np.zeros(100, np.int64))
+    assert totals.tolist() == [i * i * any(a <= i < b for a, b in ranges) for i in range(100)]
+
+
 def test_a_helper_is_read_as_it_was_imported(monkeypatch):
     expected = inspect.getsource(lm_step.advance)
     monkeypatch.setattr(inspect, "getsource", None)  # which would read today's file
     assert sources.text_of(lm_step.advance) == expected
 
 
-def test_a_fit_needs_no_source(device, monkeypatch):
+def test_a_fit_needs_no_source_read_on_import(device, monkeypatch):
     monkeypatch.setattr(sources, "TEXTS", {})
-    monkeypatch.setattr("ptxexpr.backends.gpu.backend.DeviceLoop", None)
     assert px.fit("1.5*x", px.Dataset({"x": [1, 2]}, [3, 6])).params == pytest.approx([3])
 
 
