@@ -116,7 +116,11 @@ class Population:
         names, declared = _check_keywords(variables, parameters, errors)
         vocabulary, asked = check_dialect(dialect), options.check_device(device)
         rules = rules_for(operators, vocabulary, None if names is None else len(names))
-        forest = read_trees.read(encoding, arrays, rules, asked, stream, strict=errors == "raise")
+        try:
+            forest = read_trees.read(encoding, arrays, rules, asked, stream, errors == "raise")
+        except MemoryError:
+            with host_memory():  # which takes a microsecond to enter
+                raise
         placement = Placement(stream, forest.ordinal if asked else None)
         population = cls._of(TreeFormulas(forest, vocabulary, names, declared, placement))
         if isinstance(declared, tuple):  # only IR has names
@@ -323,11 +327,12 @@ def is_batch(formulas: object) -> bool:
     return isinstance(formulas, Iterable) and getattr(formulas, "ndim", 1) == 1
 
 
-def _check_operators(operators: object) -> tuple[str, ...]:
-    if isinstance(operators, str | Set) or not isinstance(operators, Iterable):
+def _check_operators(operators: Any) -> tuple[str, ...]:
+    is_usual = type(operators) in (list, tuple)
+    if not is_usual and (isinstance(operators, str | Set) or not isinstance(operators, Iterable)):
         raise InputTypeError("operators must be a list of names, in order")
     names = tuple(operators)
-    if not all(isinstance(name, str) for name in names):
+    if not all(map(str.__instancecheck__, names)):
         raise InputTypeError("operators must hold strings")
     return names
 

@@ -20,6 +20,7 @@ _BYTE, _INT32, _DOUBLE = map(np.dtype, ("u1", "i4", "f8"))
 _ALIGNMENT = 128  # bytes, a cache line
 _OUTLINE = "outline"  # a key of `Forest.derived`. Those of whole copies are ("trees", ordinal).
 _ON_HOST = "trees", None
+_new = tuple.__new__  # which takes half the time of a named tuple's constructor
 
 _on_gpus: "weakref.WeakSet[Forest]" = weakref.WeakSet()
 
@@ -41,17 +42,19 @@ def _layout(
     return size, arrays[::-1]
 
 
-def _carve(block: Array, count: int, width: int, dtype: np.dtype[Any]) -> Trees:
+def carve(block: Array, count: int, width: int, dtype: np.dtype[Any]) -> Trees:
+    """View a block of bytes as trees whose values are of this dtype."""
     arrays = _layout(count, width, dtype)[1]
     if isinstance(block, View):
         start, _, _, _, device, owner, _ = block
-        return Trees(*[View(start + at, *form, device, owner) for at, *form in arrays])
+        views = [_new(View, (start + at, a, b, c, device, owner, True)) for at, a, b, c in arrays]
+        return _new(Trees, views)
     return Trees(*[np.ndarray(shape, element, block, at) for at, element, shape, _ in arrays])
 
 
 def allocate(backend: LocalBackend, count: int, width: int, dtype: np.dtype[Any]) -> Trees:
     """Allocate trees whose values are of this dtype. It needs `with backend:`."""
-    return _carve(backend.empty((_layout(count, width, dtype)[0],), _BYTE), count, width, dtype)
+    return carve(backend.empty((_layout(count, width, dtype)[0],), _BYTE), count, width, dtype)
 
 
 def adopt(trees: Trees, grammar: Grammar, counts: Counts | None = None) -> Forest:
@@ -74,7 +77,7 @@ def on(forest: Forest, backend: LocalBackend) -> Trees:
     if forest.ordinal != ordinal and (trees := forest.derived.get(("trees", ordinal))) is None:
         host = on_host(forest)
         block = _upload(discovery.SYSTEM.device(ordinal), host.codes.base)
-        trees = _carve(block, forest.count, forest.width, host.values.dtype)
+        trees = carve(block, forest.count, forest.width, host.values.dtype)
         forest.derived["trees", ordinal] = trees
     assert trees is not None
     streams.use(trees.codes)
@@ -128,7 +131,7 @@ def _download(forest: Forest, key: object) -> Trees:
         block = np.empty(size, _BYTE)
         stop = values.address - details.address if key == _OUTLINE else size
         copies.download(device, details.address, block[:stop])
-    trees = forest.derived[key] = _carve(block, forest.count, forest.width, values.dtype)
+    trees = forest.derived[key] = carve(block, forest.count, forest.width, values.dtype)
     return trees
 
 

@@ -1,29 +1,34 @@
 """Makes a forest from a caller's arrays, by one loop on the host or one launch on a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ptxexpr.backends import forests, transfer
 from ptxexpr.backends.cpu.backend import CPU
-from ptxexpr.backends.gpu import gather
+from ptxexpr.backends.gpu import device_loop, gather
+from ptxexpr.backends.gpu.backend import GpuBackend
 from ptxexpr.backends.gpu.device_program import round_up
 from ptxexpr.backends.selection import choose_backend
 from ptxexpr.cuda import discovery, mapped, streams
+from ptxexpr.cuda.memory import allocate
 from ptxexpr.data.columns import to_column
-from ptxexpr.errors import DataError, host_memory
+from ptxexpr.errors import DataError
 from ptxexpr.frontend import check_prefix
 from ptxexpr.frontend.check_prefix import Given, Rules
 from ptxexpr.ir.program import MAX_NODES
-from ptxexpr.ir.trees import Counts, Forest
+from ptxexpr.ir.trees import Counts, Forest, Grammar, Trees
 from ptxexpr.options import DeviceSpec
 from ptxexpr.runtime.backend import LocalBackend
-from ptxexpr.util.strided import Array, View
+from ptxexpr.util.fifo_cache import FifoCache
+from ptxexpr.util.strided import Array, View, address_of
 
 _SINGLE, _DOUBLE, _INT16, _INT32 = map(np.dtype, ("f4", "f8", "i2", "i4"))
 # The types that a loop loads exactly on either back end.
 _LOADED = frozenset(map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "f4", "f8")))
+_address = attrgetter("address")
 _ANY_GPU = DeviceSpec("cuda")
 
 
@@ -38,26 +43,73 @@ class Encoding(NamedTuple):
 PREFIX = Encoding(("codes", "values", "lengths"), check_prefix.check_shapes, check_prefix.check_one)
 
 
+class _Launch(NamedTuple):
+    """Checks arrays of one form on a GPU."""
+
+    backend: GpuBackend
+    queue: Callable[..., None]  # takes the addresses of all the loop's arrays
+    table: View
+    form: tuple[int, int, np.dtype[Any]]  # of the trees: their count, width and dtype
+    report: np.dtype[Any] | None  # the type of the `Counts`, if the host is to wait for them
+
+    def run(self, given: Sequence[int], grammar: Grammar) -> Forest:
+        """Check the arrays at these addresses. It needs `with backend:`."""
+        backend, queue, table, form, dtype = self
+        trees = forests.allocate(backend, *form)
+        streams.use(table)
+        if dtype is None:
+            queue(*given, table.address, *map(_address, trees), 0)
+            return forests.adopt(trees, grammar)
+        shape, received = (2, form[0]), None
+        if 2 * form[0] * dtype.itemsize <= mapped.MAX_BYTES:
+            report, received = mapped.scratch(backend.device, shape, dtype)
+        else:
+            report = allocate(backend.device, shape, dtype)
+        queue(*given, table.address, *map(_address, trees), report.address)
+        if received is None:
+            counts = transfer.to_host(report)
+        else:
+            backend.synchronize()
+            counts = received.copy()
+        return forests.adopt(trees, grammar, Counts(counts[0], counts[1]))
+
+
+# For device arrays that are read in place, by everything but their addresses.
+_launches: FifoCache[tuple[object, ...], _Launch] = FifoCache(64)
+
+
 def read(
     encoding: Encoding,
     given: tuple[object, object, object],
     rules: Rules,
     asked: DeviceSpec | None,
     stream: object,
-    *,
     strict: bool,
 ) -> Forest:
     """Check and copy the arrays. If `strict`, wait, and raise the first malformed tree's error."""
-    with host_memory(), streams.using(stream, wait=strict):
-        arrays = list(map(to_column, given, encoding.labels))
-        encoding.check_shapes(*arrays)
-        with (backend := _choose_backend(arrays, asked, stream)):
-            forest = _check(backend, encoding, arrays, rules, strict)
-        if strict and forest.counts and forest.counts.numbers.min(initial=0) < 0:
-            first, trees = int((forest.counts.numbers < 0).argmax()), forests.outline(forest)
-            error = check_prefix.explain(trees.numbers.item(first), *trees.details[first].tolist())
-            raise type(error)(f"formula {first}: {error}")
+    with streams.using(stream, wait=strict):
+        codes, values, lengths = arrays = [*map(to_column, given, encoding.labels)]
+        key = launch = None
+        if type(codes) is View and type(values) is View and type(lengths) is View:
+            forms = codes[1:5], values[1:5], lengths[1:5]
+            launch = _launches.get(key := (discovery.SYSTEM, encoding, rules, asked, strict, forms))
+            if launch:
+                with launch.backend:
+                    forest = launch.run((codes[0], values[0], lengths[0]), rules.grammar)
+        if not launch:
+            encoding.check_shapes(*arrays)
+            with (backend := _choose_backend(arrays, asked, stream)):
+                forest = _check(backend, encoding, arrays, rules, strict, key)
+        counts = forest.counts if strict and forest.count else None
+        if counts and counts.numbers.item(counts.numbers.argmin()) < 0:  # faster than `min`
+            _raise_first(forests.outline(forest))
     return forest
+
+
+def _raise_first(trees: Trees) -> None:
+    first = int((trees.numbers < 0).argmax())
+    error = check_prefix.explain(trees.numbers.item(first), *trees.details[first].tolist())
+    raise type(error)(f"formula {first}: {error}")
 
 
 def _choose_backend(arrays: list[Array], asked: DeviceSpec | None, stream: object) -> LocalBackend:
@@ -71,7 +123,12 @@ def _choose_backend(arrays: list[Array], asked: DeviceSpec | None, stream: objec
 
 
 def _check(
-    backend: LocalBackend, encoding: Encoding, arrays: list[Array], rules: Rules, strict: bool
+    backend: LocalBackend,
+    encoding: Encoding,
+    arrays: list[Array],
+    rules: Rules,
+    strict: bool,
+    key: tuple[object, ...] | None,
 ) -> Forest:
     on_host = backend.ordinal is None
     codes, values, lengths = map(transfer.to_host, arrays) if on_host else arrays
@@ -84,21 +141,28 @@ def _check(
             codes, values = (a if isinstance(a, View) else _cut(a, needed) for a in (codes, values))
         if on_host or strict:  # else the width gives shapes, which must not follow the contents
             width = needed
-    trees = forests.allocate(backend, count, max(width, 1), dtype)
-    report, received = (
-        _report(backend, count, width) if strict else (nothing(backend, _INT16), None)
-    )
-    if count:
-        matrices = [matrix_on(array, backend) for array in (codes, values, lengths)]
-        table = forests.table_on(rules.table, backend)
-        inputs = Given(*matrices, table, rules.columns, min(max_len, 2**31 - 1), integral)
-        backend.parallel_for(encoding.check_one, count, inputs, trees, report)()
-    if on_host or not strict:
+    form = count, max(width, 1), dtype
+    if not count:
+        counts = Counts(*np.empty((2, 0), _INT32)) if strict else None
+        return forests.adopt(forests.allocate(backend, *form), rules.grammar, counts)
+    matrices = [matrix_on(array, backend) for array in (codes, values, lengths)]
+    table = forests.table_on(rules.table, backend)
+    inputs = Given(*matrices, table, rules.columns, min(max_len, 2**31 - 1), integral)
+    if not (isinstance(backend, GpuBackend) and isinstance(table, View)):
+        trees = forests.allocate(backend, *form)
+        arguments = inputs, trees, nothing(backend, _INT16)
+        backend.parallel_for(encoding.check_one, count, *arguments, divergent=True)()
         return forests.adopt(trees, rules.grammar)
-    if received is None:
-        received = transfer.to_host(report)
-    backend.synchronize()
-    return forests.adopt(trees, rules.grammar, Counts(*received.copy()))
+
+    narrow = _INT16 if width < 2**15 else _INT32
+    report = View(0, narrow, (2 * strict, count), (count * narrow.itemsize, 0), table.device, None)
+    arguments = inputs, forests.carve(report, *form), report  # whose addresses come later
+    queue = device_loop.bind(backend.device, encoding.check_one, count, arguments)
+    launch = _Launch(backend, queue, table, form, narrow if strict else None)
+    addresses = [*map(address_of, matrices)]
+    if key and addresses == [*map(address_of, arrays)]:
+        _launches.put(key, launch)
+    return launch.run(addresses, rules.grammar)
 
 
 def _cut(array: Any, width: int) -> Any:
@@ -110,16 +174,6 @@ def nothing(backend: LocalBackend, dtype: np.dtype[Any]) -> Array:
     if backend.ordinal is None:
         return np.empty((0, 0), dtype)
     return View(0, dtype, (0, 0), (0, 0), backend.ordinal, None)
-
-
-def _report(backend: LocalBackend, count: int, width: int) -> tuple[Array, Any]:
-    """Return where a GPU is to write the `Counts`, and the host's view of that if it has one."""
-    if backend.ordinal is None:
-        return nothing(backend, _INT16), None
-    dtype = _INT16 if width < 2**15 else _INT32
-    if 2 * count * dtype.itemsize > mapped.MAX_BYTES:
-        return backend.empty((2, count), dtype), None
-    return mapped.scratch(discovery.SYSTEM.device(backend.ordinal), (2, count), dtype)
 
 
 def matrix_on(array: Array, backend: LocalBackend) -> Array:

@@ -13,9 +13,8 @@ from ptxexpr.calls import tree_edits
 from ptxexpr.calls.formulas import Formulas, Placement
 from ptxexpr.cuda import discovery, streams
 from ptxexpr.data.alignment import FormulaLabels
-from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import is_named, to_matrix
-from ptxexpr.data.sample import to_indices
+from ptxexpr.data.sample import host_indices, to_index
 from ptxexpr.errors import OutOfMemoryError, PtxExprError, host_memory
 from ptxexpr.frontend import check_prefix, from_prefix, to_prefix
 from ptxexpr.frontend.dialects import Vocabulary
@@ -137,15 +136,13 @@ class TreeFormulas(Formulas):
     # What a Population gives of itself. It is queued on the forest's GPU if the call may not wait.
 
     def take(self, index: object, labels: FormulaLabels) -> tuple[Formulas, FormulaLabels]:
-        chosen = None if isinstance(index, slice) else to_column(index, "the index")
-        is_there = isinstance(chosen, View) and chosen.device == self.forest.ordinal
-        if chosen is None or not (
-            is_there and len(chosen.shape) == 1 and chosen.dtype.kind in "iu"
+        chosen = to_index(index, self.count, "the index")
+        if isinstance(chosen, View) and (
+            chosen.device != self.forest.ordinal or chosen.dtype == bool
         ):
-            chosen = to_indices(index if chosen is None else chosen, self.count, "the index")
-        selection = range(self.count)[index] if isinstance(index, slice) else chosen
+            chosen = host_indices(chosen, self.count, "the index")
         with (backend := backend_at(self.forest.ordinal)):
-            forest = tree_edits.take(backend, self.forest, selection, labels.values is not None)
+            forest = tree_edits.take(backend, self.forest, chosen, labels.values is not None)
         return (part := self._over(forest)), FormulaLabels(part._origins)
 
     def _origins(self) -> Integers:

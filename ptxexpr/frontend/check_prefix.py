@@ -24,7 +24,7 @@ VARIABLE_CODE, CONSTANT_CODE, FIXED_CODE = -1, -2, -3
 MAX_COLUMNS = 1_000_000
 
 # The fields of a row of `Rules.table`.
-OPCODE, ARITY, _EXPANDED_SIZE = range(3)
+OPCODE, ARITY, _IS_VARIABLE, _EXPANDED_SIZE = range(4)
 
 # The error codes in `Trees.numbers`.
 (
@@ -96,7 +96,12 @@ def rules_for(operators: tuple[str, ...], dialect: Vocabulary, columns: int | No
     """Return the rules for these operators, and for so many `variables` if there are any."""
     listed, macros = [operator_code(name, dialect) for name in operators], macros_of(dialect)
     codes = [LITERAL, NUMBER, VARIABLE, *listed]
-    fields = codes, arities(macros)[codes], expanded_sizes(dialect)[codes]
+    fields = (
+        codes,
+        arities(macros)[codes],
+        np.equal(codes, VARIABLE),
+        expanded_sizes(dialect)[codes],
+    )
     table = read_only(np.column_stack(fields).astype(np.int32))
     grammar = Grammar.of(frozenset(listed), macros)
     return Rules(table, MAX_COLUMNS if columns is None else columns, grammar)
@@ -167,7 +172,7 @@ def _copy_nodes(
 ) -> tuple[int, tuple[float, float, float]]:
     """Return the tree's `numbers` and `details`. Only an error branches, as kinds are random."""
     codes, values, table = given.codes[tree], given.values[tree], given.table
-    out_codes, out_values = out.codes[tree], out.values[tree]
+    out_codes, out_values, limit = out.codes[tree], out.values[tree], float(given.columns)
     pending, numbers, columns, expanded = 1, 0, 0, 0  # `pending` counts the missing operands
     for node in range(size):
         if not pending:
@@ -176,14 +181,15 @@ def _copy_nodes(
         row, detail = read(codes[node], value, table)
         if row < 0:  # by way of a float, as on the GPU `row` is as wide as the codes
             return int(float(row)), (float(node), float(codes[node]), detail)
-        code, column = table[row, OPCODE], int(min(max(0.0, value), given.columns))
-        if (code == VARIABLE) * ((column != value) + (column == given.columns)):
+        code, is_variable = table[row, OPCODE], table[row, _IS_VARIABLE]
+        pending, expanded = pending + table[row, ARITY] - 1, expanded + table[row, _EXPANDED_SIZE]
+        column = int(min(max(0.0, value), limit))
+        if is_variable > (column == value) & (value < limit):
             error = _BAD_INTEGER_COLUMN if given.integral else _BAD_COLUMN
-            return error, (float(node), value, float(given.columns - 1))
+            return error, (float(node), value, limit - 1)
         out_codes[node], out_values[node] = code, value
-        pending, numbers = pending + table[row, ARITY] - 1, numbers + (code == NUMBER)
-        columns = max(columns, (code == VARIABLE) * (column + 1))
-        expanded = min(expanded + table[row, _EXPANDED_SIZE], MAX_NODES + 1)
+        numbers, columns = numbers + (code == NUMBER), max(columns, is_variable * (column + 1))
+        expanded = min(expanded, MAX_NODES + 1)
     if pending:
         return _INCOMPLETE, (float(size), 0.0, 0.0)
     return _TOO_LARGE_EXPANDED if expanded > MAX_NODES else numbers, (float(columns), 0.0, 0.0)

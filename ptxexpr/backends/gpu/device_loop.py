@@ -1,8 +1,10 @@
 """Runs the host's loops on a GPU. All of it needs `with device:`."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -102,6 +104,20 @@ def parallel_for(
         threads = _THREADS if divergent else _UNIFORM_THREADS
         _loops.put(key, loop := DeviceLoop(device, function, threads=threads, paced=divergent))
     return partial(loop.queue, count, None, *arguments)
+
+
+def bind(
+    device: Device, function: Callable[..., Any], count: int, arguments: tuple[Any, ...]
+) -> Callable[..., None]:
+    """Return what queues a light loop on `View`s of these forms, given their addresses in order."""
+    kernel = load(device, LoopKernel.of(function, arguments, _UNIFORM_THREADS))
+    blank = map_leaves(lambda x: x._replace(address=None) if type(x) is View else x, arguments)
+    fixed = tuple(flatten(blank))
+    addresses = itertools.count(len(fixed))
+    merge = itemgetter(*(next(addresses) if x is None else i for i, x in enumerate(fixed)))
+    first = {"first": 0, "stop": count, "failed": 0, "own": 0, "own_bytes": 0}
+    queue = kernel.bind(kernel.blocks_for(count, count), first, _NAMES[: len(fixed)])
+    return lambda *given: queue(*merge(fixed + given))
 
 
 def _form(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
