@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import weakref
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,16 @@ from ptxexpr.cuda import copies, discovery, mapped, streams
 from ptxexpr.cuda.device import Device
 from ptxexpr.errors import PtxExprError, host_memory
 from ptxexpr.ir.trees import Counts, Forest, Grammar, Trees
+from ptxexpr.jit.loops import Loop
+from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.util import forks
 from ptxexpr.util.strided import Array, Shape, View, dense_strides
+from ptxexpr.util.tuning import TUNING
 
 _BYTE, _INT32, _DOUBLE = map(np.dtype, ("u1", "i4", "f8"))
 _ALIGNMENT = 128  # bytes, a cache line
+_LIGHTER_THAN_A_PASS = 4  # times, for each node of the padded rows
 _OUTLINE = "outline"  # a key of `Forest.derived`. Those of whole copies are ("trees", ordinal).
 _ON_HOST = "trees", None
 _new = tuple.__new__  # which takes half the time of a named tuple's constructor
@@ -82,6 +88,20 @@ def on(forest: Forest, backend: LocalBackend) -> Trees:
     assert trees is not None
     streams.use(trees.codes)
     return trees
+
+
+def for_each_tree(
+    backend: LocalBackend, function: Callable[..., None], shape: Shape, *arguments: object
+) -> None:
+    """Queue `function(tree, *arguments)`, which does little for each of (trees, width) nodes."""
+    count, width = shape
+    if count and backend.ordinal is not None:
+        backend.parallel_for(function, count, *arguments)()
+    elif count:
+        worthwhile = count * width // (_LIGHTER_THAN_A_PASS * TUNING.nodes_per_thread)
+        parts = max(min(worthwhile, count, thread_count()), 1)
+        cuts = [count * part // parts for part in range(parts + 1)]
+        Loop(function).over_ranges(list(pairwise(cuts)), *arguments)
 
 
 def table_on(table: NDArray[Any], backend: LocalBackend) -> Array:

@@ -151,7 +151,7 @@ def _check(
     if not (isinstance(backend, GpuBackend) and isinstance(table, View)):
         trees = forests.allocate(backend, *form)
         arguments = inputs, trees, nothing(backend, _INT16)
-        backend.parallel_for(encoding.check_one, count, *arguments, divergent=True)()
+        forests.for_each_tree(backend, encoding.check_one, (count, width), *arguments)
         return forests.adopt(trees, rules.grammar)
 
     narrow = _INT16 if width < 2**15 else _INT32

@@ -16,7 +16,7 @@ from ptxexpr.ir.trees import ORIGIN, Counts, Forest, Grammar, Trees
 from ptxexpr.jit import faults
 from ptxexpr.jit.loops import helper
 from ptxexpr.runtime.backend import LocalBackend
-from ptxexpr.util.strided import Array, View
+from ptxexpr.util.strided import Array, Shape, View
 
 _INT64, _DOUBLE = np.dtype(np.int64), np.dtype(np.float64)
 
@@ -42,7 +42,7 @@ def take(backend: LocalBackend, forest: Forest, chosen: range | Array, labelled:
     else:
         count, choice = chosen.shape[0], _Choice(matrix_on(chosen, backend), 0, 0, 0, labelled)
     out = forests.allocate(backend, count, forest.width, forest.trees.values.dtype)
-    _run(backend, _take_one, count, choice, forests.on(forest, backend), out)
+    _run(backend, _take_one, out.codes.shape, choice, forests.on(forest, backend), out)
     counts = None
     if forest.counts and not isinstance(chosen, View):
         indices = np.arange(count) * choice.step + choice.first if type(chosen) is range else chosen
@@ -58,7 +58,7 @@ def concatenate(backend: LocalBackend, parts: Sequence[Forest]) -> Forest:
     grammar, offset = parts[0].grammar, 0
     for part in parts:
         choice = _Choice(nothing(backend, _INT64), 0, 1, offset, False)
-        _run(backend, _take_one, part.count, choice, forests.on(part, backend), out)
+        _run(backend, _take_one, (part.count, part.width), choice, forests.on(part, backend), out)
         offset += part.count
         if not part.grammar.codes <= grammar.codes:
             grammar = Grammar.of(grammar.codes | part.grammar.codes, grammar.macros)
@@ -94,7 +94,7 @@ def with_numbers(backend: LocalBackend, forest: Forest, params: Array) -> Forest
     dtype = params.dtype if params.dtype == forest.trees.values.dtype else _DOUBLE
     out = forests.allocate(backend, forest.count, forest.width, dtype)
     given = matrix_on(params, backend), params.shape[1]
-    _run(backend, _replace_one, forest.count, *given, forests.on(forest, backend), out)
+    _run(backend, _replace_one, out.codes.shape, *given, forests.on(forest, backend), out)
     return forests.adopt(out, forest.grammar, forest.counts)
 
 
@@ -117,8 +117,9 @@ def _replace_one(tree: int, params: Any, k: int, trees: Trees, out: Trees, recor
 def numbers(backend: LocalBackend, forest: Forest, k: int) -> Array:
     """Gather each tree's NUMBERs, of which it has at most k: (trees, k), padded with 0."""
     out = backend.empty((forest.count, k), _DOUBLE)
-    if k and forest.count:
-        backend.parallel_for(_gather_one, forest.count, forests.on(forest, backend), out, k)()
+    if k:
+        trees = forests.on(forest, backend)
+        forests.for_each_tree(backend, _gather_one, trees.codes.shape, trees, out, k)
     return out
 
 
@@ -134,8 +135,7 @@ def _gather_one(tree: int, trees: Trees, out: Any, k: int) -> None:
 def widen(backend: LocalBackend, counts: Array, limit: int) -> Array:
     """Return `Trees.sizes` or `Trees.numbers` in int64, clipped to the range from 0 to `limit`."""
     out = backend.empty(counts.shape, _INT64)
-    if counts.shape[0]:
-        backend.parallel_for(_widen_one, counts.shape[0], counts, limit, out)()
+    forests.for_each_tree(backend, _widen_one, (*counts.shape, 1), counts, limit, out)
     return out
 
 
@@ -154,7 +154,7 @@ def to_prefix(
     codes, values = backend.empty(shape, _INT64), backend.empty(shape, _DOUBLE)
     out = codes, values, backend.empty(shape[:1], _INT64)
     inputs = forests.on(forest, backend), forests.table_on(table, backend), width
-    _run(backend, _write_one, forest.count, *inputs, out)
+    _run(backend, _write_one, shape, *inputs, out)
     return out
 
 
@@ -180,10 +180,9 @@ def _write_one(tree: int, trees: Trees, table: Any, width: int, out: Any, record
         codes[tree, padding], values[tree, padding] = table[NUMBER], 0.0
 
 
-def _run(backend: LocalBackend, function: Any, count: int, *arguments: object) -> None:
+def _run(backend: LocalBackend, function: Any, shape: Shape, *arguments: object) -> None:
     """Queue a loop whose last argument is the fault record."""
-    if count:
-        backend.parallel_for(function, count, *arguments, backend.fault_record())()
+    forests.for_each_tree(backend, function, shape, *arguments, backend.fault_record())
 
 
 @helper
