@@ -78,7 +78,7 @@ def _read(
         formulas = expr._formulas
         if parameters not in (None, formulas.parameters):
             raise OptionError("a Population has its parameters; declare them when it is made")
-        if dialect is not None and check_dialect(dialect) != formulas.source.dialect:
+        if dialect is not None and check_dialect(dialect) != formulas.dialect:
             raise OptionError("a Population has its dialect; name it when it is made")
     elif is_batch(expr):
         expr = Population(expr, parameters=parameters, dialect=dialect)

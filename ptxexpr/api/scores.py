@@ -53,14 +53,20 @@ def score(
     if options.check_flag(return_scaling, "return_scaling") and not is_scaled:
         raise OptionError("return_scaling needs linear_scaling=True")
     held, many, _, params, out, scope = call = Call.of("score", formulas, keywords)
-    objective = Objective.of(loss, delta, is_scaled, held.source.dialect)
+    objective = Objective.of(loss, delta, is_scaled, held.dialect)
     with scope as settings:
         sampled = call.sample(data, rows, settings)
         deliver = Delivery(sampled, held.count, out, many=many, tail=sampled.target_shape)
-        values, *line = sampled.run(partial(_scores, objective), params, held.to_evaluate(params))
+        values, *line = sampled.run(
+            partial(_scores, objective, None if sampled.cluster else deliver),
+            params,
+            held.to_evaluate(params),
+        )
         result = deliver(values, out)
         return Scaled(result, *map(deliver, line)) if return_scaling else result
 
 
-def _scores(objective: Objective, scorer: Scorer, *_: object) -> tuple[Array, ...]:
-    return scores(scorer, objective)
+def _scores(
+    objective: Objective, deliver: Delivery | None, scorer: Scorer, *_: object
+) -> tuple[Array, ...]:
+    return scores(scorer, objective, allocate=deliver and partial(deliver.allocate, scorer.local))

@@ -41,7 +41,8 @@ class ChunkedStore(NamedTuple):
         direct = device_of(out) == backend.ordinal and is_direct(out, batch.columns)
         values = batch.rows * (job.plan.count + len(batch.columns))
         is_small = job.budget is None and not job.plan.output_shape and values < _FEW_VALUES
-        if is_small and scheduling.fits(backend, None, values * _AMPLE_BYTES):
+        is_in_place = direct and batch.table and job.budget is None and not job.plan.output_shape
+        if is_in_place or (is_small and scheduling.fits(backend, None, values * _AMPLE_BYTES)):
             self._store(job, batch, arguments, out, direct)
             return out
 

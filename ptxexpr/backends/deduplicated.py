@@ -20,7 +20,7 @@ from ptxexpr.passes.cse import CommonSubexpressions, choose
 from ptxexpr.passes.duplicates import first_duplicates
 from ptxexpr.passes.pipeline import simplified
 from ptxexpr.ptx.cost import instructions
-from ptxexpr.runtime.backend import Executable
+from ptxexpr.runtime.backend import Executable, LocalBackend
 from ptxexpr.runtime.batch import Batch, Table
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import Plan
@@ -39,12 +39,21 @@ _MIN_DUPLICATE_SHARE = 0.05  # of the nodes, to repay copying the distinct formu
 class Deduplicated(Chunked):
     def prepare(self, job: Job, batch: Batch) -> Executable:
         rows = batch.targets.rows if batch.targets else 0
-        # How many nodes the host can analyse in its share of the pass's time.
-        nodes = TUNING.cse_time_share * job.plan.nodes * rows / self.inner.node_rate
         is_allowed = job.cse and not job.budget and job.engine != "compiled"
-        if is_allowed and isinstance(job.sink, Reduce) and nodes >= _SAMPLE_NODES[0]:
+        is_allowed = is_allowed and isinstance(job.sink, Reduce)
+        if is_allowed and is_worth_analysing(job.plan.nodes, rows, self.inner):
+            nodes = _affordable_nodes(job.plan.nodes, rows, self.inner)
             return _DeduplicatedSum(Chunked(self.inner), job, nodes)
         return super().prepare(job, batch)
+
+
+def is_worth_analysing(nodes: int, rows: int, backend: LocalBackend) -> bool:
+    return _affordable_nodes(nodes, rows, backend) >= _SAMPLE_NODES[0]
+
+
+def _affordable_nodes(nodes: int, rows: int, backend: LocalBackend) -> float:
+    """Return how many nodes the host can analyse in its share of a pass's time."""
+    return TUNING.cse_time_share * nodes * rows / backend.node_rate
 
 
 class _Distinct(NamedTuple):

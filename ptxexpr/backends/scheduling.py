@@ -10,6 +10,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple, TypeAlias, TypeVar
 
+from ptxexpr.cuda.streams import may_wait
 from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.jit.thread_pool import pipeline
 from ptxexpr.runtime.backend import LocalBackend
@@ -67,6 +68,7 @@ def schedule(
     memory demands it. `uses_host` is whether any of their arrays are in host memory.
     """
     need, crosses = functools.cache(need), uses_host and backend.ordinal is not None
+    overlaps = crosses and may_wait()  # as the call waits for its other streams
     usual = TUNING.transferred_chunk_bytes if crosses else TUNING.local_chunk_bytes
     size = need(shape, SCRATCH_BYTES)
     if size <= usual and fits(backend, budget, fixed_bytes + size):
@@ -82,7 +84,7 @@ def schedule(
         return chunks
 
     def streams_for(chunks: Chunks) -> int:
-        return max(min(len(chunks) - 1, _STREAMS), 1) if crosses else 1
+        return max(min(len(chunks) - 1, _STREAMS), 1) if overlaps else 1
 
     chunks = largest(usual + cost(Chunks(shape, PADDING), 0), 0, math.prod(shape), PADDING)
     wanted = fixed_bytes + streams_for(chunks) * cost(chunks, SCRATCH_BYTES)
@@ -90,7 +92,7 @@ def schedule(
         return Schedule(chunks, streams_for(chunks), SCRATCH_BYTES)
 
     rows = chunks[0].size
-    for streams, fewest in [(_STREAMS, PADDING)] * crosses + [(1, min_rows)]:
+    for streams, fewest in [(_STREAMS, PADDING)] * overlaps + [(1, min_rows)]:
         share = (memory - fixed_bytes) // streams
         scratch = min(max(share // 4, 0), SCRATCH_BYTES)
         if cost(chunks := largest(share, scratch, rows, fewest), scratch) <= share:

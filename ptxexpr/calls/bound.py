@@ -7,6 +7,14 @@ from ptxexpr.backends.chunked import Chunked
 from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.backends.selection import backend_at, choose_backend, is_best_on_host
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.tree_binding import (
+    bind_to_store,
+    bind_trees,
+    naming,
+    suits_trees,
+    tree_arguments,
+)
+from ptxexpr.cuda import streams
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.data import binding
 from ptxexpr.data.adapters import open_table
@@ -14,7 +22,7 @@ from ptxexpr.data.binding import Binding, check_out
 from ptxexpr.data.params import named_params, stack
 from ptxexpr.data.scope import Scope
 from ptxexpr.data.store import ColumnStore
-from ptxexpr.errors import DataError
+from ptxexpr.errors import DataError, OptionError
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.options import Settings
 from ptxexpr.runtime.backend import LocalBackend
@@ -22,7 +30,7 @@ from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import ColumnIndices, Plan
 from ptxexpr.runtime.sinks import Store
-from ptxexpr.util.strided import Array, View, with_leading_axis
+from ptxexpr.util.strided import Array, View, device_of, with_leading_axis
 
 
 class Outcome(NamedTuple):
@@ -52,16 +60,19 @@ class Bound(NamedTuple):
         shape = job.result_shape(batch)[0 if many else 1 :]
         result = None if out is None else check_out(out, shape, batch.format, home)
         if store:
-            check_reach(result, backend := store.backend)
+            backend = store.backend
         else:
             data_device = result.device if isinstance(result, View) else home
             is_free = settings.device is None and data_device is None and 0 not in shape
-            stays = is_free and is_best_on_host(job, batch)
+            stays = is_free and streams.may_wait() and is_best_on_host(job, batch)
             backend = CPU if stays else choose_backend(settings.device, data_device)
         if result is None:
-            with (owner := backend_at(home)):
+            with (owner := backend_at(destination(home, backend))):
                 result = owner.empty(shape, batch.format.dtype)
+        else:
+            check_reach(result, backend)
         if 0 not in shape:
+            streams.hold(store)
             arguments.progress.expect(job.count * batch.rows)
             with backend:
                 executable = Chunked(backend).prepare(job, batch)
@@ -76,8 +87,67 @@ def bind(
     params: object,
     variables: tuple[str, ...] | None,
     settings: Settings,
+    *,
+    differentiated: bool = False,
 ) -> Bound:
     """Give every name a column, a value or a constant. `data` may be a `ColumnStore`."""
+    bound = formulas.forest and _bind_forest(
+        formulas, data, params, variables, settings, differentiated
+    )
+    return bound or bind_source(formulas, data, params, variables, settings)
+
+
+def _bind_forest(
+    formulas: Formulas,
+    data: object,
+    params: object,
+    variables: tuple[str, ...] | None,
+    settings: Settings,
+    differentiated: bool,
+) -> Bound | None:
+    """Bind the trees as they are; to data that is in no table, only if the call may not wait."""
+    names, store = formulas.variables if variables is None else variables, None
+    if isinstance(data, ColumnStore):
+        store = data.under(settings)
+        trees = bind_to_store(
+            formulas, store, params, variables, settings, store.rows, differentiated
+        )
+        if not trees:
+            return None
+        backend, home, indices = store.backend, store.home, trees.column_indices
+        assert store.table
+        batch = store.batch(store.table.columns(store.shape, indices), indices)
+        table = store.schema.open(store.columns(), naming(formulas, names))
+    elif not streams.may_wait():
+        table = open_table(data, naming(formulas, names))
+        if not (bound := bind_trees(formulas, table, names, differentiated)):
+            return None
+        (trees, found), indices = bound, bound[1].column_indices
+        batch = Batch.of(settings.format or found.format, found.shape, found.columns)
+        backend, home = choose_backend(settings.device, found.home), found.home
+        # The columns that are used decide the dtype and the device.
+        kinds = {(column.dtype, device_of(column)) for column in found.columns}
+        suits = suits_trees(formulas, params, batch.rows, backend, settings, differentiated)
+        if len(kinds) != 1 or not (suits and trees.covers(formulas) and trees.fits(backend)):
+            return None
+    else:
+        return None
+    with backend:
+        arguments = tree_arguments(formulas, params, backend, settings)
+    scope = Scope(trees.source, table, (), names)
+    return Bound(
+        job_for(trees.plan, batch, settings, store), batch, arguments, store, home, scope, indices
+    )
+
+
+def bind_source(
+    formulas: Formulas,
+    data: object,
+    params: object,
+    variables: tuple[str, ...] | None,
+    settings: Settings,
+) -> Bound:
+    """Do as `bind` does, by way of the formulas' IR."""
     constants = None
     if formulas.parameters == "constants":
         constants, params = formulas.split_params(params)
@@ -96,7 +166,13 @@ def bind(
     scope = Scope(formulas.source, found.table, given, names)
     scope.check_formulas(found.positional)
     job = job_for(formulas.plan(found.roles), batch, settings, store)
-    parameters = stack(found.parameters, constants, formulas.count)
+    is_on_cpu = settings.device is not None and settings.device.kind == "cpu"
+    device = store.backend.ordinal if store else None if is_on_cpu else home
+    parameters = stack(found.parameters, constants, formulas.count, device)
+    if not streams.may_wait():
+        streams.hold(job.plan)
+        if isinstance(parameters, View):  # which one formula's own kernel takes by value
+            job = job._replace(engine="interpreted")
     arguments = Arguments(parameters, progress=settings.progress)
     return Bound(job, batch, arguments, store, home, scope, found.column_indices)
 
@@ -120,9 +196,16 @@ def _bind_to_store(
     return found
 
 
-def check_reach(out: Array | None, backend: LocalBackend) -> None:
+def check_reach(out: Array, backend: LocalBackend) -> None:
     if isinstance(out, View) and backend.ordinal not in (None, out.device):
         raise DataError(f"out is on cuda:{out.device}, but the data is on {backend.name}")
+    if not isinstance(out, View) and destination(None, backend) is not None:
+        raise OptionError("wait=False leaves the result on the GPU, so out must be there too")
+
+
+def destination(home: int | None, backend: LocalBackend) -> int | None:
+    """Return the GPU that gets a result: the data's, or else the one that it is queued on."""
+    return backend.ordinal if home is None and not streams.may_wait() else home
 
 
 def public(result: Array, out: object = None) -> object:

@@ -1,22 +1,30 @@
 """What `score`, `gradient` and `fit` share: a sample of a Dataset, and results by formula."""
 
+import contextlib
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 from ptxexpr.backends import transfer
 from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.backends.deduplicated import Deduplicated
+from ptxexpr.backends.gpu.backend import GpuBackend
 from ptxexpr.backends.selection import backend_at
-from ptxexpr.calls.bound import Bound, bind, check_reach, public
+from ptxexpr.calls.bound import Bound, bind_source, check_reach, destination, job_for, public
 from ptxexpr.calls.formulas import Formulas, PreparedScore
 from ptxexpr.calls.scorer import Scorer
+from ptxexpr.calls.tree_binding import bind_to_store, tree_arguments
+from ptxexpr.cuda import mapped, streams
 from ptxexpr.data.binding import check_out
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.errors import DataError
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.options import DeviceSpec, Settings
+from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.util.progress import SILENT
-from ptxexpr.util.strided import Array, Shape, device_of, reshaped
+from ptxexpr.util.strided import Array, Shape, address_of, device_of, host_address, reshaped
 
 R = TypeVar("R")
 
@@ -38,6 +46,7 @@ class Sampled(NamedTuple):
     variables: tuple[str, ...] | None
     rows: object
     settings: Settings
+    differentiated: bool = False
 
     @property
     def target_shape(self) -> Shape:
@@ -57,12 +66,14 @@ class Sampled(NamedTuple):
     def bind_on_host(self, formulas: Formulas, params: object) -> Bound:
         """Bind them for a cluster, whose devices the client need not have."""
         settings = self.settings._replace(device=DeviceSpec("cpu"))
-        return bind(formulas, self.store, params, self.variables, settings)
+        return bind_source(formulas, self.store, params, self.variables, settings)
 
     def _scorer(self, formulas: Formulas, params: object) -> Scorer:
         """Bind the formulas; or reuse the last binding, if nothing that it read can differ."""
-        store, _, variables, rows, settings = self
-        store = store.under(settings)
+        store, _, variables, rows, settings, _ = self
+        streams.hold(store := store.under(settings))
+        if formulas.forest and (scorer := self._tree_scorer(formulas, params, store)):
+            return scorer
         key, last = (store.token, variables, settings), formulas.prepared
         is_fixed = params is None and rows is None and store.table and settings.progress is SILENT
         if is_fixed and last and last.key == key:
@@ -70,9 +81,10 @@ class Sampled(NamedTuple):
                 store.resident(last.column_indices),
                 Deduplicated(store.backend),
             )
+            streams.hold(last.job.plan)
             local = store.backend if last.job.budget is None else CPU
             return Scorer(backend, last.job, batch, last.arguments, sample, local, last.executables)
-        job, batch, arguments, *_ = bind(formulas, store, params, variables, settings)
+        job, batch, arguments, *_ = bind_source(formulas, store, params, variables, settings)
         scorer = Scorer.over(store, rows, job._replace(cse=True), batch, arguments)
         if is_fixed:
             formulas.prepared = PreparedScore(
@@ -80,22 +92,72 @@ class Sampled(NamedTuple):
             )
         return scorer
 
+    def _tree_scorer(self, formulas: Formulas, params: object, store: ColumnStore) -> Scorer | None:
+        _, _, variables, rows, settings, differentiated = self
+        count = store.rows if rows is None else _max_count(rows, store.rows)
+        trees = bind_to_store(formulas, store, params, variables, settings, count, differentiated)
+        if not trees:
+            return None
+        with (backend := store.backend):
+            arguments = tree_arguments(formulas, params, backend, settings)
+        if rows is None:
+            batch, sample = store.resident(trees.column_indices)
+            job = job_for(trees.plan, batch, settings, store)
+            return Scorer(backend, job, batch, arguments, sample, backend, trees.executables)
+        assert store.table
+        batch = store.batch(
+            store.table.columns(store.shape, trees.column_indices), trees.column_indices
+        )
+        return Scorer.over(
+            store, rows, job_for(trees.plan, batch, settings, store), batch, arguments
+        )
+
+
+def _max_count(rows: object, count: int) -> int:
+    """Bound how many rows `rows=` names, without reading it. It is checked later."""
+    with contextlib.suppress(TypeError, ValueError):
+        return len(range(count)[rows] if isinstance(rows, slice) else rows)  # type: ignore[arg-type]
+    return count
+
 
 class Delivery:
     """Waits for a result with an entry for each formula, and puts it where the caller wants it."""
 
     def __init__(self, call: Sampled, count: int, out: object, *, many: bool, tail: Shape) -> None:
         """Check `out`, in which each formula's entry has the shape `tail`."""
-        self._shape, self._home, self._out = (count,) if many else (), call.store.home, None
+        self._shape, home, self._out = (count,) if many else (), call.store.home, None
+        self._home, self._mapped = home, None
         if out is not None:
-            self._out = check_out(out, self._shape + tail, FLOAT64, self._home)
-            if not call.cluster:
-                check_reach(self._out, call.store.under(call.settings).backend)
+            self._out = check_out(out, self._shape + tail, FLOAT64, home)
+        if not call.cluster:
+            backend = call.store.under(call.settings).backend
+            self._home = destination(home, backend)
+            if self._out is not None:
+                check_reach(self._out, backend)
+
+    def allocate(self, local: LocalBackend, shape: Shape) -> Array:
+        """Allocate the call's results. A GPU writes small ones for the host straight to it."""
+        is_for_host = self._home is None and self._out is None
+        if (
+            is_for_host
+            and isinstance(local, GpuBackend)
+            and 8 * math.prod(shape) <= mapped.MAX_BYTES
+        ):
+            view, self._mapped = mapped.scratch(local.device, shape, FLOAT64.dtype)
+            self._unfinished: LocalBackend | None = local
+            return view
+        return local.empty(shape, FLOAT64.dtype)
 
     def __call__(self, values: Array, out: object = None) -> Any:
-        if not self._shape:
-            values = reshaped(values, values.shape[1:])
-        result = None if out is None else self._out
+        shape = values.shape if self._shape else values.shape[1:]
+        if self._mapped is not None:
+            if self._unfinished:
+                with self._unfinished:
+                    self._unfinished.synchronize()
+                self._unfinished = None
+            offset = address_of(values) - host_address(self._mapped)
+            return np.ndarray(shape, values.dtype, self._mapped, offset).copy()[()]
+        values, result = reshaped(values, shape), None if out is None else self._out
         if result is None and self._home is None:
             return transfer.to_host(values)[()]
         with (backend := backend_at(self._home)):

@@ -31,7 +31,7 @@ class Replicas(Cluster):
         self, call: Sampled, function: Callable[..., R], params: object, *formulas: Formulas
     ) -> R:
         call.bind_on_host(formulas[0], params)  # so that errors count formulas as the caller does
-        store, _, variables, rows, settings = call
+        store, _, variables, rows, settings, _ = call
         rows = None if rows is None else to_indices(rows, store.rows, "rows")
         task = partial(_on_replica, function, self._store_of, variables, rows, settings)
         settings.progress.expect(values := formulas[0].count * store.rows)

@@ -1,4 +1,4 @@
-"""Encodes a tree as bytecode in one scan, for formulas that are run too briefly to repay `pipeline`.
+"""Encodes a tree as bytecode in one scan, for formulas that run too briefly to repay `pipeline`.
 
 The scan goes from the right, with a stack of operands. A leaf waits there until an operator uses
 it. Each operator folds, or is rewritten, by the rules that `simplify` has, so the results have the
@@ -13,6 +13,7 @@ then scanned as the tree is, with those slots for leaves.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +57,7 @@ from ptxexpr.passes.rewrites import expands, rewrite
 
 # In place of a count of parameters: NUMBERs are literals; or parameters that are as written.
 FOLDED, AS_WRITTEN = -2, -1
-EXTRA_WORDS = 3  # that a tree may take besides `Bounds.words_per_node`
+_EXTRA_WORDS = 3  # that a tree may take besides `Bounds.words_per_node`
 
 _ADD, _RE, _POW, _WHOLE_POWER = (CODE[name] for name in ("add", "re", "pow", "whole_power"))
 _RELATIVE_COST = 0.25  # of a node, beside the full passes
@@ -89,7 +90,7 @@ class TreeEncoder(NamedTuple):
     steps: NDArray[np.int32]
 
     @staticmethod
-    def allocate(grammar: Grammar, width: int, columns: list[int]) -> "TreeEncoder":
+    def allocate(grammar: Grammar, width: int, columns: Sequence[int]) -> "TreeEncoder":
         tables, (steps, entries, *_) = expansions(grammar), bounds(grammar, width)
         assert tables
         return TreeEncoder(
@@ -111,6 +112,11 @@ class Target(NamedTuple):
     fault: Any
 
 
+def words_for(grammar: Grammar, width: int) -> int:
+    """Bound the words of one tree."""
+    return bounds(grammar, width).words_per_node * width + _EXTRA_WORDS
+
+
 def describe(grammar: Grammar, width: int, words: Any, spans: Any) -> Bytecode:
     """Wrap trees' bytecode, with bounds in place of the operators and the slots that it has."""
     *_, slots, codes = bounds(grammar, width)
@@ -119,17 +125,17 @@ def describe(grammar: Grammar, width: int, words: Any, spans: Any) -> Bytecode:
     return Bytecode(words, spans, occurs, max(slots - 1, 0))
 
 
-def encode_on_host(forest: Forest, columns: list[int], parameters: int, fault: Any) -> Bytecode:
+def encode_on_host(forest: Forest, columns: Sequence[int], parameters: int, fault: Any) -> Bytecode:
     """Encode host trees on several threads. The arguments are as for `encode_tree`."""
     (trees, grammar), starts = (forest.trees, forest.grammar), np.zeros(forest.count + 1, np.int64)
     trees.sizes.cumsum(out=starts[1:])
     per_node = bounds(grammar, forest.width).words_per_node
-    literals = np.empty(per_node * starts.item(-1) + EXTRA_WORDS * forest.count)
+    literals = np.empty(per_node * starts.item(-1) + _EXTRA_WORDS * forest.count)
     spans = np.empty((forest.count, 2), np.int64)
     target = Target(literals.view(np.int32).reshape(-1, 2), literals, spans, fault)
 
     def prepare(span: tuple[int, int]) -> tuple[Any, ...]:
-        base = per_node * starts.item(span[0]) + EXTRA_WORDS * span[0]
+        base = per_node * starts.item(span[0]) + _EXTRA_WORDS * span[0]
         encoder = TreeEncoder.allocate(grammar, forest.width, columns)
         return *span, encoder, trees, parameters, target, base
 

@@ -63,6 +63,7 @@ class LocalBackend(Backend, Protocol):
     ordinal: int | None  # the GPU that has its arrays, as `View.device` does; None for the host
     node_rate: float  # nodes × rows that it evaluates while the host analyses one node
     poll_work: int  # nodes × rows that are worth queuing between two waits
+    min_shared_rows: int  # from which the full passes can repay a forest their cost
     max_cse_bytes: int  # of a table that has been widened by common subexpressions
 
     # Memory

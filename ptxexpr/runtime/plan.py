@@ -11,14 +11,16 @@ from ptxexpr.ir.trees import Grammar
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Resolver
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
+from ptxexpr.passes.encode_trees import AS_WRITTEN, FOLDED
 from ptxexpr.passes.pipeline import EncodeOptions, Encoding, encode, simplified
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.lazy import lazy
-from ptxexpr.util.strided import Shape
+from ptxexpr.util.strided import Array, Shape
 
 T = TypeVar("T")
 ColumnIndices: TypeAlias = tuple[int, ...]  # the index of each variable's column in a table
 
+NO_PARAMETERS: Array = np.empty((1, 0))  # for a `TreePlan`, this very array leaves them as written
 _MAX_CACHED = 64
 
 
@@ -119,6 +121,12 @@ class TreePlan(Plan):
     def differentiated(self, wrt: Wrt) -> "TreePlan":
         return self.cached(wrt, lambda: TreePlan(self.form, self.resolver, self.variable_of, wrt))
 
-    def columns(self, column_indices: ColumnIndices) -> list[int]:
+    def columns(self, column_indices: ColumnIndices) -> tuple[int, ...]:
         """Map a tree's column number to its index in a table, or to -1 if it has none."""
-        return [-1 if variable < 0 else column_indices[variable] for variable in self.variable_of]
+        return tuple(-1 if index < 0 else column_indices[index] for index in self.variable_of)
+
+    def parameter_count(self, parameters: Array) -> int:
+        """Return what `encode_tree` takes for a call's `Arguments.parameters`."""
+        if not self.has_parameters:
+            return FOLDED
+        return AS_WRITTEN if parameters is NO_PARAMETERS else parameters.shape[1]

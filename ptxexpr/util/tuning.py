@@ -35,6 +35,9 @@ class Tuning:
     nodes_per_thread: int = 15_000  # fewer do not repay waking a thread
     min_device_nodes: int = 20_000  # a GPU's thread is slow, so it takes many to beat a core
     min_device_formulas: int = 200
+    trees_per_warp: int = (
+        4  # of the one-scan encoder: more diverge, and fewer leave the GPU waiting
+    )
 
     # Common subexpressions
     cse_time_share: float = 0.04  # of a pass over the rows, which may go to finding them

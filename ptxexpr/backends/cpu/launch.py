@@ -14,15 +14,19 @@ from numpy.typing import NDArray
 from ptxexpr.backends.cpu import autodiff_sinks, block_functions, interpreter
 from ptxexpr.backends.cpu.work_queue import Tasks
 from ptxexpr.backends.cpu.workers import ThreadCall, work_through
+from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import MAX_ARITY, Floats, Integers
+from ptxexpr.jit import faults
 from ptxexpr.jit.compiler import task
 from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.jit.vector_machine import SIMD_BYTES
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.losses.reductions import UNSCALED
+from ptxexpr.passes.encode_trees import encode_on_host
 from ptxexpr.runtime.backend import Launcher
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
+from ptxexpr.runtime.plan import Plan, TreePlan
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.strided import Array, View, address_of, collapse, is_aligned_as
 from ptxexpr.util.tuning import TUNING
@@ -60,8 +64,9 @@ class CpuExecutable(NamedTuple):
         if out is None:
             out = np.empty(job.result_shape(batch), batch.format.dtype if is_store else np.float64)
         assert isinstance(out, np.ndarray)
+        code = _code(job.plan, arguments)
         if is_store:
-            _Kernel(job, batch).run(batch, arguments, _storing(job, out), out)
+            _Kernel(job, code, batch).run(batch, arguments, _storing(job, out), out)
             return out
 
         assert batch.table
@@ -69,13 +74,27 @@ class CpuExecutable(NamedTuple):
         padded = batch.in_table(batch.table._replace(rows=rows), batch.column_indices)
         parts = np.zeros((segments(batch), *out.shape))
         sink = (_multiplying if job.problems else _reducing)(job, batch, arguments, parts)
-        _Kernel(job, padded, span).run(padded, arguments, sink, parts)
+        _Kernel(job, code, padded, span).run(padded, arguments, sink, parts)
         with np.errstate(all="ignore"):
             (parts.max if job.takes_maximum else parts.sum)(0, out=out)
         if isinstance(job.sink, Reduce) and job.sink.loss:
             assert isinstance(arguments.statistics, np.ndarray)
             out[...] = job.sink.loss.finish_on_host(out, arguments.statistics)
         return out
+
+
+def _code(plan: Plan, arguments: Arguments) -> Bytecode:
+    if not isinstance(plan, TreePlan):
+        return plan.encoding(plan.in_order).code
+    forest, parameters = arguments.forest, plan.parameter_count(arguments.parameters)
+    assert forest
+    if (code := forest.derived.get(key := (plan, parameters))) is None:
+        fault = np.zeros(1, np.int64)
+        code = encode_on_host(forest, plan.columns(plan.in_order), parameters, fault)
+        if fault:
+            raise faults.to_error(fault.item())
+        forest.derived[key] = code
+    return code
 
 
 def segments(batch: Batch) -> int:
@@ -139,10 +158,10 @@ def _targets(batch: Batch, arguments: Arguments) -> tuple[Floats, Floats, int, f
 class _Kernel:
     """The interpreter, with its blocks and tasks sized for a job over batches of one form."""
 
-    def __init__(self, job: Job, batch: Batch, span: int | None = None) -> None:
+    def __init__(self, job: Job, code: Bytecode, batch: Batch, span: int | None = None) -> None:
         """`span` fixes the length of a segment."""
         plan, self.dtype = job.plan, batch.format.dtype
-        code, itemsize = plan.encoding(plan.in_order).code, self.dtype.itemsize
+        itemsize = self.dtype.itemsize
         starts, stops = (code.spans[job.problems.formulas] if job.problems else code.spans).T
         self._code = code.words, starts.copy()
         lengths, strides = collapse(batch.shape, batch.columns)
@@ -198,7 +217,7 @@ def launcher(job: Job, batch: Batch) -> Launcher | None:
     is_readable = all(is_aligned_as(column, dtype) for column in batch.columns)
     if not is_readable or batch.rows * plan.nodes > _MAX_LAUNCHER_WORK:
         return None
-    kernel, count = _Kernel(job, batch), len(batch.columns)
+    kernel, count = _Kernel(job, plan.encoding(plan.in_order).code, batch), len(batch.columns)
     # The columns' addresses, the result's, the next task, and the parameters.
     layout = struct.Struct(f"{count + 2}q{len(plan.resolver.parameters)}d")
 

@@ -9,7 +9,7 @@ from ptxexpr.options import Engine
 from ptxexpr.ptx.cost import compile_costs
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Job
-from ptxexpr.runtime.plan import Plan
+from ptxexpr.runtime.plan import Plan, TreePlan
 from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.tuning import TUNING
 
@@ -41,7 +41,7 @@ def choose(job: Job, batch: Batch) -> Engine:
     Only `Store` counts earlier calls: the formula that keeps coming back to `evaluate`.
     """
     plan = job.plan
-    if job.engine == "interpreted" or plan.output_shape:
+    if job.engine == "interpreted" or plan.output_shape or isinstance(plan, TreePlan):
         return "interpreted"
     if job.engine == "compiled":
         _check_sizes(plan)

@@ -1,12 +1,13 @@
 """The two engines that run formulas over tiles: one interpreter, or a kernel for each formula."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ptxexpr.backends.gpu import device_encoder
+from ptxexpr.backends.gpu import device_encoder, tree_encoder
+from ptxexpr.backends.gpu.tree_encoder import DeviceTreeEncoder
 from ptxexpr.cuda import streams
 from ptxexpr.cuda.copies import to_device_together, to_host
 from ptxexpr.cuda.device import Device
@@ -22,7 +23,7 @@ from ptxexpr.ptx.interpreter import SLOT_BYTES, InterpreterKernel, needs_complet
 from ptxexpr.ptx.straight_line import StraightLineKernel
 from ptxexpr.runtime.batch import PADDING, Batch
 from ptxexpr.runtime.job import Arguments, Job
-from ptxexpr.runtime.plan import ColumnIndices
+from ptxexpr.runtime.plan import ColumnIndices, TreePlan
 from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import View
@@ -33,6 +34,7 @@ _MAX_SPILLING_BLOCKS = 8192
 # Beyond so many times the tasks that run at once, blocks stay and take them from a queue.
 _WAVES = 16
 _COUNTER, _BYTE = np.dtype(np.uint32), np.dtype(np.uint8)
+_NO_OUTPUTS = np.empty((0, 0), np.int32)
 
 
 class Stage(NamedTuple):
@@ -63,6 +65,8 @@ def engine_for(device: Device, job: Job, batch: Batch) -> KernelSet:
 def encode(device: Device, job: Job, column_indices: ColumnIndices) -> Encoding:
     """Encode the plan; on the device if that is faster and no budget forbids its memory."""
     plan = job.plan
+    if isinstance(plan, TreePlan):
+        return plan.cached(Encoding, lambda: Encoding(tree_encoder.outline(plan), _NO_OUTPUTS))
     if job.budget or plan.outputs:
         return plan.encoding(column_indices)
 
@@ -76,6 +80,8 @@ def encode(device: Device, job: Job, column_indices: ColumnIndices) -> Encoding:
 def code_bytes(device: Device, job: Job, column_indices: ColumnIndices) -> int:
     if job.engine == "compiled":
         return 0
+    if isinstance(job.plan, TreePlan):
+        return tree_encoder.code_bytes(job.plan)
     code = encode(device, job, column_indices).code
     return 0 if isinstance(code.words, View) else int(code.words.nbytes + code.spans.nbytes)
 
@@ -93,9 +99,12 @@ class _Interpreted(KernelSet):
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
         self._device, (self.code, outputs) = device, encode(device, job, batch.column_indices)
         self._outputs = outputs if job.sink == Store(several=True) else None
-        self._words, self._spans = job.plan.cached(
-            (Bytecode, device, batch.column_indices), self._upload
-        )
+        self._bytecode: Callable[[Arguments], tuple[View, View]]
+        if isinstance(job.plan, TreePlan):
+            self._bytecode = DeviceTreeEncoder(device, job.plan, batch.column_indices)
+        else:
+            uploaded = job.plan.cached((Bytecode, device, batch.column_indices), self._upload)
+            self._bytecode = lambda _: uploaded
         kernel = load(device, _interpreter(job, batch.format, self.code))
         self._spill_bytes, blocks = _spill_bytes(self.code), kernel.resident_blocks
         if self._spill_bytes:
@@ -117,11 +126,11 @@ class _Interpreted(KernelSet):
         return np.diff(to_host(self._device, spans) if isinstance(spans, View) else spans)[:, 0]
 
     def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
-        device, size = self._device, self._spill_bytes
+        device, size, (words, spans) = self._device, self._spill_bytes, self._bytecode(call)
         arguments: dict[str, int | View] = {
-            "words": self._words,
-            "spans": self._spans,
-            "spill": allocate(device, (self._blocks, size), _BYTE) if size else self._words.address,
+            "words": words,
+            "spans": spans,
+            "spill": allocate(device, (self._blocks, size), _BYTE) if size else 0,
             "spill_bytes": size,
             "queue": zeros(device, (1,), _COUNTER) if self._queues else 0,
         }
