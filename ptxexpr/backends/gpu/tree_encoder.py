@@ -8,9 +8,7 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.trees import Trees
-from ptxexpr.passes.const_fold import tier
 from ptxexpr.passes.encode_trees import Target, TreeEncoder, describe, encode_tree, words_for
-from ptxexpr.passes.expansions import bounds
 from ptxexpr.runtime.job import Arguments
 from ptxexpr.runtime.plan import ColumnIndices, TreePlan
 from ptxexpr.util.fifo_cache import FifoCache
@@ -69,14 +67,12 @@ class DeviceTreeEncoder:
         key = device, grammar, width, self._columns, dtype, TUNING.trees_per_warp
         if (loop := _loops.get(key)) is None:
             encoder = TreeEncoder.allocate(grammar, width, self._columns)
-            folds = tier(bounds(grammar, width).codes)
             loop = DeviceLoop(
                 device,
                 _encode_trees,
                 encoder,
                 threads=TUNING.trees_per_warp,
                 paced=False,
-                folds=folds,
             )
             _loops.put(key, loop)
         self._loops[dtype] = loop
