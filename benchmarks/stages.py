@@ -14,10 +14,11 @@ from ptxexpr.cuda.device import Device
 # The internal functions of each stage, as "module:name" or "module:Class.method". They are wrapped
 # while they are timed, so none may be one that serves as the key of a cache.
 STAGES = {
-    "parse": ["ptxexpr.frontend:read_all", "ptxexpr.api.population:_from_prefix"],
+    "parse": ["ptxexpr.frontend:read_all", "ptxexpr.calls.read_trees:read"],
     "encode": [
         "ptxexpr.passes.pipeline:encode",
         "ptxexpr.passes.pipeline:simplified",
+        "ptxexpr.passes.encode_trees:encode_on_host",
         "ptxexpr.backends.gpu.device_encoder:encode",
         "ptxexpr.passes.cse:choose",
         "ptxexpr.passes.duplicates:first_duplicates",

@@ -457,10 +457,10 @@ def test_each_timed_call_does_its_work_again(device):
     """Check that a new population goes through every stage, and an old one runs its kernel."""
     work = Work(quick=True)
     work.trees, data = work.trees[:3], dataset(64)
-    population = work.population()
+    population = px.Population(work.texts)
     for _ in range(2):
         with stages.split(device) as new:
-            px.score(work.population(), data)
+            px.score(px.Population(work.texts), data)
         with stages.split(device) as again:
             px.score(population, data)
         assert all(new.values()) and again["kernel"]

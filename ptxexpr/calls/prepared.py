@@ -74,7 +74,8 @@ class PreparedCalls:
         # Arrays of one type have a second key, which is read with no Python code.
         arrays, alias = entries.values(), None
         if self._read_forms:
-            self._read_forms(addresses := [*arrays, None], VECTOR_BYTES)
+            addresses: list[Any] = [*arrays, None]
+            self._read_forms(addresses, VECTOR_BYTES)
             if forms := addresses.pop():
                 alias = forms, *entries, *params
         if not alias and len(kinds := {*map(type, arrays)}) == 1:

@@ -78,9 +78,9 @@ class _LexemeTable(NamedTuple):
     """Holds one thread's hash table, and the list of lexemes that all the threads append to."""
 
     table: NDArray[np.int32]  # lexeme ids, with linear probing; 0 is an empty slot
-    room: Integers  # (1,): how many more it may take. At 0 it has overflowed.
+    room: Integers  # (1,): counts down the lexemes that it may take, and is 0 after an overflow
     spans: Integers  # (capacity, 2): the start and stop of each lexeme's first occurrence
-    count: Integers  # (1,): the length of `spans` that is in use
+    used: Integers  # (1,): the number of `spans` in use
 
 
 def bounds_of(texts: Sequence[str]) -> Integers:
@@ -105,7 +105,7 @@ def _scan_ranges(joined: str, bounds: Integers, ranges: list[tuple[int, int]]) -
     characters = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), np.uint32)
     text, formulas = _Text(characters, bounds, _classes(), _STRTOD), len(bounds) - 1
     share, capacity = min(len(joined), _MAX_LEXEMES // len(ranges)) + 1, len(joined) + formulas
-    spans, count = np.empty((FLOAT + 1 + share * len(ranges), 2), np.int64), np.array([FLOAT + 1])
+    spans, used = np.empty((FLOAT + 1 + share * len(ranges), 2), np.int64), np.array([FLOAT + 1])
     spans[: FLOAT + 1] = 0
     fields, numbers = np.empty((capacity, START + 1), np.int32), np.empty(capacity // 2)
     out = fields, numbers, np.empty(formulas, np.int64), np.empty(formulas, np.int64)
@@ -114,11 +114,11 @@ def _scan_ranges(joined: str, bounds: Integers, ranges: list[tuple[int, int]]) -
         table = np.zeros(2 << share.bit_length(), np.int32)
         length = bounds.item(part[1]) - bounds.item(part[0])
         digits = np.empty(length + _EXPONENT_DIGITS + 3, np.uint8)
-        return _LexemeTable(table, np.array([share]), spans, count), text, *part, digits, *out
+        return _LexemeTable(table, np.array([share]), spans, used), text, *part, digits, *out
 
     if not all(lexemes.room.item() for lexemes, *_ in _scan.each(ranges, prepare)):
         return None
-    starts, stops = spans[: count.item()].T.tolist()
+    starts, stops = spans[: used.item()].T.tolist()
     return Tokens(*out, ranges, [joined[a:b] for a, b in zip(starts, stops, strict=True)], starts)
 
 
@@ -271,7 +271,7 @@ def _intern(text: _Text, start: int, stop: int, lexemes: _LexemeTable) -> int:
             if start + same == stop:
                 return int(lexeme)
         probe += 1
-    lexemes.table[probe & mask] = new = atomic_add(lexemes.count, 0, 1)
+    lexemes.table[probe & mask] = new = atomic_add(lexemes.used, 0, 1)
     lexemes.room[0] -= 1
     lexemes.spans[new, 0], lexemes.spans[new, 1] = start, stop
     return new if lexemes.room[0] else END

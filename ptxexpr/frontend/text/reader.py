@@ -87,14 +87,13 @@ def _parse(tokens: Tokens, dialect: Vocabulary) -> tuple[list[Nodes], NDArray[np
 
     def prepare(part: int) -> tuple[parser.Parser, Integers, Integers]:
         (first, stop), node = tokens.ranges[part], offsets[part]
+        starts = np.zeros(stop - first + 1, np.int64)
         state = parser.Parser(
             tokens.fields,
             tokens.numbers,
             entries,
             defaults,
-            Nodes(
-                codes[node:], operands[node:], values[node:], np.zeros(stop - first + 1, np.int64)
-            ),
+            Nodes(codes[node:], operands[node:], values[node:], starts),
             named,
             np.empty(longest[part] + _PADDING, np.int32),
             np.empty((longest[part] + _PADDING, 3), np.int32),
