@@ -21,7 +21,7 @@ from ptxexpr.passes.emit_bytecode import (
     compact,
 )
 from ptxexpr.passes.inline import InlineScratch, expand, inline_into, inlined_starts
-from ptxexpr.passes.simplify import HEADROOM, PowerTable, SimplifyScratch, build_graph, simplify
+from ptxexpr.passes.simplify import HEADROOM, SimplifyScratch, build_graph, simplify
 from ptxexpr.passes.value_numbering import schedule
 
 # The size of the bytecode buffer on the first attempt. It doubles on each retry.
@@ -66,7 +66,6 @@ class Workspace(NamedTuple):
         options: EncodeOptions,
         max_nodes: int,
         times: int = 1,
-        powers: PowerTable | None = None,
         headroom: int = HEADROOM,
     ) -> Workspace:
         """Allocate for formulas of up to `max_nodes` nodes after inlining.
@@ -74,7 +73,7 @@ class Workspace(NamedTuple):
         A retry raises `times` to get more.
         """
         grown_nodes = times * options.growth * max_nodes
-        simplifier = SimplifyScratch.allocate(grown_nodes, times, powers, headroom)
+        simplifier = SimplifyScratch.allocate(grown_nodes, times, headroom)
         nodes = len(simplifier.graph.values)
         return Workspace(
             InlineScratch.allocate(macros, max_nodes),
@@ -94,16 +93,15 @@ def simplified(source: Program, resolver: Resolver) -> Program:
 
 
 def encode(program: Program, options: EncodeOptions) -> Encoding:
-    """Compile a program to bytecode, retrying any range that needs more space or another power."""
+    """Compile a program to bytecode, retrying any range that needs more space."""
     starts, growth = inlined_starts(program), options.growth
     max_nodes = int(starts[-1] if len(program) < 2 else np.diff(starts).max())
     outputs = np.empty((len(program), options.wrt.width if options.wrt else 0), np.int32)
-    powers: PowerTable | None = None  # the default table, until a formula needs another power
 
     def prepare(span: tuple[int, int], times: int = 1) -> tuple[_Task]:
         first, stop = span
         words = _INITIAL_WORDS_PER_NODE * growth * int(starts[stop] - starts[first] + stop - first)
-        workspace = Workspace.allocate(program.macros, options, max_nodes, times, powers)
+        workspace = Workspace.allocate(program.macros, options, max_nodes, times)
         target = BytecodeBuffer.allocate(
             times * words + MAX_WORDS_PER_NODE * (len(workspace.scheduled.codes) + 1), stop - first
         )
@@ -111,13 +109,9 @@ def encode(program: Program, options: EncodeOptions) -> Encoding:
         return (_Task(program.nodes, first, *buffers),)
 
     def finish(share: _Task) -> Bytecode:
-        nonlocal powers
         times = 1
         while not share.done[0]:
-            if extended := share.workspace.simplifier.extended_powers():
-                powers = extended
-            else:
-                times *= 2
+            times *= 2
             run = share.first, share.first + len(share.outputs)
             [(share,)] = _encode.each([run], lambda run: prepare(run, times))  # noqa: B023
         return share.target.finish()
@@ -135,22 +129,19 @@ class _Task(NamedTuple):
     cse: CommonSubexpressions
     target: BytecodeBuffer
     outputs: NDArray[np.int32]
-    done: NDArray[np.bool_]  # (1,): stays False if a buffer was too small or a power was missing
+    done: NDArray[np.bool_]  # (1,): stays False if a buffer was too small
 
 
 @Loop
 def _encode(task: _Task) -> None:
     source, first, workspace, cse, target, outputs, done = task
-    all_have_powers = True
     for formula in range(len(outputs)):
         nodes = source.starts[first + formula], source.starts[first + formula + 1]
-        encoded, has_powers = encode_into(source, nodes, workspace, cse, target, outputs, formula)
-        if encoded:
-            compact(target, formula)
-        elif has_powers:  # out of space; after a missing power, go on to find all the others
+        encoded, _ = encode_into(source, nodes, workspace, cse, target, outputs, formula)
+        if not encoded:
             return
-        all_have_powers = all_have_powers and has_powers
-    done[0] = all_have_powers
+        compact(target, formula)
+    done[0] = True
 
 
 @helper
@@ -166,8 +157,7 @@ def encode_into(
     """Run every pass on the formula whose (start, stop) in `source` is `nodes`.
 
     Finishing a formula before the next starts keeps its nodes in cache. Return whether it was
-    encoded, and whether the table had every power that it needs. If it was not encoded but had its
-    powers, a buffer was too small.
+    encoded, which it is unless a buffer was too small.
     """
     inliner, resolution, resolved, autodiff, differentiated, simplifier, scheduled, assembler = (
         workspace
@@ -186,12 +176,12 @@ def encode_into(
         )
         resolved = differentiated
     converge()
-    root, has_powers = build_graph(resolved, 0, length, simplifier)
+    root = build_graph(resolved, 0, length, simplifier)
     converge()
-    if root == OUT_OF_SPACE or not has_powers:
-        return False, has_powers
+    if root == OUT_OF_SPACE:
+        return False, True
     if cse.columns:
         substitute(simplifier.graph, cse, simplifier.remap)
     length = schedule(simplifier.graph, root, simplifier.remap, scheduled, 0)
     converge()
-    return assemble_into(scheduled, 0, length, assembler, target, formula), has_powers
+    return assemble_into(scheduled, 0, length, assembler, target, formula), True

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ptxexpr.ir.program import ARITY, VARIABLE, Integers, Program
+from ptxexpr.ir.program import ARITY, CODE, VARIABLE, Integers, Program
 from ptxexpr.losses.reductions import Reduction
 from ptxexpr.ops.machine import FLOAT64, Format, Real
 from ptxexpr.ops.registry import ALL_OPS, OPS
@@ -32,7 +32,8 @@ def instructions() -> Integers:
     """Return how many instructions a node counts as, indexed by its code."""
     counts = np.zeros(len(ARITY), np.int64)
     counts[VARIABLE] = _LOAD_COST
-    for code, op in enumerate(OPS):
+    for code in *range(len(OPS)), CODE["whole_power"]:
+        op = ALL_OPS[code]
         k = Builder("probe", Signature({}))
         machine = PtxMachine(k, FLOAT64)
         machine.run(op.lower, *[machine.constant(1)] * op.arity)

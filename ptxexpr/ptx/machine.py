@@ -7,15 +7,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ptxexpr.ir.program import LITERAL, NUMBER, PARAMETER, VARIABLE, Node, Program
+from ptxexpr.ir.program import CODE, LITERAL, NUMBER, PARAMETER, VARIABLE, Node, Program
 from ptxexpr.ops.approximations import Instruction
 from ptxexpr.ops.machine import BitPrimitive, Format, NativeMachine, Primitive
 from ptxexpr.ops.registry import ALL_OPS
+from ptxexpr.passes.simplify import expanded_power
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.types import F32, TYPES, U32, U64, Value, immediate
 
 # A value for each of the thread's rows, or a single one that serves them all.
 Lanes: TypeAlias = tuple[Value, ...]
+_WHOLE_POWER = CODE["whole_power"]
 
 
 class PtxMachine(NativeMachine[Lanes]):
@@ -109,6 +111,9 @@ class PtxMachine(NativeMachine[Lanes]):
                 values.append((parameter(int(value)),))
             elif code == VARIABLE:
                 values.append(column(int(value)))
+            elif code == _WHOLE_POWER:  # whose exponent is a literal
+                power, base = expanded_power(nodes[operands[1]][2]), values[operands[0]]
+                values.append(self.formula(power, *power.formulas(), [base].__getitem__, parameter))
             elif self.fast and ALL_OPS[code].fast:
                 # ptxas would fold or fuse approximations, which the interpreter runs one by one.
                 hidden = (_map_lanes(self._k.opaque, values[i]) for i in operands)
