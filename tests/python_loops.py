@@ -11,7 +11,7 @@ import numpy as np
 
 from ptxexpr.jit.builder import map_leaves
 from ptxexpr.jit.loops import HELPERS, Loop, address, call
-from ptxexpr.ops.machine import NativeMachine
+from ptxexpr.ops.double_double import ScalarMachine
 from ptxexpr.passes import const_fold
 
 _OPERATORS = {
@@ -50,7 +50,7 @@ def _c_function(name, arity):
     return ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_double] * arity)((name, library))
 
 
-class _Folder(NativeMachine):
+class _Folder(ScalarMachine):
     def constant(self, value):
         return float(value)
 
@@ -65,6 +65,11 @@ class _Folder(NativeMachine):
 
     def bit_primitive(self, name, *operands):
         return _BIT_OPERATORS[name](*operands)
+
+    def repeat(self, condition, step, state):
+        while condition(state):
+            state = step(state)
+        return state
 
     def slow_path(self, flag, slow, fast):
         return slow() if flag else fast

@@ -80,11 +80,11 @@ LN2 = {
     FLOAT32: (0.6931472, -1.9046542e-09),
     FLOAT64: (0.6931471805599453, 2.3190468138462996e-17),
 }
-_LOG2_E = {
+LOG2_E = {
     FLOAT32: (1.442695, 1.925963e-08),
     FLOAT64: (1.4426950408889634, 2.0355273740931033e-17),
 }
-_LOG10_E = {
+LOG10_E = {
     FLOAT32: (0.4342945, -1.010305e-08),
     FLOAT64: (0.4342944819032518, 1.098319650216765e-17),
 }
@@ -99,7 +99,7 @@ HALF_PI = {
 # For |x| above this, exp(x) is 0 or inf.
 EXP_RANGE = {FLOAT32: 105.0, FLOAT64: 746.0}
 # For |x| above this, three terms of π/2 are too few, so the math library is called.
-_MAX_ANGLE = {FLOAT32: 1e5, FLOAT64: 1e12}
+MAX_ANGLE = {FLOAT32: 1e5, FLOAT64: 1e12}
 
 
 def _inline(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]:
@@ -115,26 +115,26 @@ def _inline(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]
     return decorate
 
 
-def trigonometric(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]:
-    """Make a decorator like `_inline` that also calls `library` for angles above `_MAX_ANGLE`."""
+def _trigonometric(library: Unary) -> Callable[[Callable[[Real, Format], Real]], Unary]:
+    """Make a decorator like `_inline` that also calls `library` for angles above `MAX_ANGLE`."""
 
     def decorate(inline: Callable[[Real, Format], Real]) -> Unary:
         @_inline(library)
         def function(x: Real, fmt: Format) -> Real:
-            return slow_path(abs(x) > _MAX_ANGLE[fmt], lambda: library(x), inline(x, fmt))
+            return slow_path(abs(x) > MAX_ANGLE[fmt], lambda: library(x), inline(x, fmt))
 
         return function
 
     return decorate
 
 
-def horner(x: Real, coefficients: Sequence[float]) -> Real:
+def horner(x: Real, coefficients: Sequence[Operand]) -> Real:
     """Evaluate a polynomial, highest power first, by Horner's rule."""
     first, second, *rest = coefficients
     return functools.reduce(lambda total, c: fma(total, x, c), rest, fma(first, x, second))
 
 
-def _rounding_constant(fmt: Format) -> float:
+def rounding_constant(fmt: Format) -> float:
     """Return the magic number 1.5·2^fraction_bits.
 
     Adding it to a small number rounds that to an integer, which is left in the low bits of the sum.
@@ -142,15 +142,10 @@ def _rounding_constant(fmt: Format) -> float:
     return math.ldexp(1.5, fmt.fraction_bits)
 
 
-def nearest_multiple(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
-    """Return k = round(x/sum(period)), both in the low bits of an integer and as a real."""
-    shifted = fma(x, 1 / sum(period), _rounding_constant(fmt))
-    return Bits.of(shifted), shifted - _rounding_constant(fmt)
-
-
 def _reduce(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
     """Return k and r with x = k·period + r and |r| ≤ period/2 (Cody-Waite reduction)."""
-    bits, k = nearest_multiple(x, period, fmt)
+    shifted = fma(x, 1 / sum(period), rounding_constant(fmt))  # whose low bits are k
+    bits, k = Bits.of(shifted), shifted - rounding_constant(fmt)
     for term in period:
         x = fma(k, -term, x)
     return bits, x
@@ -199,7 +194,7 @@ def _split_log(x: Real, offset: Operand, fmt: Format) -> tuple[Real, Real, Real]
     bits, one = Bits.of(x), fmt.encode(1.0)
     exponent = (bits + (one - fmt.encode(math.sqrt(0.5)))) >> fmt.fraction_bits
     f = (bits - (exponent << fmt.fraction_bits) + one).to_real() - 1
-    e = (exponent + fmt.encode(_rounding_constant(fmt))).to_real() - offset
+    e = (exponent + fmt.encode(rounding_constant(fmt))).to_real() - offset
     return e, f, horner(f, (*_LOG[fmt], -0.5)) * (f * f)
 
 
@@ -212,7 +207,7 @@ def _logarithm(name: str) -> Callable[[Callable[[Real, Real, Real, Format], Real
     def decorate(join: Callable[[Real, Real, Real, Format], Real]) -> Unary:
         @_inline(lambda x: call(name, x))
         def function(x: Real, fmt: Format) -> Real:
-            offset, min_normal = _rounding_constant(fmt) + fmt.bias, math.ldexp(1, 1 - fmt.bias)
+            offset, min_normal = rounding_constant(fmt) + fmt.bias, math.ldexp(1, 1 - fmt.bias)
 
             def general() -> Real:
                 subnormal, shift = x < min_normal, fmt.fraction_bits
@@ -240,13 +235,13 @@ def log(e: Real, f: Real, g: Real, fmt: Format) -> Real:
 
 @_logarithm("log2")
 def log2(e: Real, f: Real, g: Real, fmt: Format) -> Real:
-    high, low = _LOG2_E[fmt]
+    high, low = LOG2_E[fmt]
     return e + fma(f, high, fma(g, high, f * low))
 
 
 @_logarithm("log10")
 def log10(e: Real, f: Real, g: Real, fmt: Format) -> Real:
-    (high, low), (log10_2_high, log10_2_low) = _LOG10_E[fmt], _LOG10_2[fmt]
+    (high, low), (log10_2_high, log10_2_low) = LOG10_E[fmt], _LOG10_2[fmt]
     small = fma(g, high, fma(f, low, e * log10_2_low))
     return fma(e, log10_2_high, fma(f, high, small))
 
@@ -259,40 +254,40 @@ def _quadrant(x: Real, fmt: Format) -> tuple[Bits, Real, Real]:
     return k, sine, horner(square, (*_COS[fmt], -0.5, 1))
 
 
-def flip_sign(x: Real, bits: Bits, position: int, fmt: Format) -> Real:
+def _flip_sign(x: Real, bits: Bits, position: int, fmt: Format) -> Real:
     """Return -x where bit `position` of `bits` is set, and x elsewhere."""
     top = fmt.bits - 1
     return (Bits.of(x) ^ (bits << top - position) & 1 << top).to_real()
 
 
-@trigonometric(lambda x: call("sin", x))
+@_trigonometric(lambda x: call("sin", x))
 def sin(x: Real, fmt: Format) -> Real:
     k, sine, cosine = _quadrant(x, fmt)
-    sin_abs_x = flip_sign(where(k.test(1), cosine, sine), k, 1, fmt)
-    return flip_sign(sin_abs_x, Bits.of(x), fmt.bits - 1, fmt)
+    sin_abs_x = _flip_sign(where(k.test(1), cosine, sine), k, 1, fmt)
+    return _flip_sign(sin_abs_x, Bits.of(x), fmt.bits - 1, fmt)
 
 
-@trigonometric(lambda x: call("cos", x))
+@_trigonometric(lambda x: call("cos", x))
 def cos(x: Real, fmt: Format) -> Real:
     k, sine, cosine = _quadrant(x, fmt)
-    return flip_sign(where(k.test(1), sine, cosine), k + 1, 1, fmt)
+    return _flip_sign(where(k.test(1), sine, cosine), k + 1, 1, fmt)
 
 
 def _tangent(x: Real, fmt: Format) -> tuple[Real, Real]:
     """Return a numerator and a denominator of tan(x)."""
     k, sine, cosine = _quadrant(x, fmt)
     odd = k.test(1)
-    numerator = flip_sign(where(odd, -cosine, sine), Bits.of(x), fmt.bits - 1, fmt)
+    numerator = _flip_sign(where(odd, -cosine, sine), Bits.of(x), fmt.bits - 1, fmt)
     return numerator, where(odd, sine, cosine)
 
 
-@trigonometric(lambda x: call("tan", x))
+@_trigonometric(lambda x: call("tan", x))
 def tan(x: Real, fmt: Format) -> Real:
     numerator, denominator = _tangent(x, fmt)
     return numerator / denominator
 
 
-@trigonometric(lambda x: call("cos", x) / call("sin", x))
+@_trigonometric(lambda x: call("cos", x) / call("sin", x))
 def cot(x: Real, fmt: Format) -> Real:
     numerator, denominator = _tangent(x, fmt)
     return denominator / numerator

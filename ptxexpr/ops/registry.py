@@ -179,6 +179,10 @@ _WHOLE_POWER = Op("whole_power", powers.whole_power, fast=powers.fast_whole_powe
 ALL_OPS = (*OPS, *CHAIN_RULE_OPS, _WHOLE_POWER)  # what the back ends run
 
 OP = {op.name: op for op in OPS}
+# The operators of most searches. The GPU has smaller kernels for formulas that use no others.
+_COMMON = """add sub mul div neg fma pow sqrt exp log log2 log10 sin cos tan tanh
+abs sign floor ceil frac min max heaviside lt le gt ge eq ne and or not where"""
+COMMON_NAMES = tuple(_COMMON.split())
 
 # Named constants, keyed by their names in sympy. Those that are not real are NaN.
 SYMPY_CONSTANTS = {

@@ -1,24 +1,41 @@
 """Computes an operator on constants, in float64, by running its own lowering.
 
-The host and the GPU get the same bits from the primitives and from `ops.const_math`. The
-other functions are those of the host's C library, so the GPU leaves them to the host.
+Where that calls the C library, it gets `ops.const_math` and `ops.const_special` instead. They are
+made of primitives alone, so the host and the GPU get the same bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+from ptxexpr.ir.program import CODE
 from ptxexpr.jit.loops import Loop, subroutine
-from ptxexpr.ops import const_math
-from ptxexpr.ops.machine import FLOAT64, Machine, NativeMachine, Primitive
-from ptxexpr.ops.registry import ALL_OPS
+from ptxexpr.ops import const_math, const_special
+from ptxexpr.ops.double_double import ScalarMachine
+from ptxexpr.ops.machine import Machine, Primitive
+from ptxexpr.ops.registry import ALL_OPS, COMMON_NAMES, OPS
 
 T = TypeVar("T")
 
+_FUNCTIONS = const_math.FUNCTIONS | const_special.FUNCTIONS
+EVERY_OPERATOR = frozenset(range(len(ALL_OPS)))
+# Rewriting or differentiating these operators gives no others.
+_COMMON = frozenset(
+    [*(CODE[name] for name in (*COMMON_NAMES, "re", "logbase")), *range(len(OPS), len(ALL_OPS))]
+)
 
-class _WithoutPolynomials(Machine[Any]):
-    """A native machine that does not say that it is one."""
 
-    def __init__(self, native: Machine[Any]) -> None:
+def tier(codes: Iterable[int]) -> frozenset[int]:
+    """Return the operators that a GPU must be able to fold, to encode nodes with these codes.
+
+    There are only two answers, so whatever a search goes on to meet, it compiles at most twice.
+    """
+    return _COMMON if EVERY_OPERATOR.intersection(codes) <= _COMMON else EVERY_OPERATOR
+
+
+class _OwnLibrary(Machine[Any]):
+    """Has our functions for a library. It is not native, so even `exp` and `sin` call them."""
+
+    def __init__(self, native: ScalarMachine[Any]) -> None:
         self._native = native
 
     def constant(self, value: float) -> Any:
@@ -28,24 +45,23 @@ class _WithoutPolynomials(Machine[Any]):
         return self._native.primitive(name, *operands)
 
     def library(self, name: str, *operands: Any) -> Any:
-        return self._native.library(name, *operands)
+        return self._native.run(_FUNCTIONS[name], *operands)
 
 
-def fold_on(machine: NativeMachine[T], code: int, operands: Sequence[T]) -> T:
+def fold_on(machine: ScalarMachine[T], code: int, operands: Sequence[T]) -> T:
     """Emit an operator. Operands beyond its arity are ignored."""
     op = ALL_OPS[code]
-    if op.name in const_math.FUNCTIONS:
-        return machine.run(const_math.FUNCTIONS[op.name], operands[0])
-    result: T = _WithoutPolynomials(machine).run(op.lower, *operands[: op.arity])
+    result: T = _OwnLibrary(machine).run(op.lower, *operands[: op.arity])
     return result
 
 
 @subroutine(returns=True)
 def fold(b: Any, code: Any, *operands: Any) -> Any:
     """Compute the operator `code` on three float64 operands."""
-    from ptxexpr.jit.vector_machine import LlvmMachine, stack_slot  # llvmlite is slow to import
+    from ptxexpr.jit.scalar_machine import LlvmScalarMachine  # llvmlite is slow to import
+    from ptxexpr.jit.vector_machine import stack_slot
 
-    native = LlvmMachine(b, FLOAT64, size=8)
+    native = LlvmScalarMachine(b)
     vectors = [native.spread(operand) for operand in operands]
     result = stack_slot(b, native.constant(0))
     with native.switch(code) as case:

@@ -32,7 +32,7 @@ _ADD, _SUB, _MUL, _DIV, _NEG = (CODE[name] for name in ("add", "sub", "mul", "di
 _POW, _RE, _LOG, _LOGBASE = (CODE[name] for name in ("pow", "re", "log", "logbase"))
 _TIMES, _CHAIN = CODE["times"], CODE["chain"]
 _ARITY = tuple(ARITY)
-_WHOLE_POWER = CODE["whole_power"]
+_SQRT, _WHOLE_POWER = CODE["sqrt"], CODE["whole_power"]
 # Powers with these exponents are written out as multiplications, which other nodes can share. The
 # others become `whole_power`, which has the same bits.
 _COMMON_EXPONENTS = sorted({*range(-16, 17), *(n + 0.5 for n in range(-5, 5))} - {0})
@@ -117,7 +117,7 @@ def build_graph(nodes: Nodes, start: int, length: int, work: SimplifyScratch) ->
         code, node = int(nodes.codes[index]), -1
         a, b, c = remapped_operands(nodes, index, remap, 0)
         if code == _POW and expands(_literal_value(graph, a), _literal_value(graph, b)):
-            code, node = _WHOLE_POWER, _expand_power(work, a, _literal_value(graph, b), length)
+            code, b, node = _expand_power(work, a, b, length)
         if node < 0:
             if a >= 0:
                 code, a, b = _rewrite(graph, code, a, b, c)
@@ -144,7 +144,7 @@ def _rewrite(graph: ValueGraph, code: int, a: int, b: int, c: int) -> tuple[int,
     # Hoist negations out of the product, where they may cancel.
     if code == _TIMES and _NEG in (nodes[a, OP], nodes[b, OP]):
         negated = (nodes[a, OP] == _NEG) != (nodes[b, OP] == _NEG)
-        product = fold_or_intern(graph, code, _strip_neg(graph, a), _strip_neg(graph, b), -1, 0.0)
+        product = fold_or_intern(graph, _TIMES, _strip_neg(graph, a), _strip_neg(graph, b), -1, 0.0)
         return _NEG if negated else _RE, product, -1
     if code == _CHAIN and right == 1 and _literal_value(graph, c) == 1:
         return _RE, a, -1
@@ -181,19 +181,27 @@ def _strip_neg(graph: ValueGraph, node: int) -> int:
 
 
 @helper
-def _expand_power(work: SimplifyScratch, base: int, exponent: float, remap_base: int) -> int:
-    """Inline the multiplications for a common power, and return the resulting node, or else -1.
+def _expand_power(
+    work: SimplifyScratch, base: int, b: int, remap_base: int
+) -> tuple[int, int, int]:
+    """Inline the multiplications for a common power, whose exponent is node `b`.
 
+    Return (code, b, node): the resulting node, or else -1 and the operation that computes it.
     `remap_base` is the index of the first unused entry of `remap`.
     """
     (bodies, body_index, _), graph, remap = work
+    exponent = graph.values[b]
+    if exponent == 0.5:
+        return _SQRT, -1, -1
     body = body_index[int(2 * (exponent + _MAX_COMMON))] if abs(exponent) <= _MAX_COMMON else -1
-    if body < 0 or (graph.counts[SIZE] > _MAX_NODES_TO_EXPAND and exponent not in _SHORT_EXPONENTS):
-        return -1
+    is_too_long = graph.counts[SIZE] > _MAX_NODES_TO_EXPAND and exponent not in _SHORT_EXPONENTS
+    # A literal base is 0, infinite or NaN here, so `whole_power` is right for a short exponent too.
+    if body < 0 or is_too_long or graph.nodes[base, OP] == LITERAL:
+        return _WHOLE_POWER, b, -1
     node = base
     remap[remap_base] = base
     for index in range(bodies.starts[body] + 1, bodies.starts[body + 1]):
-        a, b, c = remapped_operands(bodies, index, remap, remap_base)
-        node = fold_or_intern(graph, int(bodies.codes[index]), a, b, c, bodies.values[index])
+        operands = remapped_operands(bodies, index, remap, remap_base)
+        node = intern(graph, int(bodies.codes[index]), *operands, bodies.values[index])
         remap[remap_base + index - bodies.starts[body]] = node
-    return node
+    return _WHOLE_POWER, b, node

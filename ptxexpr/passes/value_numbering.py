@@ -129,6 +129,7 @@ def _is_literal(graph: ValueGraph, node: int) -> bool:
 @helper
 def fold_or_intern(graph: ValueGraph, code: int, a: int, b: int, c: int, value: float) -> int:
     """Intern a node, first folding it to a literal if all its operands are literals."""
+    result = code  # a copy, so that where `code` is a constant only its own operator is compiled
     if (
         a >= 0
         and code != OUTPUT
@@ -140,8 +141,8 @@ def fold_or_intern(graph: ValueGraph, code: int, a: int, b: int, c: int, value: 
         value = fold(code, values[a], values[max(b, 0)], values[max(c, 0)])
         if value != value:  # the sign and payload of a NaN differ between processors
             value = math.nan
-        code, a, b, c = LITERAL, -1, -1, -1
-    return intern(graph, code, a, b, c, value)
+        result, a, b, c = LITERAL, -1, -1, -1
+    return intern(graph, result, a, b, c, value)
 
 
 @helper

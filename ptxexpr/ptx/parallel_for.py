@@ -11,13 +11,11 @@ import numpy as np
 from ptxexpr.jit.builder import Array, Value, map_leaves
 from ptxexpr.jit.loops import atomic_add, atomic_max, converge
 from ptxexpr.jit.translator import Call
-from ptxexpr.ops.machine import FLOAT64
-from ptxexpr.ops.registry import ALL_OPS
-from ptxexpr.passes.const_fold import fold, fold_on
+from ptxexpr.passes.const_fold import EVERY_OPERATOR, fold
 from ptxexpr.ptx.architectures import threads_can_wait
 from ptxexpr.ptx.builder import WARP, Builder, Case
+from ptxexpr.ptx.fold import emit_fold
 from ptxexpr.ptx.loop_builder import LoopBuilder, wrap
-from ptxexpr.ptx.machine import Lanes, PtxMachine
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import F64, POINTER, S32, S64, U64, Type, immediate
 from ptxexpr.util.strided import View
@@ -66,15 +64,21 @@ class LoopKernel(NamedTuple):
     function: Callable[..., bool | None]
     forms: Any  # the arguments, with a `_Form` for each of their arrays and numbers
     threads: int  # of a block
+    folds: frozenset[int]  # a `const_fold.tier`. Folding any other operator leaves the item undone.
 
     @staticmethod
-    def of(function: Callable[..., bool | None], arguments: Any, threads: int) -> "LoopKernel":
+    def of(
+        function: Callable[..., bool | None],
+        arguments: Any,
+        threads: int,
+        folds: frozenset[int] = EVERY_OPERATOR,
+    ) -> "LoopKernel":
         def describe(leaf: Any) -> _Form:
             if isinstance(leaf, View):
                 return _Form(leaf.dtype, len(leaf.shape), type(leaf) is Own)
             return _Form(np.dtype(type(leaf)))
 
-        return LoopKernel(function, map_leaves(describe, arguments), threads)
+        return LoopKernel(function, map_leaves(describe, arguments), threads, folds)
 
     def generate(self, arch: str) -> Module:
         types: list[Type] = []
@@ -96,12 +100,12 @@ class LoopKernel(NamedTuple):
         apart = 1 < self.threads < WARP and threads_can_wait(arch)
         first = k.add(k.param("first"), thread)
         with k.loop(first, k.param("stop"), threads) as item, k.block() as finish:
-            with k.block() as give_up:
+            with k.block() as leave_undone:
                 intrinsics: dict[object, Callable[..., Any]] = {
                     converge: lambda _: k.synchronize_warp(self.threads) if apart else None,
                     atomic_add: partial(_atomic_add, k),
                     atomic_max: partial(_atomic_max, k),
-                    fold: partial(_fold, k, give_up),
+                    fold: partial(_fold, k, self.folds, leave_undone),
                 }
                 call = Call(LoopBuilder(k), self.function, intrinsics)
                 if (done := call.run(wrap(k.cvt(S32, item)), *arguments)) is None:
@@ -121,24 +125,9 @@ def _atomic_max(k: Builder, call: Call, array: Array, index: Any, least: Any) ->
     k.atomic_max(call.element(array, index).address.handle, call.number(least).handle)
 
 
-class _Folder(PtxMachine):
-    """Gives up at a library function, as the host's would have other bits."""
-
-    def __init__(self, k: Builder, give_up: Case) -> None:
-        super().__init__(k, FLOAT64)
-        self._give_up = give_up
-
-    def library(self, name: str, *operands: Lanes) -> Lanes:
-        self._give_up()
-        return operands[0]
-
-
-def _fold(k: Builder, give_up: Case, call: Call, code: Any, *operands: Value) -> Value:
-    machine, result = _Folder(k, give_up), k.register(F64)
-    with k.block() as leave:
-        for number in range(len(ALL_OPS)) if isinstance(code, Value) else [code]:
-            with k.when(k.compare("eq", call.number(code).handle, number)):
-                k.assign(result, *fold_on(machine, number, [(x.handle,) for x in operands]))
-                leave()
-        give_up()
-    return wrap(result)
+def _fold(
+    k: Builder, folds: frozenset[int], leave_undone: Case, call: Call, code: Any, *operands: Any
+) -> Value:
+    codes = folds if isinstance(code, Value) else [code]
+    number, *reals = (call.number(x).handle for x in (code, *operands))
+    return wrap(emit_fold(k, codes, number, reals, leave_undone))
