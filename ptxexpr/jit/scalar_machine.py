@@ -1,4 +1,4 @@
-"""The machine that folds constants on the host: LLVM vectors of one float64."""
+"""The machine that folds constants on the host, over LLVM's float64 scalars."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +11,24 @@ from ptxexpr.ops.machine import FLOAT64
 
 
 class LlvmScalarMachine(LlvmMachine, ScalarMachine[Vector]):
-    """Makes every subroutine a function of its own, as LLVM's time grows with the code."""
+    """Makes every subroutine a function of its own, as LLVM's time grows with the code.
+
+    Only the small ones, which do the arithmetic, are optimised. That halves the time to compile.
+    """
 
     def __init__(self, b: Any) -> None:
         super().__init__(b, FLOAT64, size=8)
+        self.vector, self._words = self.real, ir.IntType(64)
+        _leave_unoptimised(b.function)
+
+    def constant(self, value: float) -> Vector:
+        return self.real(float(value))
+
+    def integer(self, value: int) -> Vector:
+        return self._words(value)
+
+    def _intrinsic(self, name: str, *operands: Vector) -> Vector:
+        return self._call(f"llvm.{name}.f64", self.real, operands)
 
     def repeat(
         self,
@@ -27,7 +41,7 @@ class LlvmScalarMachine(LlvmMachine, ScalarMachine[Vector]):
         b.branch(top)
         b.position_at_end(top)
         variables = [b.phi(self.vector) for _ in state]
-        b.cbranch(self._any(condition(variables)), body, end)
+        b.cbranch(condition(variables), body, end)
         b.position_at_end(body)
         for variable, first, following in zip(variables, state, step(variables), strict=True):
             variable.add_incoming(first, before)
@@ -45,6 +59,8 @@ class LlvmScalarMachine(LlvmMachine, ScalarMachine[Vector]):
             function = ir.Function(module, ir.FunctionType(pair, [x.type for x in operands]), name)
             function.linkage = "internal"
             function.attributes.add("nounwind")
+            if large:
+                _leave_unoptimised(function)
             b, caller = self._b, self._b.block
             b.position_at_end(function.append_basic_block())
             result = pair(ir.Undefined)
@@ -54,3 +70,8 @@ class LlvmScalarMachine(LlvmMachine, ScalarMachine[Vector]):
             b.position_at_end(caller)
         returned = self._b.call(function, operands)
         return [self._b.extract_value(returned, index) for index in range(2)]
+
+
+def _leave_unoptimised(function: Any) -> None:
+    function.attributes.add("noinline")  # without which LLVM refuses the other
+    function.attributes.add("optnone")

@@ -62,13 +62,12 @@ def fold(b: Any, code: Any, *operands: Any) -> Any:
     from ptxexpr.jit.vector_machine import stack_slot
 
     native = LlvmScalarMachine(b)
-    vectors = [native.spread(operand) for operand in operands]
     result = stack_slot(b, native.constant(0))
     with native.switch(code) as case:
         for number in range(len(ALL_OPS)):
             with case(number):
-                b.store(fold_on(native, number, vectors), result)
-    return b.bitcast(b.load(result), native.real)
+                b.store(fold_on(native, number, operands), result)
+    return b.load(result)
 
 
 @Loop

@@ -11,7 +11,7 @@ from scipy import special
 import ptxexpr as px
 from ptxexpr.ops.registry import OP, OPS
 from tests import python_loops
-from tests.reference import REFERENCES, Expected, Reference, expect, samples
+from tests.reference import REFERENCES, Expected, Reference, expect, samples, special_values
 
 # The sign of a zero result is part of the contract, but for ties that IEEE 754 leaves open.
 EITHER_ZERO = {"min", "max"}
@@ -120,6 +120,22 @@ def test_literal_power(exponent, dtype, evaluate):
 @pytest.mark.parametrize("exponent", [e for e in EXPONENTS if abs(e) <= 512])
 def test_whole_and_half_powers_need_no_pow(exponent):
     assert "call" not in px.to_ptx(f"x**{exponent}")
+
+
+@pytest.mark.parametrize(("dtype", "fast"), [("f4", False), ("f4", True), ("f8", False)])
+def test_whole_power_has_the_bits_of_the_expansion(device, dtype, fast):
+    """The interpreters run the operator, and a compiled kernel has the multiplications."""
+    exponents = 17, -18, 341, -512, 5.5, -170.5, 511.5
+    x = np.concatenate([power_case(e, np.dtype(dtype))[0][:-50:8] for e in exponents[::3]])
+    x, texts = np.append(x, special_values(dtype)), [f"x**{e}" for e in exponents]
+
+    def bits(**where):
+        result = px.evaluate(texts, x, fast_math=fast, **where)
+        return np.where(np.isnan(result), np.nan, result).tobytes()
+
+    expanded = bits(device="cuda", engine="compiled")
+    assert bits(device="cuda", engine="interpreted") == expanded
+    assert fast or bits(device="cpu") == expanded
 
 
 X = sympy.Symbol("x")
