@@ -19,9 +19,8 @@ T = TypeVar("T")
 _FUNCTIONS = const_math.FUNCTIONS | const_special.FUNCTIONS
 EVERY_OPERATOR = frozenset(range(len(ALL_OPS)))
 # Rewriting or differentiating these operators gives no others.
-_COMMON = frozenset(
-    [*(CODE[name] for name in (*COMMON_NAMES, "re", "logbase")), *range(len(OPS), len(ALL_OPS))]
-)
+_COMMON = frozenset(CODE[name] for name in (*COMMON_NAMES, "re", "xor", "logbase"))
+_COMMON |= frozenset(range(len(OPS), len(ALL_OPS)))  # the internal ones
 
 
 def tier(codes: Iterable[int]) -> frozenset[int]:

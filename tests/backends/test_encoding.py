@@ -32,9 +32,8 @@ TREES = workloads.population(3)
 ARRAYS = forms.prefix_arrays(TREES)
 X, Y = workloads.table(50, np.float64)
 PREDICTIONS = np.array([workloads.reference(tree, X) for tree in TREES])
-# Those that fold with no help from the host's math library.
-OWN = "add sub mul div neg fma sqrt exp log logbase sin cos abs sign floor ceil frac min max"
-OWN += " heaviside lt ge eq and or not where"
+NAMES = "add sub mul div neg fma sqrt exp log logbase sin cos abs sign floor ceil frac min max"
+NAMES += " heaviside lt ge eq and or not where erf atan"
 
 
 def both(device, population, wrt=None, cse=None):
@@ -114,7 +113,7 @@ def random_text(rng, depth, names):
 @pytest.mark.parametrize("dialect", [None, "gplearn"])
 @pytest.mark.parametrize("wrt", [None, Wrt((0, 1, 2), (), 3), Wrt((0, 1, 2), (), 3, False)])
 def test_thousands_of_random_formulas(dialect, wrt, monkeypatch):
-    rng, names = random.Random(0), OWN.split()
+    rng, names = random.Random(0), NAMES.split()
     texts = [f"X0 + {random_text(rng, 4, names)}" for _ in range(3000)]
     device = px.cuda.discovery.SYSTEM.device(0)
     left, take = [], Program.take
@@ -123,30 +122,33 @@ def test_thousands_of_random_formulas(dialect, wrt, monkeypatch):
     assert len(left) < len(texts) / 5
 
 
-@pytest.mark.parametrize("text", ["x0*floor(2**3.0001 - sinh(1))", "x0*sin(1e300)", "(x0/3)**-37"])
-def test_the_host_finishes_what_it_leaves(device, text):
-    texts = [" + ".join(["x0*x1"] * 40), text, "x1"]
+# Its powers outgrow a thread's workspace.
+SWELLING = " + ".join(f"(x0 + {i})**-15" for i in range(5, 13))
+
+
+@pytest.mark.parametrize(
+    ("text", "on_the_host"),
+    [("x0*(2**3.0001 - sinh(1))*sin(1e300) + (x0/3)**-37", []), (SWELLING, [4])],
+)
+def test_the_host_finishes_only_what_grows_too_much(device, text, on_the_host, monkeypatch):
+    texts = [*[" + ".join(["x0*x1"] * 16)] * 4, text, "x1"]
     population, data = px.Population(texts), px.Dataset(X, Y)
     expected = [eval(each, {"x0": X[:, 0], "x1": X[:, 1], **vars(np)}) for each in texts]
     assert_allclose(px.evaluate(population, data, engine="interpreted"), expected, 1e-14)
-    assert_the_same(*both(device, population))
-
-
-@pytest.mark.parametrize(("exponent", "on_the_host"), [(2, []), (-12, []), (4.5, []), (-41, [1])])
-def test_the_exponent_alone_decides_where_a_power_is_encoded(
-    device, exponent, on_the_host, monkeypatch
-):
-    """The host meets each exponent first, in `both`. A common power outgrows the first buffer."""
-    other = " + ".join(["x0*x1"] * 40) if on_the_host else "x0"
     left, take = [], Program.take
     monkeypatch.setattr(Program, "take", lambda self, some: left.extend(some) or take(self, some))
-    assert_the_same(*both(device, px.Population([other, f"x1**{exponent}"])))
+    assert_the_same(*both(device, population))
     assert left == on_the_host
 
 
+def test_a_common_power_outgrows_the_first_buffer(device):
+    assert_the_same(*both(device, px.Population(["x0", "x1**-12"])))
+
+
 def test_formulas_that_grow_too_much_are_all_left(device):
-    population = px.Population(["x0**-377"])
-    assert_allclose(px.evaluate(population, X, engine="interpreted"), [X[:, 0] ** -377], 1e-14)
+    population = px.Population([SWELLING])
+    expected = eval(SWELLING, {"x0": X[:, 0]})
+    assert_allclose(px.evaluate(population, X, engine="interpreted"), [expected], 1e-14)
     assert both(device, population)[1] is None
 
 

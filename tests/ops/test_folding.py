@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
-from ptxexpr.backends.gpu import device_loop
+from ptxexpr.backends.gpu.device_loop import DeviceLoop
 from ptxexpr.cuda.copies import to_device, to_host
 from ptxexpr.ir.program import CODE
 from ptxexpr.ops.registry import ALL_OPS, COMMON_NAMES, OP
@@ -15,7 +15,6 @@ from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Role
 from ptxexpr.passes.const_fold import EVERY_OPERATOR, fold, fold_constants, tier
 from ptxexpr.passes.pipeline import EncodeOptions, encode
-from ptxexpr.ptx.parallel_for import LoopKernel
 from tests.conftest import simplified
 from tests.reference import REFERENCES, expect, samples
 
@@ -75,9 +74,7 @@ def fold_row(row, table):
 
 
 @pytest.mark.parametrize("codes", [EVERY_OPERATOR, tier([])], ids=["every", "common"])
-def test_a_gpu_has_the_bits_of_the_host(device, codes, monkeypatch):
-    of = LoopKernel.of
-    monkeypatch.setattr(LoopKernel, "of", lambda *given, **_: of(*given[:3], codes))
+def test_a_gpu_has_the_bits_of_the_host(device, codes):
     parts, expected = [], []
     for code in sorted(codes):
         rows = np.column_stack(samples(min(ALL_OPS[code].arity, 2), FLOAT64, count=4))
@@ -86,7 +83,7 @@ def test_a_gpu_has_the_bits_of_the_host(device, codes, monkeypatch):
     table, expected = np.concatenate(parts), np.concatenate(expected)
     with device:
         there = to_device(device, table)
-        device_loop.DeviceLoop(device, fold_row, threads=128).queue(len(table), None, there)
+        DeviceLoop(device, fold_row, threads=128, folds=codes).queue(len(table), None, there)
         result = to_host(device, there)[:, 0]
     same = (result.view("i8") == expected.view("i8")) | (np.isnan(result) & np.isnan(expected))
     assert not table[~same].tolist()
@@ -95,7 +92,7 @@ def test_a_gpu_has_the_bits_of_the_host(device, codes, monkeypatch):
 @pytest.mark.parametrize("strict", [True, False])
 def test_the_passes_keep_within_the_common_tier(strict):
     texts = [f"{OP[n].spellings[-1]}({', '.join('xyz'[: OP[n].arity])})" for n in COMMON_NAMES]
-    texts += ["log(x, y)", "log(x, 2)", "x**-37", "x**3.5", "E**x", "2**x"]
+    texts += ["log(x, y)", "log(x, 2)", "x**-37", "x**3.5", f"{math.e}**x", "2**x"]
     formulas = px.Population([f"exp(x*{text})" for text in texts])._formulas
     program, resolver = formulas.source.program, formulas.plan((Role.VARIABLE,) * 3).resolver
     code = encode(program, EncodeOptions(resolver, (0, 1, 2), Wrt((0, 1, 2), (), 3, strict))).code

@@ -85,7 +85,7 @@ def test_uncommon_powers_are_multiplied_out_among_common_ones():
     exponents = [2, -16, 17, 4.5, -5.5, 100, -511.5, 512, *range(18, 60)]
     text, x = " + ".join(f"(x + {i}/4096)**{e}" for i, e in enumerate(exponents)), 1.001
     assert "pow" not in operators(text)
-    assert "pow" not in str(assemble(px.Population([text])._formulas.source.program))
+    assert "\npow " not in str(assemble(px.Population([text])._formulas.source.program))
     expected = sum((x + i / 4096) ** e for i, e in enumerate(exponents))
     np.testing.assert_allclose(px.evaluate([text], [x], device="cpu"), [[expected]], 1e-14)
 

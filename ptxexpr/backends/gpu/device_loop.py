@@ -15,6 +15,7 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.jit.builder import map_leaves
+from ptxexpr.passes.const_fold import EVERY_OPERATOR
 from ptxexpr.ptx.parallel_for import LoopKernel, Own, flatten
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.strided import View, address_of
@@ -36,7 +37,8 @@ class DeviceLoop:
     """Calls `function(item, *kept, *arguments)` for many items, with arguments of one form.
 
     Of the host's arrays in `kept`, the read-only ones are copied to the device. In place of each
-    of the others, every thread gets memory of its own, which may hold anything.
+    of the others, every thread gets memory of its own, which may hold anything. If the function
+    folds constants, `folds` is the `const_fold.tier` that it needs.
     """
 
     def __init__(
@@ -46,9 +48,11 @@ class DeviceLoop:
         *kept: object,
         threads: int = _THREADS,
         paced: bool = True,
+        folds: frozenset[int] = EVERY_OPERATOR,
     ) -> None:
         """`paced` is for items that may take long: many are then launched in parts, with waits."""
         self._device, self._function, self._threads = device, function, threads
+        self._folds = folds
         self._kernel: Kernel | None = None
         self._own_bytes, self._is_paced, offsets = 0, paced, dict[int, int]()
 
@@ -71,7 +75,9 @@ class DeviceLoop:
         """Queue it. `failed` begins with an int32, which is set if an item is left undone."""
         device, size = self._device, self._own_bytes * self._threads
         if (kernel := self._kernel) is None:
-            generator = LoopKernel.of(self._function, (*self._kept, *arguments), self._threads)
+            generator = LoopKernel.of(
+                self._function, (*self._kept, *arguments), self._threads, self._folds
+            )
             kernel = self._kernel = load(device, generator)
         if not count:
             return
