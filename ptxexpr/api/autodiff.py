@@ -56,7 +56,7 @@ def _jacobian(
     settings: Settings,
     out: object,
 ) -> Outcome:
-    bound = bind(formulas, data, params, variables, settings)
+    bound = bind(formulas, data, params, variables, settings, differentiated=True)
     if by == "parameters":
         plan = derivatives.by_parameters(formulas, bound.job.plan)
     elif (names := by if isinstance(by, tuple) else variables or formulas.variables) is not None:
@@ -97,6 +97,7 @@ def gradient(
     objective.check_differentiable()
     with scope as settings:
         sampled = call.sample(data, rows, settings._replace(engine="interpreted"))
+        sampled = sampled._replace(differentiated=True)
         sampled.check_one_target("gradient")
         held = held.with_parameters(params)
         deliver = Delivery(sampled, held.count, out, many=many, tail=(held.width,))

@@ -116,6 +116,7 @@ def fit(
     with scope as settings:
         how = FitOptions.of(iterations, restarts, tolerance, seed, is_scaled)
         sampled = call.sample(data, rows, settings._replace(engine="interpreted"))
+        sampled = sampled._replace(differentiated=True)
         sampled.check_one_target("fit")
         free = written.with_parameters(params)
         start = np.ones(free.width) if params is None and free.named else params
