@@ -25,6 +25,7 @@ def jacobian(
     data: object,
     *,
     wrt: Names | Literal["parameters", "variables"] = "parameters",
+    rows: object = None,
     **keywords: Unpack[Keywords],
 ) -> Any:
     """Differentiate each formula on every row: (formulas, rows, k), or for one formula (rows, k).
@@ -37,13 +38,14 @@ def jacobian(
         wrt: "parameters", in the order of `params`. If none are declared they are the keys of
             `params`, or else the formulas' constants. "variables", in the order of `variables`, or
             else of all the data's columns. Or a list of names of either kind.
+        rows: As for `evaluate`.
     """
     by = derivatives.check_wrt(wrt)
     held, many, variables, params, out, scope = Call.of("jacobian", formulas, keywords)
     with scope as settings:
         held = held.with_parameters(params) if by == "parameters" else held
         compute = partial(_jacobian, held, by, variables, many)
-        return store_outputs(compute, data, params, settings, out, many=many)[0]
+        return store_outputs(compute, data, params, settings, out, rows, many=many)[0]
 
 
 def _jacobian(
@@ -55,6 +57,7 @@ def _jacobian(
     params: object,
     settings: Settings,
     out: object,
+    rows: object,
 ) -> Outcome:
     bound = bind(formulas, data, params, variables, settings, differentiated=True)
     if by == "parameters":
@@ -63,7 +66,8 @@ def _jacobian(
         plan = derivatives.by_names(formulas, bound, names)
     else:
         plan = derivatives.by_columns(formulas, bound)
-    return bound._replace(job=bound.job._replace(plan=plan)).store_outputs(settings, out, many=many)
+    bound = bound._replace(job=bound.job._replace(plan=plan))
+    return bound.store_outputs(settings, out, rows, many=many)
 
 
 @documented

@@ -35,7 +35,9 @@ _cache: FifoCache[Hashable, tuple["CompiledFormula", object]] = FifoCache(_MAX_C
 
 
 @documented
-def evaluate(expr: object, data: object, **keywords: Unpack[Keywords]) -> Any:
+def evaluate(
+    expr: object, data: object, *, rows: object = None, **keywords: Unpack[Keywords]
+) -> Any:
     """Evaluate a formula on every row of the data; or many formulas, as (formulas, rows).
 
     Args:
@@ -43,6 +45,7 @@ def evaluate(expr: object, data: object, **keywords: Unpack[Keywords]) -> Any:
         data: A mapping of names to arrays and scalars, which broadcast together; a pandas, polars
             or Arrow table; a structured array; a (rows, columns) array; a 1-D array for a
             formula of one variable; or a `Dataset`. Arrays and frames may be Dask's.
+        rows: Only these rows, in this order: a slice, indices or a mask, on the host or the GPU.
 
     Returns:
         A NumPy array for host data, a `DeviceArray` for device data, and a Dask array, which is not
@@ -68,13 +71,15 @@ def evaluate(expr: object, data: object, **keywords: Unpack[Keywords]) -> Any:
                 _evaluate, call.formulas.to_evaluate(call.params), call.variables, True
             )
             with call.scope as settings:
-                return store_outputs(compute, data, call.params, settings, call.out, many=True)[0]
+                return store_outputs(
+                    compute, data, call.params, settings, call.out, rows, many=True
+                )[0]
         formula = CompiledFormula.__new__(CompiledFormula)._adopt(
             call.formulas, settings_of(keywords)
         )
         if call.formulas.source.program.size <= _MAX_CACHED_NODES:
             _cache.put(key, (formula, expr))
-    return formula._call(data, keywords)
+    return formula._call(data, keywords, rows)
 
 
 def _evaluate(
@@ -85,8 +90,10 @@ def _evaluate(
     params: object,
     settings: Settings,
     out: object,
+    rows: object,
 ) -> Outcome:
-    return bind(formulas, data, params, variables, settings).store_outputs(settings, out, many=many)
+    bound = bind(formulas, data, params, variables, settings)
+    return bound.store_outputs(settings, out, rows, many=many)
 
 
 class CompiledFormula:
@@ -108,48 +115,53 @@ class CompiledFormula:
         return self
 
     @documented
-    def __call__(self, data: object, **keywords: Unpack[CallKeywords]) -> Any:
+    def __call__(
+        self, data: object, *, rows: object = None, **keywords: Unpack[CallKeywords]
+    ) -> Any:
         """Evaluate it. The first call with each dtype and memory layout builds a kernel."""
         if keywords:
             check_known(keywords, CallKeywords, "CompiledFormula.__call__")
-        return self._call(data, keywords)
+        return self._call(data, keywords, rows)
 
-    def _call(self, data: object, keywords: CallKeywords) -> Any:
+    def _call(self, data: object, keywords: CallKeywords, rows: object) -> Any:
         formulas, inputs, get = self._formulas, None, keywords.get
-        if not keywords and formulas.parameters is None:  # so there is nothing to check
+        if not keywords and rows is None and formulas.parameters is None:  # so nothing to check
             result, inputs = self._prepared.run(data, {}, None)
             if result is not None:
                 return result
-            return self._bind_and_run(data, {}, None, None, False, inputs)
-        if (stream := get("stream")) is not None:
-            with streams.using(stream):
-                return self._call(data, {**keywords, "stream": None})
+            return self._bind_and_run(data, {}, None, None, None, False, inputs)
+        stream, wait = get("stream"), get("wait", True)
+        if stream is not None or wait is not True:
+            with CallScope(self._settings, "evaluate", stream, None, False, wait):
+                return self._call(data, {**keywords, "stream": None, "wait": True}, rows)
         params, out, budget, progress = (
             get("params"),
             get("out"),
             get("memory_budget"),
             get("progress", False),
         )
-        if formulas.parameters != "constants" and budget is None and progress is False:
+        is_plain = rows is None and budget is None and progress is False
+        if is_plain and formulas.parameters != "constants":
             params = named_params(params, formulas.named, 1)
             result, inputs = self._prepared.run(data, params, out)
             if result is not None:
                 return result
-        return self._bind_and_run(data, params, out, budget, progress, inputs)
+        return self._bind_and_run(data, params, out, rows, budget, progress, inputs)
 
     def _bind_and_run(
         self,
         data: object,
         params: object,
         out: object,
+        rows: object,
         budget: object,
         progress: object,
         inputs: Inputs | None,
     ) -> Any:
-        formulas = self._formulas
-        with CallScope(self._settings, "evaluate", None, budget, progress) as settings:
+        formulas, wait = self._formulas, streams.may_wait()
+        with CallScope(self._settings, "evaluate", None, budget, progress, wait) as settings:
             compute = partial(_evaluate, formulas, formulas.variables, False)
-            result, outcome = store_outputs(compute, data, params, settings, out, many=False)
+            result, outcome = store_outputs(compute, data, params, settings, out, rows, many=False)
         if inputs and outcome:
             self._prepared.learn(inputs, outcome)
         return result

@@ -7,11 +7,14 @@ from ptxexpr import options
 from ptxexpr.api.call import Call
 from ptxexpr.api.dataset import Dataset
 from ptxexpr.api.keywords import Keywords, documented
-from ptxexpr.calls.sampled import Delivery
+from ptxexpr.api.outputs import store_outputs
+from ptxexpr.calls import row_terms
+from ptxexpr.calls.sampled import Delivery, Sampled
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.calls.scores import scores
 from ptxexpr.errors import OptionError
 from ptxexpr.losses.builtin import Objective
+from ptxexpr.losses.reductions import MOMENTS
 from ptxexpr.util.strided import Array
 
 
@@ -32,10 +35,11 @@ def score(
     linear_scaling: bool = False,
     return_scaling: bool = False,
     rows: object = None,
+    by_row: bool = False,
     delta: float | None = None,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """Score each formula against a Dataset's y, in float64. No predictions are stored.
+    """Score each formula against a Dataset's y, in float64. No predictions are kept.
 
     Args:
         formulas: A `Population` or a list of formulas; or one formula, for one number.
@@ -46,7 +50,9 @@ def score(
             Or a formula in `prediction` and `target`, whose weighted mean is the score.
         linear_scaling: Score slope·formula + intercept, with each formula's least-squares line.
         return_scaling: With `linear_scaling`, return the named tuple (score, slope, intercept).
-        rows: A minibatch: a slice, indices or a mask.
+        rows: A minibatch: a slice, indices or a mask, on the host or the GPU.
+        by_row: Return each row's unweighted term of the loss, as (formulas, rows): for "rmse" and
+            "r2" the squared residual. It is +inf where it is not finite, and 0 for a weight of 0.
         delta: Where "huber" turns from squares to absolute values. The default is 1.
     """
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
@@ -54,8 +60,12 @@ def score(
         raise OptionError("return_scaling needs linear_scaling=True")
     held, many, _, params, out, scope = call = Call.of("score", formulas, keywords)
     objective = Objective.of(loss, delta, is_scaled, held.dialect)
+    if (is_by_row := options.check_flag(by_row, "by_row")) and objective.loss.reduction is MOMENTS:
+        raise OptionError("loss='pearson' is no mean over the rows, so it has no terms for by_row")
     with scope as settings:
         sampled = call.sample(data, rows, settings)
+        if is_by_row:
+            return _by_row(call, sampled, data, objective, return_scaling)
         deliver = Delivery(sampled, held.count, out, many=many, tail=sampled.target_shape)
         values, *line = sampled.run(
             partial(_scores, objective, None if sampled.cluster else deliver),
@@ -70,3 +80,20 @@ def _scores(
     objective: Objective, deliver: Delivery | None, scorer: Scorer, *_: object
 ) -> tuple[Array, ...]:
     return scores(scorer, objective, allocate=deliver and partial(deliver.allocate, scorer.local))
+
+
+def _by_row(
+    call: Call, sampled: Sampled, data: Dataset, objective: Objective, return_scaling: bool
+) -> Any:
+    held, many, variables, params, out, _ = call
+    formulas, passed = held.to_evaluate(params), list[Array]()
+    formulas.check_no_equation()
+    if row_terms.needs_first_pass(objective):
+        passed += sampled.run(partial(row_terms.first_pass, objective), params, formulas)
+    scaling = passed.pop() if passed else None
+    compute = partial(row_terms.store_terms, formulas, objective, scaling, variables, many)
+    terms, _ = store_outputs(compute, data, params, sampled.settings, out, sampled.rows, many=many)
+    if not return_scaling:
+        return terms
+    deliver = Delivery(sampled, held.count, None, many=many, tail=sampled.target_shape)
+    return Scaled(terms, *map(deliver, passed))

@@ -55,8 +55,7 @@ class ChunkedStore(NamedTuple):
         job = job._replace(scratch=schedule.scratch)
 
         def store(chunk: Chunk) -> None:
-            longer = Chunk((*chunk.corner, *[0] * len(tail)), (*chunk.shape, *tail), chunk.first)
-            self._store(job, batch.part(chunk), arguments, longer.of(out), direct)
+            self._store(job, batch.part(chunk), arguments, chunk.with_axes(tail).of(out), direct)
 
         schedule.run(backend, store)
         return out

@@ -1,5 +1,7 @@
 """Binds formulas to data, and stores their outputs for every row."""
 
+import math
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -19,18 +21,20 @@ from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.data import binding
 from ptxexpr.data.adapters import open_table
 from ptxexpr.data.binding import Binding, check_out
+from ptxexpr.data.chosen_rows import ChosenRows, bytes_per_row
 from ptxexpr.data.params import named_params, stack
 from ptxexpr.data.scope import Scope
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.errors import DataError, OptionError
-from ptxexpr.ops.machine import FLOAT32
+from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.options import Settings
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import ColumnIndices, Plan
 from ptxexpr.runtime.sinks import Store
-from ptxexpr.util.strided import Array, View, device_of, with_leading_axis
+from ptxexpr.util.chunks import Chunk
+from ptxexpr.util.strided import Array, Shape, View, device_of, may_overlap, with_leading_axis
 
 
 class Outcome(NamedTuple):
@@ -53,12 +57,38 @@ class Bound(NamedTuple):
     scope: Scope
     column_indices: ColumnIndices  # of the batch's columns in the data
 
-    def store_outputs(self, settings: Settings, out: object, *, many: bool) -> Outcome:
+    def store_outputs(
+        self, settings: Settings, out: object, rows: object = None, *, many: bool
+    ) -> Outcome:
         """Fill `out` or a new array, and wait. `many` is whether it has an axis for formulas."""
-        job, batch, arguments, store, home, *_ = self
-        job = job._replace(sink=Store(several=bool(job.plan.output_shape)))
-        shape = job.result_shape(batch)[0 if many else 1 :]
-        result = None if out is None else check_out(out, shape, batch.format, home)
+        job, batch, arguments, store, *_ = self
+        chosen, tail = None, job.plan.output_shape
+        if rows is not None:
+            if not (store or len(batch.shape) == 1):
+                raise DataError(f"rows= needs data with one axis of rows, not {batch.shape}")
+            chosen = ChosenRows.of(rows, batch.shape)
+        own = chosen.shape if chosen else batch.shape
+        shape = (job.count, *own, *tail)[0 if many else 1 :]
+        result, backend = self.output(settings, out, shape, batch.format)
+        if 0 not in shape:
+            arguments.progress.expect(job.count * math.prod(own))
+            whole = result if many else with_leading_axis(result)
+            with backend:
+                if chosen is None:
+                    self.fill(backend, batch, job.budget, whole)
+                else:
+                    for chunk, part, budget in self.parts(chosen, bytes_per_row(batch), whole):
+                        target = chunk.with_axes(tail).of(whole)
+                        self.fill(backend, part.narrow(batch, backend), budget, target)
+                backend.synchronize()
+        return Outcome(result, backend, job, batch)
+
+    def output(
+        self, settings: Settings, out: object, shape: Shape, fmt: Format
+    ) -> tuple[Array, LocalBackend]:
+        """Check `out` or allocate a result, and choose the back end that fills it."""
+        job, batch, _, store, home, *_ = self
+        result = None if out is None else check_out(out, shape, fmt, home)
         if store:
             backend = store.backend
         else:
@@ -68,17 +98,24 @@ class Bound(NamedTuple):
             backend = CPU if stays else choose_backend(settings.device, data_device)
         if result is None:
             with (owner := backend_at(destination(home, backend))):
-                result = owner.empty(shape, batch.format.dtype)
+                result = owner.empty(shape, fmt.dtype)
         else:
             check_reach(result, backend)
-        if 0 not in shape:
-            streams.hold(store)
-            arguments.progress.expect(job.count * batch.rows)
-            with backend:
-                executable = Chunked(backend).prepare(job, batch)
-                executable(batch, arguments, result if many else with_leading_axis(result))
-                backend.synchronize()
-        return Outcome(result, backend, job, batch)
+        streams.hold(store)
+        return result, backend
+
+    def parts(
+        self, chosen: ChosenRows, row_bytes: int, out: Array
+    ) -> Iterable[tuple[Chunk, ChosenRows, int | None]]:
+        """Cut the rows by the budget, unless writing one part could change the next one's data."""
+        if may_overlap(out, self.batch.columns):
+            return [(Chunk.at_origin(chosen.shape), chosen, self.job.budget)]
+        return chosen.parts(row_bytes, self.job.budget)
+
+    def fill(self, backend: LocalBackend, batch: Batch, budget: int | None, out: Array) -> None:
+        """Queue the outputs for some of the rows, as (formulas, *rows, *outputs)."""
+        job = self.job._replace(sink=Store(several=bool(self.job.plan.output_shape)), budget=budget)
+        Chunked(backend).prepare(job, batch)(batch, self.arguments, out)
 
 
 def bind(

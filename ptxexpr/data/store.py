@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ptxexpr.backends import packing, scheduling
+from ptxexpr.backends.gpu import gather
 from ptxexpr.backends.gpu.rows import Selection, SourceTargets
 from ptxexpr.backends.selection import choose_backend
 from ptxexpr.cuda import copies, discovery, streams
 from ptxexpr.data.binding import Binding
+from ptxexpr.data.chosen_rows import ChosenRows
 from ptxexpr.data.device_sample import DeviceSample, Resident
 from ptxexpr.data.sample import (
     HostSample,
@@ -26,7 +28,7 @@ from ptxexpr.data.schema import Schema
 from ptxexpr.data.targets import GivenTargets, HostTargets
 from ptxexpr.errors import OptionError
 from ptxexpr.ir.program import Integers
-from ptxexpr.ops.machine import FLOAT32, Format
+from ptxexpr.ops.machine import FLOAT32, FLOAT64, Format
 from ptxexpr.options import Settings
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import Batch, PackedTargets, Table
@@ -36,7 +38,7 @@ from ptxexpr.util.chunks import broadcast_to
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.progress import SILENT, Progress
-from ptxexpr.util.strided import Array, View
+from ptxexpr.util.strided import Array, View, with_leading_axis
 
 _MAX_BINDINGS = 16
 _FEW_BYTES = 2**20  # so few are sooner taken than asked about, as a GPU is slow to tell its room
@@ -168,6 +170,21 @@ class ColumnStore:
         if rows is None and not isinstance(self._whole, DeviceSample):
             return self._whole
         return self._among(None if rows is None else to_indices(rows, self.rows, "rows"))
+
+    def targets_at(self, chosen: ChosenRows) -> tuple[Array, Array | None]:
+        """Return these rows' y, as (targets, rows) with dense rows, and their weights as given."""
+        if not (self._whole and self._is_for_gpu(chosen.index)):
+            (y, weights), indices = self.host_targets, chosen.on_host()
+            assert y is not None
+            return np.atleast_2d(y).take(indices, 1), None if weights is None else weights[indices]
+        device, _, (all_y, interleaved, factors), _ = self._resident
+        selection = chosen.on_device(device)
+        source = with_leading_axis(factors) if factors else all_y._replace(shape=(0, self.rows))
+        assert isinstance(source, View)
+        table = gather.empty_table(device, source.shape[0], selection.rows, FLOAT64)
+        packed = selection.take(device, source, table, SourceTargets(all_y, interleaved))
+        own = packed._replace(shape=(all_y.shape[0], selection.rows))
+        return own, factors and table.columns((selection.rows,), [0])[0]
 
     # Targets on a GPU
 

@@ -1,5 +1,6 @@
 """Results for every row of Dask data, as a Dask array."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -9,14 +10,15 @@ from numpy.typing import NDArray
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.bound import Outcome
 from ptxexpr.data.params import portable
+from ptxexpr.data.sample import to_indices
 from ptxexpr.distributed import partitions
 from ptxexpr.distributed.partitions import Partitions
-from ptxexpr.errors import host_memory
+from ptxexpr.errors import DataError, host_memory
 from ptxexpr.ops.machine import FORMATS
 from ptxexpr.options import DeviceSpec, Settings
 
-# A function of the data, the params, the settings and `out`.
-Compute: TypeAlias = Callable[[object, object, Settings, object], Outcome]
+# A function of the data, the params, the settings, `out` and `rows`.
+Compute: TypeAlias = Callable[[object, object, Settings, object, object], Outcome]
 
 
 def map_partitions(
@@ -31,6 +33,18 @@ def map_partitions(
     return partitions.assemble(task, data, like, int(many))
 
 
+def take(result: Any, data: Partitions, rows: object, *, many: bool) -> Any:
+    """Select `rows=` from a lazy result. Dask then computes only the chunks that have any."""
+    if math.isnan(count := math.prod(data.shape)):
+        raise DataError(
+            "rows= needs the lengths of Dask's partitions, which are not known; make a Dataset of "
+            "the data, or select its rows in Dask"
+        )
+    before, after = result.shape[: int(many)], result.shape[many + len(data.shape) :]
+    indices = to_indices(rows, count, "rows")
+    return result.reshape(*before, count, *after)[(slice(None),) * many + (indices,)]
+
+
 def _compute(function: Compute, params: object, settings: Settings, data: object) -> NDArray[Any]:
     with host_memory():
-        return to_host(function(data, params, settings, None).result)
+        return to_host(function(data, params, settings, None, None).result)

@@ -11,8 +11,8 @@ from ptxexpr.frontend import macros
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.ir.program import LITERAL, OUTPUT, VARIABLE, Program
 from ptxexpr.losses.reductions import Reduction
-from ptxexpr.ops.machine import Real, fma
-from ptxexpr.ops.registry import ALL_OPS
+from ptxexpr.ops.machine import NativeMachine, Real, call, fma
+from ptxexpr.ops.registry import ALL_OPS, Op
 from ptxexpr.passes.autodiff import Wrt, differentiate
 from ptxexpr.passes.simplify import simplify
 from ptxexpr.util.fifo_cache import FifoCache
@@ -77,5 +77,11 @@ def _evaluate(program: Program, *operands: Real) -> Real:
             values.append(Real(machine, machine.constant(value)))
         else:
             arguments = [values[index] for index in indices]
-            values.append(arguments[0] if code == OUTPUT else ALL_OPS[code].lower(*arguments))
+            values.append(arguments[0] if code == OUTPUT else _apply(ALL_OPS[code], arguments))
     return values[-1]
+
+
+def _apply(op: Op, operands: list[Real]) -> Real:
+    """Lower an operator for a back end; for the tracer, leave it whole."""
+    is_native = isinstance(operands[0].machine, NativeMachine)
+    return op.lower(*operands) if is_native else call(op.name, *operands)

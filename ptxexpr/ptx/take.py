@@ -12,7 +12,7 @@ import numpy as np
 from ptxexpr.jit import faults
 from ptxexpr.losses.reductions import L1, LINF
 from ptxexpr.ops.compositions import maximum
-from ptxexpr.ops.machine import FLOAT64, Format
+from ptxexpr.ops.machine import FLOAT32, FLOAT64, Format
 from ptxexpr.ptx.builder import WARP, Builder
 from ptxexpr.ptx.machine import PtxMachine
 from ptxexpr.ptx.module import Module, Signature
@@ -22,7 +22,7 @@ from ptxexpr.ptx.warp import across_warp, lane_id
 
 _CANDIDATES = {
     "index": POINTER,  # (candidates,) indices or a mask. Unused for a range.
-    "first": S64,  # of a range
+    "first": S64,  # of a range; or the number that a fault gives to element 0 of `index`
     "step": S64,  # of a range; or the stride of `index`, in bytes
     "source_rows": U64,
     "weighted": U32,
@@ -48,7 +48,7 @@ _TAKE = _CANDIDATES | {
     "targets": U64,
     "y": POINTER,  # (targets, source rows) in float64
     "y_stride": S64,  # between targets, in bytes
-    "y_interleaved": U32,  # whether `y` is in the order of `interleave`
+    "y_interleaved": U32,  # whether `y` is in the order of `interleave` for float32
     "packed": POINTER,  # (targets + 1, pitch) in float64 and in that order: y, then the weights
     "fault": POINTER,
 }
@@ -143,7 +143,7 @@ class TakeKernel(NamedTuple):
                 k.assign(row, k.select(is_valid, named, row))
                 k.assign(exists, is_valid)
                 with k.when(k.logic("and", k.logic("not", is_valid), k.compare("lt", slot, rows))):
-                    report(k, faults.NO_SUCH_ROW, candidate)
+                    report(k, faults.NO_SUCH_ROW, k.add(candidate, k.cvt(U64, k.param("first"))))
 
             def put(array: str, column: Value, at: Value, value: Value) -> None:
                 address = k.index(k.param(array), k.mad(column, pitch, at), value.type.size)
@@ -156,7 +156,10 @@ class TakeKernel(NamedTuple):
                 put("table", column, slot, machine.convert(element, self.storage))
 
             with k.when(k.compare("ne", k.param("targets"), 0)):
-                at, moved = (interleaved_index(k, i, self.format) for i in (slot, row))
+                at, moved = (
+                    interleaved_index(k, slot, self.format),
+                    interleaved_index(k, row, FLOAT32),
+                )
                 y = k.index(k.param("y"), k.select(_is_set(k, "y_interleaved"), moved, row), 8)
                 with k.loop(immediate(U64, 0), k.param("targets"), 1) as target:
                     put("packed", target, at, k.load(F64, k.index(y, target, k.param("y_stride"))))

@@ -26,6 +26,10 @@ class Chunk(NamedTuple):
     def slices(self) -> tuple[slice, ...]:
         return tuple([slice(at, at + n) for at, n in zip(self.corner, self.shape, strict=True)])
 
+    def with_axes(self, tail: Shape) -> "Chunk":
+        """Extend it over the whole of further axes."""
+        return Chunk((*self.corner, *[0] * len(tail)), (*self.shape, *tail), self.first)
+
     def of(self, array: Array) -> Array:
         """Return its part of an array's last axes."""
         if isinstance(array, np.ndarray):

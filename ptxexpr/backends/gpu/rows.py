@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxexpr.cuda import copies, mapped, streams
+from ptxexpr.cuda import copies, mapped
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
 from ptxexpr.cuda.memory import allocate, allocate_together
@@ -24,7 +24,7 @@ class SourceTargets(NamedTuple):
     """The targets and weights of every row of a table, as they were given but in float64."""
 
     y: View  # (targets, rows or more), with dense rows
-    interleaved: bool  # whether `y` is in the order of `PackedTargets`
+    interleaved: bool  # whether `y` is in the order that float32's `PackedTargets` have
     weights: View | None = None  # (rows,), dense
 
 
@@ -37,6 +37,7 @@ class Selection(NamedTuple):
     is_counted: bool = True
     tally: View | None = None  # see `ptx.take`, if it is compacted
     kept: View | None = None
+    first: int = 0  # the position of `index` in the caller's array
 
     @staticmethod
     def of(device: Device, index: Array | range, source_rows: int) -> "Selection":
@@ -99,7 +100,6 @@ class Selection(NamedTuple):
             "packed": packed.address,
             "fault": mapped.fault_record(device).address,
         }
-        streams.hold(source, targets)
         if self.is_mask:  # whose candidates are the rows themselves
             dtype, arguments["step"] = None, 1
         kernel = load(device, TakeKernel(FORMATS[array.dtype], source.dtype, dtype))
@@ -108,11 +108,11 @@ class Selection(NamedTuple):
 
     def _arguments(self, weights: View | None) -> tuple[np.dtype[Any] | None, dict[str, float]]:
         """Return the type of the index, and the arguments that both kernels take."""
-        index, source_rows, _, _, tally, kept = self
+        index, source_rows, _, _, tally, kept, first = self
         if isinstance(index, range):
             dtype, address, first, step = None, 0, index.start, index.step if index[1:] else 0
         else:
-            dtype, address, first, step = index.dtype, index.address, 0, index.strides[0]
+            dtype, address, step = index.dtype, index.address, index.strides[0]
         return dtype, {
             "index": address,
             "first": first,
