@@ -6,11 +6,11 @@ import functools
 
 import numpy as np
 
-from ptxexpr.cuda import copies
+from ptxexpr.cuda import copies, pinned
 from ptxexpr.cuda.kernel import Kernel, Linked
+from ptxexpr.cuda.timeline import Timeline
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import U64
-from ptxexpr.util.strided import bytes_at
 
 
 class Foreign:
@@ -51,9 +51,11 @@ class Foreign:
         device, values = self._device, np.ascontiguousarray(values, self._copy.dtype)
         assert values.shape == self._copy.shape
         with device:
-            address = int(device.driver.cuMemHostAlloc(values.nbytes, 0))
-            bytes_at(address, values.nbytes)[:] = values.reshape(-1).view(np.uint8)
-            device.driver.cuMemcpyHtoDAsync(self._copy.address, address, values.nbytes, stream)
+            staged = pinned.allocate(device, values.nbytes)
+            staged[:] = values.reshape(-1).view(np.uint8)
+            device.driver.cuMemcpyHtoDAsync(
+                self._copy.address, staged.ctypes.data, staged.size, stream
+            )
 
     def fill_slowly(self, stream, value):
         """Queues a wait on a stream, and then a float32 for every element of the base."""
@@ -124,10 +126,10 @@ class Graph:
 def dawdle(device, stream, seconds=0.3):
     """An emulated stream needs no help: it does nothing until it is waited for."""
     if device.name != "NumPy":
-        token = device._stream.set(stream)
+        token = device.current.set(Timeline(device, stream))
         with device:
             handwritten(device, SPIN).launch(1, {"argument": int(1e9 * seconds)})
-        device._stream.reset(token)
+        device.current.reset(token)
 
 
 SPIN = """

@@ -1,4 +1,4 @@
-"""Copies arrays between the host and any GPU, and waits for the copies."""
+"""Copies arrays between the host and any GPU."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.backends.gpu import elementwise, gather
-from ptxexpr.cuda import copies, discovery
+from ptxexpr.cuda import copies, discovery, mapped, streams
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.ir.program import Integers
 from ptxexpr.ops.machine import FORMATS, Format
@@ -17,40 +17,57 @@ from ptxexpr.util.tuning import TUNING
 
 
 def to_host(array: Array) -> NDArray[Any]:
-    """Return a host array as it is, and a copy of any other."""
+    """Return a host array as it is, and wait for a copy of any other. Raise any fault."""
     if isinstance(array, np.ndarray):
         return array
-    device, size = discovery.SYSTEM.device(array.device), array.nbytes
-    with device:
+    with (device := discovery.SYSTEM.device(array.device)):
+        device.check_uncaptured(waits=True)
+        streams.use(array)
         if is_dense(array):
             copies.download(device, array.address, result := np.empty(array.shape, array.dtype))
-            return result
-        low, high = extent(array)
-        if (
-            size
-            and array.dtype in FORMATS
-            and high - low > MAX_WASTE * size + TUNING.min_gathered_bytes
-        ):
-            scattered, array = array, allocate(device, array.shape, array.dtype)
-            elementwise.copy(device, scattered, array)
-        return copies.to_host(device, array)
+        else:
+            if _is_scattered(array):
+                scattered, array = array, allocate(device, array.shape, array.dtype)
+                elementwise.copy(device, scattered, array)
+            result = copies.to_host(device, array)
+    mapped.raise_fault(device)
+    return result
+
+
+def _is_scattered(view: View) -> bool:
+    """Tell whether gathering it on the GPU is cheaper than downloading all that it spans."""
+    (low, high), size = extent(view), view.nbytes
+    limit = MAX_WASTE * size + TUNING.min_gathered_bytes
+    return size > 0 and view.dtype in FORMATS and high - low > limit
 
 
 def copy(source: Array, target: Array) -> None:
-    """Copy a dense array to any other of its shape and dtype."""
+    """Copy a dense array to any other of its shape and dtype. Only floats may be strided on a GPU.
+
+    A copy to a GPU is only queued, if the call may not wait.
+    """
     if not math.prod(source.shape):
         return
+    if isinstance(source, View):
+        streams.use(source)
     if isinstance(target, View):
         with (device := discovery.SYSTEM.device(target.device)):
-            if isinstance(source, np.ndarray) and is_dense(target):
-                copies.upload(device, [(target.address, source)])
+            if isinstance(source, np.ndarray):
+                if is_dense(target):
+                    copies.upload(device, [(target.address, source)])
+                else:
+                    elementwise.copy(device, copies.to_device(device, source), target)
+            elif is_dense(source) and is_dense(target):
+                copies.copy_within(device, source.address, target.address, source.nbytes)
             else:
-                view = source if isinstance(source, View) else copies.to_device(device, source)
-                elementwise.copy(device, view, target)
-            device.synchronize()
+                elementwise.copy(device, source, target)
+            if streams.may_wait():
+                device.synchronize()
+                mapped.raise_fault(device)
     elif isinstance(source, View):
         with (device := discovery.SYSTEM.device(source.device)):
             copies.download(device, source.address, target)
+        mapped.raise_fault(device)
     else:
         np.copyto(target, source)
 

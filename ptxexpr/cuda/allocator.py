@@ -1,68 +1,118 @@
 """Allocates untyped device memory, from a stream-ordered memory pool if the GPU supports them."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
-from ptxexpr.cuda.driver import Driver
+import collections
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ptxexpr.cuda import capture
+from ptxexpr.cuda.timeline import LEGACY_STREAM, Timeline
 from ptxexpr.errors import OutOfMemoryError
 
-# The handle of the legacy default stream, in the driver, DLPack and `__cuda_array_interface__`.
-LEGACY_STREAM = 1
+if TYPE_CHECKING:
+    from ptxexpr.cuda.device import Device
+
+# Freed memory: its address; the timelines whose work may still use it, of which the first is the
+# one that may have it back; those of them on which other libraries used it; and the `tick` at which
+# those libraries let it go.
+Block: TypeAlias = tuple[int, tuple[Timeline, ...], tuple[Timeline, ...], int]
 
 # The fraction of the GPU's memory that may stay cached after it is freed. Mapping memory anew for
 # each result would take longer than computing the result.
 _CACHED_FRACTION = 1 / 16
-_MAX_FREE_BLOCKS = 8  # on the free list
+_MAX_FREE_BLOCKS = 256  # on the free list
+_MAX_LOOP_BYTES = 32 * 2**20  # that stay on the free list while a loop allocates more
 # Free memory that is left for the driver's kernels and stacks, and for the pool's rounding.
 _HEADROOM_BYTES = 256 * 2**20
 
 
 class Allocator:
-    """Allocates and frees in stream order on `stream()`. Only `keep` needs no current context."""
+    """Allocates and frees in stream order. Only `keep` needs no current context.
 
-    def __init__(
-        self, driver: Driver, ordinal: int, memory: int, stream: Callable[[], int], *, pooled: bool
-    ) -> None:
-        self._driver, self._ordinal, self._memory, self._stream = driver, ordinal, memory, stream
+    A freed block goes on a free list, from which its stream takes it back with no driver call. A
+    request that the list cannot meet empties it first, so that it does not raise the peak. But a
+    request that has missed before is a loop's, which will want the other blocks again.
+    """
+
+    def __init__(self, device: Device, memory: int, *, pooled: bool) -> None:
+        self._device, self._driver, self._memory = device, device.driver, memory
         self.max_cached_bytes = int(memory * _CACHED_FRACTION)
-        # Size -> address of blocks freed on the default stream, which a repeated call reuses with
-        # no driver call. The list is flushed before any other allocation, so it never raises the
-        # peak.
-        self._free_list: dict[int, int] = {}
+        # Finalisers change these from any thread at any time, so each step is one atomic operation.
+        self._free_list = collections.defaultdict[tuple[Timeline, int], collections.deque[Block]](
+            collections.deque
+        )
+        self._free_bytes = self._free_blocks = 0
+        self._missed: set[tuple[Timeline, int]] = set()
+        self._reaper: Timeline | None = None  # frees the blocks of streams that may be gone
         self.pool = self._create_pool() if pooled else None
 
-    def allocate(self, size: int) -> int:
-        if self._stream() == LEGACY_STREAM and (address := self._free_list.pop(size, 0)):
-            return address
-        self._flush_free_list()
-        return self._allocate(size)
-
-    def keep(self, size: int, address: int) -> bool:
-        """Put a block on the free list. Return False if the caller must `free` it instead."""
-        if (
-            size + sum(self._free_list.copy()) > self.max_cached_bytes
-            or self._stream() != LEGACY_STREAM
+    def allocate(self, size: int, timeline: Timeline) -> int:
+        """Return the address of `size` bytes that work queued on `timeline` from now on may use."""
+        if (blocks := self._free_list.get(key := (timeline, size))) and (
+            block := self._take(blocks, size)
         ):
-            return False
-        return (
-            len(self._free_list) < _MAX_FREE_BLOCKS
-            and self._free_list.setdefault(size, address) == address
-        )
+            for user in block[1][1:]:
+                user.precede(timeline.handle)
+            return block[0]
+        device = self._device
+        device.check_uncaptured()
+        is_repeat = key in self._missed and self._free_bytes <= _MAX_LOOP_BYTES
+        if len(self._missed) >= _MAX_FREE_BLOCKS:
+            self._missed.clear()
+        self._missed.add(key)
+        device.collect()
+        if self._free_blocks and not (is_repeat or capture.is_under_way(device)):
+            self._flush()
+        return self._allocate(size, timeline.handle)
 
-    def free(self, size: int, address: int) -> None:
-        self._free_on(self._stream(), size, address)
+    def keep(self, size: int, block: Block) -> bool:
+        """Put a block on the free list. Return False if the caller must `free` it instead."""
+        if self._free_bytes + size > self.max_cached_bytes or self._free_blocks >= _MAX_FREE_BLOCKS:
+            return False
+        self._free_bytes += size
+        self._free_blocks += 1
+        self._free_list[block[1][0], size].append(block)
+        return True
+
+    def free(self, size: int, block: Block, *, shared: bool = False, trim: bool = False) -> None:
+        """Give a block to the driver, after all the GPU's work if it is `shared`.
+
+        If it is too large to cache and is to be `trim`med, wait, as only then does a pool shrink.
+        """
+        if shared or not _is_ordered(block):
+            self._driver.cuCtxSynchronize()
+            block = block[0], (self._device.default,), (), 0
+        stream = self._free(block)
+        if trim and size > self.max_cached_bytes:
+            self._driver.cuStreamSynchronize(stream)
 
     def release_cached(self) -> None:
         """Return all cached, unused memory to the driver."""
-        self._flush_free_list()
-        self._driver.cuCtxSynchronize()
+        device, driver = self._device, self._driver
+        if not capture.is_under_way(device):
+            driver.cuCtxSynchronize()
+            device.retire()
+            device.collect()
+            self._flush(wait=True)
+            driver.cuCtxSynchronize()
+        elif self.pool is not None and not capture.bars_default_stream(driver):
+            self._flush()
+            for timeline in filter(None, (device.default, self._reaper, device.timeline())):
+                driver.cuStreamSynchronize(timeline.handle)
         if self.pool is not None:
-            self._driver.cuMemPoolTrimTo(self.pool, 0)
+            driver.cuMemPoolTrimTo(self.pool, 0)
+        self._missed.clear()
 
-    def room(self, wanted: int) -> int:
-        """Return how many of the `wanted` bytes can be allocated now."""
+    def room(self, wanted: int, *, budgeted: bool = True) -> int:
+        """Return how many of the `wanted` bytes can be allocated now.
+
+        For a call that is `budgeted`, earlier calls' blocks make way for whatever it allocates.
+        """
+        if budgeted:
+            self._missed.clear()
+        self._device.collect()
         idle = self.pool_attribute("RESERVED_MEM_CURRENT") - self.pool_attribute("USED_MEM_CURRENT")
-        idle += sum(self._free_list.copy())
+        idle += self._free_bytes
         if wanted <= idle:
             return wanted
         free: int = self._driver.cuMemGetInfo()[0]
@@ -75,34 +125,63 @@ class Allocator:
         attribute = getattr(self._driver.bindings.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}")
         return int(self._driver.cuMemPoolGetAttribute(self.pool, attribute))
 
-    def _allocate(self, size: int) -> int:
+    def _allocate(self, size: int, stream: int) -> int:
         driver = self._driver
         for _ in range(2 if size <= self._memory else 0):
             try:
                 if self.pool is None:
                     return int(driver.cuMemAlloc(size))
-                return int(driver.cuMemAllocFromPoolAsync(size, self.pool, self._stream()))
+                return int(driver.cuMemAllocFromPoolAsync(size, self.pool, stream))
             except OutOfMemoryError:
                 self.release_cached()
         available, total = driver.cuMemGetInfo()
         raise OutOfMemoryError(
-            f"cannot allocate {size:,} bytes on cuda:{self._ordinal}, which has {available:,} of "
-            f"{total:,} free; free some arrays, pass a host array as out=, or set memory_budget="
+            f"cannot allocate {size:,} bytes on cuda:{self._device.ordinal}, which has "
+            f"{available:,} of {total:,} free; free some arrays, pass a host array as out=, or set "
+            "memory_budget="
         )
 
-    def _flush_free_list(self) -> None:
-        for size in self._free_list.copy():
-            if address := self._free_list.pop(size, 0):  # another thread may have taken it
-                self._free_on(LEGACY_STREAM, size, address)
+    def _take(
+        self, blocks: collections.deque[Block], size: int, *, any_block: bool = False
+    ) -> Block | None:
+        """Remove the oldest block, if its next user can be ordered after its last."""
+        try:
+            block = blocks.popleft()
+        except IndexError:  # another thread may have taken it
+            return None
+        if block[2] and not (any_block or _is_ordered(block)):
+            blocks.appendleft(block)
+            return None
+        self._free_bytes -= size
+        self._free_blocks -= 1
+        return block
 
-    def _free_on(self, stream: int, size: int, address: int) -> None:
+    def _flush(self, *, wait: bool = False) -> None:
+        """Free the listed blocks. Those that take a wait for the GPU stay, unless it may `wait`."""
+        for key in list(self._free_list):
+            blocks = self._free_list.pop(key, collections.deque())
+            try:
+                while block := self._take(blocks, key[1], any_block=wait):
+                    self.free(key[1], block)
+            finally:
+                if blocks:
+                    self._free_list[key].extend(blocks)
+
+    def _free(self, block: Block) -> int:
+        """Queue the freeing of a block after its users' work, and return the stream that has it."""
+        address, users, *_ = block
         if self.pool is None:
             self._driver.cuCtxSynchronize()  # as a queued kernel may still use it
             self._driver.cuMemFree(address)
-        else:
-            self._driver.cuMemFreeAsync(address, stream)
-            if size > self.max_cached_bytes:  # a pool releases memory only on synchronisation
-                self._driver.cuStreamSynchronize(stream)
+            return LEGACY_STREAM
+        timeline = users[0]
+        if timeline is not self._device.default and timeline is not self._device.timeline():
+            timeline = self._reaper = self._reaper or self._device.take_stream()
+        for user in users:
+            if user is not timeline:
+                user.precede(timeline.handle)
+        self._driver.cuMemFreeAsync(address, timeline.handle)
+        return timeline.handle
 
     def _create_pool(self) -> Any:
         """Create a private pool, since the default pool's settings affect the whole process."""
@@ -110,8 +189,17 @@ class Allocator:
         properties = api.CUmemPoolProps()
         properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = self._ordinal
+        properties.location.id = self._device.ordinal
         pool = self._driver.cuMemPoolCreate(properties)
         threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         self._driver.cuMemPoolSetAttribute(pool, threshold, api.cuuint64_t(self.max_cached_bytes))
         return pool
+
+
+def _is_ordered(block: Block) -> bool:
+    """Tell whether events can cover other libraries' use of a block.
+
+    Their streams may be gone, so this takes an event that was recorded after they let it go.
+    """
+    _, _, consumers, freed = block
+    return all(consumer.pins or consumer.recorded > freed for consumer in consumers)

@@ -9,22 +9,31 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ptxexpr import options
-from ptxexpr.cuda import discovery, dlpack, streams
-from ptxexpr.cuda.copies import to_host
+from ptxexpr.cuda import discovery, dlpack, exports, mapped
+from ptxexpr.cuda.copies import download
+from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import CuPtr, ForeignPtr
 from ptxexpr.cuda.pointers import allocation_of
-from ptxexpr.errors import ClosedError, DataError, InputTypeError, OptionError, host_memory
+from ptxexpr.errors import (
+    ClosedError,
+    DataError,
+    InputTypeError,
+    OptionError,
+    PtxExprError,
+    host_memory,
+)
 from ptxexpr.util import forks
 from ptxexpr.util.strided import STORAGE, Shape, View, dense_strides
 
 _LABEL = "the DeviceArray"
+_MAX_PRINTED_BYTES = 2**16  # that are downloaded in one piece, only for most to be left out
 
 
 class DeviceArray:
     """A C-ordered array in GPU memory, as `evaluate` returns for device data.
 
     It can be passed back in as data or as `out`. Other libraries take it without a copy, and
-    their views keep its memory alive.
+    their views keep its memory alive. If queued work is still to fill it, readers follow that.
     """
 
     __slots__ = ("__weakref__", "_exported", "_view")
@@ -105,16 +114,36 @@ class DeviceArray:
 
     @property
     def ptr(self) -> CuPtr:
-        """Return the pointer, which keeps the memory alive."""
+        """Return the pointer, which keeps the memory alive. This waits for queued work on it."""
         _, pointer = self._open(_LABEL)
-        pointer._shared = True
+        exports.by_address(pointer)
         return pointer
 
     def to_numpy(self) -> NDArray[Any]:
-        """Copy the array to the host."""
-        view, pointer = self._open_synchronized()
+        """Wait for the array, and copy it to the host."""
+        view, pointer = self._open(_LABEL)
         with host_memory(), pointer._device:
-            return to_host(pointer._device, view)
+            exports.to_host(pointer)
+            download(pointer._device, view.address, result := np.empty(view.shape, view.dtype))
+        mapped.raise_fault(pointer._device)
+        return result
+
+    def tolist(self) -> Any:
+        """Return the values as nested lists, or as a number if it has no axis."""
+        return self.to_numpy().tolist()
+
+    def item(self) -> Any:
+        """Return its only element as a Python number."""
+        return self._single(DataError).item()
+
+    def __float__(self) -> float:
+        return float(self._single(InputTypeError))
+
+    def __int__(self) -> int:
+        return int(self._single(InputTypeError))
+
+    def __bool__(self) -> bool:
+        return bool(self._single(DataError))
 
     def close(self) -> None:
         """Release the memory, which is freed once no view or pointer refers to it either.
@@ -132,16 +161,16 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
-        view, pointer = self._open_synchronized()
+        view, pointer = self._open(_LABEL)
         # A consumer of this interface references only this object, so keep the memory past `close`.
-        self._exported, pointer._shared = pointer, True
+        self._exported = pointer
         return {
             "version": 3,
             "shape": view.shape,
             "typestr": view.dtype.str,
             "data": (view.address if self.size else 0, False),
             "strides": None,
-            "stream": None,  # every call that writes an array waits for its kernel
+            "stream": exports.by_interface(pointer),
         }
 
     def __dlpack__(
@@ -152,14 +181,14 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """Export the array without a copy. It is complete by then, so `stream` need not wait."""
-        view, pointer = self._open_synchronized()
+        """Export the array without a copy. The consumer's `stream` waits for queued work on it."""
+        view, pointer = self._open(_LABEL)
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError(
                 f"a DeviceArray is exported only in place, on {self.device}; copy the view that "
                 "you get, or use .to_numpy()"
             )
-        pointer._shared = True
+        exports.by_dlpack(pointer, stream)
         return dlpack.export(view, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -181,8 +210,44 @@ class DeviceArray:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        state = ", closed" if self._view.owner is None else ""
-        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r}{state})"
+        details = f"dtype={self.dtype}, device={self.device!r}"
+        if (shown := self._shown()) is None:
+            state = ", closed" if self._view.owner is None else ""
+            return f"DeviceArray(shape={self.shape}, {details}{state})"
+        if self._is_long() or (self.ndim > 1 and not self.size):
+            details = f"shape={self.shape}, {details}"
+        return f"DeviceArray({self._text(shown, ', ', 'DeviceArray(')}, {details})"
+
+    def __str__(self) -> str:
+        if (shown := self._shown()) is None:
+            return repr(self)
+        return self._text(shown, " ", "") if self.shape else str(shown)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.shape else super().__format__(spec)
+
+    def _single(self, error: type[PtxExprError]) -> NDArray[Any]:
+        if self.size != 1:
+            raise error(f"an array of shape {self.shape} is not one number; use .to_numpy()")
+        return self.to_numpy().reshape(())
+
+    def _is_long(self) -> bool:
+        return bool(self.size > np.get_printoptions()["threshold"])
+
+    def _text(self, shown: NDArray[Any], separator: str, prefix: str) -> str:
+        threshold = 0 if self._is_long() else None
+        return np.array2string(shown, separator=separator, prefix=prefix, threshold=threshold)
+
+    def _shown(self) -> NDArray[Any] | None:
+        """Download what NumPy would print, and leave any fault. Return None if that cannot be."""
+        edge = np.get_printoptions()["edgeitems"] if self._is_long() else self.size
+        try:
+            view, pointer = self._open(_LABEL)
+            with pointer._device:
+                exports.to_host(pointer)
+                return _corners(pointer._device, view, edge)
+        except PtxExprError:
+            return None
 
     def _open(self, label: str) -> tuple[View, CuPtr]:
         """Return the view and its pointer, which keep the memory even if a thread calls `close`."""
@@ -192,12 +257,19 @@ class DeviceArray:
         pointer._check_alive(label)
         return view, pointer
 
-    def _open_synchronized(self) -> tuple[View, CuPtr]:
-        """Do as `_open`, but first wait for other streams if other code has the address."""
-        view, pointer = self._open(_LABEL)
-        if pointer._shared:
-            streams.wait_for_all(view.device)
-        return view, pointer
+
+def _corners(device: Device, view: View, edge: int) -> NDArray[Any]:
+    """Download a dense array, with each long axis cut to its ends and one element between them."""
+    kept = [
+        range(length) if length <= 2 * edge else [*range(edge + 1), *range(length - edge, length)]
+        for length in view.shape
+    ]
+    if view.nbytes <= _MAX_PRINTED_BYTES or max(view.shape) <= 2 * edge:
+        download(device, view.address, whole := np.empty(view.shape, view.dtype))
+        return whole[np.ix_(*kept)] if whole.size and kept else whole
+    first = view._replace(shape=view.shape[1:], strides=view.strides[1:])
+    parts = [first._replace(address=view.address + i * view.strides[0]) for i in kept[0]]
+    return np.stack([_corners(device, part, edge) for part in parts])
 
 
 def _to_address(address: Any) -> int:

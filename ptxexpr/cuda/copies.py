@@ -6,9 +6,7 @@ the bus's speed. So large copies go in pieces through our pinned buffers, on sev
 
 from __future__ import annotations
 
-import collections
-import functools
-import weakref
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,25 +15,27 @@ from numpy.typing import NDArray
 
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate, allocate_together
-from ptxexpr.errors import OutOfMemoryError
+from ptxexpr.cuda.pinned import Lease
+from ptxexpr.cuda.timeline import CALL
 from ptxexpr.jit.host_copies import submit_copy
 from ptxexpr.jit.thread_pool import TaskGroup, fork_join
 from ptxexpr.util.chunks import Chunks
-from ptxexpr.util.strided import View, address_of, bytes_at, extent
+from ptxexpr.util.strided import View, address_of, extent
 from ptxexpr.util.tuning import TUNING
 
 # A device address, and the host array whose elements lie there in C order.
 Pair: TypeAlias = tuple[int, NDArray[Any]]
 
-_SLOTS = 8  # of a staging buffer: one for each piece that is under way
-_MAX_IDLE_BUFFERS = 4  # that are kept for a device
+_SLOTS = 8  # pieces that are under way at once
+_MAX_INLINE_BYTES = 2**16  # from ordinary memory, which the driver sends without waiting
+_MIN_PARALLEL_BYTES = 2**19  # fewer do not repay waking a thread
 
 
 class _Piece(NamedTuple):
     address: int  # on the device
     array: NDArray[Any]
-    staged: NDArray[Any]  # a slot, in the array's shape
-    pinned: int  # and its address
+    staged: NDArray[Any]  # a pinned buffer, in the array's shape
+    lease: Lease
 
 
 def to_device(device: Device, array: NDArray[Any]) -> View:
@@ -63,30 +63,56 @@ def to_host(device: Device, view: View) -> NDArray[Any]:
 
 
 def upload(device: Device, pairs: Sequence[Pair]) -> None:
-    """Queue the copies. The arrays may be freed at once, unless the caller has pinned them."""
-    copy, stream = device.driver.cuMemcpyHtoDAsync, device.stream()
-    staging = sum(array.nbytes for _, array in pairs) >= TUNING.min_staged_bytes
+    """Queue the copies. The arrays may be changed at once, unless pinned in a call that waits."""
+    timeline, wait = device.timeline(), CALL.get().wait
+    if timeline.capture is not None:
+        _freeze(device, pairs)
+        return
+    copy, stream = device.driver.cuMemcpyHtoDAsync, timeline.handle
+    least: float = _MAX_INLINE_BYTES + 1
+    if wait:
+        is_large = sum(array.nbytes for _, array in pairs) >= TUNING.min_staged_bytes
+        least = TUNING.min_staged_bytes // _SLOTS if is_large else math.inf
     large = []
     for address, array in pairs:
-        if staging and array.nbytes >= TUNING.min_staged_bytes // _SLOTS:
+        if array.nbytes >= least:
             large.append((address, array))
         elif array.size:
-            dense = np.ascontiguousarray(array)
+            dense = np.ascontiguousarray(array) if wait else array.copy()
             copy(address, address_of(dense), dense.nbytes, stream)
 
     def send(group: TaskGroup, pieces: Sequence[_Piece]) -> None:
         tickets = [submit_copy(group, piece.staged, piece.array) for piece in pieces]
-        for ticket, (address, array, _, pinned) in zip(tickets, pieces, strict=True):
-            group.wait(ticket)
-            copy(address, pinned, array.nbytes, stream)
-        device.synchronize()
+        try:
+            for ticket, (address, array, _, lease) in zip(tickets, pieces, strict=True):
+                group.wait(ticket)
+                copy(address, lease.address, array.nbytes, stream)
+        finally:
+            device.keep([piece.lease for piece in pieces])
+        if wait:
+            device.synchronize()
 
     if large:
         _stage(device, large, send)
 
 
+def copy_within(device: Device, source: int, target: int, size: int) -> None:
+    """Queue a copy of `size` bytes between disjoint device addresses."""
+    if size:
+        device.driver.cuMemcpyDtoDAsync(target, source, size, device.stream())
+
+
+def _freeze(device: Device, pairs: Sequence[Pair]) -> None:
+    """Upload now, and capture a copy from there, since the graph may change the target."""
+    with device.private_stream(detached=True):
+        frozen = to_device_together(device, *(array for _, array in pairs))
+    for view, (address, _) in zip(frozen, pairs, strict=True):
+        copy_within(device, view.address, address, view.nbytes)
+
+
 def download(device: Device, address: int, array: NDArray[Any]) -> None:
     """Fill a host array of any strides, and wait for the copy."""
+    device.check_uncaptured(waits=True)
 
     def fetch(start: int, address: int, size: int) -> None:
         try:
@@ -95,8 +121,8 @@ def download(device: Device, address: int, array: NDArray[Any]) -> None:
             device.synchronize()
 
     def receive(group: TaskGroup, pieces: Sequence[_Piece]) -> None:
-        for address, part, staged, pinned in pieces:
-            fetch(pinned, address, part.nbytes)
+        for address, part, staged, lease in pieces:
+            fetch(lease.address, address, part.nbytes)
             submit_copy(group, part, staged)
         group.wait()
 
@@ -112,42 +138,23 @@ def download(device: Device, address: int, array: NDArray[Any]) -> None:
 def _stage(
     device: Device, pairs: Sequence[Pair], move: Callable[[TaskGroup, Sequence[_Piece]], None]
 ) -> None:
-    """Cut the arrays into pieces, and call `move` with as many at a time as a buffer holds."""
-    slot_bytes = TUNING.staging_slot_bytes
-    idle = _idle_buffers(device, slot_bytes)
-    try:
-        buffer = idle.pop()
-    except IndexError:
-        buffer = _new_buffer(device)
+    """Cut the arrays into pieces, and call `move` with a few at a time."""
+    pieces: list[_Piece] = []  # whose buffers must outlast the group's tasks, even after an error
 
     def move_all(group: TaskGroup) -> None:
-        start, pieces = address_of(buffer), list[_Piece]()
         for address, array in pairs:
             array = np.atleast_1d(array)
-            for chunk in Chunks(array.shape, slot_bytes // array.itemsize):
+            for chunk in Chunks(array.shape, TUNING.staging_slot_bytes // array.itemsize):
                 if len(pieces) == _SLOTS:
                     move(group, pieces)
-                    pieces = []
-                offset, on_device = len(pieces) * slot_bytes, address + chunk.first * array.itemsize
-                staged = np.ndarray(chunk.shape, array.dtype, buffer, offset)
-                pieces.append(_Piece(on_device, array[chunk.slices], staged, start + offset))
+                    pieces.clear()
+                on_device, part = address + chunk.first * array.itemsize, array[chunk.slices]
+                lease = Lease(device, part.nbytes)
+                staged = np.ndarray(chunk.shape, array.dtype, lease.buffer)
+                pieces.append(_Piece(on_device, part, staged, lease))
         move(group, pieces)
 
-    fork_join(move_all)
-    idle.append(buffer)  # and not after an error, when the device may still be copying
-
-
-@functools.cache
-def _idle_buffers(device: Device, slot_bytes: int) -> collections.deque[NDArray[np.uint8]]:
-    return collections.deque(maxlen=_MAX_IDLE_BUFFERS)
-
-
-def _new_buffer(device: Device) -> NDArray[np.uint8]:
-    size = _SLOTS * TUNING.staging_slot_bytes
-    try:
-        address = int(device.driver.cuMemHostAlloc(size, 0))
-    except OutOfMemoryError:  # no more can be pinned, which only costs time
-        return np.empty(size, np.uint8)
-    buffer = bytes_at(address, size)
-    weakref.finalize(buffer, device.release, device.driver.cuMemFreeHost, address).atexit = False
-    return buffer
+    if sum(array.nbytes for _, array in pairs) < _MIN_PARALLEL_BYTES:
+        move_all(TaskGroup())
+    else:
+        fork_join(move_all)

@@ -1,13 +1,15 @@
 """Manages a GPU and its primary context, which is shared with CuPy, PyTorch and JAX."""
 
+import collections
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ptxexpr.cuda import nvrtc
-from ptxexpr.cuda.allocator import LEGACY_STREAM, Allocator
+from ptxexpr.cuda import capture, nvrtc
+from ptxexpr.cuda.allocator import Allocator
 from ptxexpr.cuda.driver import Driver
+from ptxexpr.cuda.timeline import CALL, DISABLE_TIMING, LEGACY_STREAM, Call, Timeline
 from ptxexpr.errors import DeviceError, PtxExprError
 from ptxexpr.ptx.architectures import OLDEST_CAPABILITY
 
@@ -28,7 +30,7 @@ class Device:
     """Represents one GPU. `with device:` pushes its context, and driver calls belong inside that.
 
     A thread's copies, launches and frees are all queued on `stream()`. Synchronise before sharing
-    their results with another thread, which may be on another stream.
+    their results with another thread, which may be on another stream, or see `streams.use`.
     """
 
     def __init__(self, driver: Driver, ordinal: int) -> None:
@@ -48,14 +50,19 @@ class Device:
         nvrtc.check_support(self.capability)
         self.speed = self._speed()
         self.driver_version: int = driver.cuDriverGetVersion()
-        self._stream = ContextVar("stream", default=LEGACY_STREAM)
-        self.stream: Callable[[], int] = self._stream.get
-        self._idle_streams: list[int] = []
+        self.default = Timeline(self, LEGACY_STREAM)
+        self.current = ContextVar("timeline", default=self.default)
+        self.timeline: Callable[[], Timeline] = self.current.get
+        self.idle_streams: list[Timeline] = []
+        self.captures: dict[int, capture.Capture] = {}  # by id, until their graphs are destroyed
+        self._idle_events: list[Any] = []
+        self._kept = collections.deque[tuple[Any, object]]()  # what lives until an event has passed
+        self._deferred = collections.deque[Callable[[], object]]()  # until captures have ended
         self.context = driver.cuDevicePrimaryCtxRetain(self._handle)
         with self:
             memory = driver.cuDeviceTotalMem(self._handle)
             pooled = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
-            self.allocator = Allocator(driver, ordinal, memory, self.stream, pooled=pooled)
+            self.allocator = Allocator(self, memory, pooled=pooled)
 
     def __enter__(self) -> None:
         if not self.driver.usable:
@@ -65,32 +72,109 @@ class Device:
     def __exit__(self, *_: object) -> None:
         self.driver.bindings.cuCtxPopCurrent()  # unchecked, so as not to mask a pending exception
 
+    def stream(self) -> int:
+        return self.timeline().handle
+
     def synchronize(self) -> None:
-        self.driver.cuStreamSynchronize(self.stream())
+        """Wait for the current stream, even in a call that otherwise does not wait."""
+        self.check_uncaptured(waits=True)
+        self.driver.cuStreamSynchronize(self.timeline().handle)
+        if self._kept:
+            self.retire()
+        if self._deferred or self.captures:
+            self.collect()
 
-    @contextmanager
-    def on(self, stream: int) -> Iterator[None]:
-        """Make `stream` this thread's current stream, and synchronise it on exit, even on error."""
-        token = self._stream.set(stream)
+    def check_uncaptured(self, *, waits: bool = False) -> None:
+        """Raise before a driver call that would invalidate a capture on this thread.
+
+        A captured call has relaxed the driver's rules, and so may do anything that never `waits`.
+        """
+        call = CALL.get()
+        if call.capture is not None:
+            if waits:
+                raise capture.cannot_wait()
+        elif not call.detached and capture.is_under_way(self, on_this_thread=True):
+            raise capture.cannot_wait()
+
+    def order(self, first: int, then: int) -> None:
+        """Make the stream `then` wait for the work that `first` now holds."""
+        self.driver.cuStreamWaitEvent(then, event := self._record(first), 0)
+        self._idle_events.append(event)
+
+    def keep(self, objects: object) -> None:
+        """Keep objects alive until the work that the current stream now holds is done."""
+        self._kept.append((self._record(self.stream()), objects))
+
+    def retire(self, *, wait: bool = False) -> bool:
+        """Drop kept objects whose work is done, after a `wait` for the oldest; tell if any were."""
+        count = 0
+        with suppress(IndexError), capture.relaxed(self.driver):
+            while True:
+                event, _ = entry = self._kept.popleft()
+                is_done = False
+                try:
+                    if wait and not count:
+                        self.driver.cuEventSynchronize(event)
+                    is_done = self.has_passed(event)
+                finally:
+                    if not is_done:
+                        self._kept.appendleft(entry)
+                if not is_done:
+                    break
+                self._idle_events.append(event)
+                count += 1
+        return count > 0
+
+    def has_passed(self, event: Any) -> bool:
+        return not self.driver.bindings.cuEventQuery(event)[0]
+
+    def collect(self) -> None:
+        """Drop what destroyed graphs held, and do the clean-up that captures had put off."""
+        for each in list(self.captures.values()):
+            if each.is_destroyed() and not each.is_open():
+                self.captures.pop(each.id, None)
+                each.held.clear()
+        if self._deferred and CALL.get().wait and not capture.is_under_way(self):
+            with suppress(IndexError):
+                while True:
+                    self.release(self._deferred.popleft())
+
+    def take_stream(self) -> Timeline:
+        """Return a non-blocking stream that nothing else is using. It goes to `idle_streams`."""
         try:
-            yield
-        finally:
-            self._stream.reset(token)
-            self.release(self.driver.cuStreamSynchronize, stream)
+            return self.idle_streams.pop()
+        except IndexError:
+            return Timeline(self, int(self.driver.cuStreamCreate(_NON_BLOCKING)))
 
     @contextmanager
-    def private_stream(self) -> Iterator[None]:
-        """Enter the device on a non-blocking stream that no other thread is using."""
+    def private_stream(self, *, detached: bool = False) -> Iterator[None]:
+        """Enter the device on a stream of its own, and synchronise that on exit, even on error."""
+        call, outer = Call(), CALL.get()
+        call.detached, call.graph = detached or outer.detached, outer.graph
         with self:
+            timeline = self.take_stream()
+            tokens = CALL.set(call), self.current.set(timeline)
+            timeline.pins = 1
             try:
-                stream = self._idle_streams.pop()
-            except IndexError:
-                stream = int(self.driver.cuStreamCreate(_NON_BLOCKING))
-            try:
-                with self.on(stream):
-                    yield
+                yield
             finally:
-                self._idle_streams.append(stream)
+                CALL.reset(tokens[0])
+                self.current.reset(tokens[1])
+                self.release(self.driver.cuStreamSynchronize, timeline.handle)
+                timeline.pins = 0
+                self.idle_streams.append(timeline)
+
+    def dispose(self, free: Callable[[], object]) -> None:
+        """Free a resource from a finaliser: now, or else once no capture is left to be ruined."""
+
+        def attempt() -> None:
+            if capture.is_under_way(self):
+                self._deferred.append(free)
+            else:
+                with capture.relaxed(self.driver):  # for a capture that we cannot see
+                    free()
+
+        self.release(attempt)
 
     def release(self, call: Callable[..., object], *arguments: object) -> None:
         """Make a driver call for clean-up, ignoring errors: a lost context frees its resources."""
@@ -99,6 +183,14 @@ class Device:
                 call(*arguments)
         except PtxExprError:
             return
+
+    def _record(self, stream: int) -> Any:
+        try:
+            event = self._idle_events.pop()
+        except IndexError:
+            event = self.driver.cuEventCreate(DISABLE_TIMING)
+        self.driver.cuEventRecord(event, stream)
+        return event
 
     def _speed(self) -> Throughput:
         multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ptxexpr.cuda import discovery, dlpack, streams
+from ptxexpr.cuda import capture, discovery, dlpack, streams
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.pointers import allocation_of
+from ptxexpr.cuda.timeline import CALL
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.util.strided import STORAGE, Shape, View, dense_strides, extent
 
-# Takes a device ordinal, and waits for the producer's pending writes to the array.
+# Takes a device ordinal, and orders the call after the producer's pending writes to the array.
 Wait: TypeAlias = Callable[[int], None]
 # An array's metadata: the element type as `np.dtype` takes it, the shape, the strides in bytes
 # (None if C-contiguous), the device ordinal, whether it is read-only, and how to wait for it.
@@ -36,6 +37,7 @@ class Getters(NamedTuple):
     form: Callable[[Any], Hashable]  # a key that determines the array's `Form`
 
 
+_STORABLE = frozenset(STORAGE)
 GETTERS: dict[type, Getters] = {}  # filled by `reader_for` as it meets array types
 
 
@@ -50,6 +52,8 @@ def borrow(value: object, label: str) -> View | None:
         raise DataError(f"{label} is not aligned to its {dtype} elements; pass a copy")
     if wait:
         wait(device)
+    if (graph := CALL.get().capture) is not None:
+        graph.held.append(owner)
     return View(address, dtype, shape, strides, device, owner, not read_only)
 
 
@@ -80,8 +84,8 @@ reader_for: Callable[[type], ArrayReader] = functools.lru_cache(maxsize=64)(_rea
 
 def _from_device_array(value: DeviceArray, label: str) -> BorrowedArray:
     (address, dtype, shape, _, device, *_), pointer = value._open(label)
-    wait = streams.wait_for_all if pointer._shared else None
-    return address, (dtype, shape, None, device, False, wait), pointer
+    streams.acquire(pointer)
+    return address, (dtype, shape, None, device, False, None), pointer
 
 
 def _cupy_reader(cupy: Any) -> ArrayReader:
@@ -100,9 +104,10 @@ def _cupy_reader(cupy: Any) -> ArrayReader:
 def _torch_reader(torch: Any) -> ArrayReader:
     """Read PyTorch's attributes: DLPack costs several small kernels, and drops a lazy negation."""
     dtypes = {getattr(torch, dtype.name, None): dtype for dtype in STORAGE}
+    current_stream = capture.torch_stream(torch)
 
     def wait(ordinal: int) -> None:
-        streams.wait_for(torch.cuda.current_stream(ordinal).cuda_stream, ordinal)
+        streams.wait_for(current_stream(ordinal), ordinal)
 
     def read(value: Any, label: str) -> BorrowedArray | None:
         if not value.is_cuda:
@@ -146,7 +151,8 @@ def _from_dlpack(value: Any, label: str, *, immutable: bool = False) -> Borrowed
     dtype, shape = _to_dtype(tensor.element, label), tensor.shape
     strides = None if tensor.strides == dense_strides(shape, dtype.itemsize) else tensor.strides
     form = dtype, shape, strides or None, ordinal, immutable or tensor.read_only, None
-    return tensor.address, form, (tensor.capsule, value)
+    streams.keep(owner := (tensor.capsule, value), ordinal)
+    return tensor.address, form, owner
 
 
 @dataclass(frozen=True)
@@ -178,6 +184,7 @@ def _from_interface(value: Any, label: str) -> BorrowedArray | None:
     if 0 not in shape:  # the interface may be wrong, so check the address with the driver
         view = View(address, dtype, shape, strides or dense_strides(shape, dtype.itemsize), 0, None)
         ordinal = allocation_of(*extent(view), label).device
+        streams.keep(value, ordinal)
     wait = None if stream is None else _StreamWait(streams.handle_of(stream))
     return address, (dtype, shape, strides, ordinal, bool(read_only), wait), value
 
@@ -187,7 +194,7 @@ def _to_dtype(element: Any, label: str) -> np.dtype[Any]:
         dtype: np.dtype[Any] = np.dtype(element)
     except TypeError:
         raise InputTypeError(f"{label} holds {element}, which NumPy does not know") from None
-    if dtype not in STORAGE:
+    if dtype not in _STORABLE:
         raise _unsupported_dtype(dtype, label)
     return dtype
 

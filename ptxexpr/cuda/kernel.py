@@ -6,13 +6,14 @@ import pickle
 import struct
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.linker import link, toolchain
+from ptxexpr.cuda.timeline import CALL
 from ptxexpr.ptx.architectures import arch_for
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import BY_PREFIX
@@ -54,8 +55,11 @@ class Kernel:
         driver = device.driver
         self._device = device
         self._signature = module.signature
+        device.check_uncaptured()
         handle = driver.cuModuleLoadData(module.cubin)
-        weakref.finalize(self, device.release, driver.cuModuleUnload, handle).atexit = False
+        self._was_queued = [False]  # by a call that did not wait
+        unload = functools.partial(_unload, device, handle, self._was_queued)
+        weakref.finalize(self, device.dispose, unload).atexit = False
         self._function = driver.cuModuleGetFunction(handle, module.entry.encode())
         no_shared_memory = driver.bindings.CUoccupancyB2DSize(0)
         blocks, threads = driver.cuOccupancyMaxPotentialBlockSize(
@@ -80,7 +84,11 @@ class Kernel:
         return lambda *arguments: queue(blocks, pack(*arguments))
 
     def _queue(self, blocks: int, packed: bytes) -> None:
-        device = self._device
+        device, call = self._device, CALL.get()
+        if call.capture is not None:
+            call.capture.held.append(self)
+        elif not call.wait:
+            self._was_queued[0] = True
         if self._signature.indirect:
             block = to_device(device, np.frombuffer(packed, np.uint8))
             packed = struct.pack("Q", block.address)
@@ -89,10 +97,17 @@ class Kernel:
         except IndexError:
             buffer, start = extra = _new_extra(len(packed))
         buffer[:] = packed
+        stream = device.timeline().handle
         device.driver.cuLaunchKernel(
-            self._function, blocks, 1, 1, self.block_threads, 1, 1, 0, device.stream(), 0, start
+            self._function, blocks, 1, 1, self.block_threads, 1, 1, 0, stream, 0, start
         )
         self._idle_extras.append(extra)
+
+
+def _unload(device: Device, module: Any, was_queued: list[bool]) -> None:
+    if was_queued[0]:
+        device.driver.cuCtxSynchronize()
+    device.driver.cuModuleUnload(module)
 
 
 def _new_extra(size: int) -> tuple[memoryview, int]:
@@ -109,7 +124,7 @@ class Generator(Hashable, Protocol):
     def generate(self, arch: str) -> Module: ...
 
 
-@functools.lru_cache(maxsize=MAX_KERNELS)
+@functools.lru_cache(maxsize=MAX_KERNELS, typed=True)
 def load(device: Device, generator: Generator) -> Kernel:
     """Load a kernel from the disk cache; or generate, link and cache it."""
 

@@ -1,5 +1,6 @@
 """Defines owning pointers to device memory, and allocates arrays."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import numpy as np
 
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.pointers import Allocation, allocation_of
+from ptxexpr.cuda.timeline import CALL, Timeline, Tracked, tick
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.util.strided import Shape, View, dense_strides
 
@@ -16,27 +18,54 @@ _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 128  # bytes, a cache line: of each array within a joint allocation
 
 
-class CuPtr:
+class CuPtr(Tracked):
     """A typed pointer to device memory, which is freed with the last reference to it.
 
     Its type keeps it apart from a host address; `int(ptr)` gives the bare number for C code.
     """
 
-    __slots__ = ("__weakref__", "_address", "_device", "_dtype", "_shared", "_size")
+    __slots__ = ("__weakref__", "_address", "_call", "_dtype", "_size")
 
     def __init__(self, device: Device, dtype: np.dtype[Any], count: int) -> None:
         self._device, self._dtype, self._size = device, dtype, (count or 1) * dtype.itemsize
-        self._shared = False  # whether other code has the address, to use on streams of its own
-        self._address = 0  # for `__del__`, should the next line fail
-        self._address = device.allocator.allocate(self._size)
+        self._address, self._shared = 0, False  # for `__del__`, should the allocation fail
+        self._consumers = ()
+        self._call = call = CALL.get()
+        timeline = device.timeline()
+        if timeline.capture is None:
+            self._users, self._ordered = ({}, ()) if call.wait else ({timeline: True}, (timeline,))
+            self._address = device.allocator.allocate(self._size, timeline)
+        else:  # a graph's own memory nodes would allow it only one executable, and no early read
+            self._users, self._ordered = {timeline: True}, ()
+            with device.private_stream(detached=True):
+                self._address = device.allocator.allocate(self._size, device.timeline())
+        if call.graph is not None:
+            call.graph.held.append(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._address and not is_finalizing():
-            device = self._device
-            if self._shared:  # as cudaFree does, since another stream may still be using it
-                device.release(device.driver.cuCtxSynchronize)
-            if self._shared or not device.allocator.keep(self._size, self._address):
-                device.release(device.allocator.free, self._size, self._address)
+        if not self._address or is_finalizing():
+            return
+        device, consumers = self._device, self._consumers
+        current, users = device.timeline(), (*self._users,) or (device.default,)
+        if users != (current,) or consumers or current.capture:
+            users = self._last_users(current)
+        block = self._address, users, consumers, tick() if consumers else 0
+        if self._shared or not device.allocator.keep(self._size, block):
+            trim = not self._users and CALL.get().wait
+            free = device.allocator.free
+            device.dispose(
+                functools.partial(free, self._size, block, shared=self._shared, trim=trim)
+            )
+
+    def _last_users(self, current: Timeline) -> tuple[Timeline, ...]:
+        """Return the timelines that may have work on it. A graph that had any is gone by now."""
+        default = self._device.default
+        users = [each for each in (*self._users, *self._consumers) if each.capture is None]
+        if not users and (current is default or self._call is not CALL.get()):
+            users.append(default)  # where a call that does not wait leaves no trace
+        if current is not default and current.capture is None:
+            users.append(current)
+        return (*dict.fromkeys(users or [default]),)
 
     @property
     def address(self) -> int:
@@ -73,6 +102,7 @@ class ForeignPtr(CuPtr):
         self._device, self._dtype, self._address = device, view.dtype, view.address
         self._size, self._shared = math.prod(view.shape) * view.dtype.itemsize, True
         self._allocation, self._owner = allocation, owner
+        self._users, self._consumers, self._ordered = {}, (), ()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Do nothing: the memory belongs to other code."""

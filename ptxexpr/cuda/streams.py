@@ -1,119 +1,325 @@
-"""Handles the caller's `stream=`, and synchronises with other libraries' streams."""
+"""Runs a call on the caller's `stream=`, and orders it after other streams' work on its arrays.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+A call that waits blocks the host until its inputs are ready. One that does not wait orders streams
+by events instead, and has no need of those while everything is on the default stream.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from ptxexpr.cuda import discovery
-from ptxexpr.cuda.allocator import LEGACY_STREAM
+from ptxexpr.cuda import capture, discovery, mapped
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.pointers import is_readable
+from ptxexpr.cuda.timeline import CALL, LEGACY_STREAM, Call, Timeline, Tracked
 from ptxexpr.errors import InputTypeError, OptionError
+from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.strided import View
 
 _DEFAULT_STREAMS = range(3)  # the handles 0 (null), 1 (legacy) and 2 (per-thread)
+_MAX_USERS = 8  # timelines of one allocation, beyond which the finished ones are forgotten
 
 # The device of the current call's `stream=`, or None if it has none.
 STREAM_DEVICE: ContextVar[Device | None] = ContextVar("given", default=None)
 
-
-_MAY_WAIT: ContextVar[bool] = ContextVar("may_wait", default=True)
-
-# Tells whether the current call may block until the GPU has done something.
-may_wait = _MAY_WAIT.get
+_timelines: FifoCache[int, Timeline] = FifoCache(256)  # by the stream's handle
 
 
-def use(view: View) -> None:
-    """Order the current call after queued work on our own array, and its freeing after the call."""
+class using(Call):
+    """Runs a call on `stream`, or on the enclosing call's if that is None.
+
+    Unless it is to `wait`, nothing in here blocks, and the stream may be one that is captured.
+    """
+
+    _timeline: Timeline | None = None
+    _relaxed: ExitStack | None = None
+    _producers: frozenset[tuple[Device, int]] = frozenset()  # streams that are to wait for it
+    _kept: tuple[tuple[Device, object], ...] = ()  # other libraries' memory
+
+    def __init__(self, stream: object, *, wait: bool = True) -> None:
+        self._stream, self.wait = stream, wait
+
+    def __enter__(self) -> None:
+        if self._stream is not None and (timeline := self._open()):
+            with timeline.lock:
+                timeline.pins += 1
+            self._timeline, device = timeline, timeline.device
+            self._tokens = STREAM_DEVICE.set(device), device.current.set(timeline)
+        elif (outer := CALL.get()).graph or outer.detached:
+            self.capture, self.graph, self.detached = outer.capture, outer.graph, outer.detached
+        self._token = CALL.set(self)
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind:
+                abandon()
+            if self._producers or self._kept:
+                self._hand_back()
+        finally:
+            CALL.reset(self._token)
+            del self._token, self._stream  # as memory refers to the call that allocated it
+            if self._timeline is not None:
+                self._close(self._timeline)
+
+    def _open(self) -> Timeline | None:
+        handle = handle_of(self._stream)
+        if (timeline := timeline_of(handle)) is None:
+            return None
+        device = timeline.device
+        if timeline.capture is not None:
+            if self.wait:
+                raise capture.cannot_wait()
+            self.capture = self.graph = timeline.capture
+            self._relaxed = ExitStack()
+            with device:
+                self._relaxed.enter_context(capture.relaxed(device.driver))
+        elif self.wait:
+            with device:
+                device.check_uncaptured(waits=True)
+                device.driver.cuStreamSynchronize(handle)
+        return timeline
+
+    def _hand_back(self) -> None:
+        """Let the borrowed arrays' owners free or overwrite them at once."""
+        for device, stream in self._producers:
+            with device:
+                device.order(device.stream(), stream)
+        for device in {device for device, _ in self._kept}:
+            with device:
+                device.retire()
+                device.keep(self._kept)
+        self._producers, self._kept = frozenset(), ()
+
+    def _close(self, timeline: Timeline) -> None:
+        device = timeline.device
+        STREAM_DEVICE.reset(self._tokens[0])
+        device.current.reset(self._tokens[1])
+        try:
+            if self.wait:
+                device.release(device.driver.cuStreamSynchronize, timeline.handle)
+            elif timeline is not device.default:
+                with device:
+                    timeline.record()
+        finally:
+            with timeline.lock:
+                timeline.pins -= 1
+            if self._relaxed is not None:
+                device.release(self._relaxed.close)
 
 
-def hold(*objects: object) -> None:
-    """Keep objects that own device memory alive until the current call's work is done."""
+def may_wait() -> bool:
+    """Tell whether the current call may block until the GPU has done something."""
+    return CALL.get().wait
+
+
+def is_capturing() -> bool:
+    """Tell whether the current call's work goes into a graph, and so is not computed yet."""
+    return CALL.get().capture is not None
+
+
+def is_replayed(view: View) -> bool:
+    """Tell whether a graph may write one of our arrays, so that a copy of it could go stale."""
+    users = view.owner._users if isinstance(view.owner, Tracked) else {}
+    return any(writes and user.capture for user, writes in list(users.items()))
 
 
 @contextmanager
 def detached(device: Device) -> Iterator[None]:
     """Do work that needs nothing from the call's stream, and finish it without waiting for that."""
-    token = _MAY_WAIT.set(True)
-    try:
-        with device.private_stream():
-            yield
-    finally:
-        _MAY_WAIT.reset(token)
-
-
-@contextmanager
-def using(stream: object, *, wait: bool = True) -> Iterator[None]:
-    """Run a call on `stream`. Unless it is to `wait`, nothing in here blocks."""
-    token = _MAY_WAIT.set(wait)
-    try:
-        with _on(stream):
-            yield
-    finally:
-        _MAY_WAIT.reset(token)
-
-
-@contextmanager
-def _on(stream: object) -> Iterator[None]:
-    if stream is None or (found := _resolve(stream)) is None:
+    with device, capture.relaxed(device.driver), device.private_stream(detached=True):
         yield
+
+
+def abandon(device: Device | None = None) -> None:
+    """End a call that is failing. If it may wait, finish its work and discard its fault."""
+    if (call := CALL.get()).wait and call.capture is None:
+        for each in [device] if device else mapped.recording_devices():
+            each.release(each.synchronize)
+            mapped.discard_fault(each)
+
+
+def use(view: View) -> None:
+    """Order the current call's reads of our own array after its writes, and before its freeing."""
+    memory = view.owner
+    if not isinstance(memory, Tracked):
+        keep(memory, view.device)
+    elif memory._shared or memory._consumers:
+        acquire(memory)
+    elif (timeline := memory._device.timeline()) not in memory._ordered:
+        if not memory._users and CALL.get().wait:
+            return
+        writers = [user for user, writes in list(memory._users.items()) if writes]
+        follow(timeline, writers)
+        if timeline.capture is not None:
+            timeline.capture.held.append(memory)
+            return
+        _add_user(memory, timeline, writes=False)
+        if not any(writer.capture for writer in writers):  # which may write it again at any time
+            memory._ordered += (timeline,)
+
+
+def acquire(memory: Tracked) -> None:
+    """Order the current call after all work on a `DeviceArray`'s memory, which it may write."""
+    device, call = memory._device, CALL.get()
+    if memory._users or not call.wait:
+        follow(timeline := device.timeline(), list(memory._users))
+        _add_user(memory, timeline, writes=True)
+        memory._ordered = ()
+        if call.capture is not None:
+            call.capture.held.append(memory)
+    if call.capture is not None or not (memory._shared or memory._consumers):
         return
-    device, handle = found
     with device:
-        device.driver.cuStreamSynchronize(handle)
-    token = STREAM_DEVICE.set(device)
-    try:
-        # On a worker thread, the per-thread stream's handle would name a different stream.
-        with device.on(LEGACY_STREAM if handle in _DEFAULT_STREAMS else handle):
-            yield
-    finally:
-        STREAM_DEVICE.reset(token)
+        if memory._shared and call.wait:
+            device.check_uncaptured(waits=True)
+            if STREAM_DEVICE.get() is device:  # which `using` has waited for
+                device.driver.cuStreamSynchronize(LEGACY_STREAM)
+            else:
+                device.driver.cuCtxSynchronize()
+        for stream in foreign_streams(memory, device.timeline(), guess=not call.wait):
+            wait_for(stream, device.ordinal)
+    if memory._shared:
+        keep(memory, device.ordinal)
+
+
+def hold(*objects: object) -> None:
+    """Keep objects that own our device memory alive until the current call's work is done.
+
+    The default stream needs nothing, as memory that no call is known to use is freed in its order.
+    """
+    if (graph := CALL.get().graph) is not None:
+        graph.held.append(objects)
+    elif (device := STREAM_DEVICE.get()) and device.timeline() is not device.default:
+        keep(objects, device.ordinal)
+
+
+def keep(owner: object, ordinal: int) -> None:
+    """Keep another library's memory alive until the current call's work on a GPU is done."""
+    if (call := CALL.get()).capture is not None:
+        call.capture.held.append(owner)
+    elif not call.wait and owner is not None:
+        assert isinstance(call, using)
+        call._kept += ((discovery.SYSTEM.device(ordinal), owner),)
 
 
 def wait_for(stream: int, ordinal: int) -> None:
-    """Wait for another library's stream, unless stream order already puts our work after it."""
+    """Order the call after another library's stream, and if it does not wait, that after it."""
     if not stream and STREAM_DEVICE.get() is None:
         return
-    device = discovery.SYSTEM.device(ordinal)
-    if (stream or LEGACY_STREAM) != device.stream():
-        with device:
-            device.driver.cuStreamSynchronize(stream)
-
-
-def wait_for_all(ordinal: int) -> None:
-    """Wait for memory that other code may be writing on any stream, by synchronising the context.
-
-    If the caller gave `stream=`, which `using` has waited for, wait only for the default stream.
-    """
-    device = discovery.SYSTEM.device(ordinal)
+    device, call, stream = discovery.SYSTEM.device(ordinal), CALL.get(), stream or LEGACY_STREAM
+    if stream == device.stream():
+        return
     with device:
-        if STREAM_DEVICE.get() is device:
-            device.driver.cuStreamSynchronize(LEGACY_STREAM)
+        if capture.is_captured(device.driver, stream):
+            if call.capture is None or capture.capture_of(device, stream) is not call.capture:
+                raise capture.not_in_capture()
+        elif call.capture is not None:
+            return  # as whoever launches the graph orders that
+        elif call.wait:
+            device.check_uncaptured(waits=True)
+            device.driver.cuStreamSynchronize(stream)
+            return
+        assert isinstance(call, using)
+        device.order(stream, device.stream())
+        call._producers |= {(device, stream)}
+
+
+def follow(timeline: Timeline, others: Iterable[Timeline]) -> None:
+    """Order a timeline's next work after what the others hold."""
+    device, ours = timeline.device, timeline.capture
+    for other in others:
+        if other is timeline:
+            continue
+        with device:
+            if other.capture is not None and other.capture.is_open():
+                if other.capture is not ours:
+                    raise capture.not_in_capture()
+                other.precede_in_capture(timeline.handle)
+            elif ours is None:
+                if device.default in (timeline, other) and capture.bars_default_stream(
+                    device.driver
+                ):
+                    raise capture.cannot_wait()
+                other.precede(timeline.handle)
+            elif other.capture is None:  # a graph cannot depend on work outside it
+                finish(other)
+
+
+def finish(timeline: Timeline) -> None:
+    """Block during a capture until a timeline's work is done.
+
+    The default stream is out of reach if the capturing stream is a blocking one, but then a launch
+    on that stream follows it anyway.
+    """
+    device = timeline.device
+    if timeline is not device.default or not capture.bars_default_stream(device.driver):
+        with capture.relaxed(device.driver):
+            timeline.finish()
+
+
+def foreign_streams(memory: Tracked, timeline: Timeline, *, guess: bool) -> set[int]:
+    """Return the streams, other than a timeline's, on which other libraries may be using memory.
+
+    If they have its bare address, `guess` their current streams. If a stream that they named may
+    have been destroyed, which leaves no other way to follow it, wait for the whole GPU.
+    """
+    device = memory._device
+    known = {LEGACY_STREAM, *capture.current_streams(device.ordinal)}
+    streams = known.copy() if memory._shared and guess else set()
+    for consumer in memory._consumers:
+        is_current = consumer.handle in known and timeline_of(consumer.handle) is consumer
+        if consumer is timeline or is_current:
+            streams.add(consumer.handle)
         else:
+            device.check_uncaptured(waits=True)
             device.driver.cuCtxSynchronize()
+    return streams - {timeline.handle}
 
 
-def _resolve(stream: object) -> tuple[Device, int] | None:
-    """Return a stream's device and handle.
+def _add_user(memory: Tracked, timeline: Timeline, *, writes: bool) -> None:
+    users, device = memory._users, memory._device
+    if len(users) >= _MAX_USERS and timeline not in users:
+        memory._ordered = ()
+        with device, capture.relaxed(device.driver):
+            for user in list(users):
+                if user.is_finished():
+                    users.pop(user, None)
+    users[timeline] = writes or users.get(timeline, False)
+
+
+def timeline_of(handle: int) -> Timeline | None:
+    """Return a live stream's timeline, or a new one for a call if the stream is being captured.
 
     Return None for a default stream on a thread that has no context, and so has queued nothing.
     """
-    handle, driver = handle_of(stream), discovery.SYSTEM.driver()
+    driver = discovery.SYSTEM.driver()
+    if (known := _timelines.get(handle)) and known.device.driver is driver:
+        with known.device:  # a new stream may have the handle of one that was destroyed
+            is_captured = capture.is_captured(driver, handle)
+            if not is_captured and int(driver.cuStreamGetId(handle)) == known.stream_id:
+                return known
     if handle in _DEFAULT_STREAMS and not int(driver.cuCtxGetCurrent()):
         return None
-    context = driver.cuStreamGetCtx(handle)
-    driver.cuCtxPushCurrent(context)
+    driver.cuCtxPushCurrent(context := driver.cuStreamGetCtx(handle))
     try:
-        ordinal = int(driver.cuCtxGetDevice())
+        with capture.relaxed(driver):
+            device = discovery.SYSTEM.device(int(driver.cuCtxGetDevice()))
+            if int(context) != int(device.context):
+                raise OptionError(
+                    "the stream belongs to a CUDA context of its own; make it in the primary "
+                    "context"
+                )
+            if capture.is_captured(driver, handle):
+                return Timeline(device, handle, capture=capture.capture_of(device, handle))
+        # On a worker thread, the per-thread stream's handle would name a different stream. The
+        # legacy stream waits for it, and it for the legacy stream.
+        if handle in _DEFAULT_STREAMS:
+            return device.default
+        _timelines.put(handle, known := Timeline(device, handle, int(driver.cuStreamGetId(handle))))
+        return known
     finally:
         driver.cuCtxPopCurrent()
-    device = discovery.SYSTEM.device(ordinal)
-    if int(context) != int(device.context):
-        raise OptionError(
-            "the stream belongs to a CUDA context of its own; make it in the primary context"
-        )
-    return device, handle
 
 
 def handle_of(stream: object) -> int:
@@ -126,7 +332,8 @@ def handle_of(stream: object) -> int:
             "stream must be a stream of CuPy, PyTorch, Numba or cuda.core, or a cudaStream_t as an "
             f"integer, not a {type(stream).__name__}"
         ) from None
-    if handle not in _DEFAULT_STREAMS and not (0 < handle < 2**63 and is_readable(handle)):
+    is_known = handle in _DEFAULT_STREAMS or _timelines.get(handle)
+    if not is_known and not (0 < handle < 2**63 and is_readable(handle)):
         raise OptionError(f"stream={handle:#x} is not the handle of a stream")
     return handle
 

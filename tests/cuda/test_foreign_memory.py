@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ptxexpr as px
-from ptxexpr.cuda import copies, discovery
+from ptxexpr.cuda import copies, discovery, pinned
 from tests.conftest import ROOT, lacking, python
 from tests.foreign import Foreign
 
@@ -69,13 +69,13 @@ def test_each_bad_pointer_is_refused_by_name(device):
     address, freed = malloc(device), malloc(device)
     free(device, freed)
     with device:
-        pinned = copies._new_buffer(device)
+        locked = pinned.allocate(device, 64)
     for arguments, message in [
         ((0, 4, "f4"), "null pointer"),
         ((None, 4, "f4"), "null pointer"),
         ((ctypes.c_void_p(), 4, "f4"), "null pointer"),
         ((X.ctypes.data, 4, "f4"), "it is host memory"),
-        ((pinned.ctypes.data, 4, "f4"), "pinned host memory"),
+        ((locked.ctypes.data, 4, "f4"), "pinned host memory"),
         ((freed, 4, "f4"), "it is freed"),
         ((address + 2, 4, "f4"), "misaligned: float32 needs a multiple of 4"),
         ((address + 4, 4, "f8"), "misaligned"),

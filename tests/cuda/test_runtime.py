@@ -30,7 +30,6 @@ def test_device_data_gives_a_device_array(device, dtype):
     x = X.astype(dtype)
     result = px.evaluate("x + y", {"x": Foreign(device, x), "y": x})
     assert (result.shape, result.dtype, result.device, len(result)) == ((37,), dtype, "cuda:0", 37)
-    assert repr(result) == f"DeviceArray(shape=(37,), dtype={dtype}, device='cuda:0')"
     assert isinstance(result.ptr, px.CuPtr)
     assert result.ptr.dtype == dtype
     assert int(result.ptr) == result.__cuda_array_interface__["data"][0]

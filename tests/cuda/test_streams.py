@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ptxexpr as px
-from ptxexpr.cuda import copies, discovery
+from ptxexpr.cuda import discovery, pinned
 from tests.foreign import Foreign, dawdle, new_stream
 
 ZEROS = np.zeros(300, "f4")
@@ -60,13 +60,13 @@ def test_a_producer_on_the_default_stream_is_waited_for_on_another(device):
 def test_host_data_that_a_stream_is_filling(device):
     stream, source = new_stream(device), Foreign(device, ZEROS)
     with device:
-        pinned = copies._new_buffer(device)[: ZEROS.nbytes].view("f4")
+        host = pinned.allocate(device, ZEROS.nbytes).view("f4")
     for value in 2, 4:
         source.fill_slowly(stream, value)
         with device:
             start = source.__cuda_array_interface__["data"][0]
-            device.driver.cuMemcpyDtoHAsync(pinned.ctypes.data, start, pinned.nbytes, stream)
-        assert px.evaluate("x + 1", pinned, stream=stream)[-1] == value + 1
+            device.driver.cuMemcpyDtoHAsync(host.ctypes.data, start, host.nbytes, stream)
+        assert px.evaluate("x + 1", host, stream=stream)[-1] == value + 1
 
 
 def test_all_the_work_goes_to_the_stream(emulator):
@@ -116,7 +116,7 @@ def test_a_result_that_the_default_stream_is_writing(device):
 def test_memory_is_not_reused_while_another_stream_reads_it(device):
     stream, f, x = new_stream(device), px.compile("x + k"), Foreign(device, ZEROS)
     with device:
-        seen = copies._new_buffer(device)[: ZEROS.nbytes].view("f4")
+        seen = pinned.allocate(device, ZEROS.nbytes).view("f4")
         for value in 2, 4:
             result = f(x, params={"k": value})
             dawdle(device, stream)

@@ -167,6 +167,7 @@ class EmulatedBindings(Streams):
         self._unsafe()
         buffer = ctypes.create_string_buffer(size)
         self.pinned[ctypes.addressof(buffer)] = buffer
+        self.memory.mapped.add(ctypes.addressof(buffer))
         self.memory.blocks[ctypes.addressof(buffer)] = (
             np.frombuffer(buffer, np.uint8),
             np.ones(size, bool),
@@ -175,10 +176,6 @@ class EmulatedBindings(Streams):
 
     def _is_pinned(self, address):
         return any(0 <= address - start < len(buffer) for start, buffer in self.pinned.items())
-
-    def _cuMemFreeHost(self, address):
-        self._cuCtxSynchronize()
-        del self.pinned[address], self.memory.blocks[address]
 
     def _cuMemcpyHtoDAsync(self, to, host, size, stream):
         """Ordinary memory is read at once, and pinned memory only when the copy's turn comes."""

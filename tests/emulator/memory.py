@@ -14,6 +14,7 @@ class Memory:
         self.live, self.peak = {}, 0
         # As the streams have got, address -> (bytes, which of them were written).
         self.blocks = {}
+        self.mapped = set()  # the blocks of host memory, where threads may race to report faults
         self._next = 1 << 40  # beyond 32 bits, so that a truncated pointer faults
 
     @property
@@ -81,7 +82,8 @@ class Memory:
         base, data, written = self.find(low, high - low)
         index = (addresses.view(np.int64) - base) // size
         ordered, is_flag = np.sort(index), size == 1 and (values == 1).all()
-        if np.count_nonzero(ordered[1:] == ordered[:-1]) and not is_flag:
+        is_report = base in self.mapped and len(data) == size
+        if np.count_nonzero(ordered[1:] == ordered[:-1]) and not (is_flag or is_report):
             raise Fault("two threads store to one address")
         _rows(data, size)[index], _rows(written, size)[index] = values, True
 
