@@ -145,7 +145,7 @@ def _check(
     if not count:
         counts = Counts(*np.empty((2, 0), _INT32)) if strict else None
         return forests.adopt(forests.allocate(backend, *form), rules.grammar, counts)
-    matrices = [matrix_on(array, backend) for array in (codes, values, lengths)]
+    matrices = matrix_on(codes, backend), matrix_on(values, backend), matrix_on(lengths, backend)
     table = forests.table_on(rules.table, backend)
     inputs = Given(*matrices, table, rules.columns, min(max_len, 2**31 - 1), integral)
     if not (isinstance(backend, GpuBackend) and isinstance(table, View)):
@@ -186,13 +186,9 @@ def matrix_on(array: Array, backend: LocalBackend) -> Array:
         native = host.dtype.newbyteorder("=")
         host = np.require(host, native if native in _LOADED else _DOUBLE, ["C", "A"])
         return backend.upload(host[:, None] if host.ndim == 1 else host)[0]
-    address, dtype, shape, strides, *rest = array
-    if len(shape) == 1:
-        array = View(address, dtype, shape := (*shape, 1), strides := (*strides, 0), *rest)
-    if (
-        dtype in _LOADED
-        and abs(strides[0]) < 2**31
-        and (shape[1] < 2 or strides[1] == dtype.itemsize)
-    ):
+    if len(array.shape) == 1:
+        array = array._replace(shape=(*array.shape, 1), strides=(*array.strides, 0))
+    (rows, columns), (pitch, step), dtype = array.shape, array.strides, array.dtype
+    if dtype in _LOADED and abs(pitch) < 2**31 and (columns < 2 or step == dtype.itemsize):
         return array
-    return gather.stack(discovery.SYSTEM.device(array.device), [array], shape[0])
+    return gather.stack(discovery.SYSTEM.device(array.device), [array], rows)

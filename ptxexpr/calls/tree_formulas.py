@@ -96,7 +96,7 @@ class TreeFormulas(Formulas):
     def constant_counts(self) -> Integers:
         if self.parameters != "constants":
             return np.zeros(self.count, np.int64)
-        return np.maximum(self._counts().numbers, 0, dtype=np.int64)
+        return self._counts().numbers.clip(0).astype(np.int64)
 
     @lazy
     def constants(self) -> Floats:

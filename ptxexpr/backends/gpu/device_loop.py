@@ -117,8 +117,11 @@ def bind(
 ) -> Callable[..., None]:
     """Return what queues a light loop on `View`s of these forms, given their addresses in order."""
     kernel = load(device, LoopKernel.of(function, arguments, _UNIFORM_THREADS))
-    blank = map_leaves(lambda x: x._replace(address=None) if type(x) is View else x, arguments)
-    fixed = tuple(flatten(blank))
+
+    def blank(leaf: Any) -> Any:
+        return View._make((None, *leaf[1:])) if isinstance(leaf, View) else leaf
+
+    fixed = tuple(flatten(map_leaves(blank, arguments)))
     addresses = itertools.count(len(fixed))
     merge = itemgetter(*(next(addresses) if x is None else i for i, x in enumerate(fixed)))
     first = {"first": 0, "stop": count, "failed": 0, "own": 0, "own_bytes": 0}
