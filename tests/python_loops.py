@@ -91,14 +91,18 @@ class _Array:
     """Gives Python's own numbers. Unlike compiled code, it checks every index."""
 
     def __init__(self, array):
-        self._data, self.address = array.data, array.ctypes.data
+        self._array, self._data, self.address = array, array.data, array.ctypes.data
 
     def __len__(self):
         return len(self._data)
 
     def __getitem__(self, index):
+        if type(index) is slice:
+            assert 0 <= index.start <= len(self)
+            return _Array(self._array[index])
         assert (min(index) if type(index) is tuple else index) >= 0
-        return self._data[index]
+        is_row = type(index) is not tuple and self._array.ndim > 1
+        return _Array(self._array[index]) if is_row else self._data[index]
 
     def __setitem__(self, index, value):
         assert (min(index) if type(index) is tuple else index) >= 0
