@@ -45,6 +45,8 @@ class CallScope:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._stack:
             self._stack.__exit__(kind, error, traceback)
+        elif kind:
+            streams.abandon()
         if isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError):
             with host_memory():
                 raise error

@@ -110,4 +110,6 @@ def fits(backend: LocalBackend, budget: int | None, size: int) -> bool:
 
 
 def _allowed(backend: LocalBackend, budget: int | None, wanted: int) -> int:
-    return backend.available(wanted if budget is None else min(wanted, budget))
+    if budget is None:
+        return backend.available(wanted)
+    return backend.available(min(wanted, budget), budgeted=True)

@@ -169,6 +169,6 @@ def tree_arguments(
         parameters = stack([], formulas.split_params(params)[0], forest.count, backend.ordinal)
     here = Forest(forests.on(forest, backend), forest.grammar)
     # Bytecode lasts beyond the call only if it holds no fault, and is computed now.
-    if forest.max_column is not None:
+    if forest.max_column is not None and not streams.is_capturing():
         here.derived = forest.derived
     return Arguments(parameters, 0.0, None, None, None, settings.progress, here)

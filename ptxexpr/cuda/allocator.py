@@ -103,7 +103,7 @@ class Allocator:
             driver.cuMemPoolTrimTo(self.pool, 0)
         self._missed.clear()
 
-    def room(self, wanted: int, *, budgeted: bool = True) -> int:
+    def room(self, wanted: int, *, budgeted: bool) -> int:
         """Return how many of the `wanted` bytes can be allocated now.
 
         For a call that is `budgeted`, earlier calls' blocks make way for whatever it allocates.

@@ -73,8 +73,8 @@ class LocalBackend(Backend, Protocol):
     def upload(self, *arrays: NDArray[Any]) -> Sequence[Array]:
         """Return dense host arrays as arrays in its memory, which may be the same ones."""
 
-    def available(self, wanted: int) -> int:
-        """Return how many of these bytes are free."""
+    def available(self, wanted: int, *, budgeted: bool = False) -> int:
+        """Return how many of these bytes are free. `budgeted` is whether a budget applies."""
 
     def workspace_bytes(self, job: Job, batch: Batch, arguments: Arguments) -> int:
         """Bound what a call takes, besides its batch, its code and the result of a `Store`."""

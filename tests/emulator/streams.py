@@ -22,7 +22,7 @@ class Refusal(Exception):
     """Makes a call return the status CUDA_ERROR_<name>."""
 
     def __init__(self, name):
-        self.status = real.CUresult[f"CUDA_ERROR_{name}"]
+        self.status = getattr(real.CUresult, f"CUDA_ERROR_{name}")
 
 
 @dataclass(eq=False)

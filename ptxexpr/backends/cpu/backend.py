@@ -79,7 +79,7 @@ class CpuBackend(LocalBackend):
     def upload(self, *arrays: NDArray[Any]) -> Sequence[Array]:
         return arrays
 
-    def available(self, wanted: int) -> int:
+    def available(self, wanted: int, *, budgeted: bool = False) -> int:
         free = _free_memory() if wanted > TUNING.local_chunk_bytes else wanted
         return min(wanted, _total_memory() // 2, free)
 

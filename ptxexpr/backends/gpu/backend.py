@@ -55,7 +55,7 @@ class GpuBackend(LocalBackend):
     def __exit__(self, *exception: Any) -> None:
         device = self.device
         if exception[0]:  # queued kernels may use the caller's memory, which is about to be dropped
-            device.release(device.driver.cuStreamSynchronize, device.stream())
+            streams.abandon(device)
         device.__exit__()
 
     def prepare(self, job: Job, batch: Batch) -> Executable:
@@ -84,8 +84,8 @@ class GpuBackend(LocalBackend):
     def upload(self, *arrays: NDArray[Any]) -> Sequence[Array]:
         return to_device_together(self.device, *arrays)
 
-    def available(self, wanted: int) -> int:
-        return self.device.allocator.room(wanted)
+    def available(self, wanted: int, *, budgeted: bool = False) -> int:
+        return self.device.allocator.room(wanted, budgeted=budgeted)
 
     def workspace_bytes(self, job: Job, batch: Batch, arguments: Arguments) -> int:
         size = arguments.parameters.nbytes
