@@ -271,7 +271,7 @@ def _angle(y: Wide, x: Wide) -> Wide:
         tangent.unless(size > 2.0**100, 2.0**100),
         constant(x.high, 1),
     )
-    angle = (_series(-(tangent * tangent), _ATANH, 5) * tangent).scaled(multiple)
+    angle: Wide = (_series(-(tangent * tangent), _ATANH, 5) * tangent).scaled(multiple)
     return angle.unless(is_obtuse, (2 * _HALF_PI[0], 2 * _HALF_PI[1]) - angle)
 
 

@@ -43,7 +43,8 @@ def _erf_factor(x: Real) -> Wide:
         return n - 1, quotient + first
 
     _, total = repeat(lambda n, _: n > 0, step, constant(x, _ERF_STEPS), Wide.of(first))
-    return total.scaled(2).unless(is_tail, 1 / total)
+    factor: Wide = total.scaled(2).unless(is_tail, 1 / total)
+    return factor
 
 
 def _erf_parts(x: Real) -> tuple[Flag, Wide, Real, Wide]:

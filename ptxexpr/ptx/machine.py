@@ -113,7 +113,8 @@ class PtxMachine(NativeMachine[Lanes]):
                 values.append(column(int(value)))
             elif code == _WHOLE_POWER:  # whose exponent is a literal
                 power, base = expanded_power(nodes[operands[1]][2]), values[operands[0]]
-                values.append(self.formula(power, *power.formulas(), [base].__getitem__, parameter))
+                [body] = power.formulas()
+                values.append(self.formula(power, body, [base].__getitem__, parameter))
             elif self.fast and ALL_OPS[code].fast:
                 # ptxas would fold or fuse approximations, which the interpreter runs one by one.
                 hidden = (_map_lanes(self._k.opaque, values[i]) for i in operands)

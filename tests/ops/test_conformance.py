@@ -70,15 +70,15 @@ def test_operator_on_constants(name, monkeypatch):
     arguments, expected = case(name, np.dtype(np.float64))
     values = np.column_stack([np.zeros_like(arguments[0]), *arguments])
     codes = np.tile([0, *[px.CONSTANT] * len(arguments)], (len(values), 1))
-    results = []
-    for in_python in False, True:
-        if in_python:
-            python_loops.install(monkeypatch)
-        lengths = [1 + len(arguments)] * len(values)
-        population = px.Population.from_prefix(codes, values, lengths, [name])
-        results.append(px.evaluate(population, np.zeros(1), device="cpu")[:, 0])
-    np.testing.assert_array_equal(*results)
-    result = results[0]
+
+    def fold(rows):
+        lengths = [1 + len(arguments)] * len(values[rows])
+        population = px.Population.from_prefix(codes[rows], values[rows], lengths, [name])
+        return px.evaluate(population, np.zeros(1), device="cpu")[:, 0]
+
+    result, some = fold(slice(None)), slice(None, None, 41)  # as Python takes up to 20 ms for each
+    python_loops.install(monkeypatch)
+    np.testing.assert_array_equal(fold(some), result[some])
     if name == "pow":  # a constant half power of -inf is NaN, as of any negative number
         halves = (arguments[0] == -np.inf) & (np.modf(abs(arguments[1]))[0] == 0.5)
         assert np.isnan(result[halves]).all()
