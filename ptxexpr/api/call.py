@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ptxexpr import frontend, options
 from ptxexpr.api.dataset import Dataset, check_no_stream
 from ptxexpr.api.dialect import DialectLike, check_dialect
-from ptxexpr.api.keywords import CompileKeywords, Keywords, check_known
+from ptxexpr.api.keywords import CallKeywords, CompileKeywords, Keywords, check_known
 from ptxexpr.api.population import Population, is_batch
 from ptxexpr.api.scope import CallScope
 from ptxexpr.calls.formulas import Formulas
@@ -13,6 +13,8 @@ from ptxexpr.calls.sampled import Sampled
 from ptxexpr.data.alignment import check_mask
 from ptxexpr.errors import DataError, InputTypeError, OptionError, host_memory
 from ptxexpr.options import Settings
+
+_DEFAULT_SETTINGS = Settings.of(None, None)
 
 
 class Call(NamedTuple):
@@ -27,8 +29,10 @@ class Call(NamedTuple):
 
     @staticmethod
     def of(function: str, formulas: object, keywords: Keywords) -> "Call":
-        check_known(keywords, Keywords, function)
-        settings, (variables, parameters) = settings_of(keywords), names_of(keywords)
+        settings, variables, parameters = _DEFAULT_SETTINGS, None, None
+        if not CallKeywords.__optional_keys__.issuperset(keywords):
+            check_known(keywords, Keywords, function)
+            settings, (variables, parameters) = settings_of(keywords), names_of(keywords)
         get, params = keywords.get, keywords.get("params")
         held, many = _read(formulas, variables, parameters, keywords.get("dialect"), params)
         scope = CallScope(

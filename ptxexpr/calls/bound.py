@@ -12,6 +12,7 @@ from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.tree_binding import (
     bind_to_store,
     bind_trees,
+    has_room,
     naming,
     suits_trees,
     tree_arguments,
@@ -144,6 +145,8 @@ def _bind_forest(
 ) -> Bound | None:
     """Bind the trees as they are; to data that is in no table, only if the call may not wait."""
     names, store = formulas.variables if variables is None else variables, None
+    forest = formulas.forest
+    assert forest
     if isinstance(data, ColumnStore):
         store = data.under(settings)
         trees = bind_to_store(
@@ -157,7 +160,7 @@ def _bind_forest(
         table = store.schema.open(store.columns(), naming(formulas, names))
     elif not streams.may_wait():
         table = open_table(data, naming(formulas, names))
-        if not (bound := bind_trees(formulas, table, names, differentiated)):
+        if not (bound := bind_trees(formulas, table, names, settings, differentiated)):
             return None
         (trees, found), indices = bound, bound[1].column_indices
         batch = Batch.of(settings.format or found.format, found.shape, found.columns)
@@ -165,16 +168,13 @@ def _bind_forest(
         # The columns that are used decide the dtype and the device.
         kinds = {(column.dtype, device_of(column)) for column in found.columns}
         suits = suits_trees(formulas, params, batch.rows, backend, settings, differentiated)
-        if len(kinds) != 1 or not (suits and trees.covers(formulas) and trees.fits(backend)):
+        if len(kinds) != 1 or not (suits and trees.covers(formulas) and has_room(forest, backend)):
             return None
     else:
         return None
-    with backend:
-        arguments = tree_arguments(formulas, params, backend, settings)
+    arguments = tree_arguments(formulas, params, backend, settings)
     scope = Scope(trees.source, table, (), names)
-    return Bound(
-        job_for(trees.plan, batch, settings, store), batch, arguments, store, home, scope, indices
-    )
+    return Bound(trees.job, batch, arguments, store, home, scope, indices)
 
 
 def bind_source(

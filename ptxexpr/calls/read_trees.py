@@ -157,7 +157,7 @@ def _check(
     narrow = _INT16 if width < 2**15 else _INT32
     report = View(0, narrow, (2 * strict, count), (count * narrow.itemsize, 0), table.device, None)
     arguments = inputs, forests.carve(report, *form), report  # whose addresses come later
-    queue = device_loop.bind(backend.device, encoding.check_one, count, arguments)
+    queue = device_loop.light(backend.device, encoding.check_one).bind(count, *arguments)
     launch = _Launch(backend, queue, table, form, narrow if strict else None)
     addresses = [*map(address_of, matrices)]
     if key and addresses == [*map(address_of, arrays)]:

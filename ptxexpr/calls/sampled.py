@@ -12,7 +12,7 @@ from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.backends.deduplicated import Deduplicated
 from ptxexpr.backends.gpu.backend import GpuBackend
 from ptxexpr.backends.selection import backend_at
-from ptxexpr.calls.bound import Bound, bind_source, check_reach, destination, job_for, public
+from ptxexpr.calls.bound import Bound, bind_source, check_reach, destination, public
 from ptxexpr.calls.formulas import Formulas, PreparedScore
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.calls.tree_binding import bind_to_store, tree_arguments
@@ -98,19 +98,15 @@ class Sampled(NamedTuple):
         trees = bind_to_store(formulas, store, params, variables, settings, count, differentiated)
         if not trees:
             return None
-        with (backend := store.backend):
-            arguments = tree_arguments(formulas, params, backend, settings)
+        arguments = tree_arguments(formulas, params, backend := store.backend, settings)
         if rows is None:
             batch, sample = store.resident(trees.column_indices)
-            job = job_for(trees.plan, batch, settings, store)
-            return Scorer(backend, job, batch, arguments, sample, backend, trees.executables)
+            return Scorer(backend, trees.job, batch, arguments, sample, backend, trees.executables)
         assert store.table
         batch = store.batch(
             store.table.columns(store.shape, trees.column_indices), trees.column_indices
         )
-        return Scorer.over(
-            store, rows, job_for(trees.plan, batch, settings, store), batch, arguments
-        )
+        return Scorer.over(store, rows, trees.job, batch, arguments)
 
 
 def _max_count(rows: object, count: int) -> int:
@@ -155,11 +151,16 @@ class Delivery:
                 with self._unfinished:
                     self._unfinished.synchronize()
                 self._unfinished = None
+            if shape == self._mapped.shape:
+                return self._mapped.copy()
             offset = address_of(values) - host_address(self._mapped)
             return np.ndarray(shape, values.dtype, self._mapped, offset).copy()[()]
-        values, result = reshaped(values, shape), None if out is None else self._out
+        values = values if self._shape else reshaped(values, shape)
+        result = None if out is None else self._out
         if result is None and self._home is None:
             return transfer.to_host(values)[()]
+        if result is None and device_of(values) == self._home and not streams.may_wait():
+            return public(values)
         with (backend := backend_at(self._home)):
             if result is None and device_of(values) == self._home:
                 backend.synchronize()

@@ -23,13 +23,15 @@ from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.text.reader import macros_of
 from ptxexpr.ir.program import VARIABLE, Program
 from ptxexpr.ir.trees import Forest
+from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.options import Settings
 from ptxexpr.passes.bind_names import Resolver
 from ptxexpr.passes.encode_trees import words_for
 from ptxexpr.passes.expansions import expansions
 from ptxexpr.runtime.backend import Executable, LocalBackend
-from ptxexpr.runtime.job import Arguments
+from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import NO_PARAMETERS, ColumnIndices, TreeForm, TreePlan
+from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.fifo_cache import FifoCache
 
 _MAX_COLUMNS = 4096  # to bind in case a tree uses them
@@ -37,9 +39,9 @@ _MAX_WORDS = 2**31  # as a GPU counts them in 32 bits
 
 
 class TreeBinding(NamedTuple):
-    """Holds a plan and its executables, and no data."""
+    """Holds a job and its executables, and no data."""
 
-    plan: TreePlan
+    job: Job  # with a `TreePlan`
     source: Source  # that stood for the trees, with a formula for each column
     column_indices: ColumnIndices
     readable: int  # how many of the first column numbers are all bound
@@ -49,11 +51,6 @@ class TreeBinding(NamedTuple):
         """Tell whether no tree is known to use another column. Its IR would say what is wrong."""
         assert formulas.forest
         return (last := formulas.forest.max_column) is None or last < self.readable
-
-    def fits(self, backend: LocalBackend) -> bool:
-        """Tell whether a GPU can spare the most that the trees' bytecode could take."""
-        words = self.plan.count * words_for(self.plan.grammar, self.plan.width)
-        return backend.ordinal is None or words < min(_MAX_WORDS, backend.max_cse_bytes // 8)
 
 
 _bindings: FifoCache[Hashable, tuple[TreeBinding | None]] = FifoCache(64)
@@ -86,6 +83,12 @@ def suits_trees(
     return forest.count > 1 and not is_worth_analysing(nodes, rows, backend)
 
 
+def has_room(forest: Forest, backend: LocalBackend) -> bool:
+    """Tell whether a GPU can spare the most that the trees' bytecode could take."""
+    words = forest.count * words_for(forest.grammar, forest.width)
+    return backend.ordinal is None or words < min(_MAX_WORDS, backend.max_cse_bytes // 8)
+
+
 def bind_to_store(
     formulas: Formulas,
     store: ColumnStore,
@@ -107,8 +110,10 @@ def bind_to_store(
         store.schema.check(variables)
         names = formulas.variables if variables is None else variables
         table = store.schema.open(store.columns(), naming(formulas, names))
-        bound = bind_trees(formulas, table, names, differentiated)
-        _bindings.put(key, entry := (bound[0] if bound and bound[0].fits(backend) else None,))
+        bound = bind_trees(
+            formulas, table, names, settings._replace(format=store.format), differentiated
+        )
+        _bindings.put(key, entry := (bound[0] if bound and has_room(forest, backend) else None,))
     return entry[0] if entry[0] and entry[0].covers(formulas) else None
 
 
@@ -122,6 +127,7 @@ def bind_trees(
     formulas: Formulas,
     table: ColumnSource,
     variables: tuple[str, ...] | None,
+    settings: Settings,
     differentiated: bool,
 ) -> tuple[TreeBinding, Binding] | None:
     """Bind the columns, or return None if the trees must be looked at after all."""
@@ -156,13 +162,14 @@ def bind_trees(
     form = TreeForm(forest.grammar, forest.count, forest.width, formulas.parameters == "constants")
     resolver = Resolver(names, found.roles, formulas.width if differentiated else 0)
     plan = TreePlan(form, resolver, tuple(variable_of))
-    return TreeBinding(plan, source, found.column_indices, [*variable_of, -1].index(-1), {}), found
+    job = Job(plan, Store(), settings.fast and (settings.format or found.format) is FLOAT32)
+    return TreeBinding(job, source, found.column_indices, [*variable_of, -1].index(-1), {}), found
 
 
 def tree_arguments(
     formulas: Formulas, params: object, backend: LocalBackend, settings: Settings
 ) -> Arguments:
-    """Bring the trees and any parameters to the back end. It needs `with backend:`."""
+    """Bring the trees and any parameters to the back end."""
     forest, parameters = formulas.forest, NO_PARAMETERS
     assert forest
     if params is not None:

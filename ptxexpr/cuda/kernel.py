@@ -76,6 +76,10 @@ class Kernel:
         """Queue it. Our own memory may be dropped at once, as it is freed in stream order."""
         self._queue(blocks, self._signature.pack(arguments))
 
+    def launch_in_order(self, blocks: int, arguments: Sequence[float]) -> None:
+        """Queue a kernel whose parameters were generated from the same list as these arguments."""
+        self._queue(blocks, self._signature.pack_in_order(*arguments))
+
     def bind(
         self, blocks: int, fixed: Mapping[str, float], rest: Sequence[str]
     ) -> Callable[..., None]:

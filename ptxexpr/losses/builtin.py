@@ -101,6 +101,8 @@ class Objective(NamedTuple):
     def of(name: object, delta: object, scaled: bool, dialect: Vocabulary = PLAIN) -> "Objective":
         """Check the arguments `loss`, `delta` and `linear_scaling`."""
         is_builtin = isinstance(name, str) and name in LOSSES
+        if is_builtin and delta is None and not scaled:
+            return _PLAIN[str(name)]
         loss = LOSSES[str(name)] if is_builtin else _custom(name, dialect)
         if scaled and loss.reduction is LOGISTIC:
             raise OptionError(
@@ -120,6 +122,9 @@ class Objective(NamedTuple):
                 "under linear_scaling only 'mse', 'rmse', 'r2' and 'pearson' have a gradient, as "
                 "the line is the best one for those alone"
             )
+
+
+_PLAIN = {name: Objective(loss) for name, loss in LOSSES.items()}
 
 
 def _custom(formula: object, dialect: Vocabulary) -> Loss:

@@ -23,7 +23,7 @@ from ptxexpr.ir.bytecode import (
 )
 from ptxexpr.ir.program import CODE, MAX_ARITY
 from ptxexpr.ops.machine import Format
-from ptxexpr.ops.registry import ALL_OPS, CHAIN_RULE_OPS, OPS
+from ptxexpr.ops.registry import ALL_OPS, CHAIN_RULE_OPS, COMMON_NAMES, OPS
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import Case
 from ptxexpr.ptx.cost import library_calls
@@ -47,9 +47,7 @@ _WHOLE_POWER = CODE["whole_power"]  # which is long and rare, and so takes the s
 
 # There are two kernels: one for these operators, and a complete one, which needs the whole math
 # library and more registers. So whatever a search goes on to meet, it compiles at most twice.
-_COMMON_NAMES = """add sub mul div neg fma pow sqrt exp log log2 log10 sin cos tan tanh
-abs sign floor ceil frac min max heaviside lt le gt ge eq ne and or not where"""
-_COMMON = frozenset(CODE[name] for name in _COMMON_NAMES.split())
+_COMMON = frozenset(CODE[name] for name in COMMON_NAMES)
 _FOR_DERIVATIVES = frozenset([CODE["re"], *(CODE[op.name] for op in CHAIN_RULE_OPS)])
 # The handlers that run most often, in the order in which they are laid out.
 _HOT_NAMES = "add sub mul times div sqrt sin cos exp log neg abs gt eq where"

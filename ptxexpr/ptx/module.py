@@ -29,7 +29,7 @@ class Signature:
             self.offsets[name] = size + padding
             layout.append("x" * padding + of.code)
             size += padding + of.size
-        self._struct = struct.Struct("".join(layout))
+        self.pack_in_order = struct.Struct("".join(layout)).pack
         self.indirect = size > _PARAMETER_BYTES
 
     def pack(self, arguments: Mapping[str, float]) -> bytes:
@@ -37,13 +37,13 @@ class Signature:
 
         Raises `KeyError` for one that is missing, and `struct.error` for one that does not fit.
         """
-        return self._struct.pack(*map(arguments.__getitem__, self.parameters))
+        return self.pack_in_order(*[arguments[name] for name in self.parameters])
 
     def packer(self, fixed: Mapping[str, float], rest: Sequence[str]) -> Callable[..., bytes]:
         """Return what packs the `fixed` arguments and then the `rest`, given in that order."""
         if [*fixed, *rest] != [*self.parameters]:
             raise KeyError(f"the parameters are {[*self.parameters]}, not {[*fixed, *rest]}")
-        return functools.partial(self._struct.pack, *fixed.values())
+        return functools.partial(self.pack_in_order, *fixed.values())
 
 
 class Import(NamedTuple):

@@ -47,14 +47,21 @@ class _Form:
         return [U64 if self.own else POINTER, S32, S32][: 1 + self.axes]
 
 
-def flatten(arguments: tuple[Any, ...]) -> list[Any]:
-    """Return what a launch passes for `View`s and numbers in nested tuples."""
+def flatten(arguments: tuple[Any, ...], forms: list[object] | None = None) -> list[Any]:
+    """Return what a launch passes for `View`s and numbers in nested tuples.
+
+    Append to `forms` all that the kernel depends on.
+    """
     flat: list[Any] = []
+    forms = [] if forms is None else forms
     for each in arguments:
         if isinstance(each, View):
-            flat += each.address, each.shape[0], *each.strides[:-1]
+            address, dtype, shape, strides = each[:4]
+            flat += address, shape[0], *strides[:-1]
+            forms += dtype, len(shape)
         else:
-            flat += flatten(each) if isinstance(each, tuple) else [each]
+            forms.append(type(each))
+            flat += flatten(each, forms) if isinstance(each, tuple) else [each]
     return flat
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -13,7 +13,7 @@ from ptxexpr.cuda import streams
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
-from ptxexpr.cuda.memory import allocate
+from ptxexpr.cuda.memory import CuPtr
 from ptxexpr.jit.builder import map_leaves
 from ptxexpr.passes.const_fold import EVERY_OPERATOR
 from ptxexpr.ptx.parallel_for import LoopKernel, Own, flatten
@@ -24,7 +24,6 @@ from ptxexpr.util.tuning import TUNING
 _BYTE, _ALIGNMENT = np.dtype(np.uint8), 32
 _THREADS = 4  # of a block. Each takes another formula, so small blocks limit warp divergence.
 _UNIFORM_THREADS = 64  # of a block, where all the items take much the same path
-_NAMES = [f"argument{i}" for i in range(512)]
 _MAX_OWN_BYTES = 256 * 2**20
 # What an item costs is not known, so launches are sized by measured time.
 _FIRST_BLOCKS = 64  # for each multiprocessor, in the first launch
@@ -73,28 +72,65 @@ class DeviceLoop:
 
     def queue(self, count: int, failed: View | None, *arguments: object) -> None:
         """Queue it. `failed` begins with an int32, which is set if an item is left undone."""
-        device, size = self._device, self._own_bytes * self._threads
-        if (kernel := self._kernel) is None:
-            generator = LoopKernel.of(
-                self._function, (*self._kept, *arguments), self._threads, self._folds
-            )
-            kernel = self._kernel = load(device, generator)
-        if not count:
+        if count:
+            self._queue(count, failed.address if failed else 0, arguments, flatten(arguments))
+
+    def bind(self, count: int, *arguments: object) -> Callable[..., None]:
+        """Return what queues it on `View`s of these forms, given their addresses in order."""
+
+        def blank(leaf: Any) -> Any:
+            return View._make((None, *leaf[1:])) if isinstance(leaf, View) else leaf
+
+        kernel, blocks = self._load(count, arguments)
+        fixed = (
+            0,
+            count,
+            0,
+            None,
+            self._own_bytes,
+            *self._flat,
+            *flatten(map_leaves(blank, arguments)),
+        )
+        given = itertools.count(len(fixed))
+        merge = itemgetter(*(next(given) if x is None else i for i, x in enumerate(fixed)))
+
+        def queue(*addresses: int) -> None:
+            own = self._begin(blocks)
+            kernel.launch_in_order(blocks, merge((*fixed, own._address if own else 0, *addresses)))
+
+        return queue
+
+    def _queue(self, count: int, failed: int, arguments: tuple[Any, ...], flat: list[Any]) -> None:
+        kernel, blocks = self._load(count, arguments)
+        own = self._begin(blocks)
+        rest = failed, own._address if own else 0, self._own_bytes, *self._flat, *flat
+        if not (self._is_paced and streams.may_wait()):
+            kernel.launch_in_order(blocks, (0, count, *rest))
             return
+        least = min(blocks, _FIRST_BLOCKS * self._device.speed.multiprocessors) * self._threads
+        for first, stop in _paced(self._device, count, least):
+            kernel.launch_in_order(kernel.blocks_for(stop - first, blocks), (first, stop, *rest))
+
+    def _load(self, count: int, arguments: tuple[Any, ...]) -> tuple[Kernel, int]:
+        """Return the kernel, and its number of blocks."""
+        if self._kernel is None:
+            forms = *self._kept, *arguments
+            generator = LoopKernel.of(self._function, forms, self._threads, self._folds)
+            self._kernel = load(self._device, generator)
+        limit = _MAX_OWN_BYTES // (self._own_bytes * self._threads or 1)
+        return self._kernel, self._kernel.blocks_for(count, limit)
+
+    def _begin(self, blocks: int) -> CuPtr | None:
+        """Keep the tables for the current call, and allocate its threads' own memory."""
         if self._flat:
             streams.hold(self)
-        blocks = kernel.blocks_for(count, _MAX_OWN_BYTES // (size or 1))
-        own = allocate(device, (blocks * size,), _BYTE) if size else None
-        named = dict(zip(_NAMES, self._flat + flatten(arguments), strict=False))
-        named["own"], named["own_bytes"] = own.address if own else 0, self._own_bytes
-        named["failed"] = failed.address if failed else 0
-        ranges: Iterable[tuple[int, int]] = [(0, count)]
-        if self._is_paced and streams.may_wait():
-            least = min(blocks, _FIRST_BLOCKS * device.speed.multiprocessors) * self._threads
-            ranges = _paced(device, count, least)
-        for first, stop in ranges:
-            named["first"], named["stop"] = first, stop
-            kernel.launch(kernel.blocks_for(stop - first, blocks), named)
+        size = blocks * self._threads * self._own_bytes
+        return CuPtr(self._device, _BYTE, size) if size else None
+
+
+def light(device: Device, function: Callable[..., Any]) -> DeviceLoop:
+    """Make a loop whose items are brief, and take much the same path."""
+    return DeviceLoop(device, function, threads=_UNIFORM_THREADS, paced=False)
 
 
 def parallel_for(
@@ -105,42 +141,11 @@ def parallel_for(
     divergent: bool,
 ) -> Callable[[], None]:
     """Do what `LocalBackend.parallel_for` says."""
-    key = device, function, divergent, _form(arguments)
-    if (loop := _loops.get(key)) is None:
-        threads = _THREADS if divergent else _UNIFORM_THREADS
-        _loops.put(key, loop := DeviceLoop(device, function, threads=threads, paced=divergent))
-    return partial(loop.queue, count, None, *arguments)
-
-
-def bind(
-    device: Device, function: Callable[..., Any], count: int, arguments: tuple[Any, ...]
-) -> Callable[..., None]:
-    """Return what queues a light loop on `View`s of these forms, given their addresses in order."""
-    kernel = load(device, LoopKernel.of(function, arguments, _UNIFORM_THREADS))
-
-    def blank(leaf: Any) -> Any:
-        return View._make((None, *leaf[1:])) if isinstance(leaf, View) else leaf
-
-    fixed = tuple(flatten(map_leaves(blank, arguments)))
-    addresses = itertools.count(len(fixed))
-    merge = itemgetter(*(next(addresses) if x is None else i for i, x in enumerate(fixed)))
-    first = {"first": 0, "stop": count, "failed": 0, "own": 0, "own_bytes": 0}
-    queue = kernel.bind(kernel.blocks_for(count, count), first, _NAMES[: len(fixed)])
-    return lambda *given: queue(*merge(fixed + given))
-
-
-def _form(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Return all that a kernel depends on, of `View`s and numbers in nested tuples."""
-    return tuple(
-        [
-            (x.dtype, len(x.shape))
-            if type(x) is View
-            else _form(x)
-            if isinstance(x, tuple)
-            else type(x)
-            for x in arguments
-        ]
-    )
+    forms: list[object] = [device, function, divergent]
+    flat = flatten(arguments, forms)
+    if (loop := _loops.get(key := tuple(forms))) is None:
+        _loops.put(key, loop := (DeviceLoop if divergent else light)(device, function))
+    return partial(loop._queue, count, 0, arguments, flat) if count else lambda: None
 
 
 def _paced(device: Device, count: int, least: int) -> Iterator[tuple[int, int]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -78,12 +78,15 @@ class Run(NamedTuple):
 
     def queue(self, pacer: Pacer, arguments: Named, by_formula: Mapping[str, int]) -> None:
         """Launch it. `by_formula` has the stride, in bytes, of each array with a row for each."""
-        numbers = {name: x.address if isinstance(x, View) else x for name, x in arguments.items()}
+        numbers: dict[str, Any] = {
+            name: x[0] if type(x) is View else x for name, x in arguments.items()
+        }
         for name in by_formula.keys() & numbers.keys() if self.first else ():
             numbers[name] += self.first * by_formula[name]
         for blocks, geometry, seconds, values in self.launches:
             pacer.admit(seconds, values)
-            self.kernel.launch(blocks, numbers | geometry)
+            numbers |= geometry
+            self.kernel.launch(blocks, numbers)
 
 
 def common_arguments(

@@ -1,14 +1,18 @@
 """Queues `passes.encode_trees` on a GPU. Every size is a bound, so nothing is read back."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ptxexpr.backends.gpu.device_loop import DeviceLoop
 from ptxexpr.cuda import mapped, streams
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.memory import allocate
+from ptxexpr.cuda.memory import CuPtr
 from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.trees import Trees
+from ptxexpr.passes.const_fold import tier
 from ptxexpr.passes.encode_trees import Target, TreeEncoder, describe, encode_tree, words_for
+from ptxexpr.passes.expansions import bounds
 from ptxexpr.runtime.job import Arguments
 from ptxexpr.runtime.plan import ColumnIndices, TreePlan
 from ptxexpr.util.fifo_cache import FifoCache
@@ -36,46 +40,48 @@ class DeviceTreeEncoder:
     def __init__(self, device: Device, plan: TreePlan, column_indices: ColumnIndices) -> None:
         self._device, self._plan, self._columns = device, plan, plan.columns(column_indices)
         self._stride = words_for(plan.grammar, plan.width)
-        self._loops: dict[object, DeviceLoop] = {}  # by the dtype of the trees' values
+        self._launches: dict[tuple[object, int], Callable[..., None]] = {}
 
     def __call__(self, call: Arguments) -> tuple[View, View]:
         """Return the words and the spans; those of an earlier pass on this stream, if any."""
         assert call.forest
-        plan, device, (derived, trees) = (
+        plan, device, derived, trees = (
             self._plan,
             self._device,
-            (call.forest.derived, call.forest.trees),
+            call.forest.derived,
+            call.forest.trees,
         )
         parameters = plan.parameter_count(call.parameters)
-        key = plan, self._columns, parameters, device, device.stream()
+        key = plan, self._columns, parameters, device.timeline()
         if found := derived.get(key):
             streams.use(found[0])
             return found
         count, size = plan.count, plan.count * self._stride
-        start, _, _, _, *owner = allocate(device, (2 * count + size,), _DOUBLE)
-        spans = View(start, _INT64, (count, 2), (16, 8), *owner)
-        words = View(start := start + 16 * count, _INT32, (size, 2), (8, 4), *owner)
-        literals = View(start, _DOUBLE, (size,), (8,), *owner)
-        target = Target(words, literals, spans, mapped.fault_record(device))
-        loop = self._loops.get(trees.values.dtype) or self._load(trees.values.dtype)
-        loop.queue(count, None, trees, parameters, target, self._stride)
+        memory, fault = CuPtr(device, _DOUBLE, 2 * count + size), mapped.fault_record(device)
+        spans = View(memory.address, _INT64, (count, 2), (16, 8), device.ordinal, memory)
+        words = View(
+            start := spans[0] + 16 * count, _INT32, (size, 2), (8, 4), device.ordinal, memory
+        )
+        if (launch := self._launches.get(form := (trees.values.dtype, parameters))) is None:
+            target = Target(words, words.part(0, _DOUBLE, size), spans, fault)
+            loop = self._loop(trees.values.dtype)
+            launch = self._launches[form] = loop.bind(
+                count, trees, parameters, target, self._stride
+            )
+        launch(*[view.address for view in trees], start, start, spans.address, fault.address)
         derived[key] = words, spans
         return words, spans
 
-    def _load(self, dtype: object) -> DeviceLoop:
+    def _loop(self, dtype: object) -> DeviceLoop:
         device, grammar, width = self._device, self._plan.grammar, self._plan.width
-        key = device, grammar, width, self._columns, dtype, TUNING.trees_per_warp
+        key = device, grammar, width, self._columns, dtype, (threads := TUNING.trees_per_warp)
         if (loop := _loops.get(key)) is None:
             encoder = TreeEncoder.allocate(grammar, width, self._columns)
+            folds = tier(bounds(grammar, width).codes)
             loop = DeviceLoop(
-                device,
-                _encode_trees,
-                encoder,
-                threads=TUNING.trees_per_warp,
-                paced=False,
+                device, _encode_trees, encoder, threads=threads, paced=False, folds=folds
             )
             _loops.put(key, loop)
-        self._loops[dtype] = loop
         return loop
 
 
