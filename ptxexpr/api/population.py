@@ -44,6 +44,7 @@ class Population:
             row, and keeps the reason in `errors`.
     """
 
+    _held: Formulas
     _labels = FormulaLabels()
 
     def __init__(
@@ -125,7 +126,7 @@ class Population:
         population = cls._of(TreeFormulas(forest, vocabulary, names, declared, placement))
         if isinstance(declared, tuple):  # only IR has names
             population._adopt(population._formulas.source, names, declared, errors)
-            population._formulas.placement = placement
+            population._held.placement = placement
         return population
 
     @classmethod
@@ -144,17 +145,21 @@ class Population:
         held = [first, *others]
         leader = min(parts, key=lambda part: not part._is_on_gpu())
         ordinals = [each.placement.ordinal for each in held if each.placement.ordinal is not None]
-        placement = Placement(leader._formulas.placement.stream, next(iter(ordinals), None))
+        placement = Placement(leader._held.placement.stream, next(iter(ordinals), None))
         with leader._scope():
             joined = parts[0]._of(tree_formulas.join(held, placement))
         joined._labels = FormulaLabels.join([part._labels for part in parts])
         return joined
 
+    @property
+    def _formulas(self) -> Formulas:
+        return self._held.current()
+
     def __add__(self, other: "Population") -> "Population":
         return self.concatenate([self, other]) if isinstance(other, Population) else NotImplemented
 
     def __len__(self) -> int:
-        return self._formulas.count
+        return self._held.count
 
     def __getitem__(self, index: Any) -> "Population":
         """Select formulas by a slice, indices or a mask. An integer gives a population of one."""
@@ -255,7 +260,7 @@ class Population:
     def __setstate__(self, envelope: dict[str, Any]) -> None:
         with pickles.unsealed(envelope) as state:
             declared = _check_keywords(state["variables"], state["parameters"], "raise")
-            self._formulas = Formulas(serialization.load(state["formulas"], *declared), *declared)
+            self._held = Formulas(serialization.load(state["formulas"], *declared), *declared)
             self._labels = FormulaLabels.load(state.get("labels"))
 
     def _adopt(
@@ -266,31 +271,29 @@ class Population:
         errors: Errors,
     ) -> "Population":
         """Bind the names in `source`, apply the `errors` policy, and return self."""
-        self._formulas = Formulas.declare(source, variables, parameters)
+        self._held = Formulas.declare(source, variables, parameters)
         unknown = self._formulas.name_errors()
         if errors == "raise" and (invalid := {**source.errors, **unknown}):
             first = min(invalid)
             raise type(invalid[first])(f"formula {first}: {invalid[first]}")
         if unknown:
-            self._formulas = Formulas(
-                self._formulas.source.with_errors(unknown), variables, parameters
-            )
+            self._held = Formulas(self._formulas.source.with_errors(unknown), variables, parameters)
         return self
 
     @classmethod
     def _of(cls, formulas: Formulas) -> "Population":
         """Wrap formulas that are already validated."""
         population = cls.__new__(cls)
-        population._formulas = formulas
+        population._held = formulas
         return population
 
     def _is_on_gpu(self) -> bool:
-        return (forest := self._formulas.forest) is not None and forest.ordinal is not None
+        return (forest := self._held.forest) is not None and forest.ordinal is not None
 
     @contextmanager
     def _scope(self, *, wait: bool = False) -> Iterator[None]:
         """Enter the population's stream, if its trees are on a GPU."""
-        stream = self._formulas.placement.stream
+        stream = self._held.placement.stream
         with (
             host_memory(),
             streams.using(stream, wait=wait) if self._is_on_gpu() else nullcontext(),

@@ -67,6 +67,7 @@ def adopt(trees: Trees, grammar: Grammar, counts: Counts | None = None) -> Fores
     """Make a forest of trees from `allocate`, which a forked child will have too."""
     forest = Forest(trees, grammar, counts)
     if forest.ordinal is not None:
+        forest.replayed = streams.is_capturing()
         _on_gpus.add(forest)
     return forest
 
@@ -158,7 +159,7 @@ def _download(forest: Forest, key: object) -> Trees:
 def _download_all() -> None:
     """Bring every forest to the host, as a forked child cannot use the GPU."""
     for forest in list(_on_gpus):
-        if _ON_HOST not in forest.derived:
+        if forest.replayed or _ON_HOST not in forest.derived:
             with contextlib.suppress(PtxExprError):
                 _download(forest, _ON_HOST)
 
@@ -166,7 +167,7 @@ def _download_all() -> None:
 def _leave_gpus() -> None:
     for forest in list(_on_gpus):
         if trees := forest.derived.get(_ON_HOST):
-            forest.trees, forest.ordinal = trees, None
+            forest.trees, forest.ordinal, forest.replayed = trees, None, False
             forest.counts = Counts(trees.sizes, trees.numbers)
     _on_gpus.clear()
 

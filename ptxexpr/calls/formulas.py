@@ -86,6 +86,10 @@ class Formulas:
     def __reduce__(self) -> tuple[Any, ...]:
         return _load, (serialization.dump(self.source), self.variables, self.parameters)
 
+    def current(self) -> "Formulas":
+        """Return the formulas for one call to use."""
+        return self
+
     def between(self, first: int, stop: int) -> "Formulas":
         """Select a range. It keeps all the names, so that it takes the same arguments."""
         program = self.source.program.between(first, stop)
@@ -253,6 +257,10 @@ class Formulas:
             return to_matrix(params, self.count, range(self.max_constants), or_wider=True), None
         self._check_used(params)
         return self.constants, params
+
+    def given_constants(self, params: object) -> Array:
+        """View an array of the constants' values as (1, k) or (formulas, k)."""
+        return self.split_params(params)[0]
 
     def _check_used(self, params: object) -> None:
         given = named_params(params, None, self.count)

@@ -173,7 +173,7 @@ def tree_arguments(
     forest, parameters = formulas.forest, NO_PARAMETERS
     assert forest
     if params is not None:
-        parameters = stack([], formulas.split_params(params)[0], forest.count, backend.ordinal)
+        parameters = stack([], formulas.given_constants(params), forest.count, backend.ordinal)
     here = Forest(forests.on(forest, backend), forest.grammar)
     # Bytecode lasts beyond the call only if it holds no fault, and is computed now.
     if forest.max_column is not None and not streams.is_capturing():

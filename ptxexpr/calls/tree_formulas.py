@@ -87,6 +87,15 @@ class TreeFormulas(Formulas):
     def _over(self, forest: Forest) -> "TreeFormulas":
         return TreeFormulas(forest, self.dialect, self.variables, self.parameters, self.placement)
 
+    def current(self) -> "TreeFormulas":
+        """Drop all that was derived from trees that a graph may have rewritten since."""
+        forest = self.forest
+        return (
+            self._over(Forest(forest.trees, forest.grammar, forest.counts))
+            if forest.replayed
+            else self
+        )
+
     def _counts(self) -> Counts:
         return self.forest.counts or Counts(*forests.outline(self.forest)[2:4])
 
@@ -146,7 +155,9 @@ class TreeFormulas(Formulas):
         return (part := self._over(forest)), FormulaLabels(part._origins)
 
     def _origins(self) -> Integers:
-        origins: Integers = forests.outline(self.forest).details[:, ORIGIN].astype(np.int64)
+        origins: Integers = (
+            forests.outline(self.current().forest).details[:, ORIGIN].astype(np.int64)
+        )
         return origins
 
     def get_sizes(self) -> Array:

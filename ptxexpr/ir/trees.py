@@ -66,6 +66,8 @@ class Counts(NamedTuple):
 class Forest:
     """Holds trees, what the host knows of them, and what has been derived from them."""
 
+    replayed = False  # whether a CUDA graph writes the trees, which then change at each replay
+
     def __init__(self, trees: Trees, grammar: Grammar, counts: Counts | None = None) -> None:
         """Wrap trees from `backends.forests.allocate`."""
         self.trees, self.grammar = trees, grammar

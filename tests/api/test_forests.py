@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ptxexpr as px
 from ptxexpr.cuda import discovery, mapped
 from ptxexpr.integrations import evogp
-from tests.foreign import Foreign, new_stream
+from tests.foreign import Foreign, Graph, busy, new_stream
 
 V, C, F = px.VARIABLE, px.CONSTANT, px.FIXED
 OPERATORS = ["add", "mul", "sin"]
@@ -275,7 +275,7 @@ def test_arrays_agree_with_the_strings(put, place):
         ({"operators": ["+", "*"]}, "not among the operators"),
         ({"operators": operators, "max_len": 6}, "formula 2 has 7 nodes"),
     ]:
-        for population in [read(put)]:
+        for population in read(put), placed:
             with pytest.raises(px.PtxExprError, match=message):
                 host(population.to_prefix(**keywords)[0])
 
@@ -304,3 +304,23 @@ def test_a_generation_moves_nothing_and_never_waits(emulator):
     generation(arrays, index, params, None)
     with costs(emulator, launches=9):
         generation(arrays, index, params, None)
+
+
+def test_a_generation_is_captured_and_replayed(device):
+    *arrays, index, params = map(there(device), [*ARRAYS, [2, 0], CONSTANTS])
+    stream = new_stream(device)
+    generation(arrays, index, params, stream)[1][0].to_numpy()
+    with busy(device, stream, 0.3):
+        generation(arrays, index, params, stream)
+    with Graph(device, stream) as graph:
+        children, (sizes, constants, *prefix) = generation(arrays, index, params, stream)
+    for chosen, new in ([2, 0], CONSTANTS), ([4, -3], 2 * CONSTANTS):
+        index.overwrite(chosen, stream)
+        params.overwrite(new, stream)
+        graph.replay()
+        expected = [*predictions()[3:], *predictions(new)[chosen]]
+        assert_array_equal(sizes.to_numpy(), LENGTHS[[3, 4, *chosen]])
+        assert_array_equal(constants.to_numpy()[2:, :2], new[chosen])
+        assert_allclose(values_of(read(host, prefix)), expected, 1e-14)
+        assert_allclose(values_of(children), expected, 1e-14)
+    graph.destroy()
