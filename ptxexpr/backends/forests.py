@@ -120,7 +120,8 @@ def _uploaded(device: Device, data: bytes, dtype: np.dtype[Any], shape: Shape) -
 
 
 def _upload(device: Device, array: NDArray[Any]) -> View:
-    with streams.detached(device):  # as any stream may read it next
+    """Upload with no wait, so that `streams.use` orders any reader. A graph only reads it."""
+    with streams.detached(device) if streams.is_capturing() else streams.using(None, wait=False):
         return copies.to_device(device, array)
 
 

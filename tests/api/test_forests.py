@@ -177,6 +177,15 @@ def test_where_the_trees_are_kept(device):
         read(there(device), device="cuda:1")
 
 
+def test_a_host_forest_is_uploaded_once_for_every_stream(emulator):
+    device, population = discovery.SYSTEM.device(0), read(np.array)
+    placed = [read(there(device), stream=new_stream(device), device="cuda") for _ in range(2)]
+    with costs(emulator, launches=4, up=population._formulas.forest.trees.codes.base.nbytes):
+        joined = [population + each for each in placed]
+    for each in reversed(joined):
+        assert list(each.sizes.to_numpy()) == [*LENGTHS, *LENGTHS]
+
+
 def test_padding_is_cut_from_host_arrays(emulator):
     wide = *(np.pad(array, [(0, 0), (0, 500)]) for array in ARRAYS[:2]), LENGTHS
     forest = read(np.array, wide)._formulas.forest
@@ -324,3 +333,14 @@ def test_a_generation_is_captured_and_replayed(device):
         assert_allclose(values_of(read(host, prefix)), expected, 1e-14)
         assert_allclose(values_of(children), expected, 1e-14)
     graph.destroy()
+
+
+def test_new_params_for_unchecked_trees_take_no_wait(emulator):
+    device = discovery.SYSTEM.device(0)
+    data, params = px.Dataset(X, X[:, 0]), Foreign(device, 2 * CONSTANTS)
+    px.score(read(there(device), errors="nan"), data, params=params)
+    population = read(there(device), errors="nan")
+    with busy(device):
+        scores = px.score(population, data, params=params, wait=False)
+    expected = np.mean((predictions(2 * CONSTANTS) - X[:, 0]) ** 2, axis=1)
+    assert_allclose(scores.to_numpy(), expected, 1e-12)
