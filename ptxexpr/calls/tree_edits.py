@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.backends import forests
+from ptxexpr.backends.gpu.device_program import round_up
 from ptxexpr.calls.read_trees import matrix_on, nothing
 from ptxexpr.frontend.check_prefix import OUT_OF_RANGE, TOO_FEW_VALUES, describe
 from ptxexpr.frontend.to_prefix import DROPPED, UNLISTED
@@ -41,12 +42,14 @@ def take(backend: LocalBackend, forest: Forest, chosen: range | Array, labelled:
         choice = _Choice(nothing(backend, _INT64), chosen.start, step, 0, labelled)
     else:
         count, choice = chosen.shape[0], _Choice(matrix_on(chosen, backend), 0, 0, 0, labelled)
-    out = forests.allocate(backend, count, forest.width, forest.trees.values.dtype)
-    _run(backend, _take_one, out.codes.shape, choice, forests.on(forest, backend), out)
-    counts = None
+    counts, width = None, forest.width
     if forest.counts and not isinstance(chosen, View):
         indices = np.arange(count) * choice.step + choice.first if type(chosen) is range else chosen
-        counts = Counts(*(array[indices] for array in forest.counts))
+        counts = Counts(forest.counts.sizes[indices], forest.counts.numbers[indices])
+        if 2 * (needed := round_up(int(counts.sizes.max(initial=1)))) < width:
+            width = needed
+    out = forests.allocate(backend, count, width, forest.trees.values.dtype)
+    _run(backend, _take_one, (count, width), choice, forests.on(forest, backend), out)
     return forests.adopt(out, forest.grammar, counts)
 
 

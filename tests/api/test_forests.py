@@ -127,6 +127,15 @@ def test_messages(put):
     assert pickle.loads(pickle.dumps(population)).errors == population.errors
 
 
+def test_the_node_limit_counts_a_users_operators_written_out(hardware):
+    dialect = px.Dialect({"f(a)": " + ".join(["a"] * 2001)})  # which has 2,000 operators
+    codes = np.zeros((2, 1001), "i1")
+    codes[0, 999], codes[1, 1000] = V, V
+    arrays, keywords = (codes, codes * 0, [1000, 1001]), {"dialect": dialect, "device": hardware}
+    with pytest.raises(px.PtxExprError, match="formula 1: with its dialect's operators written"):
+        read(np.array, arrays, ["f"], **keywords)
+
+
 def test_the_waits_and_copies_of_reading(emulator, monkeypatch):
     device = discovery.SYSTEM.device(0)
     arrays = [Foreign(device, array) for array in ARRAYS]
@@ -220,6 +229,12 @@ def test_indexing(put):
         assert_array_equal(part.constants, CONSTANTS[index, : COUNTS[index].max()])
     with pytest.raises(px.PtxExprError, match="holds 5, which is out of range"):
         population[[0, 5]]
+
+
+def test_short_formulas_do_not_keep_the_width_of_a_long_one(put):
+    codes = np.array([[2] * 99 + [V], [V] * 100])
+    part = read(put, (codes, np.ones(codes.shape), [100, 1]))[[1, 1]]
+    assert part._formulas.forest.width == 16 and part.to_text() == ["x1", "x1"]
 
 
 def test_a_device_index_out_of_range_is_reported_once(device):
