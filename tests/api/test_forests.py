@@ -128,10 +128,10 @@ def test_messages(put):
 
 
 def test_the_node_limit_counts_a_users_operators_written_out(hardware):
-    dialect = px.Dialect({"f(a)": " + ".join(["a"] * 2001)})  # which has 2,000 operators
-    codes = np.zeros((2, 1001), "i1")
-    codes[0, 999], codes[1, 1000] = V, V
-    arrays, keywords = (codes, codes * 0, [1000, 1001]), {"dialect": dialect, "device": hardware}
+    dialect = px.Dialect({"f(a)": " + ".join(["a"] * 401)})  # which has 400 operators
+    codes = np.zeros((2, 5001), "i1")
+    codes[0, 4999], codes[1, 5000] = V, V
+    arrays, keywords = (codes, codes * 0, [5000, 5001]), {"dialect": dialect, "device": hardware}
     with pytest.raises(px.PtxExprError, match="formula 1: with its dialect's operators written"):
         read(np.array, arrays, ["f"], **keywords)
 

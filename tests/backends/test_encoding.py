@@ -260,7 +260,7 @@ def test_host_arrays_are_read_without_the_gpu_and_encoded_on_it(emulator, lay_ou
     assert not emulator.calls
     codes[:], values[:] = 0, 0  # they are not kept
     assert_allclose(px.evaluate(population, data), PREDICTIONS, 1e-12)
-    assert population._formulas.source.program.copies
+    assert ("trees", 0) in population._formulas.forest.derived
 
 
 def test_another_thread_may_read_a_population_while_one_is_encoded(emulator, monkeypatch):
@@ -286,7 +286,7 @@ def test_a_population_from_host_arrays_outlasts_the_gpu(emulator):
     data = px.Dataset(X, Y)
     population = px.Population.from_prefix(*ARRAYS)
     px.score(population, data)
-    assert population._formulas.source.program.copies
+    assert ("trees", 0) in population._formulas.forest.derived
     emulator.failures["cuLaunchKernel"] = CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
     with pytest.raises(px.PtxExprError, match="ILLEGAL_ADDRESS"):
         px.score(population, data)
