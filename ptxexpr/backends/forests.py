@@ -75,8 +75,7 @@ def adopt(trees: Trees, grammar: Grammar, counts: Counts | None = None) -> Fores
 def on(forest: Forest, backend: LocalBackend) -> Trees:
     """Return the trees in a back end's memory, ready for the current call's loops.
 
-    It needs `with backend:`. Trees that are elsewhere are copied once, which waits if they are on
-    a GPU.
+    Trees that are elsewhere are copied once, which waits if they are on a GPU.
     """
     if (ordinal := backend.ordinal) is None:
         return on_host(forest)
@@ -121,7 +120,8 @@ def _uploaded(device: Device, data: bytes, dtype: np.dtype[Any], shape: Shape) -
 
 def _upload(device: Device, array: NDArray[Any]) -> View:
     """Upload with no wait, so that `streams.use` orders any reader. A graph only reads it."""
-    with streams.detached(device) if streams.is_capturing() else streams.using(None, wait=False):
+    call = streams.detached(device) if streams.is_capturing() else streams.using(None, wait=False)
+    with call, device:
         return copies.to_device(device, array)
 
 
