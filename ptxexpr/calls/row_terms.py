@@ -23,10 +23,10 @@ from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import Plan
 from ptxexpr.runtime.sinks import Store
-from ptxexpr.util.strided import Array, Shape, View, reshaped, with_leading_axis
+from ptxexpr.util.strided import Array, Shape, View, dense_strides, reshaped, with_leading_axis
 
 
-def first_pass(objective: Objective, scorer: Scorer, *_: object) -> tuple[Array, ...]:
+def first_pass(objective: Objective, scorer: Scorer, *unused: object) -> tuple[Array, ...]:
     """Do what needs all the rows: check a logit's targets, or fit the lines of linear scaling.
 
     For those, return the slopes, the intercepts, and `rescale`'s (formulas, targets, 4).
@@ -112,8 +112,8 @@ def _plan(reduction: Reduction, is_weighted: bool, is_scaled: bool) -> Plan:
 def _by_row(y: Array, shape: Shape, tail: Shape) -> Array:
     """View (targets, rows), whose rows are dense, as (*shape, *tail)."""
     if isinstance(y, View):
-        first = reshaped(y, shape)
-        return first._replace(shape=shape + tail, strides=first.strides + y.strides[: len(tail)])
+        strides = dense_strides(shape, y.dtype.itemsize) + y.strides[: len(tail)]
+        return y._replace(shape=shape + tail, strides=strides)
     return y.T.reshape(shape + tail)
 
 

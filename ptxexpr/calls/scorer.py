@@ -83,7 +83,7 @@ class Scorer:
     def scores(self, loss: Loss, setting: float, out: Array) -> Array:
         """Queue a pass that fills `out`, (formulas, *targets), with finished scores."""
         parameters, _, _, _, _, progress, forest = self.arguments
-        statistics = self.sample.statistics(self.local, moments=loss.uses_variation)
+        statistics = self.sample.statistics(self.local, moments=loss.uses_variation, squares=False)
         arguments = Arguments(parameters, setting, None, statistics, None, progress, forest)
         self._reduce(loss.reduction, loss, arguments, out, False)
         return out

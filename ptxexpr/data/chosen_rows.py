@@ -9,7 +9,7 @@ import numpy as np
 from ptxexpr.backends import transfer
 from ptxexpr.backends.gpu import gather
 from ptxexpr.backends.gpu.rows import Selection
-from ptxexpr.cuda import discovery, streams
+from ptxexpr.cuda import discovery
 from ptxexpr.cuda.device import Device
 from ptxexpr.data.sample import Index, host_indices, to_index
 from ptxexpr.ir.program import Integers
@@ -23,7 +23,7 @@ from ptxexpr.util.tuning import TUNING
 class ChosenRows(NamedTuple):
     """Lists rows in any order, with repeats. Rows of several axes are numbered in C order."""
 
-    index: Index  # which is no mask
+    indices: Index  # which is no mask
     source_rows: int
     shape: Shape  # that they have in a result
     first: int = 0  # their position in `rows=`, if they are a part of it
@@ -47,29 +47,26 @@ class ChosenRows(NamedTuple):
     def parts(
         self, row_bytes: int, budget: int | None
     ) -> Iterator[tuple[Chunk, "ChosenRows", int | None]]:
-        """Cut them so that a part's copies take half of a budget; yield each with what is left.
-
-        A call that may not wait is cut only by a budget.
-        """
-        usual = TUNING.local_chunk_bytes if streams.may_wait() else 2**62
+        """Cut them into parts whose copies take half a budget; yield each with what is left."""
+        usual = TUNING.local_chunk_bytes
         limit = (usual if budget is None else min(usual, budget // 2)) // max(row_bytes, 1)
         for chunk in Chunks(self.shape, limit - limit % PADDING or max(limit, 1)):
-            index, first, stop = self.index, chunk.first, chunk.first + chunk.size
+            index, first, stop = self.indices, chunk.first, chunk.first + chunk.size
             own = chunk.of(index) if isinstance(index, View) else index[first:stop]
             left = budget and max(budget - chunk.size * row_bytes, 1)
             yield chunk, ChosenRows(own, self.source_rows, chunk.shape, first), left
 
     def on_host(self) -> Integers:
-        return host_indices(self.index, self.source_rows, "rows")
+        return host_indices(self.indices, self.source_rows, "rows")
 
     def on_device(self, device: Device) -> Selection:
-        is_elsewhere = isinstance(self.index, View) and self.index.device != device.ordinal
-        index = self.on_host() if is_elsewhere else self.index
+        is_elsewhere = isinstance(self.indices, View) and self.indices.device != device.ordinal
+        index = self.on_host() if is_elsewhere else self.indices
         return Selection.of(device, index, self.source_rows)._replace(first=self.first)
 
     def narrow(self, batch: Batch, backend: LocalBackend) -> Batch:
         """Return a batch of these rows. A table stays a table, with the same column indices."""
-        index, fmt, rows, table = self.index, batch.format, math.prod(self.shape), batch.table
+        index, fmt, rows, table = self.indices, batch.format, math.prod(self.shape), batch.table
         if isinstance(index, range) and index == range(batch.rows) and self.shape == batch.shape:
             return batch
         if table and isinstance(table.array, View):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ptxexpr.backends.forests import table_on
 from ptxexpr.backends.gpu import gather, rows
 from ptxexpr.backends.gpu.rows import Selection, SourceTargets
 from ptxexpr.cuda import copies, mapped, streams
@@ -47,7 +48,7 @@ class DeviceSample(Sample):
         else:
             table = gather.empty_table(device, columns.shape[0], count, self._format)
         self.table, self._packed = table, selection.take(device, columns, table, targets)
-        is_plain = targets.weights is None and selection.is_counted
+        self._is_plain = is_plain = targets.weights is None and selection.is_counted
         self.targets = Targets.on_device(self._packed, target_shape, count, count * is_plain)
 
     def check_probabilities(self) -> None:
@@ -58,9 +59,11 @@ class DeviceSample(Sample):
         else:
             self._checks, self._statistics = CHECK_PROBABILITIES, {}
 
-    def _compute(self, backend: LocalBackend, moments: bool) -> Array:
+    def _compute(self, backend: LocalBackend, moments: bool, squares: bool) -> Array:
         if self.is_kept or backend.ordinal != self._device.ordinal:
-            return super()._compute(backend, moments)
+            return super()._compute(backend, moments, squares)
+        if self._is_plain and not (moments or squares or self._checks):
+            return table_on(self._table(self.rows), backend)  # which every such minibatch shares
         passes, checks = (PASSES, self._checks | CHECK_RANGE) if moments else (1, self._checks)
         with self._device:
             return rows.statistics(self._device, self._packed, self._format, passes, checks)[0]

@@ -1,14 +1,13 @@
 """The rows that a score is taken over, and what the losses need to know of their targets."""
 
-import contextlib
 import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ptxexpr.backends.forests import table_on
 from ptxexpr.backends.transfer import to_host
-from ptxexpr.cuda import discovery, streams
 from ptxexpr.data.columns import to_column
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.ir.program import Floats, Integers
@@ -35,7 +34,8 @@ class Moments(NamedTuple):
 class Summary(ABC):
     """Gives what the losses need to know of the rows' targets.
 
-    Calls ask only `statistics` and `check_probabilities`. The rest is what those are made from.
+    Calls ask only `statistics` and `check_probabilities`. The properties are what those are made
+    from, and what a cluster merges.
     """
 
     exponent: int  # the weights were divided by this power of 2, so that no total overflows
@@ -44,7 +44,7 @@ class Summary(ABC):
     def __init__(self, rows: int, target_shape: Shape) -> None:
         """`target_shape` is () for a y with one value in each row."""
         self.rows, self.target_shape = rows, target_shape
-        self._statistics: dict[tuple[LocalBackend, bool], Array] = {}
+        self._statistics: dict[tuple[LocalBackend, bool, bool], Array] = {}
 
     @property
     @abstractmethod
@@ -63,13 +63,16 @@ class Summary(ABC):
     @abstractmethod
     def bounds(self) -> tuple[Floats, Floats]: ...
 
-    def statistics(self, backend: LocalBackend, *, moments: bool = True) -> Array:
+    def statistics(
+        self, backend: LocalBackend, *, moments: bool = True, squares: bool = True
+    ) -> Array:
         """Return `losses.statistics` as (targets, NUM_STATISTICS) in a back end's memory.
 
-        Without `moments` only WEIGHT_SUM and SQUARES mean anything. After a fault all are NaN.
+        WEIGHT_SUM is always there, SQUARES with `squares`, and the rest with `moments`. After a
+        fault they are NaN, or else a target of the sample is.
         """
-        if (found := self._statistics.get((backend, moments))) is None:
-            found = self._statistics.setdefault((backend, moments), self._compute(backend, moments))
+        if (found := self._statistics.get(key := (backend, moments, squares))) is None:
+            found = self._statistics.setdefault(key, self._compute(*key))
         return found
 
     def check_probabilities(self) -> None:
@@ -82,8 +85,7 @@ class Summary(ABC):
     def has_probabilities(self) -> bool:
         return bool(np.min(self.bounds) >= 0 and np.max(self.bounds) <= 1)
 
-    @lazy
-    def moments(self) -> Moments:
+    def _checked_moments(self) -> Moments:
         moments, (low, high) = self.unchecked_moments, self.bounds
         with np.errstate(all="ignore"):
             sizes = np.ravel(np.maximum(high - moments.mean, moments.mean - low))
@@ -94,13 +96,19 @@ class Summary(ABC):
             )
         return moments
 
-    def _compute(self, backend: LocalBackend, moments: bool) -> Array:
-        table = np.zeros((math.prod(self.target_shape), NUM_STATISTICS))
-        table[:, WEIGHT_SUM], table[:, SQUARES] = self.weight_sum, self.squares
+    def _compute(self, backend: LocalBackend, moments: bool, squares: bool) -> Array:
+        table = self._table(self.weight_sum)
+        if squares:
+            table[:, SQUARES] = self.squares
         if moments:
-            table[:, MEAN], table[:, RESIDUE], table[:, VARIATION] = self.moments
-        with backend, for_later_calls(backend.ordinal if self.is_kept else None):
-            return backend.upload(table)[0]
+            table[:, MEAN], table[:, RESIDUE], table[:, VARIATION] = self._checked_moments()
+        with backend:
+            return table_on(table, backend) if self.is_kept else backend.upload(table)[0]
+
+    def _table(self, weight_sum: float) -> Floats:
+        table = np.zeros((math.prod(self.target_shape), NUM_STATISTICS))
+        table[:, WEIGHT_SUM] = weight_sum
+        return table
 
 
 class Sample(Summary):
@@ -169,13 +177,6 @@ def _warp_sum(values: Floats) -> Floats:
     while half := len(lanes) // 2:
         lanes = lanes[:half] + lanes[half:]
     return np.asarray(lanes[0].T)
-
-
-def for_later_calls(ordinal: int | None) -> contextlib.AbstractContextManager[object]:
-    """Finish the work inside at once, even if the call is not to wait or is being captured."""
-    if ordinal is None:
-        return contextlib.nullcontext()
-    return streams.detached(discovery.SYSTEM.device(ordinal))
 
 
 def no_rows() -> DataError:

@@ -1,5 +1,6 @@
 """Where a Dataset's numbers are: in a table on its back end, or wherever the caller has them."""
 
+import contextlib
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -18,7 +19,6 @@ from ptxexpr.data.sample import (
     HostSample,
     Index,
     Sample,
-    for_later_calls,
     host_indices,
     no_rows,
     to_index,
@@ -82,19 +82,18 @@ class ColumnStore:
         self._narrowed = fmt is FLOAT32 and not all(map(_fits_float32, columns))
         size = Table.bytes_for(self.width, self.rows, fmt)
         with backend:
-            given = targets if isinstance(targets, GivenTargets) else None
-            if not (given and may_copy and self._can_adopt(given, size)):
-                self.host_targets = (
-                    targets.to_host() if isinstance(targets, GivenTargets) else targets
-                )
-                self._whole, given = self._among(None), None
+            if isinstance(targets, GivenTargets) and not self._can_adopt(targets, size):
+                targets = targets.to_host()
+            if isinstance(targets, HostTargets):
+                self.host_targets = targets
+                self._whole = self._among(None)
                 size += self._bytes_for(self._whole)
-            if given or (may_copy and self._fits(size, budget)):
+            if isinstance(targets, GivenTargets) or (may_copy and self._fits(size, budget)):
                 self.table = packing.pack_in_chunks(backend, columns, shape, fmt, budget, progress)
                 own = self.table.columns(shape, range(self.width))
                 self._read = lambda: own
-                if given:
-                    size += self._adopt(given)
+                if isinstance(targets, GivenTargets):
+                    size += self._adopt(targets)
                 elif self._whole:
                     self._pack(self._whole)
                     backend.synchronize()  # as other streams will read it
@@ -128,7 +127,9 @@ class ColumnStore:
             )
         may_copy = self.table is not None and self.budget is None and settings.budget is None
         contents = Contents(self.schema, self._read, self.host_targets, self.home)
-        with backend, for_later_calls(backend.ordinal if may_copy else None):
+        with contextlib.ExitStack() as stack:
+            if may_copy and backend.ordinal is not None:  # so that no capture leaves it empty
+                stack.enter_context(streams.detached(discovery.SYSTEM.device(backend.ordinal)))
             other = ColumnStore(contents, fmt, backend, self.budget, may_copy=may_copy)
         self._converted = other
         return other
@@ -173,7 +174,7 @@ class ColumnStore:
 
     def targets_at(self, chosen: ChosenRows) -> tuple[Array, Array | None]:
         """Return these rows' y, as (targets, rows) with dense rows, and their weights as given."""
-        if not (self._whole and self._is_for_gpu(chosen.index)):
+        if not (self._whole and self._is_for_gpu(chosen.indices)):
             (y, weights), indices = self.host_targets, chosen.on_host()
             assert y is not None
             return np.atleast_2d(y).take(indices, 1), None if weights is None else weights[indices]
@@ -230,17 +231,19 @@ class ColumnStore:
             with streams.detached(device):
                 y, factors = copies.to_device_together(device, np.atleast_2d(all_y), weights)
             targets = SourceTargets(y, False, factors)
-            self.budget = self.budget and max(self.budget - y.nbytes - factors.nbytes, 1)
         return Resident(device, self.table, targets, whole.target_shape)
 
     def _is_for_gpu(self, index: Index) -> bool:
-        """Tell whether the GPU should select these rows. The host drops weights of 0 for free."""
-        if self.table is None or self.backend.ordinal is None:
+        """Tell whether the GPU should select these rows."""
+        ordinal, is_on_device = self.backend.ordinal, isinstance(index, View)
+        if self.table is None or ordinal is None:
             return False
-        if isinstance(index, View):
-            return index.device == self.backend.ordinal
+        if isinstance(index, View) and index.device != ordinal:
+            return False
         assert self._whole
-        return self._whole.targets.weights is None or not streams.may_wait()
+        if self._whole.targets.weights is None:  # the host has none that the GPU lacks
+            return True
+        return self.budget is None and (is_on_device or not streams.may_wait())
 
     def _on_gpu(self, index: Index, whole: Sample, budget: int | None) -> Sample | None:
         """Select rows without the host's seeing them; return None if there is no room."""

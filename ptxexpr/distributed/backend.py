@@ -108,7 +108,8 @@ class _ClusterScorer(Scorer):
 
     def first_row(self) -> Floats:
         first, rows = next(iter(self.backend.sample.chunks.items()))
-        return self.backend.ask(_FirstRow(self.arguments), self.job.plan, {first: rows})[0]
+        [values] = self.backend.ask(_FirstRow(self.arguments), self.job.plan, {first: rows})
+        return values.copy()  # as Dask's buffers need not be aligned
 
 
 class _Sum(NamedTuple):

@@ -55,8 +55,8 @@ def _reduction(program: Program) -> Reduction:
         raise LimitError(f"it has {term.size} nodes, written out, and the limit is {MAX_NODES}")
 
     def terms(p: Real, y: Real, _: Real) -> list[Real]:
-        # Adding 0·p gives NaN if p is not finite, whatever the term is.
-        return [fma(p, 0, _evaluate(term, p, y))]
+        # Adding 0·p and 0·y gives NaN if either is not finite, whatever the term is.
+        return [fma(p, 0, fma(y, 0, _evaluate(term, p, y)))]
 
     def d(p: Real, y: Real, _: Real) -> Real:
         derived = differentiate(program, Wrt((0, -1), (), 1), outputs := np.empty((1, 1), np.int32))

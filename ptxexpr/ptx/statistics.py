@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ptxexpr.jit import faults
 from ptxexpr.losses import statistics
@@ -42,8 +42,7 @@ _SIGNATURE = Signature(
 )
 
 
-@dataclass(frozen=True)
-class StatisticsKernel:
+class StatisticsKernel(NamedTuple):
     """Makes every pass in one launch if there is one segment, and else each in two.
 
     Each block is one warp. A target that has a NaN, or that fails a check, gets NaN throughout.

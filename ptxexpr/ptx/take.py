@@ -63,7 +63,7 @@ class CompactKernel(NamedTuple):
     or not finite makes the largest weight so too.
     """
 
-    index: np.dtype[Any] | None  # None for a range
+    index_type: np.dtype[Any] | None  # None for a range
 
     def generate(self, arch: str) -> Module:
         k = Builder("compact", Signature(_COMPACT), WARP)
@@ -91,11 +91,11 @@ class CompactKernel(NamedTuple):
         with k.loop(first, stop, WARP) as start:
             candidate, flag = k.add(start, lane), k.variable(zero)
             with k.when(k.compare("lt", candidate, stop)), k.block() as skip:
-                if self.index is not None and self.index.kind == "b":
-                    byte = k.cvt(U32, _load_index(k, self.index, candidate))
+                if self.index_type is not None and self.index_type.kind == "b":
+                    byte = k.cvt(U32, _load_index(k, self.index_type, candidate))
                     with k.when(k.compare("eq", byte, 0)):
                         skip()
-                row, exists = _row(k, self.index, candidate)
+                row, exists = _row(k, self.index_type, candidate)
                 with k.when(k.logic("and", exists, _is_set(k, "weighted"))):
                     weight = k.load(F64, k.index(k.param("weights"), row, F64.size))
                     with k.when(k.compare("eq", weight, zero)):
@@ -122,7 +122,7 @@ class TakeKernel(NamedTuple):
 
     format: Format
     storage: np.dtype[Any]  # of the source
-    index: np.dtype[Any] | None  # None for a range
+    index_type: np.dtype[Any] | None  # None for a range
 
     def generate(self, arch: str) -> Module:
         k = Builder("take", Signature(_TAKE))
@@ -139,7 +139,7 @@ class TakeKernel(NamedTuple):
                 candidate = k.variable(k.min(slot, k.sub(rows, 1)))
                 with k.when(compacted):
                     k.assign(candidate, k.load(U64, k.index(k.param("kept"), candidate, U64.size)))
-                named, is_valid = _row(k, self.index, candidate)
+                named, is_valid = _row(k, self.index_type, candidate)
                 k.assign(row, k.select(is_valid, named, row))
                 k.assign(exists, is_valid)
                 with k.when(k.logic("and", k.logic("not", is_valid), k.compare("lt", slot, rows))):

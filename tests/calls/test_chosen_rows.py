@@ -135,3 +135,15 @@ def test_by_row_on_the_device(device, dtype):
         found = px.score("x0", data, by_row=True, rows=Foreign(device, INDICES)).to_numpy()
         np.testing.assert_array_equal(found, (expected * (not weights or WEIGHTS > 0))[INDICES])
         assert "host_targets" not in vars(data._open())
+
+
+def test_a_forest_takes_rows_without_a_wait(device):
+    codes, values = [[0, px.VARIABLE, px.VARIABLE]] * 2, [[0, 0, 2.0], [0, 1, 1]]
+    arrays = (Foreign(device, np.array(each)) for each in (codes, values, [3, 3]))
+    population, rows = px.Population.from_prefix(*arrays, ["mul"]), Foreign(device, INDICES)
+    data, expected = px.Dataset(X, Y[:, 0], device="cuda"), np.array([VALUES[0], X[:, 1] ** 2])
+    for each in data, Foreign(device, X):
+        found = px.evaluate(population, each, rows=rows, wait=False)
+        np.testing.assert_array_equal(found.to_numpy(), expected[:, INDICES])
+    found = px.score(population, data, loss="max", rows=rows, by_row=True, wait=False)
+    np.testing.assert_array_equal(found.to_numpy(), abs(expected - Y[:, 0])[:, INDICES])

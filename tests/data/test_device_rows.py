@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
+from ptxexpr.backends import scheduling
 from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.backends.transfer import to_host
-from ptxexpr.cuda import streams
+from ptxexpr.cuda import discovery, streams
 from ptxexpr.errors import DataError
 from ptxexpr.losses import statistics
-from tests.foreign import Foreign
+from ptxexpr.util.chunks import Chunks
+from tests.foreign import Foreign, Graph, busy, new_stream
 
 ROWS = 300
 RNG = np.random.default_rng(0)
@@ -145,14 +147,81 @@ def test_what_only_the_gpu_sees_is_a_fault(device, rows, weights, size, message)
     assert math.isfinite(px.score("x0", data))
 
 
-def test_a_budget_cuts_rows_that_the_gpu_chose_into_chunks(device):
-    y = np.tile(Y[:, 0], 3)
-    data = px.Dataset(np.tile(X, (3, 1)), Foreign(device, y), np.tile(WEIGHTS, 3), device="cuda")
-    targets = data._open().sample(None, None).targets
-    part = targets.between(256, 600)
-    counted = y[np.tile(WEIGHTS, 3) > 0]
-    assert part.rows == 344 and to_host(part.packed.values)[0].tolist() == counted[256:600].tolist()
-    for budget in 20_000, 10**6:
-        rows = Foreign(device, INDICES)
-        scores = px.score(FORMULAS, data, rows=rows, memory_budget=budget)
-        np.testing.assert_allclose(scores, mse(INDICES, Y[:, 0], WEIGHTS), 1e-13)
+def test_targets_that_only_the_gpu_has_can_be_cut_into_chunks(device, monkeypatch):
+    x, y = X.astype("f4"), Foreign(device, Y).column(0)
+    datasets = [(w, px.Dataset(x, y, w, device="cuda")) for w in (None, WEIGHTS)]
+    cut = scheduling.Schedule(Chunks((ROWS,), 256), 1, 2**20)
+    monkeypatch.setattr(scheduling, "schedule", lambda *_, **__: cut)
+    rows = np.resize(np.flatnonzero(WEIGHTS), ROWS)
+    for weights, data in datasets:
+        scores = px.score(FORMULAS, data, rows=Foreign(device, rows), memory_budget=10**7)
+        np.testing.assert_allclose(scores, mse(rows, Y[:, 0], weights, "f4"), 1e-13)
+
+
+@pytest.mark.parametrize("loss", ["max", "pearson", "abs(prediction)"])
+def test_a_row_that_does_not_exist_gives_the_worst_score(device, loss):
+    data, rows = px.Dataset(X, Y[:, 0], device="cuda"), Foreign(device, np.array([3, ROWS, 4]))
+    scores = px.score(["x0", "1"], data, loss=loss, rows=rows, wait=False)
+    with pytest.raises(DataError, match="element 1 of rows is out of range"):
+        scores.to_numpy()
+    assert scores.to_numpy().tolist() == [-np.inf if loss == "pearson" else np.inf] * 2
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["unweighted", "weighted"])
+def test_a_graph_replays_on_new_rows(device, weights):
+    """The Dataset is first used in the capture, so what it caches must be computed beside that."""
+    y, population, stream = Y[:, 0], px.Population(FORMULAS), new_stream(device)
+    indices, mask = Foreign(device, INDICES), Foreign(device, MASK)
+
+    def calls(data):
+        how = {"wait": False, "stream": stream}
+        return [
+            *(px.score(population, data, rows=rows, **how) for rows in (indices, mask, None)),
+            px.score(population, data, rows=indices, by_row=True, **how),
+            px.evaluate(population, data, rows=indices, dtype="float32", **how),
+        ]
+
+    calls(other := px.Dataset(X, y, weights, device="cuda"))[-1].to_numpy()
+    with busy(device, stream):
+        queued_results = calls(other)
+    queued_results[-1].to_numpy()
+    data = px.Dataset(X, y, weights, device="cuda")
+    with Graph(device, stream) as graph:
+        results = calls(data)
+    np.testing.assert_allclose(px.score(population, data), mse(slice(None), y, weights), 1e-13)
+    rows = INDICES[::-1] // 2
+    indices.overwrite(rows, stream)
+    mask.overwrite(~MASK, stream)
+    graph.replay()
+    *scores, terms, values = (result.to_numpy() for result in results)
+    graph.destroy()
+    expected = [mse(each, y, weights) for each in (rows, ~MASK, slice(None))]
+    np.testing.assert_allclose(scores, expected, 1e-13)
+    chosen = None if weights is None else weights[rows]
+    np.testing.assert_allclose(np.average(terms, 1, chosen), expected[0], 1e-13)
+    np.testing.assert_array_equal(values[1], X.astype("f4")[rows, 0] - 1)
+
+
+def test_only_a_few_numbers_cross_the_bus(emulator, monkeypatch):
+    device, sizes, launches = discovery.SYSTEM.device(0), [], []
+    x, y, weights, rows = (Foreign(device, each) for each in (X, Y[:, 0].copy(), WEIGHTS, INDICES))
+
+    def spy(name, seen):
+        real = getattr(device.driver, name)
+        monkeypatch.setattr(device.driver, name, lambda *a: seen.append(a[2]) or real(*a))
+
+    spy("cuMemcpyDtoHAsync", sizes)
+    spy("cuMemcpyHtoDAsync", sizes)
+    spy("cuLaunchKernel", launches)
+    px.Dataset(x, y, weights)
+    data, population = px.Dataset(x, y), px.Population(FORMULAS)
+    assert max(sizes) < 100
+
+    def counts(**how):
+        px.score(population, data, wait=False, **how)
+        before = np.array([len(launches), len(sizes), emulator.waits])
+        px.score(population, data, wait=False, **how)
+        return ([len(launches), len(sizes), emulator.waits] - before).tolist()
+
+    whole, *_ = counts()
+    assert counts(rows=rows) == [whole + 1, 0, 0]

@@ -93,6 +93,19 @@ def test_offsets_rows_parameters_targets_and_a_loss_of_ones_own(client):
     assert_allclose(result, X[rows, 1] @ several[rows] / len(rows), rtol=1e-14)
 
 
+def test_rows_and_terms_are_lazy(client):
+    rows, data = [999, 3, 3, 500, -7, 251], on_cluster(weights=WEIGHTS)
+    for each in data, chunked():
+        assert_array_equal(px.evaluate(["x0", "x1"], each, rows=rows).compute(), X[rows, :2].T)
+    assert px.evaluate("x1", data, rows=slice(0)).compute().shape == (0,)
+    terms = px.score("x1", data, by_row=True, linear_scaling=True, rows=rows)
+    line = np.polyfit(X[rows, 1], Y[rows], 1, w=np.sqrt(WEIGHTS[rows]))
+    expected = (np.polyval(line, X[rows, 1]) - Y[rows]) ** 2 * (WEIGHTS[rows] > 0)
+    assert_allclose(terms.compute(), expected, rtol=1e-6, atol=1e-12)
+    with pytest.raises(px.PtxExprError, match="lengths of Dask's partitions"):
+        px.evaluate("x", dd.from_pandas(pd.DataFrame({"x": Y}), 2), rows=rows)
+
+
 def assert_fits_alike(data, weights=None, device="cpu", **options):
     here = px.Dataset(X, CURVE, weights, device=device)
     ours, theirs = (px.fit(MODELS, each, iterations=40, **options) for each in (data, here))

@@ -29,15 +29,15 @@ class SourceTargets(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """Some of `source_rows` rows, in order. Each is named by one of the candidates in `index`."""
+    """Some of `source_rows` rows, in order. Each is named by one of the `candidates`."""
 
-    index: View | range  # a view has indices, which may be negative or wrong, or is a mask
+    candidates: View | range  # a view has indices, which may be negative or wrong, or is a mask
     source_rows: int
     rows: int  # at most, unless it `is_counted`
     is_counted: bool = True
     tally: View | None = None  # see `ptx.take`, if it is compacted
     kept: View | None = None
-    first: int = 0  # the position of `index` in the caller's array
+    first: int = 0  # the position of `candidates` in the caller's array
 
     @staticmethod
     def of(device: Device, index: Array | range, source_rows: int) -> "Selection":
@@ -49,7 +49,7 @@ class Selection(NamedTuple):
 
     @property
     def is_mask(self) -> bool:
-        return type(self.index) is View and self.index.dtype.kind == "b"
+        return type(self.candidates) is View and self.candidates.dtype.kind == "b"
 
     def compacted(self, device: Device, weights: View | None) -> "Selection":
         """Queue the dropping of the candidates that a mask, or a weight of 0, excludes."""
