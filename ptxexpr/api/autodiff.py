@@ -13,10 +13,8 @@ from ptxexpr.calls.bound import Outcome, bind
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.gradient import gradient as compute_gradient
 from ptxexpr.calls.sampled import Delivery
-from ptxexpr.calls.scorer import Scorer
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.options import Names, Settings
-from ptxexpr.util.strided import Array
 
 
 @documented
@@ -61,11 +59,11 @@ def _jacobian(
 ) -> Outcome:
     bound = bind(formulas, data, params, variables, settings, differentiated=True)
     if by == "parameters":
-        plan = derivatives.by_parameters(formulas, bound.job.plan)
+        plan = derivatives.by_parameters(formulas, bound, params)
     elif (names := by if isinstance(by, tuple) else variables or formulas.variables) is not None:
-        plan = derivatives.by_names(formulas, bound, names)
+        plan = derivatives.by_names(bound, names)
     else:
-        plan = derivatives.by_columns(formulas, bound)
+        plan = derivatives.by_columns(bound)
     bound = bound._replace(job=bound.job._replace(plan=plan))
     return bound.store_outputs(settings, out, rows, many=many)
 
@@ -104,12 +102,7 @@ def gradient(
         sampled = sampled._replace(differentiated=True)
         sampled.check_one_target("gradient")
         held = held.with_parameters(params)
-        deliver = Delivery(sampled, held.count, out, many=many, tail=(held.width,))
-        values, result = sampled.run(partial(_gradient, objective), params, held)
+        width = derivatives.count_parameters(held, params)
+        deliver = Delivery(sampled, held.count, out, many=many, tail=(width,))
+        values, result = sampled.run(partial(compute_gradient, objective), params, held)
         return (deliver(values), deliver(result, out)) if both else deliver(result, out)
-
-
-def _gradient(
-    objective: Objective, scorer: Scorer, _: object, formulas: Formulas
-) -> tuple[Array, Array]:
-    return compute_gradient(scorer, objective, formulas)

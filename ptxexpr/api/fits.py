@@ -11,6 +11,7 @@ from ptxexpr.api.call import Call
 from ptxexpr.api.dataset import Dataset
 from ptxexpr.api.keywords import Keywords, documented
 from ptxexpr.api.population import Population
+from ptxexpr.calls.derivatives import count_parameters
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.sampled import Delivery
 from ptxexpr.cuda import streams
@@ -22,7 +23,6 @@ from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.options import FitOptions
 from ptxexpr.options import Parameters
 from ptxexpr.util import pickles
-from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import View
 
 
@@ -48,16 +48,22 @@ class FitResult:
     slope: Any
     intercept: Any
     _model: Callable[[], Formulas]
+    _is_replayed: bool  # whether a graph writes the fields anew at each launch
 
     def __init__(self, model: Callable[[], Formulas], /, **fields: Any) -> None:
         """Take the fields from `fit`, which alone calls this."""
-        vars(self).update(fields, _model=model)
+        vars(self).update(fields, _model=model, _is_replayed=streams.is_capturing())
 
-    @lazy
+    @property
     def population(self) -> Population:
         """The formulas with their fitted values in them, and any line, so that they predict y."""
-        with host_memory():
-            return Population._of(self._model())
+        population: Population | None = vars(self).get("population")
+        if population is None:
+            with host_memory():
+                population = Population._of(self._model())
+            if not self._is_replayed:
+                vars(self)["population"] = population
+        return population
 
     def __repr__(self) -> str:
         if not (status := on_host(self.status, "status")).ndim:
@@ -71,7 +77,7 @@ class FitResult:
         fields = {
             name: value.to_numpy()[()] if isinstance(value, DeviceArray) else value
             for name, value in vars(self).items()
-            if name != "_model"
+            if not name.startswith("_")
         }
         return pickles.seal({"fields": fields | {"population": self.population}})
 
@@ -120,7 +126,8 @@ def fit(
         sampled.check_one_target("fit")
         free = written.with_parameters(params)
         start = np.ones(free.width) if params is None and free.named else params
-        deliver = Delivery(sampled, free.count, out, many=many, tail=(free.width,))
+        width = count_parameters(free, params)
+        deliver = Delivery(sampled, free.count, out, many=many, tail=(width,))
         fits = sampled.run(partial(results.fit, how), start, free, written)
         columns = sampled.store.schema.column_names(variables)
         status, steps = deliver(fits.status), deliver(fits.iterations)

@@ -160,7 +160,7 @@ def _bind_forest(
         table = store.schema.open(store.columns(), naming(formulas, names))
     elif not streams.may_wait():
         table = open_table(data, naming(formulas, names))
-        if not (bound := bind_trees(formulas, table, names, settings, differentiated)):
+        if not (bound := bind_trees(formulas, table, names, settings)):
             return None
         (trees, found), indices = bound, bound[1].column_indices
         batch = Batch.of(settings.format or found.format, found.shape, found.columns)
@@ -168,11 +168,12 @@ def _bind_forest(
         # The columns that are used decide the dtype and the device.
         kinds = {(column.dtype, device_of(column)) for column in found.columns}
         suits = suits_trees(formulas, params, batch.rows, backend, settings, differentiated)
-        if len(kinds) != 1 or not (suits and trees.covers(formulas) and has_room(forest, backend)):
+        suits = suits and has_room(forest, backend, differentiated)
+        if len(kinds) != 1 or not (suits and trees.covers(formulas)):
             return None
     else:
         return None
-    arguments = tree_arguments(formulas, params, backend, settings)
+    arguments = tree_arguments(formulas, params, backend, settings, differentiated)
     scope = Scope(trees.source, table, (), names)
     return Bound(trees.job, batch, arguments, store, home, scope, indices)
 

@@ -5,6 +5,10 @@ from collections.abc import Callable
 from ptxexpr import options
 from ptxexpr.calls.bound import Bound
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.scorer import Scorer
+from ptxexpr.calls.tree_formulas import TreeFormulas
+from ptxexpr.cuda import streams
+from ptxexpr.data.params import is_named
 from ptxexpr.errors import DataError, OptionError, did_you_mean
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.runtime.plan import Plan
@@ -18,18 +22,30 @@ def check_wrt(wrt: object) -> str | tuple[str, ...]:
     return options.check_names(wrt, "wrt") or ()
 
 
-def by_parameters(formulas: Formulas, plan: Plan, **how: bool) -> Plan:
+def count_parameters(formulas: Formulas, params: object) -> int:
+    """Return k, the number of derivatives by the declared parameters.
+
+    For trees that the host may not wait to see, it is that of `params`, or else a bound.
+    """
+    if isinstance(formulas, TreeFormulas) and not (
+        params is None or is_named(params) or streams.may_wait()
+    ):
+        return formulas.given_constants(params).shape[1]
+    return formulas.width
+
+
+def by_parameters(formulas: Formulas, bound: Bound | Scorer, params: object, **how: bool) -> Plan:
     """Differentiate by the declared parameters, in the order of `params`. `how` is for `Wrt`."""
     columns = {name: column for column, name in enumerate(formulas.named or ())}
-    return _by(formulas, plan, columns.get, formulas.width, constants=True, **how)
+    return _by(bound, columns.get, count_parameters(formulas, params), constants=True, **how)
 
 
-def by_columns(formulas: Formulas, bound: Bound) -> Plan:
+def by_columns(bound: Bound) -> Plan:
     """Differentiate by all the data's columns, in their order."""
-    return _by(formulas, bound.job.plan, bound.scope.column, len(bound.scope.table))
+    return _by(bound, bound.scope.column, len(bound.scope.table))
 
 
-def by_names(formulas: Formulas, bound: Bound, names: tuple[str, ...]) -> Plan:
+def by_names(bound: Bound, names: tuple[str, ...]) -> Plan:
     """Differentiate by names. A column may have another in the formulas, such as x0."""
     scope, by_index, by_name = bound.scope, dict[int, int](), dict[str, int]()
     for column, name in enumerate(names):
@@ -46,12 +62,11 @@ def by_names(formulas: Formulas, bound: Bound, names: tuple[str, ...]) -> Plan:
         index = scope.column(name)
         return by_name.get(name) if index is None else by_index.get(index)
 
-    return _by(formulas, bound.job.plan, column_of, len(names))
+    return _by(bound, column_of, len(names))
 
 
 def _by(
-    formulas: Formulas,
-    plan: Plan,
+    bound: Bound | Scorer,
     column_of: Callable[[str], int | None],
     width: int,
     *,
@@ -63,8 +78,7 @@ def _by(
     def columns(names: tuple[str, ...]) -> tuple[int, ...]:
         return tuple(-1 if (column := column_of(name)) is None else column for name in names)
 
-    resolver, free = plan.resolver, formulas.max_constants
-    named = resolver.parameters[: len(resolver.parameters) - free]
-    parameters = *columns(named), *(range(free) if constants else [-1] * free)
-    wrt = Wrt(columns(resolver.variables), parameters, width, **how)
-    return plan.differentiated(wrt)
+    plan, resolver = bound.job.plan, bound.job.plan.resolver
+    free = range(bound.arguments.parameters.shape[1] - len(resolver.named))
+    parameters = *columns(resolver.named), *(i if constants and i < width else -1 for i in free)
+    return plan.differentiated(Wrt(columns(resolver.variables), parameters, width, **how))

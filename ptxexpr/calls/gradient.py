@@ -36,7 +36,9 @@ class _State(NamedTuple):
     is_scaled: bool
 
 
-def gradient(scorer: Scorer, objective: Objective, formulas: Formulas) -> tuple[Array, Array]:
+def gradient(
+    objective: Objective, scorer: Scorer, params: object, formulas: Formulas
+) -> tuple[Array, Array]:
     """Queue the scores, and their derivatives as (formulas, parameters), in local memory.
 
     Any line is held still, as it is at its best, where moving it changes nothing.
@@ -44,7 +46,7 @@ def gradient(scorer: Scorer, objective: Objective, formulas: Formulas) -> tuple[
     loss, local, count = objective.loss, scorer.local, formulas.count
     with scorer.backend:
         (scores, *_), lines = score_with_lines(scorer, objective)
-        plan = by_parameters(formulas, scorer.job.plan, marks_constant_rows=True)
+        plan = by_parameters(formulas, scorer, params, marks_constant_rows=True)
         result = scorer.empty((count, *plan.output_shape))
         if not result.nbytes:
             return scores, result

@@ -98,7 +98,8 @@ class Sampled(NamedTuple):
         trees = bind_to_store(formulas, store, params, variables, settings, count, differentiated)
         if not trees:
             return None
-        arguments = tree_arguments(formulas, params, backend := store.backend, settings)
+        backend = store.backend
+        arguments = tree_arguments(formulas, params, backend, settings, differentiated)
         if rows is None:
             batch, sample = store.resident(trees.column_indices)
             return Scorer(backend, trees.job, batch, arguments, sample, backend, trees.executables)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ptxexpr.backends import forests
 from ptxexpr.backends.deduplicated import is_worth_analysing
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.tree_formulas import TreeFormulas
 from ptxexpr.cuda import streams
 from ptxexpr.data import binding
 from ptxexpr.data.adapters import ColumnSource, Naming
@@ -25,6 +26,7 @@ from ptxexpr.ir.program import VARIABLE, Program
 from ptxexpr.ir.trees import Forest
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.options import Settings
+from ptxexpr.passes import capacity
 from ptxexpr.passes.bind_names import Resolver
 from ptxexpr.passes.encode_trees import words_for
 from ptxexpr.passes.expansions import expansions
@@ -83,10 +85,12 @@ def suits_trees(
     return forest.count > 1 and not is_worth_analysing(nodes, rows, backend)
 
 
-def has_room(forest: Forest, backend: LocalBackend) -> bool:
+def has_room(forest: Forest, backend: LocalBackend, differentiated: bool) -> bool:
     """Tell whether a GPU can spare the most that the trees' bytecode could take."""
-    words = forest.count * words_for(forest.grammar, forest.width)
-    return backend.ordinal is None or words < min(_MAX_WORDS, backend.max_cse_bytes // 8)
+    words, spare = words_for(forest.grammar, forest.width), backend.max_cse_bytes
+    if differentiated:
+        words, spare = capacity.of_derivatives(forest.grammar, forest.width, True).words, 4 * spare
+    return backend.ordinal is None or forest.count * words < min(_MAX_WORDS, spare // 8)
 
 
 def bind_to_store(
@@ -104,16 +108,15 @@ def bind_to_store(
         return None
     if not suits_trees(formulas, params, rows, backend, settings, differentiated):
         return None
-    form = forest.grammar, forest.count, forest.width, formulas.width if differentiated else 0
+    form = forest.grammar, forest.count, forest.width, differentiated
     declared = formulas.dialect, formulas.variables, formulas.parameters, variables
     if (entry := _bindings.get(key := (store.token, form, declared, settings.fast))) is None:
         store.schema.check(variables)
         names = formulas.variables if variables is None else variables
         table = store.schema.open(store.columns(), naming(formulas, names))
-        bound = bind_trees(
-            formulas, table, names, settings._replace(format=store.format), differentiated
-        )
-        _bindings.put(key, entry := (bound[0] if bound and has_room(forest, backend) else None,))
+        bound = bind_trees(formulas, table, names, settings._replace(format=store.format))
+        entry = (bound[0] if bound and has_room(forest, backend, differentiated) else None,)
+        _bindings.put(key, entry)
     return entry[0] if entry[0] and entry[0].covers(formulas) else None
 
 
@@ -124,11 +127,7 @@ def naming(formulas: Formulas, variables: tuple[str, ...] | None) -> Naming:
 
 
 def bind_trees(
-    formulas: Formulas,
-    table: ColumnSource,
-    variables: tuple[str, ...] | None,
-    settings: Settings,
-    differentiated: bool,
+    formulas: Formulas, table: ColumnSource, variables: tuple[str, ...] | None, settings: Settings
 ) -> tuple[TreeBinding, Binding] | None:
     """Bind the columns, or return None if the trees must be looked at after all."""
     forest, dialect, declared = formulas.forest, formulas.dialect, formulas.variables
@@ -160,22 +159,28 @@ def bind_trees(
     if found.parameters:  # a mapping's scalars
         return None
     form = TreeForm(forest.grammar, forest.count, forest.width, formulas.parameters == "constants")
-    resolver = Resolver(names, found.roles, formulas.width if differentiated else 0)
-    plan = TreePlan(form, resolver, tuple(variable_of))
+    plan = TreePlan(form, Resolver(names, found.roles), tuple(variable_of))
     job = Job(plan, Store(), settings.fast and (settings.format or found.format) is FLOAT32)
     return TreeBinding(job, source, found.column_indices, [*variable_of, -1].index(-1), {}), found
 
 
 def tree_arguments(
-    formulas: Formulas, params: object, backend: LocalBackend, settings: Settings
+    formulas: Formulas,
+    params: object,
+    backend: LocalBackend,
+    settings: Settings,
+    differentiated: bool,
 ) -> Arguments:
     """Bring the trees and any parameters to the back end."""
+    assert isinstance(formulas, TreeFormulas)
     forest, parameters = formulas.forest, NO_PARAMETERS
-    assert forest
     if params is not None:
         parameters = stack([], formulas.given_constants(params), forest.count, backend.ordinal)
+    elif differentiated and formulas.parameters:
+        with backend:
+            parameters = formulas.constants_on(backend)
     here = Forest(forests.on(forest, backend), forest.grammar)
-    # Bytecode lasts beyond the call only if it holds no fault, and is computed now.
-    if forest.max_column is not None and not streams.is_capturing():
+    # Bytecode lasts beyond the call only if it holds no fault, is computed now and is small.
+    if forest.max_column is not None and not (streams.is_capturing() or differentiated):
         here.derived = forest.derived
     return Arguments(parameters, 0.0, None, None, None, settings.progress, here)

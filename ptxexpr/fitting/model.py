@@ -24,6 +24,7 @@ def model(formulas: Formulas, fits: Fits, columns: tuple[str, ...]) -> Formulas:
     If the fit bound a positional name such as x1 to another column than its number says, `columns`
     become the result's `variables`.
     """
+    formulas = formulas.current()
     if formulas.forest and fits.slope is None and not fits.names:
         return formulas.holding(fits.parameters)
     source, values = formulas.source, np.atleast_2d(on_host(fits.parameters, "params"))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ptxexpr.backends import forests
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.derivatives import by_parameters
 from ptxexpr.calls.formulas import Formulas
@@ -19,9 +20,11 @@ from ptxexpr.fitting.exponents import whole_exponents
 from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.multistart import Ends, Starts, best_of_starts
 from ptxexpr.fitting.options import FitOptions
+from ptxexpr.ir.trees import Forest
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.losses.statistics import SQUARES, WEIGHT_SUM
+from ptxexpr.runtime.plan import NO_PARAMETERS, TreePlan
 from ptxexpr.util.strided import Array, reshaped, unstack
 
 _NO_DERIVATIVE, _NOT_FINITE = FitStatus.NO_DERIVATIVE.value, FitStatus.NOT_FINITE.value
@@ -61,7 +64,8 @@ def fit(
     with scorer.backend:
         # Without CSE, whose temporaries are O(rows), and from which only the two scores would gain.
         before = scorer.under(plan, to_local(scorer, given))
-        derived = before.under(by_parameters(free, plan, strict=False), before.arguments.parameters)
+        differentiated = by_parameters(free, scorer, params, strict=False)
+        derived = before.under(differentiated, before.arguments.parameters)
         outputs, max_widths = OutputMap.of(derived, read_back=streams.may_wait())
         starts = _starts(derived, options, free, outputs)
         ends = best_of_starts(derived, options, starts, max_widths)
@@ -112,8 +116,14 @@ def _folding(scorer: Scorer, written: Formulas, *, is_as_written: bool) -> Score
     `score` folds such constants in float64, which rounds otherwise.
     """
     plan, values = scorer.job.plan, scorer.arguments.parameters
-    held = written if is_as_written else written.holding(to_host(values))
-    return scorer.under(held.plan(plan.resolver.roles), np.empty((1, 0)))
+    if not is_as_written:  # Only a forest can take them without a wait.
+        written = written.holding(values if written.forest else to_host(values))
+    if not isinstance(plan, TreePlan):
+        streams.hold(plan := written.plan(plan.resolver.roles))
+        return scorer.under(plan, NO_PARAMETERS)
+    assert written.forest
+    forest = Forest(forests.on(written.forest, scorer.local), plan.grammar)
+    return scorer.under(plan.folding(), NO_PARAMETERS, forest=forest)
 
 
 def _scores(scorer: Scorer, objective: Objective) -> Array:

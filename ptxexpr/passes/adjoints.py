@@ -11,6 +11,7 @@ be without overflow or underflow. An adjoint that disagrees with its magnitude i
 
 import functools
 import math
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -24,6 +25,7 @@ from ptxexpr.ops.machine import Operand, Real, call, where
 from ptxexpr.ops.magnitudes import Scaled, measure
 from ptxexpr.ops.registry import OPS, Op
 from ptxexpr.passes.tracing import trace
+from ptxexpr.util import cache, sources
 
 # The indices of a template's arguments. The first four also name the templates that an edge has,
 # each of which computes that argument. MAGNITUDE is the magnitude of RESULT, and its template is
@@ -61,7 +63,15 @@ def template_index(code: int, index: int, kind: int) -> int:
 
 @functools.cache
 def templates(ops: tuple[Op, ...], strict: bool) -> Nodes:
-    """Trace every template, indexed by `template_index`. One that does not apply is empty."""
+    """Return every template, indexed by `template_index`. One that does not apply is empty."""
+    if ops is not OPS:  # the package's digest covers no others
+        return _trace_all(ops, strict)
+    key = "templates", strict, sources.DIGEST, np.__version__
+    stored = cache.cached(key, lambda: pickle.dumps(_trace_all(ops, strict)), cache.HOST_CODE)
+    return Nodes(*pickle.loads(stored)).frozen()
+
+
+def _trace_all(ops: tuple[Op, ...], strict: bool) -> Nodes:
     bodies: list[list[Node]] = [[]] * template_index(len(ARITY), 0, 0)
     for number, function in _strict_templates(ops) if strict else _fast_templates(ops):
         [bodies[number]] = trace(lambda *arguments: function(arguments), NUM_ARGUMENTS)  # noqa: B023

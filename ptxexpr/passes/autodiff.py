@@ -54,6 +54,7 @@ _ARITY = tuple(ARITY)
 _FAST_GROWTH = 6  # output nodes allocated per input node on the first attempt
 _STRICT_GROWTH = 20  # the same, for strict derivatives
 MARGIN = MAX_TEMPLATE_NODES + 8  # nodes that must be free before a template is instantiated
+UNDEFINED = -1  # in an output map: the formula could not be bound, and so is NaN throughout
 _MASK_BITS = 63  # of an int64, without its sign
 _ABSENT = -2  # in `totals`: the formula does not contain the leaf
 _ZERO = -1  # in `totals`: it does, but no adjoint has reached the leaf

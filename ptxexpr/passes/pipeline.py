@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +45,7 @@ class EncodeOptions(NamedTuple):
 
 class Encoding(NamedTuple):
     code: Bytecode
-    outputs: NDArray[np.int32]  # (formulas, wrt.width); see `autodiff.differentiate`
+    outputs: Any  # (formulas, wrt.width) in int32, where the code is; see `autodiff.differentiate`
 
 
 class Workspace(NamedTuple):
@@ -67,12 +67,14 @@ class Workspace(NamedTuple):
         max_nodes: int,
         times: int = 1,
         headroom: int = HEADROOM,
+        grown_nodes: int = 0,
     ) -> Workspace:
         """Allocate for formulas of up to `max_nodes` nodes after inlining.
 
-        A retry raises `times` to get more.
+        They may have `grown_nodes` later, which by default is estimated. A retry raises `times` to
+        get more.
         """
-        grown_nodes = times * options.growth * max_nodes
+        grown_nodes = grown_nodes or times * options.growth * max_nodes
         simplifier = SimplifyScratch.allocate(grown_nodes, times, headroom)
         nodes = len(simplifier.graph.values)
         return Workspace(
@@ -137,8 +139,7 @@ def _encode(task: _Task) -> None:
     source, first, workspace, cse, target, outputs, done = task
     for formula in range(len(outputs)):
         nodes = source.starts[first + formula], source.starts[first + formula + 1]
-        encoded, _ = encode_into(source, nodes, workspace, cse, target, outputs, formula)
-        if not encoded:
+        if not encode_into(source, nodes, workspace, cse, target, outputs, formula):
             return
         compact(target, formula)
     done[0] = True
@@ -153,7 +154,7 @@ def encode_into(
     target: BytecodeBuffer,
     outputs: NDArray[np.int32],
     formula: int,
-) -> tuple[bool, bool]:
+) -> bool:
     """Run every pass on the formula whose (start, stop) in `source` is `nodes`.
 
     Finishing a formula before the next starts keeps its nodes in cache. Return whether it was
@@ -179,9 +180,9 @@ def encode_into(
     root = build_graph(resolved, 0, length, simplifier)
     converge()
     if root == OUT_OF_SPACE:
-        return False, True
+        return False
     if cse.columns:
         substitute(simplifier.graph, cse, simplifier.remap)
     length = schedule(simplifier.graph, root, simplifier.remap, scheduled, 0)
     converge()
-    return assemble_into(scheduled, 0, length, assembler, target, formula), True
+    return assemble_into(scheduled, 0, length, assembler, target, formula)

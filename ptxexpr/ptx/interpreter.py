@@ -60,6 +60,11 @@ _PARAMETERS = {
     "spill": POINTER,  # the global slots: (warps, slots, SLOT_BYTES)
     "spill_bytes": S64,  # the stride between warps
 }
+# Where only the GPU knows how many slots the formulas need, as many warps run as `spill` can hold.
+_SHARING_PARAMETERS = {
+    "slots": POINTER,  # (1,) in int32: `Bytecode.slots`
+    "spill_slots": U32,  # in all of `spill`
+}
 
 
 class InterpreterKernel(NamedTuple):
@@ -69,15 +74,20 @@ class InterpreterKernel(NamedTuple):
     fast: bool
     sink: Sink
     complete: bool  # whether it has every operator
+    shares_spill: bool = False  # whether it shares the global slots out among its warps itself
 
     def generate(self, arch: str) -> Module:
         emitter = emitter_class(self.sink)
         parameters = emitter.parameters(self.sink) | _PARAMETERS
+        if self.shares_spill:
+            del parameters["spill_bytes"]
+            parameters |= _SHARING_PARAMETERS
         loop = TileLoop(
             "interpreter", self.format, self.fast, parameters, vectors=_VECTORS, warps=1
         )
         differentiated = emitter.reads_slots  # as only derivatives give a formula several outputs
-        loop.run(_Interpreter(loop, self.complete, differentiated), emitter(loop, self.sink))
+        interpreter = _Interpreter(loop, self.complete, differentiated, self.shares_spill)
+        loop.run(interpreter, emitter(loop, self.sink))
         limit = _MAX_REGISTERS_DIFFERENTIATED if differentiated else _MAX_REGISTERS
         return loop.k.finish(arch, None if self.complete else limit)
 
@@ -96,7 +106,9 @@ def _supported_codes(complete: bool, differentiated: bool) -> frozenset[int]:
 class _Interpreter(Evaluator, OutputSlots):
     """Emits the dispatch loop and its handlers. Several outputs are left in the global slots."""
 
-    def __init__(self, loop: TileLoop, complete: bool, differentiated: bool) -> None:
+    def __init__(
+        self, loop: TileLoop, complete: bool, differentiated: bool, shares_spill: bool
+    ) -> None:
         k = loop.k
         self._loop, self._k, self._machine = loop, k, loop.machine
         self._codes = _supported_codes(complete, differentiated) | {LOAD}
@@ -105,6 +117,11 @@ class _Interpreter(Evaluator, OutputSlots):
         self._shared_slots = k.element(shared, loop.lane, VECTOR_BYTES)
         page = k.element(shared, immediate(U32, NUM_SHARED_SLOTS), SLOT_BYTES)
         self._decoder = Decoder(loop, page, SLOT_BYTES)
+        self._spill_bytes: Value | None = None
+        if shares_spill:
+            slots = k.sub(k.load(U32, k.param("slots")), NUM_SHARED_SLOTS)
+            loop.max_blocks = k.div(k.param("spill_slots"), slots)
+            self._spill_bytes = k.mul(k.cvt(S64, slots), SLOT_BYTES)
         # Other formulas seldom use the global slots, so their address gets no register of its own.
         self._global_slots = self._thread_global_slots() if differentiated else None
 
@@ -137,7 +154,8 @@ class _Interpreter(Evaluator, OutputSlots):
 
     def slots_address(self) -> Value:
         k = self._k
-        return k.index(k.param("spill"), k.cvt(U64, self._loop.block), k.param("spill_bytes"))
+        stride = self._spill_bytes or k.param("spill_bytes")
+        return k.index(k.param("spill"), k.cvt(U64, self._loop.block), stride)
 
     def load_output(self, index: Value) -> Lanes:
         return self._read_operand(GLOBAL_SLOT, self._k.mul(index, SLOT_BYTES))

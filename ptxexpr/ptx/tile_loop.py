@@ -112,6 +112,7 @@ class TileLoop:
         self.k = k = Builder(entry, Signature({**_PARAMETERS, **parameters}), warps * WARP)
         self.machine = PtxMachine(k, fmt, fast)
         self.block = k.special("ctaid.x")
+        self.max_blocks: Value | None = None  # if it is set before `run`, any more end at once
         self.lane = lane_id(k) if warps > 1 else k.special("tid.x")
         self.real = self.machine.real
         self.vector_rows = VECTOR_BYTES // self.real.size
@@ -139,7 +140,11 @@ class TileLoop:
         """
         k = self.k
         tasks, blocks = k.param("tasks"), k.special("nctaid.x")
-        with k.loop(self.block, tasks, blocks) as index:
+        start = self.block
+        if self.max_blocks:
+            blocks = k.min(blocks, self.max_blocks)
+            start = k.select(k.compare("lt", start, blocks), start, tasks)
+        with k.loop(start, tasks, blocks) as index:
             ticket = k.variable(index)
             if self._warps == 1:
                 with k.when(k.compare("lt", blocks, tasks)):

@@ -121,6 +121,11 @@ class TreePlan(Plan):
     def differentiated(self, wrt: Wrt) -> "TreePlan":
         return self.cached(wrt, lambda: TreePlan(self.form, self.resolver, self.variable_of, wrt))
 
+    def folding(self) -> "TreePlan":
+        """Return the plan for such trees when their NUMBERs are not parameters."""
+        form = self.form._replace(has_parameters=False)
+        return self.cached(form, lambda: TreePlan(form, self.resolver, self.variable_of))
+
     def columns(self, column_indices: ColumnIndices) -> tuple[int, ...]:
         """Map a tree's column number to its index in a table, or to -1 if it has none."""
         return tuple(-1 if index < 0 else column_indices[index] for index in self.variable_of)

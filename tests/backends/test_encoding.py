@@ -16,12 +16,11 @@ from ptxexpr.backends.gpu import device_encoder
 from ptxexpr.backends.gpu.device_program import DeviceProgram
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import to_host, upload
-from ptxexpr.ir.program import Program
 from ptxexpr.ops.registry import OP
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Role
 from ptxexpr.passes.cse import CommonSubexpressions
-from ptxexpr.passes.pipeline import EncodeOptions, encode
+from ptxexpr.passes.pipeline import EncodeOptions, Encoding, encode
 from ptxexpr.util.tuning import TUNING
 from tests.conftest import simplified
 from tests.foreign import Foreign
@@ -46,7 +45,7 @@ def both(device, population, wrt=None, cse=None):
     if there is None:
         return here, None
     with device:
-        spans = to_host(device, there.code.spans)
+        spans, outputs = to_host(device, there.code.spans), to_host(device, there.outputs)
         words = np.zeros(there.code.words.shape, np.int32)
         for (start, stop), (first, _), before in zip(
             spans, here.code.spans, [0, *here.code.spans[:, 1]], strict=False
@@ -54,7 +53,7 @@ def both(device, population, wrt=None, cse=None):
             start -= first - before  # over the literals
             part = there.code.words.part(2 * int(start), words.dtype, 2 * int(stop - start))
             words[start:stop] = to_host(device, part).reshape(-1, 2)
-    return here, there._replace(code=there.code._replace(words=words, spans=spans))
+    return here, Encoding(there.code._replace(words=words, spans=spans), outputs)
 
 
 def assert_the_same(here, there):
@@ -112,42 +111,35 @@ def random_text(rng, depth, names):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dialect", [None, "gplearn"])
 @pytest.mark.parametrize("wrt", [None, Wrt((0, 1, 2), (), 3), Wrt((0, 1, 2), (), 3, False)])
-def test_thousands_of_random_formulas(dialect, wrt, monkeypatch):
+def test_thousands_of_random_formulas(dialect, wrt):
     rng, names = random.Random(0), NAMES.split()
     texts = [f"X0 + {random_text(rng, 4, names)}" for _ in range(3000)]
     device = px.cuda.discovery.SYSTEM.device(0)
-    left, take = [], Program.take
-    monkeypatch.setattr(Program, "take", lambda self, some: left.extend(some) or take(self, some))
     assert_the_same(*both(device, px.Population(texts, dialect=dialect), wrt))
-    assert len(left) < len(texts) / 5
 
 
-# Its powers outgrow a thread's workspace.
-SWELLING = " + ".join(f"(x0 + {i})**-15" for i in range(5, 13))
+def swelling(terms):
+    """Its powers outgrow a thread's usual workspace."""
+    return " + ".join(f"(x0 + {i})**-15" for i in range(5, 5 + terms))
 
 
-@pytest.mark.parametrize(
-    ("text", "on_the_host"),
-    [("x0*(2**3.0001 - sinh(1))*sin(1e300) + (x0/3)**-37", []), (SWELLING, [4])],
-)
-def test_the_host_finishes_only_what_grows_too_much(device, text, on_the_host, monkeypatch):
-    texts = [*[" + ".join(["x0*x1"] * 16)] * 4, text, "x1"]
-    population, data = px.Population(texts), px.Dataset(X, Y)
-    expected = [eval(each, {"x0": X[:, 0], "x1": X[:, 1], **vars(np)}) for each in texts]
-    assert_allclose(px.evaluate(population, data, engine="interpreted"), expected, 1e-14)
-    left, take = [], Program.take
-    monkeypatch.setattr(Program, "take", lambda self, some: left.extend(some) or take(self, some))
+@pytest.mark.parametrize("text", ["x0*(2**3.0001 - sinh(1))*sin(1e300) + (x0/3)**-37", swelling(2)])
+def test_a_later_launch_finishes_what_the_first_leaves(device, text):
+    population = px.Population(["x0*x1", text, "x1"])
+    expected = eval(text, {"x0": X[:, 0], **vars(np)})
+    result = px.evaluate(population, px.Dataset(X, Y), engine="interpreted")
+    assert_allclose(result, [X[:, 0] * X[:, 1], expected, X[:, 1]], 1e-14)
     assert_the_same(*both(device, population))
-    assert left == on_the_host
 
 
 def test_a_common_power_outgrows_the_first_buffer(device):
     assert_the_same(*both(device, px.Population(["x0", "x1**-12"])))
 
 
-def test_formulas_that_grow_too_much_are_all_left(device):
-    population = px.Population([SWELLING])
-    expected = eval(SWELLING, {"x0": X[:, 0]})
+def test_formulas_that_grow_too_much_are_all_left(device, monkeypatch):
+    monkeypatch.setattr(device_encoder, "_ATTEMPTS", device_encoder._ATTEMPTS[:1])
+    population = px.Population([swelling(2)])
+    expected = eval(swelling(2), {"x0": X[:, 0]})
     assert_allclose(px.evaluate(population, X, engine="interpreted"), [expected], 1e-14)
     assert both(device, population)[1] is None
 

@@ -72,7 +72,7 @@ class GpuBackend(LocalBackend):
         )
 
     def output_map(self, job: Job, batch: Batch, arguments: Arguments) -> Array:
-        return engines.encode(self.device, job, batch.column_indices).outputs
+        return engines.output_map(self.device, job, batch, arguments)
 
     def resident(self, job: Job, batch: Batch, extra_bytes: int) -> tuple[LocalBackend, Job] | None:
         """Decline if the package has no source, from which `parallel_for` is compiled."""

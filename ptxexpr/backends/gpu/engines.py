@@ -6,12 +6,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ptxexpr.backends.gpu import device_encoder, tree_encoder
+from ptxexpr.backends.gpu import device_encoder, tree_derivatives, tree_encoder
 from ptxexpr.backends.gpu.tree_encoder import DeviceTreeEncoder
 from ptxexpr.cuda import streams
-from ptxexpr.cuda.copies import to_device_together, to_host
+from ptxexpr.cuda.copies import to_device, to_device_together, to_host
 from ptxexpr.cuda.device import Device
-from ptxexpr.cuda.kernel import Generator, Kernel, load
+from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate, zeros
 from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS, Bytecode
 from ptxexpr.ir.program import Integers
@@ -26,7 +26,7 @@ from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import ColumnIndices, TreePlan
 from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.lazy import lazy
-from ptxexpr.util.strided import View
+from ptxexpr.util.strided import Array, View
 from ptxexpr.util.tuning import TUNING
 
 # Each warp of the grid has spill slots of its own, so formulas that need any get a smaller grid.
@@ -59,14 +59,27 @@ class KernelSet(Protocol):
 
 
 def engine_for(device: Device, job: Job, batch: Batch) -> KernelSet:
+    if isinstance(job.plan, TreePlan) and job.plan.wrt:
+        return _DifferentiatedTrees(device, job, batch)
     return (_Compiled if job.engine == "compiled" else _Interpreted)(device, job, batch)
+
+
+def output_map(device: Device, job: Job, batch: Batch, arguments: Arguments) -> Array:
+    """Do what `Backend.output_map` says."""
+    if isinstance(job.plan, TreePlan):
+        return tree_derivatives.encode(device, job.plan, batch.column_indices, arguments).outputs
+    outputs: Array = encode(device, job, batch.column_indices).outputs
+    if isinstance(outputs, View):
+        streams.use(outputs)
+    return outputs
 
 
 def encode(device: Device, job: Job, column_indices: ColumnIndices) -> Encoding:
     """Encode the plan; on the device if that is faster and no budget forbids its memory."""
     plan = job.plan
     if isinstance(plan, TreePlan):
-        return plan.cached(Encoding, lambda: Encoding(tree_encoder.outline(plan), _NO_OUTPUTS))
+        outline = tree_derivatives.outline if plan.wrt else tree_encoder.outline
+        return plan.cached(Encoding, lambda: Encoding(outline(plan), _NO_OUTPUTS))
     if job.budget or plan.outputs:
         return plan.encoding(column_indices)
 
@@ -81,7 +94,7 @@ def code_bytes(device: Device, job: Job, column_indices: ColumnIndices) -> int:
     if job.engine == "compiled":
         return 0
     if isinstance(job.plan, TreePlan):
-        return tree_encoder.code_bytes(job.plan)
+        return (tree_derivatives if job.plan.wrt else tree_encoder).code_bytes(job.plan)
     code = encode(device, job, column_indices).code
     return 0 if isinstance(code.words, View) else int(code.words.nbytes + code.spans.nbytes)
 
@@ -134,10 +147,44 @@ class _Interpreted(KernelSet):
             "spill_bytes": size,
             "queue": zeros(device, (1,), _COUNTER) if self._queues else 0,
         }
-        if self._outputs is not None:
-            [arguments["outputs"]] = to_device_together(device, self._outputs)
-            arguments["width"] = self._outputs.shape[1]
+        if (outputs := self._outputs) is not None:
+            is_there = isinstance(outputs, View)
+            arguments["outputs"] = outputs if is_there else to_device(device, outputs)
+            arguments["width"] = outputs.shape[1]
         return arguments
+
+
+class _DifferentiatedTrees(KernelSet):
+    """Leaves the kernel to share its spill memory out, as a bound on the slots is far too high."""
+
+    def __init__(self, device: Device, job: Job, batch: Batch) -> None:
+        assert isinstance(job.plan, TreePlan)
+        self._device, self._plan, self._columns = device, job.plan, batch.column_indices
+        self.code = encode(device, job, batch.column_indices).code
+        kernel = load(
+            device, _interpreter(job, batch.format, self.code)._replace(shares_spill=True)
+        )
+        self._spill_bytes = _spill_bytes(self.code) * _spilling_blocks(job, batch, self.code)
+        self.stages = [Stage(kernel, 0, job.count, kernel.resident_blocks)]
+
+    @property
+    def word_counts(self) -> Integers:
+        return np.asarray(self.code.spans[:, 1] - self.code.spans[:, 0])
+
+    def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
+        assert call
+        device = self._device
+        encoded = tree_derivatives.encode(device, self._plan, self._columns, call)
+        return {
+            "words": encoded.code.words,
+            "spans": encoded.code.spans,
+            "slots": encoded.slots,
+            "spill": allocate(device, (self._spill_bytes,), _BYTE),
+            "spill_slots": self._spill_bytes // SLOT_BYTES,
+            "queue": zeros(device, (1,), _COUNTER),
+            "outputs": encoded.outputs,
+            "width": encoded.outputs.shape[1],
+        }
 
 
 class _Compiled(KernelSet):
@@ -162,7 +209,7 @@ class _Compiled(KernelSet):
         return {"queue": 0}
 
 
-def _interpreter(job: Job, fmt: Format, code: Bytecode) -> Generator:
+def _interpreter(job: Job, fmt: Format, code: Bytecode) -> InterpreterKernel:
     sink, several = job.sink, bool(job.plan.output_shape)
     reduction = sink.gradient if isinstance(sink, Gram) else getattr(sink, "reduction", None)
     complete = needs_complete(code.codes.nonzero()[0].tolist(), differentiated=several)

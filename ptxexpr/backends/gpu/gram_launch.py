@@ -12,13 +12,13 @@ from ptxexpr.backends.gpu.tile_launch import DOUBLE, Run, common_arguments, segm
 from ptxexpr.cuda.copies import to_device_together
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
-from ptxexpr.cuda.memory import zeros
+from ptxexpr.cuda.memory import allocate, zeros
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.losses.reductions import L2
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.ptx.cost import reduction_instructions
-from ptxexpr.ptx.merge import MergeKernel
+from ptxexpr.ptx.sinks.gram import GramMergeKernel
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.util.strided import Array, View, address_of
@@ -26,13 +26,14 @@ from ptxexpr.util.tuning import TUNING
 
 _MAX_SEGMENTS = 2048  # fewer than for a score, as a formula has many sums
 _INSTRUCTIONS_PER_SUM = 5  # in float64 and for one row, with its share of the warp's reduction
+_MERGING_WARPS = 32_768  # that fill a GPU several times over
 
 
 class TiledGram:
     """Belongs to one call, as its problems do, and so keeps its scratch memory between passes."""
 
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
-        assert job.problems
+        assert job.problems and isinstance(job.sink, Gram)
         self._device, self._engine = device, engines.engine_for(device, job, batch)
         self._offsets, (span, self._segments) = job.problems.offsets, _segments(batch)
         [stage], seconds = self._engine.stages, self._seconds(job, batch)
@@ -42,8 +43,9 @@ class TiledGram:
             for i, j, time in pacing.split(seconds[first:stop])
         ]
         size = _part_count(job, batch)
-        self._parts = zeros(device, (size,), DOUBLE) if size else None
-        self._scratch = self._engine.arguments()
+        self._parts = allocate(device, (size,), DOUBLE) if size else None
+        self._merge = GramMergeKernel(job.sink.whole, job.sink.count)
+        self._scratch: dict[str, int | View] | None = None
 
     @staticmethod
     def workspace_bytes(job: Job, batch: Batch, arguments: Arguments) -> int:
@@ -62,6 +64,7 @@ class TiledGram:
         arrays = dict(zip(Problems._fields, views, strict=True))
         if out is None:  # of which only the active problems' sums are written
             out = zeros(device, (int(offsets[-1]),), DOUBLE)
+        self._scratch = self._scratch or self._engine.arguments(arguments)
         named, strides = common_arguments(
             device, self._scratch, batch.table, arrays.pop("parameters")
         )
@@ -80,10 +83,15 @@ class TiledGram:
             sums = address_of(out) + offsets.item(run.first) * DOUBLE.itemsize
             run.queue(pacer, named | {"out": parts or sums}, strides)
             if parts:
-                count = offsets.item(run.stop) - offsets.item(run.first)
-                merging = {"segments": self._segments, "parts": parts.address, "out": sums}
-                unused = {"width": 1, "pitch": 1, "statistics": 0}
-                load(device, MergeKernel(L2)).launch(count, merging | unused)
+                count, size = run.stop - run.first, offsets.item(run.stop) - offsets.item(run.first)
+                warps = math.ceil(min(size, _MERGING_WARPS) / count)
+                merging = {
+                    name: arrays[name].address + run.first * strides[name]
+                    for name in ("widths", "offsets", "status")
+                }
+                merging |= {"parts": parts.address, "out": sums}
+                merging |= {"segments": self._segments, "warps": warps}
+                load(device, self._merge).launch(count * warps, merging)
         pacer.finish()
         return out
 

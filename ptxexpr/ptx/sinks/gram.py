@@ -1,14 +1,20 @@
-"""The emitter of `Gram`, which sums the products of a formula's outputs over each segment."""
+"""The emitter of `Gram`, which sums the products of a formula's outputs over each segment.
+
+A second kernel adds the segments' sums up.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
 from ptxexpr.losses.gram import ACTIVE, Gram
 from ptxexpr.losses.reductions import L2
 from ptxexpr.ops.machine import FLOAT64, Real
+from ptxexpr.ptx.builder import WARP, Builder
 from ptxexpr.ptx.machine import Lanes, PtxMachine, broadcast
+from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.sinks.base import OUT_PARAMETERS, BaseEmitter
 from ptxexpr.ptx.sinks.targets import TARGET_PARAMETERS, load_interleaved, load_scaling
 from ptxexpr.ptx.tile_loop import Outputs, Task
@@ -17,6 +23,13 @@ from ptxexpr.ptx.warp import across_warp
 
 _STATUS = TYPES[np.dtype(np.int8)]
 _NEGATIVE_ZERO = 2**63  # the bits of a float64 -0
+_MERGE_PARAMETERS = {
+    **dict.fromkeys(["widths", "offsets", "status"], POINTER),  # of `Problems`
+    "parts": POINTER,  # as `GramEmitter` writes its `out`
+    "out": POINTER,  # (sums,), from the first problem's on
+    "segments": U64,
+    "warps": U32,  # that share a problem's sums
+}
 
 
 class GramEmitter(BaseEmitter[Gram]):
@@ -110,3 +123,34 @@ class GramEmitter(BaseEmitter[Gram]):
     def _load_output(self, index: Value) -> Lanes:
         """Load the prediction (0) or a derivative (from 1), in float64."""
         return tuple(self._k.cvt(F64, element) for element in self._slots.load_output(index))
+
+
+@dataclass(frozen=True)
+class GramMergeKernel:
+    """Adds up the segments of the sums that active problems have, each in a block of one warp."""
+
+    whole: bool  # as in `Gram`
+    extra_columns: int
+
+    def generate(self, arch: str) -> Module:
+        k = Builder("merge_gram", Signature(_MERGE_PARAMETERS), WARP)
+        block, lane, warps = k.special("ctaid.x"), k.special("tid.x"), k.param("warps")
+        problem, segments = k.div(block, warps), k.param("segments")
+
+        def field(name: str, of: Type) -> Value:
+            return k.load(of, k.element(k.param(name), problem, of.size))
+
+        size = k.add(field("widths", U32), self.extra_columns)
+        if self.whole:
+            size = k.shift("shr", k.mad(size, size, size), 1)
+        first = k.sub(field("offsets", U64), k.load(U64, k.param("offsets")))
+        is_active = k.compare("eq", k.cvt(S32, field("status", _STATUS)), ACTIVE)
+        with k.when(is_active), k.loop(k.rem(block, warps), size, warps) as own:
+            index, total = k.add(first, k.cvt(U64, own)), k.variable(immediate(F64, 0))
+            with k.loop(k.cvt(U64, lane), segments, WARP) as segment:
+                part = k.index(k.param("parts"), k.mad(index, segments, segment), F64.size)
+                k.assign(total, k.add(total, k.load(F64, part)))
+            total = across_warp(k, L2, total)
+            with k.when(k.compare("eq", lane, 0)):
+                k.store(k.index(k.param("out"), index, F64.size), total)
+        return k.finish(arch)

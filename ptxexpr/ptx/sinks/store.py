@@ -39,7 +39,8 @@ class StoreSeveralEmitter(BaseEmitter[Store]):
     @staticmethod
     def parameters(sink: Store) -> dict[str, Type]:
         return OUT_PARAMETERS | {
-            "outputs": POINTER,  # (formulas, width) in int32: each column's output, or 0 for zeros
+            # (formulas, width) in int32: each column's output; 0 for zeros, or negative for NaN
+            "outputs": POINTER,
             "width": U32,
         }
 
@@ -60,8 +61,10 @@ class StoreSeveralEmitter(BaseEmitter[Store]):
         with k.loop(loop.lane, k.mul(rows, width), WARP) as element:
             row = k.div(element, width)
             column = k.sub(element, k.mul(row, width))
-            output = k.load(U32, k.element(outputs, column, U32.size))
-            slot = k.element(slots, output, loop.tile_rows * real.size)
+            output = k.load(S32, k.element(outputs, column, S32.size))
+            # A formula with a negative one has no derivatives, and NaN for its value.
+            index = k.select(k.compare("lt", output, 0), immediate(S32, 0), output)
+            slot = k.element(slots, k.cvt(U32, index), loop.tile_rows * real.size)
             value = k.load(real, k.element(slot, row, real.size), read_only=False)
             value = k.select(k.compare("eq", output, 0), immediate(real, 0), value)
             k.store(k.element(out, element, real.size), value)

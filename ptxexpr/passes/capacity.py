@@ -1,0 +1,114 @@
+"""Bounds what the passes can make of any tree of a grammar, for an encoder that cannot retry."""
+
+import functools
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.ir.program import ARITY, CODE, LITERAL, MACRO, OUTPUT, PARAMETER, VARIABLE, Nodes
+from ptxexpr.ir.trees import Grammar
+from ptxexpr.ops.registry import OPS
+from ptxexpr.passes import adjoints
+from ptxexpr.passes.adjoints import ADJOINT, ADJOINT_MAGNITUDE, LIVE, MAGNITUDE, template_index
+from ptxexpr.passes.emit_bytecode import MAX_WORDS_PER_NODE
+from ptxexpr.passes.inline import MacroTable
+from ptxexpr.passes.simplify import SimplifyScratch
+
+_ADD, _MUL = CODE["add"], CODE["mul"]
+# What `passes.simplify` can turn one operator into: how many nodes, and of which operators.
+_REWRITES = {
+    CODE["add"]: (1, "add sub"),
+    CODE["mul"]: (1, "mul neg"),
+    CODE["div"]: (2, "div mul neg"),
+    CODE["times"]: (2, "times mul neg"),
+    CODE["logbase"]: (4, "log log2 log10 div mul neg"),
+    CODE["pow"]: (1, "pow whole_power exp"),
+}
+_Codes = Counter[int]  # how many nodes of each code
+
+
+class Capacity(NamedTuple):
+    """Holds upper bounds for one formula."""
+
+    inlined: int  # the nodes that inlining its macros needs room for
+    nodes: int  # more than its nodes at any later stage
+    codes: NDArray[np.bool_]  # by node code: whether its bytecode may use it
+
+    @property
+    def words(self) -> int:
+        """Return the words of bytecode that assembling it may reserve."""
+        return MAX_WORDS_PER_NODE * (self.nodes + 1)
+
+
+@functools.lru_cache(maxsize=64)
+def of_derivatives(grammar: Grammar, width: int, strict: bool) -> Capacity:
+    """Bound a differentiated tree of up to `width` nodes, as if every leaf were active."""
+    rules = _Rules(adjoints.templates(OPS, strict), strict)
+    leaf = rules.node(VARIABLE) + rules.template(adjoints.FINISH) + _Codes([_ADD, _ADD, OUTPUT])
+    once = rules.template(adjoints.NOT_FINITE) + _Codes([LITERAL, LITERAL, OUTPUT])
+    # A second use of a node, as only a macro makes, is one more term of its adjoint.
+    reuse = rules.template(adjoints.JOIN) + rules.template(adjoints.JOIN_MAGNITUDE) | leaf
+
+    # An operator with n operands adds n nodes to a tree, of which n - 1 are leaves.
+    inlined_rate = rate = 0.0
+    seen = leaf + once + reuse + _Codes([PARAMETER])
+    for code in grammar.codes:
+        if code < MACRO:
+            arity, body, reuses = ARITY[code], [code], 0
+        else:
+            macro = grammar.macros[code - MACRO].body
+            [nodes], arity = macro.formulas(), len(macro.variables)
+            body = [each for each, _, _ in nodes if each != VARIABLE]
+            uses = [nodes[i] if nodes[i][0] == VARIABLE else i for _, on, _ in nodes for i in on]
+            reuses = len(uses) - len(set(uses))
+        made = sum(map(rules.node, body), _Codes())
+        size = _size(made) + reuses * _size(reuse) + (arity - 1) * _size(leaf)
+        inlined_rate = max(inlined_rate, (len(body) + arity - 1) / max(arity, 1))
+        rate, seen = max(rate, size / max(arity, 1)), seen | made
+
+    codes = np.zeros(len(ARITY), np.bool_)
+    codes[[each for code in seen for each in _simplified(code)[1]]] = True
+    return Capacity(
+        MacroTable.of(grammar.macros).longest + math.ceil((width - 1) * inlined_rate),
+        1 + _size(once + leaf) + math.ceil((width - 1) * rate),
+        codes,
+    )
+
+
+class _Rules(NamedTuple):
+    """Counts the nodes that `passes.autodiff` emits."""
+
+    templates: Nodes
+    strict: bool
+
+    def template(self, index: int) -> _Codes:
+        codes, _, _, starts = self.templates
+        return _Codes(c for c in codes[starts[index] : starts[index + 1]].tolist() if c != VARIABLE)
+
+    def node(self, code: int) -> _Codes:
+        """Count a node itself, and what both sweeps add for it and its edges."""
+        made = _Codes([code]) + self.template(template_index(code, 0, MAGNITUDE))
+        for edge in range(ARITY[code]):
+            for kind in LIVE, LIVE, ADJOINT, ADJOINT_MAGNITUDE:
+                made += self.template(template_index(code, edge, kind))
+            made += _Codes([_MUL, _ADD] * self.strict)
+        return made
+
+
+def _size(made: _Codes) -> int:
+    """Bound the nodes that these become when they are simplified."""
+    return sum(count * _simplified(code)[0] for code, count in made.items())
+
+
+@functools.cache
+def _simplified(code: int) -> tuple[int, set[int]]:
+    """Return the most graph nodes that simplifying one node adds, and the codes they may have."""
+    nodes, names = _REWRITES.get(code, (1, ""))
+    codes = {CODE[name] for name in names.split()} or {code}
+    if code == CODE["pow"]:
+        powers = SimplifyScratch.allocate(0).powers
+        return powers.margin, codes.union(powers.bodies.codes.tolist())
+    return nodes, codes
