@@ -148,6 +148,6 @@ def cannot_wait() -> OptionError:
 
 def not_in_capture() -> OptionError:
     return OptionError(
-        "an argument belongs to a CUDA graph that is being captured, but this call is not part of "
-        "it; pass wait=False and the capturing stream as stream=, or wait until the capture ends"
+        "a CUDA graph is being captured, but this call is not part of it; pass wait=False and the "
+        "capturing stream as stream=, or do it outside the capture"
     )

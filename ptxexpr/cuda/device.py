@@ -94,7 +94,7 @@ class Device:
             if waits:
                 raise capture.cannot_wait()
         elif not call.detached and capture.is_under_way(self, on_this_thread=True):
-            raise capture.cannot_wait()
+            raise capture.cannot_wait() if waits else capture.not_in_capture()
 
     def order(self, first: int, then: int) -> None:
         """Make the stream `then` wait for the work that `first` now holds."""

@@ -71,6 +71,7 @@ class using(Call):
             if self.wait:
                 raise capture.cannot_wait()
             self.capture = self.graph = timeline.capture
+            self.capture.held.append(timeline)  # for its event
             self._relaxed = ExitStack()
             with device:
                 self._relaxed.enter_context(capture.relaxed(device.driver))
@@ -200,7 +201,11 @@ def keep(owner: object, ordinal: int) -> None:
         call.capture.held.append(owner)
     elif not call.wait and owner is not None:
         assert isinstance(call, using)
-        call._kept += ((discovery.SYSTEM.device(ordinal), owner),)
+        device = discovery.SYSTEM.device(ordinal)
+        if device.captures:
+            with device:
+                device.check_uncaptured()
+        call._kept += ((device, owner),)
 
 
 def wait_for(stream: int, ordinal: int) -> None:
@@ -240,7 +245,7 @@ def follow(timeline: Timeline, others: Iterable[Timeline]) -> None:
                 if device.default in (timeline, other) and capture.bars_default_stream(
                     device.driver
                 ):
-                    raise capture.cannot_wait()
+                    raise capture.not_in_capture()
                 other.precede(timeline.handle)
             elif other.capture is None:  # a graph cannot depend on work outside it
                 finish(other)
