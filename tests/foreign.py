@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 
 import numpy as np
 
@@ -77,22 +78,24 @@ def busy(device, stream=1, seconds=1.0):
 
     On a real GPU, loading a kernel may wait: make the same calls once beforehand.
     """
-    driver = device.driver
-    if device.name == "NumPy":
+    driver, is_emulated = device.driver, device.name == "NumPy"
+    if is_emulated:
         emulated = driver.bindings.streams[stream]
         emulated.stalled_at = emulated.mark()[1]
         emulated.queue.append(lambda: None)
-        try:
-            yield
-        finally:
-            emulated.stalled_at = None
-        return
-    dawdle(device, stream, seconds)
+    else:
+        dawdle(device, stream, seconds)
     with device:
         driver.cuEventRecord(event := driver.cuEventCreate(2), stream)
-    yield
+    gc.disable()  # as freeing an earlier test's exported array would wait
+    try:
+        yield
+    finally:
+        gc.enable()
+        if is_emulated:
+            emulated.stalled_at = None
     with device:
-        assert driver.bindings.cuEventQuery(event)[0].name == "CUDA_ERROR_NOT_READY"
+        assert not device.has_passed(event)
         driver.cuEventDestroy(event)
 
 

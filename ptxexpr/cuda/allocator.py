@@ -6,7 +6,7 @@ import collections
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ptxexpr.cuda import capture
-from ptxexpr.cuda.timeline import LEGACY_STREAM, Timeline
+from ptxexpr.cuda.timeline import LEGACY_STREAM, Timeline, tick
 from ptxexpr.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ class Allocator:
         )
         self._free_bytes = self._free_blocks = 0
         self._missed: set[tuple[Timeline, int]] = set()
+        self._synchronized = 0  # the `tick` before which all the GPU's work is known to be done
         self._reaper: Timeline | None = None  # frees the blocks of streams that may be gone
         self.pool = self._create_pool() if pooled else None
 
@@ -68,6 +69,7 @@ class Allocator:
     def keep(self, size: int, block: Block) -> bool:
         """Put a block on the free list. Return False if the caller must `free` it instead."""
         if self._free_bytes + size > self.max_cached_bytes or self._free_blocks >= _MAX_FREE_BLOCKS:
+            self._missed.clear()  # so that stale blocks make way
             return False
         self._free_bytes += size
         self._free_blocks += 1
@@ -79,8 +81,11 @@ class Allocator:
 
         If it is too large to cache and is to be `trim`med, wait, as only then does a pool shrink.
         """
-        if shared or not _is_ordered(block):
-            self._driver.cuCtxSynchronize()
+        for consumer in block[2]:
+            if capture.is_current(consumer):
+                consumer.record()
+        if shared or not self._is_ordered(block):
+            self._synchronize()
             block = block[0], (self._device.default,), (), 0
         stream = self._free(block)
         if trim and size > self.max_cached_bytes:
@@ -91,9 +96,9 @@ class Allocator:
         device, driver = self._device, self._driver
         if not capture.is_under_way(device):
             driver.cuCtxSynchronize()
-            device.retire()
             device.collect()
-            self._flush(wait=True)
+            self._synchronize()
+            self._flush()
             driver.cuCtxSynchronize()
         elif self.pool is not None and not capture.bars_default_stream(driver):
             self._flush()
@@ -141,28 +146,41 @@ class Allocator:
             "memory_budget="
         )
 
-    def _take(
-        self, blocks: collections.deque[Block], size: int, *, any_block: bool = False
-    ) -> Block | None:
+    def _synchronize(self) -> None:
+        now = tick()
+        self._driver.cuCtxSynchronize()
+        self._synchronized = now
+
+    def _is_ordered(self, block: Block) -> bool:
+        """Tell whether a block's next user can follow other libraries' use of it, with no wait.
+
+        Their streams may be gone, so this takes an event that was recorded after they let it go.
+        """
+        _, _, consumers, freed = block
+        return freed < self._synchronized or all(
+            consumer.pins or consumer.recorded > freed for consumer in consumers
+        )
+
+    def _take(self, blocks: collections.deque[Block], size: int) -> Block | None:
         """Remove the oldest block, if its next user can be ordered after its last."""
         try:
             block = blocks.popleft()
         except IndexError:  # another thread may have taken it
             return None
-        if block[2] and not (any_block or _is_ordered(block)):
+        if block[2] and not self._is_ordered(block):
             blocks.appendleft(block)
             return None
         self._free_bytes -= size
         self._free_blocks -= 1
         return block
 
-    def _flush(self, *, wait: bool = False) -> None:
-        """Free the listed blocks. Those that take a wait for the GPU stay, unless it may `wait`."""
+    def _flush(self) -> None:
+        """Free the listed blocks, but for those that would take a wait."""
         for key in list(self._free_list):
             blocks = self._free_list.pop(key, collections.deque())
             try:
-                while block := self._take(blocks, key[1], any_block=wait):
-                    self.free(key[1], block)
+                while block := self._take(blocks, key[1]):
+                    self._free(block)
             finally:
                 if blocks:
                     self._free_list[key].extend(blocks)
@@ -194,12 +212,3 @@ class Allocator:
         threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         self._driver.cuMemPoolSetAttribute(pool, threshold, api.cuuint64_t(self.max_cached_bytes))
         return pool
-
-
-def _is_ordered(block: Block) -> bool:
-    """Tell whether events can cover other libraries' use of a block.
-
-    Their streams may be gone, so this takes an event that was recorded after they let it go.
-    """
-    _, _, consumers, freed = block
-    return all(consumer.pins or consumer.recorded > freed for consumer in consumers)

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from ptxexpr.cuda.driver import Driver
-from ptxexpr.cuda.timeline import LEGACY_STREAM
+from ptxexpr.cuda.timeline import LEGACY_STREAM, Timeline
 from ptxexpr.errors import OptionError
 
 if TYPE_CHECKING:
@@ -118,6 +118,17 @@ def current_streams(ordinal: int) -> list[int]:
     except AttributeError:  # it is still being imported
         pass
     return handles
+
+
+def is_current(timeline: Timeline) -> bool:
+    """Tell whether its stream is a library's current one, and so still exists."""
+    handle, driver = timeline.handle, timeline.device.driver
+    return (
+        handle != LEGACY_STREAM
+        and handle in current_streams(timeline.device.ordinal)
+        and not is_captured(driver, handle)
+        and int(driver.cuStreamGetId(handle)) == timeline.stream_id
+    )
 
 
 @functools.cache

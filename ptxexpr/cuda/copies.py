@@ -88,7 +88,7 @@ def upload(device: Device, pairs: Sequence[Pair]) -> None:
                 group.wait(ticket)
                 copy(address, lease.address, array.nbytes, stream)
         finally:
-            device.keep([piece.lease for piece in pieces])
+            device.keep([piece.lease for piece in pieces], stream)
         if wait:
             device.synchronize()
 

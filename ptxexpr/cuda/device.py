@@ -55,6 +55,7 @@ class Device:
         self.timeline: Callable[[], Timeline] = self.current.get
         self.idle_streams: list[Timeline] = []
         self.captures: dict[int, capture.Capture] = {}  # by id, until their graphs are destroyed
+        self.holding: set[Timeline] = set()  # those that hold something
         self._idle_events: list[Any] = []
         self._kept = collections.deque[tuple[Any, object]]()  # what lives until an event has passed
         self._deferred = collections.deque[Callable[[], object]]()  # until captures have ended
@@ -79,10 +80,7 @@ class Device:
         """Wait for the current stream, even in a call that otherwise does not wait."""
         self.check_uncaptured(waits=True)
         self.driver.cuStreamSynchronize(self.timeline().handle)
-        if self._kept:
-            self.retire()
-        if self._deferred or self.captures:
-            self.collect()
+        self.collect()
 
     def check_uncaptured(self, *, waits: bool = False) -> None:
         """Raise before a driver call that would invalidate a capture on this thread.
@@ -101,14 +99,20 @@ class Device:
         self.driver.cuStreamWaitEvent(then, event := self._record(first), 0)
         self._idle_events.append(event)
 
-    def keep(self, objects: object) -> None:
-        """Keep objects alive until the work that the current stream now holds is done."""
-        self._kept.append((self._record(self.stream()), objects))
+    def keep(self, objects: object, stream: int) -> None:
+        """Keep objects alive until the work that a stream now holds is done."""
+        self._kept.append((self._record(stream), objects))
 
     def retire(self, *, wait: bool = False) -> bool:
         """Drop kept objects whose work is done, after a `wait` for the oldest; tell if any were."""
-        count = 0
+        count, dropped = 0, []  # whose finalisers run on return, under no lock
         with suppress(IndexError), capture.relaxed(self.driver):
+            for timeline in list(self.holding):
+                with timeline.lock:
+                    if timeline.is_finished():
+                        self.holding.discard(timeline)
+                        dropped.append(timeline.held)
+                        timeline.held = {}
             while True:
                 event, _ = entry = self._kept.popleft()
                 is_done = False
@@ -129,8 +133,10 @@ class Device:
         return not self.driver.bindings.cuEventQuery(event)[0]
 
     def collect(self) -> None:
-        """Drop what destroyed graphs held, and do the clean-up that captures had put off."""
-        for each in list(self.captures.values()):
+        """Drop what finished work and destroyed graphs held, and do what captures had put off."""
+        if self._kept or self.holding:
+            self.retire()
+        for each in list(self.captures.values()) if self.captures else ():
             if each.is_destroyed() and not each.is_open():
                 self.captures.pop(each.id, None)
                 each.held.clear()

@@ -18,6 +18,7 @@ from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.strided import View
 
 _DEFAULT_STREAMS = range(3)  # the handles 0 (null), 1 (legacy) and 2 (per-thread)
+_MAX_HELD = 8  # objects that share a timeline's event, which each call moves on
 _MAX_USERS = 8  # timelines of one allocation, beyond which the finished ones are forgotten
 
 # The device of the current call's `stream=`, or None if it has none.
@@ -89,7 +90,7 @@ class using(Call):
         for device in {device for device, _ in self._kept}:
             with device:
                 device.retire()
-                device.keep(self._kept)
+                device.keep(self._kept, device.stream())
         self._producers, self._kept = frozenset(), ()
 
     def _close(self, timeline: Timeline) -> None:
@@ -102,11 +103,23 @@ class using(Call):
             elif timeline is not device.default:
                 with device:
                     timeline.record()
+                    if len(timeline.held) > _MAX_HELD:
+                        _set_apart(timeline)
         finally:
             with timeline.lock:
                 timeline.pins -= 1
             if self._relaxed is not None:
                 device.release(self._relaxed.close)
+
+
+def _set_apart(timeline: Timeline) -> None:
+    """Give what a timeline holds an event of its own, unless another call on it is under way."""
+    with timeline.lock:
+        if timeline.pins > 1:
+            return
+        held, timeline.held = timeline.held, {}
+    timeline.device.retire()
+    timeline.device.keep(held, timeline.handle)
 
 
 def may_wait() -> bool:
@@ -163,8 +176,9 @@ def use(view: View) -> None:
 def acquire(memory: Tracked) -> None:
     """Order the current call after all work on a `DeviceArray`'s memory, which it may write."""
     device, call = memory._device, CALL.get()
-    if memory._users or not call.wait:
-        follow(timeline := device.timeline(), list(memory._users))
+    users, timeline = memory._users, device.timeline()
+    if (users or not call.wait) and not (len(users) == 1 and users.get(timeline)):
+        follow(timeline, list(users))
         _add_user(memory, timeline, writes=True)
         memory._ordered = ()
         if call.capture is not None:
@@ -178,7 +192,7 @@ def acquire(memory: Tracked) -> None:
                 device.driver.cuStreamSynchronize(LEGACY_STREAM)
             else:
                 device.driver.cuCtxSynchronize()
-        for stream in foreign_streams(memory, device.timeline(), guess=not call.wait):
+        for stream in foreign_streams(memory, timeline, guess=not call.wait):
             wait_for(stream, device.ordinal)
     if memory._shared:
         keep(memory, device.ordinal)
@@ -189,10 +203,13 @@ def hold(*objects: object) -> None:
 
     The default stream needs nothing, as memory that no call is known to use is freed in its order.
     """
-    if (graph := CALL.get().graph) is not None:
-        graph.held.append(objects)
-    elif (device := STREAM_DEVICE.get()) and device.timeline() is not device.default:
-        keep(objects, device.ordinal)
+    if (call := CALL.get()).graph is not None:
+        call.graph.held.append(objects)
+        return
+    device = STREAM_DEVICE.get()
+    if device and not call.wait and (timeline := device.timeline()) is not device.default:
+        timeline.held.update(zip(map(id, objects), objects, strict=True))
+        device.holding.add(timeline)
 
 
 def keep(owner: object, ordinal: int) -> None:
@@ -270,11 +287,11 @@ def foreign_streams(memory: Tracked, timeline: Timeline, *, guess: bool) -> set[
     have been destroyed, which leaves no other way to follow it, wait for the whole GPU.
     """
     device = memory._device
-    known = {LEGACY_STREAM, *capture.current_streams(device.ordinal)}
-    streams = known.copy() if memory._shared and guess else set()
+    streams = set()
+    if memory._shared and guess:
+        streams = {LEGACY_STREAM, *capture.current_streams(device.ordinal)}
     for consumer in memory._consumers:
-        is_current = consumer.handle in known and timeline_of(consumer.handle) is consumer
-        if consumer is timeline or is_current:
+        if consumer in (timeline, device.default) or capture.is_current(consumer):
             streams.add(consumer.handle)
         else:
             device.check_uncaptured(waits=True)

@@ -37,7 +37,8 @@ class Timeline:
         self.device, self.handle, self.stream_id, self.capture = device, handle, stream_id, capture
         self.pins = int(handle == LEGACY_STREAM)  # while there are any, the stream exists
         self.recorded = 0  # the `tick` before which all its work is covered by the event
-        self.lock = threading.RLock()  # over `pins`
+        self.held: dict[int, object] = {}  # by id, what lives until the event has passed
+        self.lock = threading.RLock()  # over `pins`, and the emptying of `held`
         self._event: Any = None
         self._edge: Any = None  # an event that orders other streams within the same capture
 

@@ -39,7 +39,7 @@ def queue(arrays, data, stream):
 @pytest.mark.parametrize("explicit", [False, True])
 def test_generations_are_queued_behind_busy_work(explicit, side, device):
     handle, data = new_stream(device) if explicit else 1, px.Dataset(X, Y, device="cuda")
-    stream, (codes, values, lengths) = handle if explicit or side == "host" else None, trees(4)
+    stream, values = handle if explicit or side == "host" else None, trees(4)[1]
     arrays = [each.copy() if side == "host" else Foreign(device, each) for each in trees(4)]
     with device:  # which a default stream's handle refers to
         queue(arrays, data, stream).to_numpy()

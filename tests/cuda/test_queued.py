@@ -1,7 +1,9 @@
 """Calls that do not wait: their order, their memory, their faults, and their capture in graphs."""
 
 import gc
+import sys
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -127,6 +129,25 @@ def test_a_dataset_may_be_closed_at_once(device, stream):
     assert float(loss) == 9
 
 
+def test_what_a_call_holds_is_dropped_as_its_work_is_done(gpu, emulator):
+    stream, alive = new_stream(gpu), weakref.WeakSet()
+
+    def queue():
+        with streams.using(stream, wait=False):
+            alive.add(array := filled(gpu, X))
+            streams.hold(array)
+
+    for _ in range(30):
+        queue()
+    assert px.evaluate("x", X, device="cuda")[1] == 1 and len(alive) == 30
+    for _ in range(30):
+        emulator.finish()
+        queue()
+    assert 0 < len(alive) < 20
+    wait_for(gpu, stream)
+    assert px.evaluate("x", X, device="cuda")[1] == 1 and not alive
+
+
 def test_the_default_stream_takes_no_event_and_no_wait(gpu, emulator):
     x = filled(gpu, X)
     double(x).to_numpy()
@@ -249,6 +270,36 @@ def test_a_result_outlives_its_stream(device):
     del dropped
     others = [filled(device, X + 1, new_stream(device)), filled(device, X[:5])]
     assert_array_equal([kept.to_numpy(), others[0].to_numpy()], [X, X + 1])
+
+
+def test_a_new_stream_with_an_old_ones_handle(gpu, emulator):
+    result = filled(gpu, X, handle := new_stream(gpu))
+    other, table = new_stream(gpu), emulator.streams
+    table[handle], table[other] = table[other], table[handle]
+    destroy(gpu, other)
+    assert_array_equal(double(result, handle).to_numpy(), 2 * X)
+
+
+def test_a_stream_for_each_generation_seldom_waits(gpu, emulator):
+    for _ in range(600):
+        filled(gpu, X).__dlpack__(stream=(theirs := new_stream(gpu)))
+        destroy(gpu, theirs)
+    assert emulator.waits <= 3 and len(emulator.memory.live) <= 257
+
+
+def test_a_librarys_current_stream_is_followed_unasked(gpu, emulator, monkeypatch):
+    """It reads the interface as PyTorch does, and its result is too large for the free list."""
+    ours, theirs = new_stream(gpu), types.SimpleNamespace(ptr=new_stream(gpu))
+    cuda = types.SimpleNamespace(get_current_stream=lambda _: theirs)
+    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(cuda=cuda))
+    gpu.allocator.max_cached_bytes = 0
+    with busy(gpu, ours):
+        capsule = filled(gpu, -X, ours).__dlpack__(stream=theirs.ptr)
+        first = read_on(gpu, address_in(capsule), theirs.ptr)
+        del capsule
+        result = filled(gpu, X, ours)
+        second = read_on(gpu, result.__cuda_array_interface__["data"][0], theirs.ptr)
+    assert_array_equal([first(), second()], [-X, X])
 
 
 def test_blocks_of_any_stream_give_way_to_a_larger_one(gpu, emulator):
