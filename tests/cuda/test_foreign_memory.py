@@ -164,6 +164,7 @@ def test_close_frees_at_once_unless_a_view_has_the_memory(emulator):
     device = discovery.SYSTEM.device(0)
     device.allocator.max_cached_bytes, x = 0, Foreign(device, X)
     px.evaluate("x", x)  # which is remembered, with its code on the device
+    px.score("x", px.Dataset(X, X), rows=[1, 2], dtype="f8")  # likewise
     before = emulator.memory.used
     with px.evaluate("x", x), px.Dataset(X, X) as data:
         assert px.score("x", data, rows=[1, 2], dtype="f8") == 0

@@ -56,8 +56,10 @@ def test_generations_are_queued_behind_busy_work(explicit, side, device):
         assert_allclose(result.to_numpy(), expected, rtol=1e-5, atol=1e-12)
 
 
-def test_a_first_generation_is_captured_and_reports_each_replays_fault(device):
-    data, stream, (_, values, _) = px.Dataset(X, Y, device="cuda"), new_stream(device), trees(4)
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_first_generation_is_captured_and_reports_each_replays_fault(blocking, device):
+    data, values = px.Dataset(X, Y, device="cuda"), trees(4)[1]
+    stream = new_stream(device, blocking=blocking)
     arrays = [Foreign(device, each) for each in trees(4)]
     with Graph(device, stream) as graph:
         result = queue(arrays, data, stream)
