@@ -15,7 +15,7 @@ from ptxexpr.calls.scorer import Scorer
 from ptxexpr.calls.scores import scores
 from ptxexpr.cuda import streams
 from ptxexpr.data.params import named_params, stack, to_scalar
-from ptxexpr.errors import DataError
+from ptxexpr.errors import DataError, OptionError
 from ptxexpr.fitting.exponents import whole_exponents
 from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.multistart import Ends, Starts, best_of_starts
@@ -61,6 +61,12 @@ def fit(
     plan, count, given = scorer.job.plan, free.count, scorer.arguments.parameters
     if written.parameters is None and free.named and count and not given.nbytes:
         raise DataError(f"no formula uses {free.named[0]!r} or another key of params, to fit")
+    is_folded = written.parameters is None and free.named is None
+    if is_folded and not written.forest and streams.is_capturing():
+        raise OptionError(
+            "the host folds the fitted constants of these formulas, which a graph cannot wait for; "
+            "declare them with parameters='constants'"
+        )
     with scorer.backend:
         # Without CSE, whose temporaries are O(rows), and from which only the two scores would gain.
         before = scorer.under(plan, to_local(scorer, given))
@@ -71,7 +77,7 @@ def fit(
         ends = best_of_starts(derived, options, starts, max_widths)
 
         after = before.under(plan, ends.parameters)
-        if written.parameters is None and free.named is None:
+        if is_folded:
             before = _folding(before, written, is_as_written=params is None)
             after = _folding(after, written, is_as_written=False)
         objective = Objective.of("mse", None, options.scaled)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ from ptxexpr.passes.emit_bytecode import (
 from ptxexpr.passes.inline import InlineScratch, expand, inline_into, inlined_starts
 from ptxexpr.passes.simplify import HEADROOM, SimplifyScratch, build_graph, simplify
 from ptxexpr.passes.value_numbering import schedule
+from ptxexpr.util.strided import Array
 
 # The size of the bytecode buffer on the first attempt. It doubles on each retry.
 _INITIAL_WORDS_PER_NODE = 2
@@ -45,7 +46,7 @@ class EncodeOptions(NamedTuple):
 
 class Encoding(NamedTuple):
     code: Bytecode
-    outputs: Any  # (formulas, wrt.width) in int32, where the code is; see `autodiff.differentiate`
+    outputs: Array  # (formulas, wrt.width) in int32, beside the code; see `autodiff.differentiate`
 
 
 class Workspace(NamedTuple):

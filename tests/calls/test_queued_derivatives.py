@@ -1,5 +1,6 @@
 """Jacobians, gradients and fits under wait=False, of trees that the host has never seen."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
+from benchmarks import forms, workloads
+from ptxexpr.cuda import discovery
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.runtime.job import Job
 from ptxexpr.util.tuning import TUNING
@@ -42,12 +45,12 @@ def unseen(given, **keywords):
     return px.Population.from_prefix(*given, OPERATORS, errors="nan", **keywords)
 
 
-def without_waiting(device, call):
+def without_waiting(device, call, stream=1):
     if device.name != "NumPy":  # as loading a kernel may wait
         call()
         with device:
-            device.synchronize()
-    with busy(device):
+            device.driver.cuCtxSynchronize()
+    with busy(device, stream):
         return call()
 
 
@@ -177,3 +180,48 @@ def test_a_tree_that_outgrows_the_usual_workspace(device, monkeypatch):
     given = [Foreign(device, array) for array in arrays(["x0", "pow mul 1.0 x0 -15"], 5)]
     queued = px.jacobian(unseen(given), px.Dataset(X, Y), wait=False)
     assert_allclose(queued.to_numpy()[..., 0], [0 * X0, -15 * X0**-15], rtol=1e-13)
+
+
+def test_strings_are_encoded_apart_from_the_stream(device, read_on_the_gpu):
+    data, stream = px.Dataset(X, Y), new_stream(device)
+    out = Foreign(device, np.zeros((2, 1)))
+
+    def fit():
+        population = px.Population(["1.5*x1", "x0"], parameters="constants")
+        return px.fit(population, data, iterations=1, out=out, wait=False, stream=stream)
+
+    result = without_waiting(device, fit, stream)
+    assert result.status.to_numpy()[1] == px.FitStatus.NO_PARAMETERS and result.params is out
+    assert_allclose(out.base(), [[X1 @ Y / (X1 @ X1)], [0]], rtol=1e-9)
+
+
+@pytest.mark.parametrize("budget", [None, 1e6])
+def test_undeclared_constants_of_strings_wait_to_be_folded(place, budget):
+    data, texts = px.Dataset(X, Y, device=place), ["exp(0.25)*x1"]
+    result = px.fit(texts, data, iterations=1, memory_budget=budget, wait=False)
+    assert isinstance(result.loss, np.ndarray if place == "cpu" else px.DeviceArray)
+    assert result.loss.tolist() == px.score(result.population, data).tolist()
+    assert result.loss.item() < px.score(texts, data).item()
+
+
+def test_a_graph_cannot_wait_for_them(device):
+    data, stream = px.Dataset(X, Y), new_stream(device)
+    with Graph(device, stream) as graph, pytest.raises(px.PtxExprError, match="'constants'"):
+        px.fit("1.5*x1", data, wait=False, stream=stream)
+    graph.destroy()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "dialect"), [(128, None), (5000, None), (300, "gplearn")])
+def test_the_standard_population(rows, dialect, dtype):
+    codes, values, lengths, operators = forms.prefix_arrays(workloads.population(3000))
+    given = [Foreign(discovery.SYSTEM.device(0), array) for array in (codes, values, lengths)]
+    population = px.Population.from_prefix(*given, operators, dialect=dialect, errors="nan")
+    data = px.Dataset(*workloads.table(rows, dtype))
+    assert_padded(px.gradient(population, data, wait=False), px.gradient(population, data))
+    jacobian = functools.partial(px.jacobian, population, data, rows=slice(50))
+    assert_padded(jacobian(wait=False), jacobian())
+    fit = functools.partial(px.fit, population, data, restarts=1, seed=0, linear_scaling=True)
+    queued, waited = fit(wait=False), fit()
+    for field in *FIELDS, "slope", "intercept":
+        assert_padded(getattr(queued, field), getattr(waited, field))

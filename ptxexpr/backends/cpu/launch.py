@@ -115,6 +115,7 @@ def _storing(job: Job, out: NDArray[Any]) -> _SinkArguments:
             np.array([start], np.int64), pitch, 0, *_NO_TARGETS, _EMPTY[None]
         )
     outputs = plan.encoding(plan.in_order).outputs
+    assert isinstance(outputs, np.ndarray)
     return autodiff_sinks.SinkArguments(
         start, pitch, outputs, 0, 0, False, _NO_PROBLEMS, *_NO_TARGETS
     )

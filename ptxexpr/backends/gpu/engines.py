@@ -68,7 +68,7 @@ def output_map(device: Device, job: Job, batch: Batch, arguments: Arguments) -> 
     """Do what `Backend.output_map` says."""
     if isinstance(job.plan, TreePlan):
         return tree_derivatives.encode(device, job.plan, batch.column_indices, arguments).outputs
-    outputs: Array = encode(device, job, batch.column_indices).outputs
+    outputs = encode(device, job, batch.column_indices).outputs
     if isinstance(outputs, View):
         streams.use(outputs)
     return outputs
@@ -136,7 +136,10 @@ class _Interpreted(KernelSet):
     @lazy
     def word_counts(self) -> Integers:
         spans = self.code.spans
-        return np.diff(to_host(self._device, spans) if isinstance(spans, View) else spans)[:, 0]
+        if isinstance(spans, View):  # which the encoder has waited for
+            with self._device if streams.may_wait() else streams.detached(self._device):
+                spans = to_host(self._device, spans)
+        return np.diff(spans)[:, 0]
 
     def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
         device, size, (words, spans) = self._device, self._spill_bytes, self._bytecode(call)
@@ -148,9 +151,8 @@ class _Interpreted(KernelSet):
             "queue": zeros(device, (1,), _COUNTER) if self._queues else 0,
         }
         if (outputs := self._outputs) is not None:
-            is_there = isinstance(outputs, View)
-            arguments["outputs"] = outputs if is_there else to_device(device, outputs)
-            arguments["width"] = outputs.shape[1]
+            outputs = outputs if isinstance(outputs, View) else to_device(device, outputs)
+            arguments |= {"outputs": outputs, "width": outputs.shape[1]}
         return arguments
 
 
