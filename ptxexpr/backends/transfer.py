@@ -20,6 +20,8 @@ def to_host(array: Array) -> NDArray[Any]:
     """Return a host array as it is, and wait for a copy of any other. Raise any fault."""
     if isinstance(array, np.ndarray):
         return array
+    if 0 in array.shape:
+        return np.empty(array.shape, array.dtype)
     with (device := discovery.SYSTEM.device(array.device)):
         device.check_uncaptured(waits=True)
         streams.use(array)
@@ -38,7 +40,7 @@ def _is_scattered(view: View) -> bool:
     """Tell whether gathering it on the GPU is cheaper than downloading all that it spans."""
     (low, high), size = extent(view), view.nbytes
     limit = MAX_WASTE * size + TUNING.min_gathered_bytes
-    return size > 0 and view.dtype in FORMATS and high - low > limit
+    return view.dtype in FORMATS and high - low > limit
 
 
 def copy(source: Array, target: Array) -> None:
