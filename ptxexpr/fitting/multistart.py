@@ -66,6 +66,7 @@ def best_of_starts(
         if widths[formulas[0]]:
             lm_loop.minimize(scorer, job, solver, options.passes)
         local.parallel_for(_keep_best, job.count, first_try, starts, solver, ends)()
+        del job, solver  # before the next group's are allocated
     return ends
 
 

@@ -174,15 +174,17 @@ class _DifferentiatedTrees(KernelSet):
         return np.asarray(self.code.spans[:, 1] - self.code.spans[:, 0])
 
     def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
-        assert call
-        device = self._device
+        assert call and call.forest
+        device, derived, size = self._device, call.forest.derived, self._spill_bytes
         encoded = tree_derivatives.encode(device, self._plan, self._columns, call)
+        if ("spill", size) not in derived:  # a fit's groups share it, as a graph frees nothing
+            derived["spill", size] = allocate(device, (size,), _BYTE)
         return {
             "words": encoded.code.words,
             "spans": encoded.code.spans,
             "slots": encoded.slots,
-            "spill": allocate(device, (self._spill_bytes,), _BYTE),
-            "spill_slots": self._spill_bytes // SLOT_BYTES,
+            "spill": derived["spill", size],
+            "spill_slots": size // SLOT_BYTES,
             "queue": zeros(device, (1,), _COUNTER),
             "outputs": encoded.outputs,
             "width": encoded.outputs.shape[1],
