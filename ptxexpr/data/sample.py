@@ -8,6 +8,7 @@ import numpy as np
 
 from ptxexpr.backends.forests import table_on
 from ptxexpr.backends.transfer import to_host
+from ptxexpr.cuda import streams
 from ptxexpr.data.columns import to_column
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.ir.program import Floats, Integers
@@ -73,6 +74,8 @@ class Summary(ABC):
         """
         if (found := self._statistics.get(key := (backend, moments, squares))) is None:
             found = self._statistics.setdefault(key, self._compute(*key))
+        if isinstance(found, View):
+            streams.use(found)
         return found
 
     def check_probabilities(self) -> None:
