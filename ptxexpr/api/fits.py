@@ -65,6 +65,10 @@ class FitResult:
                 vars(self)["population"] = population
         return population
 
+    @population.setter
+    def population(self, population: Population) -> None:
+        vars(self)["population"] = population
+
     def __repr__(self) -> str:
         if not (status := on_host(self.status, "status")).ndim:
             params, loss = on_host(self.params, "params"), on_host(self.loss, "loss").item()

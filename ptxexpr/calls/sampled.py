@@ -140,7 +140,10 @@ class Delivery:
             and isinstance(local, GpuBackend)
             and 8 * math.prod(shape) <= mapped.MAX_BYTES
         ):
-            view, self._mapped = mapped.scratch(local.device, shape, FLOAT64.dtype)
+            try:
+                view, self._mapped = mapped.scratch(local.device, shape, FLOAT64.dtype)
+            except MemoryError:  # as nothing can be pinned
+                return local.empty(shape, FLOAT64.dtype)
             self._unfinished: LocalBackend | None = local
             return view
         return local.empty(shape, FLOAT64.dtype)

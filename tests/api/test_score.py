@@ -163,7 +163,7 @@ def test_new_params_cost_one_upload(emulator):
     result = px.score(population, data, params=[[2, 0], [0, 3]])
     assert_allclose(result, [defined("mse", p, y) for p in (2 * table[:, 0], table[:, 1] + 3)])
     calls = emulator.calls - before
-    assert (calls["cuMemcpyHtoDAsync"], calls["cuLaunchKernel"], calls["cuLinkCreate"]) == (1, 2, 0)
+    assert (calls["cuMemcpyHtoDAsync"], calls["cuLaunchKernel"], calls["cuLinkCreate"]) == (1, 1, 0)
 
 
 def test_a_dataset_is_a_copy_that_evaluate_also_takes(where):

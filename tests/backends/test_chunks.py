@@ -285,14 +285,12 @@ def small_pieces(monkeypatch):
 
 @pytest.mark.parametrize("can_pin", [True, False])
 def test_chunks_are_staged_in_lanes(can_pin, emulator, small_pieces):
-    px.score("x", px.Dataset(A[:3], B[:3]))  # which pins the little that kernels write to
-    mapped = len(emulator.pinned)
     if not can_pin:
         emulator.failures["cuMemHostAlloc"] = CUresult.CUDA_ERROR_OUT_OF_MEMORY
     out = np.empty((len(TABLE), 2), "f4").T
     assert_array_equal(px.evaluate(FORMULAS, TABLE, out=out, memory_budget=1e9), EXPECTED)
     assert len(set(emulator.launched_on)) > 2
-    assert (len(emulator.pinned) > mapped) == can_pin
+    assert bool(emulator.pinned) == can_pin
     for weights in None, abs(A) + 1:
         expected = np.average((EXPECTED - B.astype(float)) ** 2, 1, weights)
         assert_allclose(px.score(FORMULAS, px.Dataset(TABLE, B, weights)), expected)

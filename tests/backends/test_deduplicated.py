@@ -8,7 +8,7 @@ import tqdm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
-from benchmarks import forms, workloads
+from benchmarks import workloads
 from ptxexpr.backends import deduplicated
 from ptxexpr.backends.chunked import Chunked
 from ptxexpr.backends.cpu.launch import CpuExecutable
@@ -99,11 +99,11 @@ def test_duplicates_are_equal_in_every_bit():
 
 @pytest.fixture
 def counts(monkeypatch, tables):
-    """Of the formulas in each pass over the rows."""
+    """Of the formulas in each pass over the rows, but for rare passes, which skip nearly all."""
     seen, prepare = [], Chunked.prepare
 
     def spy(backend, job, batch):
-        seen.extend([job.count] if isinstance(job.sink, Reduce) else [])
+        seen.extend([job.count] if isinstance(job.sink, Reduce) and job.cse else [])
         return prepare(backend, job, batch)
 
     monkeypatch.setattr(Chunked, "prepare", spy)
@@ -196,7 +196,7 @@ def test_a_budget_rules_it_out(place, tables):
 
 @pytest.mark.parametrize("fast_math", [False, True])
 def test_the_standard_population(hardware, fast_math, tables, monkeypatch):
-    population = px.Population.from_prefix(*forms.prefix_arrays(workloads.population(1000)))
+    population = px.Population(map(workloads.text, workloads.population(1000)))
     data = px.Dataset(*workloads.table(20_000), device=hardware)
     shared = px.score(population, data, fast_math=fast_math)
     assert fast_math or tables[0] >= 8 + 32  # the costly functions of each column

@@ -55,7 +55,7 @@ def launches(monkeypatch):
     seen, queue = [], Kernel._queue
 
     def record(kernel, blocks, packed):
-        arguments = kernel._signature._struct.unpack(packed)
+        arguments = kernel._signature.pack_in_order.__self__.unpack(packed)
         seen.append(dict(zip(kernel._signature.parameters, arguments, strict=True)))
         queue(kernel, blocks, packed)
 
