@@ -1,5 +1,6 @@
 """Makes a forest from a caller's arrays, by one loop on the host or one launch on a GPU."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -62,8 +63,9 @@ class _Launch(NamedTuple):
             return forests.adopt(trees, grammar)
         shape, received = (2, form[0]), None
         if 2 * form[0] * dtype.itemsize <= mapped.MAX_BYTES:
-            report, received = mapped.scratch(backend.device, shape, dtype)
-        else:
+            with contextlib.suppress(MemoryError):  # as nothing can be pinned
+                report, received = mapped.scratch(backend.device, shape, dtype)
+        if received is None:
             report = allocate(backend.device, shape, dtype)
         queue(*given, table.address, *map(_address, trees), report.address)
         if received is None:

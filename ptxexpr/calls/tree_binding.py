@@ -86,7 +86,11 @@ def suits_trees(
 
 
 def has_room(forest: Forest, backend: LocalBackend, differentiated: bool) -> bool:
-    """Tell whether a GPU can spare the most that the trees' bytecode could take."""
+    """Tell whether a GPU can spare the most that the bytecode could take, and a fault record."""
+    try:
+        backend.fault_record()
+    except MemoryError:  # as nothing can be pinned
+        return False
     words, spare = words_for(forest.grammar, forest.width), backend.max_cse_bytes
     if differentiated:
         words, spare = capacity.of_derivatives(forest.grammar, forest.width, True).words, 4 * spare

@@ -296,6 +296,13 @@ def test_chunks_are_staged_in_lanes(can_pin, emulator, small_pieces):
         assert_allclose(px.score(FORMULAS, px.Dataset(TABLE, B, weights)), expected)
 
 
+@pytest.mark.parametrize("place", [None, "cuda"])
+def test_prefix_arrays_are_scored_if_nothing_can_be_pinned(place, emulator):
+    emulator.failures["cuMemHostAlloc"] = CUresult.CUDA_ERROR_OUT_OF_MEMORY
+    population = px.Population.from_prefix([[px.VARIABLE]], [[0]], [1], [], device=place)
+    assert px.score(population, px.Dataset([1.0, 2.0], [0, 0])).tolist() == [2.5]
+
+
 def test_only_the_columns_in_use_cross_the_bus(emulator):
     for table, columns in (np.asfortranarray(TABLE), 2), (np.tile(TABLE, 2), 2), (TABLE, 6):
         emulator.moved.clear()

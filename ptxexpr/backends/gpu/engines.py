@@ -129,8 +129,11 @@ class _Interpreted(KernelSet):
     def _upload(self) -> tuple[View, View]:
         words, spans, *_ = self.code
         if not isinstance(words, View):
-            with streams.detached(self._device):  # as other streams will read them
+            # The call's own stream can reuse the last population's block.
+            with self._device if (waits := streams.may_wait()) else streams.detached(self._device):
                 words, spans = to_device_together(self._device, words, spans)
+                if waits:
+                    self._device.synchronize()  # as other streams will read them
         return words, spans
 
     @lazy
