@@ -4,8 +4,8 @@ This is the trust-region form: subject to ‖Dp‖ ≤ Δ, a step p minimises th
 Jp‖². The radius Δ follows the ratio of actual to predicted reduction. Each call accepts or rejects
 one trial point and proposes the next. A problem is one formula with one starting point.
 
-The same source is compiled for the CPU and for the GPU. Symmetric and triangular matrices are
-stored as packed lower triangles, row by row.
+The same source is compiled for the CPU and for the GPU. `trust_region` finds each step, and says
+how the matrices are stored.
 """
 
 import math
@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr.fitting.trust_region import SUM_ROUNDING, Subproblem, packed, solve
 from ptxexpr.ir.program import Floats
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.gram import ACTIVE, Problems
@@ -73,8 +74,6 @@ _MIN_GROWTH = 2.0  # the lower bound on the grown radius, as a multiple of the s
 _MAX_GROWTH = 1e6  # the upper bound
 _ELLIPSOIDAL_RADIUS = 0.1  # the first radius of the ellipsoidal region, as a fraction of ‖r‖
 
-_RADIUS_TOLERANCE = 0.25  # the subproblem is solved once ‖Dp‖ is within this fraction of Δ
-_MAX_SOLVES = 10  # factorisations per subproblem
 # A fit with no step left has converged if no parameter alone predicts a reduction above this
 # fraction of the loss, plus what rounding in the predictions accounts for.
 _STATIONARY_TOLERANCE = 1e-6
@@ -82,7 +81,6 @@ _PREDICTION_ULPS = 16  # the rounding error assumed in the predictions
 _PROBE_STEP = 2.0**-10  # relative to the parameter; absolute if the parameter is 0
 _FLOAT64_EPSILON = 2.0**-52
 _FLOAT32_EPSILON = 2.0**-23
-_SUM_ROUNDING = 1e-15  # the relative rounding error of a sum
 
 
 class Scratch(NamedTuple):
@@ -136,13 +134,13 @@ def advance(problem: int, solver: Solver) -> None:
     state, affine = _state_of(solver, problem), problems.lines[problem]
     sums, records = solver.scratch.sums[problems.offsets[problem] :], state.records
     for i in range(state.width):
-        state.temp[i] = solver.noise * sums[_packed(i, i)]
+        state.temp[i] = solver.noise * sums[packed(i, i)]
     slope, centre, offset, residual_row = 1.0, 0.0, 0.0, state.width
     if solver.scaled:
         slope, centre, offset = _project_out_affine(sums, state.width, affine)
         residual_row += 2
 
-    loss, trials = sums[_packed(residual_row, residual_row)], records[TRIALS]
+    loss, trials = sums[packed(residual_row, residual_row)], records[TRIALS]
     records[TRIALS] += 1
     if trials <= 0 and not math.isfinite(loss):
         problems.status[problem] = _NOT_FINITE
@@ -212,28 +210,28 @@ def _project_out_affine(sums: Floats, width: int, affine: Floats) -> tuple[float
     previous estimate.
     """
     ones, predictions, residuals = width, width + 1, width + 2
-    shift = sums[_packed(predictions, ones)] / sums[_packed(ones, ones)]
+    shift = sums[packed(predictions, ones)] / sums[packed(ones, ones)]
     slope, offset = affine[0], affine[2] + affine[0] * shift
-    offset -= sums[_packed(residuals, ones)] / sums[_packed(ones, ones)]
-    error_bound = _SUM_ROUNDING * sums[_packed(residuals, residuals)]
-    min_sum_squares = _SUM_ROUNDING * sums[_packed(predictions, predictions)]
+    offset -= sums[packed(residuals, ones)] / sums[packed(ones, ones)]
+    error_bound = SUM_ROUNDING * sums[packed(residuals, residuals)]
+    min_sum_squares = SUM_ROUNDING * sums[packed(predictions, predictions)]
     for pivot in range(ones, residuals):
-        diagonal = sums[_packed(pivot, pivot)]
+        diagonal = sums[packed(pivot, pivot)]
         if pivot == predictions:
             # The predictions are constant, and a slope of 0 would keep them so.
             if not diagonal > min_sum_squares:
                 slope = 1.0
                 break
-            change = sums[_packed(residuals, predictions)] / diagonal
+            change = sums[packed(residuals, predictions)] / diagonal
             slope -= change
             error_bound += change * min_sum_squares * change
         for i in range(residuals + 1):
-            multiplier = sums[_packed(max(i, pivot), min(i, pivot))] / diagonal
+            multiplier = sums[packed(max(i, pivot), min(i, pivot))] / diagonal
             for j in range(i + 1 if i != pivot else 0):
                 if j != pivot:
-                    sums[_packed(i, j)] -= multiplier * sums[_packed(max(j, pivot), min(j, pivot))]
+                    sums[packed(i, j)] -= multiplier * sums[packed(max(j, pivot), min(j, pivot))]
     # Add the error bound, so that no trial point wins through cancellation error.
-    sums[_packed(residuals, residuals)] = abs(sums[_packed(residuals, residuals)]) + error_bound
+    sums[packed(residuals, residuals)] = abs(sums[packed(residuals, residuals)]) + error_bound
     return slope, affine[1] + shift, offset
 
 
@@ -272,7 +270,7 @@ def _accept_trial(state: _ProblemState, sums: Floats, residual_row: int, slope: 
     state.scalars[_COORD_REDUCTION] = 0
     for i in range(state.width):
         state.x_best[i] = state.x_trial[state.param_index[i]]
-        row, normal_row, noise = sums[_packed(i, 0) :], state.normal[_packed(i, 0) :], state.temp[i]
+        row, normal_row, noise = sums[packed(i, 0) :], state.normal[packed(i, 0) :], state.temp[i]
         diagonal = slope * (row[i] + noise) * slope
         state.probe_states[i] = _ZERO if noise == 0 else _TRUSTED
         if not math.isfinite(diagonal):
@@ -280,11 +278,11 @@ def _accept_trial(state: _ProblemState, sums: Floats, residual_row: int, slope: 
         usable = math.isfinite(diagonal) and row[i] > noise
         for j in range(i):
             normal_row[j] = (
-                slope * row[j] * slope if usable and state.normal[_packed(j, j)] > 0 else 0.0
+                slope * row[j] * slope if usable and state.normal[packed(j, j)] > 0 else 0.0
             )
         normal_row[i] = diagonal if usable else 0.0
-        gradient = slope * sums[_packed(residual_row, i)] if usable else 0.0
-        state.normal[_packed(state.width, i)] = gradient
+        gradient = slope * sums[packed(residual_row, i)] if usable else 0.0
+        state.normal[packed(state.width, i)] = gradient
         if normal_row[i] > 0:  # the reduction predicted for a step along this coordinate alone
             state.scalars[_COORD_REDUCTION] = max(
                 state.scalars[_COORD_REDUCTION], gradient / diagonal * gradient
@@ -300,16 +298,20 @@ def _propose_step(state: _ProblemState, tolerance: float, is_float32: bool) -> b
     the rest. From then on the region is ellipsoidal: D² is the largest diagonal of JᵀJ seen since.
     """
     scalars = state.scalars
+    model = Subproblem(
+        state.width, state.normal, state.scales, state.step, state.cholesky, state.temp
+    )
     while True:
         if scalars[_ELLIPSOIDAL] != 0:
             for i in range(state.width):
-                state.scales[i] = max(state.scales[i], state.normal[_packed(i, i)])
-        _solve_subproblem(state)
+                state.scales[i] = max(state.scales[i], state.normal[packed(i, i)])
+        norm, damping, predicted = solve(model, scalars[_RADIUS], scalars[_DAMPING])
+        scalars[_STEP_NORM], scalars[_DAMPING], scalars[_PREDICTED] = norm, damping, predicted
         # A small predicted reduction does not show convergence if the radius is what limits it.
         radius_limited = (
             scalars[_DAMPING] > 0 and scalars[_COORD_REDUCTION] > tolerance * state.records[LOSS]
         )
-        threshold = min(tolerance, _SUM_ROUNDING) if radius_limited else tolerance
+        threshold = min(tolerance, SUM_ROUNDING) if radius_limited else tolerance
         if scalars[_PREDICTED] > threshold * state.records[LOSS] and _apply_step(state, is_float32):
             return True
         if scalars[_DAMPING] == 0 or scalars[_ELLIPSOIDAL] != 0:
@@ -372,95 +374,14 @@ def _min_reduction(state: _ProblemState, solver: Solver) -> float:
     """Return the loss reduction below which the tolerance or rounding error accounts for it."""
     squares, loss = solver.statistics[0, SQUARES], float(state.records[LOSS])
     for i in range(state.width):
-        if state.normal[_packed(i, i)] > 0:
-            squares += state.x_best[i] * state.normal[_packed(i, i)] * state.x_best[i]
+        if state.normal[packed(i, i)] > 0:
+            squares += state.x_best[i] * state.normal[packed(i, i)] * state.x_best[i]
     rounding = (
         _PREDICTION_ULPS
         * (_FLOAT32_EPSILON if solver.is_float32 else _FLOAT64_EPSILON)
         * math.sqrt(squares)
     )
     return max(solver.tolerance, _STATIONARY_TOLERANCE) * loss + rounding * math.sqrt(loss)
-
-
-@helper
-def _solve_subproblem(state: _ProblemState) -> None:
-    """Solve the trust-region subproblem: find the damping λ for which ‖Dp‖ ≈ Δ.
-
-    λ is 0 if the Gauss-Newton step lies inside the region. The search is Newton's method on 1/‖Dp‖
-    (Hebden, Moré), starting from the previous step's λ.
-    """
-    scalars, radius, damping = state.scalars, state.scalars[_RADIUS], state.scalars[_DAMPING]
-    for _ in range(_MAX_SOLVES):
-        _cholesky(state, damping)
-        reduction, norm2 = _solve_step(state)
-        norm = math.sqrt(norm2)
-        scalars[_STEP_NORM], scalars[_DAMPING], scalars[_PREDICTED] = (
-            norm,
-            damping,
-            reduction + damping * norm2,
-        )
-        if norm <= (1 + _RADIUS_TOLERANCE) * radius and (
-            damping == 0 or norm >= (1 - _RADIUS_TOLERANCE) * radius
-        ):
-            return
-        inverse = 1 / norm
-        for i in range(state.width):
-            state.temp[i] = state.scales[i] * state.step[i] * inverse
-        damping += (
-            (norm - radius)
-            / radius
-            / _forward_substitute(state.cholesky, state.temp, state.temp, state.width)
-        )
-        damping = damping if damping > 0 else 0.0
-
-
-@helper
-def _cholesky(state: _ProblemState, damping: float) -> None:
-    """Factorise JᵀJ + λD² as LLᵀ, storing the reciprocals of L's diagonal.
-
-    A pivot that is lost in rounding gets a reciprocal of 0, so its parameter takes no step.
-    """
-    normal_row, row = state.normal, state.cholesky
-    for i in range(state.width):
-        pivot = (
-            normal_row[i]
-            + damping * state.scales[i]
-            - _forward_substitute(state.cholesky, normal_row, row, i)
-        )
-        row[i] = 1 / math.sqrt(pivot) if pivot > _SUM_ROUNDING * normal_row[i] > 0 else 0.0
-        normal_row, row = normal_row[i + 1 :], row[i + 1 :]
-
-
-@helper
-def _solve_step(state: _ProblemState) -> tuple[float, float]:
-    """Solve LLᵀp = -Jᵀr into `state.step`; return -pᵀJᵀr and ‖Dp‖²."""
-    step, norm2 = state.step, 0.0
-    reduction = _forward_substitute(
-        state.cholesky, state.normal[_packed(state.width, 0) :], step, state.width
-    )
-    for i in range(state.width - 1, -1, -1):
-        row = state.cholesky[_packed(i, 0) :]
-        change = -step[i] * row[i]
-        step[i] = change
-        norm2 += state.scales[i] * change * change
-        for j in range(i):
-            step[j] += row[j] * change
-    return reduction, norm2
-
-
-@helper
-def _forward_substitute(lower: Floats, b: Floats, z: Floats, n: int) -> float:
-    """Solve L z = b for the first `n` rows; return ‖z‖². L is stored as `_cholesky` leaves it."""
-    squares = 0.0
-    for i in range(n):
-        remainder = b[i]
-        for j in range(i):
-            remainder -= lower[j] * z[j]
-        remainder *= lower[i]
-        z[i] = remainder
-        squares += remainder * remainder
-        lower = lower[i + 1 :]
-    return squares
 
 
 @helper
@@ -479,9 +400,3 @@ def _apply_step(state: _ProblemState, is_float32: bool) -> bool:
 @helper
 def _rounded(value: float, is_float32: bool) -> float:
     return float(np.float32(value)) if is_float32 else value
-
-
-@helper
-def _packed(row: int, column: int) -> int:
-    """Return the index of an element of a packed lower triangle."""
-    return row * (row + 1) // 2 + column
