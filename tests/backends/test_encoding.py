@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import forms, workloads
+from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.backends.gpu import device_encoder
 from ptxexpr.backends.gpu.device_program import DeviceProgram
 from ptxexpr.cuda import discovery
@@ -161,6 +162,9 @@ def test_prefix_arrays_stay_on_the_device(device, codes, values):
     assert_allclose(
         scores, np.mean((PREDICTIONS - Y) ** 2, axis=1), 1e-12 if values == "f8" else 1e-4
     )
+    # Outside a Dataset it takes the full passes.
+    predictions = px.evaluate(population, X, engine="interpreted")
+    assert_allclose(scores, np.mean((predictions - Y) ** 2, axis=1), 1e-12)
     assert list(population.sizes) == [len(workloads.prefix(tree)) for tree in TREES]
     program = population._formulas.source.program
     assert isinstance(program, DeviceProgram) and "nodes" not in vars(program)
@@ -182,6 +186,7 @@ def test_it_is_a_population_like_any_other(device):
 def test_a_forked_child_has_it_too(device, monkeypatch):
     monkeypatch.setattr(TUNING, "cse_time_share", 1e9)  # so that it takes a sample
     monkeypatch.setattr(TUNING, "cse_nodes_per_column", 0)
+    monkeypatch.setattr(CPU, "min_shared_rows", 0)
     population = px.Population.from_prefix(*on_the(device))
     if not (child := os.fork()):
         try:
@@ -253,6 +258,9 @@ def test_host_arrays_are_read_without_the_gpu_and_encoded_on_it(emulator, lay_ou
     codes[:], values[:] = 0, 0  # they are not kept
     assert_allclose(px.evaluate(population, data), PREDICTIONS, 1e-12)
     assert ("trees", 0) in population._formulas.forest.derived
+    if lay_out is np.copy:  # outside a Dataset it takes the full passes, which see no layout
+        assert_allclose(px.evaluate(population, X, engine="interpreted"), PREDICTIONS, 1e-12)
+        assert population._formulas.source.program.copies
 
 
 def test_another_thread_may_read_a_population_while_one_is_encoded(emulator, monkeypatch):
@@ -279,6 +287,8 @@ def test_a_population_from_host_arrays_outlasts_the_gpu(emulator):
     population = px.Population.from_prefix(*ARRAYS)
     px.score(population, data)
     assert ("trees", 0) in population._formulas.forest.derived
+    px.evaluate(population, X, engine="interpreted")  # by the full passes
+    assert population._formulas.source.program.copies
     emulator.failures["cuLaunchKernel"] = CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
     with pytest.raises(px.PtxExprError, match="ILLEGAL_ADDRESS"):
         px.score(population, data)

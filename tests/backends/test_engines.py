@@ -143,8 +143,16 @@ def test_more_than_2_to_the_31_predictions(cupy):
 
 
 @pytest.mark.gpu
-def test_the_gpu_and_the_cpu_agree_on_a_whole_population():
-    population = px.Population.from_prefix(*forms.prefix_arrays(workloads.population(5000)))
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda trees: px.Population(map(workloads.text, trees)),
+        lambda trees: px.Population.from_prefix(*forms.prefix_arrays(trees)),
+    ],
+    ids=["full passes", "one scan"],
+)
+def test_the_gpu_and_the_cpu_agree_on_a_whole_population(read):
+    population = read(workloads.population(5000))
     data = px.Dataset(*workloads.table(3000))
     close = np.isclose(px.score(population, data), px.score(population, data, device="cpu"), 1e-12)
     assert close.mean() > 0.99  # the rest have angles for which each calls its own library
