@@ -79,17 +79,17 @@ def _read(
 ) -> tuple[Formulas, bool]:
     """Read formulas in any form; also tell whether they are a population."""
     if isinstance(expr, Population):
-        formulas = expr._formulas
+        formulas = expr._held.current()
         if parameters not in (None, formulas.parameters):
             raise OptionError("a Population has its parameters; declare them when it is made")
         if dialect is not None and check_dialect(dialect) != formulas.dialect:
             raise OptionError("a Population has its dialect; name it when it is made")
     elif is_batch(expr):
-        expr = Population(expr, parameters=parameters, dialect=dialect)
+        formulas = (expr := Population(expr, parameters=parameters, dialect=dialect))._formulas
     else:
         with host_memory():
             source = frontend.read(expr, check_dialect(dialect))
             return Formulas.declare(source, variables, parameters), False
     if params is not None:
         expr._labels.check_params(params, len(expr))
-    return expr._formulas, True
+    return formulas, True

@@ -122,7 +122,9 @@ class Population:
         except MemoryError:
             with host_memory():  # which takes a microsecond to enter
                 raise
-        placement = Placement(stream, forest.ordinal if asked else None)
+        placement = Formulas.placement
+        if asked or stream is not None:
+            placement = Placement(stream, forest.ordinal if asked else None)
         population = cls._of(TreeFormulas(forest, vocabulary, names, declared, placement))
         if isinstance(declared, tuple):  # only IR has names
             population._adopt(population._formulas.source, names, declared, errors)
@@ -334,9 +336,10 @@ def _check_operators(operators: Any) -> tuple[str, ...]:
     is_usual = type(operators) in (list, tuple)
     if not is_usual and (isinstance(operators, str | Set) or not isinstance(operators, Iterable)):
         raise InputTypeError("operators must be a list of names, in order")
-    names = tuple(operators)
-    if not all(map(str.__instancecheck__, names)):
-        raise InputTypeError("operators must hold strings")
+    try:
+        "".join(names := tuple(operators))  # which is the fastest check
+    except TypeError:
+        raise InputTypeError("operators must hold strings") from None
     return names
 
 
@@ -346,4 +349,6 @@ def _check_keywords(
     """Validate the keywords, and return the normalised `variables` and `parameters`."""
     if not (isinstance(errors, str) and errors in ("raise", "nan")):
         raise OptionError(f"errors must be 'raise' or 'nan', not {errors!r}")
+    if variables is None and parameters is None:
+        return None, None
     return options.check_names(variables, "variables"), options.check_parameters(parameters)

@@ -18,7 +18,7 @@ from ptxexpr.jit.loops import Loop
 from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.util import forks
-from ptxexpr.util.strided import Array, Shape, View, dense_strides
+from ptxexpr.util.strided import Array, Shape, View, dense_strides, new_view
 from ptxexpr.util.tuning import TUNING
 
 _BYTE, _INT32, _DOUBLE = map(np.dtype, ("u1", "i4", "f8"))
@@ -26,7 +26,6 @@ _ALIGNMENT = 128  # bytes, a cache line
 _LIGHTER_THAN_A_PASS = 4  # times, for each node of the padded rows
 _OUTLINE = "outline"  # a key of `Forest.derived`. Those of whole copies are ("trees", ordinal).
 _ON_HOST = "trees", None
-_new = tuple.__new__  # which takes half the time of a named tuple's constructor
 
 _on_gpus: "weakref.WeakSet[Forest]" = weakref.WeakSet()
 
@@ -53,8 +52,8 @@ def carve(block: Array, count: int, width: int, dtype: np.dtype[Any]) -> Trees:
     arrays = _layout(count, width, dtype)[1]
     if isinstance(block, View):
         start, _, _, _, device, owner, _ = block
-        views = [_new(View, (start + at, a, b, c, device, owner, True)) for at, a, b, c in arrays]
-        return _new(Trees, views)
+        views = [new_view((start + at, a, b, c, device, owner, True)) for at, a, b, c in arrays]
+        return Trees._make(views)
     return Trees(*[np.ndarray(shape, element, block, at) for at, element, shape, _ in arrays])
 
 

@@ -154,9 +154,8 @@ def _bind_forest(
         )
         if not trees:
             return None
-        backend, home, indices = store.backend, store.home, trees.column_indices
-        assert store.table
-        batch = store.batch(store.table.columns(store.shape, indices), indices)
+        backend, home, indices = store.backend, store.home, trees.prepared.column_indices
+        batch = store.all_rows(indices)
         table = store.schema.open(store.columns(), naming(formulas, names))
     elif not streams.may_wait():
         table = open_table(data, naming(formulas, names))
@@ -175,7 +174,7 @@ def _bind_forest(
         return None
     arguments = tree_arguments(formulas, params, backend, settings, differentiated)
     scope = Scope(trees.source, table, (), names)
-    return Bound(trees.job, batch, arguments, store, home, scope, indices)
+    return Bound(trees.prepared.job, batch, arguments, store, home, scope, indices)
 
 
 def bind_source(

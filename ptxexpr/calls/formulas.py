@@ -32,14 +32,12 @@ _MAX_CELLS_PER_NODE = 8
 _MAX_ADVISED = 20  # of the unknown names in a population, as advice takes a search of all names
 
 
-class PreparedScore(NamedTuple):
-    """What binding formulas to a resident Dataset gave, without any of the data."""
+class Prepared(NamedTuple):
+    """Holds what binding formulas to a resident Dataset gave, without any of the data."""
 
-    key: Hashable
     job: Job
     column_indices: ColumnIndices
-    arguments: Arguments
-    executables: dict[Hashable, Executable]
+    executables: dict[Hashable, Executable]  # which `Scorer`s add
 
 
 class Placement(NamedTuple):
@@ -53,7 +51,7 @@ class Formulas:
     forest: Forest | None = None  # if they are held as trees, from which `source` is made on demand
     placement = Placement()
     reused = False
-    prepared: PreparedScore | None = None  # for the last Dataset
+    prepared: tuple[Hashable, Prepared, Arguments] | None = None  # for the last Dataset, by key
 
     def __init__(
         self, source: Source, variables: tuple[str, ...] | None, parameters: Parameters

@@ -14,6 +14,7 @@ from ptxexpr.backends.gpu.backend import GpuBackend
 from ptxexpr.backends.gpu.device_program import round_up
 from ptxexpr.backends.selection import choose_backend
 from ptxexpr.cuda import discovery, mapped, streams
+from ptxexpr.cuda.interop import reader_for, take_loans, view_of
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.data.columns import to_column
 from ptxexpr.errors import DataError
@@ -30,6 +31,7 @@ _SINGLE, _DOUBLE, _INT16, _INT32 = map(np.dtype, ("f4", "f8", "i2", "i4"))
 # The types that a loop loads exactly on either back end.
 _LOADED = frozenset(map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "f4", "f8")))
 _address = attrgetter("address")
+_WIDEST = 8  # bytes of an element, and so the most alignment that one needs
 _ANY_GPU = DeviceSpec("cuda")
 
 
@@ -90,15 +92,25 @@ def read(
 ) -> Forest:
     """Check and copy the arrays. If `strict`, wait, and raise the first malformed tree's error."""
     with streams.using(stream, wait=strict):
-        codes, values, lengths = arrays = [*map(to_column, given, encoding.labels)]
+        (codes, values, lengths), labels = given, encoding.labels
+        loans = (
+            (a := reader_for(type(codes))(codes, labels[0])),
+            (b := reader_for(type(values))(values, labels[1])),
+            (c := reader_for(type(lengths))(lengths, labels[2])),
+        )
         key = launch = None
-        if type(codes) is View and type(values) is View and type(lengths) is View:
-            forms = codes[1:5], values[1:5], lengths[1:5]
+        if a and b and c:
+            forms = a[1], b[1], c[1], a[0] % _WIDEST, b[0] % _WIDEST, c[0] % _WIDEST
             launch = _launches.get(key := (discovery.SYSTEM, encoding, rules, asked, strict, forms))
             if launch:
+                take_loans(loans, {a[1][-1], b[1][-1], c[1][-1]}, launch.table.device)
                 with launch.backend:
-                    forest = launch.run((codes[0], values[0], lengths[0]), rules.grammar)
+                    forest = launch.run((a[0], b[0], c[0]), rules.grammar)
         if not launch:
+            arrays = [
+                to_column(view_of(loan, label) if loan else array, label)
+                for array, loan, label in zip(given, loans, labels, strict=True)
+            ]
             encoding.check_shapes(*arrays)
             with (backend := _choose_backend(arrays, asked, stream)):
                 forest = _check(backend, encoding, arrays, rules, strict, key)

@@ -1,6 +1,5 @@
 """What `score`, `gradient` and `fit` share: a sample of a Dataset, and results by formula."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -8,12 +7,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from ptxexpr.backends import transfer
-from ptxexpr.backends.cpu.backend import CPU
-from ptxexpr.backends.deduplicated import Deduplicated
 from ptxexpr.backends.gpu.backend import GpuBackend
 from ptxexpr.backends.selection import backend_at
 from ptxexpr.calls.bound import Bound, bind_source, check_reach, destination, public
-from ptxexpr.calls.formulas import Formulas, PreparedScore
+from ptxexpr.calls.formulas import Formulas, Prepared
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.calls.tree_binding import bind_to_store, tree_arguments
 from ptxexpr.cuda import mapped, streams
@@ -69,52 +66,38 @@ class Sampled(NamedTuple):
         return bind_source(formulas, self.store, params, self.variables, settings)
 
     def _scorer(self, formulas: Formulas, params: object) -> Scorer:
-        """Bind the formulas; or reuse the last binding, if nothing that it read can differ."""
-        store, _, variables, rows, settings, _ = self
-        streams.hold(store := store.under(settings))
-        if formulas.forest and (scorer := self._tree_scorer(formulas, params, store)):
-            return scorer
-        key, last = (store.token, variables, settings), formulas.prepared
-        is_fixed = params is None and rows is None and store.table and settings.progress is SILENT
-        if is_fixed and last and last.key == key:
-            (batch, sample), backend = (
-                store.resident(last.column_indices),
-                Deduplicated(store.backend),
-            )
-            streams.hold(last.job.plan)
-            local = store.backend if last.job.budget is None else CPU
-            return Scorer(backend, last.job, batch, last.arguments, sample, local, last.executables)
-        job, batch, arguments, *_ = bind_source(formulas, store, params, variables, settings)
-        scorer = Scorer.over(store, rows, job._replace(cse=True), batch, arguments)
-        if is_fixed:
-            formulas.prepared = PreparedScore(
-                key, scorer.job, batch.column_indices, arguments, scorer.executables
-            )
-        return scorer
-
-    def _tree_scorer(self, formulas: Formulas, params: object, store: ColumnStore) -> Scorer | None:
-        _, _, variables, rows, settings, differentiated = self
+        """Bind the formulas; or reuse a binding, if nothing that it read can differ."""
+        store, _, variables, rows, settings, differentiated = self
+        store = store.under(settings)
         count = store.rows if rows is None else _max_count(rows, store.rows)
-        trees = bind_to_store(formulas, store, params, variables, settings, count, differentiated)
-        if not trees:
-            return None
-        backend = store.backend
-        arguments = tree_arguments(formulas, params, backend, settings, differentiated)
-        if rows is None:
-            batch, sample = store.resident(trees.column_indices)
-            return Scorer(backend, trees.job, batch, arguments, sample, backend, trees.executables)
-        assert store.table
-        batch = store.batch(
-            store.table.columns(store.shape, trees.column_indices), trees.column_indices
-        )
-        return Scorer.over(store, rows, trees.job, batch, arguments)
+        if formulas.forest and (
+            trees := bind_to_store(
+                formulas, store, params, variables, settings, count, differentiated
+            )
+        ):
+            streams.hold(store)
+            arguments = tree_arguments(formulas, params, store.backend, settings, differentiated)
+            return Scorer.of(store, rows, trees.prepared, arguments)
+        key, last = (store.token, variables, settings), formulas.prepared
+        is_fixed = params is None and store.table and settings.progress is SILENT
+        if not (is_fixed and last and last[0] == key):
+            streams.hold(store)
+            job, batch, arguments, *_ = bind_source(formulas, store, params, variables, settings)
+            job = job._replace(cse=True)
+            if not is_fixed:
+                return Scorer.over(store, rows, job, batch, arguments)
+            last = formulas.prepared = key, Prepared(job, batch.column_indices, {}), arguments
+        _, prepared, arguments = last
+        streams.hold(store, prepared.job.plan)
+        return Scorer.of(store, rows, prepared, arguments)
 
 
 def _max_count(rows: object, count: int) -> int:
     """Bound how many rows `rows=` names, without reading it. It is checked later."""
-    with contextlib.suppress(TypeError, ValueError):
+    try:
         return len(range(count)[rows] if isinstance(rows, slice) else rows)  # type: ignore[arg-type]
-    return count
+    except (TypeError, ValueError):
+        return count
 
 
 class Delivery:

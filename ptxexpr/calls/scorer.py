@@ -1,6 +1,7 @@
 """Runs the passes over a sample's rows that scores, gradients and fits take."""
 
 import copy
+import functools
 import math
 from collections.abc import Hashable
 from typing import Self
@@ -10,6 +11,7 @@ import numpy as np
 from ptxexpr.backends import transfer
 from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.backends.deduplicated import Deduplicated
+from ptxexpr.calls.formulas import Prepared
 from ptxexpr.cuda import streams
 from ptxexpr.data.sample import Summary
 from ptxexpr.data.store import ColumnStore
@@ -20,12 +22,13 @@ from ptxexpr.runtime.backend import Backend, Executable, LocalBackend
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import Plan
-from ptxexpr.runtime.sinks import Reduce
+from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.progress import SILENT
 from ptxexpr.util.strided import Array, Shape, View, reshaped
 
 _MAX_EXECUTABLES = 16
 _DOUBLE = np.dtype(np.float64)
+_deduplicated = functools.lru_cache(maxsize=64)(Deduplicated)
 
 
 class Scorer:
@@ -47,19 +50,33 @@ class Scorer:
         self.executables = {} if executables is None else executables
 
     @staticmethod
+    def of(store: ColumnStore, rows: object, prepared: Prepared, arguments: Arguments) -> "Scorer":
+        """Resume the passes over a store that has a table, with the executables of earlier ones."""
+        (job, column_indices, executables), backend = prepared, store.backend
+        if rows is None:
+            batch, sample = store.resident(column_indices)
+            local = backend if job.budget is None else CPU
+            return Scorer(_deduplicated(backend), job, batch, arguments, sample, local, executables)
+        scorer = Scorer.over(store, rows, job, store.all_rows(column_indices), arguments)
+        if scorer.sample.table and job.budget is None:
+            scorer.executables = executables
+        return scorer
+
+    @staticmethod
     def over(
         store: ColumnStore, rows: object, job: Job, batch: Batch, arguments: Arguments
     ) -> "Scorer":
         """Narrow a batch of the whole store to the sample that `rows=` names."""
         sample = store.sample(rows, job.budget)
         if sample.table:
-            batch = batch.in_table(sample.table, batch.column_indices)
+            batch = sample.batch(batch.format, batch.column_indices)
         else:
             batch = Batch.of(batch.format, batch.shape, batch.columns)
-        job = job._replace(budget=job.budget and job.budget - sample.size)
-        batch = batch._replace(targets=sample.targets)
+            batch = batch._replace(targets=sample.targets)
+        if job.budget:
+            job = job._replace(budget=job.budget - sample.size)
         local = store.backend if sample.table and job.budget is None else CPU
-        return Scorer(Deduplicated(store.backend), job, batch, arguments, sample, local)
+        return Scorer(_deduplicated(store.backend), job, batch, arguments, sample, local)
 
     def under(
         self, plan: Plan, parameters: Array, *, cse: bool = False, forest: Forest | None = None
@@ -98,7 +115,8 @@ class Scorer:
         """
         count, out = self.job.count, self.empty((scaling.shape[0], reduction.count))
         scaling = reshaped(scaling, (count, math.prod(self.sample.target_shape), 4))
-        arguments = self.arguments._replace(setting=setting, scaling=scaling)
+        parameters, _, _, _, _, progress, forest = self.arguments
+        arguments = Arguments(parameters, setting, scaling, None, None, progress, forest)
         self._reduce(reduction, None, arguments, out, rare)
         return out
 
@@ -111,26 +129,31 @@ class Scorer:
 
     def first_row(self) -> Array:
         """Queue each formula's prediction on the sample's first row: (formulas,)."""
-        job, batch = self.job._replace(engine="interpreted"), self.batch.first_row()
-        values = self.local.empty(job.result_shape(batch), batch.format.dtype)
-        backend = self.local if self.local.ordinal is not None else self.backend
-        if job.count:
-            arguments = self.arguments._replace(progress=SILENT)
-            backend.prepare(job, batch)(batch, arguments, values)
-        return reshaped(values, (job.count,))
+        batch, count = self.batch.first_row(), self.job.count
+        values = self.local.empty((count, *batch.shape), batch.format.dtype)
+        if count:
+            if (executable := self.executables.get(Store)) is None:
+                backend = self.local if self.local.ordinal is not None else self.backend
+                executable = backend.prepare(self.job._replace(engine="interpreted"), batch)
+                self.executables[Store] = executable
+            parameters, _, _, _, _, _, forest = self.arguments
+            executable(batch, Arguments(parameters, 0.0, None, None, None, SILENT, forest), values)
+        return reshaped(values, (count,))
 
     def _reduce(
         self, reduction: Reduction, loss: Loss | None, arguments: Arguments, out: Array, rare: bool
     ) -> None:
         if not (count := out.shape[0] and self.job.count):
             return
-        key, targets = (reduction, loss, rare), self.sample.target_shape
-        arguments.progress.expect(count * self.sample.rows)
+        rows, targets = self.sample.rows, self.sample.target_shape
+        key = reduction, loss, rare, rows
+        arguments.progress.expect(count * rows)
         if (executable := self.executables.get(key)) is None:
             job = self.job._replace(sink=Reduce(reduction, not loss, bool(targets), loss))
             job = job._replace(engine="interpreted", cse=False) if rare else job
             executable = self.backend.prepare(job, self.batch)
-            if len(self.executables) < _MAX_EXECUTABLES:
-                self.executables[key] = executable
+            if len(self.executables) >= _MAX_EXECUTABLES:
+                self.executables.clear()
+            self.executables[key] = executable
         shape = count, targets[0] if targets else 1, reduction.count
         executable(self.batch, arguments, reshaped(out, shape))

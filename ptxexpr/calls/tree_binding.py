@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ptxexpr.backends import forests
 from ptxexpr.backends.deduplicated import is_worth_analysing
-from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.formulas import Formulas, Prepared
 from ptxexpr.calls.tree_formulas import TreeFormulas
 from ptxexpr.cuda import streams
 from ptxexpr.data import binding
@@ -30,9 +30,9 @@ from ptxexpr.passes import capacity
 from ptxexpr.passes.bind_names import Resolver
 from ptxexpr.passes.encode_trees import words_for
 from ptxexpr.passes.expansions import expansions
-from ptxexpr.runtime.backend import Executable, LocalBackend
+from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.job import Arguments, Job
-from ptxexpr.runtime.plan import NO_PARAMETERS, ColumnIndices, TreeForm, TreePlan
+from ptxexpr.runtime.plan import NO_PARAMETERS, TreeForm, TreePlan
 from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.fifo_cache import FifoCache
 
@@ -41,13 +41,11 @@ _MAX_WORDS = 2**31  # as a GPU counts them in 32 bits
 
 
 class TreeBinding(NamedTuple):
-    """Holds a job and its executables, and no data."""
+    """Holds no data."""
 
-    job: Job  # with a `TreePlan`
+    prepared: Prepared  # with a `TreePlan`
     source: Source  # that stood for the trees, with a formula for each column
-    column_indices: ColumnIndices
     readable: int  # how many of the first column numbers are all bound
-    executables: dict[Hashable, Executable]  # for scores on all of a store's rows
 
     def covers(self, formulas: Formulas) -> bool:
         """Tell whether no tree is known to use another column. Its IR would say what is wrong."""
@@ -165,7 +163,8 @@ def bind_trees(
     form = TreeForm(forest.grammar, forest.count, forest.width, formulas.parameters == "constants")
     plan = TreePlan(form, Resolver(names, found.roles), tuple(variable_of))
     job = Job(plan, Store(), settings.fast and (settings.format or found.format) is FLOAT32)
-    return TreeBinding(job, source, found.column_indices, [*variable_of, -1].index(-1), {}), found
+    prepared = Prepared(job, found.column_indices, {})
+    return TreeBinding(prepared, source, [*variable_of, -1].index(-1)), found
 
 
 def tree_arguments(

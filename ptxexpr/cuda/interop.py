@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +15,7 @@ from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.pointers import allocation_of
 from ptxexpr.cuda.timeline import CALL
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
-from ptxexpr.util.strided import STORAGE, Shape, View, dense_strides, extent
+from ptxexpr.util.strided import STORAGE, Shape, View, dense_strides, extent, new_view
 
 # Takes a device ordinal, and orders the call after the producer's pending writes to the array.
 Wait: TypeAlias = Callable[[int], None]
@@ -43,18 +43,28 @@ GETTERS: dict[type, Getters] = {}  # filled by `reader_for` as it meets array ty
 
 def borrow(value: object, label: str) -> View | None:
     """Return a validated view of a device array, ordered after pending writes; else None."""
-    if (description := reader_for(type(value))(value, label)) is None:
-        return None
-    address, (element, shape, strides, device, read_only, wait), owner = description
+    loan = reader_for(type(value))(value, label)
+    return loan and view_of(loan, label)
+
+
+def view_of(loan: BorrowedArray, label: str) -> View:
+    """Do the rest of `borrow`, for what an `ArrayReader` has returned."""
+    address, (element, shape, strides, device, read_only, wait), owner = loan
     dtype = _to_dtype(element, label)
     strides = strides or dense_strides(shape, dtype.itemsize)
     if math.gcd(address, *strides) % dtype.itemsize:
         raise DataError(f"{label} is not aligned to its {dtype} elements; pass a copy")
-    if wait:
-        wait(device)
+    take_loans(owner, (wait,), device)
+    return new_view((address, dtype, shape, strides, device, owner, not read_only))
+
+
+def take_loans(owner: object, waits: Iterable[Wait | None], ordinal: int) -> None:
+    """Order the call after borrowed arrays' pending writes, and let a graph keep their owner."""
+    for wait in waits:
+        if wait:
+            wait(ordinal)
     if (graph := CALL.get().capture) is not None:
         graph.held.append(owner)
-    return View(address, dtype, shape, strides, device, owner, not read_only)
 
 
 def _reader_for(array_type: type) -> ArrayReader:
@@ -83,7 +93,7 @@ reader_for: Callable[[type], ArrayReader] = functools.lru_cache(maxsize=64)(_rea
 
 
 def _from_device_array(value: DeviceArray, label: str) -> BorrowedArray:
-    (address, dtype, shape, _, device, *_), pointer = value._open(label)
+    (address, dtype, shape, _, device, _, _), pointer = value._open(label)
     streams.acquire(pointer)
     return address, (dtype, shape, None, device, False, None), pointer
 

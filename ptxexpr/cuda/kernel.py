@@ -19,7 +19,7 @@ from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import BY_PREFIX
 from ptxexpr.util import notices, sources
 from ptxexpr.util.cache import cached
-from ptxexpr.util.strided import address_of
+from ptxexpr.util.strided import View, address_of
 
 MAX_KERNELS = 256
 _MAX_BLOCK_THREADS = 256
@@ -72,7 +72,7 @@ class Kernel:
     def blocks_for(self, threads: int, limit: int) -> int:
         return max(1, min(-(-threads // self.block_threads), limit))
 
-    def launch(self, blocks: int, arguments: Mapping[str, float]) -> None:
+    def launch(self, blocks: int, arguments: Mapping[str, float | View]) -> None:
         """Queue it. Our own memory may be dropped at once, as it is freed in stream order."""
         self._queue(blocks, self._signature.pack(arguments))
 

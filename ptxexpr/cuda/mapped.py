@@ -11,6 +11,7 @@ from ptxexpr.cuda import pinned
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.timeline import CALL
 from ptxexpr.jit import faults
+from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.strided import Shape, View, dense_strides
 
 MAX_BYTES = 2**20
@@ -39,6 +40,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.records: dict[Device, _Record] = {}
         self.scratch: dict[Device, pinned.Lease] = {}
+        self.arrays: FifoCache[object, tuple[View, NDArray[Any]]] = FifoCache(16)  # over that
 
 
 _thread = _Thread()
@@ -51,12 +53,14 @@ def scratch(device: Device, shape: Shape, dtype: np.dtype[Any]) -> tuple[View, N
 
     It holds up to `MAX_BYTES`, and the thread's next call overwrites it. So wait, and then copy.
     """
-    assert math.prod(shape) * dtype.itemsize <= MAX_BYTES
-    if (lease := _thread.scratch.get(device)) is None:
-        lease = _thread.scratch[device] = pinned.Lease(device, MAX_BYTES, mapped=True)
-    strides = dense_strides(shape, dtype.itemsize)
-    view = View(lease.address, dtype, shape, strides, device.ordinal, None)
-    return view, np.ndarray(shape, dtype, lease.buffer)
+    if (arrays := _thread.arrays.get(key := (device, shape, dtype))) is None:
+        assert math.prod(shape) * dtype.itemsize <= MAX_BYTES
+        if (lease := _thread.scratch.get(device)) is None:
+            lease = _thread.scratch[device] = pinned.Lease(device, MAX_BYTES, mapped=True)
+        strides = dense_strides(shape, dtype.itemsize)
+        view = View(lease.address, dtype, shape, strides, device.ordinal, None)
+        _thread.arrays.put(key, arrays := (view, np.ndarray(shape, dtype, lease.buffer)))
+    return arrays
 
 
 def fault_record(device: Device) -> View:

@@ -12,7 +12,7 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.pointers import Allocation, allocation_of
 from ptxexpr.cuda.timeline import CALL, Timeline, Tracked, tick
 from ptxexpr.errors import DataError, InputTypeError
-from ptxexpr.util.strided import Shape, View, dense_strides
+from ptxexpr.util.strided import Shape, View, dense_strides, new_view
 
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 128  # bytes, a cache line: of each array within a joint allocation
@@ -46,7 +46,7 @@ class CuPtr(Tracked):
         if not self._address or is_finalizing():
             return
         device, consumers = self._device, self._consumers
-        current, users = device.timeline(), (*self._users,) or (device.default,)
+        current, users = device.timeline(), tuple(self._users) or (device.default,)
         if users != (current,) or consumers or current.capture:
             users = self._last_users(current)
         block = self._address, users, consumers, tick() if consumers else 0
@@ -125,7 +125,7 @@ def allocate(device: Device, shape: Shape, dtype: np.dtype[Any]) -> View:
     """Allocate a C-contiguous array, owned by a `CuPtr`. Call it inside `with device:`."""
     pointer = CuPtr(device, dtype, math.prod(shape))
     strides = dense_strides(shape, dtype.itemsize)
-    return View(pointer._address, dtype, shape, strides, device.ordinal, pointer)
+    return new_view((pointer._address, dtype, shape, strides, device.ordinal, pointer, True))
 
 
 def allocate_together(device: Device, *specs: tuple[Shape, np.dtype[Any]]) -> list[View]:

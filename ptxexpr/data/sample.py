@@ -14,9 +14,11 @@ from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.losses import statistics
 from ptxexpr.losses.statistics import MEAN, NUM_STATISTICS, RESIDUE, SQUARES, VARIATION, WEIGHT_SUM
+from ptxexpr.ops.machine import Format
 from ptxexpr.ptx.builder import WARP
 from ptxexpr.runtime.backend import LocalBackend
-from ptxexpr.runtime.batch import Table, Targets
+from ptxexpr.runtime.batch import Batch, Table, Targets
+from ptxexpr.runtime.plan import ColumnIndices
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import Array, Shape, View
 
@@ -121,6 +123,13 @@ class Sample(Summary):
     # Once it is resident: a table of just these rows, and the bytes that this has taken.
     table: Table | None = None
     size = 0
+
+    def batch(self, fmt: Format, column_indices: ColumnIndices) -> Batch:
+        """Return these columns of its table, with its targets."""
+        table = self.table
+        assert table
+        columns = table.columns(shape := (table.rows,), column_indices)
+        return Batch(fmt, shape, columns, column_indices, table, self.targets)
 
 
 class HostSample(Sample):

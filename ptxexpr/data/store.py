@@ -75,6 +75,7 @@ class ColumnStore:
         self.bindings: FifoCache[Hashable, Binding] = FifoCache(_MAX_BINDINGS)
         self.token = object()  # stands for it in caches, which must not keep it alive
         self._batches: FifoCache[ColumnIndices, Batch] = FifoCache(_MAX_BINDINGS)
+        self._weighted: FifoCache[ColumnIndices, tuple[Batch, Sample]] = FifoCache(_MAX_BINDINGS)
         self._converted: ColumnStore | None = None
 
         columns = self._read()
@@ -115,6 +116,8 @@ class ColumnStore:
 
     def under(self, settings: Settings) -> "ColumnStore":
         """Return the data in the dtype and on the device that a call names. One copy is kept."""
+        if not (settings.format or settings.device):
+            return self
         fmt, backend = settings.format or self.format, self.backend
         if settings.device:
             backend = choose_backend(settings.device, backend.ordinal)
@@ -140,14 +143,21 @@ class ColumnStore:
             return Batch(self.format, self.shape, columns, column_indices, self.table)
         return Batch.of(self.format, self.shape, columns)
 
-    def resident(self, column_indices: ColumnIndices) -> tuple[Batch, Sample]:
-        """Return these columns of a store that has a table, with the targets of all its rows."""
-        sample = self.sample(None, None)
+    def all_rows(self, column_indices: ColumnIndices) -> Batch:
+        """Return these columns of a store that has a table."""
         if (batch := self._batches.get(column_indices)) is None:
-            assert sample.table
-            batch = Batch(self.format, (), (), (), targets=sample.targets)
-            self._batches.put(column_indices, batch := batch.in_table(sample.table, column_indices))
-        return batch, sample
+            assert self.table
+            batch = self.batch(self.table.columns(self.shape, column_indices), column_indices)
+            self._batches.put(column_indices, batch)
+        return batch
+
+    def resident(self, column_indices: ColumnIndices) -> tuple[Batch, Sample]:
+        """Do as `all_rows`, but for the rows that have weight, and with their targets."""
+        if (found := self._weighted.get(column_indices)) is None:
+            sample = self.sample(None, None)
+            found = sample.batch(self.format, column_indices), sample
+            self._weighted.put(column_indices, found)
+        return found
 
     def sample(self, rows: object, budget: int | None) -> Sample:
         """Select the rows that `rows=` names, and pack them if there is room."""

@@ -4,7 +4,8 @@ import functools
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, SupportsIndex
 
 from ptxexpr.ptx.types import Type
 
@@ -30,13 +31,16 @@ class Signature:
             layout.append("x" * padding + of.code)
             size += padding + of.size
         self.pack_in_order = struct.Struct("".join(layout)).pack
+        self._in_order = itemgetter(*parameters) if len(parameters) > 1 else None
         self.indirect = size > _PARAMETER_BYTES
 
-    def pack(self, arguments: Mapping[str, float]) -> bytes:
+    def pack(self, arguments: Mapping[str, float | SupportsIndex]) -> bytes:
         """Pack each parameter's argument, and ignore any others.
 
         Raises `KeyError` for one that is missing, and `struct.error` for one that does not fit.
         """
+        if self._in_order:
+            return self.pack_in_order(*self._in_order(arguments))
         return self.pack_in_order(*[arguments[name] for name in self.parameters])
 
     def packer(self, fixed: Mapping[str, float], rest: Sequence[str]) -> Callable[..., bytes]:

@@ -10,7 +10,7 @@ from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.ops.machine import Format
 from ptxexpr.runtime.plan import ColumnIndices
 from ptxexpr.util.chunks import Chunk, broadcast_to
-from ptxexpr.util.strided import Array, Shape, View, dense_strides
+from ptxexpr.util.strided import Array, Shape, View, dense_strides, new_view
 
 PADDING = 256  # a table's rows are a multiple of this
 
@@ -34,9 +34,11 @@ class Table(NamedTuple):
         array = self.array
         if isinstance(array, np.ndarray):
             return [array[index, : self.rows].reshape(shape) for index in column_indices]
-        first = array._replace(shape=shape, strides=dense_strides(shape, array.dtype.itemsize))
+        address, dtype, _, (pitch, _), device, owner, writable = array
+        strides = dense_strides(shape, dtype.itemsize)
         return [
-            first._replace(address=array.address + i * array.strides[0]) for i in column_indices
+            new_view((address + i * pitch, dtype, shape, strides, device, owner, writable))
+            for i in column_indices
         ]
 
 
@@ -66,10 +68,9 @@ class Targets(NamedTuple):
     @staticmethod
     def on_device(packed: View, target_shape: Shape, rows: int, unweighted_rows: int) -> "Targets":
         """Describe a dense array of (targets + 1, padded rows), which ends with the weights."""
-        address, dtype, (height, pitch), strides, *rest = packed
-        y = View._make(
-            (address, dtype, (*target_shape, rows), strides[~len(target_shape) :], *rest)
-        )
+        address, dtype, (height, pitch), strides, device, owner, _ = packed
+        shape = *target_shape, rows
+        y = View(address, dtype, shape, strides[-len(shape) :], device, owner)
         weights = packed.part((height - 1) * pitch, dtype, rows)
         return Targets(y, None, None, PackedTargets(packed, weights, unweighted_rows))
 
@@ -142,9 +143,8 @@ class Batch(NamedTuple):
     def first_row(self) -> "Batch":
         """Select the first row that has a target."""
         if self.table:
-            return self.in_table(Table(self.table.array, 1), self.column_indices)._replace(
-                targets=None
-            )
+            table, chosen = Table(self.table.array, 1), self.column_indices
+            return Batch(self.format, (1,), table.columns((1,), chosen), chosen, table)
         indices = self.targets and self.targets.indices
         corner = np.unravel_index(0 if indices is None else indices[0], self.shape)
         return self.part(Chunk(tuple(map(int, corner)), (1,) * len(corner), 0))

@@ -1,8 +1,9 @@
 """Strided arrays in host or device memory, and the geometry that all engines share."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,6 +34,10 @@ class View(NamedTuple):
     owner: object
     writable: bool = True
 
+    def __index__(self) -> int:
+        """Stand for the address among a kernel's arguments."""
+        return self.address
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -40,10 +45,12 @@ class View(NamedTuple):
     def part(self, first: int, dtype: np.dtype[Any], length: int) -> "View":
         """View a dense array's memory, from element `first` on, as a vector of another type."""
         address = self.address + first * self.dtype.itemsize
-        return View(address, dtype, (length,), (dtype.itemsize,), self.device, self.owner)
+        return new_view((address, dtype, (length,), (dtype.itemsize,), *self[4:]))
 
 
 Array: TypeAlias = NDArray[Any] | View
+# Makes one from a tuple of all its fields, in half the time of the constructor.
+new_view: Callable[[tuple[Any, ...]], View] = functools.partial(tuple.__new__, View)
 
 
 def address_of(array: Array) -> int:
@@ -97,19 +104,21 @@ def unstack(array: Array) -> list[Array]:
     """Return `array[0]`, `array[1]` and so on."""
     if not isinstance(array, View):
         return [array[i, ...] for i in range(len(array))]
-    address, dtype, shape, strides, *rest = array
-    form = dtype, shape[1:], strides[1:], *rest
-    return [View._make((address + i * strides[0], *form)) for i in range(shape[0])]
+    address, dtype, shape, strides = array[:4]
+    form = (dtype, shape[1:], strides[1:], *array[4:])
+    return [new_view((address + i * strides[0], *form)) for i in range(shape[0])]
 
 
 def reshaped(array: Array, shape: Shape) -> Array:
     """Return a dense array in another shape."""
     if isinstance(array, View):
-        address, dtype, _, _, *rest = array
-        return View._make((address, dtype, shape, dense_strides(shape, dtype.itemsize), *rest))
+        address, dtype, _, _, device, owner, writable = array
+        strides = dense_strides(shape, dtype.itemsize)
+        return new_view((address, dtype, shape, strides, device, owner, writable))
     return array.reshape(shape)
 
 
+@functools.lru_cache(maxsize=256)
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
     """Return the strides of a C-ordered array."""
     strides: Shape = ()

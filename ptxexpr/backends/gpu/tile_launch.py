@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from operator import index
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from ptxexpr.backends.gpu.pacing import Pacer
 from ptxexpr.cuda.copies import to_device
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
-from ptxexpr.cuda.memory import allocate, zeros
+from ptxexpr.cuda.memory import allocate, clear
 from ptxexpr.losses.statistics import NUM_STATISTICS
 from ptxexpr.ops.machine import FLOAT64, Format
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
@@ -23,11 +24,11 @@ from ptxexpr.ptx.sinks.reduce import MAX_TOTALS
 from ptxexpr.runtime.batch import PADDING, Batch, Table
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.sinks import Reduce
-from ptxexpr.util.strided import Array, View, address_of
+from ptxexpr.util.strided import Array, View
 from ptxexpr.util.tuning import TUNING
 
 # A kernel's arguments by name. A view stands for its address, and keeps its memory meanwhile.
-Named: TypeAlias = Mapping[str, float | View]
+Named: TypeAlias = dict[str, Any]
 
 # A segment's columns and targets stay in L1. Its length depends on the rows alone, so that a
 # formula's totals do not depend on the GPU or on the other formulas.
@@ -78,30 +79,25 @@ class Run(NamedTuple):
 
     def queue(self, pacer: Pacer, arguments: Named, by_formula: Mapping[str, int]) -> None:
         """Launch it. `by_formula` has the stride, in bytes, of each array with a row for each."""
-        numbers: dict[str, Any] = {
-            name: x[0] if type(x) is View else x for name, x in arguments.items()
-        }
-        for name in by_formula.keys() & numbers.keys() if self.first else ():
-            numbers[name] += self.first * by_formula[name]
+        if first := self.first:
+            moved = by_formula.keys() & arguments.keys()
+            arguments = arguments | {n: index(arguments[n]) + first * by_formula[n] for n in moved}
         for blocks, geometry, seconds, values in self.launches:
             pacer.admit(seconds, values)
-            numbers |= geometry
-            self.kernel.launch(blocks, numbers)
+            self.kernel.launch(blocks, arguments | geometry)
 
 
 def common_arguments(
     device: Device, code: Named, table: Table | None, parameters: Array
-) -> tuple[dict[str, float | View], dict[str, int]]:
+) -> tuple[Named, dict[str, int]]:
     """Add what every tile kernel takes to `code`'s arguments; also give `Run.queue`'s strides."""
     assert table
-    count, width = parameters.shape
-    if width and not isinstance(parameters, View):
-        parameters = to_device(device, parameters)
+    (count, width), array = parameters.shape, table.array
     pitch = width if count > 1 else 0
-    arguments: dict[str, float | View] = {
-        "table": address_of(table.array),
-        "pitch": table.array.shape[1] // PADDING,
-        "parameters": parameters if isinstance(parameters, View) else 0,
+    arguments = {
+        "table": array,
+        "pitch": array.shape[1] // PADDING,
+        "parameters": _on(device, parameters) if width else 0,
         "parameters_pitch": pitch,
         **code,
     }
@@ -196,37 +192,39 @@ class TiledReduce:
     def __call__(self, batch: Batch, arguments: Arguments, out: Array | None = None) -> Array:
         packed = batch.targets and batch.targets.packed
         assert packed
-        device, (count, targets, totals) = self._device, self._shape
+        device, (count, targets, totals), merge = self._device, self._shape, self._merge
+        named, strides = common_arguments(
+            device, self._engine.arguments(arguments), batch.table, arguments.parameters
+        )
         _, segments, step, _, part_count = self._geometry
         out = allocate(device, self._shape, DOUBLE) if out is None else out
-        assert isinstance(out, View)
+        values, named["weights"], named["plain_rows"] = packed
+        assert isinstance(out, View) and isinstance(values, View)
+        named["out_pitch"], named["setting"] = segments, arguments.setting
+        named["target_pitch"], named["all_targets"] = values.strides[0], targets
         scaling, statistics = _on(device, arguments.scaling), _on(device, arguments.statistics)
-        code, target_pitch = self._engine.arguments(arguments), packed.values.strides[0]
-        named, strides = common_arguments(device, code, batch.table, arguments.parameters)
-        named["out_pitch"], named["plain_rows"] = segments, packed.unweighted_rows
-        named["weights"], named["setting"] = address_of(packed.weights), arguments.setting
-        named["target_pitch"], named["all_targets"] = target_pitch, targets
-        if self._merge:
-            named["out"] = parts = allocate(device, (part_count,), DOUBLE)
-            named["failed"], strides["failed"] = zeros(device, (count,), _FLAG), _FLAG.itemsize
+        if merge:
+            parts = allocate(device, (part_count + (count + 1) // 2,), DOUBLE)  # and the flags
+            named["failed"] = clear(device, parts.part(part_count, _FLAG, count))
+            named["out"], strides["failed"] = parts, _FLAG.itemsize
         else:
             named["failed"], strides["out"] = 0, out.strides[0]
 
         pacer = Pacer(device, arguments.progress)
         for first in range(0, targets, step):
-            result = out.address + first * out.strides[1]
+            result = out.address + first * totals * DOUBLE.itemsize
             named["target_count"] = width = min(step, targets - first)
-            named["targets"] = address_of(packed.values) + first * target_pitch
+            named["targets"] = values.address + first * values.strides[0]
             if scaling:
                 named["scaling"] = scaling.address + first * scaling.strides[1]
                 strides["scaling"] = scaling.strides[0]
             own = statistics.address + first * statistics.strides[0] if statistics else 0
             named["statistics"] = own
-            if not self._merge:
+            if not merge:
                 named["out"] = result
             for run in self._runs:
                 run.queue(pacer, named, strides)
-                if self._merge:
+                if merge:
                     merging = {
                         "segments": segments,
                         "parts": parts.address,
@@ -235,13 +233,13 @@ class TiledReduce:
                         "pitch": targets * totals,
                         "statistics": own,
                     }
-                    self._merge.launch((run.stop - run.first) * width * totals, merging)
+                    merge.launch((run.stop - run.first) * width * totals, merging)
             pacer.mute()  # as further targets are no further rows
         return out
 
 
 def _on(device: Device, array: Array | None) -> View | None:
-    return to_device(device, array) if isinstance(array, np.ndarray) else array
+    return array if array is None or isinstance(array, View) else to_device(device, array)
 
 
 def _runs(
