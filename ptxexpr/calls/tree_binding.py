@@ -28,8 +28,7 @@ from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.options import Settings
 from ptxexpr.passes import capacity
 from ptxexpr.passes.bind_names import Resolver
-from ptxexpr.passes.encode_trees import words_for
-from ptxexpr.passes.expansions import expansions
+from ptxexpr.passes.encode_trees import can_encode, words_for
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import NO_PARAMETERS, TreeForm, TreePlan
@@ -134,7 +133,7 @@ def bind_trees(
     """Bind the columns, or return None if the trees must be looked at after all."""
     forest, dialect, declared = formulas.forest, formulas.dialect, formulas.variables
     assert forest
-    if not expansions(forest.grammar):
+    if not can_encode(forest.grammar, forest.width):
         return None
     numbers = (dialect.column_index(name) or 0 for name in table.names())  # as a mapping has gaps
     count = len(declared) if declared is not None else max(len(table), 1 + max(numbers, default=0))

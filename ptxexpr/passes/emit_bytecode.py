@@ -284,13 +284,10 @@ def _emit_short(
     c: Location,
 ) -> int:
     """Emit one short instruction; return the new word count."""
-    first = size
-    words[first, 0] = words[first, 1] = 0
     for location in store, a, b, c:
         if location[0] > REGISTER:
-            size = _emit_word(words, size, 0, location)
-    words[first, 0] += opcode * OPCODE_STRIDE
-    return max(size, first + 1)
+            size, opcode = _emit_word(words, size, opcode, location), 0
+    return _emit_word(words, size, opcode, _IN_ACCUMULATOR) if opcode else size
 
 
 @helper

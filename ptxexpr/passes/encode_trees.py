@@ -33,7 +33,7 @@ from ptxexpr.ir.bytecode import (
     SHARED_SLOT,
     Bytecode,
 )
-from ptxexpr.ir.program import ARITY, CODE, NUMBER, VARIABLE, Floats, partition
+from ptxexpr.ir.program import ARITY, CODE, LITERAL, NUMBER, OUT_OF_SPACE, VARIABLE, partition
 from ptxexpr.ir.trees import Forest, Grammar, Trees
 from ptxexpr.jit import faults
 from ptxexpr.jit.loops import Loop, helper, read_only
@@ -41,7 +41,9 @@ from ptxexpr.passes.const_fold import fold
 from ptxexpr.passes.emit_bytecode import OPCODES, Location, select_instructions
 from ptxexpr.passes.expansions import (
     BODY_SLOTS,
+    COPY_TOKEN,
     FIRST_TOKEN,
+    FRAME_ENTRIES,
     MAX_SHORT_EXPONENT,
     MIN_SHORT_EXPONENT,
     NO_BODY,
@@ -57,50 +59,55 @@ from ptxexpr.passes.rewrites import expands, rewrite
 
 # In place of a count of parameters: NUMBERs are literals; or parameters that are as written.
 FOLDED, AS_WRITTEN = -2, -1
-_EXTRA_WORDS = 3  # that a tree may take besides `Bounds.words_per_node`
+_EXTRA_WORDS = 3  # that a tree may take besides those of its nodes
 
 _ADD, _RE, _POW, _WHOLE_POWER = (CODE[name] for name in ("add", "re", "pow", "whole_power"))
 _RELATIVE_COST = 0.25  # of a node, beside the full passes
 
-# A location is `operand << KIND_BITS | kind`. Besides the bytecode's kinds, there is one for a
-# number at an index in the tree's literals, and one for a literal that may still fold.
-_POOLED, _FOLDABLE = GLOBAL_SLOT + 1, GLOBAL_SLOT + 2
-_KIND_MASK = OPCODE_STRIDE - 1
+# An entry on the stack is a location: `operand << _SHIFT | kind`, with the bytecode's kinds. A
+# literal that may still fold has the flag _FOLDABLE. A computed value has the kind ACCUMULATOR, and
+# its operand is `last step << _NEED_BITS | the slots that its steps need`.
+_KIND_MASK, _FOLDABLE, _SHIFT, _NEED_BITS = OPCODE_STRIDE - 1, OPCODE_STRIDE, KIND_BITS + 1, 6
+_SCALE, _NEED_MASK = 2**_SHIFT, (2**_NEED_BITS - 1) << _SHIFT
+_ABSENT = SCALAR + _FOLDABLE  # an operand that is no obstacle to folding
+MAX_SLOTS, MAX_STEPS = 2**_NEED_BITS - 1, 2 ** (31 - _SHIFT - _NEED_BITS) // 8
 
-# The columns of an entry on the stack. A computed operand, whose location is the accumulator, has
-# the first and last of its steps, and the slots that they need. A frame, which is under a body's
-# entries, has those of its operands; and the token to return to, and the frame before it.
-_LOCATION, _NEED, _HEAD, _TAIL, _CALLER = range(5)
-_LEAF = 2**30  # the need of an entry that has no steps to link
-
-# The columns of a step: its operator, its three operands' locations, where its result is then
-# stored, and the next step. A _JOIN does nothing, and is where a body is linked to its operands.
-_CODE, _A, _B, _C, _STORE, _NEXT = range(6)
-_JOIN = LOAD + 1
+# The fields of a step: its operator, its three operands' locations, where its result is then
+# stored, the next step, and the first of those that lead to it. A step is known by its offset.
+_CODE, _A, _B, _C, _STORE, _NEXT, _HEAD, STEP_FIELDS = range(8)
+_JOIN = LOAD + 1  # a step that does nothing, and is where a body is linked to its operands
+# A body's entries lie on a frame: the operands' steps, the entry for its result, the token to
+# return to, and the frame before.
+_OPERAND_STEPS, _BOTTOM, _RETURN_TOKEN, _CALLER = range(FRAME_ENTRIES)
+_FAULTED, _OVERFLOWED = 1, 2  # how a scan can fail
 
 
-class TreeEncoder(NamedTuple):
-    """Holds the encoder's tables and one thread's working memory."""
-
+class Tables(NamedTuple):
     expansions: Expansions
     opcodes: NDArray[np.uint8]
     columns: NDArray[np.int32]  # by a tree's column number: its index in the table, or -1
-    entries: NDArray[np.int32]
-    values: Floats  # by entry: its value if it is _FOLDABLE, and otherwise NaN
-    steps: NDArray[np.int32]
 
     @staticmethod
-    def allocate(grammar: Grammar, width: int, columns: Sequence[int]) -> "TreeEncoder":
-        tables, (steps, entries, *_) = expansions(grammar), bounds(grammar, width)
+    def of(grammar: Grammar, columns: Sequence[int]) -> "Tables":
+        tables = expansions(grammar)
         assert tables
-        return TreeEncoder(
-            tables,
-            OPCODES,
-            read_only(np.array([*columns, -1], np.int32)),
-            np.empty((entries, _CALLER + 1), np.int32),
-            np.empty(entries),
-            np.empty((steps, _NEXT + 1), np.int32),
-        )
+        return Tables(tables, OPCODES, read_only(np.array([*columns, -1], np.int32)))
+
+
+class Scratch(NamedTuple):
+    """Holds one thread's working memory."""
+
+    stack: NDArray[np.int32]
+    steps: NDArray[np.int32]
+    stack_length: int
+    steps_length: int
+
+    @staticmethod
+    def allocate(grammar: Grammar, width: int) -> "Scratch":
+        """Allocate enough for any tree."""
+        limits = bounds(grammar, width)
+        lengths = limits.entries + FRAME_ENTRIES, (limits.steps + 1) * STEP_FIELDS
+        return Scratch(np.empty(lengths[0], np.int32), np.empty(lengths[1], np.int32), *lengths)
 
 
 class Target(NamedTuple):
@@ -112,32 +119,40 @@ class Target(NamedTuple):
     fault: Any
 
 
+def can_encode(grammar: Grammar, width: int) -> bool:
+    """Tell whether every tree of this form is within the encoder's limits."""
+    if not expansions(grammar):
+        return False
+    limits = bounds(grammar, width)
+    return limits.steps < MAX_STEPS and limits.slots <= MAX_SLOTS
+
+
 def words_for(grammar: Grammar, width: int) -> int:
     """Bound the words of one tree."""
-    return bounds(grammar, width).words_per_node * width + _EXTRA_WORDS
+    limits = bounds(grammar, width)
+    return (limits.literals_per_node + limits.words_per_node) * width + _EXTRA_WORDS
 
 
 def describe(grammar: Grammar, width: int, words: Any, spans: Any) -> Bytecode:
     """Wrap trees' bytecode, with bounds in place of the operators and the slots that it has."""
-    *_, slots, codes = bounds(grammar, width)
-    occurs = np.zeros(len(ARITY), np.bool_)
-    occurs[list(codes)] = True
-    return Bytecode(words, spans, occurs, max(slots - 1, 0))
+    limits, occurs = bounds(grammar, width), np.zeros(len(ARITY), np.bool_)
+    occurs[list(limits.codes)] = True
+    return Bytecode(words, spans, occurs, max(limits.slots - 1, 0))
 
 
 def encode_on_host(forest: Forest, columns: Sequence[int], parameters: int, fault: Any) -> Bytecode:
     """Encode host trees on several threads. The arguments are as for `encode_tree`."""
     (trees, grammar), starts = (forest.trees, forest.grammar), np.zeros(forest.count + 1, np.int64)
     trees.sizes.cumsum(out=starts[1:])
-    per_node = bounds(grammar, forest.width).words_per_node
+    per_node, tables = words_for(grammar, forest.width) // forest.width, Tables.of(grammar, columns)
     literals = np.empty(per_node * starts.item(-1) + _EXTRA_WORDS * forest.count)
     spans = np.empty((forest.count, 2), np.int64)
     target = Target(literals.view(np.int32).reshape(-1, 2), literals, spans, fault)
 
     def prepare(span: tuple[int, int]) -> tuple[Any, ...]:
         base = per_node * starts.item(span[0]) + _EXTRA_WORDS * span[0]
-        encoder = TreeEncoder.allocate(grammar, forest.width, columns)
-        return *span, encoder, trees, parameters, target, base
+        scratch = Scratch.allocate(grammar, forest.width)
+        return *span, tables, scratch, trees, parameters, target, base
 
     _encode_range.each(partition(starts, _RELATIVE_COST), prepare)
     return describe(grammar, forest.width, target.words, spans)
@@ -147,53 +162,70 @@ def encode_on_host(forest: Forest, columns: Sequence[int], parameters: int, faul
 def _encode_range(
     first: int,
     stop: int,
-    encoder: TreeEncoder,
+    tables: Tables,
+    scratch: Scratch,
     trees: Trees,
     parameters: int,
     target: Target,
     base: int,
 ) -> None:
     for tree in range(first, stop):
-        base = encode_tree(tree, encoder, trees, parameters, target, base)
+        base = encode_tree(tree, tables, scratch, trees, parameters, target, base)
 
 
 @helper
 def encode_tree(
-    tree: int, encoder: TreeEncoder, trees: Trees, parameters: int, target: Target, base: int
+    tree: int,
+    tables: Tables,
+    scratch: Scratch,
+    trees: Trees,
+    parameters: int,
+    target: Target,
+    base: int,
 ) -> int:
-    """Write a tree's literals and instructions from word `base` on; return where they end.
+    """Write a tree's literals and instructions from word `base` on.
 
-    `parameters` is how many each tree is given, or FOLDED or AS_WRITTEN. A tree is NaN if it is
-    malformed, or if it needs a column or a parameter that is not there, which is also a fault.
+    Return where they end, or OUT_OF_SPACE if the scratch memory is too small. `parameters` is how
+    many each tree is given, or FOLDED or AS_WRITTEN. A tree is NaN if it is malformed, or if it
+    needs a column or a parameter that is not there, which is also a fault.
     """
-    literals, pooled = target.literals[base:], -1
+    first, failure = base + trees.sizes[tree] * tables.expansions.literals_per_node, _FAULTED
     if 0 <= parameters < trees.numbers[tree]:
         faults.report(target.fault, faults.TOO_FEW_PARAMETERS, tree, trees.numbers[tree])
     elif trees.numbers[tree] >= 0:
-        pooled = _scan(tree, encoder, trees, parameters, literals, target.fault)
-    if pooled < 0:
-        _put_leaf(encoder, 0, _FOLDABLE, math.nan)
-        pooled = 0
-    if encoder.entries[0, _NEED] == _LEAF:
-        leaf, pooled = _pool(encoder, 0, literals, pooled)
-        _put_step(encoder, 0, LOAD, leaf)
-        _put_computed(encoder, 0, 0, 0, 0)
-    stop = _emit(encoder, target.words, base + pooled, pooled)
-    target.spans[tree, 0], target.spans[tree, 1] = base + pooled, stop
+        failure = _scan(tree, tables, scratch, trees, parameters, target, first)
+    if failure == _OVERFLOWED:
+        return OUT_OF_SPACE
+    if failure:
+        target.literals[first - 1], scratch.stack[0] = math.nan, _location(SCALAR, -1)
+    root = int(scratch.stack[0])
+    if root & _KIND_MASK != ACCUMULATOR:
+        root = _add_step(scratch.steps, 0, LOAD, (root, ACCUMULATOR, ACCUMULATOR), 0, 0)
+    stop = _emit(tables.opcodes, scratch.steps, _last_step(root), target.words, first)
+    target.spans[tree, 0], target.spans[tree, 1] = first, stop
     return stop
 
 
 @helper
 def _scan(
-    tree: int, encoder: TreeEncoder, trees: Trees, parameters: int, literals: Any, fault: Any
+    tree: int,
+    tables: Tables,
+    scratch: Scratch,
+    trees: Trees,
+    parameters: int,
+    target: Target,
+    first: int,
 ) -> int:
-    """Leave the tree's value in entry 0. Return the number of literals, or -1 after a fault."""
-    (operators, body_codes, body_values), _, columns, entries, values, steps = encoder
+    """Leave the tree's value in entry 0, and its literals before word `first`; return 0 if so."""
+    (operators, body_codes, body_values, _), _, columns = tables
+    (stack, steps, stack_length, steps_length), literals = scratch, target.literals
     codes, numbers = trees.codes[tree], trees.values[tree]
     position, parameter = int(trees.sizes[tree]), int(trees.numbers[tree])
     top = token = frame = -1  # `token` is the next of a body's, while one is being scanned
-    count = pooled = 0  # of steps, and of literals
+    step = literal = 0  # the next step, and the offset of the last literal from `first`
     while position > 0 or token >= 0:
+        if top + FRAME_ENTRIES >= stack_length or step + STEP_FIELDS > steps_length:
+            return _OVERFLOWED
         if token < 0:
             position -= 1
             code, value = int(codes[position]), float(numbers[position])
@@ -201,76 +233,99 @@ def _scan(
             code, value = int(body_codes[token]), float(body_values[token])
             token += 1
 
-        if VARIABLE <= code <= NUMBER:  # a leaf
-            top, location = top + 1, _FOLDABLE
+        if VARIABLE <= code <= RETURN:
             if code == VARIABLE:
                 column = columns[min(int(value), len(columns) - 1)]
                 if column < 0:
-                    faults.report(fault, faults.MISSING_COLUMN, tree, int(value))
-                    return -1
-                location = column * OPCODE_STRIDE + COLUMN
-            elif code == OPERAND:
-                operand = frame - 1 - int(value)
-                location, value = entries[operand, _LOCATION], values[operand]
+                    faults.report(target.fault, faults.MISSING_COLUMN, tree, int(value))
+                    return _FAULTED
+                leaf = _location(COLUMN, column)
             elif code == NUMBER and parameters >= 0:
                 parameter -= 1
-                location = parameter * OPCODE_STRIDE + SCALAR
-            elif code == NUMBER and parameters == AS_WRITTEN:
-                literals[pooled], location = value, pooled * OPCODE_STRIDE + _POOLED
-                pooled += 1
-            _put_leaf(encoder, top, location, value)
+                leaf = _location(SCALAR, parameter)
+            elif code in (NUMBER, LITERAL):
+                literal -= 1
+                literals[first + literal] = value
+                may_fold = code == LITERAL or parameters == FOLDED
+                leaf = _location(SCALAR, literal) + _FOLDABLE * may_fold
+            elif code == OPERAND:
+                leaf = stack[frame - 1 - int(value)]
+            elif stack[top] & _KIND_MASK in (REGISTER, SHARED_SLOT, GLOBAL_SLOT):
+                token = (
+                    COPY_TOKEN  # as the result is an operand, in a slot that is about to be free
+                )
+                continue
+            else:
+                leaf, top = _result(stack, steps, frame), int(stack[frame + _BOTTOM]) - 1
+                token, frame = stack[frame + _RETURN_TOKEN], stack[frame + _CALLER]
+            top += 1
+            stack[top] = leaf
             continue
 
-        if code == RETURN:
-            if entries[top, _LOCATION] & _KIND_MASK not in (REGISTER, SHARED_SLOT, GLOBAL_SLOT):
-                token, caller = entries[frame, _LOCATION], entries[frame, _CALLER]
-                top, frame = _return(encoder, frame, int(value)), caller
-                continue
-            # The result is an operand, in a slot that is about to be free. Copy it, then return.
-            top, code, token = top + 1, _ADD, token - 1
-            _put_leaf(encoder, top, _FOLDABLE, -0.0)
-
-        # Rewrite the operator, and drop the operands that it then does not use.
         arity = operators[code, NUM_OPERANDS]
-        bottom, is_literal = top - arity + 1, entries[top, _LOCATION] == _FOLDABLE
-        left, right, first = values[top], values[top - 1] if arity > 1 else math.nan, 0
-        if code == _POW and expands(left, right):
-            code = _power_row(operators, right)
-        elif is_literal or right == right:
-            code, first, right = rewrite(code, left, right, is_literal)
-            if arity > 1:
-                values[top - 1] = right
-        if arity > operators[code, NUM_OPERANDS]:
-            _copy(encoder, bottom, top - first)
-            top, arity = bottom, 1
+        bottom = top - arity + 1
+        a, b = int(stack[top]), int(stack[top - 1]) if arity > 1 else _ABSENT
+        if (a | b * (arity > 1)) & _FOLDABLE:
+            left, right = _value(literals, first, a), math.nan
+            right = _value(literals, first, b) if arity > 1 else right
+            chosen, new = 0, right
+            if code == _POW and expands(left, right):
+                code = _power_row(operators, right)
+            else:
+                code, chosen, new = rewrite(code, left, right, bool(a & _FOLDABLE))
+            if new != right and right == right:  # in a word of its own, as a body may share one
+                literal -= 1
+                literals[first + literal], b = new, _location(SCALAR, literal) + _FOLDABLE
+                stack[top - 1] = b
+            if arity > operators[code, NUM_OPERANDS]:  # the other operands are dropped
+                a, b = stack[top - chosen], _ABSENT
+                stack[bottom], top, arity = a, bottom, 1
         if code == _RE:
             continue
 
-        if operators[code, FIRST_TOKEN] != NO_BODY:
-            _put_step(encoder, count, _JOIN, ACCUMULATOR)
-            head, need = _link(encoder, top, arity, count, operators[code, BODY_SLOTS])
-            top += 1
-            _put_computed(encoder, top, head, count, need)
-            entries[top, _LOCATION], entries[top, _CALLER] = token, frame
-            token, frame, count = operators[code, FIRST_TOKEN], top, count + 1
+        c = int(stack[bottom]) if arity > 2 else _ABSENT
+        has_body = operators[code, FIRST_TOKEN] != NO_BODY
+        if a & b & c & _FOLDABLE and not has_body:
+            value = fold(
+                code,
+                _value(literals, first, a),
+                _value(literals, first, b),
+                _value(literals, first, c),
+            )
+            literal -= 1
+            literals[first + literal] = value if value == value else math.nan
+            stack[bottom], top = _location(SCALAR, literal) + _FOLDABLE, bottom
             continue
 
-        middle = max(top - 1, bottom)
-        if (
-            entries[top, _LOCATION] & entries[middle, _LOCATION] & entries[bottom, _LOCATION]
-            == _FOLDABLE
-        ):
-            value = fold(code, values[top], values[middle], values[bottom])
-            _put_leaf(encoder, bottom, _FOLDABLE, value if value == value else math.nan)
+        head, need = _link(stack, steps, top, (a, b, c), step, operators[code, BODY_SLOTS])
+        a, b = stack[top], int(stack[top - 1]) if arity > 1 else ACCUMULATOR
+        operands = a, b, int(stack[bottom]) if arity > 2 else ACCUMULATOR
+        result = _add_step(steps, step, _JOIN if has_body else code, operands, head, max(need, 0))
+        step += STEP_FIELDS
+        if has_body:
+            stack[top + 1 + _OPERAND_STEPS], stack[top + 1 + _RETURN_TOKEN] = result, token
+            stack[top + 1 + _BOTTOM], stack[top + 1 + _CALLER] = bottom, frame
+            token, frame, top = operators[code, FIRST_TOKEN], top + 1, top + FRAME_ENTRIES
         else:
-            head, need = _link(encoder, top, arity, count, -1)
-            _put_step(encoder, count, code, ACCUMULATOR)
-            for i in range(arity):
-                steps[count, _A + i], pooled = _pool(encoder, top - i, literals, pooled)
-            _put_computed(encoder, bottom, head, count, max(need, 0))
-            count += 1
-        top = bottom
-    return pooled
+            stack[bottom], top = result, bottom
+    return 0
+
+
+@helper
+def _location(kind: int, operand: int) -> int:
+    return operand * _SCALE + kind
+
+
+@helper
+def _last_step(computed: int) -> int:
+    return computed >> _SHIFT + _NEED_BITS
+
+
+@helper
+def _value(literals: Any, first: int, location: int) -> float:
+    """Return the value of a literal that may fold, and NaN for any other operand."""
+    is_known = location < 0 and location & _FOLDABLE
+    return float(literals[first + (location >> _SHIFT)]) if is_known else math.nan
 
 
 @helper
@@ -284,105 +339,82 @@ def _power_row(operators: NDArray[np.int32], exponent: float) -> int:
 
 
 @helper
-def _link(encoder: TreeEncoder, top: int, arity: int, head: int, need: int) -> tuple[int, int]:
+def _link(
+    stack: Any, steps: Any, top: int, operands: tuple[int, int, int], head: int, need: int
+) -> tuple[int, int]:
     """Link the computed operands' steps before step `head`; return the new head and need.
 
     The steps from `head` on need `need` slots. With -1, the last operand stays in the accumulator.
+    Each operand's entry becomes the location where it waits.
     """
-    entries, steps = encoder.entries, encoder.steps
-    while True:
-        last, least = -1, _LEAF
-        for entry in range(top - arity + 1, top + 1):
-            if entries[entry, _NEED] < least:
-                last, least = entry, entries[entry, _NEED]
-        if last < 0:
-            return head, need
-        location, tail = _slot(need), entries[last, _TAIL]
-        steps[tail, _STORE], steps[tail, _NEXT] = location, head
-        entries[last, _LOCATION], entries[last, _NEED] = location, _LEAF
-        head, need = entries[last, _HEAD], max(need + 1, least)
+    a, b, c = _rank(operands[0], 0), _rank(operands[1], 1), _rank(operands[2], 2)
+    least, most = min(a, b, c), max(a, b, c)
+    for rank in least, a + b + c - least - most, most:
+        if rank >= 0:
+            entry = top - (rank & _KIND_MASK)
+            last, slot = _last_step(stack[entry]), _slot(need)
+            steps[last + _STORE], steps[last + _NEXT], stack[entry] = slot, head, slot
+            head, need = steps[last + _HEAD], max(need + 1, rank >> _SHIFT)
+    return head, need
+
+
+@helper
+def _rank(location: int, position: int) -> int:
+    """Return a key that sorts computed operands by their need, or -1 for any other."""
+    return (location & _NEED_MASK | position) if location & _KIND_MASK == ACCUMULATOR else -1
 
 
 @helper
 def _slot(number: int) -> int:
     """Return a slot's location. That of slot -1 is the accumulator."""
-    if number <= 0:
-        return REGISTER if number == 0 else ACCUMULATOR
-    if number <= NUM_SHARED_SLOTS:
-        return (number - 1) * OPCODE_STRIDE + SHARED_SLOT
-    return (number - 1 - NUM_SHARED_SLOTS) * OPCODE_STRIDE + GLOBAL_SLOT
+    if number > NUM_SHARED_SLOTS:
+        return _location(GLOBAL_SLOT, number - 1 - NUM_SHARED_SLOTS)
+    return _location(SHARED_SLOT, number - 1) if number > 0 else REGISTER * (number + 1)
 
 
 @helper
-def _return(encoder: TreeEncoder, frame: int, arity: int) -> int:
-    """Replace a body's operands, its frame and its result by that result; return the new top."""
-    entries, result = encoder.entries, frame + 1
-    if entries[result, _NEED] != _LEAF and entries[frame, _HEAD] != entries[frame, _TAIL]:
-        encoder.steps[entries[frame, _TAIL], _NEXT] = entries[result, _HEAD]
-        entries[result, _HEAD] = entries[frame, _HEAD]
-        entries[result, _NEED] = entries[frame, _NEED]
-    _copy(encoder, frame - arity, result)
-    return frame - arity
+def _add_step(
+    steps: Any, step: int, code: int, operands: tuple[int, int, int], head: int, need: int
+) -> int:
+    """Write a step, which is so far the last of its list; return the location of its value."""
+    steps[step + _CODE], steps[step + _HEAD] = code, head
+    steps[step + _A], steps[step + _B], steps[step + _C] = operands
+    return _location(ACCUMULATOR, step * (MAX_SLOTS + 1) + need)
 
 
 @helper
-def _pool(encoder: TreeEncoder, entry: int, literals: Any, pooled: int) -> tuple[int, int]:
-    """Return an entry's location for a step, and the new number of literals."""
-    if encoder.entries[entry, _LOCATION] != _FOLDABLE:
-        return int(encoder.entries[entry, _LOCATION]), pooled
-    literals[pooled] = encoder.values[entry]
-    return pooled * OPCODE_STRIDE + _POOLED, pooled + 1
+def _result(stack: Any, steps: Any, frame: int) -> int:
+    """Return the location of a body's result, with the steps of its operands linked first."""
+    result, operands = int(stack[frame + FRAME_ENTRIES]), int(stack[frame + _OPERAND_STEPS])
+    join, last = _last_step(operands), _last_step(result)
+    if result & _KIND_MASK != ACCUMULATOR or steps[join + _HEAD] == join:
+        return result
+    steps[join + _NEXT], steps[last + _HEAD] = steps[last + _HEAD], steps[join + _HEAD]
+    return result - (result & _NEED_MASK) + (operands & _NEED_MASK)
 
 
 @helper
-def _put_leaf(encoder: TreeEncoder, entry: int, location: int, value: float) -> None:
-    encoder.entries[entry, _LOCATION], encoder.entries[entry, _NEED] = location, _LEAF
-    encoder.entries[entry, _HEAD] = encoder.entries[entry, _TAIL] = -1
-    encoder.values[entry] = value if location == _FOLDABLE else math.nan
+def _emit(opcodes: NDArray[np.uint8], steps: Any, last: int, words: Any, size: int) -> int:
+    """Write the instructions of the steps that lead to `last`, from word `size` on.
 
-
-@helper
-def _put_computed(encoder: TreeEncoder, entry: int, head: int, tail: int, need: int) -> None:
-    row = encoder.entries[entry]
-    row[_LOCATION], row[_NEED], row[_HEAD], row[_TAIL] = ACCUMULATOR, need, head, tail
-    encoder.values[entry] = math.nan
-
-
-@helper
-def _copy(encoder: TreeEncoder, to: int, entry: int) -> None:
-    for column in _LOCATION, _NEED, _HEAD, _TAIL:
-        encoder.entries[to, column] = encoder.entries[entry, column]
-    encoder.values[to] = encoder.values[entry]
-
-
-@helper
-def _put_step(encoder: TreeEncoder, step: int, code: int, a: int) -> None:
-    row = encoder.steps[step]
-    row[_CODE], row[_A], row[_B], row[_C] = code, a, ACCUMULATOR, ACCUMULATOR
-    row[_STORE], row[_NEXT] = ACCUMULATOR, -1
-
-
-@helper
-def _emit(encoder: TreeEncoder, words: Any, size: int, pooled: int) -> int:
-    """Write the instructions for entry 0's steps from word `size` on; return where they end."""
-    # The first store is dead. It is there because the short forms of two leaves have one.
-    step, store, held = encoder.entries[0, _HEAD], REGISTER, ACCUMULATOR
+    Return where they end. The first store is dead, and is there because the short forms of two
+    leaves have one.
+    """
+    steps[last + _STORE], steps[last + _NEXT] = ACCUMULATOR, -1
+    step, store, held = int(steps[last + _HEAD]), REGISTER, ACCUMULATOR
     while step >= 0:
-        row = encoder.steps[step]
-        if row[_CODE] != _JOIN:
-            a, b = _operand(row[_A], held, pooled), _operand(row[_B], held, pooled)
-            c, target = _operand(row[_C], held, pooled), _operand(store, -1, 0)
-            size = select_instructions(encoder.opcodes, words, size, row[_CODE], target, a, b, c)
-            store = held = row[_STORE]
-        step = row[_NEXT]
+        code = steps[step + _CODE]
+        if code != _JOIN:
+            a, b = _operand(steps[step + _A], held), _operand(steps[step + _B], held)
+            c = _operand(steps[step + _C], held)
+            size = select_instructions(opcodes, words, size, code, _operand(store, -1), a, b, c)
+            store = held = steps[step + _STORE]
+        step = steps[step + _NEXT]
     words[size, 0], words[size, 1] = END * OPCODE_STRIDE, 0
     return size + 1
 
 
 @helper
-def _operand(location: int, held: int, pooled: int) -> Location:
+def _operand(location: int, held: int) -> Location:
     """Unpack a location. The accumulator still has what is `held`."""
-    kind, operand = location & _KIND_MASK, location >> KIND_BITS
-    if kind == _POOLED:
-        return SCALAR, operand - pooled
-    return ACCUMULATOR if location == held else kind, operand
+    return (location & _KIND_MASK) * (location != held), location >> _SHIFT

@@ -29,11 +29,14 @@ from ptxexpr.jit.loops import read_only
 from ptxexpr.ops.powers import SHORT_EXPONENTS, expand_power
 from ptxexpr.passes.tracing import trace
 
-# The codes that only bodies have. Their values are an operand's position, and the body's arity.
+# The codes that only bodies have. An OPERAND's value is its position.
 OPERAND, RETURN = PARAMETER, OUTPUT
 # The columns of `Expansions.operators`.
 NUM_OPERANDS, FIRST_TOKEN, BODY_SLOTS = range(3)
-NO_BODY = -1  # in place of a first token
+NO_BODY = -1  # in place of a first token, and of the slots
+FRAME_ENTRIES = 4  # that a body takes on the operand stack, besides its own
+# The first tokens copy a value, by adding -0 to it, and return.
+COPY_TOKEN, _COPY = 0, [(LITERAL, -0.0), (CODE["add"], 0.0), (RETURN, 0.0)]
 # The rows for short powers follow the operators', one for each half from MIN_SHORT_EXPONENT up.
 MIN_SHORT_EXPONENT, MAX_SHORT_EXPONENT = float(min(SHORT_EXPONENTS)), float(max(SHORT_EXPONENTS))
 NUM_POWERS = int(2 * (MAX_SHORT_EXPONENT - MIN_SHORT_EXPONENT)) + 1
@@ -52,13 +55,15 @@ class Expansions(NamedTuple):
     operators: NDArray[np.int32]  # (codes + NUM_POWERS, 3)
     codes: NDArray[np.uint8]  # (tokens,)
     values: Floats  # (tokens,)
+    literals_per_node: int  # at most
 
 
 class _Cost(NamedTuple):
     """Bounds what one operator takes, once it is written out."""
 
     steps: int
-    words: int
+    words: int  # of instructions
+    literals: int
     entries: int  # of the operand stack, besides its own operands
     slots: int  # if its operands take none
 
@@ -69,6 +74,7 @@ class Bounds(NamedTuple):
     steps: int
     entries: int
     words_per_node: int
+    literals_per_node: int
     slots: int  # counting the register
     codes: frozenset[int]  # of the operators that the bytecode may have
 
@@ -81,7 +87,7 @@ def expansions(grammar: Grammar) -> Expansions | None:
         return None
     codes, values = zip(*table.tokens, strict=True)
     arrays = table.operators, np.array(codes, np.uint8), np.array(values, np.float64)
-    return Expansions._make(map(read_only, arrays))
+    return Expansions._make([*map(read_only, arrays), bounds(grammar, 1).literals_per_node])
 
 
 @functools.lru_cache(maxsize=256)
@@ -92,21 +98,27 @@ def bounds(grammar: Grammar, width: int) -> Bounds:
         table.add_operator(code)
     costs = [(table.costs[code], int(table.arity[code])) for code in grammar.codes]
     # A tree's operators have one operand for each node but the root.
-    steps = max((cost.steps / arity for cost, arity in costs), default=0)
-    words = max((cost.words / arity for cost, arity in costs), default=0)
-    entries, slots = (max((cost[i] for cost, _ in costs), default=0) for i in (2, 3))
+    steps, words, literals = (
+        max((c[i] / arity for c, arity in costs), default=0) for i in range(3)
+    )
+    entries, slots = (max((cost[i] for cost, _ in costs), default=0) for i in (3, 4))
     # The smallest trees that need 0, 1, 2, ... slots more than their operators do (Sethi, Ullman).
     sizes, has_ternary = [2, 5], any(arity > 2 for _, arity in costs)
     while sizes[-1] <= width:
         sizes.append(1 + (min(2 * sizes[-1], 3 * sizes[-2]) if has_ternary else 2 * sizes[-1]))
-    # Each leaf may take a word for its number, and three more words load a lone leaf and end.
     return Bounds(
         math.ceil(steps * width) + 1,
         width + entries,
-        math.ceil(words) + 1,
+        math.ceil(words),
+        math.ceil(literals) + 1,  # as a leaf may be one too
         slots + len(sizes) - 2,
         frozenset(code for code in table.costs if code < MACRO) - {_LOGBASE, CODE["re"]},
     )
+
+
+def _plain_cost(code: int) -> _Cost:
+    """Count words for a store, the operator and its operands; and a new operand and a result."""
+    return _Cost(1, 2 + ARITY[code], 1 + (ARITY[code] > 1), 0, 0)
 
 
 class _Tabulator:
@@ -114,7 +126,7 @@ class _Tabulator:
         self._macros, self.arity = grammar.macros, arities(grammar.macros)
         self.operators = np.full((len(self.arity) + NUM_POWERS, 3), NO_BODY, np.int32)
         self.operators[:, NUM_OPERANDS] = *self.arity, *[1] * NUM_POWERS
-        self.tokens: list[tuple[int, float]] = [(RETURN, 0)]  # so that no array is empty
+        self.tokens: list[tuple[int, float]] = _COPY.copy()
         self.costs: dict[int, _Cost] = {}
 
     def add_operator(self, code: int) -> bool:
@@ -125,8 +137,8 @@ class _Tabulator:
         if code >= MACRO:
             [nodes] = self._macros[code - MACRO].body.formulas()
             costs.append(self._add_body(code, nodes))
-        else:  # a store, a load, a word of its own, and a word and a literal for each operand
-            costs.append(_Cost(1, 2 + 2 * ARITY[code], 0, 0))
+        else:
+            costs.append(_plain_cost(code))
         if code == _LOGBASE:
             costs.append(self._add_body(code, _LOGBASE_BODY))
         for exponent in SHORT_EXPONENTS if code == _POW else ():
@@ -150,14 +162,19 @@ class _Tabulator:
                 return None
         arity, slots = int(self.operators[row, NUM_OPERANDS]), self._slots(nodes)
         self.operators[row, FIRST_TOKEN], self.operators[row, BODY_SLOTS] = len(self.tokens), slots
-        self.tokens += *reversed(tokens), (RETURN, arity)
-        # Besides its operators, a body has a step that joins it to its operands, and may end in a
-        # copy, which is an addition.
-        costs = [self.costs[code] for code, _ in tokens if code in self.costs]
+        self.tokens += *reversed(tokens), (RETURN, 0)
+        # Besides its operators, a body has a step that joins it to its operands, and may copy.
+        tokens += _COPY
+        costs = [
+            self.costs[code] if code in self.costs else _plain_cost(code)
+            for code, _ in tokens
+            if code not in (OPERAND, LITERAL, RETURN)
+        ]
         return _Cost(
-            sum(cost.steps for cost in costs) + 2,
-            sum(cost.words for cost in costs) + 2 + 2 * ARITY[CODE["add"]],
-            max((cost.entries for cost in costs), default=0) + len(tokens) + 2,
+            sum(cost.steps for cost in costs) + 1,
+            sum(cost.words for cost in costs),
+            sum(cost.literals for cost in costs) + [code for code, _ in tokens].count(LITERAL),
+            max(cost.entries for cost in costs) + len(tokens) + FRAME_ENTRIES,
             slots + arity,
         )
 

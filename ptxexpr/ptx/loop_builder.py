@@ -7,7 +7,7 @@ import numpy as np
 from ptxexpr.jit.builder import Array, Binary, Comparison, Jump, Type, Unary, Value
 from ptxexpr.ptx import types as ptx
 from ptxexpr.ptx.builder import Builder
-from ptxexpr.ptx.types import ADDRESS, F32, F64, PRED, S32, S64, TYPES, U32, U64, immediate
+from ptxexpr.ptx.types import ADDRESS, F32, F64, PRED, S32, S64, SHARED, TYPES, U32, U64, immediate
 
 _TO_PTX = {
     Type.BOOL: PRED,
@@ -17,7 +17,7 @@ _TO_PTX = {
     Type.FLOAT64: F64,
     Type.ADDRESS: ADDRESS,
 }
-_FROM_PTX = {of: kind for kind, of in _TO_PTX.items()}
+_FROM_PTX = {of: kind for kind, of in _TO_PTX.items()} | {SHARED: Type.ADDRESS}
 
 
 def wrap(operand: ptx.Value) -> Value:
@@ -72,6 +72,8 @@ class LoopBuilder:
     def offset(self, array: Array, index: Value) -> Value:
         k, base = self._k, array.address.handle
         stride = array.strides[0].handle if array.strides else array.itemsize
+        if base.type is SHARED:
+            return wrap(k.element(base, k.cvt(U32, index.handle), stride))
         if index.type is Type.INT32:
             return wrap(k.element(base, index.handle, stride))
         wide = k.cvt(S64, stride) if isinstance(stride, ptx.Value) else stride

@@ -17,7 +17,7 @@ from ptxexpr.ptx.builder import WARP, Builder, Case
 from ptxexpr.ptx.fold import emit_fold
 from ptxexpr.ptx.loop_builder import LoopBuilder, wrap
 from ptxexpr.ptx.module import Module, Signature
-from ptxexpr.ptx.types import F64, POINTER, S32, S64, U64, Type, immediate
+from ptxexpr.ptx.types import F64, POINTER, S32, S64, SHARED, U64, Type, immediate
 from ptxexpr.util.strided import View
 
 _MAX_REGISTERS = 96  # with which 10,000 items run at once on 128 multiprocessors
@@ -32,6 +32,14 @@ _FIRST = {
 
 class Own(View):
     """An array that each thread has one of. Its address counts from the thread's memory."""
+
+
+def shared_array(length: int) -> Any:
+    """Return int32 in shared memory for this thread alone, in a loop on the GPU.
+
+    A loop may have one such array, of a constant length. An odd one avoids bank conflicts.
+    """
+    raise TypeError("only compiled code has shared memory")
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +118,7 @@ class LoopKernel(NamedTuple):
             with k.block() as leave_undone:
                 intrinsics: dict[object, Callable[..., Any]] = {
                     converge: lambda _: k.synchronize_warp(self.threads) if apart else None,
+                    shared_array: partial(_shared_array, k, self.threads),
                     atomic_add: partial(_atomic_add, k),
                     atomic_max: partial(_atomic_max, k),
                     fold: partial(_fold, k, self.folds, leave_undone),
@@ -122,6 +131,11 @@ class LoopKernel(NamedTuple):
                         finish()
             k.atomic_max(k.param("failed"), immediate(S32, 1))
         return k.finish(arch, _MAX_REGISTERS)
+
+
+def _shared_array(k: Builder, threads: int, _: Call, length: int) -> Array:
+    block = k.reserve(SHARED, threads * length * S32.size)
+    return Array(wrap(k.element(block, k.special("tid.x"), length * S32.size)), np.dtype(np.int32))
 
 
 def _atomic_add(k: Builder, call: Call, array: Array, index: Any, count: Any) -> Value:

@@ -9,10 +9,20 @@ from ptxexpr.cuda import mapped, streams
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import CuPtr
 from ptxexpr.ir.bytecode import Bytecode
+from ptxexpr.ir.program import OUT_OF_SPACE
 from ptxexpr.ir.trees import Trees
 from ptxexpr.passes.const_fold import tier
-from ptxexpr.passes.encode_trees import Target, TreeEncoder, describe, encode_tree, words_for
+from ptxexpr.passes.encode_trees import (
+    STEP_FIELDS,
+    Scratch,
+    Tables,
+    Target,
+    describe,
+    encode_tree,
+    words_for,
+)
 from ptxexpr.passes.expansions import bounds
+from ptxexpr.ptx.parallel_for import shared_array
 from ptxexpr.runtime.job import Arguments
 from ptxexpr.runtime.plan import ColumnIndices, TreePlan
 from ptxexpr.util.fifo_cache import FifoCache
@@ -20,6 +30,8 @@ from ptxexpr.util.strided import View
 from ptxexpr.util.tuning import TUNING
 
 _INT32, _INT64, _DOUBLE = map(np.dtype, (np.int32, np.int64, np.float64))
+# What a thread has in shared memory: enough for any tree of 64 nodes whose operators are built in.
+_SHARED_ENTRIES, _SHARED_STEP_FIELDS = 49, 64 * STEP_FIELDS
 _loops: FifoCache[tuple[object, ...], DeviceLoop] = FifoCache(32)
 
 
@@ -76,16 +88,26 @@ class DeviceTreeEncoder:
         device, grammar, width = self._device, self._plan.grammar, self._plan.width
         key = device, grammar, width, self._columns, dtype, (threads := TUNING.trees_per_warp)
         if (loop := _loops.get(key)) is None:
-            encoder = TreeEncoder.allocate(grammar, width, self._columns)
+            kept = Tables.of(grammar, self._columns), Scratch.allocate(grammar, width)
             folds = tier(bounds(grammar, width).codes)
             loop = DeviceLoop(
-                device, _encode_trees, encoder, threads=threads, paced=False, folds=folds
+                device, _encode_trees, *kept, threads=threads, paced=False, folds=folds
             )
             _loops.put(key, loop)
         return loop
 
 
 def _encode_trees(
-    tree: int, encoder: TreeEncoder, trees: Trees, parameters: int, target: Target, stride: int
+    tree: int,
+    tables: Tables,
+    scratch: Scratch,
+    trees: Trees,
+    parameters: int,
+    target: Target,
+    stride: int,
 ) -> None:
-    encode_tree(tree, encoder, trees, parameters, target, tree * stride)
+    """Encode a tree with scratch in shared memory; and again in global memory if it overflows."""
+    memory = shared_array(_SHARED_ENTRIES + _SHARED_STEP_FIELDS)
+    shared = Scratch(memory, memory[_SHARED_ENTRIES:], _SHARED_ENTRIES, _SHARED_STEP_FIELDS)
+    if encode_tree(tree, tables, shared, trees, parameters, target, tree * stride) == OUT_OF_SPACE:
+        encode_tree(tree, tables, scratch, trees, parameters, target, tree * stride)
