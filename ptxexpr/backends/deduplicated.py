@@ -2,11 +2,13 @@
 
 Of equal formulas just one runs, and common subexpressions become further columns of the table.
 Both are evaluated anew in each call, as any formula is, so every result keeps its bits. How hard
-it looks depends on the nodes and the rows alone.
+it looks depends on the nodes and the rows alone. Trees are not looked at: their common
+subexpressions are taken to be the costly operators of the columns.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,17 +21,20 @@ from ptxexpr.passes.bind_names import Resolver, Role
 from ptxexpr.passes.cse import CommonSubexpressions, choose
 from ptxexpr.passes.duplicates import first_duplicates
 from ptxexpr.passes.pipeline import simplified
+from ptxexpr.passes.tabulate import Tabulated
 from ptxexpr.ptx.cost import instructions
 from ptxexpr.runtime.backend import Executable, LocalBackend
 from ptxexpr.runtime.batch import Batch, Table
 from ptxexpr.runtime.job import Arguments, Job
-from ptxexpr.runtime.plan import Plan
+from ptxexpr.runtime.plan import Plan, TreePlan
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.strided import Array
 from ptxexpr.util.tuning import TUNING
 
 _SAMPLE_NODES = 2000, 3500, 12_000, 50_000  # the sizes of sample that subexpressions are sought in
+_TABULATING_NODES = 750  # that take as long to analyse as it takes to start tabulating
 _MAX_COLUMNS = 128
+_MIN_TREES_PER_COLUMN = 8  # that is tabulated
 _DISPATCH_COST = 3  # in instructions, which every operator takes besides its own
 _FAST_MATH_COST = 4  # of an approximate operator
 _MATCHING_SPEEDUP = 16  # so many nodes are matched in the time that one of a sample takes
@@ -41,8 +46,10 @@ class Deduplicated(Chunked):
         rows = batch.targets.rows if batch.targets else 0
         is_allowed = job.cse and not job.budget and job.engine != "compiled"
         is_allowed = is_allowed and isinstance(job.sink, Reduce)
-        if is_allowed and is_worth_analysing(job.plan.nodes, rows, self.inner):
-            nodes = _affordable_nodes(job.plan.nodes, rows, self.inner)
+        nodes = _affordable_nodes(job.plan.nodes, rows, self.inner)
+        if is_allowed and nodes >= (
+            _TABULATING_NODES if isinstance(job.plan, TreePlan) else _SAMPLE_NODES[0]
+        ):
             return _DeduplicatedSum(Chunked(self.inner), job, nodes)
         return super().prepare(job, batch)
 
@@ -87,7 +94,9 @@ class _DeduplicatedSum(NamedTuple):
         """Drop duplicates; not if that would not pay, or if any are given different numbers."""
         plan = self.job.plan
         is_affordable = _MATCHING_SPEEDUP * self.affordable_nodes >= plan.nodes
-        if not (plan.count > 1 and is_affordable and streams.may_wait()):
+        if isinstance(plan, TreePlan) or not (
+            plan.count > 1 and is_affordable and streams.may_wait()
+        ):
             return None
         if not (distinct := plan.cached(_Distinct, lambda: _drop_duplicates(plan))):
             return None
@@ -112,9 +121,12 @@ class _DeduplicatedSum(NamedTuple):
         column_bytes = Table.bytes_for(1, batch.table.rows, batch.format)
         if (limit := min(local.max_cse_bytes // column_bytes - variables, _MAX_COLUMNS)) < 1:
             return None
-        sample = max(size for size in _SAMPLE_NODES if size <= self.affordable_nodes)
-        how = min(sample, plan.nodes), limit, job.fast and local.ordinal is not None
-        if not (split := plan.cached((_split, *how), lambda: _split(plan, *how))):
+        how: tuple[Any, ...] = limit, job.fast and local.ordinal is not None
+        choose_columns: Callable[..., tuple[Plan, Plan] | None] = _tabulate
+        if not isinstance(plan, TreePlan):
+            sample = max(size for size in _SAMPLE_NODES if size <= self.affordable_nodes)
+            choose_columns, how = _split, (min(sample, plan.nodes), *how)
+        if not (split := plan.cached((choose_columns, *how), lambda: choose_columns(plan, *how))):
             return None
         columns, rest = split
         if local.ordinal is None and local.available(size := columns.count * column_bytes) < size:
@@ -126,6 +138,7 @@ class _DeduplicatedSum(NamedTuple):
             Table(batch.table.array, batch.table.array.shape[1]), batch.column_indices
         )
         store = Job(columns, Store(), job.fast)
+        streams.hold(columns)
         local.prepare(store, whole)(whole, Arguments(np.empty((1, 0))), wider.array)
         return job._replace(plan=rest, engine="interpreted"), batch.in_table(wider, rest.in_order)
 
@@ -149,6 +162,17 @@ def _split(plan: Plan, nodes: int, limit: int, fast: bool) -> tuple[Plan, Plan] 
     program = variables.with_nodes(join([variables.nodes, chosen.nodes]))
     columns = Plan(program, Resolver(names, [Role.VARIABLE] * len(names)))
     return columns, Plan(plan.source, plan.resolver, None, CommonSubexpressions.of(chosen))
+
+
+def _tabulate(plan: TreePlan, limit: int, fast: bool) -> tuple[Plan, Plan] | None:
+    """Do as `_split`, for trees."""
+    names, limit = plan.resolver.variables, min(limit, plan.count // _MIN_TREES_PER_COLUMN)
+    tabulated = Tabulated.choose(plan.grammar, len(names), _costs(fast), limit)
+    if not tabulated.codes:
+        return None
+    resolver = Resolver(names, [Role.VARIABLE] * len(names))
+    rest = TreePlan(plan.form, plan.resolver, plan.variable_of, None, tabulated)
+    return Plan(tabulated.program(plan.grammar, names), resolver), rest
 
 
 @functools.cache

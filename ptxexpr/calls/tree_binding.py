@@ -161,8 +161,8 @@ def bind_trees(
         return None
     form = TreeForm(forest.grammar, forest.count, forest.width, formulas.parameters == "constants")
     plan = TreePlan(form, Resolver(names, found.roles), tuple(variable_of))
-    job = Job(plan, Store(), settings.fast and (settings.format or found.format) is FLOAT32)
-    prepared = Prepared(job, found.column_indices, {})
+    fast = settings.fast and (settings.format or found.format) is FLOAT32
+    prepared = Prepared(Job(plan, Store(), fast, cse=True), found.column_indices, {})
     return TreeBinding(prepared, source, [*variable_of, -1].index(-1)), found
 
 

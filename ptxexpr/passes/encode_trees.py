@@ -12,8 +12,8 @@ An operator that has a body in `passes.expansions` leaves all its operands in sl
 then scanned as the tree is, with those slots for leaves.
 """
 
+import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,13 +56,13 @@ from ptxexpr.passes.expansions import (
     expansions,
 )
 from ptxexpr.passes.rewrites import expands, rewrite
+from ptxexpr.passes.tabulate import NOTHING_TABULATED, Tabulated
 
 # In place of a count of parameters: NUMBERs are literals; or parameters that are as written.
 FOLDED, AS_WRITTEN = -2, -1
 _EXTRA_WORDS = 3  # that a tree may take besides those of its nodes
 
 _ADD, _RE, _POW, _WHOLE_POWER = (CODE[name] for name in ("add", "re", "pow", "whole_power"))
-_RELATIVE_COST = 0.25  # of a node, beside the full passes
 
 # An entry on the stack is a location: `operand << _SHIFT | kind`, with the bytecode's kinds. A
 # literal that may still fold has the flag _FOLDABLE. A computed value has the kind ACCUMULATOR, and
@@ -82,16 +82,29 @@ _OPERAND_STEPS, _BOTTOM, _RETURN_TOKEN, _CALLER = range(FRAME_ENTRIES)
 _FAULTED, _OVERFLOWED = 1, 2  # how a scan can fail
 
 
+class Columns(NamedTuple):
+    """Says what the table that the bytecode will read has."""
+
+    indices: tuple[int, ...]  # by a tree's column number: its index in the table, or -1
+    tabulated: Tabulated = NOTHING_TABULATED
+
+
 class Tables(NamedTuple):
     expansions: Expansions
     opcodes: NDArray[np.uint8]
-    columns: NDArray[np.int32]  # by a tree's column number: its index in the table, or -1
+    columns: NDArray[np.int32]  # `Columns.indices`, and then -1
+    tabulated: NDArray[np.int32]  # by row of `Expansions.operators`: its first column, or 0
+    variables: int  # as in `Tabulated`
 
     @staticmethod
-    def of(grammar: Grammar, columns: Sequence[int]) -> "Tables":
-        tables = expansions(grammar)
+    @functools.lru_cache(maxsize=64)
+    def of(grammar: Grammar, columns: Columns) -> "Tables":
+        tables, (indices, tabulated) = expansions(grammar), columns
         assert tables
-        return Tables(tables, OPCODES, read_only(np.array([*columns, -1], np.int32)))
+        starts = np.zeros(len(tables.operators), np.int32)
+        starts[list(tabulated.codes)] = tabulated.starts(grammar)[:-1]
+        arrays = read_only(np.array([*indices, -1], np.int32)), read_only(starts)
+        return Tables(tables, OPCODES, *arrays, tabulated.variables)
 
 
 class Scratch(NamedTuple):
@@ -140,7 +153,7 @@ def describe(grammar: Grammar, width: int, words: Any, spans: Any) -> Bytecode:
     return Bytecode(words, spans, occurs, max(limits.slots - 1, 0))
 
 
-def encode_on_host(forest: Forest, columns: Sequence[int], parameters: int, fault: Any) -> Bytecode:
+def encode_on_host(forest: Forest, columns: Columns, parameters: int, fault: Any) -> Bytecode:
     """Encode host trees on several threads. The arguments are as for `encode_tree`."""
     (trees, grammar), starts = (forest.trees, forest.grammar), np.zeros(forest.count + 1, np.int64)
     trees.sizes.cumsum(out=starts[1:])
@@ -154,7 +167,7 @@ def encode_on_host(forest: Forest, columns: Sequence[int], parameters: int, faul
         scratch = Scratch.allocate(grammar, forest.width)
         return *span, tables, scratch, trees, parameters, target, base
 
-    _encode_range.each(partition(starts, _RELATIVE_COST), prepare)
+    _encode_range.each(partition(starts), prepare)
     return describe(grammar, forest.width, target.words, spans)
 
 
@@ -217,7 +230,7 @@ def _scan(
     first: int,
 ) -> int:
     """Leave the tree's value in entry 0, and its literals before word `first`; return 0 if so."""
-    (operators, body_codes, body_values, _), _, columns = tables
+    (operators, body_codes, body_values, _), _, columns, _, _ = tables
     (stack, steps, stack_length, steps_length), literals = scratch, target.literals
     codes, numbers = trees.codes[tree], trees.values[tree]
     position, parameter = int(trees.sizes[tree]), int(trees.numbers[tree])
@@ -283,6 +296,12 @@ def _scan(
         if code == _RE:
             continue
 
+        if tables.variables and a & _KIND_MASK == COLUMN:
+            column = _tabulated_column(tables, code, a, b)
+            if column:
+                stack[bottom], top = _location(COLUMN, column), bottom
+                continue
+
         c = int(stack[bottom]) if arity > 2 else _ABSENT
         has_body = operators[code, FIRST_TOKEN] != NO_BODY
         if a & b & c & _FOLDABLE and not has_body:
@@ -326,6 +345,18 @@ def _value(literals: Any, first: int, location: int) -> float:
     """Return the value of a literal that may fold, and NaN for any other operand."""
     is_known = location < 0 and location & _FOLDABLE
     return float(literals[first + (location >> _SHIFT)]) if is_known else math.nan
+
+
+@helper
+def _tabulated_column(tables: Tables, code: int, a: int, b: int) -> int:
+    """Return the column that has an operator's result already, or 0. `a` is a column."""
+    start, width, first = int(tables.tabulated[code]), tables.variables, a >> _SHIFT
+    if not start or first >= width:
+        return 0
+    if tables.expansions.operators[code, NUM_OPERANDS] == 1:
+        return start + first
+    is_variable = b & _KIND_MASK == COLUMN and b >> _SHIFT < width
+    return start + first * width + (b >> _SHIFT) if is_variable else 0
 
 
 @helper

@@ -11,8 +11,9 @@ from ptxexpr.ir.trees import Grammar
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Resolver
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
-from ptxexpr.passes.encode_trees import AS_WRITTEN, FOLDED
+from ptxexpr.passes.encode_trees import AS_WRITTEN, FOLDED, Columns
 from ptxexpr.passes.pipeline import EncodeOptions, Encoding, encode, simplified
+from ptxexpr.passes.tabulate import NOTHING_TABULATED, Tabulated
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import Array, Shape
@@ -109,12 +110,17 @@ class TreePlan(Plan):
         resolver: Resolver,
         variable_of: tuple[int, ...],
         wrt: Wrt | None = None,
+        tabulated: Tabulated = NOTHING_TABULATED,
     ) -> None:
-        """`variable_of` maps a tree's column number to one of the resolver's variables, or -1."""
+        """`variable_of` maps a tree's column number to one of the resolver's variables, or -1.
+
+        What is `tabulated` is read from further columns.
+        """
         self.form, self.resolver, self.variable_of, self.wrt = form, resolver, variable_of, wrt
         self.grammar, self.count, self.width, self.has_parameters = form
         self.nodes = self.count * self.width  # at most
-        self.in_order, self.outputs = tuple(range(len(resolver.variables))), 0
+        columns = tabulated.starts(self.grammar)[-1] if tabulated.codes else len(resolver.variables)
+        self.in_order, self.outputs, self._tabulated = tuple(range(columns)), 0, tabulated
         self.output_shape = (wrt.width,) if wrt else ()
         self._cache = FifoCache(_MAX_CACHED)
 
@@ -126,9 +132,10 @@ class TreePlan(Plan):
         form = self.form._replace(has_parameters=False)
         return self.cached(form, lambda: TreePlan(form, self.resolver, self.variable_of))
 
-    def columns(self, column_indices: ColumnIndices) -> tuple[int, ...]:
-        """Map a tree's column number to its index in a table, or to -1 if it has none."""
-        return tuple(-1 if index < 0 else column_indices[index] for index in self.variable_of)
+    def columns(self, column_indices: ColumnIndices) -> Columns:
+        """Describe a table that has the variables in these columns."""
+        indices = (-1 if index < 0 else column_indices[index] for index in self.variable_of)
+        return Columns(tuple(indices), self._tabulated)
 
     def parameter_count(self, parameters: Array) -> int:
         """Return what `encode_tree` takes for a call's `Arguments.parameters`."""

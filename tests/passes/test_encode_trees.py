@@ -16,6 +16,8 @@ from ptxexpr.frontend.dialects import DIALECTS
 from ptxexpr.ir.bytecode import GLOBAL_SLOT, OPCODE_STRIDE
 from ptxexpr.ops.registry import OPS
 from ptxexpr.passes import encode_trees, expansions
+from ptxexpr.passes.tabulate import Tabulated
+from ptxexpr.util.tuning import TUNING
 from tests import python_loops
 
 # Those that rewrites and powers treat specially, and some that float32 rounds to such a number.
@@ -128,7 +130,9 @@ def test_the_neediest_trees_stay_within_the_bounds(name, depth, encodings, monke
     forest = population._formulas.forest
     with monkeypatch.context() as patch:
         python_loops.install(patch)
-        code = encode_trees.encode_on_host(forest, [0, 1, 2], encode_trees.FOLDED, np.zeros(1, int))
+        code = encode_trees.encode_on_host(
+            forest, encode_trees.Columns((0, 1, 2)), encode_trees.FOLDED, np.zeros(1, int)
+        )
     [(start, stop)] = code.spans.tolist()
     heads, operands = code.words[start:stop].T
     assert operands[heads % OPCODE_STRIDE == GLOBAL_SLOT].max(initial=-4) + 3 < code.slots
@@ -155,3 +159,31 @@ def test_a_macro_that_is_huge_as_a_tree_takes_the_full_passes(encodings):
     x = np.array([1.00001, 0.9999])
     assert_allclose(px.evaluate(population, px.Dataset(x, device="cpu")), [x**65536], rtol=1e-10)
     assert not encodings
+
+
+@pytest.mark.parametrize("dialect", [None, "gplearn", "evogp"])
+def test_tabulated_columns_change_no_bit(place, dialect, monkeypatch):
+    operators = {"add": 2, "mul": 2, "div": 2, "sin": 1, "log": 1, "sqrt": 1}
+    rng, (x, y) = random.Random(2), workloads.table(40)
+    trees = [grow(rng, list(operators.values()), rng.randint(2, 7), 0.1) for _ in range(30)]
+    population = px.Population.from_prefix(*arrays_of(trees), operators, dialect=dialect)
+    data, widths = px.Dataset(x[:, :3], y, device=place), []
+    expected = px.score(pickle.loads(pickle.dumps(population)), data)
+    program = Tabulated.program
+    monkeypatch.setattr(Tabulated, "program", lambda *a: widths.append(len(p := program(*a))) or p)
+    monkeypatch.setattr(TUNING, "cse_time_share", 1e9)
+    monkeypatch.setattr(TUNING, "cse_nodes_per_column", 0)
+    larger = px.Population.concatenate([population] * 5)
+    assert_array_equal(px.score(larger, data), np.tile(expected, 5))
+    assert widths == [3 + 3 * 3 + 3 * 3]
+    assert np.isfinite(expected).sum() > 20
+
+
+def test_a_tree_that_overflows_shared_memory_is_encoded_again(device):
+    trees = [complete_tree(0, 1, 70, [(px.VARIABLE, 0)]), [(0, 0), (px.VARIABLE, 1)]]
+    population = px.Population.from_prefix(*arrays_of(trees), ["sin"])
+    expected = X[4:, 0]
+    for _ in range(70):
+        expected = np.sin(expected)
+    found = px.evaluate(population, px.Dataset(X[4:], device="cuda"))
+    assert_allclose(found, [expected, np.sin(X[4:, 1])], rtol=1e-13)

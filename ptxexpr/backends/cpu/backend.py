@@ -47,7 +47,7 @@ class CpuBackend(LocalBackend):
     """Its work is done when a call returns, so there is never anything to wait for."""
 
     name, ordinal, poll_work, max_cse_bytes = "cpu", None, 0, 512 * 2**20
-    min_shared_rows = 2048
+    min_shared_rows = 4096
 
     def __init__(self) -> None:
         self.node_rate = _CORE_NODE_RATE * thread_count()

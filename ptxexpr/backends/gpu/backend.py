@@ -43,7 +43,7 @@ _TILED: dict[type, type[TiledStore | TiledReduce | TiledGram]] = {
 
 
 class GpuBackend(LocalBackend):
-    node_rate, poll_work, min_shared_rows = 400_000, 2 * 10**9, 32_768
+    node_rate, poll_work, min_shared_rows = 400_000, 2 * 10**9, 262_144
 
     def __init__(self, device: Device) -> None:
         self.device, self.ordinal, self.name = device, device.ordinal, f"cuda:{device.ordinal}"

@@ -32,6 +32,7 @@ from ptxexpr.util.tuning import TUNING
 _INT32, _INT64, _DOUBLE = map(np.dtype, (np.int32, np.int64, np.float64))
 # What a thread has in shared memory: enough for any tree of 64 nodes whose operators are built in.
 _SHARED_ENTRIES, _SHARED_STEP_FIELDS = 49, 64 * STEP_FIELDS
+_WARPS_PER_MULTIPROCESSOR = 16
 _loops: FifoCache[tuple[object, ...], DeviceLoop] = FifoCache(32)
 
 
@@ -52,6 +53,11 @@ class DeviceTreeEncoder:
     def __init__(self, device: Device, plan: TreePlan, column_indices: ColumnIndices) -> None:
         self._device, self._plan, self._columns = device, plan, plan.columns(column_indices)
         self._stride = words_for(plan.grammar, plan.width)
+        # A warp is as slow as its trees are unlike, so it takes no more than it must.
+        warps = _WARPS_PER_MULTIPROCESSOR * device.speed.multiprocessors
+        self._spacing = max(
+            TUNING.trees_per_warp // 2 ** ((plan.count - 1) // warps).bit_length(), 1
+        )
         self._launches: dict[tuple[object, int], Callable[..., None]] = {}
 
     def __call__(self, call: Arguments) -> tuple[View, View]:
@@ -77,9 +83,8 @@ class DeviceTreeEncoder:
         if (launch := self._launches.get(form := (trees.values.dtype, parameters))) is None:
             target = Target(words, words.part(0, _DOUBLE, size), spans, fault)
             loop = self._loop(trees.values.dtype)
-            launch = self._launches[form] = loop.bind(
-                count, trees, parameters, target, self._stride
-            )
+            arguments = trees, parameters, target, self._stride, self._spacing
+            launch = self._launches[form] = loop.bind(count * self._spacing, *arguments)
         launch(*[view.address for view in trees], start, start, spans.address, fault.address)
         derived[key] = words, spans
         return words, spans
@@ -98,16 +103,19 @@ class DeviceTreeEncoder:
 
 
 def _encode_trees(
-    tree: int,
+    item: int,
     tables: Tables,
     scratch: Scratch,
     trees: Trees,
     parameters: int,
     target: Target,
     stride: int,
+    spacing: int,
 ) -> None:
     """Encode a tree with scratch in shared memory; and again in global memory if it overflows."""
-    memory = shared_array(_SHARED_ENTRIES + _SHARED_STEP_FIELDS)
+    if item % spacing:
+        return
+    tree, memory = item // spacing, shared_array(_SHARED_ENTRIES + _SHARED_STEP_FIELDS)
     shared = Scratch(memory, memory[_SHARED_ENTRIES:], _SHARED_ENTRIES, _SHARED_STEP_FIELDS)
     if encode_tree(tree, tables, shared, trees, parameters, target, tree * stride) == OUT_OF_SPACE:
         encode_tree(tree, tables, scratch, trees, parameters, target, tree * stride)
