@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 import signal
@@ -15,6 +16,8 @@ from ptxexpr.cuda import discovery, nvrtc
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError
 from ptxexpr.passes.bind_names import Role
+from ptxexpr.ptx.interpreter import InterpreterKernel
+from ptxexpr.ptx.parallel_for import LoopKernel
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.tuning import TUNING
 from tests import python_loops
@@ -52,6 +55,9 @@ def handlers():
 
 
 def pytest_runtest_setup(item):
+    # Hide what earlier tests have left alive from the collector, or each pass takes it seconds.
+    gc.collect()
+    gc.freeze()
     if item.get_closest_marker("gpu"):
         try:
             discovery.SYSTEM.device(0)
@@ -129,6 +135,8 @@ def _shared_emulator():
 
 # The executor never runs these functions, so a test's empty cache need not cost their compilation.
 _compile_function_once = functools.cache(nvrtc.compile_function)
+# Nor need it cost writing the largest kernels again, whose text depends on their fields alone.
+_GENERATE_ONCE = {kind: functools.cache(kind.generate) for kind in (InterpreterKernel, LoopKernel)}
 
 
 @pytest.fixture
@@ -138,6 +146,8 @@ def emulator(monkeypatch, tmp_path):
     monkeypatch.setattr(discovery, "SYSTEM", discovery.System(Driver(bindings)))
     monkeypatch.setenv("PTXEXPR_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(nvrtc, "compile_function", _compile_function_once)
+    for kind, generate in _GENERATE_ONCE.items():
+        monkeypatch.setattr(kind, "generate", generate)
     return bindings
 
 

@@ -1,6 +1,7 @@
 """At zeros, poles and overflow a derivative is right or NaN, and a fit is not fooled by one."""
 
 import collections
+import functools
 
 import numpy as np
 import pytest
@@ -18,6 +19,12 @@ def slopes(cases, dtype, place, wrt):
     return px.jacobian(texts, data, params={"a": 2, "b": 1}, wrt=wrt, device=place).diagonal().T
 
 
+@functools.cache
+def judged(tree, row, dtype, name, result):
+    """Ask mpmath once, as the devices mostly agree."""
+    return limits.judge(tree, np.array(row, dtype), name, result)
+
+
 def test_random_formulas_are_right_or_nan(dtype, place):
     trees, table = limits.sample(0, 100, 10, dtype)
     texts = list(map(limits.text, trees))
@@ -25,7 +32,8 @@ def test_random_formulas_are_right_or_nan(dtype, place):
     verdicts = collections.defaultdict(list)
     for formula, row, column in np.argwhere(np.isfinite(result)):
         if f"({(name := limits.NAMES[column])})" in texts[formula]:
-            verdict = limits.judge(trees[formula], table[row], name, result[formula, row, column])
+            slope = result[formula, row, column]
+            verdict = judged(trees[formula], tuple(table[row]), dtype, name, slope)
             verdicts[verdict].append((texts[formula], name, table[row]))
     assert not verdicts["wrong"]
     assert len(verdicts["right"]) > max(700, 5 * len(verdicts["unknown"]))

@@ -15,6 +15,7 @@ class Memory:
         # As the streams have got, address -> (bytes, which of them were written).
         self.blocks = {}
         self.mapped = set()  # the blocks of host memory, where threads may race to report faults
+        self._last_in_page = {}  # the block that `find` tries first
         self._next = 1 << 40  # beyond 32 bits, so that a truncated pointer faults
 
     @property
@@ -36,10 +37,16 @@ class Memory:
         self.blocks[address] = np.zeros(size, np.uint8), np.zeros(size, bool)
 
     def find(self, address, size):
-        for base, (data, written) in list(self.blocks.items()):
-            if base <= address and address + size <= base + len(data):
+        for base in self._candidates(address >> 12):
+            data, written = self.blocks.get(base, (None, None))
+            if data is not None and base <= address and address + size <= base + len(data):
+                self._last_in_page[address >> 12] = base
                 return base, data, written
         raise Fault(f"{size} bytes at {address:#x} are outside every allocation")
+
+    def _candidates(self, page):
+        yield self._last_in_page.get(page)
+        yield from reversed(list(self.blocks))
 
     def copy_in(self, address, data):
         base, block, written = self.find(address, len(data))
