@@ -65,7 +65,9 @@ def check_engine(engine: Engine) -> Engine:
 
 
 def check_flag(value: object, keyword: str) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if value is True or value is False:
+        return value
+    if not isinstance(value, np.bool_):
         raise OptionError(f"{keyword} must be True or False, not {value!r}")
     return bool(value)
 

@@ -79,7 +79,7 @@ def score(
 def _scores(
     objective: Objective, deliver: Delivery | None, scorer: Scorer, *_: object
 ) -> tuple[Array, ...]:
-    return scores(scorer, objective, allocate=deliver and partial(deliver.allocate, scorer.local))
+    return scores(scorer, objective, allocate=deliver.allocate if deliver else None)[0]
 
 
 def _by_row(

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ptxexpr.calls import scores as scoring
 from ptxexpr.calls.derivatives import by_parameters
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.linear_scaling import CORRELATION, DEVIATION, SLOPE
 from ptxexpr.calls.problems import OutputMap, lay_out, to_local, width_of
 from ptxexpr.calls.scorer import Scorer
-from ptxexpr.calls.scores import score_with_lines
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.losses.gram import ACTIVE, Gram, Problems
@@ -45,7 +45,7 @@ def gradient(
     """
     loss, local, count = objective.loss, scorer.local, formulas.count
     with scorer.backend:
-        (scores, *_), lines = score_with_lines(scorer, objective)
+        (scores, *_), lines = scoring.scores(scorer, objective)
         plan = by_parameters(formulas, scorer, params, marks_constant_rows=True)
         result = scorer.empty((count, *plan.output_shape))
         if not result.nbytes:

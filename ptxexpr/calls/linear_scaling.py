@@ -13,7 +13,7 @@ from ptxexpr.losses.builtin import Objective
 from ptxexpr.losses.reductions import L2, MOMENTS, UNSCALED
 from ptxexpr.losses.statistics import MEAN, RESIDUE, VARIATION, WEIGHT_SUM
 from ptxexpr.ops.machine import FLOAT32
-from ptxexpr.util.strided import Array, unstack
+from ptxexpr.util.strided import Array, without_leading_axis
 
 # The columns of `Lines.table`.
 (
@@ -43,15 +43,6 @@ class Lines(NamedTuple):
     scaling: Any  # (pairs, 4): the coefficients with which `rescale` applies the line
 
 
-class _State(NamedTuple):
-    """Holds the loops' arrays. In `probes` and `rechecks`, a NaN slope makes a pass skip a pair."""
-
-    lines: Lines
-    probes: Any  # (pairs, 4): the scaling for the next pass of moments
-    rechecks: Any  # (pairs, 4): the scaling for the pass that takes the loss itself
-    statistics: Any
-
-
 def score(scorer: Scorer, objective: Objective, results: Array) -> Lines:
     """Fit the lines, and fill `results`, which is (1, 3 or 5, pairs), as `calls.scores` says.
 
@@ -67,22 +58,23 @@ def score(scorer: Scorer, objective: Objective, results: Array) -> Lines:
     source = _RESIDUALS if loss.reduction is L2 else _OWN_PASS
     if loss.reduction is MOMENTS:
         source = _ABSOLUTE_CORRELATION if is_scaled else _CORRELATION
-    scaling, probes, rechecks = unstack(scorer.empty((3, pairs, len(UNSCALED))))
-    lines = Lines(scorer.empty((pairs, _NUM_COLUMNS)), scaling)
-    state = _State(lines, probes, rechecks, scorer.statistics())
+    # `probes` is the scaling for the next pass of moments, and `rechecks` for the pass that takes
+    # the loss itself. In those, a NaN slope makes the pass skip a pair.
+    statistics, first_row, width = scorer.statistics(), scorer.first_row(), len(UNSCALED)
+    table, scaling, probes, rechecks = scorer.matrices(pairs, _NUM_COLUMNS, width, width, width)
 
-    local.parallel_for(_start, pairs, state, scorer.first_row())()
+    local.parallel_for(_start, pairs, probes, rechecks, statistics, first_row)()
     for number in range(passes := _passes(scorer)):
         if number and not scorer.may_need(probes):
             break
         totals = scorer.totals(MOMENTS, 0.0, probes, rare=number > 0)
-        is_last = number == passes - 1
-        local.parallel_for(_solve, pairs, state, totals, source, is_absolute, is_last)()
+        arrays = table, scaling, probes, rechecks, statistics, totals
+        local.parallel_for(_solve, pairs, *arrays, source, is_absolute, number == passes - 1)()
     if source == _OWN_PASS or (source == _RESIDUALS and scorer.may_need(rechecks)):
         totals = scorer.totals(loss.reduction, setting, rechecks, rare=source == _RESIDUALS)
-    local.parallel_for(_conclude, pairs, state, totals, source, is_scaled, results)()
-    local.finish(loss, unstack(results)[0], state.statistics)
-    return lines
+    local.parallel_for(_conclude, pairs, table, statistics, totals, source, is_scaled, results)()
+    local.finish(loss, without_leading_axis(results), statistics)
+    return Lines(table, scaling)
 
 
 def _passes(scorer: Scorer) -> int:
@@ -104,19 +96,28 @@ def _put(row: Any, slope: float, centre: float, intercept: float, y_mean: float)
 
 
 @helper
-def _start(pair: int, state: _State, first_row: Any) -> None:
-    targets = len(state.statistics)
-    mean = state.statistics[pair % targets, MEAN]
-    _put(state.probes[pair], 1.0, float(first_row[pair // targets]), 0.0, mean)
-    _put(state.rechecks[pair], math.nan, 0.0, 0.0, 0.0)
+def _start(pair: int, probes: Any, rechecks: Any, statistics: Any, first_row: Any) -> None:
+    targets = len(statistics)
+    mean = statistics[pair % targets, MEAN]
+    _put(probes[pair], 1.0, float(first_row[pair // targets]), 0.0, mean)
+    _put(rechecks[pair], math.nan, 0.0, 0.0, 0.0)
 
 
 @helper
 def _solve(
-    pair: int, state: _State, totals: Any, source: int, is_absolute: bool, is_last: bool
+    pair: int,
+    table: Any,
+    scaling: Any,
+    probes: Any,
+    rechecks: Any,
+    statistics: Any,
+    totals: Any,
+    source: int,
+    is_absolute: bool,
+    is_last: bool,
 ) -> None:
     """Find a pair's line from its moments, or else choose a better centre and scale for them."""
-    probe, target = state.probes[pair], state.statistics[pair % len(state.statistics)]
+    probe, target = probes[pair], statistics[pair % len(statistics)]
     scale, centre = probe[0], probe[1]
     if scale != scale:
         return
@@ -137,15 +138,15 @@ def _solve(
         slope = covariation / variation
         if target[VARIATION] > 0:
             correlation = min(max(covariation / root / math.sqrt(target[VARIATION]), -1.0), 1.0)
-    line, offset = state.lines.table[pair], target[RESIDUE] / target[WEIGHT_SUM] - slope * shift
+    line, offset = table[pair], target[RESIDUE] / target[WEIGHT_SUM] - slope * shift
     line[SLOPE], line[CENTRE], line[OFFSET] = slope * scale, centre, offset
     line[CORRELATION], line[DEVIATION] = correlation, root / scale
     line[_SQUARES] = target[VARIATION] - slope * covariation
 
     intercept, y_mean = (offset + target[MEAN], 0.0) if is_absolute else (offset, target[MEAN])
-    _put(state.lines.scaling[pair], line[SLOPE], centre, intercept, y_mean)
+    _put(scaling[pair], line[SLOPE], centre, intercept, y_mean)
     if source == _OWN_PASS or (source == _RESIDUALS and _is_close(line, target)):
-        _put(state.rechecks[pair], line[SLOPE], centre, intercept, y_mean)
+        _put(rechecks[pair], line[SLOPE], centre, intercept, y_mean)
 
 
 @helper
@@ -167,10 +168,10 @@ def _is_close(line: Any, target: Any) -> bool:
 
 @helper
 def _conclude(
-    pair: int, state: _State, totals: Any, source: int, is_scaled: bool, results: Any
+    pair: int, table: Any, statistics: Any, totals: Any, source: int, is_scaled: bool, results: Any
 ) -> None:
     """Write a pair's total, for the loss to finish, and as much of its line as is wanted."""
-    line, target = state.lines.table[pair], state.statistics[pair % len(state.statistics)]
+    line, target = table[pair], statistics[pair % len(statistics)]
     slope, centre, offset, total = line[SLOPE], line[CENTRE], line[OFFSET], line[_SQUARES]
     if source < _RESIDUALS:
         total = line[CORRELATION] if source == _CORRELATION else abs(line[CORRELATION])

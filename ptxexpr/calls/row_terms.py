@@ -10,7 +10,7 @@ from ptxexpr.backends.chunked import Chunked
 from ptxexpr.calls.bound import Outcome, bind
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.scorer import Scorer
-from ptxexpr.calls.scores import score_with_lines
+from ptxexpr.calls.scores import scores
 from ptxexpr.data.chosen_rows import ChosenRows, bytes_per_row
 from ptxexpr.ir.program import Program
 from ptxexpr.losses.builtin import LOSSES, Objective
@@ -36,7 +36,7 @@ def first_pass(objective: Objective, scorer: Scorer, *unused: object) -> tuple[A
             scorer.sample.check_probabilities()
             scorer.statistics(moments=False)  # which reports the fault, if only a GPU can see it
         return ()
-    (_, *line), lines = score_with_lines(scorer, objective._replace(loss=LOSSES["mse"]))
+    (_, *line), lines = scores(scorer, objective._replace(loss=LOSSES["mse"]))
     assert lines
     shape = scorer.job.count, math.prod(scorer.sample.target_shape), len(UNSCALED)
     return *line, reshaped(lines.scaling, shape)

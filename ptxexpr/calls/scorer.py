@@ -24,7 +24,7 @@ from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import Plan
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.progress import SILENT
-from ptxexpr.util.strided import Array, Shape, View, reshaped
+from ptxexpr.util.strided import Array, Shape, View, block_part, reshaped
 
 _MAX_EXECUTABLES = 16
 _DOUBLE = np.dtype(np.float64)
@@ -92,6 +92,14 @@ class Scorer:
     def empty(self, shape: Shape) -> Array:
         """Allocate float64 in local memory. Like the passes, this needs `with scorer.backend:`."""
         return self.local.empty(shape, _DOUBLE)
+
+    def matrices(self, rows: int, *widths: int) -> list[Array]:
+        """Allocate matrices of these widths as one block."""
+        block, matrices, start = self.empty((rows * sum(widths),)), [], 0
+        for width in widths:
+            matrices.append(block_part(block, start, (rows, width)))
+            start += rows * width
+        return matrices
 
     def statistics(self, *, moments: bool = True) -> Array:
         """Return `losses.statistics` of the targets, in local memory."""

@@ -2,19 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from ptxexpr.calls import linear_scaling
 from ptxexpr.calls.linear_scaling import Lines
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.losses.reductions import LOGISTIC, MOMENTS
-from ptxexpr.util.strided import Array, Shape, reshaped, unstack
-
-
-class Scored(NamedTuple):
-    results: tuple[Array, ...]  # as `scores` gives them
-    lines: Lines | None  # if the loss or linear scaling needed them
+from ptxexpr.runtime.backend import LocalBackend
+from ptxexpr.util.strided import Array, Shape, block_part
 
 
 def scores(
@@ -22,31 +17,24 @@ def scores(
     objective: Objective,
     *,
     centred: bool = False,
-    allocate: Callable[[Shape], Array] | None = None,
-) -> tuple[Array, ...]:
+    allocate: Callable[[LocalBackend, Shape], Array] | None = None,
+) -> tuple[tuple[Array, ...], Lines | None]:
     """Queue the scores and, under linear scaling, the lines' slopes and intercepts.
 
     `centred` adds a point of each line, at the predictions' mean, which has lost no digits to the
     intercept: its abscissa, and its ordinate. Each result is (formulas, *targets). They are parts
-    of one array from `allocate`, which is by default in the scorer's local memory.
+    of one array, which `allocate` may give for the scorer's local back end. Also return the
+    `Lines`, if the loss or linear scaling needed them.
     """
-    return score_with_lines(scorer, objective, centred=centred, allocate=allocate).results
-
-
-def score_with_lines(
-    scorer: Scorer,
-    objective: Objective,
-    *,
-    centred: bool = False,
-    allocate: Callable[[Shape], Array] | None = None,
-) -> Scored:
     loss, shape = objective.loss, (scorer.job.count, *scorer.sample.target_shape)
-    count, allocate = (5 if centred else 3) if objective.scaled else 1, allocate or scorer.empty
+    count, size = (5 if centred else 3) if objective.scaled else 1, math.prod(shape)
+    has_lines = objective.scaled or loss.reduction is MOMENTS
     with scorer.backend:
         if loss.reduction is LOGISTIC:
             scorer.sample.check_probabilities()
-        if not (objective.scaled or loss.reduction is MOMENTS):
-            return Scored((scorer.scores(loss, objective.setting, allocate(shape)),), None)
-        results = allocate((count, math.prod(shape)))
+        whole = (count, size) if has_lines else shape
+        results = allocate(scorer.local, whole) if allocate else scorer.empty(whole)
+        if not has_lines:
+            return (scorer.scores(loss, objective.setting, results),), None
         lines = linear_scaling.score(scorer, objective, results)
-    return Scored(tuple([reshaped(each, shape) for each in unstack(results)]), lines)
+    return tuple([block_part(results, i * size, shape) for i in range(count)]), lines

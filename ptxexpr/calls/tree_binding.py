@@ -48,8 +48,9 @@ class TreeBinding(NamedTuple):
 
     def covers(self, formulas: Formulas) -> bool:
         """Tell whether no tree is known to use another column. Its IR would say what is wrong."""
-        assert formulas.forest
-        return (last := formulas.forest.max_column) is None or last < self.readable
+        forest = formulas.forest
+        assert forest
+        return forest.ordinal is not None or forest.max_column < self.readable
 
 
 _bindings: FifoCache[Hashable, tuple[TreeBinding | None]] = FifoCache(64)
@@ -183,6 +184,6 @@ def tree_arguments(
             parameters = formulas.constants_on(backend)
     here = Forest(forests.on(forest, backend), forest.grammar)
     # Bytecode lasts beyond the call only if it holds no fault, is computed now and is small.
-    if forest.max_column is not None and not (streams.is_capturing() or differentiated):
+    if forest.ordinal is None and not (streams.is_capturing() or differentiated):
         here.derived = forest.derived
     return Arguments(parameters, 0.0, None, None, None, settings.progress, here)

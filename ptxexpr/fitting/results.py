@@ -1,7 +1,6 @@
 """Fits a population, judges each end against its start, and makes the result's fields."""
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,7 +134,7 @@ def _folding(scorer: Scorer, written: Formulas, *, is_as_written: bool) -> Score
 def _scores(scorer: Scorer, objective: Objective) -> Array:
     """Queue the centred scores, as (scores, formulas)."""
     table = scorer.empty((_NUM_SCALED_SCORES if objective.scaled else 1, scorer.job.count))
-    scores(scorer, objective, centred=True, allocate=partial(reshaped, table))
+    scores(scorer, objective, centred=True, allocate=lambda _, shape: reshaped(table, shape))
     return table
 
 

@@ -81,11 +81,12 @@ class Forest:
         self.derived: dict[Hashable, Any] = {}  # such as bytecode, and copies on other devices
 
     @lazy
-    def max_column(self) -> int | None:
-        """Return the highest column number in use, or -1; or None for trees on a GPU."""
-        return None if self.ordinal is not None else columns_needed(*self.trees[-2:]) - 1
+    def max_column(self) -> int:
+        """Return the highest column number in use, or -1. The trees must be on the host."""
+        return columns_needed(*self.trees[-2:]) - 1
 
 
 def columns_needed(numbers: NDArray[np.int32], details: NDArray[np.float64]) -> int:
     """Return the highest column number of any well-formed tree, plus 1."""
-    return int((details[:, 0][numbers >= 0]).max(initial=0))
+    counts = details[:, 0]
+    return int((counts if numbers.min(initial=0) >= 0 else counts[numbers >= 0]).max(initial=0))

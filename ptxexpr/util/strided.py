@@ -89,14 +89,16 @@ def bytes_at(address: int, size: int, owner: object = None) -> NDArray[np.uint8]
 
 def with_leading_axis(array: Array) -> Array:
     if isinstance(array, View):
-        return array._replace(shape=(1, *array.shape), strides=(0, *array.strides))
+        address, dtype, shape, strides, device, owner, writable = array
+        return new_view((address, dtype, (1, *shape), (0, *strides), device, owner, writable))
     return array[None]
 
 
 def without_leading_axis(array: Array) -> Array:
     """Return `array[0]`."""
     if isinstance(array, View):
-        return array._replace(shape=array.shape[1:], strides=array.strides[1:])
+        address, dtype, shape, strides, device, owner, writable = array
+        return new_view((address, dtype, shape[1:], strides[1:], device, owner, writable))
     return array[0, ...]
 
 
@@ -116,6 +118,15 @@ def reshaped(array: Array, shape: Shape) -> Array:
         strides = dense_strides(shape, dtype.itemsize)
         return new_view((address, dtype, shape, strides, device, owner, writable))
     return array.reshape(shape)
+
+
+def block_part(block: Array, first: int, shape: Shape) -> Array:
+    """View a dense array's elements, from number `first` on, as a dense array of this shape."""
+    if isinstance(block, View):
+        address, dtype, _, _, device, owner, writable = block
+        address, strides = address + first * dtype.itemsize, dense_strides(shape, dtype.itemsize)
+        return new_view((address, dtype, shape, strides, device, owner, writable))
+    return block.reshape(-1)[first : first + math.prod(shape)].reshape(shape)
 
 
 @functools.lru_cache(maxsize=256)
