@@ -23,7 +23,7 @@ from ptxexpr.util.tuning import TUNING
 
 _BYTE, _INT32, _DOUBLE = map(np.dtype, ("u1", "i4", "f8"))
 _ALIGNMENT = 128  # bytes, a cache line
-_LIGHTER_THAN_A_PASS = 4  # times, for each node of the padded rows
+_LIGHTER_THAN_A_PASS = 2  # times, for each node of the padded rows
 _OUTLINE = "outline"  # a key of `Forest.derived`. Those of whole copies are ("trees", ordinal).
 _ON_HOST = "trees", None
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ptxexpr.cuda.allocator import Block
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.pointers import Allocation, allocation_of
 from ptxexpr.cuda.timeline import CALL, Timeline, Tracked, tick
@@ -27,8 +28,8 @@ class CuPtr(Tracked):
     __slots__ = ("__weakref__", "_address", "_call", "_dtype", "_size")
 
     def __init__(self, device: Device, dtype: np.dtype[Any], count: int) -> None:
-        self._device, self._dtype, self._size = device, dtype, (count or 1) * dtype.itemsize
         self._address, self._shared = 0, False  # for `__del__`, should the allocation fail
+        self._device, self._dtype, self._size = device, dtype, (count or 1) * dtype.itemsize
         self._consumers = ()
         self._call = call = CALL.get()
         timeline = device.timeline()
@@ -45,11 +46,13 @@ class CuPtr(Tracked):
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not self._address or is_finalizing():
             return
-        device, consumers = self._device, self._consumers
-        current, users = device.timeline(), tuple(self._users) or (device.default,)
-        if users != (current,) or consumers or current.capture:
-            users = self._last_users(current)
-        block = self._address, users, consumers, tick() if consumers else 0
+        device, consumers, known = self._device, self._consumers, self._users
+        current = device.timeline()
+        is_alone = len(known) == 1 and current in known if known else current is device.default
+        if is_alone and not consumers and current.capture is None:
+            block: Block = self._address, (current,), (), 0
+        else:
+            block = self._address, self._last_users(current), consumers, tick() if consumers else 0
         if self._shared or not device.allocator.keep(self._size, block):
             trim = not self._users and CALL.get().wait
             free = device.allocator.free

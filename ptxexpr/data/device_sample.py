@@ -1,5 +1,6 @@
 """Samples that are selected, packed and summarised on the GPU that holds their Dataset."""
 
+import functools
 from typing import NamedTuple
 
 from ptxexpr.backends.forests import table_on
@@ -7,7 +8,7 @@ from ptxexpr.backends.gpu import gather, rows
 from ptxexpr.backends.gpu.rows import Selection, SourceTargets
 from ptxexpr.cuda import copies, mapped, streams
 from ptxexpr.cuda.device import Device
-from ptxexpr.data.sample import Moments, Sample
+from ptxexpr.data.sample import Moments, Sample, blank_statistics
 from ptxexpr.ir.program import Floats
 from ptxexpr.losses.statistics import MEAN, PASSES, RESIDUE, SQUARES, VARIATION, WEIGHT_SUM
 from ptxexpr.ops.machine import FORMATS
@@ -30,6 +31,12 @@ class Resident(NamedTuple):
 class _Read(NamedTuple):
     statistics: Floats  # (NUM_STATISTICS, *targets)
     bounds: Floats  # (2, *targets)
+
+
+@functools.lru_cache(maxsize=64)
+def _count_only(backend: LocalBackend, rows: int, target_shape: Shape) -> Array:
+    """Return the statistics that all unweighted minibatches of one size share."""
+    return table_on(blank_statistics(target_shape, rows), backend)
 
 
 class DeviceSample(Sample):
@@ -63,7 +70,7 @@ class DeviceSample(Sample):
         if self.is_kept or backend.ordinal != self._device.ordinal:
             return super()._compute(backend, moments, squares)
         if self._is_plain and not (moments or squares or self._checks):
-            return table_on(self._table(self.rows), backend)  # which every such minibatch shares
+            return _count_only(backend, self.rows, self.target_shape)
         passes, checks = (PASSES, self._checks | CHECK_RANGE) if moments else (1, self._checks)
         with self._device:
             return rows.statistics(self._device, self._packed, self._format, passes, checks)[0]

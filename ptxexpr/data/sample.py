@@ -102,7 +102,7 @@ class Summary(ABC):
         return moments
 
     def _compute(self, backend: LocalBackend, moments: bool, squares: bool) -> Array:
-        table = self._table(self.weight_sum)
+        table = blank_statistics(self.target_shape, self.weight_sum)
         if squares:
             table[:, SQUARES] = self.squares
         if moments:
@@ -110,10 +110,12 @@ class Summary(ABC):
         with backend:
             return table_on(table, backend) if self.is_kept else backend.upload(table)[0]
 
-    def _table(self, weight_sum: float) -> Floats:
-        table = np.zeros((math.prod(self.target_shape), NUM_STATISTICS))
-        table[:, WEIGHT_SUM] = weight_sum
-        return table
+
+def blank_statistics(target_shape: Shape, weight_sum: float) -> Floats:
+    """Return `losses.statistics` that have only the WEIGHT_SUM."""
+    table = np.zeros((math.prod(target_shape), NUM_STATISTICS))
+    table[:, WEIGHT_SUM] = weight_sum
+    return table
 
 
 class Sample(Summary):

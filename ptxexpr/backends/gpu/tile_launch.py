@@ -84,7 +84,8 @@ class Run(NamedTuple):
             arguments = arguments | {n: index(arguments[n]) + first * by_formula[n] for n in moved}
         for blocks, geometry, seconds, values in self.launches:
             pacer.admit(seconds, values)
-            self.kernel.launch(blocks, arguments | geometry)
+            arguments |= geometry
+            self.kernel.launch(blocks, arguments)
 
 
 def common_arguments(
