@@ -34,7 +34,7 @@ class Call(NamedTuple):
             check_known(keywords, Keywords, function)
             settings, (variables, parameters) = settings_of(keywords), names_of(keywords)
         get, params = keywords.get, keywords.get("params")
-        held, many = _read(formulas, variables, parameters, get("dialect"), params)
+        held, many = _read(formulas, variables, parameters, keywords.get("dialect"), params)
         scope = CallScope(
             settings,
             function,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ptxexpr.backends import transfer
 from ptxexpr.backends.gpu.backend import GpuBackend
@@ -103,10 +104,12 @@ def _max_count(rows: object, count: int) -> int:
 class Delivery:
     """Waits for a result with an entry for each formula, and puts it where the caller wants it."""
 
+    _mapped: NDArray[Any] | None = None  # the results, if a GPU writes them to the host
+
     def __init__(self, call: Sampled, count: int, out: object, *, many: bool, tail: Shape) -> None:
         """Check `out`, in which each formula's entry has the shape `tail`."""
         self._shape, home, self._out = (count,) if many else (), call.store.home, None
-        self._home, self._mapped = home, None
+        self._home = home
         if out is not None:
             self._out = check_out(out, self._shape + tail, FLOAT64, home)
         if not call.cluster:

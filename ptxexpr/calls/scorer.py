@@ -1,7 +1,6 @@
 """Runs the passes over a sample's rows that scores, gradients and fits take."""
 
 import copy
-import functools
 import math
 from collections.abc import Hashable
 from typing import Self
@@ -28,7 +27,6 @@ from ptxexpr.util.strided import Array, Shape, View, block_part, reshaped
 
 _MAX_EXECUTABLES = 16
 _DOUBLE = np.dtype(np.float64)
-_deduplicated = functools.lru_cache(maxsize=64)(Deduplicated)
 
 
 class Scorer:
@@ -56,9 +54,9 @@ class Scorer:
         if rows is None:
             batch, sample = store.resident(column_indices)
             local = backend if job.budget is None else CPU
-            return Scorer(_deduplicated(backend), job, batch, arguments, sample, local, executables)
+            return Scorer(Deduplicated(backend), job, batch, arguments, sample, local, executables)
         scorer = Scorer.over(store, rows, job, store.all_rows(column_indices), arguments)
-        if scorer.sample.table and job.budget is None:
+        if scorer.batch.table and job.budget is None:
             scorer.executables = executables
         return scorer
 
@@ -76,7 +74,7 @@ class Scorer:
         if job.budget:
             job = job._replace(budget=job.budget - sample.size)
         local = store.backend if sample.table and job.budget is None else CPU
-        return Scorer(_deduplicated(store.backend), job, batch, arguments, sample, local)
+        return Scorer(Deduplicated(store.backend), job, batch, arguments, sample, local)
 
     def under(
         self, plan: Plan, parameters: Array, *, cse: bool = False, forest: Forest | None = None

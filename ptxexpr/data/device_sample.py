@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ptxexpr.backends.forests import table_on
 from ptxexpr.backends.gpu import gather, rows
+from ptxexpr.backends.gpu.backend import backend_of
 from ptxexpr.backends.gpu.rows import Selection, SourceTargets
 from ptxexpr.cuda import copies, mapped, streams
 from ptxexpr.cuda.device import Device
@@ -34,9 +35,9 @@ class _Read(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _count_only(backend: LocalBackend, rows: int, target_shape: Shape) -> Array:
+def _count_only(device: Device, rows: int, target_shape: Shape) -> Array:
     """Return the statistics that all unweighted minibatches of one size share."""
-    return table_on(blank_statistics(target_shape, rows), backend)
+    return table_on(blank_statistics(target_shape, rows), backend_of(device))
 
 
 class DeviceSample(Sample):
@@ -70,7 +71,7 @@ class DeviceSample(Sample):
         if self.is_kept or backend.ordinal != self._device.ordinal:
             return super()._compute(backend, moments, squares)
         if self._is_plain and not (moments or squares or self._checks):
-            return _count_only(backend, self.rows, self.target_shape)
+            return _count_only(self._device, self.rows, self.target_shape)
         passes, checks = (PASSES, self._checks | CHECK_RANGE) if moments else (1, self._checks)
         with self._device:
             return rows.statistics(self._device, self._packed, self._format, passes, checks)[0]

@@ -253,3 +253,16 @@ def test_a_generation_leaves_nothing_behind(emulator):
         assert codes() is None
         held.append(len(emulator.memory.live))
     assert held[1:] == held[1:2] * 4
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_minibatches_of_changing_sizes_share_one_binding(emulator, scaled):
+    table, y, _, _ = sample(40)
+    data, population = px.Dataset(table, y), px.Population(["x0", "x0*x1"])
+    for rows in np.arange(9), np.arange(20, 29), np.arange(3, 40), None, np.arange(9):
+        x, target = (table, y) if rows is None else (table[rows], y[rows])
+        predictions = [x[:, 0], x[:, 0] * x[:, 1]]
+        if scaled:
+            predictions = [np.polyval(np.polyfit(p, target, 1), p) for p in predictions]
+        result = px.score(population, data, rows=rows, linear_scaling=scaled)
+        assert_allclose(result, [np.mean((p - target) ** 2) for p in predictions])

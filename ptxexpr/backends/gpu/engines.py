@@ -54,7 +54,7 @@ class KernelSet(Protocol):
     def word_counts(self) -> Integers:
         """The length of each formula's bytecode."""
 
-    def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
+    def arguments(self, call: Arguments) -> dict[str, int | View]:
         """Return its kernels' own arguments, with new scratch memory for one call."""
 
 
@@ -94,7 +94,7 @@ def code_bytes(device: Device, job: Job, column_indices: ColumnIndices) -> int:
     if job.engine == "compiled":
         return 0
     if isinstance(job.plan, TreePlan):
-        return (tree_derivatives if job.plan.wrt else tree_encoder).code_bytes(job.plan)
+        return (tree_derivatives.code_bytes if job.plan.wrt else tree_encoder.code_bytes)(job.plan)
     code = encode(device, job, column_indices).code
     return 0 if isinstance(code.words, View) else int(code.words.nbytes + code.spans.nbytes)
 
@@ -142,9 +142,9 @@ class _Interpreted(KernelSet):
         if isinstance(spans, View):  # which the encoder has waited for
             with self._device if streams.may_wait() else streams.detached(self._device):
                 spans = to_host(self._device, spans)
-        return np.diff(spans)[:, 0]
+        return np.asarray(np.diff(spans)[:, 0])
 
-    def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
+    def arguments(self, call: Arguments) -> dict[str, int | View]:
         device, size, (words, spans) = self._device, self._spill_bytes, self._bytecode(call)
         arguments: dict[str, int | View] = {
             "words": words,
@@ -176,8 +176,8 @@ class _DifferentiatedTrees(KernelSet):
     def word_counts(self) -> Integers:
         return np.asarray(self.code.spans[:, 1] - self.code.spans[:, 0])
 
-    def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
-        assert call and call.forest
+    def arguments(self, call: Arguments) -> dict[str, int | View]:
+        assert call.forest
         device, derived, size = self._device, call.forest.derived, self._spill_bytes
         encoded = tree_derivatives.encode(device, self._plan, self._columns, call)
         if ("spill", size) not in derived:  # a fit's groups share it, as a graph frees nothing
@@ -212,7 +212,7 @@ class _Compiled(KernelSet):
     def word_counts(self) -> Integers:
         return np.asarray(self.code.spans[:, 1] - self.code.spans[:, 0])
 
-    def arguments(self, call: Arguments | None = None) -> dict[str, int | View]:
+    def arguments(self, call: Arguments) -> dict[str, int | View]:
         return {"queue": 0}
 
 
