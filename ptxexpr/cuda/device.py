@@ -163,10 +163,13 @@ class Device:
             timeline.pins = 1
             try:
                 yield
+                self.driver.cuStreamSynchronize(timeline.handle)
+            except BaseException:
+                self.release(self.driver.cuStreamSynchronize, timeline.handle)
+                raise
             finally:
                 CALL.reset(tokens[0])
                 self.current.reset(tokens[1])
-                self.release(self.driver.cuStreamSynchronize, timeline.handle)
                 timeline.pins = 0
                 self.idle_streams.append(timeline)
 

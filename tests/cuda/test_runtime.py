@@ -183,6 +183,14 @@ def test_every_failure_is_reported_and_leaks_nothing(call, engine, emulator):
     assert_array_equal(px.evaluate("2*x", X, device="cuda"), 2 * X)
 
 
+def test_a_failed_upload_on_a_private_stream_is_reported(emulator):
+    data = px.Dataset(X, X)
+    px.score(["3*x"], data, wait=False).to_numpy()
+    emulator.failures["cuStreamSynchronize"] = CUresult.CUDA_ERROR_UNKNOWN
+    with pytest.raises(px.PtxExprError, match="cuStreamSynchronize failed"):
+        px.score(["2*x"], data, wait=False)
+
+
 def test_a_link_error_carries_the_log_and_its_lines(emulator):
     emulator.link_log = "ptxas application ptx input, line 3; error : it is broken"
     with pytest.raises(px.PtxExprError, match=r"it is broken\n +3 \| \.address_size 64"):

@@ -25,11 +25,15 @@ def test_it_runs_a_kernel():
     assert launch().tolist() == list(range(0, 18, 2))
 
 
+def test_what_a_kernel_leaves_unwritten_comes_as_nan():
+    assert np.isnan(launch(rows=8)).tolist() == [False] * 8 + [True]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"rows": 10}, "outside every allocation"),
-        ({"rows": 8}, "nothing wrote"),
+        ({"rows": 0}, "nothing wrote"),
         ({"written": 8}, "nothing wrote"),
         ({"shift": 4}, "misaligned"),
         ({"text": TEXT.replace("cvta.to.global.u64", "mov.u64")}, "cvta"),
