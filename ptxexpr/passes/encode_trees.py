@@ -77,9 +77,9 @@ MAX_SLOTS, MAX_STEPS = 2**_NEED_BITS - 1, 2 ** (31 - _SHIFT - _NEED_BITS) // 8
 # stored, the next step, and the first of those that lead to it. A step is known by its offset.
 _CODE, _A, _B, _C, _STORE, _NEXT, _HEAD, STEP_FIELDS = range(8)
 _JOIN = LOAD + 1  # a step that does nothing, and is where a body is linked to its operands
-# A body's entries lie on a frame: the operands' steps, the entry for its result, the token to
-# return to, and the frame before.
-_OPERAND_STEPS, _BOTTOM, _RETURN_TOKEN, _CALLER = range(FRAME_ENTRIES)
+# A body's entries lie on a frame: the entry for its result, the token to return to, the frame
+# before, and the operands' steps.
+_BOTTOM, _RETURN_TOKEN, _CALLER, _OPERAND_STEPS = range(FRAME_ENTRIES)
 _FAULTED, _OVERFLOWED = 1, 2  # how a scan can fail
 
 
@@ -231,29 +231,37 @@ def _scan(
     target: Target,
     first: int,
 ) -> int:
-    """Leave the tree's value in entry 0, and its literals before word `first`; return 0 if so."""
+    """Leave the tree's value in entry 0, and its literals before word `first`; return 0 if so.
+
+    Each pass takes the leaves up to an operator, and then that operator. Both parts end in one
+    store that all their branches share, as that is where the threads of a warp reconverge.
+    """
     (operators, body_codes, body_values, _), _, columns, _, _ = tables
     (stack, steps, stack_length, steps_length), literals = scratch, target.literals
     codes, numbers = trees.codes[tree], trees.values[tree]
     position, parameter = int(trees.sizes[tree]), int(trees.numbers[tree])
     top = token = frame = -1  # `token` is the next of a body's, while one is being scanned
-    step = literal = 0  # the next step, and the offset of the last literal from `first`
-    while position > 0 or token >= 0:
-        if top + FRAME_ENTRIES >= stack_length or step + STEP_FIELDS > steps_length:
-            return _OVERFLOWED
-        if token < 0:
-            position -= 1
-            code, value = int(codes[position]), float(numbers[position])
-        else:
-            code, value = int(body_codes[token]), float(body_values[token])
-            token += 1
-
-        if VARIABLE <= code <= RETURN:
+    step = literal = failure = 0  # the next step, and the offset of the last literal from `first`
+    while True:
+        code = VARIABLE
+        while position > 0 or token >= 0:
+            if top + FRAME_ENTRIES >= stack_length or step + STEP_FIELDS > steps_length:
+                failure = _OVERFLOWED
+                break
+            if token < 0:
+                position -= 1
+                code, value = int(codes[position]), float(numbers[position])
+            else:
+                code, value = int(body_codes[token]), float(body_values[token])
+                token += 1
+            if not VARIABLE <= code <= RETURN:
+                break
             if code == VARIABLE:
                 column = columns[min(int(value), len(columns) - 1)]
                 if column < 0:
                     faults.report(target.fault, faults.MISSING_COLUMN, tree, int(value))
-                    return _FAULTED
+                    failure = _FAULTED
+                    break
                 leaf = _location(COLUMN, column)
             elif code == NUMBER and parameters >= 0:
                 parameter -= 1
@@ -266,23 +274,21 @@ def _scan(
             elif code == OPERAND:
                 leaf = stack[frame - 1 - int(value)]
             elif stack[top] & _KIND_MASK in (REGISTER, SHARED_SLOT, GLOBAL_SLOT):
-                token = (
-                    COPY_TOKEN  # as the result is an operand, in a slot that is about to be free
-                )
-                continue
+                # The result is an operand, in a slot that is about to be free.
+                leaf, top, token = stack[top], top - 1, COPY_TOKEN
             else:
                 leaf, top = _result(stack, steps, frame), int(stack[frame + _BOTTOM]) - 1
                 token, frame = stack[frame + _RETURN_TOKEN], stack[frame + _CALLER]
             top += 1
             stack[top] = leaf
-            continue
+        if VARIABLE <= code <= RETURN:
+            break
 
         arity = operators[code, NUM_OPERANDS]
         bottom = top - arity + 1
         a, b = int(stack[top]), int(stack[top - 1]) if arity > 1 else _ABSENT
         if (a | b * (arity > 1)) & _FOLDABLE:
-            left, right = _value(literals, first, a), math.nan
-            right = _value(literals, first, b) if arity > 1 else right
+            left, right = _value(literals, first, a), _value(literals, first, b)
             chosen, new = 0, right
             if code == _POW and expands(left, right):
                 code = _power_row(operators, right)
@@ -295,41 +301,33 @@ def _scan(
             if arity > operators[code, NUM_OPERANDS]:  # the other operands are dropped
                 a, b = stack[top - chosen], _ABSENT
                 stack[bottom], top, arity = a, bottom, 1
-        if code == _RE:
-            continue
-
-        if tables.variables and a & _KIND_MASK == COLUMN:
-            column = _tabulated_column(tables, code, a, b)
-            if column:
-                stack[bottom], top = _location(COLUMN, column), bottom
-                continue
 
         c = int(stack[bottom]) if arity > 2 else _ABSENT
         has_body = operators[code, FIRST_TOKEN] != NO_BODY
-        if a & b & c & _FOLDABLE and not has_body:
-            value = fold(
-                code,
-                _value(literals, first, a),
-                _value(literals, first, b),
-                _value(literals, first, c),
-            )
+        column = _tabulated_column(tables, code, a, b) if tables.variables else 0
+        if code == _RE:
+            result = a
+        elif column:
+            result = _location(COLUMN, column)
+        elif a & b & c & _FOLDABLE and not has_body:
+            left, right = _value(literals, first, a), _value(literals, first, b)
+            value = fold(code, left, right, _value(literals, first, c))
             literal -= 1
             literals[first + literal] = value if value == value else math.nan
-            stack[bottom], top = _location(SCALAR, literal) + _FOLDABLE, bottom
-            continue
-
-        head, need = _link(stack, steps, top, (a, b, c), step, operators[code, BODY_SLOTS])
-        a, b = stack[top], int(stack[top - 1]) if arity > 1 else ACCUMULATOR
-        operands = a, b, int(stack[bottom]) if arity > 2 else ACCUMULATOR
-        result = _add_step(steps, step, _JOIN if has_body else code, operands, head, max(need, 0))
-        step += STEP_FIELDS
-        if has_body:
-            stack[top + 1 + _OPERAND_STEPS], stack[top + 1 + _RETURN_TOKEN] = result, token
-            stack[top + 1 + _BOTTOM], stack[top + 1 + _CALLER] = bottom, frame
-            token, frame, top = operators[code, FIRST_TOKEN], top + 1, top + FRAME_ENTRIES
+            result = _location(SCALAR, literal) + _FOLDABLE
         else:
-            stack[bottom], top = result, bottom
-    return 0
+            head, need = _link(stack, steps, top, (a, b, c), step, operators[code, BODY_SLOTS])
+            a, b = stack[top], int(stack[top - 1]) if arity > 1 else ACCUMULATOR
+            operands = a, b, int(stack[bottom]) if arity > 2 else ACCUMULATOR
+            code, first_token = _JOIN if has_body else code, operators[code, FIRST_TOKEN]
+            result = _add_step(steps, step, code, operands, head, max(need, 0))
+            step += STEP_FIELDS
+            if has_body:
+                stack[top + 1 + _BOTTOM], stack[top + 1 + _CALLER] = bottom, frame
+                stack[top + 1 + _RETURN_TOKEN], bottom = token, top + 1 + _OPERAND_STEPS
+                token, frame = first_token, top + 1
+        stack[bottom], top = result, bottom
+    return failure
 
 
 @helper
@@ -351,9 +349,9 @@ def _value(literals: Any, first: int, location: int) -> float:
 
 @helper
 def _tabulated_column(tables: Tables, code: int, a: int, b: int) -> int:
-    """Return the column that has an operator's result already, or 0. `a` is a column."""
+    """Return the column that has an operator's result already, or 0."""
     start, width, first = int(tables.tabulated[code]), tables.variables, a >> _SHIFT
-    if not start or first >= width:
+    if not start or a & _KIND_MASK != COLUMN or first >= width:
         return 0
     if tables.expansions.operators[code, NUM_OPERANDS] == 1:
         return start + first
