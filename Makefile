@@ -11,7 +11,7 @@ CUDA := $(CUDA)
 TEST_CUDA := $(or $(CUDA),cu13)
 # A second environment has CUDA 12 and Google Colab's older packages.
 VENV_CU12 ?= $(VENV)-cu12
-TESTS_CU12 ?= tests/ptx/test_linking.py tests/cuda/test_dlpack.py tests/jit/test_loops.py \
+TESTS_CU12 ?= tests/ptx/test_linking*.py tests/cuda/test_dlpack.py tests/jit/test_loops.py \
 	tests/cuda/test_runtime.py
 # Work stealing keeps neighbouring tests, which share fixtures and kernels, in one process.
 PYTEST_FLAGS := -q -n auto --maxprocesses 8 --dist worksteal

@@ -69,9 +69,9 @@ _ADD, _RE, _POW, _WHOLE_POWER = (CODE[name] for name in ("add", "re", "pow", "wh
 # literal that may still fold has the flag _FOLDABLE. A computed value has the kind ACCUMULATOR, and
 # its operand is `last step << _NEED_BITS | the slots that its steps need`.
 _KIND_MASK, _FOLDABLE, _SHIFT, _NEED_BITS = OPCODE_STRIDE - 1, OPCODE_STRIDE, KIND_BITS + 1, 6
-_SCALE, _NEED_MASK = 2**_SHIFT, (2**_NEED_BITS - 1) << _SHIFT
+_SCALE, _NEED_MASK = 1 << _SHIFT, ((1 << _NEED_BITS) - 1) << _SHIFT
 _ABSENT = SCALAR + _FOLDABLE  # an operand that is no obstacle to folding
-MAX_SLOTS, MAX_STEPS = 2**_NEED_BITS - 1, 2 ** (31 - _SHIFT - _NEED_BITS) // 8
+MAX_SLOTS, MAX_STEPS = (1 << _NEED_BITS) - 1, (1 << 31 - _SHIFT - _NEED_BITS) // 8
 
 # The fields of a step: its operator, its three operands' locations, where its result is then
 # stored, the next step, and the first of those that lead to it. A step is known by its offset.

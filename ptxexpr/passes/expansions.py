@@ -86,8 +86,8 @@ def expansions(grammar: Grammar) -> Expansions | None:
     if not all(map(table.add_operator, grammar.codes)):
         return None
     codes, values = zip(*table.tokens, strict=True)
-    arrays = table.operators, np.array(codes, np.uint8), np.array(values, np.float64)
-    return Expansions._make([*map(read_only, arrays), bounds(grammar, 1).literals_per_node])
+    tokens = read_only(np.array(codes, np.uint8)), read_only(np.array(values, np.float64))
+    return Expansions(read_only(table.operators), *tokens, bounds(grammar, 1).literals_per_node)
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,12 +15,11 @@ from ptxexpr.backends.gpu import device_loop
 from ptxexpr.cuda import discovery, linker, nvrtc
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.driver import Driver
-from ptxexpr.fitting import lm_step
 from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.integrations import evogp
 from ptxexpr.losses import custom
 from ptxexpr.losses.builtin import LOSSES
-from ptxexpr.losses.gram import Gram, Problems
+from ptxexpr.losses.gram import Gram
 from ptxexpr.losses.reductions import L2, LINF, LOGISTIC, MOMENTS
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.ops.registry import OPS
@@ -32,11 +31,10 @@ from ptxexpr.ptx.gather import GatherKernel
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.merge import MergeKernel
 from ptxexpr.ptx.module import Signature
-from ptxexpr.ptx.parallel_for import LoopKernel
 from ptxexpr.ptx.straight_line import StraightLineKernel
 from ptxexpr.ptx.types import F64, POINTER
 from ptxexpr.runtime.sinks import Reduce, Store
-from ptxexpr.util.strided import STORAGE, View
+from ptxexpr.util.strided import STORAGE
 from ptxexpr.util.tuning import TUNING
 from tests.conftest import simplified
 from tests.emulator.driver import EmulatedBindings
@@ -62,17 +60,6 @@ def link(module, capability, driver=NEW_DRIVER):
 @functools.cache
 def generated(kernel, arch):
     return kernel.generate(arch)
-
-
-def solver_on_a_gpu():
-    def view(dtype, axes):
-        return View(0, np.dtype(dtype), (1,) * axes, (8,) * axes, 0, None)
-
-    whole, flat, table = view("i8", 1), view("f8", 1), view("f8", 2)
-    problems = Problems(whole, view("i4", 1), whole, view("i1", 1), table, table)
-    numbers = view("i4", 2)
-    scratch = lm_step.Scratch(flat, flat, flat, table)
-    return lm_step.Solver(problems, table, numbers, table, scratch, 1, 0.0, 0.0, True, True)
 
 
 @functools.cache
@@ -111,7 +98,7 @@ def kernels(fmt):
 
 @pytest.fixture(scope="module")
 def loop_kernels():
-    """Return those of the readers, the encoder and the solver, as the engines make them."""
+    """Return those of the readers and the encoder, as the engines make them."""
     seen, load = [], device_loop.load
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(discovery, "SYSTEM", discovery.System(Driver(EmulatedBindings())))
@@ -128,7 +115,7 @@ def loop_kernels():
         evogp.to_population(*(Foreign(discovery.SYSTEM.device(0), array) for array in leaf))
     kinds = {each.function.__name__: each for each in reversed(seen)}
     assert kinds.keys() == {"_convert_one", "_rename", "_encode_one", "check_one", "_check_one"}
-    return [*kinds.values(), LoopKernel.of(lm_step.advance, (solver_on_a_gpu(),), 4)]
+    return list(kinds.values())
 
 
 def test_the_two_cudas_cover_every_target():

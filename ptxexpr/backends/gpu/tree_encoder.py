@@ -1,6 +1,6 @@
 """Queues `passes.encode_trees` on a GPU. Every size is a bound, so nothing is read back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -63,12 +63,9 @@ class DeviceTreeEncoder:
     def __call__(self, call: Arguments) -> tuple[View, View]:
         """Return the words and the spans; those of an earlier pass on this stream, if any."""
         assert call.forest
-        plan, device, derived, trees = (
-            self._plan,
-            self._device,
-            call.forest.derived,
-            call.forest.trees,
-        )
+        plan, device = self._plan, self._device
+        derived: dict[Hashable, tuple[View, View]] = call.forest.derived
+        trees = call.forest.trees
         parameters = plan.parameter_count(call.parameters)
         key = plan, self._columns, parameters, device.timeline()
         if found := derived.get(key):
