@@ -72,7 +72,8 @@ def load_dialect(stored: dict[str, Any]) -> Vocabulary:
         raise pickles.unreadable(f"it has the unknown dialect {name!r}")
     custom = tuple(Macro(name, _load(body).program) for name, body in stored.get("custom", ()))
     for _, body in custom:
-        is_operator = len(body) == 1 and not body.macros and ARITY[body.nodes.codes[-1]]
+        is_operator = len(body) == 1 and not body.macros
+        is_operator = is_operator and (ARITY[root := body.nodes.codes[-1]] or root == LITERAL)
         _require(is_operator and 0 < len(body.variables) <= MAX_ARITY, "a dialect's operator")
     return replace(DIALECTS[name], custom=custom) if custom else DIALECTS[name]
 

@@ -91,6 +91,14 @@ def test_it_pickles_and_exports():
     assert_allclose(sympy.lambdify("x0", copy.to_sympy(0))(X[:, 0]), expected[0], 1e-14)
 
 
+def test_an_operator_that_is_a_number_pickles():
+    dialect = px.Dialect({"two(a)": "2", "turn(a, b)": "pi"})
+    population = px.Population(["x0*two(x1)", "turn(x0, x1)"], dialect=dialect)
+    copy = pickle.loads(pickle.dumps(population))
+    assert copy.dialect == dialect
+    assert px.evaluate(copy, [[3.0, 5.0]], device="cpu").tolist() == [[6], [np.pi]]
+
+
 def test_the_first_stored_dialect_opens():
     body = {
         "version": 1,
