@@ -22,6 +22,7 @@ from ptxexpr.data.store import ColumnStore
 from ptxexpr.errors import PtxExprError
 from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.text.reader import macros_of
+from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import VARIABLE, Program
 from ptxexpr.ir.trees import Forest
 from ptxexpr.ops.machine import FLOAT32
@@ -37,6 +38,7 @@ from ptxexpr.util.fifo_cache import FifoCache
 
 _MAX_COLUMNS = 4096  # to bind in case a tree uses them
 _MAX_WORDS = 2**31  # as a GPU counts them in 32 bits
+_MAX_BYTECODES = 4  # that a forest keeps, as each Dataset and each stream has its own
 
 
 class TreeBinding(NamedTuple):
@@ -185,5 +187,7 @@ def tree_arguments(
     here = Forest(forests.on(forest, backend), forest.grammar)
     # Bytecode lasts beyond the call only if it holds no fault, is computed now and is small.
     if forest.ordinal is None and not (streams.is_capturing() or differentiated):
-        here.derived = forest.derived
+        if len(kept := forest.derived.setdefault(Bytecode, {})) > _MAX_BYTECODES:
+            kept = forest.derived[Bytecode] = {}
+        here.derived = kept
     return Arguments(parameters, 0.0, None, None, None, settings.progress, here)

@@ -62,7 +62,10 @@ def to_matrix(
     There are k `names`. Without them, any k will do.
     """
     values = to_column(params, "params")
-    names = range(values.shape[-1] if values.shape else 0) if names is None else names
+    if names is None:
+        if not values.shape or values.shape[:-1] not in ((), (count,)):
+            raise DataError(f"params must have the shape (k,) or ({count}, k), not {values.shape}")
+        names = range(values.shape[-1])
     width = len(names)
     # Rows of a larger population's constants may have more padding.
     padded = or_wider and values.shape[:-1] == (count,) and values.shape[1] > width

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ptxexpr as px
 from ptxexpr.cuda import discovery, mapped
 from ptxexpr.integrations import evogp
+from tests.conftest import in_use
 from tests.foreign import Foreign, Graph, busy, new_stream
 
 V, C, F = px.VARIABLE, px.CONSTANT, px.FIXED
@@ -375,3 +376,19 @@ def test_a_live_population_keeps_its_memory_while_others_recycle_theirs():
         generation(value)
     assert (px.score(first, data) == 4).all()
     assert (first.to_prefix(["add"])[1] == 2).all()
+
+
+def test_a_population_keeps_no_bytecode_for_every_dataset_that_it_has_met(emulator):
+    population, blocks = px.Population.from_prefix(*ARRAYS, OPERATORS), []
+    for _ in range(15):
+        assert_allclose(px.evaluate(population, px.Dataset(X)), predictions(), 1e-14)
+        blocks.append(len(in_use(emulator)))
+    assert max(blocks[8:]) <= max(blocks[:8])
+
+
+def test_the_shape_of_params_is_explained_for_trees_that_are_unseen(device):
+    arrays = (Foreign(device, array) for array in ARRAYS)
+    population = px.Population.from_prefix(*arrays, OPERATORS, parameters="constants", errors="nan")
+    for params in 7.0, np.ones((1, 2)):
+        with pytest.raises(ValueError, match=r"must have the shape \(k,\) or \(5, k\)"):
+            population.with_params(params)
