@@ -145,6 +145,14 @@ class DeviceArray:
     def __bool__(self) -> bool:
         return bool(self._single(DataError))
 
+    def __eq__(self, other: object) -> bool:
+        """Refuse a number, as comparing identities would call every loss unequal to it."""
+        if isinstance(other, int | float):
+            raise InputTypeError("a DeviceArray is in GPU memory; compare .item() or .to_numpy()")
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
     def close(self) -> None:
         """Release the memory, which is freed once no view or pointer refers to it either.
 

@@ -22,6 +22,9 @@ def test_one_number(value, device):
     assert on(device, value[None, None]).item() == value
     with pytest.raises(TypeError, match="no length"):
         len(array)
+    with pytest.raises(TypeError, match=r"compare .item\(\)"):
+        _ = array == value.item()
+    assert array == array and array in {array}
 
 
 @pytest.mark.parametrize("shape", [(0,), (2, 3)])
