@@ -444,3 +444,9 @@ def test_the_statuses_have_their_documented_codes():
     page = (ROOT / "docs" / "fitting.md").read_text(encoding="utf-8")
     listed = re.findall(r"(?m)^\| `([A-Z_]+)` \| (\d) \|", page)
     assert listed == [(status.name, str(status.value)) for status in FitStatus]
+
+
+def test_a_results_population_can_be_replaced():
+    result = px.fit("1.5*t", px.Dataset(T, DECAY, device="cpu"))
+    result.population = other = px.Population(["t"])
+    assert result.population is other
