@@ -89,12 +89,11 @@ class TreeFormulas(Formulas):
 
     def current(self) -> "TreeFormulas":
         """Drop all that was derived from trees that a graph may have rewritten since."""
-        forest = self.forest
-        return (
-            self._over(Forest(forest.trees, forest.grammar, forest.counts))
-            if forest.replayed
-            else self
-        )
+        if not (forest := self.forest).replayed:
+            return self
+        fresh = forests.adopt(forest.trees, forest.grammar, forest.counts)
+        fresh.replayed = True
+        return self._over(fresh)
 
     def _counts(self) -> Counts:
         return self.forest.counts or Counts(*forests.outline(self.forest)[2:4])

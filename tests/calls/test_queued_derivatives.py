@@ -225,3 +225,22 @@ def test_the_standard_population(rows, dialect, dtype):
     queued, waited = fit(wait=False), fit()
     for field in *FIELDS, "slope", "intercept":
         assert_padded(getattr(queued, field), getattr(waited, field))
+
+
+def test_what_shares_a_graphs_trees_follows_its_replays(device):
+    data, stream = px.Dataset(X, Y), new_stream(device)
+    given = on_the(device, ["exp x0"])
+    with Graph(device, stream) as graph:
+        population = unseen(given, stream=stream)
+        result = px.fit(
+            population, data, iterations=1, linear_scaling=True, wait=False, stream=stream
+        )
+    same = population.with_params(None)
+    for tree, f in ("exp x0", np.exp(X0)), ("mul x0 x1", X0 * X1):
+        for array, new in zip(given, arrays([tree]), strict=True):
+            array.overwrite(new, stream)
+        graph.replay()
+        line = np.polyval(np.polyfit(f, Y, 1), f)
+        assert_allclose(px.evaluate(result.population, X, device="cpu"), [line], rtol=1e-9)
+        assert_allclose(px.evaluate(same, X, device="cpu"), [f], rtol=1e-14)
+    graph.destroy()
