@@ -15,7 +15,7 @@ from ptxexpr.cuda import discovery, streams
 from ptxexpr.data.alignment import FormulaLabels
 from ptxexpr.data.params import is_named, to_matrix
 from ptxexpr.data.sample import host_indices, to_index
-from ptxexpr.errors import OutOfMemoryError, PtxExprError, host_memory
+from ptxexpr.errors import DataError, OutOfMemoryError, PtxExprError, host_memory
 from ptxexpr.frontend import check_prefix, from_prefix, to_prefix
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.frontend.source import Source, check_same_dialect, concatenate
@@ -124,10 +124,18 @@ class TreeFormulas(Formulas):
     def given_constants(self, params: object) -> Array:
         """View an array of constants as (1, k) or (formulas, k), with no wait.
 
-        If the host has not seen the trees, k may be any, and a loop must compare it with `numbers`.
+        If the host has not seen the trees, a loop must compare k with their `numbers`.
         """
-        names = range(self.max_constants) if self.forest.counts else None
-        return to_matrix(params, self.count, names, or_wider=True)
+        forest = self.forest
+        names = range(self.max_constants) if forest.counts else None
+        matrix = to_matrix(params, self.count, names, or_wider=True)
+        (rows, k), most = matrix.shape, most_leaves(forest.grammar, forest.width)
+        if rows != self.count and k > most:
+            raise DataError(
+                f"params has shape ({k},), but no formula can have more than {most} constant(s); "
+                f"for a row for each formula, give it the shape ({self.count}, k)"
+            )
+        return matrix
 
     def holding(self, params: object) -> Formulas:
         if not isinstance(free := self.with_parameters(params), TreeFormulas):

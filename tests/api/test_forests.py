@@ -392,3 +392,5 @@ def test_the_shape_of_params_is_explained_for_trees_that_are_unseen(device):
     for params in 7.0, np.ones((1, 2)):
         with pytest.raises(ValueError, match=r"must have the shape \(k,\) or \(5, k\)"):
             population.with_params(params)
+    with pytest.raises(ValueError, match="no formula can have more than 4 constant"):
+        px.evaluate(population, px.Dataset(X), params=np.ones(len(population)))
