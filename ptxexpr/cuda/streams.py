@@ -132,12 +132,6 @@ def is_capturing() -> bool:
     return CALL.get().capture is not None
 
 
-def is_replayed(view: View) -> bool:
-    """Tell whether a graph may write one of our arrays, so that a copy of it could go stale."""
-    users = view.owner._users if isinstance(view.owner, Tracked) else {}
-    return any(writes and user.capture for user, writes in list(users.items()))
-
-
 @contextmanager
 def detached(device: Device) -> Iterator[None]:
     """Do work that needs nothing from the call's stream, and finish it without waiting for that."""
