@@ -4,7 +4,8 @@ from ptxexpr.api.autodiff import gradient, jacobian
 from ptxexpr.api.dataset import Dataset
 from ptxexpr.api.dialect import Dialect
 from ptxexpr.api.evaluation import CompiledFormula, compile, evaluate, to_ptx
-from ptxexpr.api.fits import FitResult, fit
+from ptxexpr.api.fit_result import FitResult
+from ptxexpr.api.fits import fit
 from ptxexpr.api.population import Population
 from ptxexpr.api.scores import score
 from ptxexpr.cuda.array import DeviceArray
