@@ -17,7 +17,7 @@ from ptxexpr.ir.trees import Counts, Forest, Grammar, Trees
 from ptxexpr.jit.loops import Loop
 from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.runtime.backend import LocalBackend
-from ptxexpr.util import forks, host_blocks
+from ptxexpr.util import forks
 from ptxexpr.util.strided import Array, Shape, View, dense_strides, new_view
 from ptxexpr.util.tuning import TUNING
 
@@ -59,9 +59,7 @@ def carve(block: Array, count: int, width: int, dtype: np.dtype[Any]) -> Trees:
 
 def allocate(backend: LocalBackend, count: int, width: int, dtype: np.dtype[Any]) -> Trees:
     """Allocate trees whose values are of this dtype. It needs `with backend:`."""
-    size = _layout(count, width, dtype)[0]
-    block = host_blocks.empty(size) if backend.ordinal is None else backend.empty((size,), _BYTE)
-    return carve(block, count, width, dtype)
+    return carve(backend.empty((_layout(count, width, dtype)[0],), _BYTE), count, width, dtype)
 
 
 def adopt(trees: Trees, grammar: Grammar, counts: Counts | None = None) -> Forest:

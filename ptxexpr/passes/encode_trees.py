@@ -57,7 +57,6 @@ from ptxexpr.passes.expansions import (
 )
 from ptxexpr.passes.rewrites import expands, rewrite
 from ptxexpr.passes.tabulate import NOTHING_TABULATED, Tabulated
-from ptxexpr.util import host_blocks
 
 # In place of a count of parameters: NUMBERs are literals; or parameters that are as written.
 FOLDED, AS_WRITTEN = -2, -1
@@ -159,8 +158,7 @@ def encode_on_host(forest: Forest, columns: Columns, parameters: int, fault: Any
     (trees, grammar), starts = (forest.trees, forest.grammar), np.zeros(forest.count + 1, np.int64)
     trees.sizes.cumsum(out=starts[1:])
     per_node, tables = words_for(grammar, forest.width) // forest.width, Tables.of(grammar, columns)
-    size = per_node * starts.item(-1) + _EXTRA_WORDS * forest.count
-    literals = host_blocks.empty(8 * size).view(np.float64)
+    literals = np.empty(per_node * starts.item(-1) + _EXTRA_WORDS * forest.count)
     spans = np.empty((forest.count, 2), np.int64)
     target = Target(literals.view(np.int32).reshape(-1, 2), literals, spans, fault)
 

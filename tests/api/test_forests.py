@@ -362,22 +362,6 @@ def test_new_params_for_unchecked_trees_take_no_wait(emulator):
     assert_allclose(scores.to_numpy(), expected, 1e-12)
 
 
-def test_a_live_population_keeps_its_memory_while_others_recycle_theirs():
-    count, data = 8000, px.Dataset(np.zeros((4, 1)), np.zeros(4), device="cpu")
-    codes, lengths = np.full((count, 1), px.CONSTANT), np.ones(count, int)
-
-    def generation(value):
-        population = px.Population.from_prefix(codes, np.full((count, 1), value), lengths, ["add"])
-        assert (px.score(population, data) == value**2).all()
-        return population
-
-    first = generation(2.0)
-    for value in 3.0, 4.0, 5.0:
-        generation(value)
-    assert (px.score(first, data) == 4).all()
-    assert (first.to_prefix(["add"])[1] == 2).all()
-
-
 def test_a_population_keeps_no_bytecode_for_every_dataset_that_it_has_met(emulator):
     population, blocks = px.Population.from_prefix(*ARRAYS, OPERATORS), []
     for _ in range(15):
