@@ -78,7 +78,7 @@ class _Launch(NamedTuple):
         return forests.adopt(trees, grammar, Counts(counts[0], counts[1]))
 
 
-# For device arrays that are read in place, by everything but their addresses.
+# By the form of the loop's arguments; and by that of a caller's arrays, if they are read in place.
 _launches: FifoCache[tuple[object, ...], _Launch] = FifoCache(64)
 
 
@@ -168,11 +168,17 @@ def _check(
         forests.for_each_tree(backend, encoding.check_one, (count, width), *arguments)
         return forests.adopt(trees, rules.grammar)
 
-    narrow = _INT16 if width < 2**15 else _INT32
-    report = View(0, narrow, (2 * strict, count), (count * narrow.itemsize, 0), table.device, None)
-    arguments = inputs, forests.carve(report, *form), report  # whose addresses come later
-    queue = device_loop.light(backend.device, encoding.check_one).bind(count, *arguments)
-    launch = _Launch(backend, queue, table, form, narrow if strict else None)
+    layouts = [(matrix.dtype, matrix.strides) for matrix in matrices]
+    bound = backend.device, encoding, rules, max_len, integral, form, strict, *layouts
+    if (launch := _launches.get(bound)) is None:
+        narrow = _INT16 if width < 2**15 else _INT32
+        shape, strides = (2 * strict, count), (count * narrow.itemsize, 0)
+        report = View(0, narrow, shape, strides, table.device, None)
+        arguments = inputs, forests.carve(report, *form), report  # whose addresses come later
+        queue = device_loop.light(backend.device, encoding.check_one).bind(count, *arguments)
+        _launches.put(
+            bound, launch := _Launch(backend, queue, table, form, narrow if strict else None)
+        )
     addresses = [*map(address_of, matrices)]
     if key and addresses == [*map(address_of, arrays)]:
         _launches.put(key, launch)
