@@ -13,7 +13,6 @@ from ptxexpr.ir.program import OUT_OF_SPACE
 from ptxexpr.ir.trees import Trees
 from ptxexpr.passes.const_fold import tier
 from ptxexpr.passes.encode_trees import (
-    STEP_FIELDS,
     Scratch,
     Tables,
     Target,
@@ -22,6 +21,7 @@ from ptxexpr.passes.encode_trees import (
     words_for,
 )
 from ptxexpr.passes.expansions import bounds
+from ptxexpr.passes.steps import STEP_FIELDS
 from ptxexpr.ptx.parallel_for import shared_array
 from ptxexpr.runtime.job import Arguments
 from ptxexpr.runtime.plan import ColumnIndices, TreePlan
