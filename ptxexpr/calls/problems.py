@@ -57,11 +57,13 @@ def lay_out(
 ) -> tuple[Job, Problems]:
     """Return the job of summing these formulas' products, and its problems in local memory.
 
-    `given` are their parameters and their lines. Their widths and statuses are uninitialised.
+    `given` are their parameters and their lines. None is transformed, and their widths, statuses
+    and factors are uninitialised.
     """
     local, count, offsets = scorer.local, len(formulas), gram.offsets(max_widths)
-    on_local, offsets_on_local = local.upload(formulas, offsets)
+    on_local, offsets_on_local, flags = local.upload(formulas, offsets, np.zeros(count, _INT8))
+    factors = scorer.empty((offsets.item(-1) if gram.whole else 0,))
     widths, status = local.empty((count,), _INT32), local.empty((count,), _INT8)
-    problems = Problems._make((on_local, widths, offsets_on_local, status, *given))
+    problems = Problems._make((on_local, widths, offsets_on_local, status, *given, flags, factors))
     layout = problems._replace(formulas=formulas, offsets=offsets)
     return scorer.job._replace(sink=gram, problems=layout), problems

@@ -69,7 +69,14 @@ ACTIVE = 1  # the status of a problem whose sums are wanted
 
 
 class Problems(NamedTuple):
-    """Lists the Gram matrices to sum. A formula may occur many times, with other parameters."""
+    """Lists the Gram matrices to sum. A formula may occur many times, with other parameters.
+
+    A problem that is transformed has each row's derivatives j replaced by L⁻¹j before a whole
+    triangle is summed. The forward substitution is in float64, and skips the zeros of L, so that a
+    derivative that is not finite need not spoil the others. Each result takes its derivative's
+    place, and later ones are computed from it as it is rounded there, which adds no more error than
+    rounding j once.
+    """
 
     formulas: Integers  # (problems,): each one's index in the plan
     widths: Indices  # (problems,): each one's number of derivatives
@@ -77,6 +84,8 @@ class Problems(NamedTuple):
     status: NDArray[np.int8]  # (problems,): any but ACTIVE is skipped, and its sums are undefined
     parameters: Floats  # (problems, parameters)
     lines: Floats  # (problems, 4): the coefficients for `rescale`
+    is_transformed: NDArray[np.int8]  # (problems,)
+    factors: Floats  # at `offsets`: each L as a packed lower triangle, with its diagonal inverted
 
     @staticmethod
     def of(
@@ -84,4 +93,7 @@ class Problems(NamedTuple):
     ) -> "Problems":
         """Lay the problems' sums out one after another, and make every problem active."""
         offsets, status = gram.offsets(widths), np.full(len(formulas), ACTIVE, np.int8)
-        return Problems(formulas, widths.astype(np.int32), offsets, status, parameters, lines)
+        plain = np.zeros(len(formulas), np.int8), np.zeros(offsets[-1])
+        return Problems(
+            formulas, widths.astype(np.int32), offsets, status, parameters, lines, *plain
+        )

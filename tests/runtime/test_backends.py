@@ -82,6 +82,20 @@ def test_the_gram_matrix_of_several_outputs(run):
     assert_allclose(run(job, Arguments(NO_PARAMETERS, problems=problems)), expected, rtol=1e-11)
 
 
+def test_the_gram_matrix_of_transformed_derivatives(run):
+    lines = np.array([UNSCALED] * 3)
+    problems = Problems.of(Gram(), np.zeros(3, np.int64), np.full(3, 2), np.zeros((3, 0)), lines)
+    problems.is_transformed[1:] = 1
+    problems.factors[:] = np.nan
+    problems.factors[6:9], problems.factors[12:15] = [1 / 2, 3, 1 / 5], [1 / 7, 0, 1]
+    expected = []
+    for lower in np.eye(2), [[2, 0], [3, 5]], [[7, 0], [0, 1]]:
+        columns = np.array([*np.linalg.solve(lower, [X - Z, X]), X * Z - Y])
+        expected += list((columns @ columns.T)[np.tril_indices(3)])
+    job = Job(plan_of(SEVERAL, outputs=2), Gram(), problems=problems)
+    assert_allclose(run(job, Arguments(NO_PARAMETERS, problems=problems)), expected, rtol=1e-11)
+
+
 def test_an_executable_on_a_gpu_never_waits(emulator):
     with (backend := choose_backend(check_device("cuda"), None)):
         targets = Targets(Y, None, None, backend.pack_targets(BATCH.targets, FLOAT64))

@@ -80,6 +80,8 @@ def _total(
     narrow, wide, members = scratch.scalars, sink.targets, sink.members
     outputs, width = scratch.blocks[NUM_SHARED_SLOTS:], members.widths[member]
     weighted, pitch = scratch.wide, 8 * count
+    if members.is_transformed[member]:
+        _transform(scratch, members.factors[members.offsets[member] :], width, count)
     weights = address(sink.weights) + 8 * row, int(row + count > sink.plain_rows)
     y, line = address(sink.targets) + 8 * row, address(members.lines[member])
     block = count, weighted + pitch, outputs[0], 1, y, *weights, line, sink.setting
@@ -99,3 +101,22 @@ def _total(
             else:
                 sums[at + j] += dot(count, weighted, weighted + (1 + j - width) * pitch, wide)
         at += i + 1
+
+
+@helper
+def _transform(scratch: Scratch, lower: Floats, width: int, count: int) -> None:
+    """Replace the derivatives in their blocks, as `Problems` says."""
+    derivatives, like = scratch.blocks[NUM_SHARED_SLOTS + 1 :], scratch.scalars
+    remainders = pointer(scratch.wide, np.float64)
+    for i in range(width):
+        column = pointer(derivatives[i], like.dtype)
+        for row in range(count):
+            remainders[row] = column[row]
+        for j in range(i):
+            factor, earlier = lower[j], pointer(derivatives[j], like.dtype)
+            for row in range(count if factor != 0 else 0):
+                remainders[row] -= factor * earlier[row]
+        inverse = lower[i]
+        for row in range(count):
+            column[row] = remainders[row] * inverse
+        lower = lower[i + 1 :]

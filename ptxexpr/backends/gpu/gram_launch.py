@@ -76,7 +76,7 @@ class TiledGram:
             "setting": arguments.setting,
         }
         strides |= {name: array.strides[0] for name, array in arrays.items()}
-        del strides["spans"]  # as the kernel looks each problem's formula up
+        del strides["spans"], strides["factors"]  # in which the kernel looks each problem up
 
         pacer = Pacer(device, arguments.progress)
         for run in self._runs:

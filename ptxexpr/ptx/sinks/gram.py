@@ -43,7 +43,8 @@ class GramEmitter(BaseEmitter[Gram]):
 
     @staticmethod
     def parameters(sink: Gram) -> dict[str, Type]:
-        problems = "formulas", "widths", "offsets", "status", "lines"  # the fields of `Problems`
+        problems = ["formulas", "widths", "offsets", "status", "lines"]  # the fields of `Problems`
+        problems += ["is_transformed", "factors"] if sink.whole else []
         return OUT_PARAMETERS | TARGET_PARAMETERS | dict.fromkeys(problems, POINTER)
 
     @contextmanager
@@ -64,6 +65,10 @@ class GramEmitter(BaseEmitter[Gram]):
         out = k.index(k.param("out"), element, F64.size)
         self._is_later_tile = k.compare("ne", tile, task.first)
         width = self._load_field("widths", task, U32)
+        if self._sink.whole:
+            is_transformed = k.cvt(S32, self._load_field("is_transformed", task, _STATUS))
+            with k.when(k.compare("ne", is_transformed, 0)):
+                self._transform(task, width)
         columns = self._extra_columns(task)
 
         triangle = k.shift("shr", k.mad(width, width, width), 1) if self._sink.whole else zero
@@ -77,6 +82,28 @@ class GramEmitter(BaseEmitter[Gram]):
             k.assign(self._next_sum, out)
             with k.loop(immediate(U32, 1), k.add(width, 1), 1, unroll=False) as output:
                 self._add_row(self._load_output(output), output)
+
+    def _transform(self, task: Task, width: Value) -> None:
+        """Replace the derivatives in their slots, as `Problems` says."""
+        k, loop, one = self._k, self._loop, immediate(U32, 1)
+        offset = self._load_field("offsets", task, U64)
+        entry = k.variable(k.index(k.param("factors"), offset, F64.size))
+
+        def next_entry() -> Value:
+            value = k.load(F64, entry)
+            k.assign(entry, k.element(entry, one, F64.size))
+            return value
+
+        with k.loop(one, k.add(width, 1), 1, unroll=False) as output:
+            remainders = tuple(map(k.variable, self._load_output(output)))
+            with k.loop(one, output, 1, unroll=False) as earlier:
+                factor = k.sub(immediate(F64, 0), next_entry())
+                with k.when(k.logic("not", k.compare("eq", factor, immediate(F64, 0)))):
+                    for remainder, z in zip(remainders, self._load_output(earlier), strict=True):
+                        k.assign(remainder, k.mad(factor, z, remainder))
+            inverse = next_entry()
+            solved = tuple(k.cvt(loop.real, k.mul(each, inverse)) for each in remainders)
+            loop.store(loop.thread_address(self._slots.slots_address(), output, loop.real), solved)
 
     def _extra_columns(self, task: Task) -> list[Lanes]:
         """Compute the columns that follow the derivatives, from the prediction and the target."""
