@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.fitting.trust_region import SUM_ROUNDING, Subproblem, packed, solve
+from ptxexpr.fitting.trust_region import SUM_ROUNDING, Subproblem, next_radius, packed, solve
 from ptxexpr.ir.program import Floats
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.gram import ACTIVE, Problems
@@ -65,13 +65,6 @@ _NOT_FINITE_ABOVE = 4  # it is undefined, and a larger value has no finite loss
 _FINITE_ABOVE = 5  # it is undefined, and a larger value has a finite loss
 _UNRESOLVED = 6  # it is undefined, and both sides have been probed
 
-# The radius update, where ρ is the actual reduction over the predicted one.
-_POOR_RATIO = 0.25  # the radius shrinks if ρ is below this
-_SHRINK_FACTOR = 0.3  # times the smaller of the radius and the step's norm
-_GOOD_RATIO = 0.75  # the radius may grow if ρ is above this
-_TARGET_MODEL_ERROR = 0.1  # it grows to where |1 - ρ| should reach this
-_MIN_GROWTH = 2.0  # the lower bound on the grown radius, as a multiple of the step's norm
-_MAX_GROWTH = 1e6  # the upper bound
 _ELLIPSOIDAL_RADIUS = 0.1  # the first radius of the ellipsoidal region, as a fraction of ‖r‖
 
 # A fit with no step left has converged if no parameter alone predicts a reduction above this
@@ -159,7 +152,9 @@ def advance(problem: int, solver: Solver) -> None:
             int(state.probe_states[probed]), math.isfinite(loss)
         )
     else:
-        _update_radius(state.scalars, records[LOSS] - loss)
+        scalars = state.scalars
+        ratio = (records[LOSS] - loss) / scalars[_PREDICTED]
+        scalars[_RADIUS] = next_radius(scalars[_RADIUS], scalars[_STEP_NORM], ratio)
     if better:
         records[LOSS] = loss
         _accept_trial(state, sums, residual_row, slope)
@@ -249,17 +244,6 @@ def _initialise(state: _ProblemState) -> None:
 
 
 @helper
-def _update_radius(scalars: Floats, reduction: float) -> None:
-    """Update the radius from the ratio ρ of the actual `reduction` to the predicted one."""
-    ratio = reduction / scalars[_PREDICTED]
-    if not ratio >= _POOR_RATIO:
-        scalars[_RADIUS] = _SHRINK_FACTOR * min(scalars[_STEP_NORM], scalars[_RADIUS])
-    elif ratio > _GOOD_RATIO:
-        growth = min(max(_TARGET_MODEL_ERROR / abs(1 - ratio), _MIN_GROWTH), _MAX_GROWTH)
-        scalars[_RADIUS] = max(scalars[_RADIUS], growth * scalars[_STEP_NORM])
-
-
-@helper
 def _accept_trial(state: _ProblemState, sums: Floats, residual_row: int, slope: float) -> None:
     """Make the trial point the best point, and save its JᵀJ and Jᵀr.
 
@@ -297,7 +281,7 @@ def _propose_step(state: _ProblemState, tolerance: float, is_float32: bool) -> b
     no useful reduction, the problem may be poorly scaled, with one sensitive parameter holding back
     the rest. From then on the region is ellipsoidal: D² is the largest diagonal of JᵀJ seen since.
     """
-    scalars = state.scalars
+    scalars, size = state.scalars, abs(state.records[LOSS])
     model = Subproblem(
         state.width, state.normal, state.scales, state.step, state.cholesky, state.temp
     )
@@ -308,17 +292,15 @@ def _propose_step(state: _ProblemState, tolerance: float, is_float32: bool) -> b
         norm, damping, predicted = solve(model, scalars[_RADIUS], scalars[_DAMPING])
         scalars[_STEP_NORM], scalars[_DAMPING], scalars[_PREDICTED] = norm, damping, predicted
         # A small predicted reduction does not show convergence if the radius is what limits it.
-        radius_limited = (
-            scalars[_DAMPING] > 0 and scalars[_COORD_REDUCTION] > tolerance * state.records[LOSS]
-        )
+        radius_limited = scalars[_DAMPING] > 0 and scalars[_COORD_REDUCTION] > tolerance * size
         threshold = min(tolerance, SUM_ROUNDING) if radius_limited else tolerance
-        if scalars[_PREDICTED] > threshold * state.records[LOSS] and _apply_step(state, is_float32):
+        if scalars[_PREDICTED] > threshold * size and _apply_step(state, is_float32):
             return True
         if scalars[_DAMPING] == 0 or scalars[_ELLIPSOIDAL] != 0:
             return False
         scalars[_ELLIPSOIDAL] = 1
         scalars[_DAMPING] = 0
-        scalars[_RADIUS] = _ELLIPSOIDAL_RADIUS * math.sqrt(state.records[LOSS])
+        scalars[_RADIUS] = _ELLIPSOIDAL_RADIUS * math.sqrt(max(size, scalars[_COORD_REDUCTION]))
         for i in range(state.width):
             state.scales[i] = 0
 
@@ -372,7 +354,7 @@ def _final_status(state: _ProblemState, solver: Solver) -> int:
 @helper
 def _min_reduction(state: _ProblemState, solver: Solver) -> float:
     """Return the loss reduction below which the tolerance or rounding error accounts for it."""
-    squares, loss = solver.statistics[0, SQUARES], float(state.records[LOSS])
+    squares, loss = solver.statistics[0, SQUARES], abs(float(state.records[LOSS]))
     for i in range(state.width):
         if state.normal[packed(i, i)] > 0:
             squares += state.x_best[i] * state.normal[packed(i, i)] * state.x_best[i]

@@ -125,7 +125,8 @@ def _keep_best(problem: int, first_try: int, starts: Starts, solver: Solver, end
     formula, best = problems.formulas[problem], -1
     for other in range(problem, min(problem + tries - restart, len(problems.formulas))):
         is_given = other == problem and not restart
-        rank = solver.records[other, LOSS] * (1.0 if is_given else 1 + _HANDICAP)
+        rank = solver.records[other, LOSS]
+        rank += 0.0 if is_given else _HANDICAP * abs(rank)
         if is_given or rank < ends.ranks[formula]:
             best, ends.ranks[formula] = other, rank
     if best >= 0:

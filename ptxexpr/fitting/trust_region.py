@@ -12,7 +12,15 @@ from ptxexpr.jit.loops import helper
 
 SUM_ROUNDING = 1e-15  # the relative rounding error of a sum
 _RADIUS_TOLERANCE = 0.25  # the subproblem is solved once ‖Dp‖ is within this fraction of Δ
-_MAX_SOLVES = 10  # factorisations per subproblem
+MAX_SOLVES = 10  # factorisations per subproblem
+
+# The radius update, where ρ is the actual reduction over the predicted one.
+_POOR_RATIO = 0.25  # the radius shrinks if ρ is below this
+_SHRINK_FACTOR = 0.3  # times the smaller of the radius and the step's norm
+_GOOD_RATIO = 0.75  # the radius may grow if ρ is above this
+_TARGET_MODEL_ERROR = 0.1  # it grows to where |1 - ρ| should reach this
+_MIN_GROWTH = 2.0  # the lower bound on the grown radius, as a multiple of the step's norm
+_MAX_GROWTH = 1e6  # the upper bound
 
 
 class Subproblem(NamedTuple):
@@ -34,22 +42,45 @@ def solve(problem: Subproblem, radius: float, guess: float) -> tuple[float, floa
     search is Newton's method on 1/‖Dp‖ (Hebden, Moré), starting from the `guess` of λ.
     """
     norm, damping, predicted = 0.0, 0.0, 0.0
-    for _ in range(_MAX_SOLVES):
+    for _ in range(MAX_SOLVES):
         damping = guess
         _cholesky(problem, damping)
         reduction, norm2 = _solve_step(problem)
         norm, predicted = math.sqrt(norm2), reduction + damping * norm2
-        if norm <= (1 + _RADIUS_TOLERANCE) * radius and (
-            damping == 0 or norm >= (1 - _RADIUS_TOLERANCE) * radius
-        ):
+        if fits_radius(norm, radius, damping):
             break
         inverse = 1 / norm
         for i in range(problem.width):
             problem.temp[i] = problem.scales[i] * problem.step[i] * inverse
-        squares = _forward_substitute(problem.cholesky, problem.temp, problem.temp, problem.width)
-        guess = damping + (norm - radius) / radius / squares
-        guess = guess if guess > 0 else 0.0
+        squares = forward_substitute(problem.cholesky, problem.temp, problem.temp, problem.width)
+        guess = next_damping(damping, norm, radius, squares)
     return norm, damping, predicted
+
+
+@helper
+def fits_radius(norm: float, radius: float, damping: float) -> bool:
+    """Tell whether a step of this ‖Dp‖, found with this λ, solves the subproblem."""
+    return norm <= (1 + _RADIUS_TOLERANCE) * radius and (
+        damping == 0 or norm >= (1 - _RADIUS_TOLERANCE) * radius
+    )
+
+
+@helper
+def next_damping(damping: float, norm: float, radius: float, squares: float) -> float:
+    """Take a Newton step in λ. `squares` is ‖L⁻¹D²p‖²/‖Dp‖², where LLᵀ = JᵀJ + λD²."""
+    guess = damping + (norm - radius) / radius / squares
+    return guess if guess > 0 else 0.0
+
+
+@helper
+def next_radius(radius: float, norm: float, ratio: float) -> float:
+    """Return the radius after a step of this ‖Dp‖, which gained this `ratio` of its promise."""
+    if not ratio >= _POOR_RATIO:
+        return _SHRINK_FACTOR * min(norm, radius)
+    if ratio > _GOOD_RATIO:
+        growth = min(max(_TARGET_MODEL_ERROR / abs(1 - ratio), _MIN_GROWTH), _MAX_GROWTH)
+        return max(radius, growth * norm)
+    return radius
 
 
 @helper
@@ -63,7 +94,7 @@ def _cholesky(problem: Subproblem, damping: float) -> None:
         pivot = (
             normal_row[i]
             + damping * problem.scales[i]
-            - _forward_substitute(problem.cholesky, normal_row, row, i)
+            - forward_substitute(problem.cholesky, normal_row, row, i)
         )
         row[i] = 1 / math.sqrt(pivot) if pivot > SUM_ROUNDING * normal_row[i] > 0 else 0.0
         normal_row, row = normal_row[i + 1 :], row[i + 1 :]
@@ -73,7 +104,7 @@ def _cholesky(problem: Subproblem, damping: float) -> None:
 def _solve_step(problem: Subproblem) -> tuple[float, float]:
     """Solve LLᵀp = -Jᵀr into `problem.step`; return -pᵀJᵀr and ‖Dp‖²."""
     step, norm2 = problem.step, 0.0
-    reduction = _forward_substitute(
+    reduction = forward_substitute(
         problem.cholesky, problem.normal[packed(problem.width, 0) :], step, problem.width
     )
     for i in range(problem.width - 1, -1, -1):
@@ -87,7 +118,7 @@ def _solve_step(problem: Subproblem) -> tuple[float, float]:
 
 
 @helper
-def _forward_substitute(lower: Floats, b: Floats, z: Floats, n: int) -> float:
+def forward_substitute(lower: Floats, b: Floats, z: Floats, n: int) -> float:
     """Solve L z = b for the first `n` rows; return ‖z‖². L is stored as `_cholesky` leaves it."""
     squares = 0.0
     for i in range(n):
