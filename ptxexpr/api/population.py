@@ -238,12 +238,18 @@ class Population:
         names = _check_operators(operators)
         return self._give(lambda formulas: formulas.to_prefix(names, max_len))
 
-    def to_text(self, index: int | None = None) -> Any:
-        """Print all formulas, or one by index, as text that round-trips in its dialect."""
+    def to_text(self, index: int | None = None, *, digits: int | None = None) -> Any:
+        """Print all formulas, or one by index, as text that round-trips in its dialect.
+
+        With `digits`, floats are rounded to so many significant digits, for people to read.
+        """
         if index is not None:
-            return self[self._check_index(index)].to_text()[0]
-        declared = self._formulas.parameters == "constants"
-        return list(printer.to_text(self._formulas.source, keep_parameters=declared))
+            return self[self._check_index(index)].to_text(digits=digits)[0]
+        if digits is not None and not (digits := options.check_count(digits, "digits")):
+            raise OptionError("digits must be at least 1")
+        formulas = self._formulas
+        keep = formulas.parameters == "constants" and digits is None
+        return list(printer.to_text(formulas.source, keep_parameters=keep, digits=digits))
 
     def to_sympy(self, index: int | None = None) -> Any:
         """Convert all formulas, or one by index, to unevaluated sympy; `.doit()` simplifies."""

@@ -154,3 +154,38 @@ def test_sympy_can_print_what_it_cannot_evaluate(part):
     for expr in population.to_sympy():
         assert all("x" in show(expr) for show in (str, sympy.latex, sympy.pretty))
     assert_array_equal(px.evaluate(population.to_sympy(), X), px.evaluate(population, X))
+
+
+@pytest.mark.parametrize(
+    ("formula", "text"),
+    [
+        ("x0 + -0.13", "x0 - 0.13"),
+        ("x0 - -0.13*x1/x0 + -2*x1", "x0 + 0.13*x1/x0 - 2*x1"),
+        ("x0 + x1*-0.13", "x0 + x1*-0.13"),
+        ("x0 + (-0.13)**2*x1", "x0 + (-0.13)**2*x1"),
+        ("x0 - (-0.13 + x1)*x0", "x0 - (-0.13 + x1)*x0"),
+        ("x0 + fixed(-9.81)*(x1 + -1e-30)", "x0 - fixed(9.81)*(x1 - 1e-30)"),
+    ],
+)
+def test_a_sum_takes_the_sign_of_a_negative_number(formula, text):
+    [printed] = px.Population([formula]).to_text()
+    assert printed == text
+    assert_array_equal(*(px.evaluate(each, X, device="cpu") for each in (formula, printed)))
+
+
+def test_signs_stay_where_moving_them_would_change_something():
+    declared = px.Population(["x0 + -0.5 + -2*x1"], **CONSTANTS)
+    assert declared.to_text() == ["x0 + -0.5 - 2*x1"]
+    for operator in "sub", "mul":
+        dialect = px.Dialect({f"{operator}(a, b)": "hypot(a, b)"})
+        assert px.Population(["x0 + -0.5*x1"], dialect=dialect).to_text() == ["x0 + -0.5*x1"]
+
+
+def test_text_with_fewer_digits():
+    formulas = ["1234.5*x0**2 + -0.126789 + 98765*fixed(9.80665)", "x0 < 1.99999e-7 < x1"]
+    population = px.Population(formulas, **CONSTANTS)
+    assert population.to_text(0, digits=3) == "1230.0*x0**2 - 0.127 + 98765*fixed(9.81)"
+    assert population.to_text(digits=2)[1].startswith("x0 < 2e-07")
+    for digits in 0, 2.5, True:
+        with pytest.raises(px.PtxExprError, match="digits must be"):
+            population.to_text(digits=digits)

@@ -1,9 +1,9 @@
-"""Print IR as text that parses, in the same dialect, to the same operations and parameters."""
+"""Print IR as text that parses, in the same dialect, to the same values and parameters."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ptxexpr.errors import FormulaError
 from ptxexpr.frontend.dialects import PLAIN_PREFIX, Vocabulary
@@ -17,16 +17,25 @@ _ATOM = lexicon.POWER + 1  # the precedence of a leaf or a call
 _SPACED = lexicon.OR, lexicon.AND, lexicon.COMPARISON, lexicon.SUM
 _MAX_DENOMINATOR = 64  # for printing a literal as a fraction
 
-# Text to print, or (node, the lowest precedence that it may have without brackets).
-Part: TypeAlias = str | tuple[int, int]
+_OPPOSITE = {CODE["add"]: CODE["sub"], CODE["sub"]: CODE["add"]}
 
 
-def to_text(source: Source, *, keep_parameters: bool) -> Iterator[str]:
-    """Yield the text of each formula.
+class _Operand(NamedTuple):
+    node: int
+    min_precedence: int  # that it may have without brackets
+    is_negated: bool = False  # whether the operator before it has taken its leading number's sign
 
-    With `keep_parameters`, raise if the text would repeat or reorder the NUMBER nodes.
+
+Part: TypeAlias = str | _Operand
+
+
+def to_text(source: Source, *, keep_parameters: bool, digits: int | None = None) -> Iterator[str]:
+    """Yield the text of each formula, with its floats rounded to any significant `digits`.
+
+    With `keep_parameters` the NUMBER nodes keep their signs, and it raises if the text would repeat
+    or reorder them.
     """
-    printer = _Printer(source)
+    printer = _Printer(source, (LITERAL,) if keep_parameters else (LITERAL, NUMBER), digits)
     for formula, nodes in enumerate(source.program.formulas()):
         text, numbers = printer.text(nodes, source.notes.get(formula, Note()))
         if keep_parameters and numbers != sorted(set(numbers)):
@@ -48,7 +57,9 @@ def simple_fraction(value: float) -> Fraction | None:
 
 
 class _Printer:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, negatable: tuple[int, ...], digits: int | None) -> None:
+        """`negatable` has the kinds of number that may give their sign to a + or - before them."""
+        self._negatable, self._digits = negatable, digits
         dialect, self._names = source.dialect, source.program.variables
         self._variables = list(map(_quote_name, self._names))
         self._functions = [_function_name(op.name, dialect) for op in OPS]
@@ -71,25 +82,26 @@ class _Printer:
 
         spellings = {repr(TEXT_CONSTANTS[name]): name for name in note.constants}
         root, pieces, numbers = _skip_identities(nodes, len(nodes) - 1), [], []
-        stack: list[Part] = [(root, lexicon.OR)]
+        stack: list[Part] = [_Operand(root, lexicon.OR)]
         if nodes[root][0] == CODE["eq"] and not note.equation:
             stack = self._call(nodes[root])[::-1]
         while stack:
             if isinstance(item := stack.pop(), str):
                 pieces.append(item)
                 continue
-            node, min_precedence = _skip_identities(nodes, item[0]), item[1]
+            node, min_precedence = _skip_identities(nodes, item.node), item.min_precedence
             if nodes[node][0] == NUMBER:
                 numbers.append(node)
-            precedence, parts = self._parts(nodes, node, spellings)
+            precedence, parts = self._parts(nodes, node, spellings, item.is_negated)
             stack += reversed(parts if precedence >= min_precedence else ["(", *parts, ")"])
         return "".join(pieces), numbers
 
     def _parts(
-        self, nodes: Sequence[Node], at: int, spellings: Mapping[str, str]
+        self, nodes: Sequence[Node], at: int, spellings: Mapping[str, str], is_negated: bool
     ) -> tuple[int, list[Part]]:
         """Return a node's precedence, and the parts that it prints as."""
         code, operands, value = nodes[at]
+        value = -value if is_negated else value
         if code == LITERAL and repr(value) in spellings:
             return _ATOM, [spellings[repr(value)]]
         if code in (LITERAL, NUMBER):
@@ -99,19 +111,33 @@ class _Printer:
             return _ATOM, [(self._variables if code == VARIABLE else self._names)[int(value)]]
         # The parser folds a minus into the number after it, so neg(NUMBER) prints as a call.
         if code == CODE["neg"] and nodes[_skip_identities(nodes, operands[0])][0] != NUMBER:
-            return lexicon.SIGN, ["-", (operands[0], lexicon.POWER)]
+            return lexicon.SIGN, ["-", _Operand(operands[0], lexicon.POWER)]
         if code in self._infix:
-            precedence, symbol = self._infix[code]
+            takes_sign = self._takes_sign(nodes, code, operands[1])
+            precedence, symbol = self._infix[_OPPOSITE[code] if takes_sign else code]
             left = precedence + (precedence in (lexicon.POWER, lexicon.COMPARISON))
             symbol = f" {symbol} " if precedence in _SPACED else symbol
-            return precedence, [(operands[0], left), symbol, (operands[1], precedence + 1)]
+            return precedence, [
+                _Operand(operands[0], left, is_negated),
+                symbol,
+                _Operand(operands[1], precedence + 1, takes_sign),
+            ]
         return _ATOM, self._piecewise(nodes, at) or self._call(nodes[at])
+
+    def _takes_sign(self, nodes: Sequence[Node], code: int, right: int) -> bool:
+        """Tell whether to print a + -2*x as a - 2*x, or the reverse. Both round alike."""
+        if _OPPOSITE.get(code) not in self._infix:
+            return False
+        code, operands, value = nodes[_skip_identities(nodes, right)]
+        while code in (CODE["mul"], CODE["div"]) and code in self._infix:
+            code, operands, value = nodes[_skip_identities(nodes, operands[0])]
+        return code in self._negatable and value < 0
 
     def _call(self, node: Node) -> list[Part]:
         code, operands, _ = node
         parts: list[Part] = [self._functions[code] + "("]
         for operand in operands:
-            parts += [(operand, lexicon.OR), ", "]
+            parts += [_Operand(operand, lexicon.OR), ", "]
         return [*parts[:-1], ")"]
 
     def _piecewise(self, nodes: Sequence[Node], at: int) -> list[Part]:
@@ -122,13 +148,16 @@ class _Printer:
         parts: list[Part] = []
         while nodes[at][0] == self._where and nodes[at][1][1] < nodes[at][1][0]:
             condition, value, at = nodes[at][1]
-            parts += "(", (value, lexicon.OR), ", ", (condition, lexicon.OR), ")", ", "
+            parts += "(", _Operand(value, lexicon.OR), ", "
+            parts += _Operand(condition, lexicon.OR), ")", ", "
         return parts and [lexicon.PIECEWISE_NAME + "(", *parts[:-1], ")"]
 
     def _format_number(self, value: float) -> str:
         """Format a NUMBER without the names inf and nan, which a column could shadow."""
         if math.isnan(value):
             return self._format_builtin("mul", "1e999", "0")
+        if self._digits:
+            value = float(f"{value:.{min(self._digits, 17)}g}")
         return repr(value).replace("inf", "1e999")
 
     def _format_literal(self, value: float) -> str:
