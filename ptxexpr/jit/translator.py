@@ -138,14 +138,15 @@ class Call(ast.NodeVisitor):
         first, stop, step = self._range(node.iter)
         counter, end = self._variables(tuple(self._promote(first, stop)))
         ascending = (counter, end) if step > 0 else (end, counter)
-        with self._loop(node, partial(self._k.compare, "lt", *ascending)):
+        with self._loop(node, partial(self._k.compare, "lt", *ascending)) as leave:
             self._assign(node.target, counter)
+            self._iteration(node, leave)
             step = self._k.constant(counter.type, step)
             self._k.assign(counter, self._k.binary("add", counter, step))
 
     def visit_While(self, node: ast.While) -> None:
-        with self._loop(node, lambda: self._flag(self.visit(node.test))):
-            pass
+        with self._loop(node, lambda: self._flag(self.visit(node.test))) as leave:
+            self._iteration(node, leave)
 
     def visit_Break(self, node: ast.Break) -> None:
         self._loops[-1][0]()
@@ -162,15 +163,18 @@ class Call(ast.NodeVisitor):
         return self.generic_visit(node)
 
     @contextmanager
-    def _loop(self, node: ast.For | ast.While, condition: Callable[[], Value]) -> Iterator[None]:
-        """Emit a loop, and yield at the start of each iteration."""
+    def _loop(self, node: ast.For | ast.While, condition: Callable[[], Value]) -> Iterator[Jump]:
+        """Emit a loop around the block, and give what leaves it.
+
+        The test is repeated at the bottom. Without code there, ptxas sends each branch of the body
+        straight to the top, and a warp's threads never reconverge.
+        """
         if node.orelse:
             self.generic_visit(node)
-        with self._k.block(repeat=True) as leave:
+        with self._k.when(condition()), self._k.block(repeat=True) as leave:
+            yield leave
             with self._k.when(self._k.unary("not", condition())):
                 leave()
-            yield
-            self._iteration(node, leave)
 
     def _iteration(self, node: ast.For | ast.While, leave: Jump) -> None:
         with self._k.block() as skip:
