@@ -13,6 +13,7 @@ from ptxexpr.calls.bound import Outcome, bind
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.gradient import gradient as compute_gradient
 from ptxexpr.calls.sampled import Delivery
+from ptxexpr.calls.tree_binding import Derivatives
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.options import Names, Settings
 
@@ -57,7 +58,7 @@ def _jacobian(
     out: object,
     rows: object,
 ) -> Outcome:
-    bound = bind(formulas, data, params, variables, settings, differentiated=True)
+    bound = bind(formulas, data, params, variables, settings, differentiated=Derivatives.STRICT)
     if by == "parameters":
         plan = derivatives.by_parameters(formulas, bound, params)
     elif (names := by if isinstance(by, tuple) else variables or formulas.variables) is not None:
@@ -99,7 +100,7 @@ def gradient(
     objective.check_differentiable()
     with scope as settings:
         sampled = call.sample(data, rows, settings._replace(engine="interpreted"))
-        sampled = sampled._replace(differentiated=True)
+        sampled = sampled._replace(differentiated=Derivatives.STRICT)
         sampled.check_one_target("gradient")
         held = held.with_parameters(params)
         width = derivatives.count_parameters(held, params)

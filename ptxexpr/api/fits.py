@@ -12,6 +12,7 @@ from ptxexpr.api.fit_result import FitResult
 from ptxexpr.api.keywords import Keywords, documented
 from ptxexpr.calls.derivatives import count_parameters
 from ptxexpr.calls.sampled import Delivery
+from ptxexpr.calls.tree_binding import Derivatives
 from ptxexpr.cuda import streams
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.fitting import model, results
@@ -56,7 +57,7 @@ def fit(
     with scope as settings:
         how = FitOptions.of(iterations, restarts, tolerance, seed, is_scaled)
         sampled = call.sample(data, rows, settings._replace(engine="interpreted"))
-        sampled = sampled._replace(differentiated=True)
+        sampled = sampled._replace(differentiated=Derivatives.FAST)
         sampled.check_one_target("fit")
         free = written.with_parameters(params)
         start = np.ones(free.width) if params is None and free.named else params

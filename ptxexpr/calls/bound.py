@@ -10,6 +10,7 @@ from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.backends.selection import backend_at, choose_backend, is_best_on_host
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.tree_binding import (
+    Derivatives,
     bind_to_store,
     bind_trees,
     has_room,
@@ -126,7 +127,7 @@ def bind(
     variables: tuple[str, ...] | None,
     settings: Settings,
     *,
-    differentiated: bool = False,
+    differentiated: Derivatives = Derivatives.NONE,
 ) -> Bound:
     """Give every name a column, a value or a constant. `data` may be a `ColumnStore`."""
     bound = formulas.forest and _bind_forest(
@@ -141,7 +142,7 @@ def _bind_forest(
     params: object,
     variables: tuple[str, ...] | None,
     settings: Settings,
-    differentiated: bool,
+    differentiated: Derivatives,
 ) -> Bound | None:
     """Bind the trees as they are; to data that is in no table, only if the call may not wait."""
     names, store = formulas.variables if variables is None else variables, None

@@ -13,7 +13,7 @@ from ptxexpr.backends.selection import backend_at
 from ptxexpr.calls.bound import Bound, bind_source, check_reach, destination, public
 from ptxexpr.calls.formulas import Formulas, Prepared
 from ptxexpr.calls.scorer import Scorer
-from ptxexpr.calls.tree_binding import bind_to_store, tree_arguments
+from ptxexpr.calls.tree_binding import Derivatives, bind_to_store, tree_arguments
 from ptxexpr.cuda import mapped, streams
 from ptxexpr.data.binding import check_out
 from ptxexpr.data.store import ColumnStore
@@ -44,7 +44,7 @@ class Sampled(NamedTuple):
     variables: tuple[str, ...] | None
     rows: object
     settings: Settings
-    differentiated: bool = False
+    differentiated: Derivatives = Derivatives.NONE
 
     @property
     def target_shape(self) -> Shape:

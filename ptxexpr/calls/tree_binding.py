@@ -5,11 +5,13 @@ on the forest's form, and so serves every generation of a search.
 """
 
 import contextlib
+import enum
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from ptxexpr.backends import forests
 from ptxexpr.backends.deduplicated import is_worth_analysing
+from ptxexpr.backends.gpu.device_program import goes_to_gpu
 from ptxexpr.calls.formulas import Formulas, Prepared
 from ptxexpr.calls.tree_formulas import TreeFormulas
 from ptxexpr.cuda import streams
@@ -38,7 +40,14 @@ from ptxexpr.util.fifo_cache import FifoCache
 
 _MAX_COLUMNS = 4096  # to bind in case a tree uses them
 _MAX_WORDS = 2**31  # as a GPU counts them in 32 bits
+_DIFFERENTIATING_BYTES = 2**31  # more than the workspaces, bytecode and slots of most fits
 _MAX_BYTECODES = 4  # that a forest keeps, as each Dataset and each stream has its own
+
+
+class Derivatives(enum.IntEnum):
+    """Says which a call takes; see `Wrt.strict`."""
+
+    NONE, FAST, STRICT = range(3)
 
 
 class TreeBinding(NamedTuple):
@@ -64,7 +73,7 @@ def suits_trees(
     rows: int,
     backend: LocalBackend,
     settings: Settings,
-    differentiated: bool,
+    differentiated: Derivatives,
 ) -> bool:
     """Choose between a forest's own encoder, and IR with the full passes.
 
@@ -77,15 +86,23 @@ def suits_trees(
     if params is not None and (formulas.parameters is None or is_named(params)):
         return False
     must_queue = backend.ordinal is not None and not streams.may_wait()
-    if differentiated:
-        return must_queue
+    if differentiated:  # Strict ones take long to encode, and only IR keeps its bytecode.
+        return must_queue or (differentiated is Derivatives.FAST and _can_spare(forest, backend))
     if must_queue or rows < backend.min_shared_rows:
         return True
     nodes = int(forest.counts.sizes.sum()) if forest.counts else forest.count * forest.width
     return forest.count > 1 and not is_worth_analysing(nodes, rows, backend)
 
 
-def has_room(forest: Forest, backend: LocalBackend, differentiated: bool) -> bool:
+def _can_spare(forest: Forest, backend: LocalBackend) -> bool:
+    """Tell whether there are enough trees to differentiate on a GPU, and memory for its bounds."""
+    if backend.ordinal is None or not goes_to_gpu(forest.count * forest.width, forest.width):
+        return False
+    with backend:
+        return backend.available(_DIFFERENTIATING_BYTES) == _DIFFERENTIATING_BYTES
+
+
+def has_room(forest: Forest, backend: LocalBackend, differentiated: Derivatives) -> bool:
     """Tell whether a GPU can spare the most that the bytecode could take, and a fault record."""
     try:
         backend.fault_record()
@@ -93,7 +110,11 @@ def has_room(forest: Forest, backend: LocalBackend, differentiated: bool) -> boo
         return False
     words, spare = words_for(forest.grammar, forest.width), backend.max_cse_bytes
     if differentiated:
-        words, spare = capacity.of_derivatives(forest.grammar, forest.width, True).words, 4 * spare
+        strict = differentiated is Derivatives.STRICT
+        words, spare = (
+            capacity.of_derivatives(forest.grammar, forest.width, strict).words,
+            4 * spare,
+        )
     return backend.ordinal is None or forest.count * words < min(_MAX_WORDS, spare // 8)
 
 
@@ -104,7 +125,7 @@ def bind_to_store(
     variables: tuple[str, ...] | None,
     settings: Settings,
     rows: int,
-    differentiated: bool,
+    differentiated: Derivatives,
 ) -> TreeBinding | None:
     """Find the binding to a resident store, if the trees suit a pass over so many of its rows."""
     forest, backend = formulas.forest, store.backend
@@ -174,7 +195,7 @@ def tree_arguments(
     params: object,
     backend: LocalBackend,
     settings: Settings,
-    differentiated: bool,
+    differentiated: Derivatives,
 ) -> Arguments:
     """Bring the trees and any parameters to the back end."""
     assert isinstance(formulas, TreeFormulas)

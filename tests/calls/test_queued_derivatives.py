@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ptxexpr as px
 from benchmarks import forms, workloads
 from ptxexpr.cuda import discovery
+from ptxexpr.frontend.source import Source
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.runtime.job import Job
 from ptxexpr.util.tuning import TUNING
@@ -164,6 +165,18 @@ def test_what_a_tree_lacks_is_a_fault(device, tree, message):
     with pytest.raises(px.PtxExprError, match=message):
         queued.to_numpy()
     assert_array_equal(queued.to_numpy()[..., 0], [X1, np.nan * X1])
+
+
+@pytest.mark.parametrize("is_crowded", [False, True])
+def test_a_fit_that_waits_makes_no_ir_if_there_is_room(
+    device, read_on_the_gpu, is_crowded, monkeypatch
+):
+    population, data = unseen(on_the(device, OTHERS[:3])), px.Dataset(X, Y)
+    room = 2**28 if is_crowded else 2**40
+    monkeypatch.setattr(device.allocator, "room", lambda wanted, **_: min(wanted, room))
+    result = px.fit(population, data, iterations=12)
+    assert_allclose(result.params, [[X1 @ Y / (X1 @ X1), 0], [0, 0], [2.5, -0.8]], rtol=1e-6)
+    assert (Source in population._formulas.forest.derived) is is_crowded
 
 
 def test_only_the_warps_that_have_spill_slots_run(device, monkeypatch):

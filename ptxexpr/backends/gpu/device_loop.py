@@ -24,7 +24,7 @@ from ptxexpr.util.tuning import TUNING
 _BYTE, _ALIGNMENT = np.dtype(np.uint8), 32
 _THREADS = 4  # of a block. Each takes another formula, so small blocks limit warp divergence.
 _UNIFORM_THREADS = 64  # of a block, where all the items take much the same path
-_MAX_OWN_BYTES = 256 * 2**20
+_MAX_OWN_BYTES = 3 * 2**20  # for each multiprocessor
 # What an item costs is not known, so launches are sized by measured time.
 _FIRST_BLOCKS = 64  # for each multiprocessor, in the first launch
 _MAX_GROWTH = 8  # from one launch to the next
@@ -117,7 +117,8 @@ class DeviceLoop:
             forms = *self._kept, *arguments
             generator = LoopKernel.of(self._function, forms, self._threads, self._folds)
             self._kernel = load(self._device, generator)
-        limit = _MAX_OWN_BYTES // (self._own_bytes * self._threads or 1)
+        room = _MAX_OWN_BYTES * self._device.speed.multiprocessors
+        limit = room // (self._own_bytes * self._threads or 1)
         return self._kernel, self._kernel.blocks_for(count, limit)
 
     def _begin(self, blocks: int) -> CuPtr | None:

@@ -29,9 +29,9 @@ from ptxexpr.passes.value_numbering import reset
 from ptxexpr.runtime.job import Arguments
 from ptxexpr.runtime.plan import ColumnIndices, TreePlan
 
-# Large workspaces leave room for few threads. So if the bound is over this many times what trees
-# usually need, it is kept for a second launch, which takes those that the first could not.
-_MAX_SLACK = 2
+# Large workspaces leave room for few threads. So a first launch has this share of the bound, which
+# few trees need more than, and a second one takes those that do.
+_USUAL_SHARE = 0.55
 
 
 class _Reader(NamedTuple):
@@ -100,9 +100,10 @@ def _loops(
     # A tree's column numbers take the place of names.
     codes, values = np.full(columns, VARIABLE, np.uint8), np.array(variable_of, np.float64)
     names = NameTable(read_only(codes), read_only(values), 0 if has_parameters else -1)
-    options, usual = EncodeOptions(Resolver((), ()), column_indices, wrt), wrt.growth * width
+    options = EncodeOptions(Resolver((), ()), column_indices, wrt)
+    usual = min(int(_USUAL_SHARE * bounds.nodes), wrt.growth * width)
     loops, folds = [], tier(bounds.codes.nonzero()[0].tolist())
-    for nodes in [usual, bounds.nodes] if bounds.nodes > _MAX_SLACK * usual else [bounds.nodes]:
+    for nodes in usual, bounds.nodes:
         workspace = Workspace.allocate(grammar.macros, options, bounds.inlined, 1, 0, nodes)
         kept = reader, workspace._replace(resolution=names)
         loops.append(DeviceLoop(device, _differentiate_tree, *kept, folds=folds))
