@@ -13,7 +13,7 @@ from ptxexpr.util.progress import SILENT, Progress
 from ptxexpr.util.scalars import is_real, to_float
 
 Engine: TypeAlias = Literal["auto", "compiled", "interpreted"]
-Parameters: TypeAlias = tuple[str, ...] | Literal["constants"] | None
+Parameters: TypeAlias = tuple[str, ...] | Literal["constants", "free"] | None
 Names: TypeAlias = Iterable[Any] | None  # strings or sympy symbols
 
 _LARGEST_COUNT = 10**9
@@ -89,8 +89,8 @@ def check_budget(budget: object) -> int | None:
 
 
 def check_parameters(parameters: object) -> Parameters:
-    if isinstance(parameters, str) and parameters == "constants":
-        return "constants"
+    if isinstance(parameters, str) and parameters in ("constants", "free"):
+        return "constants" if parameters == "constants" else "free"
     return check_names(parameters, "parameters")
 
 

@@ -11,6 +11,7 @@ from ptxexpr.api.outputs import store_outputs
 from ptxexpr.calls import derivatives
 from ptxexpr.calls.bound import Outcome, bind
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.free_names import FreeFormulas
 from ptxexpr.calls.gradient import gradient as compute_gradient
 from ptxexpr.calls.sampled import Delivery
 from ptxexpr.calls.tree_binding import Derivatives
@@ -40,7 +41,9 @@ def jacobian(
         rows: As for `evaluate`.
     """
     by = derivatives.check_wrt(wrt)
-    held, many, variables, params, out, scope = Call.of("jacobian", formulas, keywords)
+    held, many, variables, params, out, scope = Call.of("jacobian", formulas, data, keywords)
+    if isinstance(held, FreeFormulas) and isinstance(by, tuple) and set(by) & set(held.names):
+        held.check_shared("wrt=[names]")
     with scope as settings:
         held = held.with_parameters(params) if by == "parameters" else held
         compute = partial(_jacobian, held, by, variables, many)
@@ -95,7 +98,7 @@ def gradient(
     """
     both = options.check_flag(return_score, "return_score")
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
-    held, many, _, params, out, scope = call = Call.of("gradient", formulas, keywords)
+    held, many, _, params, out, scope = call = Call.of("gradient", formulas, data, keywords)
     objective = Objective.of(loss, delta, is_scaled, held.dialect)
     objective.check_differentiable()
     with scope as settings:

@@ -1,6 +1,9 @@
 """Checks what the public functions have in common: formulas, data and keywords."""
 
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ptxexpr import frontend, options
 from ptxexpr.api.dataset import Dataset, check_no_stream
@@ -8,10 +11,13 @@ from ptxexpr.api.dialect import DialectLike, check_dialect
 from ptxexpr.api.keywords import CallKeywords, CompileKeywords, Keywords, check_known
 from ptxexpr.api.population import Population, is_batch
 from ptxexpr.api.scope import CallScope
+from ptxexpr.calls import free_names
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.sampled import Sampled
+from ptxexpr.data.adapters import open_table, without_rows
 from ptxexpr.data.alignment import check_mask
 from ptxexpr.errors import DataError, InputTypeError, OptionError, host_memory
+from ptxexpr.frontend.source import Source
 from ptxexpr.options import Settings
 
 _DEFAULT_SETTINGS = Settings.of(None, None)
@@ -28,13 +34,15 @@ class Call(NamedTuple):
     scope: CallScope  # which gives the settings, when it is entered
 
     @staticmethod
-    def of(function: str, formulas: object, keywords: Keywords) -> "Call":
+    def of(function: str, formulas: object, data: object, keywords: Keywords) -> "Call":
         settings, variables, parameters = _DEFAULT_SETTINGS, None, None
         if not CallKeywords.__optional_keys__.issuperset(keywords):
             check_known(keywords, Keywords, function)
             settings, (variables, parameters) = settings_of(keywords), names_of(keywords)
         get, params = keywords.get, keywords.get("params")
         held, many = _read(formulas, variables, parameters, keywords.get("dialect"), params)
+        if held.parameters == "free":
+            held, params = resolve_free(held, data, variables, params)
         scope = CallScope(
             settings,
             function,
@@ -59,6 +67,19 @@ class Call(NamedTuple):
         return Sampled(store, cluster, self.variables, rows, settings)
 
 
+def resolve_free(
+    formulas: Formulas, data: Any, variables: tuple[str, ...] | None, params: object
+) -> tuple[Formulas, object]:
+    """Resolve parameters="free" by the names of the data's columns, without reading any."""
+    if isinstance(data, Dataset):
+        store = data._open()
+        open_data = partial(store.schema.open, [np.empty(0)] * store.width)
+    else:
+        open_data = partial(open_table, without_rows(data))
+    with host_memory():
+        return free_names.resolve(formulas, open_data, variables, params)
+
+
 def settings_of(keywords: CompileKeywords) -> Settings:
     engine, fast = keywords.get("engine", "auto"), keywords.get("fast_math", False)
     return Settings.of(keywords.get("dtype"), keywords.get("device"), engine, fast)
@@ -78,6 +99,8 @@ def _read(
     params: object,
 ) -> tuple[Formulas, bool]:
     """Read formulas in any form; also tell whether they are a population."""
+    if isinstance(expr, Source):  # of a fit to one formula
+        return Formulas.declare(expr, variables, parameters), False
     if isinstance(expr, Population):
         formulas = expr._held.current()
         if parameters not in (None, formulas.parameters):

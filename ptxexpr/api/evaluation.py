@@ -7,13 +7,14 @@ from typing import Any, Literal, Unpack
 from numpy.typing import DTypeLike
 
 from ptxexpr import frontend
-from ptxexpr.api.call import Call, names_of, settings_of
+from ptxexpr.api.call import Call, names_of, resolve_free, settings_of
 from ptxexpr.api.dialect import DialectLike, check_dialect
 from ptxexpr.api.keywords import CallKeywords, CompileKeywords, Keywords, check_known, documented
 from ptxexpr.api.outputs import store_outputs
 from ptxexpr.api.scope import CallScope
 from ptxexpr.calls.bound import Outcome, bind
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.free_names import FreeFormulas, resolve_by_variables
 from ptxexpr.calls.prepared import Inputs, PreparedCalls
 from ptxexpr.cuda import streams
 from ptxexpr.data.params import named_params
@@ -65,19 +66,13 @@ def evaluate(
     except TypeError:  # a dialect that cannot be hashed, and is refused next
         formula = None
     if formula is None:
-        call = Call.of("evaluate", expr, keywords)
-        if call.many:
-            compute = partial(
-                _evaluate, call.formulas.to_evaluate(call.params), call.variables, True
-            )
-            with call.scope as settings:
-                return store_outputs(
-                    compute, data, call.params, settings, call.out, rows, many=True
-                )[0]
-        formula = CompiledFormula.__new__(CompiledFormula)._adopt(
-            call.formulas, settings_of(keywords)
-        )
-        if call.formulas.source.program.size <= _MAX_CACHED_NODES:
+        held, many, variables, params, out, scope = Call.of("evaluate", expr, data, keywords)
+        if many or isinstance(held, FreeFormulas):  # whose parameters depend on the data
+            compute = partial(_evaluate, held.to_evaluate(params), variables, many)
+            with scope as settings:
+                return store_outputs(compute, data, params, settings, out, rows, many=many)[0]
+        formula = CompiledFormula.__new__(CompiledFormula)._adopt(held, settings_of(keywords))
+        if held.source.program.size <= _MAX_CACHED_NODES:
             _cache.put(key, (formula, expr))
     return formula._call(data, keywords, rows)
 
@@ -141,7 +136,7 @@ class CompiledFormula:
             get("progress", False),
         )
         is_plain = rows is None and budget is None and progress is False
-        if is_plain and formulas.parameters != "constants":
+        if is_plain and formulas.parameters not in ("constants", "free"):
             params = named_params(params, formulas.named, 1)
             result, inputs = self._prepared.run(data, params, out)
             if result is not None:
@@ -159,6 +154,8 @@ class CompiledFormula:
         inputs: Inputs | None,
     ) -> Any:
         formulas, wait = self._formulas, streams.may_wait()
+        if formulas.parameters == "free":
+            formulas, params = resolve_free(formulas, data, None, params)
         with CallScope(self._settings, "evaluate", None, budget, progress, wait) as settings:
             compute = partial(_evaluate, formulas, formulas.variables, False)
             result, outcome = store_outputs(compute, data, params, settings, out, rows, many=False)
@@ -200,7 +197,8 @@ class CompiledFormula:
 
     def _ptx(self, arch: str) -> str:
         ptx_version(arch)
-        formulas, fmt = self._formulas, self._settings.format or FLOAT64
+        formulas, _ = resolve_by_variables(self._formulas, None)
+        fmt = self._settings.format or FLOAT64
         program = formulas.plan(formulas.declared_roles()).program
         layout = Layout.dense(len(program.variables), fmt.dtype, max_lanes(program, fmt))
         fast = self._settings.fast and fmt is FLOAT32
@@ -217,7 +215,7 @@ def to_ptx(
     expr: object,
     *,
     variables: Names = None,
-    parameters: Names | Literal["constants"] = None,
+    parameters: Names | Literal["constants", "free"] = None,
     dialect: DialectLike = None,
     dtype: DTypeLike | None = None,
     fast_math: bool = False,

@@ -53,7 +53,7 @@ def fit(
     other formulas.
     """
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
-    written, many, variables, params, out, scope = call = Call.of("fit", formulas, keywords)
+    written, many, variables, params, out, scope = call = Call.of("fit", formulas, data, keywords)
     with scope as settings:
         how = FitOptions.of(iterations, restarts, tolerance, seed, is_scaled)
         sampled = call.sample(data, rows, settings._replace(engine="interpreted"))

@@ -32,11 +32,12 @@ class CompileKeywords(TypedDict, total=False):
         ),
     ]
     parameters: Annotated[
-        Names | Literal["constants"],
+        Names | Literal["constants", "free"],
         _Doc(
             None,
             'The names of the parameters, for `params` given as an array. Or "constants", which '
-            "makes each float in a formula a parameter of its own.",
+            'makes each float in a formula a parameter of its own. Or "free", which makes one of '
+            "each name that is no column, in each formula's order of appearance, starting at 1.",
         ),
     ]
     dialect: Annotated[

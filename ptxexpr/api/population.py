@@ -11,6 +11,7 @@ from ptxexpr.api.dialect import DialectLike, check_dialect, to_public
 from ptxexpr.backends.selection import backend_at
 from ptxexpr.calls import read_trees, tree_formulas
 from ptxexpr.calls.formulas import Formulas, Placement
+from ptxexpr.calls.free_names import resolve_by_variables
 from ptxexpr.calls.tree_formulas import TreeFormulas
 from ptxexpr.cuda import streams
 from ptxexpr.cuda.array import DeviceArray
@@ -37,7 +38,8 @@ class Population:
         variables: The names of an array's columns. With them, a formula that uses an unknown
             name is invalid.
         parameters: The names of the parameters, in the order of `params`. Or "constants", which
-            makes each float in a formula a parameter of its own.
+            makes each float in a formula a parameter of its own. Or "free", which makes one of
+            each name that is no column.
         dialect: Whose operators and column names the strings use: "gplearn", "deap", "operon",
             "pysr", "evogp", "esr" or a `Dialect`.
         errors: "raise" reports the first invalid formula by its index. "nan" makes it NaN on every
@@ -52,7 +54,7 @@ class Population:
         formulas: Iterable[object],
         *,
         variables: Names = None,
-        parameters: Names | Literal["constants"] = None,
+        parameters: Names | Literal["constants", "free"] = None,
         dialect: DialectLike = None,
         errors: Errors = "raise",
     ) -> None:
@@ -126,7 +128,7 @@ class Population:
         if asked or stream is not None:
             placement = Placement(stream, forest.ordinal if asked else None)
         population = cls._of(TreeFormulas(forest, vocabulary, names, declared, placement))
-        if isinstance(declared, tuple):  # only IR has names
+        if declared not in (None, "constants"):  # only IR has names
             population._adopt(population._formulas.source, names, declared, errors)
             population._held.placement = placement
         return population
@@ -215,6 +217,10 @@ class Population:
         formulas = self._formulas
         if is_named(params):
             self._labels.check_params(params, len(self))
+        if formulas.parameters == "free" and is_named(params) and formulas.variables is None:
+            formulas = formulas.like(formulas.source, None)  # as only the keys are known to be free
+        formulas, params = resolve_by_variables(formulas, params)
+        if is_named(params):
             named = formulas.with_parameters(params).named or ()
             for name in named_params(params, None, len(self)).keys() - named:
                 if name in formulas.source.program.variables:

@@ -58,7 +58,7 @@ def score(
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
     if options.check_flag(return_scaling, "return_scaling") and not is_scaled:
         raise OptionError("return_scaling needs linear_scaling=True")
-    held, many, _, params, out, scope = call = Call.of("score", formulas, keywords)
+    held, many, _, params, out, scope = call = Call.of("score", formulas, data, keywords)
     objective = Objective.of(loss, delta, is_scaled, held.dialect)
     if (is_by_row := options.check_flag(by_row, "by_row")) and objective.loss.reduction is MOMENTS:
         raise OptionError("loss='pearson' is no mean over the rows, so it has no terms for by_row")

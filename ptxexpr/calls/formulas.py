@@ -65,7 +65,8 @@ class Formulas:
         return FifoCache(_MAX_PLANS)
 
     @lazy
-    def _declared(self) -> "FifoCache[Parameters, Formulas]":
+    def declared(self) -> "FifoCache[Parameters, Formulas]":
+        """The same formulas under the parameters that calls have declared for them."""
         return FifoCache(_MAX_PLANS)
 
     @staticmethod
@@ -100,9 +101,9 @@ class Formulas:
             return self
         names = tuple(named_params(params, None, self.count)) if is_named(params) else ()
         parameters: Parameters = names or "constants"
-        declared = self._declared.get(parameters)
+        declared = self.declared.get(parameters)
         if declared is None:
-            self._declared.put(parameters, declared := self._declare(parameters))
+            self.declared.put(parameters, declared := self._declare(parameters))
         return declared
 
     def _declare(self, parameters: Parameters) -> "Formulas":
@@ -223,6 +224,7 @@ class Formulas:
         """Give each name its role where there is no data to tell it."""
         self.source.raise_first(self.name_errors())
         constants, named = self.source.constants, frozenset(self.named or ())
+        assert self.parameters != "free"
         return tuple(
             Role.PARAMETER
             if name in named
@@ -239,7 +241,8 @@ class Formulas:
         if self.variables is None:
             return errors
         errors |= ambiguous_constants(self.source, known)
-        if not (unknown := frozenset(names).difference(known, self.source.constants)):
+        unknown = frozenset(names).difference(known, self.source.constants)
+        if not unknown or self.parameters == "free":
             return errors
         users, indices = self.source.uses(unknown, constants=False)
         for user, index in zip(users.tolist(), indices.tolist(), strict=True):

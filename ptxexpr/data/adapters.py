@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ptxexpr.data.alignment import index_of
-from ptxexpr.data.columns import to_array
+from ptxexpr.data.columns import is_dask, to_array
 from ptxexpr.errors import DataError, InputTypeError, listing
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.options import name_of
@@ -72,6 +72,14 @@ def open_table(data: Any, naming: Naming) -> ColumnSource:
             f"1-D array, not a {found}"
         )
     return Positional([array], array.shape, naming, flat=True)
+
+
+def without_rows(data: Any) -> Any:
+    """Stand in for an array that is on a GPU or is Dask's, where only its columns' names count."""
+    is_lent = hasattr(type(data), "__dlpack__") or hasattr(type(data), "__cuda_array_interface__")
+    if (is_lent or is_dask(data)) and hasattr(data, "shape") and _column_keys(data) is None:
+        return np.empty((0, *data.shape[1:]))
+    return data
 
 
 def _is_row(data: Any, variables: tuple[str, ...] | None) -> bool:

@@ -113,5 +113,6 @@ class Scope(NamedTuple):
         user = self._describe_formula(self.source.first_user(name) if formula is None else formula)
         return DataError(
             f"{user} uses {name!r}, which is neither a column nor a parameter"
-            f"{advice or _ADVICE.get(name, '')}\nThe data has {columns}{self.table.hint}"
+            f"{advice or _ADVICE.get(name, '')}\nThe data has {columns}{self.table.hint}\n"
+            "For a parameter, give it a value in params, or fit it with parameters='free'"
         )

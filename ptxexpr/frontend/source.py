@@ -217,6 +217,17 @@ class Source(NamedTuple):
         program = program.with_nodes(Nodes(codes, operands, values, starts))
         return self._replace(program=program).take(np.arange(len(program)))
 
+    def with_slots(
+        self, leaves: Integers, slots: Integers, count: int
+    ) -> "tuple[Source, tuple[str, ...]]":
+        """Replace these leaves by new names, of numbers below `count`; also return all the names."""
+        (codes, operands, values, starts), old = self.program.nodes, self.program.variables
+        names = tuple(f"<parameter {slot}>" for slot in range(count))
+        codes, operands, values = codes.copy(), operands.copy(), values.copy()
+        codes[leaves], operands[leaves], values[leaves] = VARIABLE, 0, len(old) + slots
+        nodes, used = name_variables(Nodes(codes, operands, values, starts), (*old, *names))
+        return self.with_program(Program(nodes, used, (), self.program.macros)), names
+
     def append_operations(
         self, steps: Sequence[tuple[str, int, Floats, NDArray[np.bool_]]]
     ) -> "Source":

@@ -1,0 +1,80 @@
+"""parameters="free", which makes a parameter of each name that is no column."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import sympy
+from numpy.testing import assert_allclose
+
+import ptxexpr as px
+
+FREE = {"parameters": "free"}
+X = np.linspace(0.5, 3, 20)
+TEXTS = ["b*x + a", "a*exp(-c*x)*a + 2.5*b", "pi*x"]  # so the columns are b a, and a c b
+TABLE = np.array([[2, 3, 0], [4, 5, 6], [0, 0, 0]])
+VALUES = [2 * X + 3, 16 * np.exp(-5 * X) + 15, np.pi * X]
+
+
+def test_each_formula_numbers_its_own_names(place):
+    data = px.Dataset({"x": X}, X, device=place)
+    population = pickle.loads(pickle.dumps(px.Population(TEXTS, **FREE)))
+    assert_allclose(px.evaluate(population, data, params=TABLE), VALUES)
+    assert_allclose(px.evaluate(population[:1], data, params=TABLE[:1]), VALUES[:1])
+    assert_allclose(px.score(population, data, params=TABLE), np.mean((VALUES - X) ** 2, 1))
+    derivatives = px.jacobian(TEXTS, data, params=TABLE, **FREE)
+    assert_allclose(derivatives[0].T, [X, X**0, 0 * X])
+    assert_allclose(derivatives[1].T, [8 * np.exp(-5 * X), -16 * X * np.exp(-5 * X), 2.5 * X**0])
+    wanted = 2 * np.einsum("fr,frk->fk", VALUES - X, derivatives) / len(X)
+    assert_allclose(px.gradient(population, data, params=TABLE), wanted)
+
+
+def test_names_are_1_unless_they_are_given():
+    wanted = [7 * X + 1, np.exp(-X) + 2.5 * 8, np.pi * X]
+    assert_allclose(px.evaluate(TEXTS, {"x": X}, params={"b": [7, 8, 9]}, **FREE), wanted)
+    assert_allclose(px.evaluate(TEXTS[0], {"x": X}, params={"a": 3}, **FREE), X + 3)
+    assert_allclose(px.evaluate(sympy.sympify("a*x + b"), {"x": X}, **FREE), X + 1)
+    with pytest.raises(px.PtxExprError, match="no formula has a free name 'd'"):
+        px.evaluate(TEXTS, {"x": X}, params={"d": 1}, **FREE)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_columns_of_each_call_decide(compiled):
+    text = "a*x0 + b"
+    function = (
+        px.compile(text, **FREE) if compiled else lambda d, **k: px.evaluate(text, d, **FREE, **k)
+    )
+    assert_allclose(function(X[:, None], params=[2, 3]), 2 * X + 3)
+    assert_allclose(function(pd.DataFrame({"a": X, "b": X}), params=[5]), 6 * X)
+    assert_allclose(function({"b": X}), 1 + X)
+
+
+def test_without_data_the_variables_decide():
+    population = px.Population(TEXTS, variables=["x"], **FREE)
+    assert_allclose(px.evaluate(population.with_params(TABLE), X), VALUES)
+    assert px.Population(TEXTS[:1], **FREE).with_params({"a": 3}).to_text() == ["b*x + 3.0"]
+    named = px.to_ptx(TEXTS[0], variables=["x"], parameters=["b", "a"])
+    assert px.to_ptx(TEXTS[0], variables=["x"], **FREE) == named
+    with pytest.raises(px.PtxExprError, match="name the columns with variables"):
+        px.to_ptx(TEXTS[0], **FREE)
+
+
+def test_a_fit_of_free_names():
+    data = px.Dataset({"x": X}, 2 * np.exp(-3 / X))
+    result = px.fit(["A*exp(-k/x)", "exp(-A/x)*k"], data, iterations=50, **FREE)
+    assert_allclose(result.params, [[2, 3], [3, 2]])
+    assert_allclose(px.evaluate(result.population, {"x": [3]}), [[2 / np.e]] * 2)
+    with pytest.raises(px.PtxExprError, match="parameters='free'"):
+        px.fit("A*exp(-k/x)", data)
+    with pytest.raises(px.PtxExprError, match="'E' could be Euler's number or a free parameter"):
+        px.fit("A*exp(-E/x)", data, **FREE)
+    assert_allclose(
+        px.fit("A*exp(-E/x)", data, params={"E": 2}, iterations=50, **FREE).params, [2, 3]
+    )
+
+
+def test_derivatives_by_name_need_one_order():
+    assert_allclose(px.jacobian(TEXTS[0], {"x": X}, wrt=["a", "b"], **FREE).T, [X**0, X])
+    with pytest.raises(px.PtxExprError, match="names in the same order"):
+        px.jacobian(TEXTS, {"x": X}, wrt=["a"], **FREE)
