@@ -220,7 +220,7 @@ class Source(NamedTuple):
     def with_slots(
         self, leaves: Integers, slots: Integers, count: int
     ) -> "tuple[Source, tuple[str, ...]]":
-        """Replace these leaves by new names, of numbers below `count`; also return all the names."""
+        """Replace these leaves by new names, numbered below `count`; also return all the names."""
         (codes, operands, values, starts), old = self.program.nodes, self.program.variables
         names = tuple(f"<parameter {slot}>" for slot in range(count))
         codes, operands, values = codes.copy(), operands.copy(), values.copy()

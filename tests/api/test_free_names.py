@@ -1,6 +1,7 @@
 """parameters="free", which makes a parameter of each name that is no column."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -42,9 +43,7 @@ def test_names_are_1_unless_they_are_given():
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_columns_of_each_call_decide(compiled):
     text = "a*x0 + b"
-    function = (
-        px.compile(text, **FREE) if compiled else lambda d, **k: px.evaluate(text, d, **FREE, **k)
-    )
+    function = px.compile(text, **FREE) if compiled else partial(px.evaluate, text, **FREE)
     assert_allclose(function(X[:, None], params=[2, 3]), 2 * X + 3)
     assert_allclose(function(pd.DataFrame({"a": X, "b": X}), params=[5]), 6 * X)
     assert_allclose(function({"b": X}), 1 + X)
