@@ -24,7 +24,7 @@ from ptxexpr.util.tuning import TUNING
 _BYTE, _ALIGNMENT = np.dtype(np.uint8), 32
 _THREADS = 4  # of a block. Each takes another formula, so small blocks limit warp divergence.
 _UNIFORM_THREADS = 64  # of a block, where all the items take much the same path
-_MAX_OWN_BYTES = 3 * 2**20  # for each multiprocessor
+_MAX_OWN_BYTES = 4 * 2**20  # for each multiprocessor
 # What an item costs is not known, so launches are sized by measured time.
 _FIRST_BLOCKS = 64  # for each multiprocessor, in the first launch
 _MAX_GROWTH = 8  # from one launch to the next
