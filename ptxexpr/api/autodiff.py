@@ -8,7 +8,7 @@ from ptxexpr.api.call import Call
 from ptxexpr.api.dataset import Dataset
 from ptxexpr.api.keywords import Keywords, documented
 from ptxexpr.api.outputs import store_outputs
-from ptxexpr.calls import derivatives
+from ptxexpr.calls import derivatives, group_outputs
 from ptxexpr.calls.bound import Outcome, bind
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.free_names import FreeFormulas
@@ -26,6 +26,7 @@ def jacobian(
     *,
     wrt: Names | Literal["parameters", "variables"] = "parameters",
     rows: object = None,
+    group: object = None,
     **keywords: Unpack[Keywords],
 ) -> Any:
     """Differentiate each formula on every row: (formulas, rows, k), or for one formula (rows, k).
@@ -38,16 +39,16 @@ def jacobian(
         wrt: "parameters", in the order of `params`. If none are declared they are the keys of
             `params`, or else the formulas' constants. "variables", in the order of `variables`, or
             else of all the data's columns. Or a list of names of either kind.
-        rows: As for `evaluate`.
+        rows, group: As for `evaluate`.
     """
     by = derivatives.check_wrt(wrt)
-    held, many, variables, params, out, scope = Call.of("jacobian", formulas, data, keywords)
+    held, many, variables, params, out, scope = Call.of("jacobian", formulas, data, keywords, group)
     if isinstance(held, FreeFormulas) and isinstance(by, tuple) and set(by) & set(held.names):
         held.check_shared("wrt=[names]")
     with scope as settings:
         held = held.with_parameters(params) if by == "parameters" else held
-        compute = partial(_jacobian, held, by, variables, many)
-        return store_outputs(compute, data, params, settings, out, rows, many=many)[0]
+        compute = partial(_jacobian, held, by, variables, many, group)
+        return store_outputs(compute, data, params, settings, out, rows, many=many, group=group)[0]
 
 
 def _jacobian(
@@ -55,6 +56,7 @@ def _jacobian(
     by: str | tuple[str, ...],
     variables: tuple[str, ...] | None,
     many: bool,
+    group: object,
     data: object,
     params: object,
     settings: Settings,
@@ -69,6 +71,8 @@ def _jacobian(
     else:
         plan = derivatives.by_columns(bound)
     bound = bound._replace(job=bound.job._replace(plan=plan))
+    if group is not None:
+        return group_outputs.store(bound, settings, out, rows, group, many=many)
     return bound.store_outputs(settings, out, rows, many=many)
 
 
@@ -81,6 +85,7 @@ def gradient(
     linear_scaling: bool = False,
     return_score: bool = False,
     rows: object = None,
+    group: object = None,
     delta: float | None = None,
     **keywords: Unpack[Keywords],
 ) -> Any:
@@ -98,11 +103,11 @@ def gradient(
     """
     both = options.check_flag(return_score, "return_score")
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
-    held, many, _, params, out, scope = call = Call.of("gradient", formulas, data, keywords)
+    held, many, _, params, out, scope = call = Call.of("gradient", formulas, data, keywords, group)
     objective = Objective.of(loss, delta, is_scaled, held.dialect)
     objective.check_differentiable()
     with scope as settings:
-        sampled = call.sample(data, rows, settings._replace(engine="interpreted"))
+        sampled = call.sample(data, rows, settings._replace(engine="interpreted"), group)
         sampled = sampled._replace(differentiated=Derivatives.STRICT)
         sampled.check_one_target("gradient")
         held = held.with_parameters(params)

@@ -34,13 +34,15 @@ class Call(NamedTuple):
     scope: CallScope  # which gives the settings, when it is entered
 
     @staticmethod
-    def of(function: str, formulas: object, data: object, keywords: Keywords) -> "Call":
+    def of(
+        function: str, formulas: object, data: object, keywords: Keywords, group: object = None
+    ) -> "Call":
         settings, variables, parameters = _DEFAULT_SETTINGS, None, None
         if not CallKeywords.__optional_keys__.issuperset(keywords):
             check_known(keywords, Keywords, function)
             settings, (variables, parameters) = settings_of(keywords), names_of(keywords)
         get, params = keywords.get, keywords.get("params")
-        held, many = _read(formulas, variables, parameters, keywords.get("dialect"), params)
+        held, many = _read(formulas, variables, parameters, keywords.get("dialect"), params, group)
         if held.parameters == "free":
             held, params = resolve_free(held, data, variables, params)
         scope = CallScope(
@@ -53,7 +55,9 @@ class Call(NamedTuple):
         )
         return Call(held, many, variables, params, get("out"), scope)
 
-    def sample(self, data: object, rows: object, settings: Settings) -> Sampled:
+    def sample(
+        self, data: object, rows: object, settings: Settings, group: object = None
+    ) -> Sampled:
         if not isinstance(data, Dataset):
             kind = type(data).__name__
             raise InputTypeError(f"the data must be a px.Dataset(X, y), with targets, not a {kind}")
@@ -64,7 +68,8 @@ class Call(NamedTuple):
             check_no_stream()
         if rows is not None:
             check_mask(rows, "rows", "the data", data._index)
-        return Sampled(store, cluster, self.variables, rows, settings)
+        sampled = Sampled(store, cluster, self.variables, rows, settings)
+        return sampled if group is None else sampled.on_groups(group, self.formulas.count)
 
 
 def resolve_free(
@@ -97,6 +102,7 @@ def _read(
     parameters: options.Parameters,
     dialect: DialectLike,
     params: object,
+    group: object,
 ) -> tuple[Formulas, bool]:
     """Read formulas in any form; also tell whether they are a population."""
     if isinstance(expr, Source):  # of a fit to one formula
@@ -115,4 +121,6 @@ def _read(
             return Formulas.declare(source, variables, parameters), False
     if params is not None:
         expr._labels.check_params(params, len(expr))
+    if group is not None:
+        expr._labels.check_group(group, len(expr))
     return formulas, True

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from ptxexpr import options
 from ptxexpr.api.scope import CallScope
@@ -19,6 +19,7 @@ from ptxexpr.data import schema
 from ptxexpr.data.alignment import check_order, indexes_in
 from ptxexpr.data.broadcasting import common_device, format_of
 from ptxexpr.data.columns import holds_dask
+from ptxexpr.data.groups import Groups
 from ptxexpr.data.schema import Schema
 from ptxexpr.data.store import ColumnStore, Contents
 from ptxexpr.data.targets import GivenTargets, HostTargets
@@ -37,9 +38,12 @@ class Dataset:
 
     Args:
         X: The columns, in any form that `evaluate` takes. With a Dask client, the chunks of Dask's
-            arrays and frames stay on the workers, and the keywords below hold there.
+            arrays and frames stay on the workers, and the keywords below hold there. An array of
+            (groups, rows, columns) has a table for each group, and its y is (groups, rows).
         y: The target of each row, or (rows, targets) for several. `evaluate` does not need it.
         weights: For each row, 0 or more. A row of weight 0 takes no part in a score.
+        groups: Each row's label, of any type that can be sorted; or the name of a column of X.
+            It matters only to the calls that name groups.
         variables: The names of an array's columns. By default the formulas' dialect names them.
         dtype: "float32" or "float64". By default float32 if all the numeric columns are.
             Targets and weights are always kept in float64.
@@ -60,6 +64,7 @@ class Dataset:
         y: object = None,
         weights: object = None,
         *,
+        groups: object = None,
         variables: Names = None,
         dtype: DTypeLike | None = None,
         device: str | None = None,
@@ -69,7 +74,7 @@ class Dataset:
     ) -> None:
         asked, names = Settings.of(dtype, device), options.check_names(variables, "variables")
         with CallScope(asked, "Dataset", stream, memory_budget, progress) as settings:
-            self._align(X, y, weights)
+            self._align(X, y, weights, groups)
             if holds_dask(X):
                 forks.load("ptxexpr.distributed.partitions")
                 from ptxexpr.distributed import partitions
@@ -82,14 +87,15 @@ class Dataset:
                         "memory_budget": memory_budget,
                     }
                     self._partition(
-                        client, partial(Dataset, variables=names, **keywords), X, y, weights
+                        client, partial(Dataset, variables=names, **keywords), X, y, weights, groups
                     )
                     return
-                X, y, weights = partitions.computed(X, y, weights)
-                self._align(X, y, weights)
+                X, y, weights, groups = partitions.computed(X, y, weights, groups)
+                self._align(X, y, weights, groups)
             found, columns, typed = schema.read(X, names)
             targets = GivenTargets.of(y, weights, found.shape)
-            contents = Contents(found, _reader(X, found, columns), targets, common_device(typed))
+            home, read = common_device(typed), _reader(X, found, columns)
+            contents = Contents(found, read, targets, home, Groups.of(groups, X, found))
             self._fill(contents, settings._replace(format=settings.format or format_of(typed)))
         if self.streamed and memory_budget is None:
             warnings.warn(
@@ -113,6 +119,12 @@ class Dataset:
         return "cluster" if self._cluster else name
 
     @property
+    def groups(self) -> NDArray[Any] | None:
+        """The groups' labels, sorted, which is the order of any result's axis of groups."""
+        groups = self._open().groups
+        return None if groups is None else groups.labels
+
+    @property
     def streamed(self) -> bool:
         """Whether calls read X itself, and so see changes to it, rather than a copy."""
         if isinstance(self._cluster, PartitionedRows):
@@ -133,6 +145,7 @@ class Dataset:
         if (store := self._store) is None:
             return "<Dataset, closed>"
         size = f"{len(self):,} rows and {store.width:,} columns"
+        size += f" in {len(store.groups.labels):,} groups" if store.groups else ""
         where = (
             f"{'streamed to' if self.streamed else 'on'} {'a ' * bool(self._cluster)}{self.device}"
         )
@@ -150,6 +163,7 @@ class Dataset:
             "refusals": {i: (isinstance(e, TypeError), str(e)) for i, e in column_errors.items()},
             "columns": columns,
             "targets": targets,
+            "groups": store.groups and tuple(store.groups),
             "options": self._options,
         }
         with host_memory():
@@ -170,12 +184,14 @@ class Dataset:
                 form = None if array is None else (array.shape[-1], array.dtype, array.flags.carray)
                 if form not in (None, (math.prod(shape), np.float64, True)):
                     raise pickles.unreadable("y or the weights do not fit its rows")
+            groups = Groups.load(state["groups"], shape) if state.get("groups") else None
+        contents = Contents(found, lambda: columns, HostTargets(y, weights), None, groups)
         with CallScope(Settings.of(dtype, device), "Dataset", None, budget, False) as settings:
-            self._fill(Contents(found, lambda: columns, HostTargets(y, weights)), settings)
+            self._fill(contents, settings)
 
-    def _align(self, X: object, y: object, weights: object) -> None:
+    def _align(self, X: object, y: object, weights: object, groups: object) -> None:
         indexes = [*indexes_in(X, "X"), *indexes_in(y, "y"), *indexes_in(weights, "weights")]
-        check_order(indexes)
+        check_order(indexes := indexes + indexes_in(groups, "groups"))
         self._index = next((index for _, index in indexes if index is not None), None)
 
     def _partition(self, client: Any, make: Callable[..., "Dataset"], *arrays: object) -> None:
@@ -186,7 +202,8 @@ class Dataset:
         (_, width, fmt), shape = shards.form, (0, *shards.rest)
         y = None if shards.targets is None else np.empty((*shards.targets, 0))
         columns = [np.empty(shape, fmt.dtype)] * width
-        contents = Contents(shards.schema._replace(shape=shape), lambda: columns, HostTargets(y))
+        found = shards.schema._replace(shape=shape)
+        contents = Contents(found, lambda: columns, HostTargets(y), None, shards.groups)
         self._fill(contents, Settings(fmt, DeviceSpec("cpu"), "auto", False))
         self._cluster, self._rows = PartitionedRows(shards), int(shards.starts[-1])
 

@@ -12,6 +12,7 @@ from ptxexpr.api.dialect import DialectLike, check_dialect
 from ptxexpr.api.keywords import CallKeywords, CompileKeywords, Keywords, check_known, documented
 from ptxexpr.api.outputs import store_outputs
 from ptxexpr.api.scope import CallScope
+from ptxexpr.calls import group_outputs
 from ptxexpr.calls.bound import Outcome, bind
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.free_names import FreeFormulas, resolve_by_variables
@@ -37,7 +38,12 @@ _cache: FifoCache[Hashable, tuple["CompiledFormula", object]] = FifoCache(_MAX_C
 
 @documented
 def evaluate(
-    expr: object, data: object, *, rows: object = None, **keywords: Unpack[Keywords]
+    expr: object,
+    data: object,
+    *,
+    rows: object = None,
+    group: object = None,
+    **keywords: Unpack[Keywords],
 ) -> Any:
     """Evaluate a formula on every row of the data; or many formulas, as (formulas, rows).
 
@@ -47,6 +53,8 @@ def evaluate(
             or Arrow table; a structured array; a (rows, columns) array; a 1-D array for a
             formula of one variable; or a `Dataset`. Arrays and frames may be Dask's.
         rows: Only these rows, in this order: a slice, indices or a mask, on the host or the GPU.
+        group: The label of the Dataset's group to evaluate each formula on, or one label for all.
+            Those groups must be equally long.
 
     Returns:
         A NumPy array for host data, a `DeviceArray` for device data, and a Dask array, which is not
@@ -65,12 +73,15 @@ def evaluate(
         formula, _ = _cache.get(key, (None, None))
     except TypeError:  # a dialect that cannot be hashed, and is refused next
         formula = None
-    if formula is None:
-        held, many, variables, params, out, scope = Call.of("evaluate", expr, data, keywords)
-        if many or isinstance(held, FreeFormulas):  # whose parameters depend on the data
-            compute = partial(_evaluate, held.to_evaluate(params), variables, many)
+    if formula is None or group is not None:
+        held, many, variables, params, out, scope = Call.of("evaluate", expr, data, keywords, group)
+        # Which names are free parameters depends on the data.
+        if many or group is not None or isinstance(held, FreeFormulas):
+            compute = partial(_evaluate, held.to_evaluate(params), variables, many, group)
             with scope as settings:
-                return store_outputs(compute, data, params, settings, out, rows, many=many)[0]
+                return store_outputs(
+                    compute, data, params, settings, out, rows, many=many, group=group
+                )[0]
         formula = CompiledFormula.__new__(CompiledFormula)._adopt(held, settings_of(keywords))
         if held.source.program.size <= _MAX_CACHED_NODES:
             _cache.put(key, (formula, expr))
@@ -81,6 +92,7 @@ def _evaluate(
     formulas: Formulas,
     variables: tuple[str, ...] | None,
     many: bool,
+    group: object,
     data: object,
     params: object,
     settings: Settings,
@@ -88,6 +100,8 @@ def _evaluate(
     rows: object,
 ) -> Outcome:
     bound = bind(formulas, data, params, variables, settings)
+    if group is not None:
+        return group_outputs.store(bound, settings, out, rows, group, many=many)
     return bound.store_outputs(settings, out, rows, many=many)
 
 
@@ -157,7 +171,7 @@ class CompiledFormula:
         if formulas.parameters == "free":
             formulas, params = resolve_free(formulas, data, None, params)
         with CallScope(self._settings, "evaluate", None, budget, progress, wait) as settings:
-            compute = partial(_evaluate, formulas, formulas.variables, False)
+            compute = partial(_evaluate, formulas, formulas.variables, False, None)
             result, outcome = store_outputs(compute, data, params, settings, out, rows, many=False)
         if inputs and outcome:
             self._prepared.learn(inputs, outcome)

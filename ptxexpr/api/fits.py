@@ -32,6 +32,7 @@ def fit(
     seed: "int | np.random.Generator | None" = None,
     linear_scaling: bool = False,
     rows: object = None,
+    group: object = None,
     **keywords: Unpack[Keywords],
 ) -> FitResult:
     """Fit every formula's parameters to a Dataset's y by least squares, all at once.
@@ -45,7 +46,7 @@ def fit(
             1e-7 in float32 and 1e-15 in float64.
         seed: For the restarts.
         linear_scaling: Fit slope·formula + intercept, with the least-squares line at every step.
-        rows: As for `score`.
+        rows, group: As for `score`.
 
     `params` is where to start. By default constants start as written, and named parameters at 1. If
     no parameters are declared, the keys of a mapping are fitted, or else the constants. `out` is
@@ -53,10 +54,12 @@ def fit(
     other formulas.
     """
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
-    written, many, variables, params, out, scope = call = Call.of("fit", formulas, data, keywords)
+    written, many, variables, params, out, scope = call = Call.of(
+        "fit", formulas, data, keywords, group
+    )
     with scope as settings:
         how = FitOptions.of(iterations, restarts, tolerance, seed, is_scaled)
-        sampled = call.sample(data, rows, settings._replace(engine="interpreted"))
+        sampled = call.sample(data, rows, settings._replace(engine="interpreted"), group)
         sampled = sampled._replace(differentiated=Derivatives.FAST)
         sampled.check_one_target("fit")
         free = written.with_parameters(params)

@@ -23,6 +23,7 @@ def store_outputs(
     rows: object,
     *,
     many: bool,
+    group: object = None,
 ) -> tuple[Any, Outcome | None]:
     """Return the result of `compute(data, params, settings, out, rows)`, and any outcome."""
     if index_of(rows) is not None:
@@ -38,6 +39,11 @@ def store_outputs(
         return public(outcome.result, out), outcome
 
     check_no_stream()
+    if group is not None:
+        raise OptionError(
+            "group= cannot give a Dask array, as a group's rows may be in any of the chunks; "
+            "select them with rows="
+        )
     if out is not None:
         raise OptionError("the result is a Dask array, so there is no out=; use its store()")
     forks.load("ptxexpr.distributed.lazy_results")

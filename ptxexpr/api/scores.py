@@ -36,6 +36,8 @@ def score(
     return_scaling: bool = False,
     rows: object = None,
     by_row: bool = False,
+    by_group: bool = False,
+    group: object = None,
     delta: float | None = None,
     **keywords: Unpack[Keywords],
 ) -> Any:
@@ -53,20 +55,30 @@ def score(
         rows: A minibatch: a slice, indices or a mask, on the host or the GPU.
         by_row: Return each row's unweighted term of the loss, as (formulas, rows): for "rmse" and
             "r2" the squared residual. It is +inf where it is not finite, and 0 for a weight of 0.
+        by_group: Score on each of the Dataset's groups by itself, as (formulas, groups).
+        group: The label of the group to score each formula on, or one label for all. Integers may
+            be on the GPU.
         delta: Where "huber" turns from squares to absolute values. The default is 1.
     """
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
     if options.check_flag(return_scaling, "return_scaling") and not is_scaled:
         raise OptionError("return_scaling needs linear_scaling=True")
-    held, many, _, params, out, scope = call = Call.of("score", formulas, data, keywords)
+    held, many, _, params, out, scope = call = Call.of("score", formulas, data, keywords, group)
     objective = Objective.of(loss, delta, is_scaled, held.dialect)
     if (is_by_row := options.check_flag(by_row, "by_row")) and objective.loss.reduction is MOMENTS:
         raise OptionError("loss='pearson' is no mean over the rows, so it has no terms for by_row")
+    is_by_group = options.check_flag(by_group, "by_group")
+    if is_by_row + is_by_group + (group is not None) > 1:
+        raise OptionError("only one of by_row, by_group and group can be given")
     with scope as settings:
-        sampled = call.sample(data, rows, settings)
+        sampled = call.sample(data, rows, settings, group)
         if is_by_row:
             return _by_row(call, sampled, data, objective, return_scaling)
-        deliver = Delivery(sampled, held.count, out, many=many, tail=sampled.target_shape)
+        tail = sampled.target_shape
+        if is_by_group:
+            sampled = sampled.by_group()
+            tail = len(sampled.groups.labels), *tail
+        deliver = Delivery(sampled, held.count, out, many=many, tail=tail)
         values, *line = sampled.run(
             partial(_scores, objective, None if sampled.cluster else deliver),
             params,

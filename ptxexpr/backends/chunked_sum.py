@@ -50,7 +50,8 @@ class ChunkedSum(NamedTuple):
             table = self.backend.pack(batch.columns, batch.shape, fmt, rows)
         own = targets.between(first, stop)
         own = own._replace(packed=self.backend.pack_targets(own, fmt))
-        return batch._replace(targets=own).in_table(table, self.job.plan.in_order)
+        groups = batch.groups and batch.groups.between(first, stop)
+        return batch._replace(targets=own, groups=groups).in_table(table, self.job.plan.in_order)
 
     def _schedule(
         self, batch: Batch, targets: Targets, arguments: Arguments

@@ -112,6 +112,14 @@ def table_on(table: NDArray[Any], backend: LocalBackend) -> Array:
     return view
 
 
+def kept_on(table: NDArray[Any], backend: LocalBackend) -> Array:
+    """Do as `table_on` for a table of any size, which the caller keeps and later `streams.use`s."""
+    if backend.ordinal is None:
+        return table
+    streams.use(view := _upload(discovery.SYSTEM.device(backend.ordinal), table))
+    return view
+
+
 @functools.lru_cache(maxsize=256)
 def _uploaded(device: Device, data: bytes, dtype: np.dtype[Any], shape: Shape) -> View:
     return _upload(device, np.ndarray(shape, dtype, data))

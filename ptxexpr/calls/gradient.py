@@ -89,7 +89,8 @@ def _scatter(formula: int, state: _State, sums: Any, result: Any) -> None:
     """Turn the derivatives of a formula's total into those of its score, each in its column."""
     problems, factor, line = state.problems, state.factors[formula], state.lines[formula]
     if state.is_correlation:
-        size, sign = line[DEVIATION] * math.sqrt(state.statistics[0, VARIATION]), 1
+        variation = state.statistics[formula % len(state.statistics), VARIATION]
+        size, sign = line[DEVIATION] * math.sqrt(variation), 1
         if state.is_scaled:
             sign = int(line[CORRELATION] > 0) - int(line[CORRELATION] < 0)
         factor = -0.5 * sign / size if size > 0 else 0.0

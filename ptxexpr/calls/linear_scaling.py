@@ -99,7 +99,7 @@ def _put(row: Any, slope: float, centre: float, intercept: float, y_mean: float)
 def _start(pair: int, probes: Any, rechecks: Any, statistics: Any, first_row: Any) -> None:
     targets = len(statistics)
     mean = statistics[pair % targets, MEAN]
-    _put(probes[pair], 1.0, float(first_row[pair // targets]), 0.0, mean)
+    _put(probes[pair], 1.0, float(first_row[min(pair // targets, len(first_row) - 1)]), 0.0, mean)
     _put(rechecks[pair], math.nan, 0.0, 0.0, 0.0)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ptxexpr.backends import transfer
 from ptxexpr.calls.scorer import Scorer
-from ptxexpr.ir.program import Integers
+from ptxexpr.ir.program import Indices, Integers
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.runtime.job import Job
@@ -53,17 +53,23 @@ def to_local(scorer: Scorer, array: Array) -> Array:
 
 
 def lay_out(
-    scorer: Scorer, gram: Gram, formulas: Integers, max_widths: Integers, *given: Array
+    scorer: Scorer,
+    gram: Gram,
+    formulas: Integers,
+    max_widths: Integers,
+    *given: Array,
+    groups: Indices | None = None,
 ) -> tuple[Job, Problems]:
     """Return the job of summing these formulas' products, and its problems in local memory.
 
     `given` are their parameters and their lines. None is transformed, and their widths, statuses
-    and factors are uninitialised.
+    and factors are uninitialised. Each has its formula's rows, unless `groups` gives it a group's.
     """
     local, count, offsets = scorer.local, len(formulas), gram.offsets(max_widths)
     on_local, offsets_on_local, flags = local.upload(formulas, offsets, np.zeros(count, _INT8))
     factors = scorer.empty((offsets.item(-1) if gram.whole else 0,))
     widths, status = local.empty((count,), _INT32), local.empty((count,), _INT8)
-    problems = Problems._make((on_local, widths, offsets_on_local, status, *given, flags, factors))
+    rest = flags, factors, scorer.groups_of(on_local) if groups is None else local.upload(groups)[0]
+    problems = Problems._make((on_local, widths, offsets_on_local, status, *given, *rest))
     layout = problems._replace(formulas=formulas, offsets=offsets)
     return scorer.job._replace(sink=gram, problems=layout), problems

@@ -12,10 +12,12 @@ from ptxexpr.backends.gpu.backend import GpuBackend
 from ptxexpr.backends.selection import backend_at
 from ptxexpr.calls.bound import Bound, bind_source, check_reach, destination, public
 from ptxexpr.calls.formulas import Formulas, Prepared
+from ptxexpr.calls.group_scorer import Grouping, GroupScorer, check_groups
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.calls.tree_binding import Derivatives, bind_to_store, tree_arguments
 from ptxexpr.cuda import mapped, streams
 from ptxexpr.data.binding import check_out
+from ptxexpr.data.groups import Groups
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.errors import DataError
 from ptxexpr.ops.machine import FLOAT64
@@ -45,6 +47,21 @@ class Sampled(NamedTuple):
     rows: object
     settings: Settings
     differentiated: Derivatives = Derivatives.NONE
+    grouping: Grouping | None = None
+
+    def by_group(self, keyword: str = "by_group") -> "Sampled":
+        """Take each formula over every group. `keyword` is what asked for that."""
+        check_groups(self.store, keyword)
+        return self._replace(grouping=Grouping())
+
+    def on_groups(self, labels: object, count: int) -> "Sampled":
+        """Take each of so many formulas over the group that `group=` gives it."""
+        return self._replace(grouping=Grouping.of(self.store, labels, count))
+
+    @property
+    def groups(self) -> Groups:
+        assert self.store.groups
+        return self.store.groups
 
     @property
     def target_shape(self) -> Shape:
@@ -59,7 +76,13 @@ class Sampled(NamedTuple):
         formulas[0].check_no_equation()
         if self.cluster:
             return self.cluster.run(self, function, params, *formulas)
-        return function(self._scorer(formulas[0], params), params, *formulas)
+        if self.grouping is None:
+            return function(self._scorer(formulas[0], params), params, *formulas)
+        whole, store = self._scorer(formulas[0], params), self.store.under(self.settings)
+        scorer = GroupScorer.within(
+            store, self.rows, self.grouping, whole.job, whole.batch, whole.arguments
+        )
+        return function(scorer, params, *formulas)
 
     def bind_on_host(self, formulas: Formulas, params: object) -> Bound:
         """Bind them for a cluster, whose devices the client need not have."""
@@ -68,9 +91,11 @@ class Sampled(NamedTuple):
 
     def _scorer(self, formulas: Formulas, params: object) -> Scorer:
         """Bind the formulas; or reuse a binding, if nothing that it read can differ."""
-        store, _, variables, rows, settings, differentiated = self
+        store, _, variables, rows, settings, differentiated, grouping = self
         store = store.under(settings)
         count = store.rows if rows is None else _max_count(rows, store.rows)
+        if grouping:  # which selects the rows later, and gains nothing from shared subexpressions
+            rows, count = None, 1
         if formulas.forest and (
             trees := bind_to_store(
                 formulas, store, params, variables, settings, count, differentiated

@@ -87,6 +87,15 @@ class Scorer:
         )
         return other
 
+    @property
+    def shape(self) -> Shape:
+        """The shape of its scores."""
+        return self.job.count, *self.sample.target_shape
+
+    def groups_of(self, formulas: Array) -> Array:
+        """Return `Problems.groups` for these formulas. Both are in local memory."""
+        return self.local.empty((0,), np.dtype(np.int32))
+
     def empty(self, shape: Shape) -> Array:
         """Allocate float64 in local memory. Like the passes, this needs `with scorer.backend:`."""
         return self.local.empty(shape, _DOUBLE)
@@ -105,9 +114,11 @@ class Scorer:
 
     def scores(self, loss: Loss, setting: float, out: Array) -> Array:
         """Queue a pass that fills `out`, (formulas, *targets), with finished scores."""
-        parameters, _, _, _, _, progress, forest = self.arguments
+        given = self.arguments
         statistics = self.sample.statistics(self.local, moments=loss.uses_variation, squares=False)
-        arguments = Arguments(parameters, setting, None, statistics, None, progress, forest)
+        arguments = Arguments(
+            given.parameters, setting, None, statistics, None, given.progress, given.forest
+        )
         self._reduce(loss.reduction, loss, arguments, out, False)
         return out
 
@@ -119,10 +130,12 @@ class Scorer:
         That is (formulas × targets, 4). A pair whose slope is NaN may be skipped, and a `rare`
         pass skips nearly all, so that it is not worth compiling or optimising for.
         """
-        count, out = self.job.count, self.empty((scaling.shape[0], reduction.count))
-        scaling = reshaped(scaling, (count, math.prod(self.sample.target_shape), 4))
-        parameters, _, _, _, _, progress, forest = self.arguments
-        arguments = Arguments(parameters, setting, scaling, None, None, progress, forest)
+        pairs, targets = scaling.shape[0], math.prod(self.sample.target_shape)
+        out, scaling = (
+            self.empty((pairs, reduction.count)),
+            reshaped(scaling, (pairs // targets, targets, 4)),
+        )
+        arguments = self.arguments._replace(setting=setting, scaling=scaling)
         self._reduce(reduction, None, arguments, out, rare)
         return out
 
@@ -142,8 +155,7 @@ class Scorer:
                 backend = self.local if self.local.ordinal is not None else self.backend
                 executable = backend.prepare(self.job._replace(engine="interpreted"), batch)
                 self.executables[Store] = executable
-            parameters, _, _, _, _, _, forest = self.arguments
-            executable(batch, Arguments(parameters, 0.0, None, None, None, SILENT, forest), values)
+            executable(batch, self.arguments._replace(progress=SILENT), values)
         return reshaped(values, (count,))
 
     def _reduce(

@@ -26,7 +26,7 @@ def scores(
     of one array, which `allocate` may give for the scorer's local back end. Also return the
     `Lines`, if the loss or linear scaling needed them.
     """
-    loss, shape = objective.loss, (scorer.job.count, *scorer.sample.target_shape)
+    loss, shape = objective.loss, scorer.shape
     count, size = (5 if centred else 3) if objective.scaled else 1, math.prod(shape)
     has_lines = objective.scaled or loss.reduction is MOMENTS
     with scorer.backend:

@@ -43,8 +43,8 @@ class Naming(NamedTuple):
     constants: Set[str] = frozenset()  # the names that may mean constants, such as pi
 
 
-def open_table(data: Any, naming: Naming) -> ColumnSource:
-    """Return the adapter for a mapping, a Series, a frame, or a 1-D or 2-D array."""
+def open_table(data: Any, naming: Naming, *, stacked: bool = False) -> ColumnSource:
+    """Return the adapter for a mapping, a Series, a frame or an array; if `stacked`, also 3-D."""
     if isinstance(data, Mapping):
         return _Mapping(data)
     if _is_row(data, naming.variables):
@@ -63,8 +63,8 @@ def open_table(data: Any, naming: Naming) -> ColumnSource:
         return Positional(columns, (len(data),), naming)
 
     array = to_array(data, "the data")
-    if len(array.shape) == 2:
-        return Positional(_ColumnViews(array), array.shape[:1], naming)
+    if len(array.shape) == 2 or (stacked and len(array.shape) == 3):
+        return Positional(_ColumnViews(array), array.shape[:-1], naming)
     if len(array.shape) != 1:
         found = f"{len(array.shape)}-D array" if array.shape else type(data).__name__
         raise InputTypeError(
@@ -230,20 +230,20 @@ class Positional:
 
 
 class _ColumnViews:
-    """Presents a 2-D array as a sequence of column views."""
+    """Presents an array as a sequence of column views, along its last axis."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
 
     def __len__(self) -> int:
-        return self._array.shape[1]
+        return self._array.shape[-1]
 
     def __getitem__(self, i: int) -> Array:
         array = self._array
         if not isinstance(array, View):
-            return array[:, i]
-        address, dtype, (rows, _), (row_step, step), *_ = array
-        return View(address + i * step, dtype, (rows,), (row_step,), array.device, array.owner)
+            return array[..., i]
+        address, dtype, shape, steps, device, owner, _ = array
+        return View(address + i * steps[-1], dtype, shape[:-1], steps[:-1], device, owner)
 
 
 def _shape_of(value: Any) -> Shape:

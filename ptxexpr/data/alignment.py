@@ -104,6 +104,10 @@ class FormulaLabels(NamedTuple):
             if indexes:
                 check_order([self._reference_index(indexes[0][1], count), *indexes])
 
+    def check_group(self, group: object, count: int) -> None:
+        if (index := index_of(group)) is not None:
+            check_order([self._reference_index(index, count), ("group", index)])
+
     def check_mask(self, mask: object, count: int) -> None:
         if (index := index_of(mask)) is not None:
             check_mask(mask, "the mask", *self._reference_index(index, count))

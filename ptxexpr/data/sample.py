@@ -91,14 +91,7 @@ class Summary(ABC):
         return bool(np.min(self.bounds) >= 0 and np.max(self.bounds) <= 1)
 
     def _checked_moments(self) -> Moments:
-        moments, (low, high) = self.unchecked_moments, self.bounds
-        with np.errstate(all="ignore"):
-            sizes = np.ravel(np.maximum(high - moments.mean, moments.mean - low))
-        for size in sizes[statistics.is_unsquarable(sizes)]:
-            raise DataError(
-                f"y varies by {size:.3g}, which is too large or too small to square in float64; "
-                "rescale it"
-            )
+        check_spreads(*self.bounds, (moments := self.unchecked_moments).mean)
         return moments
 
     def _compute(self, backend: LocalBackend, moments: bool, squares: bool) -> Array:
@@ -109,6 +102,16 @@ class Summary(ABC):
             table[:, MEAN], table[:, RESIDUE], table[:, VARIATION] = self._checked_moments()
         with backend:
             return table_on(table, backend) if self.is_kept else backend.upload(table)[0]
+
+
+def check_spreads(low: Floats, high: Floats, mean: Floats) -> None:
+    with np.errstate(all="ignore"):
+        sizes = np.ravel(np.maximum(high - mean, mean - low))
+    for size in sizes[statistics.is_unsquarable(sizes)]:
+        raise DataError(
+            f"y varies by {size:.3g}, which is too large or too small to square in float64; "
+            "rescale it"
+        )
 
 
 def blank_statistics(target_shape: Shape, weight_sum: float) -> Floats:

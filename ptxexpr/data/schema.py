@@ -55,7 +55,7 @@ def read(
     data: object, variables: tuple[str, ...] | None
 ) -> tuple[Schema, list[Array], list[Array]]:
     """Convert all the columns; return the schema, the columns, and those that decide the dtype."""
-    table = open_table(data, Naming(variables, PLAIN))
+    table = open_table(data, Naming(variables, PLAIN), stacked=True)
     labels = table.labels if isinstance(table, Named) else None
     columns, typed = [], []
     column_errors: dict[int, PtxExprError] = {}

@@ -1,6 +1,7 @@
 """Where a Dataset's numbers are: in a table on its back end, or wherever the caller has them."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptxexpr.backends import packing, scheduling
+from ptxexpr.backends.forests import kept_on
 from ptxexpr.backends.gpu import gather
 from ptxexpr.backends.gpu.rows import Selection, SourceTargets
 from ptxexpr.backends.selection import choose_backend
@@ -15,6 +17,8 @@ from ptxexpr.cuda import copies, discovery, streams
 from ptxexpr.data.binding import Binding
 from ptxexpr.data.chosen_rows import ChosenRows
 from ptxexpr.data.device_sample import DeviceSample, Resident
+from ptxexpr.data.grouped_sample import GroupedSample, SortedRows
+from ptxexpr.data.groups import Groups
 from ptxexpr.data.sample import (
     HostSample,
     Index,
@@ -31,7 +35,7 @@ from ptxexpr.ir.program import Integers
 from ptxexpr.ops.machine import FLOAT32, FLOAT64, Format
 from ptxexpr.options import Settings
 from ptxexpr.runtime.backend import LocalBackend
-from ptxexpr.runtime.batch import Batch, PackedTargets, Table
+from ptxexpr.runtime.batch import Batch, GroupRanges, PackedTargets, Table
 from ptxexpr.runtime.job import SCRATCH_BYTES
 from ptxexpr.runtime.plan import ColumnIndices
 from ptxexpr.util.chunks import broadcast_to
@@ -51,6 +55,7 @@ class Contents(NamedTuple):
     read: Callable[[], Sequence[Array]]  # the columns as they are now
     targets: GivenTargets | HostTargets
     home: int | None = None  # the GPU that the columns came from, which gets the results
+    groups: Groups | None = None
 
 
 class ColumnStore:
@@ -66,7 +71,7 @@ class ColumnStore:
         *,
         may_copy: bool = True,
     ) -> None:
-        self.schema, self._read, targets, self.home = contents
+        self.schema, self._read, targets, self.home, self.groups = contents
         self.target_shape = targets.target_shape  # None if there is no y
         self.shape = shape = self.schema.shape
         self.rows, self.format, self.backend = math.prod(shape), fmt, backend
@@ -77,6 +82,8 @@ class ColumnStore:
         self._batches: FifoCache[ColumnIndices, Batch] = FifoCache(_MAX_BINDINGS)
         self._weighted: FifoCache[ColumnIndices, tuple[Batch, Sample]] = FifoCache(_MAX_BINDINGS)
         self._converted: ColumnStore | None = None
+        self._grouped: GroupedSample | None = None  # of all the rows, once it is resident
+        self._sorted_table: tuple[Table, GroupRanges] | None = None
 
         columns = self._read()
         self.width = len(columns)
@@ -129,10 +136,8 @@ class ColumnStore:
                 "the Dataset has rounded its data to float32; make another for float64"
             )
         may_copy = self.table is not None and self.budget is None and settings.budget is None
-        contents = Contents(self.schema, self._read, self.host_targets, self.home)
-        with contextlib.ExitStack() as stack:
-            if may_copy and backend.ordinal is not None:  # so that no capture leaves it empty
-                stack.enter_context(streams.detached(discovery.SYSTEM.device(backend.ordinal)))
+        contents = Contents(self.schema, self._read, self.host_targets, self.home, self.groups)
+        with keeping(backend) if may_copy else contextlib.nullcontext():
             other = ColumnStore(contents, fmt, backend, self.budget, may_copy=may_copy)
         self._converted = other
         return other
@@ -196,6 +201,84 @@ class ColumnStore:
         packed = selection.take(device, source, table, SourceTargets(all_y, interleaved))
         own = packed._replace(shape=(all_y.shape[0], selection.rows))
         return own, factors and table.columns((selection.rows,), [0])[0]
+
+    # Groups
+
+    def grouped(self, rows: object, budget: int | None) -> GroupedSample:
+        """Do as `sample`, but sort the rows by group. Only without a budget is their copy kept."""
+        if rows is None and self._grouped:
+            return self._grouped
+        sample = self._all_sorted if rows is None else self.select_grouped(rows)
+        if sample is None:
+            raise no_rows()
+        backend, count = self.backend, sample.targets.rows
+        size = self._target_bytes(count) + self._copy_bytes(count) + sample.ranges.starts.nbytes
+        with backend:
+            if not (self.table and self._fits(size, budget)):
+                return sample
+            sample, is_kept = copy.copy(sample), rows is None and budget is None
+            with keeping(backend) if is_kept else contextlib.nullcontext():
+                self._pack(sample)
+                sample.ranges = sample.ranges.on(backend.upload(sample.ranges.starts)[0])
+        if is_kept:
+            self._grouped = sample
+        else:
+            sample.size = size
+        return sample
+
+    def select_grouped(self, rows: object) -> GroupedSample | None:
+        """Do as `select`, but sort the rows by group."""
+        (y, weights), groups = self.host_targets, self.groups
+        assert y is not None and groups
+        indices = None if rows is None else to_indices(rows, self.rows, "rows")
+        if weights is not None:
+            indices = weights.nonzero()[0] if indices is None else indices[weights[indices] != 0]
+        if not len((chosen := SortedRows.of(groups, indices)).indices):
+            return None
+        return GroupedSample(y, weights, chosen, self.tile_rows)
+
+    @lazy
+    def sorted_rows(self) -> SortedRows:
+        """All the rows, whatever their weights."""
+        assert self.groups
+        return SortedRows.of(self.groups, None)
+
+    def sorted_table(self, rows: SortedRows) -> tuple[Table, GroupRanges] | None:
+        """Copy these rows by group, if there is room. The copy of `sorted_rows` is kept."""
+        backend, is_kept = self.backend, rows is self.sorted_rows
+        if is_kept and self._sorted_table:
+            return self._sorted_table
+        indices, _, ranges = rows.padded(self.tile_rows)
+        if not (self.table and self._fits(self._copy_bytes(len(indices)), None)):
+            return None
+        with keeping(backend) if is_kept else contextlib.nullcontext():
+            table = backend.pack(self.columns(), self.shape, self.format, indices)
+            ranges = ranges.on(backend.upload(ranges.starts)[0])
+        if is_kept:
+            self._sorted_table = table, ranges
+        return table, ranges
+
+    @property
+    def tile_rows(self) -> int:
+        return self.backend.tile_bytes // self.format.dtype.itemsize
+
+    @lazy
+    def _all_sorted(self) -> GroupedSample | None:
+        if sample := self.select_grouped(None):
+            sample.is_kept = True
+        return sample
+
+    def device_labels(self) -> View:
+        """Return the groups' labels, which are integers, as int64 on the store's GPU."""
+        streams.use(labels := self._device_labels)
+        return labels
+
+    @lazy
+    def _device_labels(self) -> View:
+        assert self.groups
+        labels = kept_on(self.groups.labels.astype(np.int64), self.backend)
+        assert isinstance(labels, View)
+        return labels
 
     # Targets on a GPU
 
@@ -312,6 +395,13 @@ class ColumnStore:
             sample.table = backend.pack(self.columns(), self.shape, self.format, targets.indices)
         packed = backend.pack_targets(targets, self.format)
         sample.targets = targets._replace(indices=None, packed=packed)
+
+
+def keeping(backend: LocalBackend) -> contextlib.AbstractContextManager[None]:
+    """Enclose the making of what later calls will read, so that no capture leaves it empty."""
+    if backend.ordinal is None:
+        return contextlib.nullcontext()
+    return streams.detached(discovery.SYSTEM.device(backend.ordinal))
 
 
 def _fits_float32(column: Array) -> bool:

@@ -15,12 +15,21 @@ from ptxexpr.backends.chunked_sum import finished
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.bound import job_for
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.group_scorer import Grouping, GroupScorer
 from ptxexpr.calls.sampled import Cluster, Sampled
 from ptxexpr.calls.scorer import Scorer
+from ptxexpr.data.groups import Groups
 from ptxexpr.data.schema import CheckedColumns
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.distributed.broadcast import Broadcast
-from ptxexpr.distributed.summary import MergedSummary, Selection, summarise
+from ptxexpr.distributed.summary import (
+    MergedGroups,
+    MergedSummary,
+    Selection,
+    renumbered,
+    summarise,
+    summarise_groups,
+)
 from ptxexpr.errors import host_memory
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.options import Engine, Settings
@@ -46,11 +55,21 @@ class PartitionedRows(Cluster):
         self, call: Sampled, function: Callable[..., R], params: object, *formulas: Formulas
     ) -> R:
         bound = call.bind_on_host(formulas[0], params)
-        sample = self._whole if call.rows is None else summarise(self.shards, call.rows)
+        sample: MergedSummary | MergedGroups
+        arguments, rows = bound.arguments, call.rows
+        if call.grouping:
+            sample = self._groups if rows is None else summarise_groups(self.shards, rows)
+            arguments = arguments._replace(groups=call.grouping.on_host(call.store).chosen)
+        else:
+            sample = self._whole if rows is None else summarise(self.shards, rows)
         backend = DaskBackend(self.shards, sample, bound.column_indices, call.settings)
-        job = bound.job._replace(cse=True)
-        scorer = _ClusterScorer(backend, job, bound.batch, bound.arguments, sample)
+        make = GroupScorer if call.grouping else _ClusterScorer
+        scorer = make(backend, bound.job._replace(cse=True), bound.batch, arguments, sample)
         return function(scorer, params, *formulas)
+
+    @lazy
+    def _groups(self) -> MergedGroups:
+        return summarise_groups(self.shards, None)
 
     @lazy
     def _whole(self) -> MergedSummary:
@@ -63,7 +82,7 @@ class DaskBackend(Backend):
     def __init__(
         self,
         shards: Shards,
-        sample: MergedSummary,
+        sample: MergedSummary | MergedGroups,
         column_indices: ColumnIndices,
         settings: Settings,
     ) -> None:
@@ -82,9 +101,9 @@ class DaskBackend(Backend):
 
     def prepare(self, job: Job, batch: Batch) -> Executable:
         def run(batch: Batch, arguments: Arguments, out: Array | None = None) -> Array:
-            task = _Sum(job.unfinished().sink, job.engine, job.cse, arguments)
+            task = _Sum(job.unfinished().sink, job.engine, job.cse, job.repeats, arguments)
             parts = self.ask(task, job.plan, self.sample.chunks)
-            arguments.progress.advance(job.count * self.sample.rows)
+            arguments.progress.advance(job.tasks * self.sample.rows)
             totals = np.max(parts, 0) if job.takes_maximum else self.sample.total(parts)
             return finished(job, totals, arguments, out)
 
@@ -100,7 +119,9 @@ class DaskBackend(Backend):
         """Run a task on each of these chunks. The plan is sent to each worker just once."""
         shards = self._shards
         sent = plan.cached(shards.key, lambda: Broadcast(shards.client, plan))
-        return shards.ask(partial(_on_chunk, task, self._places, self._settings), sent, chunks)
+        groups = shards.groups if isinstance(self.sample, MergedGroups) else None
+        run = partial(_on_chunk, task, self._places, self._settings, groups)
+        return shards.ask(run, sent, chunks)
 
 
 class _ClusterScorer(Scorer):
@@ -116,11 +137,16 @@ class _Sum(NamedTuple):
     sink: Sink
     engine: Engine
     cse: bool
+    repeats: int
     arguments: Arguments
 
     def __call__(self, scorer: Scorer) -> Floats:
         job = scorer.job._replace(
-            sink=self.sink, engine=self.engine, cse=self.cse, problems=self.arguments.problems
+            sink=self.sink,
+            engine=self.engine,
+            cse=self.cse,
+            repeats=self.repeats,
+            problems=self.arguments.problems,
         )
         with scorer.backend:
             return to_host(scorer.backend.prepare(job, scorer.batch)(scorer.batch, self.arguments))
@@ -138,6 +164,7 @@ def _on_chunk(
     task: _Sum | _FirstRow,
     column_indices: ColumnIndices,
     settings: Settings,
+    groups: Groups | None,
     store: ColumnStore,
     plan: Plan,
     rows: Integers | None,
@@ -147,4 +174,7 @@ def _on_chunk(
         columns = CheckedColumns(store.columns(), store.schema.column_errors)
         batch = store.batch([columns[index] for index in column_indices], column_indices)
         job = job_for(plan, batch, settings, store)
-        return task(Scorer.over(store, rows, job, batch, task.arguments))
+        if groups is None:
+            return task(Scorer.over(store, rows, job, batch, task.arguments))
+        store, grouping = renumbered(store, groups.labels), Grouping(task.arguments.groups)
+        return task(GroupScorer.within(store, rows, grouping, job, batch, task.arguments))

@@ -19,12 +19,14 @@ from numpy.typing import NDArray
 from ptxexpr.data.adapters import Named
 from ptxexpr.data.broadcasting import broadcast
 from ptxexpr.data.columns import is_dask, to_array
+from ptxexpr.data.groups import host_labels
 from ptxexpr.data.params import on_host
 from ptxexpr.errors import DataError
 from ptxexpr.util.strided import Shape
 
 # id(frame or series) -> (partitions, their lengths); or None if nothing may be computed yet.
 _KnownLengths: TypeAlias = Mapping[int, tuple[list[Any], list[Any]]] | None
+_Convert: TypeAlias = Callable[[Any, str], NDArray[Any]]
 
 
 class Partitions(NamedTuple):
@@ -78,15 +80,20 @@ def cut(data: Any) -> Partitions:
     return _partition(_named_columns(data) if isinstance(data, Mapping) else data, None)
 
 
-def partition_sample(X: Any, y: object, weights: object) -> tuple[Partitions, list[Any], list[Any]]:
-    """Return X's partitions and the matching parts of y and weights. Compute unknown lengths."""
+def partition_sample(
+    X: Any, y: object, weights: object, groups: object
+) -> tuple[Partitions, list[Any], list[Any], list[Any]]:
+    """Return X's partitions and the matching parts of the others. Compute unknown lengths."""
     X = _named_columns(X) if isinstance(X, Mapping) else X
-    known = _compute_lengths([*(X.values() if isinstance(X, Mapping) else [X]), y, weights])
+    known = _compute_lengths([*(X.values() if isinstance(X, Mapping) else [X]), y, weights, groups])
     rows = _partition(X, known)
+    if _is_frame(groups):
+        groups = _as_dask(groups, known, host_labels)
     return (
         rows,
         _partition_like(y, "y", rows, known),
         _partition_like(weights, "weights", rows, known),
+        _partition_like(groups, "groups", rows, known, host_labels),
     )
 
 
@@ -118,11 +125,17 @@ def _partition(data: Any, known: _KnownLengths) -> Partitions:
 
 
 def _partition_like(
-    values: Any, label: str, partitions: Partitions, known: _KnownLengths
+    values: Any,
+    label: str,
+    partitions: Partitions,
+    known: _KnownLengths,
+    convert: _Convert = on_host,
 ) -> list[Any]:
-    if values is None:
-        return [None] * len(partitions.parts)
-    array = _as_dask(values if is_dask(values) else on_host(values, label), known)
+    if values is None or (isinstance(values, str) and convert is host_labels):  # a column's name
+        return [values] * len(partitions.parts)
+    array = _as_dask(
+        values if is_dask(values) else da.from_array(convert(values, label), -1), known
+    )
     if array.shape[: len(partitions.shape)] != partitions.shape:
         raise DataError(
             f"{label} has the shape {array.shape}, but X's rows have {partitions.shape}"
@@ -155,12 +168,13 @@ def _is_frame(value: Any) -> bool:
     return hasattr(type(value), "to_dask_array") and value.ndim > 0
 
 
-def _as_dask(value: Any, known: _KnownLengths) -> Any:
+def _as_dask(value: Any, known: _KnownLengths, convert: _Convert | None = None) -> Any:
     if _is_frame(value):
-        like = _to_numpy(value._meta, "a series")
+        convert = convert or _to_numpy
+        like = convert(value._meta, "a series")
         blocks = [
             da.from_delayed(
-                dask.delayed(_to_numpy)(part, "a series"), (n, *like.shape[1:]), like.dtype
+                dask.delayed(convert)(part, "a series"), (n, *like.shape[1:]), like.dtype
             )
             for part, n in zip(*_parts_and_lengths(value, known), strict=True)
         ]

@@ -8,6 +8,7 @@ import numpy as np
 
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.group_scorer import Grouping
 from ptxexpr.calls.sampled import Cluster, Sampled
 from ptxexpr.data.params import portable
 from ptxexpr.data.sample import to_indices
@@ -31,11 +32,12 @@ class Replicas(Cluster):
         self, call: Sampled, function: Callable[..., R], params: object, *formulas: Formulas
     ) -> R:
         call.bind_on_host(formulas[0], params)  # so that errors count formulas as the caller does
-        store, _, variables, rows, settings, _ = call
+        store, _, variables, rows, settings, _, grouping = call
+        grouping = grouping and grouping.on_host(store)
         rows = None if rows is None else to_indices(rows, store.rows, "rows")
         task = partial(_on_replica, function, self._store_of, variables, rows, settings)
         settings.progress.expect(values := formulas[0].count * store.rows)
-        result: R = _scatter_gather(self._dataset, task, params, *formulas)
+        result: R = _scatter_gather(self._dataset, task, params, grouping, *formulas)
         settings.progress.advance(values)
         return result
 
@@ -47,11 +49,12 @@ def _on_replica(
     rows: object,
     settings: Settings,
     params: object,
+    grouping: Grouping | None,
     *arguments: Any,
 ) -> Any:
     *formulas, dataset = arguments
     with host_memory():
-        call = Sampled(store_of(dataset), None, variables, rows, settings)
+        call = Sampled(store_of(dataset), None, variables, rows, settings, grouping=grouping)
         result = call.run(function, params, *formulas)
         return tuple.__new__(
             type(result), (to_host(x) if isinstance(x, View) else x for x in result)
@@ -59,9 +62,13 @@ def _on_replica(
 
 
 def _scatter_gather(
-    replica: Broadcast, function: Callable[..., Any], params: object, *formulas: Formulas
+    replica: Broadcast,
+    function: Callable[..., Any],
+    params: object,
+    grouping: Grouping | None,
+    *formulas: Formulas,
 ) -> Any:
-    """Call `function(params, *formulas, dataset)` on each worker, for its range of the formulas.
+    """Call `function(params, grouping, *formulas, dataset)` on each worker, for its formulas.
 
     `formulas` are forms of the same ones, and `params` are for the first. The function must return
     arrays with a row for each formula, or tuples of them.
@@ -76,7 +83,8 @@ def _scatter_gather(
         runs = even_ranges(whole.source.program.nodes.starts, len(workers := workers_of(client)))
         for first, stop in runs:
             some = _between(params, first, stop, whole.count)
-            calls.append(partial(function, some, *(each.between(first, stop) for each in formulas)))
+            own = (each.between(first, stop) for each in formulas)
+            calls.append(partial(function, some, grouping and grouping.between(first, stop), *own))
         parts = gather(client, submit, workers[: len(calls)], had_workers=replica.was_used)
     replica.was_used = True
     return _join(parts)

@@ -12,6 +12,7 @@ from distributed import futures_of
 
 from ptxexpr.cuda.interop import borrow
 from ptxexpr.data.columns import is_dask
+from ptxexpr.data.groups import Groups, host_labels
 from ptxexpr.data.params import on_host
 from ptxexpr.data.schema import Schema
 from ptxexpr.data.store import ColumnStore
@@ -47,7 +48,7 @@ class Shard:
         self, make: Callable[..., ChunkDataset], first: int, shape: Shape, *arrays: Any
     ) -> None:
         try:
-            self._dataset = make(*arrays)
+            self._dataset = make(*arrays[:-1], groups=arrays[-1])
         except PtxExprError as error:
             raise type(error)(f"in the chunk that begins at row {first}: {error}") from None
         if (store := self._dataset._open()).shape != shape:
@@ -55,7 +56,7 @@ class Shard:
         start = Chunk.at_origin((min(shape[0], _ROWS_CHECKED), *shape[1:]))
         parts = [on_host(start.of(column), "X") for column in store.columns()]
         self._checksum = 0
-        for part in *parts, *store.host_targets:
+        for part in *parts, *store.host_targets, store.groups and store.groups.numbers:
             if part is not None:
                 self._checksum = zlib.crc32(np.ascontiguousarray(part).data, self._checksum)
 
@@ -65,10 +66,11 @@ class Shard:
         arrays = store.table and store.table.array, *store.host_targets
         return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
 
-    def describe(self) -> tuple[Form, Schema, Shape | None, bool, int]:
+    def describe(self) -> tuple[Form, Schema, Shape | None, bool, int, Any]:
         schema = (store := self._dataset._open()).schema
         form = Form(schema.labels, store.width, store.format)
-        return form, schema, store.target_shape, store.table is None, self._checksum
+        labels = store.groups and store.groups.labels
+        return form, schema, store.target_shape, store.table is None, self._checksum, labels
 
     def open(self, checksum: int) -> ChunkDataset:
         if checksum != self._checksum:
@@ -83,11 +85,21 @@ class Shards:
     """Refers to the chunks from the client. Dask computes one again if it is lost."""
 
     def __init__(
-        self, client: Any, make: Callable[..., ChunkDataset], X: Any, y: object, weights: object
+        self,
+        client: Any,
+        make: Callable[..., ChunkDataset],
+        X: Any,
+        y: object,
+        weights: object,
+        groups: object,
     ) -> None:
         sample = _off_device(X, "X"), _off_device(y, "y"), _off_device(weights, "weights")
+        if not (groups is None or isinstance(groups, str) or is_dask(groups)):
+            groups = host_labels(groups, "groups")
         with using_cluster(client):
-            cut, *others = run_monitored(client, partial(partitions.partition_sample, *sample))
+            cut, *others = run_monitored(
+                client, partial(partitions.partition_sample, *sample, groups)
+            )
         self.client, self.rest = client, cut.rest
         self.key = object()  # stands for it in caches, which must not keep it alive
         self.starts = np.cumsum([0, *cut.lengths]) * math.prod(cut.rest)
@@ -101,7 +113,8 @@ class Shards:
         with using_cluster(client):
             # Chunks that are on workers stay there. Others are dealt out in turn.
             described = self._place(chunks, [None] if futures_of(X) else workers_of(client))
-        forms, schemas, targets, streamed, self._checksums = zip(*described, strict=True)
+        forms, schemas, targets, streamed, self._checksums, labels = zip(*described, strict=True)
+        self.groups = None if groups is None else Groups.union(list(labels))
         full = int(np.argmax(self.lengths))
         self.form, self.schema, self.targets = forms[full], schemas[full], targets[full]
         self.streamed = any(streamed)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ptxexpr.data.grouped_sample import GroupSummary, GroupTotals
 from ptxexpr.data.sample import Moments, Summary, no_rows, to_indices
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.ir.program import Floats, Integers
@@ -30,17 +33,29 @@ class _Part(NamedTuple):
     bounds: tuple[Floats, Floats]
 
 
-class MergedSummary(Summary):
-    def __init__(self, parts: Sequence[_Part], chunks: Selection) -> None:
-        super().__init__(sum(part.rows for part in parts), parts[0].squares.shape)
-        self._parts, self.chunks = parts, chunks
-        self.exponent = max(part.exponent for part in parts)
+class _Merged(Summary):
+    chunks: Selection  # that have rows
+    _exponents: list[int]  # theirs
 
     def total(self, sums: Sequence[Any]) -> Floats:
         """Add the parts' weighted sums, in their order."""
         with np.errstate(all="ignore"):
-            pairs = zip(sums, self._parts, strict=True)
-            return np.asarray(sum(np.ldexp(x, part.exponent - self.exponent) for x, part in pairs))
+            pairs = zip(sums, self._exponents, strict=True)
+            return np.asarray(sum(np.ldexp(x, exponent - self.exponent) for x, exponent in pairs))
+
+
+class MergedGroups(GroupSummary, _Merged):
+    def __init__(self, parts: Sequence[GroupTotals], chunks: Selection) -> None:
+        super().__init__(totals := GroupTotals.merge(parts), int(totals.sizes.sum()))
+        self.chunks, self._exponents = chunks, [part.exponent for part in parts]
+
+
+class MergedSummary(_Merged):
+    def __init__(self, parts: Sequence[_Part], chunks: Selection) -> None:
+        super().__init__(sum(part.rows for part in parts), parts[0].squares.shape)
+        self._parts, self.chunks = parts, chunks
+        self._exponents = [part.exponent for part in parts]
+        self.exponent = max(self._exponents)
 
     @lazy
     def weight_sum(self) -> float:
@@ -75,15 +90,39 @@ class MergedSummary(Summary):
 
 def summarise(shards: Shards, rows: object) -> MergedSummary:
     """Summarise the rows that `rows=` names."""
+    return MergedSummary(*_ask(shards, rows, _part))
+
+
+def summarise_groups(shards: Shards, rows: object) -> MergedGroups:
+    assert shards.groups
+    return MergedGroups(*_ask(shards, rows, partial(_group_totals, shards.groups.labels)))
+
+
+def _ask(shards: Shards, rows: object, function: Callable[..., Any]) -> tuple[list[Any], Selection]:
+    """Return the answers of the chunks that have some of these rows with weight, and their rows."""
     chunks: Selection = dict.fromkeys(np.flatnonzero(np.diff(starts := shards.starts)).tolist())
     if rows is not None:
         indices = np.sort(to_indices(rows, int(starts[-1]), "rows"))
         runs = np.split(indices, np.searchsorted(indices, starts[1:-1]))
         chunks = {chunk: run - starts[chunk] for chunk, run in enumerate(runs) if len(run)}
-    parts = dict(zip(chunks, shards.ask(_part, None, chunks), strict=True))
+    parts = dict(zip(chunks, shards.ask(function, None, chunks), strict=True))
     if not (counted := [chunk for chunk in chunks if parts[chunk]]):
         raise no_rows()
-    return MergedSummary([parts[i] for i in counted], {i: chunks[i] for i in counted})
+    return [parts[i] for i in counted], {i: chunks[i] for i in counted}
+
+
+def _group_totals(
+    labels: NDArray[Any], store: ColumnStore, _: None, rows: Integers | None
+) -> GroupTotals | None:
+    own = renumbered(store, labels).select_grouped(rows)
+    return None if own is None else own.totals
+
+
+def renumbered(store: ColumnStore, labels: NDArray[Any]) -> ColumnStore:
+    """Give a chunk's store the groups of all the chunks, before it first sorts its rows."""
+    assert store.groups
+    store.groups = store.groups.among(labels)
+    return store
 
 
 def _part(store: ColumnStore, _: None, rows: Integers | None) -> _Part | None:

@@ -101,7 +101,7 @@ def _set_up(problem: int, first_try: int, starts: Starts, solver: Solver) -> Non
     solver.records[problem, LOSS] = math.inf
     solver.records[problem, TRIALS] = -1 if solver.scaled else 0
     line[0] = line[1] = line[2] = 0.0
-    line[3] = solver.statistics[0, MEAN] if solver.scaled else 0.0
+    line[3] = solver.statistics[formula % len(solver.statistics), MEAN] if solver.scaled else 0.0
 
     for index in range(len(starts.columns)):
         value = starts.given[min(formula, len(starts.given) - 1), index]

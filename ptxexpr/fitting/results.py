@@ -172,7 +172,8 @@ def _judge(
         if len(after) > 1:
             lines[formula, row] = score
     if len(after) > 1:
-        lines[formula, len(after)] = math.sqrt(statistics[0, SQUARES] / statistics[0, WEIGHT_SUM])
+        own = statistics[formula % len(statistics)]
+        lines[formula, len(after)] = math.sqrt(own[SQUARES] / own[WEIGHT_SUM])
     if fields[0, formula] == math.inf:
         ends.status[formula] = _NOT_FINITE
     elif ends.status[formula] == _NOT_FINITE:  # as only its sums were

@@ -27,6 +27,7 @@ def replicate(
     y: object,
     weights: object = None,
     *,
+    groups: object = None,
     variables: Names = None,
     dtype: DTypeLike | None = None,
     device: str | None = None,
@@ -49,8 +50,9 @@ def replicate(
         raise InputTypeError(f"client must be a distributed.Client, not a {type(client).__name__}")
     if holds_dask(X):
         with using_cluster(client):
-            X, y, weights = run_monitored(client, partial(partitions.computed, X, y, weights))
-    data = Dataset(X, y, weights, variables=variables, dtype=dtype, device="cpu")
+            computed = partial(partitions.computed, X, y, weights, groups)
+            X, y, weights, groups = run_monitored(client, computed)
+    data = Dataset(X, y, weights, groups=groups, variables=variables, dtype=dtype, device="cpu")
     data._options = data.dtype.name, spec and str(spec), None  # with which it is unpickled
     data._cluster = Replicas(Broadcast(client, data), Dataset._open)
     return data

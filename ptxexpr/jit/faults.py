@@ -19,7 +19,8 @@ from ptxexpr.jit.loops import helper
     NO_ROWS,
     UNSQUARABLE_TARGETS,
     NOT_PROBABILITIES,
-) = range(1, 10)
+    NO_SUCH_GROUP,
+) = range(1, 11)
 
 _ERRORS: dict[int, tuple[type[PtxExprError], str]] = {
     MISSING_COLUMN: (
@@ -35,6 +36,7 @@ _ERRORS: dict[int, tuple[type[PtxExprError], str]] = {
     UNLISTED_OPERATOR: (FormulaError, "node {1} of formula {0} is not among the operators"),
     TOO_LONG: (FormulaError, "formula {0} has {1} nodes, which is more than max_len"),
     NO_SUCH_ROW: (DataError, "element {0} of rows is out of range"),
+    NO_SUCH_GROUP: (DataError, "element {0} of group is not among the Dataset's groups"),
     NO_ROWS: (DataError, "there is no row of nonzero weight to score"),
     UNSQUARABLE_TARGETS: (
         DataError,

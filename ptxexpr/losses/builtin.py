@@ -73,6 +73,10 @@ def _d_r2(_: Real, __: Real, variation: Real) -> Real:
     return where(variation != 0, -1 / variation, 0)
 
 
+def _largest(total: Real, weight_sum: Real, _: Real) -> Real:
+    return where(weight_sum > 0, total, math.nan)  # as a group may have no rows
+
+
 def _identity(total: Real, _: Real, __: Real) -> Real:
     return total
 
@@ -81,7 +85,7 @@ LOSSES = {
     "mse": Loss(L2, _mean, _d_mean),
     "rmse": Loss(L2, _root_mean, _d_root_mean),
     "mae": Loss(L1, _mean, _d_mean),
-    "max": Loss(LINF, _identity),
+    "max": Loss(LINF, _largest),
     "huber": Loss(HUBER, _mean, _d_mean),
     "r2": Loss(L2, _r2, _d_r2, worst=-math.inf, uses_variation=True),
     "pearson": Loss(MOMENTS, _identity, worst=-math.inf),

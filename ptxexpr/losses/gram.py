@@ -86,6 +86,7 @@ class Problems(NamedTuple):
     lines: Floats  # (problems, 4): the coefficients for `rescale`
     is_transformed: NDArray[np.int8]  # (problems,)
     factors: Floats  # at `offsets`: each L as a packed lower triangle, with its diagonal inverted
+    groups: Indices  # (problems,): whose rows each one takes, if the batch has groups; else (0,)
 
     @staticmethod
     def of(
@@ -93,7 +94,7 @@ class Problems(NamedTuple):
     ) -> "Problems":
         """Lay the problems' sums out one after another, and make every problem active."""
         offsets, status = gram.offsets(widths), np.full(len(formulas), ACTIVE, np.int8)
-        plain = np.zeros(len(formulas), np.int8), np.zeros(offsets[-1])
+        plain = np.zeros(len(formulas), np.int8), np.zeros(offsets[-1]), np.zeros(0, np.int32)
         return Problems(
             formulas, widths.astype(np.int32), offsets, status, parameters, lines, *plain
         )

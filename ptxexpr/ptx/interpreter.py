@@ -75,6 +75,7 @@ class InterpreterKernel(NamedTuple):
     sink: Sink
     complete: bool  # whether it has every operator
     shares_spill: bool = False  # whether it shares the global slots out among its warps itself
+    grouped: bool = False  # whether each task takes one group's rows
 
     def generate(self, arch: str) -> Module:
         emitter = emitter_class(self.sink)
@@ -83,7 +84,13 @@ class InterpreterKernel(NamedTuple):
             del parameters["spill_bytes"]
             parameters |= _SHARING_PARAMETERS
         loop = TileLoop(
-            "interpreter", self.format, self.fast, parameters, vectors=_VECTORS, warps=1
+            "interpreter",
+            self.format,
+            self.fast,
+            parameters,
+            vectors=_VECTORS,
+            warps=1,
+            grouped=self.grouped,
         )
         differentiated = emitter.reads_slots  # as only derivatives give a formula several outputs
         interpreter = _Interpreter(loop, self.complete, differentiated, self.shares_spill)

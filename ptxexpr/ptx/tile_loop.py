@@ -8,6 +8,9 @@ and no warp waits for another.
 The table is column-major, and each column is padded to a multiple of `PADDING` rows by repeating
 its last. A thread owns 16 bytes in every 512 of a tile, so it meets its rows in the same order
 whatever the tile's length. That is why both kernels' totals have the same bits.
+
+If the rows are sorted by group, each group has whole tiles of its own, and a task's segment is
+counted from the first of them. So the sinks only see another range of tiles.
 """
 
 from collections.abc import Iterator, Mapping
@@ -36,6 +39,13 @@ _PARAMETERS = {
     "pitch": U32,  # the stride of the table's columns, in units of PADDING rows
     "parameters": POINTER,  # (formulas, parameters) in float64
     "parameters_pitch": U32,  # the stride of their rows, in elements; 0 if the formulas share one
+}
+_GROUP_PARAMETERS = {
+    "group_starts": POINTER,  # as in `GroupRanges`
+    "groups": POINTER,  # (count,) in int32
+    "has_groups": U32,  # 0 if they take the groups in turn instead
+    "repeats": U32,  # so many consecutive ones of the `count` run the same code
+    "sharing": U32,  # and so many have one row of `parameters`
 }
 
 
@@ -103,12 +113,14 @@ class TileLoop:
         *,
         vectors: int,
         warps: int,
+        grouped: bool = False,
     ) -> None:
         """Start a kernel that takes these `parameters` besides the loop's own.
 
         A thread holds `vectors` 16-byte vectors of each value. The `warps` of a block run one
-        formula on consecutive segments.
+        formula on consecutive segments. `grouped` gives each formula the rows of one group.
         """
+        self.grouped, parameters = grouped, {**parameters, **(_GROUP_PARAMETERS if grouped else {})}
         self.k = k = Builder(entry, Signature({**_PARAMETERS, **parameters}), warps * WARP)
         self.machine = PtxMachine(k, fmt, fast)
         self.block = k.special("ctaid.x")
@@ -124,7 +136,7 @@ class TileLoop:
         """Emit the kernel's body."""
         k = self.k
         with self._tasks() as task, sink.select(task) as formula:
-            evaluator.begin(formula)
+            evaluator.begin(k.div(formula, k.param("repeats")) if self.grouped else formula)
             remaining = sink.begin(task)
             with k.loop(remaining.first, remaining.stop, 1) as tile:
                 self._tile_address = self.thread_address(k.param("table"), tile, self.real)
@@ -155,9 +167,27 @@ class TileLoop:
             if self._warps > 1:
                 segment = k.mad(segment, self._warps, k.div(k.special("tid.x"), WARP))
             first = k.mul(segment, tiles := self._count_tiles("span"))
-            stop = k.min(k.add(first, tiles), self._count_tiles("rows"))
-            yield Task(self._formula, segment, first, stop)
+            if self.grouped:
+                self._origin, end = self._group_tiles()
+                first = k.add(self._origin, first)
+            else:
+                end = self._count_tiles("rows")
+            yield Task(self._formula, segment, first, k.min(k.add(first, tiles), end))
             k.assign(index, k.shfl_lane0(ticket))
+
+    def _group_tiles(self) -> tuple[Value, Value]:
+        """Return the first tile of the current task's group, and the one after its last."""
+        k, shift = self.k, self.tile_rows.bit_length() - 1
+        group = k.variable(k.rem(self._formula, k.param("repeats")))
+        with k.when(k.compare("ne", k.param("has_groups"), 0)):
+            k.assign(group, k.load(U32, k.element(k.param("groups"), self._formula, U32.size)))
+        starts = k.element(k.param("group_starts"), group, U64.size)
+        first, stop = (k.load(U64, starts, offset) for offset in (0, U64.size))
+        return k.cvt(U32, k.shift("shr", first, shift)), k.cvt(U32, k.shift("shr", stop, shift))
+
+    def within_group(self, tile: Value) -> Value:
+        """Count a tile from the first of the current task's group, if it has one."""
+        return self.k.sub(tile, self._origin) if self.grouped else tile
 
     def _take_ticket(self, tasks: Value) -> Value:
         """Increment the queue's counter modulo `tasks`; return its old value in lane 0."""
@@ -213,7 +243,8 @@ class TileLoop:
     def parameters_address(self) -> Value:
         """Return the address of the current task's row of `parameters`."""
         k = self.k
-        index = k.mul(k.cvt(U64, self._formula), k.cvt(U64, k.param("parameters_pitch")))
+        row = k.div(self._formula, k.param("sharing")) if self.grouped else self._formula
+        index = k.mul(k.cvt(U64, row), k.cvt(U64, k.param("parameters_pitch")))
         return k.index(k.param("parameters"), index, F64.size)
 
     def load_scalar(self, address: Value, offset: int = 0) -> Value:

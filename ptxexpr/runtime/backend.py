@@ -64,6 +64,7 @@ class LocalBackend(Backend, Protocol):
     node_rate: float  # nodes × rows that it evaluates while the host analyses one node
     poll_work: int  # nodes × rows that are worth queuing between two waits
     min_shared_rows: int  # from which the full passes can repay a forest their cost
+    tile_bytes: int  # of a column: the least that a task computes, and so what a group is padded to
     max_cse_bytes: int  # of a table that has been widened by common subexpressions
 
     # Memory

@@ -13,6 +13,7 @@ from ptxexpr.util.chunks import Chunk, broadcast_to
 from ptxexpr.util.strided import Array, Shape, View, dense_strides, new_view
 
 PADDING = 256  # a table's rows are a multiple of this
+_MAX_SEGMENTS_PER_FULL_ONE, _FEW_SEGMENTS = 8, 1024  # over all the groups
 
 
 def padded(rows: int) -> int:
@@ -107,6 +108,32 @@ class Targets(NamedTuple):
         return self.rows if self.weights is None else 0
 
 
+class GroupRanges(NamedTuple):
+    """Where each group is among rows that are sorted by group. One more group is always empty.
+
+    Each starts at a multiple of `LocalBackend.tile_bytes`, and is padded up to the next.
+    """
+
+    starts: Integers  # (groups + 2,)
+    longest: int  # with its padding; but without, for a `Store`, whose groups are equally long
+    local: Array  # `starts`, on the host or in the back end's memory
+
+    @staticmethod
+    def of(starts: Integers) -> "GroupRanges":
+        return GroupRanges(starts, int(np.diff(starts).max()), starts)
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return len(self.starts) - 2
+
+    def on(self, local: Array) -> "GroupRanges":
+        return self._replace(local=local)
+
+    def between(self, first: int, stop: int) -> "GroupRanges":
+        """Select a range of the rows, in which most groups may be empty."""
+        return GroupRanges.of(self.starts.clip(first, stop) - first)
+
+
 class Batch(NamedTuple):
     """Checked columns, wherever they are; and for a sum over the rows, their targets."""
 
@@ -118,6 +145,7 @@ class Batch(NamedTuple):
     )
     table: Table | None = None  # that holds the columns, if one does already
     targets: Targets | None = None
+    groups: GroupRanges | None = None  # among its targets' rows, if a task takes just one group's
 
     @staticmethod
     def of(fmt: Format, shape: Shape, columns: Sequence[Array]) -> "Batch":
@@ -128,10 +156,30 @@ class Batch(NamedTuple):
     def rows(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def task_rows(self) -> int:
+        """The most rows that one task goes through."""
+        return min(self.groups.longest, self.rows) if self.groups else self.rows
+
+    @property
+    def mean_task_rows(self) -> int:
+        return (
+            min(max(self.rows // self.groups.count, 1), self.task_rows)
+            if self.groups
+            else self.rows
+        )
+
+    def span(self, usual: int) -> int:
+        """Lengthen segments, if one long group would give the others too many empty ones."""
+        if not self.groups:
+            return usual
+        allowed = max(_MAX_SEGMENTS_PER_FULL_ONE * self.rows // usual, _FEW_SEGMENTS)
+        return max(usual, padded(-(-self.task_rows // max(allowed // self.groups.count, 1))))
+
     def in_table(self, table: Table, column_indices: ColumnIndices) -> "Batch":
         """Replace its rows by those of a table, as one axis."""
-        columns = table.columns((table.rows,), column_indices)
-        return Batch(self.format, (table.rows,), columns, column_indices, table, self.targets)
+        columns = table.columns(shape := (table.rows,), column_indices)
+        return Batch(self.format, shape, columns, column_indices, table, self.targets, self.groups)
 
     def part(self, chunk: Chunk) -> "Batch":
         """Select some of the rows, without their targets."""

@@ -26,11 +26,16 @@ class Job(NamedTuple):
     problems: Problems | None = None  # for a `Gram`, on the host; only their sizes are fixed
     cse: bool = False  # whether it may take memory for each row, to hold common subexpressions
     scratch: int = SCRATCH_BYTES  # the most for partial sums, and as much for spill slots
+    repeats: int = 1  # the batch's groups, if a `Reduce` takes each formula over every one
 
     @property
     def count(self) -> int:  # type: ignore[override]
         """The number of formulas to run, with repeats."""
         return len(self.problems.formulas) if self.problems else self.plan.count
+
+    @property
+    def tasks(self) -> int:
+        return self.count * self.repeats
 
     @property
     def takes_maximum(self) -> bool:
@@ -44,10 +49,11 @@ class Job(NamedTuple):
 
     def result_shape(self, batch: Batch) -> Shape:
         if isinstance(self.sink, Store):
-            return self.plan.count, *batch.shape, *self.plan.output_shape
+            rows = (batch.task_rows,) if batch.groups else batch.shape
+            return self.plan.count, *rows, *self.plan.output_shape
         if isinstance(self.sink, Reduce):
             assert batch.targets
-            return self.plan.count, batch.targets.count, self.sink.reduction.count
+            return self.tasks, batch.targets.count, self.sink.reduction.count
         assert self.problems
         return (int(self.problems.offsets[-1]),)
 
@@ -55,10 +61,11 @@ class Job(NamedTuple):
 class Arguments(NamedTuple):
     """The numbers of one call. Arrays are dense, and on the host or the executable's device."""
 
-    parameters: Array  # (formulas or 1, parameters) in float64; for a `Gram`, its problems'
+    parameters: Array  # (tasks or formulas or 1, parameters) in float64; or a `Gram`'s problems'
     setting: float = 0.0  # of the reduction, such as Huber's delta
-    scaling: Array | None = None  # for `rescale`: (formulas, targets, 4); a NaN slope gives NaN
+    scaling: Array | None = None  # for `rescale`: (tasks, targets, 4); a NaN slope gives NaN
     statistics: Array | None = None  # of the targets, for `Reduce.loss`
     problems: Problems | None = None  # the job's, with their present values
     progress: Progress = SILENT
     forest: Forest | None = None  # the formulas, if the job has a `TreePlan`
+    groups: Array | None = None  # (formulas,) in int32, if each has one of the batch's groups

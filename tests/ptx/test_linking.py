@@ -84,6 +84,7 @@ def kernels(fmt):
         StraightLineKernel(simplified("2"), (), fmt, False, Store()),
         InterpreterKernel(fmt, False, Reduce(own_loss, scaled=True, several=True), False),
         InterpreterKernel(fmt, False, Store(several=True), False),
+        InterpreterKernel(fmt, False, Reduce(L2), False, grouped=True),
         InterpreterKernel(fmt, False, Gram(scaled=True), False),
         GatherKernel(fmt),
         MergeKernel(LINF),

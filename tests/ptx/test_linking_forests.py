@@ -30,7 +30,7 @@ ROW_KERNELS = (
 
 
 def queue_a_generation():
-    data = px.Dataset(np.ones(2000), np.ones(2000))
+    data = px.Dataset(np.ones(2000), np.ones(2000), groups=np.zeros(2000, int))
     arrays = np.array([[px.CONSTANT]], "i1"), np.ones((1, 1), "f4"), [1]
     options = {"parameters": "constants", "device": "cuda", "errors": "nan"}
     population = px.Population.from_prefix(*arrays, ["add"], **options)
@@ -38,6 +38,9 @@ def queue_a_generation():
     _ = part.sizes, part.constants, part.to_prefix(["add"])
     px.score(population, data, linear_scaling=True, wait=False)
     px.gradient(population, data, wait=False)
+    labels = Foreign(discovery.SYSTEM.device(0), np.array([0]))
+    px.evaluate(population, data, group=labels, wait=False)
+    px.gradient(population, data, group=labels, wait=False)
     px.fit(population, data, restarts=1, wait=False)
 
 

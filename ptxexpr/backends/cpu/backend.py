@@ -48,6 +48,7 @@ class CpuBackend(LocalBackend):
 
     name, ordinal, poll_work, max_cse_bytes = "cpu", None, 0, 512 * 2**20
     min_shared_rows = 4096
+    tile_bytes = 128  # `vector_machine.SIMD_BYTES`, whose module imports llvmlite
 
     def __init__(self) -> None:
         self.node_rate = _CORE_NODE_RATE * thread_count()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.backends.cpu.intrinsics import operate
-from ptxexpr.backends.cpu.work_queue import Tasks, take
+from ptxexpr.backends.cpu.work_queue import Tasks, rows_of, take
 from ptxexpr.ir.bytecode import (
     ACCUMULATOR,
     COLUMN,
@@ -39,7 +39,8 @@ MORE_BLOCKS = 2  # after the slots': the register's, and a spare one for the nex
 class Code(NamedTuple):
     words: NDArray[np.int32]
     starts: Integers  # of the formulas' instructions
-    parameters: NDArray[np.float64]  # (formulas or 1, parameters)
+    parameters: NDArray[np.float64]  # (formulas / sharing, parameters)
+    sharing: int  # so many consecutive formulas have one row of them
 
 
 class Columns(NamedTuple):
@@ -89,14 +90,18 @@ def for_each_block(
 ) -> None:
     """Take tasks, and call `run_block` for each formula on each block of their rows."""
     for _ in range(tasks.most):
-        segment, formulas, (row, stop), values = take(tasks)
-        if row >= stop:
+        segment, (first, last), rows, values = take(tasks)
+        if rows[0] >= rows[1]:
             return
-        while row < stop:
-            count = fetch_rows(columns, scratch, row, min(block, stop - row))
-            for formula in range(formulas[0], formulas[1]):
-                run_block(code, sink, scratch, formula, segment, row, count)
-            row += count
+        together = 1 if len(tasks.groups.starts) else last - first  # that have the same rows
+        while first < last:
+            row, stop, origin = rows_of(tasks.groups, first, rows[0], rows[1])
+            while row < stop:
+                count = fetch_rows(columns, scratch, row, min(block, stop - row))
+                for formula in range(first, first + together):
+                    run_block(code, sink, scratch, formula, segment, row - origin, count)
+                row += count
+            first += together
         scratch.done[0] += values
 
 
@@ -174,6 +179,7 @@ def interpret(
 ) -> tuple[int, int]:
     """Return the address and step of a formula's value. Its last operator writes to `direct`."""
     words, blocks = code.words, scratch.blocks
+    own = code.starts[formula], formula // code.sharing
     at, held, spare = code.starts[formula], (0, 0), len(blocks) - 1
     while words[at, 0] != END * OPCODE_STRIDE:
         opcode, first = words[at, 0] // OPCODE_STRIDE, at
@@ -190,14 +196,14 @@ def interpret(
             blocks[slot], blocks[spare] = blocks[spare], blocks[slot]
             at += store > REGISTER
         long = opcode < SHORT
-        a = _fetch(code, formula, scratch, held, kinds[0], words[at, 1], 3 * (operator == LOAD))
+        a = _fetch(code, own, scratch, held, kinds[0], words[at, 1], 3 * (operator == LOAD))
         at += long or kinds[0] > REGISTER
         if operator == LOAD:
             at, held = max(at, first + 1), a
             continue
-        b = _fetch(code, formula, scratch, held, kinds[1], words[at, 1], 1)
+        b = _fetch(code, own, scratch, held, kinds[1], words[at, 1], 1)
         at += long or kinds[1] > REGISTER
-        c = _fetch(code, formula, scratch, held, kinds[2], words[at, 1], 2)
+        c = _fetch(code, own, scratch, held, kinds[2], words[at, 1], 2)
         at = max(at + (opcode - LONG > 2 if long else kinds[2] > REGISTER), first + 1)
         target = direct if direct and words[at, 0] == END * OPCODE_STRIDE else blocks[spare]
         operate(operator, vectors, target, (a, b, c), scratch.scalars)
@@ -215,7 +221,7 @@ def _block(scratch: Scratch, kind: int, operand: int) -> int:
 @helper
 def _fetch(
     code: Code,
-    formula: int,
+    own: tuple[int, int],  # the formula's first word, and its row of the parameters
     scratch: Scratch,
     held: tuple[int, int],
     kind: int,
@@ -230,9 +236,9 @@ def _fetch(
     if kind != SCALAR:
         return scratch.blocks[_block(scratch, kind, operand)], 1
     if operand < 0:
-        value = pointer(address(code.words), np.float64)[code.starts[formula] + operand]
+        value = pointer(address(code.words), np.float64)[own[0] + operand]
     else:
-        value = code.parameters[min(formula, len(code.parameters) - 1), operand]
+        value = code.parameters[own[1], operand]
     vector = address(scratch.scalars) + index * SIMD_BYTES
     for lane in range(SIMD_BYTES // scratch.scalars.itemsize):
         pointer(vector, scratch.scalars.dtype)[lane] = value

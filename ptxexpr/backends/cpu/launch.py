@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.backends.cpu import autodiff_sinks, block_functions, interpreter
-from ptxexpr.backends.cpu.work_queue import Tasks
+from ptxexpr.backends.cpu.work_queue import GroupRows, Tasks
 from ptxexpr.backends.cpu.workers import ThreadCall, work_through
 from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import MAX_ARITY, Floats, Integers
@@ -48,6 +48,7 @@ _MAX_SEGMENTS = 64
 
 _EMPTY = np.zeros((0, 0))
 _NO_TARGETS, _NO_OUTPUTS = (_EMPTY, np.zeros(0), 0, 0.0), np.zeros((0, 0), np.int32)
+_NO_GROUPS = GroupRows(np.zeros(0, np.int64), np.zeros(0, np.int32), False)
 _NO_PROBLEMS = Problems.of(Gram(), np.arange(0), np.arange(0), _EMPTY, _EMPTY)
 
 # The launchers' last calls, with their scratch memory. A thread takes one out to use it.
@@ -71,6 +72,7 @@ class CpuExecutable(NamedTuple):
 
         assert batch.table
         rows, span = _rows_and_span(batch)
+        rows = batch.rows if batch.groups else rows
         padded = batch.in_table(batch.table._replace(rows=rows), batch.column_indices)
         parts = np.zeros((segments(batch), *out.shape))
         sink = (_multiplying if job.problems else _reducing)(job, batch, arguments, parts)
@@ -104,8 +106,9 @@ def segments(batch: Batch) -> int:
 
 def _rows_and_span(batch: Batch) -> tuple[int, int]:
     """Return the rows, with the padding that fills a vector; and the rows of a segment."""
-    rows = batch.rows + -batch.rows % (SIMD_BYTES // batch.format.dtype.itemsize)
-    return rows, _MIN_SEGMENT_ROWS * math.ceil(rows / (_MIN_SEGMENT_ROWS * _MAX_SEGMENTS))
+    rows = batch.task_rows + -batch.task_rows % (SIMD_BYTES // batch.format.dtype.itemsize)
+    span = _MIN_SEGMENT_ROWS * math.ceil(rows / (_MIN_SEGMENT_ROWS * _MAX_SEGMENTS))
+    return rows, batch.span(span)
 
 
 def _storing(job: Job, out: NDArray[Any]) -> _SinkArguments:
@@ -163,8 +166,9 @@ class _Kernel:
         """`span` fixes the length of a segment."""
         plan, self.dtype = job.plan, batch.format.dtype
         itemsize = self.dtype.itemsize
-        starts, stops = (code.spans[job.problems.formulas] if job.problems else code.spans).T
-        self._code = code.words, starts.copy()
+        spans = code.spans[job.problems.formulas] if job.problems else code.spans
+        starts, stops = (spans.repeat(job.repeats, 0) if job.repeats > 1 else spans).T
+        self._code, self._stores = (code.words, starts.copy()), isinstance(job.sink, Store)
         lengths, strides = collapse(batch.shape, batch.columns)
         steps = np.array(strides, np.int64).reshape(len(strides), len(lengths))
         self._layout = steps, np.array(lengths, np.int64)
@@ -192,7 +196,13 @@ class _Kernel:
             call = self.call(addresses, arguments.parameters, sink, tasks)
             return call._replace(memory=(call.memory, batch, out))
 
-        work_through(self.tasks, self.count, self._threads, prepare, arguments.progress)
+        tasks = self.tasks
+        if batch.groups:
+            chosen = arguments.problems.groups if arguments.problems else arguments.groups
+            chosen = _NO_GROUPS.chosen if chosen is None else chosen
+            assert isinstance(chosen, np.ndarray)
+            tasks = tasks._replace(groups=GroupRows(batch.groups.starts, chosen, self._stores))
+        work_through(tasks, self.count, self._threads, prepare, arguments.progress)
 
     def call(
         self, columns: Integers, parameters: Any, sink: _SinkArguments, tasks: Tasks
@@ -204,7 +214,7 @@ class _Kernel:
         slots, copies = addresses[2 : blocks + 2], addresses[blocks + 2 :]
         scratch = interpreter.Scratch(slots, copies, homes, memory, addresses.item(1), done)
         code, table = (
-            interpreter.Code(*self._code, parameters),
+            interpreter.Code(*self._code, parameters, len(self._code[1]) // len(parameters)),
             interpreter.Columns(columns, *self._layout),
         )
         return ThreadCall(
@@ -246,7 +256,7 @@ def _tasks(batch: Batch, ends: Integers, block: int, span: int | None) -> tuple[
 
     `ends` is the running total of the formulas' words.
     """
-    rows, count, words = batch.rows, len(ends), ends.item(-1)
+    rows, count, words = batch.mean_task_rows, len(ends), ends.item(-1)
     length = (words + len(batch.columns)) / count
     whole = rows * length * count
     threads = min(math.ceil(whole / _MIN_THREAD_WORK), thread_count())
@@ -255,10 +265,11 @@ def _tasks(batch: Batch, ends: Integers, block: int, span: int | None) -> tuple[
     span = span or math.ceil(work / length / group / block) * block
     groups = math.ceil(count / group)
     cuts = ends.searchsorted(np.arange(groups + 1) * words // groups, "right")
-    number = groups * math.ceil(rows / span)
-    most = min(max(int(TUNING.cpu_slice_work // (group * span * length)), 1), number)
-    unpadded = batch.targets.rows if batch.targets else rows
-    return Tasks(np.zeros(1, np.int64), cuts, rows, span, unpadded, most), number, threads
+    number = groups * math.ceil(batch.task_rows / span)
+    most = min(max(int(TUNING.cpu_slice_work // (group * min(span, rows) * length)), 1), number)
+    unpadded = batch.targets.rows if batch.targets and not batch.groups else rows
+    tasks = Tasks(np.zeros(1, np.int64), cuts, batch.task_rows, span, unpadded, most, _NO_GROUPS)
+    return tasks, number, threads
 
 
 def _aligned_ones(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -2,8 +2,16 @@
 
 from typing import NamedTuple
 
-from ptxexpr.ir.program import Integers
+from ptxexpr.ir.program import Indices, Integers
 from ptxexpr.jit.loops import atomic_add, helper
+
+
+class GroupRows(NamedTuple):
+    """Gives each formula the rows of one group, from which `Tasks` then counts."""
+
+    starts: Integers  # as in `GroupRanges`; or none, if the formulas share all the rows
+    chosen: Indices  # each formula's group; or none, if they take the groups in turn
+    is_relative: bool  # whether the sink counts rows from the group's first
 
 
 class Tasks(NamedTuple):
@@ -13,6 +21,18 @@ class Tasks(NamedTuple):
     span: int  # the rows of a task
     unpadded: int  # the rows that count as progress
     most: int  # of the tasks that a thread takes before it goes back to Python
+    groups: GroupRows
+
+
+@helper
+def rows_of(groups: GroupRows, formula: int, first: int, stop: int) -> tuple[int, int, int]:
+    """Move a segment's rows into the formula's group; also return where the sink counts from."""
+    origin, count = 0, len(groups.starts) - 2
+    if count > 0:
+        group = groups.chosen[formula] if len(groups.chosen) else formula % count
+        origin = groups.starts[group]
+        stop = min(origin + stop, groups.starts[group + 1])
+    return origin + first, stop, origin * groups.is_relative
 
 
 @helper

@@ -25,6 +25,7 @@ from ptxexpr.losses.builtin import Loss
 from ptxexpr.losses.gram import Gram
 from ptxexpr.losses.reductions import L2
 from ptxexpr.ops.machine import FORMATS, Format
+from ptxexpr.ptx.interpreter import SLOT_BYTES
 from ptxexpr.ptx.merge import MergeKernel
 from ptxexpr.runtime.backend import Executable, Launcher, LocalBackend
 from ptxexpr.runtime.batch import Batch, PackedTargets, Table, Targets
@@ -44,6 +45,7 @@ _TILED: dict[type, type[TiledStore | TiledReduce | TiledGram]] = {
 
 class GpuBackend(LocalBackend):
     node_rate, poll_work, min_shared_rows = 400_000, 2 * 10**9, 262_144
+    tile_bytes = SLOT_BYTES
 
     def __init__(self, device: Device) -> None:
         self.device, self.ordinal, self.name = device, device.ordinal, f"cuda:{device.ordinal}"
@@ -66,9 +68,10 @@ class GpuBackend(LocalBackend):
         )
         if job.problems:  # which belong to one call
             return make()
-        form = batch.format, batch.rows, batch.column_indices, batch.targets and batch.targets.count
+        rows = (batch.rows, batch.groups.count, batch.task_rows) if batch.groups else batch.rows
+        form = batch.format, rows, batch.column_indices, batch.targets and batch.targets.count
         return job.plan.cached(
-            (self, job.sink, job.fast, job.engine, job.budget, job.scratch, form), make
+            (self, job.sink, job.fast, job.engine, job.budget, job.scratch, job.repeats, form), make
         )
 
     def output_map(self, job: Job, batch: Batch, arguments: Arguments) -> Array:
@@ -91,6 +94,8 @@ class GpuBackend(LocalBackend):
         size = arguments.parameters.nbytes
         if _is_elementwise(job):
             return size
+        if batch.groups:
+            size += batch.groups.starts.nbytes + 4 * job.count
         size += engines.workspace_bytes(self.device, job, batch)
         return size + _TILED[type(job.sink)].workspace_bytes(job, batch, arguments)
 

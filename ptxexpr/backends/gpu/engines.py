@@ -17,7 +17,6 @@ from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS, Bytecode
 from ptxexpr.ir.program import Integers
 from ptxexpr.jit.thread_pool import parallel_for
 from ptxexpr.losses.gram import Gram
-from ptxexpr.ops.machine import Format
 from ptxexpr.passes.pipeline import Encoding
 from ptxexpr.ptx.interpreter import SLOT_BYTES, InterpreterKernel, needs_complete
 from ptxexpr.ptx.straight_line import StraightLineKernel
@@ -118,7 +117,7 @@ class _Interpreted(KernelSet):
         else:
             uploaded = job.plan.cached((Bytecode, device, batch.column_indices), self._upload)
             self._bytecode = lambda _: uploaded
-        kernel = load(device, _interpreter(job, batch.format, self.code))
+        kernel = load(device, _interpreter(job, batch, self.code))
         self._spill_bytes, blocks = _spill_bytes(self.code), kernel.resident_blocks
         if self._spill_bytes:
             blocks = min(_spilling_blocks(job, batch, self.code), blocks)
@@ -166,9 +165,7 @@ class _DifferentiatedTrees(KernelSet):
         assert isinstance(job.plan, TreePlan)
         self._device, self._plan, self._columns = device, job.plan, batch.column_indices
         self.code = encode(device, job, batch.column_indices).code
-        kernel = load(
-            device, _interpreter(job, batch.format, self.code)._replace(shares_spill=True)
-        )
+        kernel = load(device, _interpreter(job, batch, self.code)._replace(shares_spill=True))
         self._spill_bytes = _spill_bytes(self.code) * _spilling_blocks(job, batch, self.code)
         self.stages = [Stage(kernel, 0, job.count, kernel.resident_blocks)]
 
@@ -216,13 +213,13 @@ class _Compiled(KernelSet):
         return {"queue": 0}
 
 
-def _interpreter(job: Job, fmt: Format, code: Bytecode) -> InterpreterKernel:
+def _interpreter(job: Job, batch: Batch, code: Bytecode) -> InterpreterKernel:
     sink, several = job.sink, bool(job.plan.output_shape)
     reduction = sink.gradient if isinstance(sink, Gram) else getattr(sink, "reduction", None)
     complete = needs_complete(code.codes.nonzero()[0].tolist(), differentiated=several)
     # A rare operator in the loss needs the larger kernel's registers as well.
     complete |= reduction is not None and needs_complete(reduction.codes, differentiated=False)
-    return InterpreterKernel(fmt, job.fast, sink, complete)
+    return InterpreterKernel(batch.format, job.fast, sink, complete, grouped=bool(batch.groups))
 
 
 def _spill_bytes(code: Bytecode) -> int:
@@ -236,4 +233,4 @@ def _spilling_blocks(job: Job, batch: Batch, code: Bytecode) -> int:
 
 
 def _max_tasks(job: Job, batch: Batch) -> int:
-    return job.count * math.ceil(batch.rows / PADDING)
+    return job.tasks * math.ceil(batch.task_rows / PADDING)

@@ -12,7 +12,7 @@ from ptxexpr.backends.gpu.tile_launch import DOUBLE, Run, common_arguments, segm
 from ptxexpr.cuda.copies import to_device_together
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
-from ptxexpr.cuda.memory import allocate, zeros
+from ptxexpr.cuda.memory import allocate, clear, zeros
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.losses.reductions import L2
@@ -64,9 +64,10 @@ class TiledGram:
         arrays = dict(zip(Problems._fields, views, strict=True))
         if out is None:  # of which only the active problems' sums are written
             out = zeros(device, (int(offsets[-1]),), DOUBLE)
+        assert isinstance(out, View)
         self._scratch = self._scratch or self._engine.arguments(arguments)
         named, strides = common_arguments(
-            device, self._scratch, batch.table, arrays.pop("parameters")
+            device, self._scratch, batch, arrays.pop("parameters"), arrays.pop("groups")
         )
         named |= arrays | {
             "out_pitch": self._segments,
@@ -81,9 +82,12 @@ class TiledGram:
         pacer = Pacer(device, arguments.progress)
         for run in self._runs:
             sums = address_of(out) + offsets.item(run.first) * DOUBLE.itemsize
+            count, size = run.stop - run.first, offsets.item(run.stop) - offsets.item(run.first)
+            if batch.groups:  # of which some may be too short to write every segment's sums
+                first = 0 if parts else offsets.item(run.first)
+                clear(device, (parts or out).part(first, DOUBLE, size * self._segments))
             run.queue(pacer, named | {"out": parts or sums}, strides)
             if parts:
-                count, size = run.stop - run.first, offsets.item(run.stop) - offsets.item(run.first)
                 warps = math.ceil(min(size, _MERGING_WARPS) / count)
                 merging = {
                     name: arrays[name].address + run.first * strides[name]
@@ -104,14 +108,14 @@ class TiledGram:
         words = engine.word_counts[job.problems.formulas]
         evaluating = words * pacing.word_seconds(device, batch.format, engine.code)
         return np.asarray(
-            batch.rows * (evaluating + sums * pacing.instruction_seconds(device, FLOAT64))
+            batch.task_rows * (evaluating + sums * pacing.instruction_seconds(device, FLOAT64))
         )
 
 
 def _segments(batch: Batch) -> tuple[int, int]:
     """Return their length and their number."""
-    span = segment_rows(batch.rows, _MAX_SEGMENTS)
-    return span, math.ceil(batch.rows / span)
+    span = batch.span(segment_rows(batch.task_rows, _MAX_SEGMENTS))
+    return span, math.ceil(batch.task_rows / span)
 
 
 def _ranges(job: Job, offsets: Integers, segments: int) -> Iterator[tuple[int, int]]:

@@ -56,9 +56,11 @@ class Run(NamedTuple):
     launches: list[_Launch]
 
     @staticmethod
-    def of(device: Device, stage: Stage, batch: Batch, span: int, seconds: float) -> "Run":
+    def of(
+        device: Device, stage: Stage, batch: Batch, span: int, seconds: float, repeats: int = 1
+    ) -> "Run":
         """Cut a stage that takes this long by its segments, which have `span` rows."""
-        kernel, rows, count = stage.kernel, batch.rows, stage.stop - stage.first
+        kernel, rows, count = stage.kernel, batch.task_rows, (stage.stop - stage.first) * repeats
         warps = kernel.block_threads // WARP
         step = segments = math.ceil(rows / (length := span * warps))
         if seconds > TUNING.launch_seconds:
@@ -74,7 +76,8 @@ class Run(NamedTuple):
             geometry = {"count": count, "tasks": tasks, "first_segment": first}
             arguments: dict[str, float] = {"rows": rows, "span": span, **geometry}
             blocks = min(tasks, stage.max_blocks)
-            launches.append(_Launch(blocks, arguments, seconds * covered / rows, count * covered))
+            values = count * min(covered, max(batch.mean_task_rows - first * length, 0))
+            launches.append(_Launch(blocks, arguments, seconds * covered / rows, values))
         return Run(kernel, stage.first, stage.stop, launches)
 
     def queue(self, pacer: Pacer, arguments: Named, by_formula: Mapping[str, int]) -> None:
@@ -89,11 +92,20 @@ class Run(NamedTuple):
 
 
 def common_arguments(
-    device: Device, code: Named, table: Table | None, parameters: Array
+    device: Device,
+    code: Named,
+    batch: Batch,
+    parameters: Array,
+    groups: Array | None,
+    tasks: int = 0,
+    repeats: int = 1,
 ) -> tuple[Named, dict[str, int]]:
-    """Add what every tile kernel takes to `code`'s arguments; also give `Run.queue`'s strides."""
-    assert table
-    (count, width), array = parameters.shape, table.array
+    """Add what every tile kernel takes to `code`'s arguments; also give `Run.queue`'s strides.
+
+    `tasks` and `repeats` are the job's, if it takes each formula over every group.
+    """
+    assert batch.table
+    (count, width), array = parameters.shape, batch.table.array
     pitch = width if count > 1 else 0
     arguments = {
         "table": array,
@@ -102,7 +114,15 @@ def common_arguments(
         "parameters_pitch": pitch,
         **code,
     }
-    return arguments, {"parameters": pitch * DOUBLE.itemsize, "spans": 16}
+    strides = {"parameters": pitch * DOUBLE.itemsize, "spans": 16}
+    if batch.groups:
+        sharing = 1 if count == tasks else repeats
+        arguments |= {"repeats": repeats, "sharing": sharing, "groups": _on(device, groups) or 0}
+        arguments["group_starts"] = _on(device, batch.groups.local)
+        arguments["has_groups"] = groups is not None
+        strides["parameters"] *= repeats // sharing
+        strides["groups"] = 0 if groups is None else groups.dtype.itemsize
+    return arguments, strides
 
 
 def segment_rows(rows: int, max_segments: int = _MAX_SEGMENTS) -> int:
@@ -114,9 +134,10 @@ class TiledStore:
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
         self._device, self._engine = device, engines.engine_for(device, job, batch)
         self._count, self._tail = job.plan.count, job.plan.output_shape
-        fills_gpu = job.plan.count * batch.rows >= _TASKS_TO_FILL_A_GPU * _SEGMENT_ROWS
-        span = segment_rows(batch.rows) if fills_gpu else PADDING
-        limit = max(TUNING.max_tasks // math.ceil(batch.rows / span), 1)
+        rows = batch.task_rows
+        fills_gpu = job.plan.count * rows >= _TASKS_TO_FILL_A_GPU * _SEGMENT_ROWS
+        span = segment_rows(rows) if fills_gpu else PADDING
+        limit = max(TUNING.max_tasks // math.ceil(rows / span), 1)
         storing = _INSTRUCTIONS_PER_STORE * math.prod(self._tail) / device.speed.float32_rate
         self._runs = _runs(device, self._engine, batch, span, limit, storing)
 
@@ -128,15 +149,16 @@ class TiledStore:
     def __call__(self, batch: Batch, arguments: Arguments, out: Array | None = None) -> Array:
         device, dtype = self._device, batch.format.dtype
         if out is None:
-            out = allocate(device, (self._count, *batch.shape, *self._tail), dtype)
+            rows = (batch.task_rows,) if batch.groups else batch.shape
+            out = allocate(device, (self._count, *rows, *self._tail), dtype)
         assert isinstance(out, View)
         named, strides = common_arguments(
-            device, self._engine.arguments(arguments), batch.table, arguments.parameters
+            device, self._engine.arguments(arguments), batch, arguments.parameters, arguments.groups
         )
         stride = out.strides[0] if self._count > 1 else 0
         is_aligned = math.gcd(out.address, stride) % VECTOR_BYTES == 0
         named |= {"out": out, "out_pitch": stride // dtype.itemsize}
-        named["plain_rows"] = batch.rows if is_aligned else 0
+        named["plain_rows"] = batch.task_rows if is_aligned else 0
         strides |= {"out": stride, "outputs": 4 * math.prod(self._tail)}
         pacer = Pacer(device, arguments.progress)
         for run in self._runs:
@@ -155,15 +177,15 @@ class _ReduceGeometry(NamedTuple):
     @staticmethod
     def of(job: Job, batch: Batch) -> "_ReduceGeometry":
         assert isinstance(job.sink, Reduce) and batch.targets
-        span, totals = segment_rows(batch.rows), job.sink.reduction.count
+        span, totals = batch.span(segment_rows(batch.task_rows)), job.sink.reduction.count
         segments, targets = (
-            math.ceil(batch.rows / span),
+            math.ceil(batch.task_rows / span),
             min(batch.targets.count, MAX_TOTALS // totals),
         )
         tasks = min(job.scratch // (targets * totals * DOUBLE.itemsize), TUNING.max_tasks)
-        formulas = min(max(tasks // segments, 1), job.plan.count)
+        formulas = min(max(tasks // (segments * job.repeats), 1), job.plan.count)
         return _ReduceGeometry(
-            span, segments, targets, formulas, formulas * targets * totals * segments
+            span, segments, targets, formulas, formulas * job.repeats * targets * totals * segments
         )
 
 
@@ -174,12 +196,12 @@ class TiledReduce:
         sink = job.sink
         assert isinstance(sink, Reduce)
         self._device, self._engine = device, engines.engine_for(device, job, batch)
-        self._shape = job.result_shape(batch)
+        self._shape, self._repeats = job.result_shape(batch), job.repeats
         self._geometry = span, segments, targets, formulas, _ = _ReduceGeometry.of(job, batch)
         self._merge = load(device, MergeKernel(sink.reduction, sink.loss)) if segments > 1 else None
         summing = targets * reduction_instructions(sink.reduction)
         seconds = summing * pacing.instruction_seconds(device, FLOAT64)
-        self._runs = _runs(device, self._engine, batch, span, formulas, seconds)
+        self._runs = _runs(device, self._engine, batch, span, formulas, seconds, job.repeats)
 
     @staticmethod
     def workspace_bytes(job: Job, batch: Batch, arguments: Arguments) -> int:
@@ -188,16 +210,23 @@ class TiledReduce:
             math.prod(shape) + _ReduceGeometry.of(job, batch).part_count + shape[1] * NUM_STATISTICS
         )
         scaling = 0 if arguments.scaling is None else arguments.scaling.nbytes
-        return doubles * DOUBLE.itemsize + scaling + job.plan.count * _FLAG.itemsize
+        return doubles * DOUBLE.itemsize + scaling + job.tasks * _FLAG.itemsize
 
     def __call__(self, batch: Batch, arguments: Arguments, out: Array | None = None) -> Array:
         packed = batch.targets and batch.targets.packed
         assert packed
         device, (count, targets, totals), merge = self._device, self._shape, self._merge
         named, strides = common_arguments(
-            device, self._engine.arguments(arguments), batch.table, arguments.parameters
+            device,
+            self._engine.arguments(arguments),
+            batch,
+            arguments.parameters,
+            arguments.groups,
+            count,
+            self._repeats,
         )
-        _, segments, step, _, part_count = self._geometry
+        (_, segments, step, _, part_count), repeats = self._geometry, self._repeats
+        pitch = targets * totals * DOUBLE.itemsize * repeats  # of `out`, between formulas
         out = allocate(device, self._shape, DOUBLE) if out is None else out
         values, named["weights"], named["plain_rows"] = packed
         assert isinstance(out, View) and isinstance(values, View)
@@ -207,9 +236,9 @@ class TiledReduce:
         if merge:
             parts = allocate(device, (part_count + (count + 1) // 2,), DOUBLE)  # and the flags
             named["failed"] = clear(device, parts.part(part_count, _FLAG, count))
-            named["out"], strides["failed"] = parts, _FLAG.itemsize
+            named["out"], strides["failed"] = parts, _FLAG.itemsize * repeats
         else:
-            named["failed"], strides["out"] = 0, out.strides[0]
+            named["failed"], strides["out"] = 0, pitch
 
         pacer = Pacer(device, arguments.progress)
         for first in range(0, targets, step):
@@ -218,7 +247,7 @@ class TiledReduce:
             named["targets"] = values.address + first * values.strides[0]
             if scaling:
                 named["scaling"] = scaling.address + first * scaling.strides[1]
-                strides["scaling"] = scaling.strides[0]
+                strides["scaling"] = scaling.strides[0] * repeats
             own = statistics.address + first * statistics.strides[0] if statistics else 0
             named["statistics"] = own
             if not merge:
@@ -229,12 +258,12 @@ class TiledReduce:
                     merging = {
                         "segments": segments,
                         "parts": parts.address,
-                        "out": result + run.first * out.strides[0],
+                        "out": result + run.first * pitch,
                         "width": width * totals,
                         "pitch": targets * totals,
                         "statistics": own,
                     }
-                    merge.launch((run.stop - run.first) * width * totals, merging)
+                    merge.launch((run.stop - run.first) * repeats * width * totals, merging)
             pacer.mute()  # as further targets are no further rows
         return out
 
@@ -250,10 +279,12 @@ def _runs(
     span: int,
     max_formulas: int,
     sink_seconds: float,
+    repeats: int = 1,
 ) -> list[Run]:
     """Plan the launches. `sink_seconds` is what a row takes besides being evaluated."""
-    timed = _timed_stages(device, engine, batch.format, batch.rows, max_formulas, sink_seconds)
-    return [Run.of(device, stage, batch, span, seconds) for stage, seconds in timed]
+    rows = batch.rows if repeats > 1 else batch.task_rows  # of one formula
+    timed = _timed_stages(device, engine, batch.format, rows, max_formulas, sink_seconds)
+    return [Run.of(device, stage, batch, span, seconds, repeats) for stage, seconds in timed]
 
 
 def _timed_stages(

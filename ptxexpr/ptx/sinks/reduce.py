@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from ptxexpr.losses.reductions import rescale
 from ptxexpr.ops.machine import FLOAT64, Real
@@ -75,8 +75,11 @@ class ReduceEmitter(BaseEmitter[Reduce]):
     def end(self, task: Task) -> None:
         """Merge the warp's totals, and store them."""
         k = self._k
-        has_rows = k.compare("lt", task.first, task.stop)  # a block's last warps may have none
-        with k.when(has_rows), self._each_target(task) as (target, _):
+        # A block's last warps may have no segment. A short group's empty ones have totals of 0.
+        exists = (
+            nullcontext() if self._loop.grouped else k.when(k.compare("lt", task.first, task.stop))
+        )
+        with exists, self._each_target(task) as (target, _):
             is_result, pair = k.compare("eq", k.param("out_pitch"), 1), self._pair(task, target)
             if self._sink.several:
                 pair = k.select(

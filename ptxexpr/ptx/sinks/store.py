@@ -14,6 +14,7 @@ class StoreEmitter(BaseEmitter[Store]):
     """Stores one value for each row in `out`, which is (formulas, rows)."""
 
     def take(self, task: Task, tile: Value, outputs: Outputs) -> None:
+        tile = self._loop.within_group(tile)
         self._branch_on_plain(tile, partial(self._store, task.formula, tile, outputs.value))
 
     def _store(self, formula: Value, tile: Value, value: Lanes, as_vectors: bool) -> None:
@@ -47,7 +48,8 @@ class StoreSeveralEmitter(BaseEmitter[Store]):
     def take(self, task: Task, tile: Value, outputs: Outputs) -> None:
         assert outputs.slots
         self._k.synchronize_warp()
-        self._transpose(outputs.slots.slots_address(), task.formula, self._loop.first_row(tile))
+        first_row = self._loop.first_row(self._loop.within_group(tile))
+        self._transpose(outputs.slots.slots_address(), task.formula, first_row)
         self._k.synchronize_warp()
 
     def _transpose(self, slots: Value, formula: Value, first_row: Value) -> None:
