@@ -18,6 +18,7 @@ class Problem(NamedTuple):
     y: np.ndarray
     starts: np.ndarray  # (2, parameters)
     certified: np.ndarray
+    deviations: np.ndarray  # the certified standard deviations
 
     def fit(self, device: str | None) -> px.FitResult:
         """Fit from both starts, in float64, until they converge."""
@@ -47,4 +48,5 @@ def _read(path: Path) -> Problem:
         y if response == "y" else np.log(y),
         values[:, :2].T,
         values[:, 2],
+        values[:, 3],
     )

@@ -8,6 +8,7 @@ import numpy as np
 from ptxexpr import options
 from ptxexpr.api.call import Call
 from ptxexpr.api.dataset import Dataset
+from ptxexpr.api.fit_origin import Origin
 from ptxexpr.api.fit_result import FitResult
 from ptxexpr.api.keywords import Keywords, documented
 from ptxexpr.calls.derivatives import count_parameters
@@ -15,9 +16,10 @@ from ptxexpr.calls.sampled import Delivery
 from ptxexpr.calls.tree_binding import Derivatives
 from ptxexpr.cuda import streams
 from ptxexpr.cuda.array import DeviceArray
-from ptxexpr.fitting import model, results
+from ptxexpr.fitting import results
 from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.options import FitOptions
+from ptxexpr.losses.builtin import Objective
 from ptxexpr.util.strided import View
 
 
@@ -54,9 +56,7 @@ def fit(
     other formulas.
     """
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
-    written, many, variables, params, out, scope = call = Call.of(
-        "fit", formulas, data, keywords, group
-    )
+    written, many, _, params, out, scope = call = Call.of("fit", formulas, data, keywords, group)
     with scope as settings:
         how = FitOptions.of(iterations, restarts, tolerance, seed, is_scaled)
         sampled = call.sample(data, rows, settings._replace(engine="interpreted"), group)
@@ -67,14 +67,14 @@ def fit(
         width = count_parameters(free, params)
         deliver = Delivery(sampled, free.count, out, many=many, tail=(width,))
         fits = sampled.run(partial(results.fit, how), start, free, written)
-        columns = sampled.store.schema.column_names(variables)
         status, steps = deliver(fits.status), deliver(fits.iterations)
         if not many and (streams.may_wait() or not isinstance(status, DeviceArray)):
             status, steps = FitStatus(int(status)), int(steps)
         if isinstance(fits.parameters, View):  # to outlast the call as its results do
             fits = fits._replace(parameters=deliver(fits.parameters), lines=deliver(fits.lines))
         return FitResult(
-            partial(model.model, written if free.named is None else free, fits, columns),
+            Origin.of(written, free, fits, data, sampled, Objective.of("mse", None, is_scaled)),
+            ("mse", None),
             params=deliver(fits.values, out),
             parameters=free.parameters,
             loss=deliver(fits.loss),

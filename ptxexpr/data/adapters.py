@@ -82,6 +82,10 @@ def without_rows(data: Any) -> Any:
     return data
 
 
+def is_unnamed_matrix(data: Any) -> bool:
+    return len(getattr(data, "shape", ())) == 2 and _column_keys(data) is None
+
+
 def _is_row(data: Any, variables: tuple[str, ...] | None) -> bool:
     """Return whether this is a Series with text labels, to be read as one row of a table.
 

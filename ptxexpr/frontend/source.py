@@ -256,6 +256,19 @@ class Source(NamedTuple):
         )
         return self._replace(program=self.program.with_nodes(nodes))
 
+    def append_function(self, name: str) -> "Source":
+        """Apply a unary operator to each formula's result."""
+        codes, operands, values, starts = self.program.nodes
+        results = np.zeros((len(self.program), MAX_ARITY), operands.dtype)
+        results[:, 0] = self.program.sizes() - 1
+        nodes = Nodes(
+            np.insert(codes, starts[1:], CODE[name]),
+            np.insert(operands, starts[1:], results, axis=0),
+            np.insert(values, starts[1:], 0),
+            starts + np.arange(len(starts)),
+        )
+        return self._replace(program=self.program.with_nodes(nodes))
+
 
 def expanded_sizes(dialect: Vocabulary) -> Integers:
     """Return how many nodes each opcode counts as, towards MAX_NODES."""

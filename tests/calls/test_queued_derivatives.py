@@ -151,7 +151,7 @@ def test_one_formula_with_its_params_on_the_device(device):
     assert not emulator.moved["down"]
     assert one.status.shape == one.iterations.shape == one.loss.shape == ()
     assert_allclose(one.params.to_numpy(), [2.5, -0.8], rtol=1e-6)
-    assert repr(one).startswith("<FitResult: ITERATION_LIMIT at [ 2.")
+    assert repr(one).startswith("<FitResult: ITERATION_LIMIT, loss ") and "(a = 2." in repr(one)
     assert_allclose(px.evaluate(one.population, X, device="cpu"), [Y], rtol=1e-6)
 
 

@@ -109,6 +109,8 @@ def test_rows_and_terms_are_lazy(client):
 def assert_fits_alike(data, weights=None, device="cpu", **options):
     here = px.Dataset(X, CURVE, weights, device=device)
     ours, theirs = (px.fit(MODELS, each, iterations=40, **options) for each in (data, here))
+    for statistic in "stderr", "description_length":
+        assert_allclose(getattr(ours[0], statistic), getattr(theirs[0], statistic), rtol=1e-4)
     assert_allclose(ours.loss, theirs.loss, rtol=1e-11)
     predictions = [px.evaluate(each.population, X) for each in (ours, theirs)]
     assert_allclose(*predictions, rtol=1e-5, atol=1e-6)

@@ -245,7 +245,7 @@ def test_the_fitted_population():
     stored = pickle.loads(pickle.dumps(result))
     assert stored.population.to_text() == result.population.to_text()
     assert_array_equal(stored.loss, result.loss)
-    assert repr(stored) == "<FitResult: 2 CONVERGED>"
+    assert repr(stored).startswith("<FitResult: 2 CONVERGED\n")
 
     assert stored.parameters == ("a", "b")
 

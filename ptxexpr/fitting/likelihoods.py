@@ -1,0 +1,107 @@
+"""Reads losses as negative log-likelihoods, which uncertainties and model selection need."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxexpr.data.sample import to_indices
+from ptxexpr.data.store import ColumnStore
+from ptxexpr.errors import OptionError
+from ptxexpr.frontend.source import Source
+from ptxexpr.ir.program import LITERAL, Floats, Integers
+from ptxexpr.losses.builtin import Objective
+from ptxexpr.losses.reductions import L2, LOGISTIC, MOMENTS, Reduction
+
+
+class Totals(NamedTuple):
+    """Holds sums over the rows that have weight, for each group or formula."""
+
+    rows: Floats
+    weight: Floats
+    log_weights: Floats
+    squares: Floats  # of y, weighted
+    log_factorials: Floats  # of y, weighted; 0 unless y is a count
+
+
+class Likelihood(NamedTuple):
+    """Takes a formula as a Gaussian's mean, as a logit, or as the log of a Poisson rate."""
+
+    loss: str  # whose score is linear in the log-likelihood, or for "mse" in the variance
+
+    @staticmethod
+    def of(objective: Objective) -> "Likelihood":
+        if (loss := _LOSSES.get(objective.loss.reduction)) is None:
+            raise OptionError(
+                "uncertainties and information criteria need a likelihood, which only least "
+                "squares, 'log_loss' and 'poisson' are; for another loss, fit again with rows= "
+                "drawn with replacement, and take the spread of the results"
+            )
+        return Likelihood(loss)
+
+    def stabilised(self, source: Source) -> Source:
+        """Apply the function whose squared slope is a row's Fisher information at unit variance.
+
+        The information about the parameters is then JᵀJ, whatever curvature the solver uses.
+        """
+        if self.loss == "mse":
+            return source
+        count = len(source.program)
+        half, two = (
+            [("mul", LITERAL, np.full(count, factor), np.ones(count, np.bool_))]
+            for factor in (0.5, 2.0)
+        )
+        source = source.append_operations(half).append_function("exp")
+        source = source.append_function("atan") if self.loss == "log_loss" else source
+        return source.append_operations(two)
+
+    def evaluate(self, loss: Floats, totals: Totals, epsilon: float) -> tuple[Floats, Floats]:
+        """Return -log L, and the factor from the weighted mean of JJᵀ to the information.
+
+        A Gaussian has its likeliest variance, or else that of rounding y, so that exact fits tie.
+        """
+        if self.loss != "mse":
+            return loss * totals.weight + totals.log_factorials, totals.weight
+        floor = np.maximum(epsilon**2 * totals.squares / totals.weight, epsilon**8)
+        precision = totals.rows / np.maximum(loss, floor)
+        per_row = np.log(2 * np.pi * totals.weight / precision) + 1
+        return (totals.rows * per_row - totals.log_weights) / 2, precision
+
+    def variance(self, loss: Floats, totals: Totals, rank: Integers) -> Floats:
+        """Return the factor from the inverse of the weighted mean of JJᵀ to the covariance."""
+        if self.loss != "mse":
+            return 1 / totals.weight
+        return np.where(totals.rows > rank, loss / (totals.rows - rank), np.inf)
+
+    def observations(self, totals: Totals) -> Floats:
+        """Count them. A Gaussian's weights are precisions, and the others' are frequencies."""
+        return totals.rows if self.loss == "mse" else totals.weight
+
+    def totals(
+        self, labels: NDArray[np.generic] | None, store: ColumnStore, _: None, rows: object
+    ) -> Floats:
+        """Sum the `Totals` of a store's rows, as (totals, groups): by `labels`, or else as one."""
+        y, weights = store.host_targets
+        assert y is not None
+        chosen = np.arange(store.rows) if rows is None else to_indices(rows, store.rows, "rows")
+        chosen = chosen if weights is None else chosen[weights[chosen] != 0]
+        y, w = y[chosen], np.ones(len(chosen)) if weights is None else weights[chosen]
+        factorials = np.zeros(len(y))
+        if self.loss == "poisson":
+            distinct, inverse = np.unique(y, return_inverse=True)
+            factorials = np.array([math.lgamma(n + 1) for n in distinct.tolist()])[inverse]
+        groups, count = np.zeros(y.shape, np.int32), 1
+        if labels is not None:
+            assert store.groups
+            groups, count = store.groups.among(labels).numbers[chosen], len(labels)
+        with np.errstate(all="ignore"):
+            terms = None, w, np.log(w), w * y * y, w * factorials
+        return np.array([np.bincount(groups, each, count) for each in terms], np.float64)
+
+
+_LOSSES: dict[Reduction, str] = {
+    L2: "mse",
+    MOMENTS: "mse",
+    LOGISTIC: "log_loss",
+}

@@ -1,0 +1,198 @@
+"""Estimates how well the data determine fitted parameters, and how well formulas compress it."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ptxexpr.backends.transfer import to_host
+from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.sampled import Sampled
+from ptxexpr.calls.scores import scores
+from ptxexpr.fitting import information
+from ptxexpr.fitting.information import Flags
+from ptxexpr.fitting.likelihoods import Likelihood, Totals
+from ptxexpr.fitting.options import MAX_PARAMETERS
+from ptxexpr.frontend.source import Source, named_leaves
+from ptxexpr.frontend.text.printer import simple_fraction
+from ptxexpr.ir.program import LITERAL, NUMBER, Floats, Integers
+from ptxexpr.losses.builtin import Objective
+
+_NUM_CODES = 256  # that a node's uint8 can have
+
+
+class Model(NamedTuple):
+    """Holds fitted formulas in which every parameter has a name, and the values of the names."""
+
+    formulas: Formulas  # whose declared parameters were fitted
+    params: Mapping[str, Floats]  # (formulas,) for each name, be it fitted or held
+
+    @staticmethod
+    def of(formulas: Formulas, names: list[str], parameters: Floats) -> "Model":
+        """Take formulas with declared parameters, and their `Fits.names` and `Fits.parameters`."""
+        model = Model(formulas, dict(zip(names, parameters.T, strict=False)))
+        if formulas.named is not None:
+            return model
+        program = formulas.source.program
+        leaves: Integers = np.flatnonzero(program.nodes.codes == NUMBER)
+        owners = program.owners(leaves)
+        slots = np.arange(len(leaves)) - np.searchsorted(owners, owners)
+        return model._naming(formulas.source, leaves, slots, parameters[:, len(names) :])
+
+    def with_line(self, line: Floats) -> "Model":
+        """Append a slope and an intercept, (formulas, 2), as two more parameters."""
+        always = np.ones(len(line), np.bool_)
+        steps = ("mul", NUMBER, line[:, 0], always), ("add", NUMBER, line[:, 1], always)
+        source = self.formulas.source.append_operations(steps)
+        leaves = (source.program.starts[1:, None] - np.array([4, 2], np.int64)).ravel()
+        return self._naming(source, leaves, np.tile([0, 1], len(line)), line)
+
+    def _naming(self, source: Source, leaves: Integers, slots: Integers, values: Floats) -> "Model":
+        known = self.formulas.named or ()
+        source, names = source.with_slots(leaves, len(known) + slots, len(known) + values.shape[1])
+        params = dict(zip(names := names[len(known) :], values.T, strict=True))
+        formulas = Formulas(source, self.formulas.variables, (*known, *names))
+        return Model(formulas, {**self.params, **params})
+
+    def values(self) -> Floats:
+        """Return the fitted values as (formulas, k), with NaN for a name that none has."""
+        return self.formulas.values(self.params)
+
+    def holding(self, values: Floats) -> "Model":
+        fitted = zip(self.formulas.named or (), values.T, strict=True)
+        return self._replace(params={**self.params, **dict(fitted)})
+
+    def score(self, sampled: Sampled, objective: Objective) -> Floats:
+        found = sampled.run(
+            lambda each, *_: scores(each, objective)[0], self.params or None, self.formulas
+        )
+        return to_host(found[0])
+
+
+def usage(formulas: Formulas) -> Flags:
+    """Tell which of its declared parameters each formula has: (formulas, k)."""
+    if formulas.named is None:
+        return np.arange(formulas.width) < formulas.constant_counts[:, None]
+    source, column = formulas.source, {name: i for i, name in enumerate(formulas.named)}
+    columns = np.array([column.get(name, -1) for name in source.program.variables], np.intp)
+    users, indices = source.uses(formulas.named)
+    is_used = np.zeros((formulas.count, formulas.width), np.bool_)
+    is_used[users, columns[indices]] = True
+    return is_used
+
+
+class Estimates:
+    """Holds the statistics of `FitResult`, each with a row for each formula."""
+
+    def __init__(
+        self,
+        sampled: Sampled,
+        model: Model,
+        line: Floats | None,
+        likelihood: Likelihood,
+        totals: Totals,
+        *,
+        at_bound: Flags,
+        is_padded: bool,
+    ) -> None:
+        """Make the passes. `at_bound` is (formulas, k).
+
+        `is_padded` is whether a column that a formula lacks is padding, and not a name.
+        """
+        self._shape, dtype = at_bound.shape, sampled.store.under(sampled.settings).format.dtype
+        evaluate = partial(likelihood.evaluate, totals=totals, epsilon=float(np.finfo(dtype).eps))
+        loss = model.score(sampled, Objective.of(likelihood.loss, None, line is not None))
+        is_known = np.isfinite(loss) & (usage(model.formulas).sum(1) <= MAX_PARAMETERS)
+        if line is not None:
+            model, at_bound = model.with_line(line), np.pad(at_bound, [(0, 0), (0, 2)])
+        (formulas, params), is_used = model, usage(model.formulas)
+        stabilised = formulas.like(likelihood.stabilised(formulas.source), formulas.parameters)
+        self._blocks = sampled.run(
+            partial(information.blocks, is_known, at_bound), params, stabilised
+        )
+
+        self.rank, diagonal = np.zeros(len(loss), np.int64), np.zeros(is_used.shape)
+        is_held = at_bound.copy()
+        for block in self._blocks:
+            cells, self.rank[block.formulas] = (block.formulas[:, None], block.columns), block.rank
+            diagonal[cells], is_held[cells] = block.diagonal, block.is_held
+        self._factor = likelihood.variance(loss, totals, self.rank)
+        self._is_nan = is_used & (is_held | ~is_known[:, None])
+        self._is_padding = ~is_used & is_padded
+
+        misfit, precision = evaluate(loss)
+        bic = 2 * misfit + self.rank * np.log(likelihood.observations(totals))
+        self.bic = np.where(is_known, bic, np.inf)
+
+        # A parameter takes log(2·|value|/step) nats, for the step that makes the total least. One
+        # that is smaller than its step is sent as 0, unless the formula is then not finite.
+        values, is_coded = model.values(), diagonal > 0
+        steps = abs(values) * np.sqrt(diagonal * precision[:, None] / 12)
+        if (is_small := is_coded & (steps < 1)).any():
+            zeroed = model.holding(np.where(is_small, 0, values))
+            loss = zeroed.score(sampled, Objective.of(likelihood.loss, None, False))
+            is_small &= np.isfinite(loss)[:, None]
+            misfit = np.where(is_small.any(1), evaluate(loss)[0], misfit)
+        nats = np.where(is_coded & ~is_small, np.log(2 * np.maximum(steps, 1)), 0)
+        is_exact = is_used & ~is_coded & is_known[:, None]  # as the data say nothing of its step
+        nats[is_exact] = _number_lengths(values[is_exact])
+        length = misfit + nats.sum(1) + _tree_lengths(formulas)
+        self.description_length = np.where(is_known, length, np.inf)
+
+    @property
+    def stderr(self) -> Floats:
+        variances = np.full(self._is_nan.shape, np.inf)
+        for block in self._blocks:
+            variances[block.formulas[:, None], block.columns] = block.inverse.diagonal(0, 1, 2)
+        return np.sqrt(self._finish(variances, self._is_nan, self._is_padding))
+
+    @property
+    def covariance(self) -> Floats:
+        count, width = self._is_nan.shape
+        matrices = np.full((count, width, width), np.inf)
+        for formulas, columns, *_, inverse, _ in self._blocks:
+            matrices[formulas[:, None, None], columns[..., None], columns[:, None]] = inverse
+        return self._finish(matrices, *map(information.either, (self._is_nan, self._is_padding)))
+
+    def _finish(self, inverse: Floats, is_nan: Flags, is_padding: Flags) -> Floats:
+        """Scale the entries, mark those that have no value, and drop those of any line."""
+        with np.errstate(all="ignore"):
+            scaled = (inverse.T * self._factor).T
+        scaled[np.isinf(inverse)] = scaled[np.isinf(self._factor)] = np.inf
+        scaled[is_nan], scaled[is_padding] = np.nan, 0
+        index: Any = (slice(None), *[slice(self._shape[1])] * (inverse.ndim - 1))
+        return np.ascontiguousarray(scaled[index])
+
+
+def _tree_lengths(formulas: Formulas) -> Floats:
+    """Return the nats for each formula's symbols, and for the values of its fixed numbers.
+
+    All numbers and parameters are one symbol, and each operator and other name is another.
+    """
+    program, fitted = formulas.source.program, frozenset(formulas.named or ())
+    codes, _, values, _ = program.nodes
+    names = [NUMBER if n in fitted else _NUM_CODES + i for i, n in enumerate(program.variables)]
+    symbols, leaves = codes.astype(np.int64), named_leaves(program.nodes)
+    symbols[leaves] = np.array(names, np.int64)[values[leaves].astype(np.intp)]
+    symbols[is_fixed := (codes == LITERAL) | (codes == NUMBER)] = NUMBER
+    sizes, kinds = program.sizes(), _NUM_CODES + len(names)
+    owners = np.arange(len(sizes)).repeat(sizes)
+    distinct = np.bincount(np.unique(owners * kinds + symbols) // kinds, minlength=len(sizes))
+    numbers = np.bincount(owners[is_fixed], _number_lengths(values[is_fixed]), len(sizes))
+    return np.asarray(sizes * np.log(distinct) + numbers, np.float64)
+
+
+def _number_lengths(values: Floats) -> Floats:
+    """Return the nats for exact numbers: log|p| + log q, for the fraction p/q that prints so."""
+
+    def length(value: float) -> float:
+        if not (value and math.isfinite(value)):
+            return 0.0
+        fraction = simple_fraction(value) or Fraction(repr(value))
+        return math.log(abs(fraction.numerator) * fraction.denominator)
+
+    distinct, inverse = np.unique(values, return_inverse=True)
+    return np.array([*map(length, distinct.tolist())], np.float64)[inverse]

@@ -1,0 +1,210 @@
+"""Covariances, ranks and information criteria, against SciPy, NIST and closed forms."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, stats
+
+import ptxexpr as px
+from benchmarks import nist
+from tests.foreign import Foreign, Graph, new_stream
+
+RNG = np.random.default_rng(0)
+N = 60
+X, NOISE, WEIGHTS = np.linspace(0.5, 3, N), RNG.normal(0, 0.05, N), RNG.uniform(1, 50, N)
+Y = 2.5 * np.exp(-0.8 * X) + NOISE
+FREE = {"parameters": "free", "iterations": 100}
+INF, NAN = np.inf, np.nan
+
+
+def decay(x, a, b):
+    return a * np.exp(-b * x)
+
+
+def line_covariance(x, y):
+    """Return that of the slope and the intercept, by the textbook's formulas."""
+    centred = x - x.mean()
+    residuals = y - np.polyval(np.polyfit(centred, y, 1), centred)
+    variance = residuals @ residuals / (len(x) - 2)
+    slope = variance / (centred @ centred)
+    cross = -x.mean() * slope
+    return np.array([[slope, cross], [cross, variance / len(x) + x.mean() ** 2 * slope]])
+
+
+def test_the_covariance_is_that_of_curve_fit(place, dtype):
+    weights = WEIGHTS * (np.arange(N) % 7 > 0)
+    rows = np.arange(10, N)
+    data = px.Dataset({"x": X}, Y, weights, device=place, dtype=dtype)
+    result = px.fit(["1.0*x", "1.0*exp(-1.0*x)"], data, rows=rows, iterations=30)
+    kept, rows[:] = rows[weights[rows] > 0], 0  # which is the caller's to overwrite
+    result.params[:] = result.loss[:] = 0
+    sigma = weights[kept] ** -0.5
+    best, wanted = optimize.curve_fit(decay, X[kept], Y[kept], sigma=sigma)
+    assert_allclose(result.covariance[1], wanted * [[1, -1], [-1, 1]], rtol=1e-3)
+    assert_allclose(result.stderr[1], np.sqrt(np.diag(wanted)), rtol=1e-3)
+    assert result.rank.tolist() == [1, 2] and result.stderr[0, 1] == 0
+    scaled = (decay(X[kept], *best) - Y[kept]) / sigma
+    likelihood = stats.norm.logpdf(scaled * sigma, 0, sigma * np.sqrt(np.mean(scaled**2))).sum()
+    assert_allclose(result.bic[1], 2 * np.log(len(kept)) - 2 * likelihood, rtol=1e-5)
+
+
+@pytest.mark.parametrize("budget", [None, 300_000])
+def test_a_line_on_epoch_seconds(place, budget):
+    t = 1.72e9 + np.linspace(0, 12, N)
+    y = 0.75 * (t - 1.72e9) + NOISE
+    slope, intercept = np.polyfit(t - 1.72e9, y, 1)
+    start = {"a": slope, "b": intercept - 1.72e9 * slope}
+    data = px.Dataset({"t": t}, y, device=place)
+    result = px.fit("a*t + b", data, params=start, iterations=0, memory_budget=budget)
+    assert_allclose(result.covariance, line_covariance(t, y), rtol=1e-5)
+
+
+def test_a_quartic_in_calendar_years():
+    x = np.arange(1990.0, 2025)
+    powers, y = np.vander(x - 2007, 5), NOISE[: len(x)]
+    centred, [squares], *_ = np.linalg.lstsq(powers, y)
+    shift = np.array(
+        [np.pad(np.atleast_1d(np.poly([2007] * k)), (4 - k, 0)) for k in range(4, -1, -1)]
+    ).T
+    wanted = shift @ np.linalg.inv(powers.T @ powers) @ shift.T * squares / (len(x) - 5)
+    text, data = "a*x^4 + b*x^3 + c*x^2 + d*x + e", px.Dataset({"x": x}, y, device="cpu")
+    result = px.fit(text, data, parameters="free", params=shift @ centred, iterations=0)
+    assert result.rank == 5
+    assert_allclose(result.covariance, wanted, rtol=1e-3)
+
+
+def test_nist_certified_deviations(corpus):
+    for problem in nist.problems(corpus / "nist"):
+        names = [f"b{i + 1}" for i in range(len(problem.certified))]
+        data = px.Dataset(problem.columns, problem.y, device="cpu")
+        result = px.fit(problem.model, data, parameters=names, params=problem.certified)
+        # Lanczos1's residuals are 1e-13, so float64 has only three of their digits.
+        tolerance = 1e-2 if problem.name == "Lanczos1" else 1e-6
+        assert_allclose(result.stderr, problem.deviations, rtol=tolerance, err_msg=problem.name)
+
+
+def test_parameters_that_the_data_cannot_determine(place, dtype):
+    data = px.Dataset({"x": X, "zero": 0 * X}, Y, device=place, dtype=dtype)
+    texts = ["a*b*x + c", "c - exp(a + b)*x*2.1", "a*x + b*zero + c", "a*x + c", "log(-a*a*x)"]
+    result = px.fit(texts, data, parameters=list("abc"), params=[-1, 0.5, 1], iterations=30)
+    slope, intercept = np.sqrt(np.diag(line_covariance(X, Y)))
+    wanted = [[INF, INF, intercept]] * 2 + [[slope, INF, intercept]] * 2
+    assert_allclose(result.stderr[:4], wanted, rtol=1e-4)
+    assert result.rank.tolist() == [2, 2, 2, 2, 0]
+    assert np.isinf(result.covariance[0]).tolist() == [[True] * 3, [True] * 3, [True, True, False]]
+    assert_allclose(result.bic[0], result.bic[3], rtol=1e-5)
+    assert np.isnan(result.stderr[4, 0]) and result.bic[4] == result.description_length[4] == INF
+
+
+def test_a_parameter_without_a_derivative_is_held():
+    x = X - 2
+    result = px.fit("1.0*x**2.0 + 1.0", px.Dataset({"x": x}, Y, device="cpu"), iterations=30)
+    slope, intercept = np.sqrt(np.diag(line_covariance(x**2, Y)))
+    assert_allclose(result.stderr, [slope, NAN, intercept])
+
+
+def test_no_rows_to_spare():
+    result = px.fit("a*x + b", px.Dataset({"x": [1.0, 2]}, [3, 5], device="cpu"), **FREE)
+    assert result.rank == 2 and np.isinf(result.covariance).all()
+
+
+def test_linear_scaling_has_two_more_parameters(place):
+    data = px.Dataset({"x": X}, Y, device=place)
+    result = px.fit(["exp(-b*x)", "a*exp(-b*x)", "x"], data, linear_scaling=True, **FREE)
+    _, wanted = optimize.curve_fit(lambda x, a, b, c: decay(x, a, b) + c, X, Y, [2, 1, 0])
+    error = np.sqrt(wanted[1, 1])
+    assert_allclose(result.stderr, [[error, 0], [INF, error], [0, 0]], rtol=1e-4)
+    assert result.rank.tolist() == [3, 3, 2]
+    written = px.fit(["exp(-b*x)*a + c"], px.Dataset({"x": X}, Y, device="cpu"), **FREE)
+    assert_allclose(result.bic[0], written.bic[0])
+    assert_allclose(result.description_length[0], written.description_length[0], rtol=1e-6)
+
+
+def test_each_formula_on_its_own_group(place):
+    labels = np.array(["b", "c", "c", "a", "c"] * (N // 5))
+    data = px.Dataset({"x": X}, Y, groups=labels, device=place)
+    group = ["c", "a"]
+    result = px.fit(["1.0*x + 1.0"] * 2, data, group=group, rows=slice(5, None))
+    for i, label in enumerate(group):
+        x, y = (each[5:][labels[5:] == label] for each in (X, Y))
+        alone = px.fit("1.0*x + 1.0", px.Dataset({"x": x}, y, device="cpu"))
+        assert_allclose(result[i].covariance, line_covariance(x, y))
+        assert_allclose(result.description_length[i], alone.description_length)
+    assert_allclose(result.score(data, group=group, rows=slice(5, None)), result.loss)
+
+
+def test_groups_that_are_named_on_the_gpu(device):
+    data = px.Dataset({"x": X}, Y, groups=np.arange(N) % 3 * 10)
+    group = Foreign(device, np.array([20, 0]))
+    result = px.fit(["1.0*x + 1.0"] * 2, data, group=group, iterations=4)
+    group.overwrite([10, 10])
+    assert_allclose(result.covariance, [line_covariance(X[i::3], Y[i::3]) for i in (2, 0)])
+
+
+def test_the_description_length():
+    y = 3 * X**2 + NOISE - np.polyval(np.polyfit(X**2, NOISE, 1), X**2)  # best at 3*x**2 + 0
+    data = px.Dataset({"x": X}, y + 1e-4, device="cpu")
+    texts = ["a*x**2", "a*x**2 + b", "3*x*x", "1.5*x*(x + x)"]
+    lengths = px.fit(texts, data, **FREE).description_length
+
+    def misfit(a):
+        variance = np.mean((a * X**2 - y - 1e-4) ** 2)
+        return N / 2 * (np.log(2 * np.pi * variance) + 1), variance
+
+    def parameter(a, variance):
+        return np.log(a) + np.log(np.sum(X**4) / variance) / 2 - np.log(3) / 2
+
+    a = (y + 1e-4) @ X**2 / np.sum(X**4)
+    wanted = [
+        misfit(a)[0] + 5 * np.log(4) + np.log(2) + parameter(a, misfit(a)[1]),
+        # Its b is far below its precision, and is sent as 0.
+        misfit(3)[0] + 7 * np.log(5) + np.log(2) + parameter(3, np.var(y - 3 * X**2)),
+        misfit(3)[0] + 5 * np.log(3) + np.log(3),
+        misfit(3)[0] + 7 * np.log(4) + np.log(3 * 2),
+    ]
+    assert_allclose(lengths, wanted, rtol=1e-9)
+
+
+def test_exact_fits_are_told_apart_by_their_formulas():
+    data = px.Dataset({"x": X}, 2 * X, device="cpu")
+    result = px.fit(["x + x", "1.0*x", "1.0*x + 1.0"], data, iterations=50)
+    for criterion in result.bic, result.description_length:
+        assert np.isfinite(criterion).all() and (np.diff(criterion) > 0).all()
+
+
+def test_a_streamed_dataset_that_has_changed_is_refused():
+    x = np.tile(X, 1000)
+    data = px.Dataset({"x": x}, np.tile(Y, 1000), device="cpu", memory_budget=400_000)
+    before, after = (px.fit(["sin(1.0)*x + 1.0"], data, iterations=20) for _ in range(2))
+    assert data.streamed
+    assert_allclose(before.stderr[0, 1] ** 2, line_covariance(x, np.tile(Y, 1000))[1, 1])
+    x *= 1.01
+    with pytest.raises(px.PtxExprError, match="X has changed since the fit"):
+        after.stderr  # noqa: B018
+
+
+def test_a_graph_gives_the_statistics_of_its_last_launch(device):
+    codes = np.array([[0, 1, px.CONSTANT, px.VARIABLE, px.CONSTANT], [px.VARIABLE, 0, 0, 0, 0]])
+    arrays = codes, np.array([[0, 0, 1.0, 0, 1], [0] * 5]), np.array([5, 1])
+    given = [Foreign(device, array) for array in arrays]
+    data, stream = px.Dataset(X[:, None], Y), new_stream(device)
+    rows = Foreign(device, np.arange(N), lambda array: array[::-2])
+
+    def queue():
+        trees = px.Population.from_prefix(*given, ["add", "mul"], errors="nan", stream=stream)
+        return px.fit(trees, data, iterations=4, rows=rows, wait=False, stream=stream)
+
+    queued, kept = queue(), np.arange(N)[::-2]
+    queued.loss.to_numpy()
+    with Graph(device, stream) as graph:
+        result = queue()
+    graph.replay()
+    first, wanted = result[0], line_covariance(X[kept], Y[kept])
+    assert_allclose(result.covariance[0, :2, :2], wanted, rtol=1e-6)
+    rows.overwrite(np.arange(N) // 2, stream)
+    graph.replay()
+    assert_allclose(result.covariance[0, :2, :2], line_covariance(X[:30], Y[:30]), rtol=1e-6)
+    for earlier in first, queued[0]:
+        assert_allclose(earlier.covariance[:2, :2], wanted, rtol=1e-6)
+    assert_array_equal(result[1].stderr, np.zeros(result.params.shape[1]))
+    graph.destroy()
