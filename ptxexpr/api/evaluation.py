@@ -99,7 +99,7 @@ def _evaluate(
     out: object,
     rows: object,
 ) -> Outcome:
-    bound = bind(formulas, data, params, variables, settings)
+    bound = bind(formulas, data, params, variables, settings, grouped=group is not None)
     if group is not None:
         return group_outputs.store(bound, settings, out, rows, group, many=many)
     return bound.store_outputs(settings, out, rows, many=many)

@@ -128,10 +128,14 @@ def bind(
     settings: Settings,
     *,
     differentiated: Derivatives = Derivatives.NONE,
+    grouped: bool = False,
 ) -> Bound:
-    """Give every name a column, a value or a constant. `data` may be a `ColumnStore`."""
+    """Give every name a column, a value or a constant. `data` may be a `ColumnStore`.
+
+    `grouped` is whether each formula will have its own rows, and so share no subexpressions.
+    """
     bound = formulas.forest and _bind_forest(
-        formulas, data, params, variables, settings, differentiated
+        formulas, data, params, variables, settings, differentiated, grouped
     )
     return bound or bind_source(formulas, data, params, variables, settings)
 
@@ -143,6 +147,7 @@ def _bind_forest(
     variables: tuple[str, ...] | None,
     settings: Settings,
     differentiated: Derivatives,
+    grouped: bool,
 ) -> Bound | None:
     """Bind the trees as they are; to data that is in no table, only if the call may not wait."""
     names, store = formulas.variables if variables is None else variables, None
@@ -151,7 +156,13 @@ def _bind_forest(
     if isinstance(data, ColumnStore):
         store = data.under(settings)
         trees = bind_to_store(
-            formulas, store, params, variables, settings, store.rows, differentiated
+            formulas,
+            store,
+            params,
+            variables,
+            settings,
+            1 if grouped else store.rows,
+            differentiated,
         )
         if not trees:
             return None

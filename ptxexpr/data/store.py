@@ -252,7 +252,7 @@ class ColumnStore:
         if not (self.table and self._fits(self._copy_bytes(len(indices)), None)):
             return None
         with keeping(backend) if is_kept else contextlib.nullcontext():
-            table = backend.pack(self.columns(), self.shape, self.format, indices)
+            table = self._take(indices)
             ranges = ranges.on(backend.upload(ranges.starts)[0])
         if is_kept:
             self._sorted_table = table, ranges
@@ -388,11 +388,17 @@ class ColumnStore:
         """Tell whether it leaves as much again to work in, or as much as a call can use."""
         return scheduling.fits(self.backend, budget, size + min(size, 2 * SCRATCH_BYTES))
 
+    def _take(self, indices: Integers) -> Table:
+        """Copy these rows of its table."""
+        assert self.table
+        columns = self.table.columns(shape := (self.rows,), range(self.width))
+        return self.backend.pack(columns, shape, self.format, indices)
+
     def _pack(self, sample: Sample) -> None:
         backend, targets = self.backend, sample.targets
         sample.table = self.table
         if targets.indices is not None:
-            sample.table = backend.pack(self.columns(), self.shape, self.format, targets.indices)
+            sample.table = self._take(targets.indices)
         packed = backend.pack_targets(targets, self.format)
         sample.targets = targets._replace(indices=None, packed=packed)
 

@@ -192,6 +192,8 @@ def test_labels_on_the_device_need_no_wait_and_follow_a_graph(device):
         with pytest.raises(DataError, match="element 1 of group is not among"):
             call(population, data, group=wrong, out=out)
         assert_array_equal(out.base()[1], worst)
+    one = px.score(population, data, group=Foreign(device, np.array(3, "u2")))
+    assert_allclose(one.to_numpy(), want[:, 1])
 
 
 @pytest.mark.parametrize(
