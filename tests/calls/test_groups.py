@@ -11,6 +11,7 @@ import ptxexpr as px
 from ptxexpr.errors import DataError
 from ptxexpr.runtime import batch
 from ptxexpr.util.tuning import TUNING
+from tests.backends.test_chunks import within
 from tests.foreign import Foreign, Graph, busy, new_stream
 
 FORMULAS = ["1.5*x0 + 0.5*x1", "2.5*log(x0)", "1000.5 + 0.5*x1*x0", "0.25"]
@@ -147,6 +148,16 @@ def test_outputs_on_each_formulas_own_table(place, budget, dtype):
     assert_array_equal(got, x[chosen][..., ::-1])
     rows = np.arange(5 * 301).reshape(5, 301)[:, [7, 3]].T.ravel()
     assert_array_equal(px.evaluate("x1", data, group=2, rows=rows), x[2, [7, 3], 1])
+
+
+def test_a_budget_holds(device):
+    x = np.random.default_rng(0).uniform(1, 2, (12, 100, 2))
+    data, chosen = px.Dataset(x, x[..., 0], device="cuda"), np.arange(8)
+    population = px.Population(["1.5*x0"] * 8, parameters="constants")
+    for call in px.score, px.evaluate, px.jacobian, px.gradient:
+        with within(30_000, {"device": "cuda"}):
+            got = call(population, data, group=chosen, memory_budget=30_000)
+        assert_allclose(got, call(population, data, group=chosen, device="cpu"))
 
 
 def test_only_the_chosen_groups_must_be_equally_long():
