@@ -13,7 +13,7 @@ from ptxexpr.calls.problems import lay_out
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.cuda import streams
 from ptxexpr.fitting import lm_step
-from ptxexpr.fitting.lm_step import Scratch, Solver
+from ptxexpr.fitting.lm_state import NUM_RECORDS, Scratch, Solver, workspace_size
 from ptxexpr.fitting.options import FitOptions
 from ptxexpr.ir.program import Integers
 from ptxexpr.losses.gram import ACTIVE, Gram, Problems
@@ -30,10 +30,8 @@ _TOLERANCES = {FLOAT32: 1e-7, FLOAT64: 1e-15}
 
 def bytes_for(options: FitOptions, width: int, parameters: int) -> int:
     """Bound the solver's memory for each problem, among problems that are no wider."""
-    triangles = 3 * int(Gram(options.scaled).sizes(np.array(width)))
-    return 8 * (
-        triangles + (1 + lm_step.NUM_VECTORS) * width + lm_step.NUM_SCALARS + parameters + 10
-    )
+    triangles = 4 * int(Gram(options.scaled).sizes(np.array(width)))
+    return 8 * (triangles + workspace_size(width) + width + parameters + 12)
 
 
 def allocate(
@@ -45,9 +43,9 @@ def allocate(
     given = empty((count, parameters)), empty((count, len(UNSCALED)))
     job, problems = lay_out(scorer, Gram(options.scaled), formulas, max_widths, *given)
     sums = job.result_shape(scorer.batch)
-    workspace = count, lm_step.NUM_SCALARS + lm_step.NUM_VECTORS * width
+    workspace = count, workspace_size(width)
     arrays: tuple[Any, Any, Any] = (
-        empty((count, 2)),
+        empty((count, NUM_RECORDS)),
         scorer.local.empty((count, width), np.dtype(np.int32)),
         scorer.statistics(moments=options.scaled),
     )

@@ -13,12 +13,13 @@ import numpy as np
 from ptxexpr.calls.problems import width_of
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.fitting import lm_loop
-from ptxexpr.fitting.lm_step import LOSS, TRIALS, FitStatus, Solver
+from ptxexpr.fitting.lm_state import LOSS, TARGET_SQUARES, TRIALS, Solver
+from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.options import MAX_PARAMETERS, FitOptions
 from ptxexpr.ir.program import Integers
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.gram import ACTIVE
-from ptxexpr.losses.statistics import MEAN
+from ptxexpr.losses.statistics import MEAN, SQUARES
 from ptxexpr.util.tuning import TUNING
 
 # A restart must beat the given start's fit by this share, which is more than rounding.
@@ -91,28 +92,49 @@ def _groups(
 
 @helper
 def _set_up(problem: int, first_try: int, starts: Starts, solver: Solver) -> None:
-    """Give a problem its width, its status and its first trial point."""
-    problems, restart = solver.problems, (first_try + problem) % (1 + len(starts.factors))
+    given = starts.given[min(solver.problems.formulas[problem], len(starts.given) - 1)]
+    start(problem, given, (first_try + problem) % (1 + len(starts.factors)), starts, solver)
+
+
+@helper
+def start(problem: int, given: Any, restart: int, starts: Starts, solver: Solver) -> None:
+    """Give a problem its width, its status and its first trial point, from a row of parameters."""
+    problems = solver.problems
     formula, line = problems.formulas[problem], problems.lines[problem]
     width = width_of(starts.outputs[formula], starts.width)
     is_fitted = 0 < width <= MAX_PARAMETERS
     problems.widths[problem] = width
     problems.status[problem] = ACTIVE if is_fitted else _TOO_MANY if width else _NO_PARAMETERS
+    problems.is_transformed[problem] = 0
+    statistics = solver.statistics[formula % len(solver.statistics)]
+    solver.records[problem, TARGET_SQUARES] = statistics[SQUARES]
     solver.records[problem, LOSS] = math.inf
     solver.records[problem, TRIALS] = -1 if solver.scaled else 0
     line[0] = line[1] = line[2] = 0.0
-    line[3] = solver.statistics[formula % len(solver.statistics), MEAN] if solver.scaled else 0.0
+    line[3] = statistics[MEAN] if solver.scaled else 0.0
 
     for index in range(len(starts.columns)):
-        value = starts.given[min(formula, len(starts.given) - 1), index]
-        column = starts.columns[index]
+        value, column = given[index], starts.columns[index]
         if is_fitted and column >= 0 and starts.outputs[formula, column] > 0:
             derivative = starts.outputs[formula, column] - 1
             solver.param_index[problem, derivative] = index
             if restart and not (len(starts.pinned) and starts.pinned[formula, column]):
                 value = value if value != 0 and math.isfinite(value) else 1.0
                 value *= starts.factors[restart - 1, derivative]
+            if solver.bounds:
+                lower, upper = solver.bounds
+                value = _reflected(value, lower[formula, index], upper[formula, index], restart)
         problems.parameters[problem, index] = value
+
+
+@helper
+def _reflected(value: float, lower: float, upper: float, restart: int) -> float:
+    """Move a value into its bounds. Restarts fold back inside, so that they do not all coincide."""
+    if restart and not lower <= value <= upper:
+        excess, span = max(lower - value, value - upper), upper - lower
+        depth = excess / (1 + excess / span) if span > 0 else 0.0
+        value = lower + depth if value < lower else upper - depth
+    return min(max(value, lower), upper)
 
 
 @helper

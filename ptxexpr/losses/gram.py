@@ -75,7 +75,7 @@ class Problems(NamedTuple):
     triangle is summed. The forward substitution is in float64, and skips the zeros of L, so that a
     derivative that is not finite need not spoil the others. Each result takes its derivative's
     place, and later ones are computed from it as it is rounded there, which adds no more error than
-    rounding j once.
+    rounding j once. Under linear scaling the row that follows L is first subtracted from j.
     """
 
     formulas: Integers  # (problems,): each one's index in the plan

@@ -81,7 +81,13 @@ def _total(
     outputs, width = scratch.blocks[NUM_SHARED_SLOTS:], members.widths[member]
     weighted, pitch = scratch.wide, 8 * count
     if members.is_transformed[member]:
-        _transform(scratch, members.factors[members.offsets[member] :], width, count)
+        _transform(
+            scratch,
+            members.factors[members.offsets[member] :],
+            width,
+            count,
+            sink.columns == MAX_EXTRA_COLUMNS,
+        )
     weights = address(sink.weights) + 8 * row, int(row + count > sink.plain_rows)
     y, line = address(sink.targets) + 8 * row, address(members.lines[member])
     block = count, weighted + pitch, outputs[0], 1, y, *weights, line, sink.setting
@@ -104,14 +110,14 @@ def _total(
 
 
 @helper
-def _transform(scratch: Scratch, lower: Floats, width: int, count: int) -> None:
+def _transform(scratch: Scratch, lower: Floats, width: int, count: int, is_centred: bool) -> None:
     """Replace the derivatives in their blocks, as `Problems` says."""
     derivatives, like = scratch.blocks[NUM_SHARED_SLOTS + 1 :], scratch.scalars
-    remainders = pointer(scratch.wide, np.float64)
+    remainders, means = pointer(scratch.wide, np.float64), lower[width * (width + 1) // 2 :]
     for i in range(width):
-        column = pointer(derivatives[i], like.dtype)
+        column, mean = pointer(derivatives[i], like.dtype), means[i] if is_centred else 0.0
         for row in range(count):
-            remainders[row] = column[row]
+            remainders[row] = column[row] - mean
         for j in range(i):
             factor, earlier = lower[j], pointer(derivatives[j], like.dtype)
             for row in range(count if factor != 0 else 0):

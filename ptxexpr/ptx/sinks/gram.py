@@ -89,6 +89,9 @@ class GramEmitter(BaseEmitter[Gram]):
         offset = self._load_field("offsets", task, U64)
         entry = k.variable(k.index(k.param("factors"), offset, F64.size))
 
+        triangle = k.shift("shr", k.mad(width, width, width), 1)
+        means = k.element(entry, triangle, F64.size)
+
         def next_entry() -> Value:
             value = k.load(F64, entry)
             k.assign(entry, k.element(entry, one, F64.size))
@@ -96,6 +99,10 @@ class GramEmitter(BaseEmitter[Gram]):
 
         with k.loop(one, k.add(width, 1), 1, unroll=False) as output:
             remainders = tuple(map(k.variable, self._load_output(output)))
+            if self._sink.scaled:
+                mean = k.load(F64, k.element(means, k.sub(output, 1), F64.size))
+                for remainder in remainders:
+                    k.assign(remainder, k.sub(remainder, mean))
             with k.loop(one, output, 1, unroll=False) as earlier:
                 factor = k.sub(immediate(F64, 0), next_entry())
                 with k.when(k.logic("not", k.compare("eq", factor, immediate(F64, 0)))):
