@@ -28,6 +28,8 @@ def fit(
     formulas: object,
     data: Dataset,
     *,
+    loss: object = "mse",
+    delta: float | None = None,
     iterations: int = 10,
     restarts: int = 0,
     tolerance: float | None = None,
@@ -37,11 +39,14 @@ def fit(
     group: object = None,
     **keywords: Unpack[Keywords],
 ) -> FitResult:
-    """Fit every formula's parameters to a Dataset's y by least squares, all at once.
+    """Fit every formula's parameters to a Dataset's y, all at once.
 
     Args:
         formulas: A `Population` or a list of formulas; or one formula.
         data: A `Dataset` that has a y.
+        loss: What to optimise, and to report: any of `score`'s but "max". "pearson" needs
+            `linear_scaling`, which only it, "mse", "rmse" and "r2" can have.
+        delta: As for `score`.
         iterations: The most Levenberg-Marquardt steps to try. Each is one pass over the rows.
         restarts: So many more fits of each formula, from random starts. The best is kept.
         tolerance: A fit ends once no step promises to lower its loss by this share. The default is
@@ -58,7 +63,8 @@ def fit(
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
     written, many, _, params, out, scope = call = Call.of("fit", formulas, data, keywords, group)
     with scope as settings:
-        how = FitOptions.of(iterations, restarts, tolerance, seed, is_scaled)
+        objective = Objective.of(loss, delta, is_scaled, written.dialect)
+        how = FitOptions.of(iterations, restarts, tolerance, seed, objective)
         sampled = call.sample(data, rows, settings._replace(engine="interpreted"), group)
         sampled = sampled._replace(differentiated=Derivatives.FAST)
         sampled.check_one_target("fit")
@@ -73,8 +79,8 @@ def fit(
         if isinstance(fits.parameters, View):  # to outlast the call as its results do
             fits = fits._replace(parameters=deliver(fits.parameters), lines=deliver(fits.lines))
         return FitResult(
-            Origin.of(written, free, fits, data, sampled, Objective.of("mse", None, is_scaled)),
-            ("mse", None),
+            Origin.of(written, free, fits, data, sampled, objective),
+            (loss, delta),
             params=deliver(fits.values, out),
             parameters=free.parameters,
             loss=deliver(fits.loss),

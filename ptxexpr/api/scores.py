@@ -46,10 +46,11 @@ def score(
     Args:
         formulas: A `Population` or a list of formulas; or one formula, for one number.
         data: A `Dataset` that has a y. If that has several columns, so has the result.
-        loss: "mse", "rmse", "mae", "max", "huber" or "log_loss", for which lower is better and a
-            formula that is not finite on every row gets +inf. Or "r2" or "pearson", for which
-            higher is better and it gets -inf. "log_loss" reads a formula as a logit.
-            Or a formula in `prediction` and `target`, whose weighted mean is the score.
+        loss: "mse", "rmse", "mae", "max", "huber", "log_loss" or "poisson", for which lower is
+            better and a formula that is not finite on every row gets +inf. Or "r2" or "pearson",
+            for which higher is better and it gets -inf. "log_loss" reads a formula as a logit, and
+            "poisson" as the log of a rate. Or a formula in `prediction` and `target`, whose
+            weighted mean is the score.
         linear_scaling: Score slope·formula + intercept, with each formula's least-squares line.
         return_scaling: With `linear_scaling`, return the named tuple (score, slope, intercept).
         rows: A minibatch: a slice, indices or a mask, on the host or the GPU.

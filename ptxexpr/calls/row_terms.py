@@ -14,7 +14,7 @@ from ptxexpr.calls.scores import scores
 from ptxexpr.data.chosen_rows import ChosenRows, bytes_per_row
 from ptxexpr.ir.program import Program
 from ptxexpr.losses.builtin import LOSSES, Objective
-from ptxexpr.losses.reductions import LOGISTIC, UNSCALED, Reduction, rescale
+from ptxexpr.losses.reductions import UNSCALED, Reduction, rescale
 from ptxexpr.ops.machine import FLOAT64, Real, where
 from ptxexpr.options import Settings
 from ptxexpr.passes.bind_names import Resolver, Role
@@ -27,13 +27,13 @@ from ptxexpr.util.strided import Array, Shape, View, dense_strides, reshaped, wi
 
 
 def first_pass(objective: Objective, scorer: Scorer, *unused: object) -> tuple[Array, ...]:
-    """Do what needs all the rows: check a logit's targets, or fit the lines of linear scaling.
+    """Do what needs all the rows: check the targets' domain, or fit the lines of linear scaling.
 
     For those, return the slopes, the intercepts, and `rescale`'s (formulas, targets, 4).
     """
-    if objective.loss.reduction is LOGISTIC:
+    if domain := objective.loss.reduction.domain:
         with scorer.backend:
-            scorer.sample.check_probabilities()
+            scorer.sample.check_targets(domain)
             scorer.statistics(moments=False)  # which reports the fault, if only a GPU can see it
         return ()
     (_, *line), lines = scores(scorer, objective._replace(loss=LOSSES["mse"]))
@@ -43,7 +43,7 @@ def first_pass(objective: Objective, scorer: Scorer, *unused: object) -> tuple[A
 
 
 def needs_first_pass(objective: Objective) -> bool:
-    return objective.scaled or objective.loss.reduction is LOGISTIC
+    return objective.scaled or objective.loss.reduction.domain is not None
 
 
 def store_terms(
@@ -100,7 +100,8 @@ def _plan(reduction: Reduction, is_weighted: bool, is_scaled: bool) -> Plan:
     def term(setting: Real, prediction: Real, y: Real, *rest: Real) -> Real:
         both = rescale(prediction, y, *rest[is_weighted:]) if is_scaled else (prediction, y)
         [value] = reduction.terms(*both, setting)
-        is_valid = (y >= 0) & (y <= 1) if reduction is LOGISTIC else abs(y) < math.inf
+        domain = reduction.domain
+        is_valid = (y >= domain.low) & (y <= domain.high) if domain else abs(y) < math.inf
         value = where(is_valid & (abs(value) < math.inf), value, math.inf)
         return where(rest[0] == 0, 0, value) if is_weighted else value
 

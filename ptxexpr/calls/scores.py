@@ -7,7 +7,7 @@ from ptxexpr.calls import linear_scaling
 from ptxexpr.calls.linear_scaling import Lines
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.losses.builtin import Objective
-from ptxexpr.losses.reductions import LOGISTIC, MOMENTS
+from ptxexpr.losses.reductions import MOMENTS
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.util.strided import Array, Shape, block_part
 
@@ -30,8 +30,8 @@ def scores(
     count, size = (5 if centred else 3) if objective.scaled else 1, math.prod(shape)
     has_lines = objective.scaled or loss.reduction is MOMENTS
     with scorer.backend:
-        if loss.reduction is LOGISTIC:
-            scorer.sample.check_probabilities()
+        if domain := loss.reduction.domain:
+            scorer.sample.check_targets(domain)
         whole = (count, size) if has_lines else shape
         results = allocate(scorer.local, whole) if allocate else scorer.empty(whole)
         if not has_lines:

@@ -11,9 +11,10 @@ from ptxexpr.cuda import copies, mapped, streams
 from ptxexpr.cuda.device import Device
 from ptxexpr.data.sample import Moments, Sample, blank_statistics
 from ptxexpr.ir.program import Floats
+from ptxexpr.losses.reductions import Domain
 from ptxexpr.losses.statistics import MEAN, PASSES, RESIDUE, SQUARES, VARIATION, WEIGHT_SUM
 from ptxexpr.ops.machine import FORMATS
-from ptxexpr.ptx.statistics import CHECK_PROBABILITIES, CHECK_RANGE
+from ptxexpr.ptx.statistics import CHECK_DOMAIN, CHECK_RANGE
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import Table, Targets
 from ptxexpr.util.lazy import lazy
@@ -59,13 +60,13 @@ class DeviceSample(Sample):
         self._is_plain = is_plain = targets.weights is None and selection.is_counted
         self.targets = Targets.on_device(self._packed, target_shape, count, count * is_plain)
 
-    def check_probabilities(self) -> None:
-        if self._whole and self._whole.has_probabilities:
+    def check_targets(self, domain: Domain) -> None:
+        if self._whole and self._whole.is_within(domain):
             return
         if self.is_kept or streams.may_wait():
-            super().check_probabilities()
+            super().check_targets(domain)
         else:
-            self._checks, self._statistics = CHECK_PROBABILITIES, {}
+            self._checks, self._statistics = CHECK_DOMAIN[domain], {}
 
     def _compute(self, backend: LocalBackend, moments: bool, squares: bool) -> Array:
         if self.is_kept or backend.ordinal != self._device.ordinal:

@@ -13,6 +13,7 @@ from ptxexpr.data.columns import to_column
 from ptxexpr.errors import DataError, InputTypeError
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.losses import statistics
+from ptxexpr.losses.reductions import Domain
 from ptxexpr.losses.statistics import MEAN, NUM_STATISTICS, RESIDUE, SQUARES, VARIATION, WEIGHT_SUM
 from ptxexpr.ops.machine import Format
 from ptxexpr.ptx.builder import WARP
@@ -37,7 +38,7 @@ class Moments(NamedTuple):
 class Summary(ABC):
     """Gives what the losses need to know of the rows' targets.
 
-    Calls ask only `statistics` and `check_probabilities`. The properties are what those are made
+    Calls ask only `statistics` and `check_targets`. The properties are what those are made
     from, and what a cluster merges.
     """
 
@@ -80,15 +81,19 @@ class Summary(ABC):
             streams.use(found)
         return found
 
-    def check_probabilities(self) -> None:
-        """Refuse targets outside [0, 1]: now, or by a fault in the next `statistics`."""
-        if not self.has_probabilities:
-            low, high = np.min(self.bounds), np.max(self.bounds)
-            raise DataError(f"log_loss needs y from 0 to 1, but it goes from {low} to {high}")
+    def check_targets(self, domain: Domain) -> None:
+        """Refuse targets outside a loss's domain: now, or by a fault in the next `statistics`."""
+        if not self.is_within(domain):
+            low, high = self._extremes
+            raise DataError(f"{domain.rule}, but it goes from {low} to {high}")
+
+    def is_within(self, domain: Domain) -> bool:
+        low, high = self._extremes
+        return domain.low <= low and high <= domain.high
 
     @lazy
-    def has_probabilities(self) -> bool:
-        return bool(np.min(self.bounds) >= 0 and np.max(self.bounds) <= 1)
+    def _extremes(self) -> tuple[float, float]:
+        return float(np.min(self.bounds)), float(np.max(self.bounds))
 
     def _checked_moments(self) -> Moments:
         check_spreads(*self.bounds, (moments := self.unchecked_moments).mean)

@@ -12,7 +12,7 @@ from ptxexpr.errors import OptionError
 from ptxexpr.frontend.source import Source
 from ptxexpr.ir.program import LITERAL, Floats, Integers
 from ptxexpr.losses.builtin import Objective
-from ptxexpr.losses.reductions import L2, LOGISTIC, MOMENTS, Reduction
+from ptxexpr.losses.reductions import L2, LOGISTIC, MOMENTS, POISSON, Reduction
 
 
 class Totals(NamedTuple):
@@ -104,4 +104,5 @@ _LOSSES: dict[Reduction, str] = {
     L2: "mse",
     MOMENTS: "mse",
     LOGISTIC: "log_loss",
+    POISSON: "poisson",
 }

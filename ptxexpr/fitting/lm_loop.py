@@ -16,7 +16,7 @@ from ptxexpr.fitting import lm_step
 from ptxexpr.fitting.lm_state import NUM_RECORDS, Scratch, Solver, workspace_size
 from ptxexpr.fitting.options import FitOptions
 from ptxexpr.ir.program import Integers
-from ptxexpr.losses.gram import ACTIVE, Gram, Problems
+from ptxexpr.losses.gram import ACTIVE, Problems
 from ptxexpr.losses.reductions import UNSCALED
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.runtime.backend import LocalBackend
@@ -30,7 +30,7 @@ _TOLERANCES = {FLOAT32: 1e-7, FLOAT64: 1e-15}
 
 def bytes_for(options: FitOptions, width: int, parameters: int) -> int:
     """Bound the solver's memory for each problem, among problems that are no wider."""
-    triangles = 4 * int(Gram(options.scaled).sizes(np.array(width)))
+    triangles = 4 * int(options.gram.sizes(np.array(width)))
     return 8 * (triangles + workspace_size(width) + width + parameters + 12)
 
 
@@ -41,7 +41,7 @@ def allocate(
     count, width, fmt = len(formulas), int(max_widths.max()), scorer.batch.format
     parameters, empty = scorer.arguments.parameters.shape[1], scorer.empty
     given = empty((count, parameters)), empty((count, len(UNSCALED)))
-    job, problems = lay_out(scorer, Gram(options.scaled), formulas, max_widths, *given)
+    job, problems = lay_out(scorer, options.gram, formulas, max_widths, *given)
     sums = job.result_shape(scorer.batch)
     workspace = count, workspace_size(width)
     arrays: tuple[Any, Any, Any] = (

@@ -6,6 +6,8 @@ import numpy as np
 
 from ptxexpr.errors import OptionError
 from ptxexpr.ir.program import Floats
+from ptxexpr.losses.builtin import Objective
+from ptxexpr.losses.gram import Gram
 from ptxexpr.options import check_count
 from ptxexpr.util.scalars import is_real, to_float
 
@@ -20,12 +22,13 @@ class FitOptions(NamedTuple):
     # formulas have the same factors, so that a fit depends on neither its index nor the others.
     # A quarter of them are negative, and one in sixteen is beyond 10.
     factors: Floats
-    scaled: bool
+    objective: Objective
 
     @staticmethod
     def of(
-        iterations: object, restarts: object, tolerance: object, seed: Any, scaled: bool
+        iterations: object, restarts: object, tolerance: object, seed: Any, objective: Objective
     ) -> "FitOptions":
+        objective.check_fittable()
         if tolerance is not None and not (is_real(tolerance) and 0 <= to_float(tolerance) < 1):
             raise OptionError(f"tolerance must be a number from 0 to below 1, not {tolerance!r}")
         steps, draws = check_count(iterations, "iterations"), check_count(restarts, "restarts")
@@ -38,8 +41,16 @@ class FitOptions(NamedTuple):
         shape = draws, MAX_PARAMETERS
         factors = 1 + rng.standard_cauchy(shape) if rng else np.empty(shape)
         return FitOptions(
-            steps, None if tolerance is None else to_float(tolerance), factors, scaled
+            steps, None if tolerance is None else to_float(tolerance), factors, objective
         )
+
+    @property
+    def scaled(self) -> bool:
+        return self.objective.scaled
+
+    @property
+    def gram(self) -> Gram:
+        return Gram.fitting(self.objective)
 
     @property
     def restarts(self) -> int:

@@ -21,7 +21,7 @@ from ptxexpr.fitting.multistart import Ends, Starts, best_of_starts
 from ptxexpr.fitting.options import FitOptions
 from ptxexpr.ir.trees import Forest
 from ptxexpr.jit.loops import helper
-from ptxexpr.losses.builtin import Objective
+from ptxexpr.losses.builtin import LOSSES, Objective
 from ptxexpr.losses.statistics import SQUARES, WEIGHT_SUM
 from ptxexpr.runtime.plan import NO_PARAMETERS, TreePlan
 from ptxexpr.util.strided import Array, reshaped, unstack
@@ -66,11 +66,15 @@ def fit(
             "the host folds the fitted constants of these formulas, which a graph cannot wait for; "
             "declare them with parameters='constants'"
         )
+    objective = options.objective
     with scorer.backend:
+        if domain := objective.loss.reduction.domain:
+            scorer.sample.check_targets(domain)
         # Without CSE, whose temporaries are O(rows), and from which only the two scores would gain.
         before = scorer.under(plan, to_local(scorer, given))
         differentiated = by_parameters(free, scorer, params, strict=False)
         derived = before.under(differentiated, before.arguments.parameters)
+        derived.arguments = derived.arguments._replace(setting=objective.setting)
         outputs, max_widths = OutputMap.of(derived, read_back=streams.may_wait())
         starts = _starts(derived, options, free, outputs)
         ends = best_of_starts(derived, options, starts, max_widths)
@@ -79,14 +83,17 @@ def fit(
         if is_folded:
             before = _folding(before, written, is_as_written=params is None)
             after = _folding(after, written, is_as_written=False)
-        objective = Objective.of("mse", None, options.scaled)
         tables = _scores(before, objective), _scores(after, objective)
+        # The model of a scaled fit needs the mean square, whatever is reported.
+        mse = objective._replace(loss=LOSSES["mse"])
+        squares = (_scores(after, mse),) if options.scaled and objective != mse else ()
 
         statistics = scorer.statistics(moments=options.scaled)
         values, fields = scorer.empty((count, starts.width)), scorer.empty((3, count))
         lines = scorer.empty((count, _NUM_SCALED_SCORES + 1 if options.scaled else 0))
-        judged = starts, ends, *tables, _declared(scorer, free, params), statistics
-        scorer.local.parallel_for(_judge, count, *judged, values, fields, lines)()
+        judged = starts, ends, *tables, squares, _declared(scorer, free, params), statistics
+        results = objective.loss.worst, values, fields, lines
+        scorer.local.parallel_for(_judge, count, *judged, *results)()
 
     loss, slope, intercept = unstack(fields)
     return Fits(
@@ -157,14 +164,18 @@ def _judge(
     ends: Ends,
     before: Any,
     after: Any,
+    squares: Any,
     declared: Any,
     statistics: Any,
+    worst: float,
     values: Any,
     fields: Any,
     lines: Any,
 ) -> None:
     """Send a formula that is no better back to its start, and write its row of the results."""
     is_better = after[0, formula] < before[0, formula]
+    if worst < 0:  # "r2" and "pearson" can hide a gain: near 1, or for a constant y
+        is_better = after[0, formula] >= before[0, formula] and after[0, formula] > worst
     for row in range(len(after)):
         score = after[row, formula] if is_better else before[row, formula]
         if row < len(fields):
@@ -174,7 +185,9 @@ def _judge(
     if len(after) > 1:
         own = statistics[formula % len(statistics)]
         lines[formula, len(after)] = math.sqrt(own[SQUARES] / own[WEIGHT_SUM])
-    if fields[0, formula] == math.inf:
+    if squares:
+        lines[formula, 0] = squares[0][0, formula]
+    if fields[0, formula] == worst:
         ends.status[formula] = _NOT_FINITE
     elif ends.status[formula] == _NOT_FINITE:  # as only its sums were
         ends.status[formula] = _NO_DERIVATIVE

@@ -20,7 +20,8 @@ from ptxexpr.jit.loops import helper
     UNSQUARABLE_TARGETS,
     NOT_PROBABILITIES,
     NO_SUCH_GROUP,
-) = range(1, 11)
+    NOT_COUNTS,
+) = range(1, 12)
 
 _ERRORS: dict[int, tuple[type[PtxExprError], str]] = {
     MISSING_COLUMN: (
@@ -43,6 +44,7 @@ _ERRORS: dict[int, tuple[type[PtxExprError], str]] = {
         "y varies by an amount that is too large or too small to square in float64; rescale it",
     ),
     NOT_PROBABILITIES: (DataError, "log_loss needs y from 0 to 1"),
+    NOT_COUNTS: (DataError, "poisson needs y of 0 or more"),
 }
 
 _KIND_BITS, _DETAIL_BITS = 4, 29

@@ -10,7 +10,7 @@ from ptxexpr.errors import OptionError, PtxExprError
 from ptxexpr.frontend.dialects import PLAIN, Vocabulary
 from ptxexpr.ir.program import Floats
 from ptxexpr.losses import custom
-from ptxexpr.losses.reductions import HUBER, L1, L2, LINF, LOGISTIC, MOMENTS, Reduction
+from ptxexpr.losses.reductions import HUBER, L1, L2, LINF, LOGISTIC, MOMENTS, POISSON, Reduction
 from ptxexpr.losses.statistics import VARIATION, WEIGHT_SUM
 from ptxexpr.ops.machine import Real, sqrt, where
 from ptxexpr.ops.numpy_machine import NumpyMachine
@@ -90,6 +90,7 @@ LOSSES = {
     "r2": Loss(L2, _r2, _d_r2, worst=-math.inf, uses_variation=True),
     "pearson": Loss(MOMENTS, _identity, worst=-math.inf),
     "log_loss": Loss(LOGISTIC, _mean, _d_mean),
+    "poisson": Loss(POISSON, _mean, _d_mean),
 }
 
 
@@ -108,9 +109,10 @@ class Objective(NamedTuple):
         if is_builtin and delta is None and not scaled:
             return _PLAIN[str(name)]
         loss = LOSSES[str(name)] if is_builtin else _custom(name, dialect)
-        if scaled and loss.reduction is LOGISTIC:
+        if scaled and loss.reduction in (LOGISTIC, POISSON):
+            link = "a logit" if loss.reduction is LOGISTIC else "the log of a rate"
             raise OptionError(
-                "linear_scaling fits a line to y by least squares, which a logit is not"
+                f"linear_scaling fits a line to y by least squares, which {link} is not"
             )
         if delta is not None and loss.reduction is not HUBER:
             raise OptionError("delta is only for loss='huber'")
@@ -125,6 +127,24 @@ class Objective(NamedTuple):
             raise OptionError(
                 "under linear_scaling only 'mse', 'rmse', 'r2' and 'pearson' have a gradient, as "
                 "the line is the best one for those alone"
+            )
+
+    def check_fittable(self) -> None:
+        reduction = self.loss.reduction
+        if reduction is LINF:
+            raise OptionError(
+                "loss='max' is no sum over the rows, and cannot be fitted; a high power comes near "
+                "it, as in loss='(prediction - target)**8'"
+            )
+        if reduction is MOMENTS and not self.scaled:
+            raise OptionError(
+                "loss='pearson' ignores a formula's scale and offset, so it is fitted only with "
+                "linear_scaling=True"
+            )
+        if self.scaled and reduction.newton:
+            raise OptionError(
+                "under linear_scaling only 'mse', 'rmse', 'r2' and 'pearson' can be fitted, as the "
+                "line is the best one for those alone; give the formula a slope and an intercept"
             )
 
 

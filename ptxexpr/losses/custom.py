@@ -1,6 +1,8 @@
 """A loss of the user's own: a formula for each row's term, made into a reduction."""
 
 import functools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,18 +11,25 @@ import numpy as np
 from ptxexpr.errors import LimitError
 from ptxexpr.frontend import macros
 from ptxexpr.frontend.dialects import Vocabulary
-from ptxexpr.ir.program import LITERAL, OUTPUT, VARIABLE, Program
-from ptxexpr.losses.reductions import Reduction
-from ptxexpr.ops.machine import NativeMachine, Real, call, fma
+from ptxexpr.ir.program import CODE, LITERAL, OUTPUT, VARIABLE, Program
+from ptxexpr.losses.reductions import Reduction, secant
+from ptxexpr.ops.compositions import maximum
+from ptxexpr.ops.machine import NativeMachine, Real, call, fma, where
 from ptxexpr.ops.registry import ALL_OPS, Op
 from ptxexpr.passes.autodiff import Wrt, differentiate
 from ptxexpr.passes.simplify import simplify
+from ptxexpr.passes.tracing import prune
 from ptxexpr.util.fifo_cache import FifoCache
 
 OPERANDS = "prediction", "target"
 # The limit on a term's size. A GPU kernel repeats its code for each of a thread's rows, once with
 # weights and once without.
 MAX_NODES = 200
+# Where a term curves less than this share of its secant does, or downwards, a fit takes that share.
+# All of it would converge more slowly, and is only for a term that is straight.
+_LEAST_SECANT = 0.25
+_MUL, _TIMES = CODE["mul"], CODE["times"]
+_ZERO = Program.of([[(LITERAL, (), 0.0)]], OPERANDS)
 
 # An expression is keyed by its id, as sympy's equality is looser than ours and its hash recurses.
 # The entry holds the expression, so that its id cannot be reused.
@@ -62,9 +71,34 @@ def _reduction(program: Program) -> Reduction:
         derived = differentiate(program, Wrt((0, -1), (), 1), outputs := np.empty((1, 1), np.int32))
         return _evaluate(simplify(derived), p, y) if outputs.any() else 0 * p
 
-    return _Custom(
-        "custom", terms, d=d, codes=frozenset(term.nodes.codes.tolist()), program=program
-    )
+    def newton(p: Real, y: Real, _: Real) -> tuple[Real, Real]:
+        # A row on a cusp pulls neither way.
+        slope, second = (_finite_or_0(_evaluate(each, p, y)) for each in _derivatives(program))
+        weight = secant(slope, p, y, _evaluate(term, p, y))
+        return slope, where(second == 0, weight, maximum(second, _LEAST_SECANT * weight))
+
+    codes = frozenset(term.nodes.codes.tolist())
+    return _Custom("custom", terms, d=d, newton=newton, codes=codes, program=program)
+
+
+def _derivatives(program: Program) -> Iterator[Program]:
+    """Yield the first and second derivatives by the prediction, which take 0·∞ as 0."""
+    for _ in range(2):
+        outputs = np.empty((1, 1), np.int32)
+        derived = differentiate(program, Wrt((0, -1), (), 1, strict=False), outputs)
+        if not outputs.any():
+            yield _ZERO
+            continue
+        yield simplify(derived)
+        [nodes] = derived.formulas()
+        # The chain rule's product has no derivative of its own.
+        plain = [(_MUL if code == _TIMES else code, a, x) for code, a, x in nodes]
+        _, [root], _ = nodes[-1]
+        program = Program.of([prune(plain, root)], program.variables)
+
+
+def _finite_or_0(x: Real) -> Real:
+    return where(abs(x) < math.inf, x, 0)
 
 
 def _evaluate(program: Program, *operands: Real) -> Real:

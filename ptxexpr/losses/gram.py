@@ -3,6 +3,10 @@
 A formula's columns are its derivatives, and then a few extra ones that come from its prediction
 and the target. The weighted sums of their products form a symmetric matrix. The engines give its
 lower triangle, packed row by row, or only its last row.
+
+A fit by any other loss than least squares keeps that layout. With l a row's term, g half its
+derivative by the prediction and h half its curvature, the sums are those of h·JJᵀ, then of g·J, and
+last of l. For least squares these would be 1, the residual and its square.
 """
 
 from collections.abc import Sequence
@@ -13,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.ir.program import Floats, Indices, Integers
-from ptxexpr.losses.reductions import Reduction, rescale
+from ptxexpr.losses.builtin import Objective
+from ptxexpr.losses.reductions import L2, Reduction, rescale
 from ptxexpr.ops.machine import Real
 
 MAX_EXTRA_COLUMNS = 3  # under linear scaling: 1, the centred prediction and the residual
@@ -26,6 +31,17 @@ class Gram:
     scaled: bool = False  # whether to add the two columns that linear scaling needs
     # If given, only this reduction's gradient is summed, without the factor of the scaling's slope.
     gradient: Reduction | None = None
+    loss: Reduction | None = None  # that a fit minimises, unless that is least squares
+
+    @staticmethod
+    def fitting(objective: Objective) -> "Gram":
+        """Return the sums from which a fit takes its steps."""
+        reduction = objective.loss.reduction
+        return Gram(objective.scaled, loss=reduction if reduction.newton else None)
+
+    @property
+    def reduction(self) -> Reduction:
+        return self.gradient or self.loss or L2
 
     @property
     def count(self) -> int:
@@ -38,7 +54,14 @@ class Gram:
         return self.gradient is None
 
     def columns(self, p: Real, y: Real, setting: Real, scaling: Sequence[Real]) -> list[Real]:
-        """Compute the extra columns. `scaling` is the four coefficients that `rescale` takes."""
+        """Compute the extra columns. `scaling` is the four coefficients that `rescale` takes.
+
+        For a `loss` they are g, l and h, of which only the first is multiplied by the derivatives.
+        """
+        if self.loss:
+            assert self.loss.newton
+            slope, curvature = self.loss.newton(p, y, setting)
+            return [0.5 * slope, *self.loss.terms(p, y, setting), 0.5 * curvature]
         if self.gradient:
             assert self.gradient.d
             return [self.gradient.d(*rescale(p, y, *scaling), setting)]

@@ -30,10 +30,10 @@ def trace(function: Callable[..., Operand | tuple[Operand, ...]], arity: int) ->
         result.handle if isinstance(result, Real) else tracer.constant(result)
         for result in (results if isinstance(results, tuple) else [results])
     ]
-    return [_prune(tracer.nodes, root) for root in roots]
+    return [prune(tracer.nodes, root) for root in roots]
 
 
-def _prune(nodes: list[Node], root: int) -> list[Node]:
+def prune(nodes: list[Node], root: int) -> list[Node]:
     """Drop the nodes that `root` does not depend on, and renumber the rest."""
     live = {root}
     for node in range(root, -1, -1):

@@ -142,6 +142,10 @@ class Instructions:
         of, _ = unify(("integer",), value)
         self._emit(f"red.{_space(address)}.max.{of.name}", _memory(address, 0), value)
 
+    def add_to(self, address: Value, value: Value) -> None:
+        """Emit `red.add`, which adds a float64 to one in memory and does not wait for it."""
+        self._emit(f"red.{_space(address)}.add.f64", _memory(address, 0), expect(F64, value))
+
     def atomic_add(self, address: Value, count: Value) -> Value:
         """Emit `atom.add`; return the old value."""
         of, _ = unify(("integer",), count)

@@ -142,11 +142,17 @@ class _Interpreter(Evaluator, OutputSlots):
 
     def begin(self, formula: Value) -> None:
         self._decoder.begin(formula)
+        if not self._differentiated:
+            self._clear()
+
+    def _clear(self) -> None:
         for variables in self._accumulator, self._register:  # which may be stored before any use
             self._machine.assign(variables, self._machine.constant(0))
 
     def evaluate(self) -> Outputs:
         k, decoder = self._k, self._decoder
+        if self._differentiated:  # for each tile, which leaves their registers to the sink
+            self._clear()
         decoder.rewind()
         with k.forever() as leave:
             cases: dict[int, Case] = {bytecode.END: leave, bytecode.FETCH: decoder.fetch_page}

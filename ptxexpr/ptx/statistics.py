@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ptxexpr.jit import faults
 from ptxexpr.losses import statistics
-from ptxexpr.losses.reductions import L1, LINF
+from ptxexpr.losses.reductions import COUNTS, L1, LINF, PROBABILITIES
 from ptxexpr.losses.statistics import MEAN, NUM_STATISTICS, SEGMENT_ROWS, SQUARES
 from ptxexpr.ops.compositions import maximum, minimum
 from ptxexpr.ops.machine import FLOAT64, Format, Real, isnan
@@ -22,7 +22,7 @@ from ptxexpr.runtime.batch import PADDING
 # The totals of a pass: those of `statistics.terms`, and then the largest of -y and of y.
 _MERGES = L1, L1, L1, LINF, LINF
 TOTALS = len(_MERGES)
-CHECK_RANGE, CHECK_PROBABILITIES = 1, 2
+CHECK_RANGE, CHECK_DOMAIN = 1, {PROBABILITIES: 2, COUNTS: 4}
 _SIGNATURE = Signature(
     {
         "packed": POINTER,  # (targets + 1, pitch) in float64, as `TakeKernel` writes it
@@ -116,10 +116,9 @@ def _store(
 ) -> None:
     """Store a target's statistics and bounds; after the last pass, check them first."""
     size, is_bad = maximum(high - row[MEAN], row[MEAN] - low), k.variable(*isnan(high).handle)
-    checks = {
-        CHECK_RANGE: (statistics.is_unsquarable(size), faults.UNSQUARABLE_TARGETS),
-        CHECK_PROBABILITIES: ((low < 0) | (high > 1), faults.NOT_PROBABILITIES),
-    }
+    checks = {CHECK_RANGE: (statistics.is_unsquarable(size), faults.UNSQUARABLE_TARGETS)}
+    for domain, kind in (PROBABILITIES, faults.NOT_PROBABILITIES), (COUNTS, faults.NOT_COUNTS):
+        checks[CHECK_DOMAIN[domain]] = (low < domain.low) | (high > domain.high), kind
     with k.when(
         k.logic("and", k.compare("eq", number, k.param("last_pass")), k.logic("not", is_bad))
     ):

@@ -226,7 +226,7 @@ def targets(y, count):
 def test_several_targets(loss, score):
     table, y, weights, predictions = sample(300, np.float32)
     several = targets(y, 3)
-    for w, scaled in [(None, False), (weights, loss != "log_loss")]:
+    for w, scaled in [(None, False), (weights, loss not in ("log_loss", "poisson"))]:
         result = score(FORMULAS, (table, several, w), loss=loss, linear_scaling=scaled)
         expected = [[defined(loss, p, y, w, scaled) for y in several.T] for p in predictions]
         assert_allclose(result, expected, rtol=1e-12, atol=1e-15)
@@ -245,7 +245,7 @@ def test_more_targets_than_one_pass_takes(count, scaled, score):
 def test_each_target_gets_the_bits_that_it_would_alone(loss, dtype, hardware):
     table, y, weights, _ = sample(40_001, dtype)
     several, formulas = targets(y, 3), [*FORMULAS, "log(x0)"]
-    options = {"loss": loss, "linear_scaling": loss != "log_loss"}
+    options = {"loss": loss, "linear_scaling": loss not in ("log_loss", "poisson")}
     for more in {}, {"rows": slice(5, 3000, 2)}:
         together = px.Dataset(table, several, weights, device=hardware)
         alone = [px.Dataset(table, y, weights, device=hardware) for y in several.T]

@@ -49,6 +49,7 @@ def defined(loss, p, y, w=None, scaled=False, delta=1):
                 mean(dp * dy) / np.sqrt(mean(dp**2) * mean(dy**2)) if dp.any() else 0
             ),
             "log_loss": lambda: mean(y * np.logaddexp(0, -p) + (1 - y) * np.logaddexp(0, p)),
+            "poisson": lambda: mean(np.exp(p) - y * p),
         }[loss]()
     )
 
@@ -56,7 +57,11 @@ def defined(loss, p, y, w=None, scaled=False, delta=1):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_every_loss(loss, dtype, score):
     table, y, weights, predictions = sample(300, dtype)
-    for w, scaled in [(None, False), (weights, False), (weights, loss != "log_loss")]:
+    for w, scaled in [
+        (None, False),
+        (weights, False),
+        (weights, loss not in ("log_loss", "poisson")),
+    ]:
         result = score(FORMULAS, (table, y, w), loss=loss, linear_scaling=scaled)
         assert result.dtype == np.float64
         expected = [defined(loss, p, y, w, scaled) for p in predictions]
@@ -76,7 +81,7 @@ def test_a_formula_that_is_not_finite_is_worst_and_disturbs_no_other(loss, score
     x, y, w = np.arange(40.0), np.arange(40) % 2, np.ones(40)
     formulas = ["1/(x - 39)", "-1/(x - 38)", "sqrt(x - 1)", "x", "1/(x - 7)"]
     w[7] = 0
-    for scaled in False, loss != "log_loss":
+    for scaled in False, loss not in ("log_loss", "poisson"):
         result = score(formulas, (x, y, w), loss=loss, linear_scaling=scaled)
         assert_array_equal(result[:3], -np.inf if loss in HIGHER_IS_BETTER else np.inf)
         expected = [defined(loss, p, y, w, scaled) for p in (x, 1 / np.where(w, x - 7, 1))]
@@ -215,6 +220,9 @@ def test_no_formulas(score):
         (([1, 2, 3],), {"loss": "MSE"}, "loss must be one of"),
         (([1, 2, 3],), {"loss": "log_loss"}, "y from 0 to 1"),
         (([1, 0, 1],), {"loss": "log_loss", "linear_scaling": True}, "logit"),
+        (([1, -2, 3],), {"loss": "poisson"}, "y of 0 or more, but it goes from -2.0 to 3.0"),
+        (([1, -2, 3],), {"loss": "poisson", "by_row": True}, "y of 0 or more"),
+        (([1, 0, 1],), {"loss": "poisson", "linear_scaling": True}, "log of a rate"),
         (([0, 1e-170, 0],), {"loss": "r2"}, "too small to square"),
         (([0, 1e160, 0],), {"loss": "pearson"}, "too large"),
         (([1, 2, 3],), {"delta": 2}, "only for loss='huber'"),

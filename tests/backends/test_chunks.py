@@ -179,7 +179,7 @@ def test_streamed_scores_are_the_resident_ones(loss, where):
     resident = px.Dataset(table, y, weights, device="cpu")
     data = px.Dataset(table, y, weights, device=where["device"], memory_budget=BUDGET)
     assert data.streamed and not resident.streamed
-    for scaled in {False, loss != "log_loss"}:
+    for scaled in {False, loss not in ("log_loss", "poisson")}:
         with within(BUDGET, where):
             losses = px.score(formulas, data, linear_scaling=scaled, **options)
         assert_allclose(losses, px.score(formulas, resident, loss=loss, linear_scaling=scaled))

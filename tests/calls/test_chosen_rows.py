@@ -25,6 +25,7 @@ LOSSES = {
     "max": lambda p, y: abs(p - y),
     "huber": lambda p, y: special.huber(0.5, p - y),
     "log_loss": lambda p, y: np.logaddexp(0, p) - y * p,
+    "poisson": lambda p, y: np.exp(p) - y * p,
     "gamma(1 + target) * (prediction % 0.7)": lambda p, y: special.gamma(1 + y) * (p % 0.7),
 }
 

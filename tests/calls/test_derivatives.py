@@ -236,6 +236,7 @@ def test_new_formulas_compile_nothing(emulator):
 
 
 GRADIENTS = [(loss, False) for loss in ("mse", "rmse", "mae", "huber", "r2", "pearson", "log_loss")]
+GRADIENTS += [("poisson", False)]
 GRADIENTS += [(loss, True) for loss in ("mse", "rmse", "r2", "pearson")]
 
 

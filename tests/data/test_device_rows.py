@@ -14,6 +14,7 @@ from ptxexpr.backends.transfer import to_host
 from ptxexpr.cuda import discovery, streams
 from ptxexpr.errors import DataError
 from ptxexpr.losses import statistics
+from ptxexpr.losses.reductions import PROBABILITIES
 from ptxexpr.util.chunks import Chunks
 from tests.foreign import Foreign, Graph, busy, new_stream
 
@@ -39,7 +40,7 @@ def queued(data, rows, *, probabilities=False):
     with streams.using(None, wait=False), store.backend:
         sample = store.sample(rows, None)
         if probabilities:
-            sample.check_probabilities()
+            sample.check_targets(PROBABILITIES)
         return sample, sample.statistics(store.backend)
 
 

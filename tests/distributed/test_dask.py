@@ -76,7 +76,7 @@ def on_cluster(y=Y, weights=None, device="cpu", **options):
 def test_every_loss(loss, client):
     for w in None, WEIGHTS:
         data = on_cluster(weights=w)
-        for scaled in {False, loss != "log_loss"}:
+        for scaled in {False, loss not in ("log_loss", "poisson")}:
             result = px.score([*FORMULAS, "log(x0)"], data, loss=loss, linear_scaling=scaled)
             expected = [defined(loss, p, Y, w, scaled) for p in PREDICTIONS]
             assert_allclose(result, [*expected, LOSSES[loss].worst], rtol=1e-12, atol=1e-15)
@@ -122,6 +122,9 @@ def test_fits_and_gradients(client, hardware):
     data = on_cluster(CURVE, WEIGHTS, hardware)
     assert_allclose(assert_fits_alike(data, WEIGHTS).params[0], [2.5, -0.8, 0.05], atol=0.01)
     assert_fits_alike(data, WEIGHTS, linear_scaling=True, restarts=1, seed=0, rows=slice(0, 900))
+    for loss in {"loss": "huber", "delta": 0.01}, {"loss": "log(cosh(prediction - target))"}:
+        here, there = (px.fit(MODELS, d, **loss) for d in (px.Dataset(X, CURVE, WEIGHTS), data))
+        assert_allclose(there.loss, here.loss, rtol=1e-9)
     residuals = 0.5 * X[:, 0] * X[:, 1] - CURVE
     expected = 2 * np.average(residuals * X[:, 0] * X[:, 1], weights=WEIGHTS)
     assert_allclose(px.gradient(MODELS[1], data), [expected], rtol=1e-12)

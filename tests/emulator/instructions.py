@@ -91,6 +91,7 @@ _CONVERSIONS = {
     "rpi": np.ceil,
     "rzi": np.trunc,
 }
+_REDUCTIONS = {"red.global.max": np.maximum, "red.global.add": np.add}
 _PRED, _U32, _U64 = TYPES["pred"], TYPES["u32"], TYPES["u64"]
 
 
@@ -113,8 +114,8 @@ class Decoder:
         dtype = TYPES[suffix]
         if name.startswith(("ld.", "st.")) and name != "ld.param":
             return self._access(name, dtype, operands)
-        if name == "red.global.max":
-            return self._reduce_max(target, dtype, *sources)
+        if combine := _REDUCTIONS.get(name):
+            return self._reduce(combine, target, dtype, *sources)
         if opcode == "mov.b64" and len(operands) == 3:
             return self._repack(*operands)
         if name == "ld.param":
@@ -196,14 +197,14 @@ class Decoder:
 
         return compute
 
-    def _reduce_max(self, address, dtype, source):
+    def _reduce(self, combine, address, dtype, source):
         locate, read = self._locator("global", address, dtype.itemsize), self.reader(source, dtype)
 
         def step(active):
             memory, addresses = locate(active)
             addresses, owners = np.unique(addresses, return_inverse=True)
             held = memory.load(addresses, dtype.itemsize).view(dtype)
-            np.maximum.at(held[:, 0], owners, read(active))
+            combine.at(held[:, 0], owners, read(active))
             memory.store(addresses, held.view(np.uint8))
 
         return step

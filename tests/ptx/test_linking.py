@@ -137,6 +137,7 @@ def test_other_sinks_link_where_the_library_takes_most_registers(fmt):
         InterpreterKernel(fmt, False, Store(), False),
         InterpreterKernel(fmt, fmt is FLOAT32, SCALED_MOMENTS, False),
         InterpreterKernel(fmt, False, Gram(gradient=LOGISTIC), True),
+        InterpreterKernel(fmt, False, Gram(loss=LOGISTIC), False),
     ):
         link(kernel.generate("sm_75"), 75)
 

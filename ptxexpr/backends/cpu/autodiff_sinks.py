@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.backends.cpu.interpreter import Code, Columns, Scratch, for_each_block, interpret
-from ptxexpr.backends.cpu.intrinsics import dot, marked_dot, weigh
+from ptxexpr.backends.cpu.intrinsics import add_dots, add_marked_dot, add_up, weigh
+from ptxexpr.backends.cpu.vectors import Source
 from ptxexpr.backends.cpu.work_queue import Tasks
 from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS
 from ptxexpr.ir.program import Floats
@@ -14,8 +15,9 @@ from ptxexpr.jit.loops import address, call, helper, pointer
 from ptxexpr.jit.vector_machine import SIMD_BYTES
 from ptxexpr.losses.gram import ACTIVE, MAX_EXTRA_COLUMNS, Problems
 
-# Blocks of float64 to work in, after the scalars: a weighted column, and those of the products.
-WIDE_BLOCKS = 1 + MAX_EXTRA_COLUMNS
+# Blocks of float64 to work in, after the scalars: weighted columns, and then the extra ones.
+_WEIGHTED_BLOCKS = 2
+WIDE_BLOCKS = _WEIGHTED_BLOCKS + MAX_EXTRA_COLUMNS
 
 
 class SinkArguments(NamedTuple):
@@ -25,6 +27,7 @@ class SinkArguments(NamedTuple):
     function: int  # from `sinks.columns`, or 0 for derivatives. The rest is for products.
     columns: int  # that it makes
     whole: bool  # as in `Gram`
+    has_loss: bool
     members: Problems
     targets: Floats  # (1, rows)
     weights: Floats
@@ -77,9 +80,8 @@ def _store(sink: SinkArguments, scratch: Scratch, formula: int, row: int, count:
 def _total(
     sink: SinkArguments, scratch: Scratch, member: int, row: int, count: int, out: int
 ) -> None:
-    narrow, wide, members = scratch.scalars, sink.targets, sink.members
-    outputs, width = scratch.blocks[NUM_SHARED_SLOTS:], members.widths[member]
-    weighted, pitch = scratch.wide, 8 * count
+    members, outputs = sink.members, scratch.blocks[NUM_SHARED_SLOTS:]
+    width, pitch = members.widths[member], 8 * count
     if members.is_transformed[member]:
         _transform(
             scratch,
@@ -90,23 +92,49 @@ def _total(
         )
     weights = address(sink.weights) + 8 * row, int(row + count > sink.plain_rows)
     y, line = address(sink.targets) + 8 * row, address(members.lines[member])
-    block = count, weighted + pitch, outputs[0], 1, y, *weights, line, sink.setting
-    call(sink.function, None, *block)
+    extras = scratch.wide + _WEIGHTED_BLOCKS * pitch
+    call(sink.function, None, count, extras, outputs[0], 1, y, *weights, line, sink.setting)
 
-    sums, at, size = pointer(out, np.float64), members.offsets[member], width + sink.columns
-    for i in range(0 if sink.whole else size - 1, size):
-        if i < width:
-            weigh(count, weighted, (outputs[1 + i], 1), weights, narrow)
-        else:
-            weigh(count, weighted, (weighted + (1 + i - width) * pitch, 1), weights, wide)
-        for j in range(i + 1):
-            if j < width and not sink.whole:
-                sums[at + j] += marked_dot(count, weighted, outputs[1 + j], narrow)
-            elif j < width:
-                sums[at + j] += dot(count, weighted, outputs[1 + j], narrow)
+    sums = out + 8 * members.offsets[member]
+    if sink.whole:
+        _add_triangle(sink, scratch, sums, width, count, weights)
+    else:
+        weigh(count, scratch.wide, (extras, 1), weights, sink.targets)
+        for j in range(width):
+            add_marked_dot(count, sums + 8 * j, scratch.wide, outputs[1 + j], scratch.scalars)
+        last, unused = sums + 8 * width, extras + pitch
+        add_dots(count, (last, unused), (scratch.wide, extras), extras, sink.targets)
+
+
+@helper
+def _add_triangle(
+    sink: SinkArguments, scratch: Scratch, sums: int, width: int, count: int, weights: Source
+) -> None:
+    """Add to the matrix's rows two at a time, which then share each column's loads."""
+    narrow, wide, derivatives = (
+        scratch.scalars,
+        sink.targets,
+        scratch.blocks[NUM_SHARED_SLOTS + 1 :],
+    )
+    pitch, unused = 8 * count, address(narrow)  # a scalar's vector, which is done with
+    extras, weighted = scratch.wide + _WEIGHTED_BLOCKS * pitch, (scratch.wide, scratch.wide + pitch)
+    curvatures = (extras + 2 * pitch, 1) if sink.has_loss else weights
+    for i in range(width + sink.columns - 1, -1, -2):
+        for own in range(i, max(i - 2, -1), -1):
+            target = scratch.wide + (i - own) * pitch
+            if own < width:
+                weigh(count, target, (derivatives[own], 1), curvatures, narrow)
             else:
-                sums[at + j] += dot(count, weighted, weighted + (1 + j - width) * pitch, wide)
-        at += i + 1
+                weigh(count, target, (extras + (own - width) * pitch, 1), weights, wide)
+        start = sums + 4 * i * (i + 1)
+        for j in range(i + 1):
+            both = start + 8 * j, start + 8 * (j - i) if j < i else unused
+            if j < width:
+                add_dots(count, both, weighted, derivatives[j], narrow)
+            elif sink.has_loss:
+                add_up(count, start + 8 * j, extras + pitch)
+            else:
+                add_dots(count, both, weighted, extras + (j - width) * pitch, wide)
 
 
 @helper

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from ptxexpr.backends.cpu.vectors import load_wide, merged, store
+from ptxexpr.backends.cpu.vectors import load_wide, merge_into, store
 from ptxexpr.jit.compiler import compile_emitted
 from ptxexpr.jit.vector_machine import LlvmMachine, stack_slot
 from ptxexpr.losses.gram import Gram
@@ -58,24 +58,27 @@ def totals(reduction: Reduction, fmt: Format, scaled: bool) -> int:
             weight = load_wide(machine, b, FLOAT64, (block.weights, block.weight_step), i)
             for total, term in zip(sums, terms, strict=True):
                 b.store(reduction.merge(Real(machine, b.load(total)), term, weight).handle, total)
-        one = LlvmMachine(b, FLOAT64, 8)
         for index, total in enumerate(sums):
-            out = _double(b, block.out, index)
-            parts = one.spread(b.load(out)), merged(b, reduction, b.load(total))
-            b.store(b.bitcast(one.run(reduction.merge, *parts), one.real), out)
+            merge_into(b, reduction, b.load(total), _double(b, block.out, index))
 
     return compile_emitted(emit, _TYPES)
 
 
 @functools.cache
 def columns(products: Gram, fmt: Format) -> int:
-    """Return the address of a function that fills `out` with unweighted float64 (columns, rows)."""
+    """Return the address of a function that fills `out` with unweighted float64 (columns, rows).
+
+    For a `Gram.loss`, its terms and its curvatures are weighted.
+    """
 
     def emit(b: Any, *arguments: Any) -> None:
         block, machine = _Block(*arguments), LlvmMachine(b, FLOAT64)
         setting, *line = block.numbers(machine, b)
         with machine.loop(vectors := b.udiv(block.rows, _WORD(machine.lanes))) as i:
             own = products.columns(*block.pair(machine, b, fmt, i), setting, line)
+            if products.loss:
+                weight = load_wide(machine, b, FLOAT64, (block.weights, block.weight_step), i)
+                own[1:] = [weight * column for column in own[1:]]
             for index, column in enumerate(own):
                 store(b, column.handle, block.out, b.add(i, b.mul(vectors, _WORD(index))))
 

@@ -3,14 +3,17 @@
 A `Source` is an address and a step. `like` is an array, which only gives the dtype.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
-from ptxexpr.backends.cpu.vectors import Source, load, load_wide, merged, store
+from ptxexpr.backends.cpu.vectors import Source, load, load_wide, merge_into, store
 from ptxexpr.jit.loops import subroutine
 from ptxexpr.jit.vector_machine import LlvmMachine, stack_slot
 from ptxexpr.losses.reductions import L2
 from ptxexpr.ops.machine import FLOAT64, FORMATS, Real, copysign, fma, where
 from ptxexpr.ops.registry import ALL_OPS
+
+Pair: TypeAlias = tuple[Any, Any]  # of addresses
 
 
 @subroutine(returns=False)
@@ -35,25 +38,46 @@ def weigh(b: Any, rows: Any, target: Any, column: Source, weights: Source, like:
         store(b, (values * load_wide(machine, b, FLOAT64, weights, i)).handle, target, i)
 
 
-@subroutine(returns=True)
-def dot(b: Any, rows: Any, wide: Any, column: Any, like: Any) -> Any:
-    """Return the float64 dot product of the float64 column at `wide` and the one at `column`."""
-    return _dot(b, rows, wide, column, like, skips=False)
+@subroutine(returns=False)
+def add_dots(b: Any, rows: Any, sums: Pair, wide: Pair, column: Any, like: Any) -> None:
+    """Add to two float64 `sums` the dot products of two float64 columns with another `column`."""
+    _add_dots(b, rows, sums, wide, column, like, skips=False)
 
 
-@subroutine(returns=True)
-def marked_dot(b: Any, rows: Any, wide: Any, column: Any, like: Any) -> Any:
-    """Return `dot`, to which a row adds nothing if `column` is -0 there, whatever `wide` is."""
-    return _dot(b, rows, wide, column, like, skips=True)
+@subroutine(returns=False)
+def add_marked_dot(b: Any, rows: Any, total: Any, wide: Any, column: Any, like: Any) -> None:
+    """Add one dot product, to which a row adds nothing if `column` is -0 there."""
+    _add_dots(b, rows, [total], [wide], column, like, skips=True)
 
 
-def _dot(b: Any, rows: Any, wide: Any, column: Any, like: Any, *, skips: bool) -> Any:
-    machine, step = LlvmMachine(b, FLOAT64), rows.type(1)
+@subroutine(returns=False)
+def add_up(b: Any, rows: Any, total: Any, wide: Any) -> None:
+    """Add a float64 column to the float64 at `total`."""
+    machine = LlvmMachine(b, FLOAT64)
     sums = stack_slot(b, machine.constant(0))
     with machine.loop(b.udiv(rows, rows.type(machine.lanes))) as i:
-        first = load_wide(machine, b, FLOAT64, (wide, step), i)
+        b.store(b.fadd(b.load(sums), load(b, machine.vector, (wide, rows.type(1)), i)), sums)
+    merge_into(b, L2, b.load(sums), b.inttoptr(total, machine.real.as_pointer()))
+
+
+def _add_dots(
+    b: Any,
+    rows: Any,
+    sums: Sequence[Any],
+    wide: Sequence[Any],
+    column: Any,
+    like: Any,
+    *,
+    skips: bool,
+) -> None:
+    machine, step = LlvmMachine(b, FLOAT64), rows.type(1)
+    totals = [stack_slot(b, machine.constant(0)) for _ in wide]
+    with machine.loop(b.udiv(rows, rows.type(machine.lanes))) as i:
         second = load_wide(machine, b, FORMATS[like], (column, step), i)
-        if skips:
-            first = where((second == 0) & (copysign(1, second) < 0), 0, first)
-        b.store(fma(first, second, Real(machine, b.load(sums))).handle, sums)
-    return b.bitcast(merged(b, L2, b.load(sums)), machine.real)
+        for total, each in zip(totals, wide, strict=True):
+            first = load_wide(machine, b, FLOAT64, (each, step), i)
+            if skips:
+                first = where((second == 0) & (copysign(1, second) < 0), 0, first)
+            b.store(fma(first, second, Real(machine, b.load(total))).handle, total)
+    for total, address in zip(totals, sums, strict=True):
+        merge_into(b, L2, b.load(total), b.inttoptr(address, machine.real.as_pointer()))

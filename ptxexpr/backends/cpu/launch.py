@@ -120,7 +120,7 @@ def _storing(job: Job, out: NDArray[Any]) -> _SinkArguments:
     outputs = plan.encoding(plan.in_order).outputs
     assert isinstance(outputs, np.ndarray)
     return autodiff_sinks.SinkArguments(
-        start, pitch, outputs, 0, 0, False, _NO_PROBLEMS, *_NO_TARGETS
+        start, pitch, outputs, 0, 0, False, False, _NO_PROBLEMS, *_NO_TARGETS
     )
 
 
@@ -147,6 +147,7 @@ def _multiplying(job: Job, batch: Batch, arguments: Arguments, parts: Floats) ->
         block_functions.columns(gram, batch.format),
         gram.count,
         gram.whole,
+        gram.loss is not None,
         arguments.problems,
         *_targets(batch, arguments),
     )

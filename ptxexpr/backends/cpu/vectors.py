@@ -27,8 +27,8 @@ def store(b: Any, vector: Any, address: Any, index: Any) -> None:
     b.store(vector, b.gep(b.inttoptr(address, vector.type.as_pointer()), [index]), align=4)
 
 
-def merged(b: Any, reduction: Reduction, vector: Any) -> Any:
-    """Reduce a vector's lanes to a vector of one."""
+def merge_into(b: Any, reduction: Reduction, vector: Any, total: Any) -> None:
+    """Merge a vector's lanes, and then the result into the float64 that `total` points to."""
     lanes = vector.type.count
     while lanes > 1:
         lanes //= 2
@@ -36,4 +36,5 @@ def merged(b: Any, reduction: Reduction, vector: Any) -> Any:
         halves = (indices(list(range(first, first + lanes))) for first in (0, lanes))
         parts = (b.shuffle_vector(vector, vector, half) for half in halves)
         vector = LlvmMachine(b, FLOAT64, 8 * lanes).run(reduction.merge, *parts)
-    return vector
+    one = LlvmMachine(b, FLOAT64, 8)
+    b.store(b.bitcast(one.run(reduction.merge, one.spread(b.load(total)), vector), one.real), total)

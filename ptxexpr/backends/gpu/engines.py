@@ -23,7 +23,7 @@ from ptxexpr.ptx.straight_line import StraightLineKernel
 from ptxexpr.runtime.batch import PADDING, Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import ColumnIndices, TreePlan
-from ptxexpr.runtime.sinks import Store
+from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import Array, View
 from ptxexpr.util.tuning import TUNING
@@ -215,7 +215,7 @@ class _Compiled(KernelSet):
 
 def _interpreter(job: Job, batch: Batch, code: Bytecode) -> InterpreterKernel:
     sink, several = job.sink, bool(job.plan.output_shape)
-    reduction = sink.gradient if isinstance(sink, Gram) else getattr(sink, "reduction", None)
+    reduction = sink.reduction if isinstance(sink, Gram | Reduce) else None
     complete = needs_complete(code.codes.nonzero()[0].tolist(), differentiated=several)
     # A rare operator in the loss needs the larger kernel's registers as well.
     complete |= reduction is not None and needs_complete(reduction.codes, differentiated=False)

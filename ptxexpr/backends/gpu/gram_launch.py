@@ -9,18 +9,19 @@ import numpy as np
 from ptxexpr.backends.gpu import engines, pacing
 from ptxexpr.backends.gpu.pacing import Pacer
 from ptxexpr.backends.gpu.tile_launch import DOUBLE, Run, common_arguments, segment_rows
+from ptxexpr.cuda import streams
 from ptxexpr.cuda.copies import to_device_together
 from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import load
 from ptxexpr.cuda.memory import allocate, clear, zeros
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.losses.gram import Gram, Problems
-from ptxexpr.losses.reductions import L2
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.ptx.cost import reduction_instructions
 from ptxexpr.ptx.sinks.gram import GramMergeKernel
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
+from ptxexpr.runtime.plan import TreePlan
 from ptxexpr.util.strided import Array, View, address_of
 from ptxexpr.util.tuning import TUNING
 
@@ -104,7 +105,7 @@ class TiledGram:
         assert job.problems and isinstance(job.sink, Gram)
         device, engine = self._device, self._engine
         sums = _INSTRUCTIONS_PER_SUM * np.diff(self._offsets)
-        sums += reduction_instructions(job.sink.gradient or L2)
+        sums += reduction_instructions(job.sink.reduction)
         words = engine.word_counts[job.problems.formulas]
         evaluating = words * pacing.word_seconds(device, batch.format, engine.code)
         return np.asarray(
@@ -122,9 +123,10 @@ def _ranges(job: Job, offsets: Integers, segments: int) -> Iterator[tuple[int, i
     """Cut the problems into ranges whose segments' sums fit in memory, or that hold just one."""
     limit = TUNING.max_tasks / segments
     if segments > 1:
-        limit = min(
-            limit, min(job.scratch, TUNING.max_partial_bytes) / (segments * DOUBLE.itemsize)
-        )
+        # The widths of trees that the host has not seen are bounds, so most sums are never touched.
+        is_sparse = isinstance(job.plan, TreePlan) and not streams.may_wait()
+        size = job.scratch if is_sparse else min(job.scratch, TUNING.max_partial_bytes)
+        limit = min(limit, size / (segments * DOUBLE.itemsize))
     cuts = [0]
     while cuts[-1] < len(offsets) - 1:
         fitting = np.searchsorted(offsets, offsets[cuts[-1]] + int(limit), "right") - 1
