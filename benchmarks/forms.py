@@ -69,7 +69,9 @@ def with_constants(tree: Tree, values: Iterator[Any]) -> Tree:
     return (op, *(with_constants(child, values) for child in children))
 
 
-def least_squares(tree: Tree, x: np.ndarray, y: np.ndarray, method: str = "trf") -> float:
+def least_squares(
+    tree: Tree, x: np.ndarray, y: np.ndarray, method: str = "trf", **options: Any
+) -> float:
     """Return the MSE at which SciPy's defaults converge, or NaN if they cannot start."""
     from scipy import optimize
 
@@ -80,6 +82,8 @@ def least_squares(tree: Tree, x: np.ndarray, y: np.ndarray, method: str = "trf")
         if not ((start := constants(tree)) and np.isfinite(residuals(start)).all()):
             return np.nan
         try:
-            return 2 * optimize.least_squares(residuals, start, method=method).cost / len(y)
+            return (
+                2 * optimize.least_squares(residuals, start, method=method, **options).cost / len(y)
+            )
         except ValueError:  # a difference quotient was not finite
             return np.nan

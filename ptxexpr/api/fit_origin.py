@@ -115,7 +115,6 @@ class Origin(NamedTuple):
     rows: Rows
     objective: Objective
     streamed_loss: Floats | None  # if the Dataset sees changes to X
-    bounds: tuple[Floats, Floats] | None = None  # each broadcasts to (formulas, k)
     chosen: Integers | None = None  # the formulas that indexing has left
 
     @staticmethod
@@ -161,7 +160,8 @@ class Origin(NamedTuple):
         if free.forest:
             written, free = (each.like(free.source, each.parameters) for each in (written, free))
         parameters, lines = (on_host(each, "params") for each in (fits.parameters, fits.lines))
-        fits = fits._replace(parameters=parameters, lines=lines)
+        flags = None if fits.at_bounds is None else on_host(fits.at_bounds, "bounds")
+        fits = fits._replace(parameters=parameters, lines=lines, at_bounds=flags)
         return self._replace(written=written, free=free, fits=fits, rows=self.rows.on_host())
 
     def estimate(self) -> Estimates:
@@ -178,8 +178,9 @@ class Origin(NamedTuple):
         if self.streamed_loss is not None:
             self._check_unchanged(sampled, fitted, some, self.streamed_loss[chosen])
         at_bound = np.zeros(values.shape, np.bool_)
-        for bound in self.bounds or ():
-            at_bound |= values == np.broadcast_to(bound, (free.count, values.shape[1]))[chosen]
+        if fits.at_bounds is not None:
+            flags = np.atleast_2d(transfer.to_host(fits.at_bounds))[chosen, : values.shape[1]]
+            at_bound[:, : flags.shape[1]] = flags
         with np.errstate(all="ignore"):
             return Estimates(
                 sampled._replace(settings=sampled.settings._replace(fast=False)),

@@ -1,7 +1,7 @@
 """`fit`, which fits formulas' parameters to a Dataset."""
 
 from functools import partial
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from ptxexpr.calls.tree_binding import Derivatives
 from ptxexpr.cuda import streams
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.fitting import results
+from ptxexpr.fitting.bounds import Bounds
 from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.options import FitOptions
 from ptxexpr.losses.builtin import Objective
@@ -30,6 +31,7 @@ def fit(
     *,
     loss: object = "mse",
     delta: float | None = None,
+    bounds: object = None,
     iterations: int = 10,
     restarts: int = 0,
     tolerance: float | None = None,
@@ -47,6 +49,8 @@ def fit(
         loss: What to optimise, and to report: any of `score`'s but "max". "pearson" needs
             `linear_scaling`, which only it, "mse", "rmse" and "r2" can have.
         delta: As for `score`.
+        bounds: A mapping from names to (low, high); or one (low, high), each a number or an array
+            like `params`. None leaves a side open. A start outside them is moved to the nearest.
         iterations: The most Levenberg-Marquardt steps to try. Each is one pass over the rows.
         restarts: So many more fits of each formula, from random starts. The best is kept.
         tolerance: A fit ends once no step promises to lower its loss by this share. The default is
@@ -72,12 +76,16 @@ def fit(
         start = np.ones(free.width) if params is None and free.named else params
         width = count_parameters(free, params)
         deliver = Delivery(sampled, free.count, out, many=many, tail=(width,))
-        fits = sampled.run(partial(results.fit, how), start, free, written)
+        box: Any = () if bounds is None else (Bounds.of(bounds, free, width),)
+        fits = sampled.run(partial(results.fit, how), start, free, written, *box)
         status, steps = deliver(fits.status), deliver(fits.iterations)
         if not many and (streams.may_wait() or not isinstance(status, DeviceArray)):
             status, steps = FitStatus(int(status)), int(steps)
         if isinstance(fits.parameters, View):  # to outlast the call as its results do
             fits = fits._replace(parameters=deliver(fits.parameters), lines=deliver(fits.lines))
+            fits = fits._replace(
+                at_bounds=None if fits.at_bounds is None else deliver(fits.at_bounds)
+            )
         return FitResult(
             Origin.of(written, free, fits, data, sampled, objective),
             (loss, delta),

@@ -36,6 +36,7 @@ class Starts(NamedTuple):
     width: int
     factors: Any  # as in `FitOptions`
     pinned: Any  # (formulas, width) in bool: what restarts leave alone; or no rows, for nothing
+    bounds: Any = ()  # as in `Solver`
 
 
 class Ends(NamedTuple):
@@ -63,6 +64,7 @@ def best_of_starts(
     scorer.arguments.progress.expect(values)
     for formulas, first_try in _groups(scorer, options, widths):
         job, solver = lm_loop.allocate(scorer, options, formulas, widths[formulas])
+        solver = solver._replace(bounds=starts.bounds)
         local.parallel_for(_set_up, job.count, first_try, starts, solver)()
         if widths[formulas[0]]:
             lm_loop.minimize(scorer, job, solver, options.passes)

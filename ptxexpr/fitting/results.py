@@ -15,6 +15,7 @@ from ptxexpr.calls.scores import scores
 from ptxexpr.cuda import streams
 from ptxexpr.data.params import named_params, stack, to_scalar
 from ptxexpr.errors import DataError, OptionError
+from ptxexpr.fitting.bounds import Bounds, confine, finish
 from ptxexpr.fitting.exponents import whole_exponents
 from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.multistart import Ends, Starts, best_of_starts
@@ -47,10 +48,16 @@ class Fits(NamedTuple):
     names: list[str]
     constants: list[str]  # the names that meant constants
     dtype: np.dtype[Any]
+    at_bounds: Array | None = None  # flags like `values`, if there are bounds
 
 
 def fit(
-    options: FitOptions, scorer: Scorer, params: object, free: Formulas, written: Formulas
+    options: FitOptions,
+    scorer: Scorer,
+    params: object,
+    free: Formulas,
+    written: Formulas,
+    bounds: Bounds | None = None,
 ) -> Fits:
     """Fit `free`, which is `written` with its parameters declared, and which the scorer has bound.
 
@@ -77,11 +84,14 @@ def fit(
         derived.arguments = derived.arguments._replace(setting=objective.setting)
         outputs, max_widths = OutputMap.of(derived, read_back=streams.may_wait())
         starts = _starts(derived, options, free, outputs)
+        if bounds:
+            starts = confine(derived, starts, bounds)
+            before = before.under(plan, starts.given)
         ends = best_of_starts(derived, options, starts, max_widths)
 
         after = before.under(plan, ends.parameters)
         if is_folded:
-            before = _folding(before, written, is_as_written=params is None)
+            before = _folding(before, written, is_as_written=params is None and not bounds)
             after = _folding(after, written, is_as_written=False)
         tables = _scores(before, objective), _scores(after, objective)
         # The model of a scaled fit needs the mean square, whatever is reported.
@@ -94,6 +104,7 @@ def fit(
         judged = starts, ends, *tables, squares, _declared(scorer, free, params), statistics
         results = objective.loss.worst, values, fields, lines
         scorer.local.parallel_for(_judge, count, *judged, *results)()
+        flags = finish(scorer, starts, bounds, values, free.named is not None) if bounds else None
 
     loss, slope, intercept = unstack(fields)
     return Fits(
@@ -108,6 +119,7 @@ def fit(
         list(plan.resolver.named),
         list(plan.resolver.constants),
         scorer.batch.format.dtype,
+        flags,
     )
 
 

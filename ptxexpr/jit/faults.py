@@ -21,7 +21,8 @@ from ptxexpr.jit.loops import helper
     NOT_PROBABILITIES,
     NO_SUCH_GROUP,
     NOT_COUNTS,
-) = range(1, 12)
+    EMPTY_BOUNDS,
+) = range(1, 13)
 
 _ERRORS: dict[int, tuple[type[PtxExprError], str]] = {
     MISSING_COLUMN: (
@@ -38,6 +39,7 @@ _ERRORS: dict[int, tuple[type[PtxExprError], str]] = {
     TOO_LONG: (FormulaError, "formula {0} has {1} nodes, which is more than max_len"),
     NO_SUCH_ROW: (DataError, "element {0} of rows is out of range"),
     NO_SUCH_GROUP: (DataError, "element {0} of group is not among the Dataset's groups"),
+    EMPTY_BOUNDS: (DataError, "no number is within the bounds of parameter {1} of formula {0}"),
     NO_ROWS: (DataError, "there is no row of nonzero weight to score"),
     UNSQUARABLE_TARGETS: (
         DataError,
