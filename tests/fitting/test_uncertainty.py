@@ -1,9 +1,11 @@
 """Covariances, ranks and information criteria, against SciPy, NIST and closed forms."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import ptxexpr as px
 from benchmarks import nist
@@ -118,6 +120,38 @@ def test_linear_scaling_has_two_more_parameters(place):
     written = px.fit(["exp(-b*x)*a + c"], px.Dataset({"x": X}, Y, device="cpu"), **FREE)
     assert_allclose(result.bic[0], written.bic[0])
     assert_allclose(result.description_length[0], written.description_length[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["log_loss", "poisson"])
+def test_a_likelihood_gives_its_inverse_information(place, loss):
+    rng, weights = np.random.default_rng(1), np.round(WEIGHTS)
+    is_count = loss == "poisson"
+    y = rng.poisson(np.exp(3 * X - 7)) if is_count else rng.random(N) < special.expit(6 * X - 12)
+    y[0], weights[0] = 1, 1  # an outlier, whose curvature the solver would raise
+    data = px.Dataset({"x": X}, y, weights, device=place)
+    result = px.fit("a*x + b", data, loss=loss, params=[3, -7], **FREE)
+    f, rows = np.polyval(result.params, X), np.vander(X, 2)
+    law = stats.poisson(np.exp(f)) if is_count else stats.bernoulli(special.expit(f))
+    information = rows.T * weights * law.var() @ rows
+    misfit = -weights @ law.logpmf(y)
+    assert_allclose(result.covariance, np.linalg.inv(information))
+    assert_allclose(result.bic, 2 * misfit + 2 * np.log(weights.sum()))
+    parameters = np.log(abs(result.params) * np.sqrt(np.diag(information) / 3)).sum()
+    assert_allclose(result.description_length, misfit + 5 * np.log(4) + parameters)
+    assert_allclose(result.score(data), result.loss)
+
+
+def test_a_robust_loss_has_no_statistics():
+    data = px.Dataset({"x": X}, Y, device="cpu")
+    result = px.fit("a*x + b", data, loss="huber", delta=0.01, **FREE)
+    assert_allclose(pickle.loads(pickle.dumps(result)).score(data), result.loss)
+    with pytest.raises(px.PtxExprError, match="need a likelihood"):
+        result.stderr  # noqa: B018
+
+
+def test_r2_is_least_squares():
+    result = px.fit("a*x + b", px.Dataset({"x": X}, Y, device="cpu"), loss="r2", **FREE)
+    assert_allclose(result.covariance, line_covariance(X, Y))
 
 
 def test_each_formula_on_its_own_group(place):
