@@ -179,6 +179,9 @@ def _tree_lengths(formulas: Formulas) -> Floats:
     symbols[leaves] = np.array(names, np.int64)[values[leaves].astype(np.intp)]
     symbols[is_fixed := (codes == LITERAL) | (codes == NUMBER)] = NUMBER
     sizes, kinds = program.sizes(), _NUM_CODES + len(names)
+    for constant in math.pi, math.e:  # which have lost their names if they come from sympy
+        is_constant = (codes == LITERAL) & (values == constant)
+        symbols[is_constant], is_fixed[is_constant], kinds = kinds, False, kinds + 1
     owners = np.arange(len(sizes)).repeat(sizes)
     distinct = np.bincount(np.unique(owners * kinds + symbols) // kinds, minlength=len(sizes))
     numbers = np.bincount(owners[is_fixed], _number_lengths(values[is_fixed]), len(sizes))

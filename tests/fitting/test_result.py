@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pandas as pd
 import pytest
+import sympy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
@@ -83,9 +84,7 @@ def test_the_frame_and_the_repr():
         ]
     lines = repr(px.fit([f"x + {n}" for n in range(30, 0, -1)], data)).splitlines()
     assert len(lines) == 11 and lines[1].startswith("  [28] ") and lines[1].endswith("x + 2")
-    assert "backtick" in repr(
-        px.fit([pytest.importorskip("sympy").Symbol("`")], px.Dataset({"`": X}, X))
-    )
+    assert "backtick" in repr(px.fit([sympy.Symbol("`")], px.Dataset({"`": X}, X)))
 
 
 def test_a_pickle_has_the_statistics_that_were_asked_for():

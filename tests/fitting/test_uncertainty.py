@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import sympy
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special, stats
 
@@ -197,6 +198,12 @@ def test_the_description_length():
         misfit(3)[0] + 7 * np.log(4) + np.log(3 * 2),
     ]
     assert_allclose(lengths, wanted, rtol=1e-9)
+
+
+def test_pi_is_a_symbol():
+    data = px.Dataset({"x": X}, Y, device="cpu")
+    result = px.fit(["pi*x", sympy.pi * sympy.Symbol("x")], data)
+    assert_allclose(result.description_length, result.bic / 2 + 3 * np.log(3))
 
 
 def test_exact_fits_are_told_apart_by_their_formulas():
