@@ -55,6 +55,13 @@ def mse(predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.mean((predicted - y.astype(float)) ** 2, axis=-1)
 
 
+def huber(predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the mean of Huber's loss with a delta of 1."""
+    with np.errstate(all="ignore"):
+        size = abs(predicted - y.astype(float))
+        return np.mean(np.where(size < 1, size**2 / 2, size - 0.5), axis=-1)
+
+
 def scaled_mse(predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Return the mean squared error after each formula's least-squares linear scaling."""
     with np.errstate(all="ignore"):

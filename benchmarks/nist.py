@@ -26,6 +26,9 @@ class Problem(NamedTuple):
         data = px.Dataset(self.columns, self.y, device=device)
         return px.fit([self.model] * 2, data, parameters=names, params=self.starts, iterations=5000)
 
+    def jittered(self, share: float, rng: np.random.Generator) -> "Problem":
+        return self._replace(starts=self.starts * rng.normal(1, share, self.starts.shape))
+
     def digits(self, params: np.ndarray) -> np.ndarray:
         """Count the correct digits of the worst parameter in each row. NIST certifies 11."""
         return -np.log10(np.maximum(abs(params / self.certified - 1).max(-1), 1e-11))

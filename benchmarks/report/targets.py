@@ -9,6 +9,7 @@ from benchmarks.results import Records, Result
 from benchmarks.workloads import SINGLE
 
 _PEERS_OF_ONE_FORMULA = "torch.compile", "jax.jit", "cupy.fuse", "lambdify to CuPy"
+_FITS_AGAINST_PLAIN = ("Huber's loss", 1024, 1.5), ("bounds", 1024, 1.5), ("own rows", 200, 2)
 
 
 class _Unit(NamedTuple):
@@ -48,7 +49,9 @@ class _Target(NamedTuple):
         if isinstance(goal, _Lead):
             wanted = f"{goal.factor:g}x {goal.peer}'s speed"
             rivals = where(self.peers, contender=goal.peer)
-            limit = unit.of(rivals[0]) / goal.factor if rivals else None
+            limit = (
+                unit.of(rivals[0]) * goal.factor ** (1 if unit.is_rate else -1) if rivals else None
+            )
         else:
             wanted, limit = unit.show(goal), goal
         if not self.ours:
@@ -65,23 +68,14 @@ class _Target(NamedTuple):
 
 
 def sources(records: Records) -> Records:
-    """Return the records that the targets are judged by.
-
-    Quick runs are left out, and so are the peers' fits unless ours ran on the same machine.
-    """
-    used = {name: records[name] for name in (*_TARGETS, "cpu_fits") if name in records}
-    used = {name: each for name, each in used.items() if each["results"] and not each["quick"]}
-    ours, peers = used.get("fits"), used.get("cpu_fits")
-    if peers and not (ours and ours["hardware"] == peers["hardware"]):
-        del used["cpu_fits"]
-    return used
+    """Return the records that the targets are judged by, which leaves out quick runs."""
+    used = {name: records[name] for name in _TARGETS if name in records}
+    return {name: each for name, each in used.items() if each["results"] and not each["quick"]}
 
 
 def targets(records: Records, footnotes: Mapping[str, str] | None = None) -> Grid:
     """Return a row for each target. `footnotes` has a mark for the rows of each scenario."""
     used = {name: record["results"] for name, record in sources(records).items()}
-    if "cpu_fits" in used:
-        used["fits"] = used["fits"] + used["cpu_fits"]
     grid = [["Work", "Target", "ptxexpr", "Best peer", "Speed against it", "Met"]]
     for scenario, targets_of in _TARGETS.items():
         for target in targets_of(used.get(scenario, [])):
@@ -125,9 +119,8 @@ def _new_populations(scores: list[Result]) -> Iterator[_Target]:
     ours = where(scores, contender="The host's time to queue one", formulas=10_000, rows=1024)
     yield _Target("The host's time to queue 10,000 new on 1,024 rows", _MICROSECONDS, 80, ours)
     ours, again = (where(scores, contender=f"CPU, {name}") for name in ("host arrays", "again"))
-    ratio = _Unit("times as long", lambda r: r["seconds"] / again[0]["seconds"])
     work = "Score 10,000 new on 256 rows on the CPU, against again"
-    yield _Target(work, ratio, 1.5, ours if again else [])
+    yield _Target(work, _against(again), 1.5, ours if again else [])
 
 
 def _reading(results: list[Result]) -> Iterator[_Target]:
@@ -138,11 +131,24 @@ def _reading(results: list[Result]) -> Iterator[_Target]:
 
 
 def _fits(results: list[Result]) -> Iterator[_Target]:
-    """Yield the targets of `fits`. The results that name a contender are those of `cpu_fits`."""
-    peers = [r for r in results if "contender" in r and not r["contender"].startswith("ptxexpr")]
-    for work in "again", "new from host arrays":
-        ours = where(results, work=work, rows=1024)
-        yield _Target(f"Fit {work}, 1,024 rows", _FITS, 1e6, ours, peers)
+    for rows, goal in (1024, 5), (128, 1.5), (16_384, 50):
+        ours = where(results, work="new from device arrays", rows=rows)
+        yield _Target(f"Fit 10,000 new on {rows:,} rows, from device arrays", _MS, goal, ours)
+    ours = where(results, work="again", rows=1024)
+    yield _Target("Fit again, 1,024 rows", _FITS, 1e6, ours)
+    for work, rows, goal in _FITS_AGAINST_PLAIN:
+        ours, plain = (where(results, work=each, rows=rows) for each in (work, "again"))
+        label = f"Fit with {work}, {rows:,} rows, against a plain fit"
+        yield _Target(label, _against(plain), goal, ours if plain else [])
+
+
+def _cpu_fits(results: list[Result]) -> Iterator[_Target]:
+    ours, peers = (where(results, contender=name) for name in ("ptxexpr, new", "pyoperon"))
+    yield _Target("Fit on the CPU, 1,024 rows", _FITS, _Lead(4, "pyoperon"), ours, peers)
+
+
+def _against(baseline: Sequence[Result]) -> _Unit:
+    return _Unit("times as long", lambda r: r["seconds"] / baseline[0]["seconds"])
 
 
 def _single(results: list[Result]) -> Iterator[_Target]:
@@ -208,6 +214,7 @@ _TARGETS: dict[str, Callable[[list[Result]], Iterator[_Target]]] = {
     "new_populations": _new_populations,
     "reading": _reading,
     "fits": _fits,
+    "cpu_fits": _cpu_fits,
     "single": _single,
     "small_calls": _small_calls,
     "small_scores": _small_scores,

@@ -1,5 +1,6 @@
 """Measures derivatives and fits. Every constant of the standard population is free."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,18 +17,20 @@ from benchmarks.results import Results
 from benchmarks.work import Work, dataset, table
 from benchmarks.workloads import Tree
 
-_ROWS = 1024
+_ROWS, _OWN_ROWS = 1024, 200
+_BOUNDS = 0, 5  # within which the constants start
+_JITTER = 0.01  # the relative standard deviation that is added to NIST's starts
 _ITERATIONS = 10  # the limit for a timed fit
 # A contender's formulas a second, and each formula's iterations and last loss.
 _Outcome = tuple[float, np.ndarray, np.ndarray]
 
 
-def fit_check(trees: list[Tree], rows: int) -> Check:
+def fit_check(trees: list[Tree], rows: int, loss: checks.Loss = checks.mse) -> Check:
     """Return a check of a `FitResult` for these trees, on the standard table."""
 
     def check(result: px.FitResult) -> None:
-        loss = checks.mse if result.slope is None else checks.scaled_mse
-        checks.fitted(trees, rows, result.params, result.loss, loss)
+        used = loss if result.slope is None else checks.scaled_mse
+        checks.fitted(trees, rows, result.params, result.loss, used)
 
     return check
 
@@ -38,28 +41,44 @@ def _fit(formulas: Callable[[], px.Population], data: px.Dataset, **options: Any
 
 def fits(work: Work) -> Results:
     """Time fits of 10,000 formulas on the GPU, again and new, and with each option."""
-    new = partial(work.population, parameters="constants")
-    free, undeclared = new(), work.population()
-    sizes, usual = work.size(([100, _ROWS, 16_384], _ROWS), ([100], 100))
+    from_host = partial(work.population, parameters="constants")
+    free, undeclared = from_host(), work.population()
+    sizes, usual = work.size(([128, _ROWS, 16_384], _ROWS), ([100], 100))
     cases: list[tuple[int, str, Callable[[], px.Population], dict[str, Any]]] = [
         *((rows, "again", lambda: free, {}) for rows in sizes),
-        *((rows, "new from host arrays", new, {}) for rows in sizes),
+        (usual, "new from host arrays", from_host, {}),
         (usual, "constants not declared", lambda: undeclared, {}),
         (usual, "fast_math", lambda: free, {"fast_math": True}),
         (usual, "float64", lambda: free, {"dtype": "float64"}),
         (usual, "linear scaling", lambda: free, {"linear_scaling": True}),
+        (usual, "Huber's loss", lambda: free, {"loss": "huber", "delta": 1.0}),
+        (usual, "bounds", lambda: free, {"bounds": _BOUNDS}),
         (usual, "9 restarts", lambda: free, {"restarts": 9, "seed": 0}),
+        (_OWN_ROWS, "again", lambda: free, {}),
+        (_OWN_ROWS, "own rows", lambda: free, {"group": np.arange(len(free))}),
     ]
+    if cupy := work.installed("cupy"):
+        arrays = *map(cupy.asarray, work.narrow_arrays(len(free))), forms.OPERATORS
+        new = partial(px.Population.from_prefix, *arrays, parameters="constants")
+        cases[:0] = ((rows, "new from device arrays", new, {}) for rows in sizes)
     for rows, label, formulas, options in cases:
-        call = partial(_fit, formulas, dataset(rows), **options)
+        data = _tables(len(free), rows) if "group" in options else dataset(rows)
+        call = partial(_fit, formulas, data, **options)
+        loss = checks.huber if "loss" in options else checks.mse
         with work.apart():
             yield {
                 "work": label,
                 "rows": rows,
                 "fits": len(free) * (1 + options.get("restarts", 0)),
-                "seconds": work.time(call, fit_check(work.trees, rows)),
+                "seconds": work.time(call, fit_check(work.trees, rows, loss)),
                 "iterations": call().iterations.mean(),
             }
+
+
+def _tables(count: int, rows: int) -> px.Dataset:
+    """Return so many groups, each of which has the standard table's rows in an order of its own."""
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(rows), (count, 1)), axis=1)
+    return px.Dataset(*(array[orders] for array in table(rows)))
 
 
 def cpu_fits(work: Work) -> Results:
@@ -179,13 +198,14 @@ def certified(work: Work) -> Results:
     if not (paths := work.corpus("nist/*.dat")):
         return
     problems = nist.problems(paths[0].parent)[:: work.size(1, 9)]
-    for device in work.devices:
-        ends = [problem.fit(device) for problem in problems]
+    for device, jitter in itertools.product(work.devices, (0, _JITTER)):
+        rng = np.random.default_rng(0)
+        ends = [problem.jittered(jitter, rng).fit(device) for problem in problems]
         digits = np.array([p.digits(end.params) for p, end in zip(problems, ends, strict=True)])
         iterations = np.array([end.iterations for end in ends])
         for start in range(2):
             yield {
-                "start": start + 1,
+                "start": f"{start + 1}, jittered by {jitter:.0%}" if jitter else start + 1,
                 "device": device,
                 "problems": len(problems),
                 "with_5_digits": np.sum(digits[:, start] >= 5),
