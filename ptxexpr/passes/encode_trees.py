@@ -10,6 +10,7 @@ then scanned as the tree is, with those slots for leaves.
 
 import functools
 import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,16 @@ from ptxexpr.ir.bytecode import (
     SHARED_SLOT,
     Bytecode,
 )
-from ptxexpr.ir.program import ARITY, CODE, LITERAL, NUMBER, OUT_OF_SPACE, VARIABLE, partition
+from ptxexpr.ir.program import (
+    ARITY,
+    CODE,
+    LITERAL,
+    NUMBER,
+    OUT_OF_SPACE,
+    VARIABLE,
+    Integers,
+    partition,
+)
 from ptxexpr.ir.trees import Forest, Grammar, Trees
 from ptxexpr.jit import faults
 from ptxexpr.jit.loops import Loop, helper, read_only
@@ -67,6 +77,7 @@ from ptxexpr.passes.tabulate import NOTHING_TABULATED, Tabulated
 
 # In place of a count of parameters: NUMBERs are literals; or parameters that are as written.
 FOLDED, AS_WRITTEN = -2, -1
+_CACHE_LINE = 32  # in int32
 _EXTRA_WORDS = 3  # that a tree may take besides those of its nodes
 
 _ADD, _RE, _POW, _WHOLE_POWER = (CODE[name] for name in ("add", "re", "pow", "whole_power"))
@@ -111,11 +122,12 @@ class Scratch(NamedTuple):
     steps_length: int
 
     @staticmethod
-    def allocate(grammar: Grammar, width: int) -> "Scratch":
-        """Allocate enough for any tree."""
+    def allocate(grammar: Grammar, width: int, *threads: int) -> "Scratch":
+        """Allocate enough for any tree; or rows of that, which share no cache line."""
         limits = bounds(grammar, width)
         lengths = limits.entries + FRAME_ENTRIES, (limits.steps + 1) * STEP_FIELDS
-        return Scratch(np.empty(lengths[0], np.int32), np.empty(lengths[1], np.int32), *lengths)
+        stack, steps = (np.empty((*threads, n + _CACHE_LINE), np.int32) for n in lengths)
+        return Scratch(stack, steps, *lengths)
 
 
 class Target(NamedTuple):
@@ -157,27 +169,29 @@ def encode_on_host(forest: Forest, columns: Columns, parameters: int, fault: Any
     spans = np.empty((forest.count, 2), np.int64)
     target = Target(literals.view(np.int32).reshape(-1, 2), literals, spans, fault)
 
-    def prepare(span: tuple[int, int]) -> tuple[Any, ...]:
-        base = per_node * starts.item(span[0]) + _EXTRA_WORDS * span[0]
-        scratch = Scratch.allocate(grammar, forest.width)
-        return *span, tables, scratch, trees, parameters, target, base
-
-    _encode_range.each(partition(starts), prepare)
+    cuts = np.array([0, *(stop for _, stop in partition(starts))])
+    bases, parts = per_node * starts[cuts] + _EXTRA_WORDS * cuts, len(cuts) - 1
+    scratch = Scratch.allocate(grammar, forest.width, parts)
+    arguments = cuts, bases, tables, scratch, trees, parameters, target
+    _encode_part.over_ranges(list(pairwise(range(parts + 1))), *arguments)
     return describe(grammar, forest.width, target.words, spans)
 
 
 @Loop
-def _encode_range(
-    first: int,
-    stop: int,
+def _encode_part(
+    part: int,
+    cuts: Integers,
+    bases: Integers,
     tables: Tables,
-    scratch: Scratch,
+    scratches: Scratch,
     trees: Trees,
     parameters: int,
     target: Target,
-    base: int,
 ) -> None:
-    for tree in range(first, stop):
+    """Encode the trees between two cuts, from the part's first word on."""
+    (stacks, steps, stack_length, steps_length), base = scratches, bases[part]
+    scratch = Scratch(stacks[part], steps[part], stack_length, steps_length)
+    for tree in range(cuts[part], cuts[part + 1]):
         base = encode_tree(tree, tables, scratch, trees, parameters, target, base)
 
 
