@@ -7,6 +7,7 @@ import numpy as np
 from ptxexpr.backends import transfer
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.ir.program import Indices, Integers
+from ptxexpr.ir.trees import Counts
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.runtime.job import Job
@@ -30,10 +31,17 @@ class OutputMap(NamedTuple):
         given = scorer.backend.output_map(scorer.job, scorer.batch, scorer.arguments)
         outputs = to_local(scorer, given)
         if isinstance(given, View) and outputs is given and not read_back:
-            return OutputMap(outputs, np.full(shape[0], shape[1]))
+            counts = known_counts(scorer)
+            most = counts.numbers if counts else np.full(shape[0], shape[1])
+            return OutputMap(outputs, most.astype(np.int64).clip(0, shape[1]))
         has_output = transfer.to_host(given if isinstance(outputs, View) else outputs) > 0
         # A sum, but faster over a short axis.
         return OutputMap(outputs, np.einsum("ij->i", has_output, dtype=np.int64))
+
+
+def known_counts(scorer: Scorer) -> Counts | None:
+    """Return the counts of a forest that the host has checked. Its constants bound the widths."""
+    return scorer.arguments.forest.counts if scorer.arguments.forest else None
 
 
 @helper

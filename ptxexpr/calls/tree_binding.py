@@ -205,7 +205,7 @@ def tree_arguments(
     elif differentiated and formulas.parameters:
         with backend:
             parameters = formulas.constants_on(backend)
-    here = Forest(forests.on(forest, backend), forest.grammar)
+    here = Forest(forests.on(forest, backend), forest.grammar, forest.counts)
     # Bytecode lasts beyond the call only if it holds no fault, is computed now and is small.
     if forest.ordinal is None and not (streams.is_capturing() or differentiated):
         if len(kept := forest.derived.setdefault(Bytecode, {})) > _MAX_BYTECODES:

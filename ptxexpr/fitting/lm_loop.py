@@ -75,8 +75,8 @@ def minimize(scorer: Scorer, job: Job, solver: Solver, passes: int) -> None:
     arguments = scorer.arguments._replace(parameters=problems.parameters, problems=problems)
     advance = local.parallel_for(lm_step.advance, count, live, divergent=True)
 
-    # Reading the statuses synchronises the stream, so short passes are not all polled.
-    period = min(max(local.poll_work // (job.plan.nodes * rows), 1), TUNING.max_unpolled_passes)
+    # Reading the statuses synchronises the stream, and only saves launches that have no work.
+    period = 1 if local.ordinal is None else TUNING.max_unpolled_passes
     polls = local.ordinal is None or streams.may_wait()
     for remaining in reversed(range(passes)):
         executable(batch, arguments, live.scratch.sums)

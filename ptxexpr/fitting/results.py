@@ -9,7 +9,7 @@ from ptxexpr.backends import forests
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.derivatives import by_parameters
 from ptxexpr.calls.formulas import Formulas
-from ptxexpr.calls.problems import OutputMap, to_local
+from ptxexpr.calls.problems import OutputMap, known_counts, to_local
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.calls.scores import scores
 from ptxexpr.cuda import streams
@@ -82,7 +82,8 @@ def fit(
         differentiated = by_parameters(free, scorer, params, strict=False)
         derived = before.under(differentiated, before.arguments.parameters)
         derived.arguments = derived.arguments._replace(setting=objective.setting)
-        outputs, max_widths = OutputMap.of(derived, read_back=streams.may_wait())
+        read_back = streams.may_wait() and not known_counts(derived)
+        outputs, max_widths = OutputMap.of(derived, read_back=read_back)
         starts = _starts(derived, options, free, outputs)
         if bounds:
             starts = confine(derived, starts, bounds)

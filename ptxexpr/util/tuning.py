@@ -45,7 +45,7 @@ class Tuning:
 
     # Fits
     fit_group_bytes: int = 192 * _MB  # of the solver's state, for the problems solved together
-    max_unpolled_passes: int = 6  # on a GPU, between two reads of the statuses
+    max_unpolled_passes: int = 12  # on a GPU, between two reads of the statuses
 
     # Dask
     dask_piece_bytes: int = 8 * 10**6  # Dask warns of a task above 10 MB
