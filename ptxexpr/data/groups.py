@@ -1,5 +1,6 @@
 """Reads the labels that put a Dataset's rows into groups, and numbers the groups in their order."""
 
+import datetime
 import math
 from typing import Any, NamedTuple
 
@@ -65,6 +66,9 @@ class Groups(NamedTuple):
 
     def choose(self, given: object, count: int) -> Array:
         """Check `group=`. Return each formula's group number, or else integer labels on a GPU."""
+        is_label = isinstance(given, tuple) and given and not isinstance(given[0], tuple)
+        if is_label and any(isinstance(label, tuple) for label in self.labels[:1].tolist()):
+            given = [given] * count
         wanted = read_labels(given, "group")
         if wanted.shape not in ((), (count,)):
             raise DataError(
@@ -83,6 +87,8 @@ class Groups(NamedTuple):
     def find(self, wanted: NDArray[Any]) -> Indices:
         """Return the numbers of the groups that have these labels."""
         labels, count = self.labels, len(self.labels)
+        if labels.dtype.kind != wanted.dtype.kind:
+            labels, wanted = _as_times(labels), _as_times(wanted)
         if not (count and wanted.dtype.kind == labels.dtype.kind != "O"):
             places = {label: number for number, label in enumerate(labels.tolist())}
             try:
@@ -95,10 +101,10 @@ class Groups(NamedTuple):
             numbers = (wanted if is_range else labels.searchsorted(wanted)).astype(np.int32)
             is_known = labels.take(numbers, mode="clip") == wanted
         if not is_known.all():
-            known = listing(repr(label) for label in labels[:100].tolist())
+            [unknown] = _shown(wanted[~is_known][:1])
             raise DataError(
-                f"group holds {wanted.item(is_known.argmin())!r}, which is not among the Dataset's "
-                f"groups: {known}"
+                f"group holds {unknown}, which is not among the Dataset's groups: "
+                f"{listing(_shown(labels[:100]))}"
             )
         return numbers
 
@@ -112,6 +118,8 @@ def read_labels(value: Any, name: str) -> Array:
     nulls = getattr(value, "null_count", 0)  # of Arrow or polars
     if np.ma.is_masked(value) or (nulls() if callable(nulls) else nulls):
         raise _missing(name)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], tuple):
+        return np.fromiter(value, object, len(value))  # where NumPy would see another axis
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -134,7 +142,7 @@ def _distinct(values: NDArray[Any], name: str) -> tuple[NDArray[Any], Indices]:
     else:
         try:  # by hashing, as sorting all the objects takes far longer
             distinct = set(items := values.tolist())
-            if any(x is None or type(x).__name__ == "NAType" or x != x for x in distinct):
+            if any(map(_is_missing, distinct)):
                 raise _missing(name)
             places = {label: number for number, label in enumerate(sorted(distinct))}
         except TypeError as error:
@@ -146,6 +154,26 @@ def _distinct(values: NDArray[Any], name: str) -> tuple[NDArray[Any], Indices]:
             labels = plain if plain.tolist() == labels.tolist() else labels
     labels.flags.writeable = False
     return labels, numbers.astype(np.int32)
+
+
+def _as_times(labels: NDArray[Any]) -> NDArray[Any]:
+    """Convert objects that are dates or durations to NumPy's, which compare across units."""
+    if labels.dtype.kind == "O" and labels.size:
+        for kind, convert in (datetime.date, np.datetime64), (datetime.timedelta, np.timedelta64):
+            if all(isinstance(x, kind) and not getattr(x, "tzinfo", None) for x in labels):
+                # Those of pandas would otherwise lose their nanoseconds.
+                return np.array([convert(getattr(x, "asm8", x)) for x in labels])
+    return labels
+
+
+def _shown(labels: NDArray[Any]) -> list[str]:
+    return list(map(str, labels) if labels.dtype.kind in "mM" else map(repr, labels.tolist()))
+
+
+def _is_missing(label: object) -> bool:
+    if isinstance(label, tuple):
+        return any(map(_is_missing, label))
+    return label is None or type(label).__name__ == "NAType" or label != label
 
 
 def _for_each_row(numbers: Indices, shape: Shape) -> Indices:

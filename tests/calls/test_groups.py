@@ -276,3 +276,33 @@ def test_bad_groups(groups, call, message):
     frame = pd.DataFrame({"x": [1.0, 2, 3]})
     with pytest.raises(px.PtxExprError, match=message):
         px.score(["x", "x"], px.Dataset(frame, np.ones(3), groups=groups, device="cpu"), **call)
+
+
+DAYS = pd.to_datetime(["2020-01-02", "2020-01-03", "2020-01-01"])
+GAPS = DAYS - DAYS[2]
+
+
+@pytest.mark.parametrize(
+    ("labels", "aliases"),
+    [
+        ([("a", 2), ("b", 1), ("a", 1)], [("a", 2), [("a", 2)]]),
+        ([(1, 2), (2, 1), (1, 1)], [(1, 2)]),
+        (DAYS.as_unit("ns"), [DAYS[0], DAYS[0].date(), DAYS[0].to_pydatetime()]),
+        (DAYS.as_unit("ns") + pd.Timedelta(1), [DAYS[0] + pd.Timedelta(1)]),
+        (list(DAYS), [DAYS[0], np.datetime64("2020-01-02", "ns"), np.datetime64("2020-01-02")]),
+        (GAPS.as_unit("ns"), [GAPS[0], GAPS[0].to_pytimedelta()]),
+    ],
+)
+def test_a_label_is_found_in_any_of_its_forms(labels, aliases):
+    data = px.Dataset({"x": [1.0, 2, 4]}, np.zeros(3), groups=labels, device="cpu")
+    assert px.score("x", data, by_group=True).tolist() == [16, 1, 4]
+    assert px.score(["x"] * 3, data, group=list(labels)).tolist() == [1, 4, 16]
+    assert [px.score("x", data, group=alias) for alias in aliases] == [1] * len(aliases)
+
+
+def test_labels_that_are_unknown_or_partly_missing_are_refused():
+    data = px.Dataset({"x": [1.0, 2, 4]}, np.zeros(3), groups=DAYS.as_unit("ns"), device="cpu")
+    with pytest.raises(DataError, match=r"holds 2021-01-01.*groups: 2020-01-01"):
+        px.score("x", data, group=pd.Timestamp("2021-01-01"))
+    with pytest.raises(DataError, match="missing value"):
+        px.Dataset({"x": [1.0, 2]}, groups=[(1, float("nan")), (1, float("nan"))])
