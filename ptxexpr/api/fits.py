@@ -12,6 +12,7 @@ from ptxexpr.api.fit_origin import Origin
 from ptxexpr.api.fit_result import FitResult
 from ptxexpr.api.keywords import Keywords, documented
 from ptxexpr.calls.derivatives import count_parameters
+from ptxexpr.calls.free_names import FreeFormulas
 from ptxexpr.calls.sampled import Delivery
 from ptxexpr.calls.tree_binding import Derivatives
 from ptxexpr.cuda import streams
@@ -90,7 +91,7 @@ def fit(
             Origin.of(written, free, fits, data, sampled, objective),
             (loss, delta),
             params=deliver(fits.values, out),
-            parameters=free.parameters,
+            parameters=free.as_given if isinstance(free, FreeFormulas) else free.parameters,
             loss=deliver(fits.loss),
             status=status,
             iterations=steps,

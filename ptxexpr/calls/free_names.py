@@ -4,6 +4,7 @@ Each formula numbers its own names. If that puts a name in different columns of 
 names in one, the formulas are rewritten in names that stand for the columns.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -11,13 +12,16 @@ import numpy as np
 
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.formulas import Formulas
-from ptxexpr.data.adapters import ColumnSource, Naming, open_table
+from ptxexpr.data.adapters import ColumnSource, Naming, Positional, open_table
 from ptxexpr.data.params import is_named, named_params, to_matrix, to_scalar
 from ptxexpr.data.scope import Scope
-from ptxexpr.errors import DataError, OptionError, did_you_mean
+from ptxexpr.errors import DataError, OptionError, did_you_mean, listing
 from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants
 from ptxexpr.frontend.source import Source, named_leaves
 from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.options import Parameters
+
+_LIKE_A_COLUMN = re.compile(r"[xX]_?\d*")
 
 
 class FreeFormulas(Formulas):
@@ -46,6 +50,11 @@ class FreeFormulas(Formulas):
     def is_shared(self) -> bool:
         """Tell whether each column of `params` has one name, and each name one column."""
         return set(self.named or ()) == set(self.names)
+
+    @property
+    def as_given(self) -> Parameters:
+        """Return the `parameters` that would declare these again."""
+        return self.parameters if self.is_shared else "free"
 
     def check_shared(self, keyword: str) -> None:
         if not self.is_shared:
@@ -103,6 +112,14 @@ def resolve(
             "'E' could be Euler's number or a free parameter; write exp(1) for the one, or give it "
             "a value in params for the other"
         )
+    for name in names if isinstance(table, Positional) and table.is_unnamed else ():
+        is_numbered = source.dialect.column_index(name) is not None
+        if name not in given and (is_numbered or _LIKE_A_COLUMN.fullmatch(name)):
+            columns = listing(map(repr, table.names()))
+            raise DataError(
+                f"{name!r} looks like a column, but the data has {columns}{table.hint}, or give it "
+                "a value in params to make it a parameter"
+            )
     free = formulas.declared.get(names)
     if not isinstance(free, FreeFormulas):
         source.raise_first(ambiguous_constants(source, names) | ambiguous_calls(source, names))

@@ -213,6 +213,7 @@ class Positional:
             )
         self._columns, self._shape, self._dialect, self.flat = columns, shape, naming.dialect, flat
         self._indices = None if variables is None else {name: i for i, name in enumerate(variables)}
+        self.is_unnamed = variables is None
 
     def __len__(self) -> int:
         return len(self._columns)

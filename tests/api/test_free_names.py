@@ -77,3 +77,22 @@ def test_derivatives_by_name_need_one_order():
     assert_allclose(px.jacobian(TEXTS[0], {"x": X}, wrt=["a", "b"], **FREE).T, [X**0, X])
     with pytest.raises(px.PtxExprError, match="names in the same order"):
         px.jacobian(TEXTS, {"x": X}, wrt=["a"], **FREE)
+
+
+def test_a_result_has_the_parameters_to_go_on_from():
+    data, texts = px.Dataset({"x": X}, 2 * X + 3), ["a*x + b", "c + a*x"]
+    assert px.fit(texts[:1], data, **FREE).parameters == ("a", "b")
+    result = px.fit(texts, data, **FREE)
+    assert result.parameters == "free"
+    again = px.evaluate(texts, data, parameters=result.parameters, params=result.params)
+    assert_allclose(again, [2 * X + 3] * 2)
+
+
+@pytest.mark.parametrize("name", ["x", "x2", "X1"])
+def test_a_column_that_an_array_lacks_is_no_parameter(name):
+    data = px.Dataset(np.c_[X, X], X)
+    with pytest.raises(
+        px.PtxExprError, match=f"'{name}' looks like a column, but the data has 'x0'"
+    ):
+        px.fit(f"a*x1 + {name}", data, **FREE)
+    assert_allclose(px.evaluate(f"x1 + {name}", data, params={name: 2}, **FREE), X + 2)
