@@ -1,5 +1,6 @@
 """The result of `fit`."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from ptxexpr.data.params import on_host
 from ptxexpr.data.sample import to_indices
 from ptxexpr.errors import DataError, InputTypeError, OptionError, PtxExprError, host_memory
 from ptxexpr.fitting.lm_step import FitStatus
+from ptxexpr.fitting.uncertainty import Estimates
 from ptxexpr.ir.program import Integers
 from ptxexpr.options import Parameters
 from ptxexpr.util import forks, pickles
@@ -168,7 +170,8 @@ class FitResult:
         part, (names, table) = type(self).__new__(type(self)), self._naming()
         vars(part).update(vars(self), population=population[indices], _is_replayed=False)
         vars(part).update(_named=(names, table[indices]))
-        vars(part).pop("_estimates", None)
+        if isinstance(estimates := vars(part).pop("_estimates", None), Estimates):
+            vars(part)["_estimates"] = estimates.take(indices)
         for name in self._BY_FORMULA:
             if vars(self).get(name) is not None:
                 rows = self._rows_of(name)[indices]
@@ -208,6 +211,20 @@ class FitResult:
                 text = f"[{i}] loss {loss[i]:.{_DIGITS}g}: {text}"
             lines.append(f"{text}  ({named})" if named else text)
         return "<FitResult: " + "\n  ".join(lines) + ">"
+
+    def __copy__(self) -> Self:
+        other = type(self).__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copy what a pickle has, and share the data, which a pickle lacks."""
+        other = type(self).__new__(type(self))
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        if self._origin:
+            other._origin = self._origin.frozen() if self._is_replayed else self._origin
+        vars(other)["_estimates"] = vars(self).get("_estimates")
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {

@@ -14,6 +14,8 @@ from ptxexpr.ir.program import LITERAL, Floats, Integers
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.losses.reductions import L2, LOGISTIC, MOMENTS, POISSON, Reduction
 
+_LEAST_VARIANCE = 1e-280  # for a y of 0; the rows divided by it must be finite
+
 
 class Totals(NamedTuple):
     """Holds sums over the rows that have weight, for each group or formula."""
@@ -63,9 +65,9 @@ class Likelihood(NamedTuple):
         """
         if self.loss != "mse":
             return loss * totals.weight + totals.log_factorials, totals.weight
-        floor = np.maximum(epsilon**2 * totals.squares / totals.weight, epsilon**8)
+        floor = np.maximum(epsilon**2 * totals.squares / totals.weight, _LEAST_VARIANCE)
         precision = totals.rows / np.maximum(loss, floor)
-        per_row = np.log(2 * np.pi * totals.weight / precision) + 1
+        per_row = np.log(2 * np.pi / precision) + np.log(totals.weight) + 1
         return (totals.rows * per_row - totals.log_weights) / 2, precision
 
     def variance(self, loss: Floats, totals: Totals, rank: Integers) -> Floats:

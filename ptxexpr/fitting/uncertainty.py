@@ -1,10 +1,11 @@
 """Estimates how well the data determine fitted parameters, and how well formulas compress it."""
 
+import copy
 import math
 from collections.abc import Mapping
 from fractions import Fraction
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.sampled import Sampled
 from ptxexpr.calls.scores import scores
 from ptxexpr.fitting import information
-from ptxexpr.fitting.information import Flags
+from ptxexpr.fitting.information import Block, Flags
 from ptxexpr.fitting.likelihoods import Likelihood, Totals
 from ptxexpr.fitting.options import MAX_PARAMETERS
 from ptxexpr.frontend.source import Source, named_leaves
@@ -102,7 +103,7 @@ class Estimates:
 
         `is_padded` is whether a column that a formula lacks is padding, and not a name.
         """
-        self._shape, dtype = at_bound.shape, sampled.store.under(sampled.settings).format.dtype
+        self._width, dtype = at_bound.shape[1], sampled.store.under(sampled.settings).format.dtype
         evaluate = partial(likelihood.evaluate, totals=totals, epsilon=float(np.finfo(dtype).eps))
         loss = model.score(sampled, Objective.of(likelihood.loss, None, line is not None))
         is_known = np.isfinite(loss) & (usage(model.formulas).sum(1) <= MAX_PARAMETERS)
@@ -130,7 +131,7 @@ class Estimates:
         # A parameter takes log(2·|value|/step) nats, for the step that makes the total least. One
         # that is smaller than its step is sent as 0, unless the formula is then not finite.
         values, is_coded = model.values(), diagonal > 0
-        steps = abs(values) * np.sqrt(diagonal * precision[:, None] / 12)
+        steps = abs(values) * np.sqrt(diagonal) * np.sqrt(precision[:, None] / 12)
         if (is_small := is_coded & (steps < 1)).any():
             zeroed = model.holding(np.where(is_small, 0, values))
             loss = zeroed.score(sampled, Objective.of(likelihood.loss, None, False))
@@ -141,6 +142,20 @@ class Estimates:
         nats[is_exact] = _number_lengths(values[is_exact])
         length = misfit + nats.sum(1) + _tree_lengths(formulas)
         self.description_length = np.where(is_known, length, np.inf)
+
+    def take(self, indices: Integers) -> Self:
+        """Select formulas, without another pass."""
+        part = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                setattr(part, name, value[indices])
+        part._blocks = []
+        for block in self._blocks:
+            places = block.formulas.searchsorted(indices)
+            [found] = (block.formulas.take(places, mode="clip") == indices).nonzero()
+            if len(found):
+                part._blocks.append(Block(found, *(each[places[found]] for each in block[1:])))
+        return part
 
     @property
     def stderr(self) -> Floats:
@@ -163,7 +178,7 @@ class Estimates:
             scaled = (inverse.T * self._factor).T
         scaled[np.isinf(inverse)] = scaled[np.isinf(self._factor)] = np.inf
         scaled[is_nan], scaled[is_padding] = np.nan, 0
-        index: Any = (slice(None), *[slice(self._shape[1])] * (inverse.ndim - 1))
+        index: Any = (slice(None), *[slice(self._width)] * (inverse.ndim - 1))
         return np.ascontiguousarray(scaled[index])
 
 

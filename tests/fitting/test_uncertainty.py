@@ -1,5 +1,6 @@
 """Covariances, ranks and information criteria, against SciPy, NIST and closed forms."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -249,3 +250,26 @@ def test_a_graph_gives_the_statistics_of_its_last_launch(device):
         assert_allclose(earlier.covariance[:2, :2], wanted, rtol=1e-6)
     assert_array_equal(result[1].stderr, np.zeros(result.params.shape[1]))
     graph.destroy()
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [("float32", 1e-30), ("float64", 1e-70)])
+def test_the_criteria_hold_in_any_unit(dtype, unit):
+    data = px.Dataset({"x": X}, Y * unit, dtype=dtype, device="cpu")
+    result = px.fit("a*x + b", data, params={"a": unit, "b": unit})
+    residuals = (Y - np.polyval(np.polyfit(X, Y, 1), X)) * unit
+    log_likelihood = stats.norm.logpdf(residuals, 0, residuals.std()).sum()
+    assert_allclose(result.bic, 2 * np.log(N) - 2 * log_likelihood)
+    zeros = px.fit(["0*x", "x"], px.Dataset({"x": X}, 0 * X, dtype=dtype, device="cpu"))
+    assert -INF < zeros.description_length[0] < zeros.description_length[1] < INF
+
+
+def test_parts_and_copies_keep_the_statistics():
+    with px.Dataset({"x": X}, Y, device="cpu") as data:
+        result = px.fit(["1.0*x", "x", "1.0*x + 1.0"], data)
+        for other in copy.copy(result), copy.deepcopy(result):
+            assert_allclose(other.covariance[2], line_covariance(X, Y))
+        best = result.bic.argmin()
+    assert_allclose(result[best].covariance, line_covariance(X, Y))
+    part = copy.deepcopy(result)[[2, 1, 2, 0]][::-1]
+    assert part.rank.tolist() == [1, 2, 0, 2]
+    assert_allclose(part.covariance[[1, 3]], [line_covariance(X, Y)] * 2)
