@@ -25,11 +25,12 @@ LOSS, TRIALS, TARGET_SQUARES, NUM_RECORDS = range(4)
     LINEARITY,  # what is known of whether the formula is linear in its parameters
     FORM,  # that of the model
     REVISITS,  # how many times the best point has been evaluated again
+    ESCAPES,  # how many steps from the start have left the formula's domain; -inf once one has not
     PROBED,  # the column of J whose parameter the trial probes, or else STEP or REVISIT
     SLOPE,  # of linear scaling at the best point, or 1
     CENTRE,  # the mean prediction there
     NUM_SCALARS,
-) = range(13)
+) = range(14)
 STEP, REVISIT = -1, -2
 # The model's forms. The last is a factor that is in doubt until another pass has refined it.
 NORMAL_EQUATIONS, FACTOR, ROUGH_FACTOR = range(3)

@@ -17,6 +17,7 @@ from ptxexpr.fitting.lm_state import (
     CENTRE,
     COORD_REDUCTION,
     DAMPING,
+    ESCAPES,
     FACTOR,
     FORM,
     LINEARITY,
@@ -69,6 +70,7 @@ _ELLIPSOIDAL_RADIUS = 0.1  # the first radius of the ellipsoidal region, as a fr
 # when a step leaves its derivatives as they were until such a step fails.
 _UNKNOWN, _LINEAR, _NONLINEAR = range(3)
 _MAX_REVISITS = 4
+_MAX_ESCAPES = 5  # after which the start is taken to be on the edge of the formula's domain
 _SPOILT_SHARE = 1e-4  # of the loss, which the rounding of a redundant linear term may add
 
 # A fit with no step left has converged if the model predicts no reduction above this fraction of
@@ -111,7 +113,9 @@ def advance(problem: int, solver: Solver) -> None:
         if solver.scaled:
             gauss_newton.take_sums(state, problems.is_transformed[problem] != 0)
 
-    active = scalars[PROBED] < 0 and _go_on(state, solver, problem, is_accepted, trials == 0)
+    active = scalars[ESCAPES] == _MAX_ESCAPES and probes.step_alone(state, solver)
+    if not active:
+        active = scalars[PROBED] < 0 and _go_on(state, solver, problem, is_accepted, trials == 0)
     if not active:
         status = _final_status(state, solver)
         problems.is_transformed[problem] = 0  # A probe that succeeds starts the fit anew.
@@ -145,6 +149,7 @@ def _judge(state: State, solver: Solver, loss: float, is_start: bool) -> bool:
         return True
     if probed == STEP and not is_start:
         ratio = reduction / scalars[PREDICTED]
+        scalars[ESCAPES] = -math.inf if math.isfinite(loss) else scalars[ESCAPES] + 1
         if scalars[LINEARITY] != _LINEAR:
             scalars[RADIUS] = next_radius(scalars[RADIUS], scalars[STEP_NORM], ratio)
             if scalars[LINEARITY] == _UNKNOWN and _has_same_derivatives(state):
@@ -160,7 +165,8 @@ def _judge(state: State, solver: Solver, loss: float, is_start: bool) -> bool:
             scalars[field] = 0
         _reset_region(state, True)
         return True
-    probes.record_failure(state, probed, math.isfinite(loss))
+    if scalars[ESCAPES] != _MAX_ESCAPES:
+        probes.record_failure(state, probed, math.isfinite(loss))
     return False
 
 

@@ -2,11 +2,23 @@
 
 The fit's derivatives take 0·∞ as 0, so one that is 0 on every row may be wrong, as that of
 1/(1/a + 1/x) is at a = 0. A probe tries a value above the parameter's, and then one below.
+Parameters that are 0 may act only to second order, as in c**2 or a*b, so they are then moved
+further, and together.
 """
 
 import math
 
-from ptxexpr.fitting.lm_state import PROBED, SLOPE, STEP, Solver, State, rounded
+from ptxexpr.fitting.lm_state import (
+    ESCAPES,
+    FORM,
+    NORMAL_EQUATIONS,
+    PROBED,
+    SLOPE,
+    STEP,
+    Solver,
+    State,
+)
+from ptxexpr.fitting.triangles import packed
 from ptxexpr.jit.loops import helper
 
 # Probe states: what is known of a parameter's derivative at the best point. All but the first and
@@ -14,12 +26,15 @@ from ptxexpr.jit.loops import helper
 _TRUSTED = 0
 _ZERO = 1  # it is 0 on every row
 _ZERO_PROBED_ABOVE = 2  # it is 0, and a larger value of the parameter was no better
-_UNDEFINED = 3  # it is not finite on some row
-_NOT_FINITE_ABOVE = 4  # it is undefined, and a larger value has no finite loss
-_FINITE_ABOVE = 5  # it is undefined, and a larger value has a finite loss
-_UNRESOLVED = 6  # it is undefined, and both sides have been probed
+_FLAT = 3  # it and the parameter are 0, and neither side was better
+_FLAT_PROBED_ABOVE = 4  # nor was a value further above
+_UNDEFINED = 5  # it is not finite on some row
+_NOT_FINITE_ABOVE = 6  # it is undefined, and a larger value has no finite loss
+_FINITE_ABOVE = 7  # it is undefined, and a larger value has a finite loss
+_UNRESOLVED = 8  # it is undefined, and both sides have been probed
 
 _PROBE_STEP = 2.0**-10  # relative to the parameter; absolute if the parameter is 0
+_FAR_PROBE = 2.0**-3
 
 
 @helper
@@ -44,17 +59,45 @@ def lacks_derivative(state: State) -> bool:
 @helper
 def propose(state: State, solver: Solver) -> bool:
     """Perturb one parameter whose derivative is suspect; return False if there is none."""
-    probed = STEP
+    probed, is_far = STEP, False
     for i in range(state.width):
-        value, probe_state = state.x_best[i], state.probe_states[i]
+        value, probe_state, change = state.x_best[i], state.probe_states[i], 0.0
         if probed < 0 and _TRUSTED < probe_state < _UNRESOLVED:
-            probed, change = i, _PROBE_STEP * (abs(value) if value != 0 else 1.0)
-            value += change if probe_state in (_ZERO, _UNDEFINED) else -change
-            if solver.bounds:
-                value = min(max(rounded(value, solver.is_float32), state.lower[i]), state.upper[i])
-        state.x_trial[state.param_index[i]] = value
+            probed, is_far = i, probe_state in (_FLAT, _FLAT_PROBED_ABOVE)
+            change = _FAR_PROBE if is_far else _PROBE_STEP * (abs(value) if value != 0 else 1.0)
+            change = change if probe_state in (_ZERO, _FLAT, _UNDEFINED) else -change
+        elif is_far and value == 0 and probe_state == _ZERO:
+            change = _FAR_PROBE
+        _move(state, solver, i, change)
     state.scalars[PROBED] = probed
     return probed >= 0
+
+
+@helper
+def step_alone(state: State, solver: Solver) -> bool:
+    """Give the next parameter its own Gauss-Newton step; return False if each has had one.
+
+    On the edge of a domain every joint step may leave it, however short, for one parameter's sake.
+    """
+    scalars, probed = state.scalars, STEP
+    for i in range(state.width):
+        change = 0.0
+        is_next = probed < 0 and i > scalars[PROBED] and scalars[FORM] == NORMAL_EQUATIONS
+        if is_next and state.width > 1 and state.model[packed(i, i)] > 0:
+            probed, change = i, -state.model[packed(state.width, i)] / state.model[packed(i, i)]
+        _move(state, solver, i, change)
+    scalars[PROBED] = probed
+    if probed < 0:
+        scalars[ESCAPES] = -math.inf
+    return probed >= 0
+
+
+@helper
+def _move(state: State, solver: Solver, i: int, change: float) -> None:
+    value = state.x_best[i] + change if change != 0 else state.x_best[i]
+    if solver.bounds:
+        value = min(max(value, state.lower[i]), state.upper[i])
+    state.x_trial[state.param_index[i]] = value
 
 
 @helper
@@ -67,8 +110,10 @@ def record_failure(state: State, probed: int, is_finite: bool) -> None:
     old, new = int(state.probe_states[probed]), _UNRESOLVED
     if old == _ZERO:
         new = _ZERO_PROBED_ABOVE
+    elif old == _FLAT or (old == _ZERO_PROBED_ABOVE and state.x_best[probed] == 0):
+        new = old + 1
     elif old == _UNDEFINED:
         new = _FINITE_ABOVE if is_finite else _NOT_FINITE_ABOVE
-    elif old == _ZERO_PROBED_ABOVE or (old == _NOT_FINITE_ABOVE and not is_finite):
+    elif old < _UNDEFINED or (old == _NOT_FINITE_ABOVE and not is_finite):
         new = _TRUSTED
     state.probe_states[probed] = new
