@@ -155,3 +155,12 @@ def test_mistakes(bounds, message):
 def test_constants_have_no_names():
     with pytest.raises(px.PtxExprError, match="the constants are what is fitted"):
         px.fit("1.5*t", px.Dataset(T, DECAY), bounds={"a": (0, 1)})
+
+
+def test_a_negative_loss_within_bounds(hardware):
+    counts = np.random.default_rng(2).poisson(np.exp(3 + T))
+    peer = optimize.minimize_scalar(lambda b: np.mean(np.exp(T / 2 + b) - counts * (T / 2 + b)))
+    data, options = px.Dataset(T, counts, device=hardware), {"loss": "poisson", "iterations": 30}
+    result = px.fit("1.0*t + 1.0", data, bounds=(None, [0.5, 9]), **options)
+    assert_allclose(result.params, [0.5, peer.x], rtol=1e-6)
+    assert result.status is FitStatus.CONVERGED
