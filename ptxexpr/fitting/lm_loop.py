@@ -64,7 +64,13 @@ def allocate(
 def minimize(scorer: Scorer, job: Job, solver: Solver, passes: int) -> None:
     """Move the problems' parameters from their starts to their ends, and set their statuses."""
     batch, rows, count = scorer.batch, scorer.sample.rows, job.count
-    arrays = *solver.problems, solver.records, solver.param_index, *solver.scratch, *solver.bounds
+    arrays: tuple[Any, ...] = (
+        *solver.problems,
+        solver.records,
+        solver.param_index,
+        *solver.scratch,
+        *solver.bounds,
+    )
     size = sum(array.nbytes for array in arrays) if scorer.local.ordinal is None else 0
     resident = scorer.backend.resident(job, batch, size) if streams.may_wait() else None
     local, job = resident or (scorer.local, job)

@@ -309,6 +309,10 @@ def test_the_formulas_can_be_shared_out_instead(client, hardware, monkeypatch):
         for name in "params", "loss", "status", "iterations", "slope":
             assert_array_equal(getattr(ours, name), getattr(theirs, name))
         assert ours.population.to_text() == theirs.population.to_text()
+    high = np.arange(1, 16).reshape(5, 3) / 9
+    ours, theirs = (px.fit(MODELS, d, bounds=(0, high)).params for d in (data, here))
+    assert_array_equal(ours, theirs)
+    assert ours[0, 0] == high[0, 0]
     expected = [defined("mae", p, CURVE, WEIGHTS) for p in PREDICTIONS]
     assert_allclose(px.score(FORMULAS, data, loss="mae"), expected, rtol=1e-13)
     assert len(data._cluster._dataset._copies) == 2

@@ -42,6 +42,7 @@ def queue_a_generation():
     px.evaluate(population, data, group=labels, wait=False)
     px.gradient(population, data, group=labels, wait=False)
     px.fit(population, data, restarts=1, wait=False)
+    px.fit(population, data, bounds=(0, 1), restarts=1, wait=False)
 
 
 @pytest.fixture(scope="module")
