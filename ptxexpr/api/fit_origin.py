@@ -210,8 +210,10 @@ def _totals(sampled: Sampled, likelihood: Likelihood) -> Totals:
     store, cluster, grouping = sampled.store, sampled.cluster, sampled.grouping
     total = partial(likelihood.totals, store.groups.labels if grouping and store.groups else None)
     if isinstance(cluster, PartitionedRows):
-        chunks = summarise(cluster.shards, sampled.rows).chunks
-        table = np.sum(cluster.shards.ask(total, None, chunks), 0)
+        summary = summarise(cluster.shards, sampled.rows)
+        table = np.sum(
+            cluster.shards.ask(partial(total, summary.exponent), None, summary.chunks), 0
+        )
     else:
-        table = total(store, None, sampled.rows)
+        table = total(None, store, None, sampled.rows)
     return Totals(*(table[:, grouping.chosen] if grouping else table))

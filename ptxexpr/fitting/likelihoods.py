@@ -81,14 +81,25 @@ class Likelihood(NamedTuple):
         return totals.rows if self.loss == "mse" else totals.weight
 
     def totals(
-        self, labels: NDArray[np.generic] | None, store: ColumnStore, _: None, rows: object
+        self,
+        labels: NDArray[np.generic] | None,
+        exponent: int | None,
+        store: ColumnStore,
+        _: None,
+        rows: object,
     ) -> Floats:
-        """Sum the `Totals` of a store's rows, as (totals, groups): by `labels`, or else as one."""
+        """Sum the `Totals` of a store's rows, as (totals, groups): by `labels`, or else as one.
+
+        A Gaussian's weights count only by their ratios. So that no sum overflows, they are divided
+        by 2**exponent, which by default is that of the largest.
+        """
         y, weights = store.host_targets
         assert y is not None
         chosen = np.arange(store.rows) if rows is None else to_indices(rows, store.rows, "rows")
         chosen = chosen if weights is None else chosen[weights[chosen] != 0]
         y, w = y[chosen], np.ones(len(chosen)) if weights is None else weights[chosen]
+        if self.loss == "mse":
+            w = np.ldexp(w, -(np.frexp(w.max())[1] if exponent is None else exponent))
         factorials = np.zeros(len(y))
         if self.loss == "poisson":
             distinct, inverse = np.unique(y, return_inverse=True)

@@ -273,3 +273,12 @@ def test_parts_and_copies_keep_the_statistics():
     part = copy.deepcopy(result)[[2, 1, 2, 0]][::-1]
     assert part.rank.tolist() == [1, 2, 0, 2]
     assert_allclose(part.covariance[[1, 3]], [line_covariance(X, Y)] * 2)
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e306])
+def test_only_the_ratios_of_weights_count_for_least_squares(scale):
+    y, sigma = Y * 1e5, WEIGHTS**-0.5
+    result = px.fit("1.0*x + 1.0", px.Dataset({"x": X}, y, WEIGHTS * scale, device="cpu"))
+    residuals = y - np.polyval(np.polyfit(X, y, 1, w=1 / sigma), X)
+    sigma *= np.sqrt(np.mean((residuals / sigma) ** 2))
+    assert_allclose(result.bic, 2 * np.log(N) - 2 * stats.norm.logpdf(residuals, 0, sigma).sum())
