@@ -22,7 +22,8 @@ from ptxexpr.ir.bytecode import (
     SHARED_SLOT,
 )
 from ptxexpr.ir.program import CODE, MAX_ARITY
-from ptxexpr.ops.machine import Format
+from ptxexpr.losses.gram import Gram
+from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.ops.registry import ALL_OPS, CHAIN_RULE_OPS, COMMON_NAMES, OPS
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import Case
@@ -38,7 +39,7 @@ from ptxexpr.ptx.types import POINTER, S64, SHARED, U32, U64, Value, immediate
 from ptxexpr.runtime.sinks import Sink
 
 _VECTORS = 2  # in a thread's accumulator
-SLOT_BYTES = _VECTORS * WARP_BYTES  # of one value over a tile
+SLOT_BYTES = _VECTORS * WARP_BYTES  # of one value over a tile, at most
 _MAX_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
 _MAX_REGISTERS_DIFFERENTIATED = 80  # with which 24 do
 _DIV = CODE["div"]
@@ -79,6 +80,8 @@ class InterpreterKernel(NamedTuple):
 
     def generate(self, arch: str) -> Module:
         emitter = emitter_class(self.sink)
+        # With a fit's products, handlers of eight rows would overflow the instruction cache.
+        is_narrow = isinstance(self.sink, Gram) and self.sink.whole and self.format is FLOAT32
         parameters = emitter.parameters(self.sink) | _PARAMETERS
         if self.shares_spill:
             del parameters["spill_bytes"]
@@ -88,14 +91,15 @@ class InterpreterKernel(NamedTuple):
             self.format,
             self.fast,
             parameters,
-            vectors=_VECTORS,
+            vectors=1 if is_narrow else _VECTORS,
             warps=1,
             grouped=self.grouped,
         )
         differentiated = emitter.reads_slots  # as only derivatives give a formula several outputs
         interpreter = _Interpreter(loop, self.complete, differentiated, self.shares_spill)
         loop.run(interpreter, emitter(loop, self.sink))
-        limit = _MAX_REGISTERS_DIFFERENTIATED if differentiated else _MAX_REGISTERS
+        is_roomy = differentiated and not is_narrow
+        limit = _MAX_REGISTERS_DIFFERENTIATED if is_roomy else _MAX_REGISTERS
         return loop.k.finish(arch, None if self.complete else limit)
 
 
@@ -119,16 +123,16 @@ class _Interpreter(Evaluator, OutputSlots):
         k = loop.k
         self._loop, self._k, self._machine = loop, k, loop.machine
         self._codes = _supported_codes(complete, differentiated) | {LOAD}
-        self._differentiated = differentiated
-        shared = k.reserve(SHARED, NUM_SHARED_SLOTS * SLOT_BYTES + PAGE_BYTES)
+        self._differentiated, self._slot_bytes = differentiated, loop.tile_rows * loop.real.size
+        shared = k.reserve(SHARED, NUM_SHARED_SLOTS * self._slot_bytes + PAGE_BYTES)
         self._shared_slots = k.element(shared, loop.lane, VECTOR_BYTES)
-        page = k.element(shared, immediate(U32, NUM_SHARED_SLOTS), SLOT_BYTES)
-        self._decoder = Decoder(loop, page, SLOT_BYTES)
+        page = k.element(shared, immediate(U32, NUM_SHARED_SLOTS), self._slot_bytes)
+        self._decoder = Decoder(loop, page, self._slot_bytes)
         self._spill_bytes: Value | None = None
         if shares_spill:
             slots = k.sub(k.load(U32, k.param("slots")), NUM_SHARED_SLOTS)
             loop.max_blocks = k.div(k.param("spill_slots"), slots)
-            self._spill_bytes = k.mul(k.cvt(S64, slots), SLOT_BYTES)
+            self._spill_bytes = k.mul(k.cvt(S64, slots), self._slot_bytes)
         # Other formulas seldom use the global slots, so their address gets no register of its own.
         self._global_slots = self._thread_global_slots() if differentiated else None
 
@@ -171,7 +175,7 @@ class _Interpreter(Evaluator, OutputSlots):
         return k.index(k.param("spill"), k.cvt(U64, self._loop.block), stride)
 
     def load_output(self, index: Value) -> Lanes:
-        return self._read_operand(GLOBAL_SLOT, self._k.mul(index, SLOT_BYTES))
+        return self._read_operand(GLOBAL_SLOT, self._k.mul(index, self._slot_bytes))
 
     def _layout_rank(self, form: bytecode.Form) -> tuple[bool, int]:
         """Rank a handler so that the hot ones lie together, as the instruction cache prefetches."""
