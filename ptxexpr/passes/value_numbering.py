@@ -150,23 +150,16 @@ def schedule(graph: ValueGraph, root: int, stack: Indices, out: Nodes, base: int
     """Write the nodes that the root and any OUTPUTs need to `out[base:]`; return their number.
 
     The order is Sethi-Ullman's: depth first, starting with the operand that needs more registers.
-    It keeps few values live at once.
+    It keeps few values live at once. One loop serves every output, so that a warp stays together.
     """
-    size = 0
-    for node in range(0 if graph.nodes[root, OP] == OUTPUT else root, root + 1):
-        if node == root or graph.nodes[node, OP] == OUTPUT:
-            size = _schedule_subtree(graph, node, stack, out, base, size)
-    return size
-
-
-@helper
-def _schedule_subtree(
-    graph: ValueGraph, root: int, stack: Indices, out: Nodes, start: int, size: int
-) -> int:
-    """Append the unscheduled nodes under `root` in post-order; return the new size."""
-    nodes, depth = graph.nodes, 0
-    stack[0] = root
-    while depth >= 0:
+    nodes, size, depth = graph.nodes, 0, -1
+    output = -1 if nodes[root, OP] == OUTPUT else root - 1
+    while depth >= 0 or output < root:
+        if depth < 0:
+            output += 1
+            while output < root and nodes[output, OP] != OUTPUT:
+                output += 1
+            depth, stack[0] = 0, output
         node, next_operand, registers = stack[depth], -1, -1
         arity = _ARITY[nodes[node, OP]]
         for i in range(arity):
@@ -176,11 +169,10 @@ def _schedule_subtree(
         if next_operand >= 0:
             depth += 1
             stack[depth] = next_operand
-            continue
-        put(out, start + size, nodes[node, OP], 0, 0, 0, graph.values[node])
-        for i in range(arity):
-            out.operands[start + size, i] = nodes[nodes[node, A + i], _OUT_INDEX]
-        nodes[node, _OUT_INDEX] = size
-        size += 1
-        depth -= 1
+        else:
+            put(out, base + size, nodes[node, OP], 0, 0, 0, graph.values[node])
+            for i in range(arity):
+                out.operands[base + size, i] = nodes[nodes[node, A + i], _OUT_INDEX]
+            nodes[node, _OUT_INDEX] = size
+            size, depth = size + 1, depth - 1
     return size
