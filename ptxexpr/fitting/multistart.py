@@ -52,7 +52,7 @@ def best_of_starts(
     scorer: Scorer, options: FitOptions, starts: Starts, max_widths: Integers
 ) -> Ends:
     """Queue the fits of a differentiated plan, whose formulas have at most so many derivatives."""
-    local, count, tries = scorer.local, scorer.job.count, 1 + options.restarts
+    local, count = scorer.local, scorer.job.count
     ends = Ends(
         scorer.empty((count, starts.given.shape[1])),
         local.empty((count,), np.dtype(np.int8)),
@@ -60,9 +60,10 @@ def best_of_starts(
         scorer.empty((count,)),
     )
     widths = np.minimum(max_widths, MAX_PARAMETERS)
-    values = options.passes * int(np.count_nonzero(widths)) * tries * scorer.sample.rows
-    scorer.arguments.progress.expect(values)
-    for formulas, first_try in _groups(scorer, options, widths):
+    groups = list(_groups(scorer, options, widths))
+    problems = sum(len(formulas) for formulas, _ in groups if widths[formulas[0]])
+    scorer.arguments.progress.expect(options.passes * problems * scorer.sample.rows)
+    for formulas, first_try in groups:
         job, solver = lm_loop.allocate(scorer, options, formulas, widths[formulas])
         solver = solver._replace(bounds=starts.bounds)
         local.parallel_for(_set_up, job.count, first_try, starts, solver)()
@@ -79,17 +80,15 @@ def _groups(
     """Yield the formulas of each group's problems, and which of its formula's tries the first is.
 
     The widest go first: a warp's solves are then alike, and a pass ends with its shortest tasks.
-    Those with nothing to fit come last, in groups of their own.
     """
     order, tries = np.argsort(-widths.astype(np.int16), kind="stable"), 1 + options.restarts
     limit = min(TUNING.fit_group_bytes, (scorer.job.budget or 2**62) // 4)
     first, parameters = 0, scorer.arguments.parameters.shape[1]
-    for end in int(np.count_nonzero(widths)) * tries, len(widths) * tries:
-        while first < end:
-            size = lm_loop.bytes_for(options, int(widths[order[first // tries]]), parameters)
-            stop = min(first + max(limit // size, 1), end)
-            yield order[np.arange(first, stop) // tries], first % tries
-            first = stop
+    while first < len(widths) * tries:
+        size = lm_loop.bytes_for(options, int(widths[order[first // tries]]), parameters)
+        stop = min(first + max(limit // size, 1), len(widths) * tries)
+        yield order[np.arange(first, stop) // tries], first % tries
+        first = stop
 
 
 @helper

@@ -363,7 +363,7 @@ def test_segments_runs_and_chunks(place, monkeypatch, capsys):
             )
         assert_allclose(result.params[3], params * [1, -1], rtol=1e-4)
         assert_allclose(result.loss[3::2], [loss, y.var()], rtol=1e-8)
-        assert "140k/140k" in capsys.readouterr().err.split("\r")[-1]
+        assert "195k/195k" in capsys.readouterr().err.split("\r")[-1]
     assert data.streamed
     with pytest.raises(MemoryError, match="memory_budget leaves"):
         px.fit("1.5*t", data, memory_budget=1000)

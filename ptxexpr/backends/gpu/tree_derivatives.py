@@ -32,6 +32,7 @@ from ptxexpr.runtime.plan import ColumnIndices, TreePlan
 # Large workspaces leave room for few threads. So a first launch has this share of the bound, which
 # few trees need more than, and a second one takes those that do.
 _USUAL_SHARE = 0.55
+_MAX_UNPACED_WIDTH = 128  # of trees that take milliseconds, for as many as run at once
 
 
 class _Reader(NamedTuple):
@@ -103,10 +104,11 @@ def _loops(
     options = EncodeOptions(Resolver((), ()), column_indices, wrt)
     usual = min(int(_USUAL_SHARE * bounds.nodes), wrt.growth * width)
     loops, folds = [], tier(bounds.codes.nonzero()[0].tolist())
+    paced = width > _MAX_UNPACED_WIDTH
     for nodes in usual, bounds.nodes:
         workspace = Workspace.allocate(grammar.macros, options, bounds.inlined, 1, 0, nodes)
         kept = reader, workspace._replace(resolution=names)
-        loops.append(DeviceLoop(device, _differentiate_tree, *kept, folds=folds))
+        loops.append(DeviceLoop(device, _differentiate_tree, *kept, paced=paced, folds=folds))
     with streams.detached(device):
         return loops, upload_cse(device, NO_CSE)
 
