@@ -20,7 +20,9 @@ from ptxexpr.data.store import ColumnStore
 from ptxexpr.distributed.backend import PartitionedRows
 from ptxexpr.distributed.summary import summarise
 from ptxexpr.errors import ClosedError, DataError
-from ptxexpr.fitting import model
+from ptxexpr.fitting import group_uncertainty, model
+from ptxexpr.fitting.group_options import PerGroup
+from ptxexpr.fitting.group_uncertainty import GroupEstimates
 from ptxexpr.fitting.likelihoods import Likelihood, Totals
 from ptxexpr.fitting.results import Fits
 from ptxexpr.fitting.uncertainty import Estimates, Model, usage
@@ -162,10 +164,12 @@ class Origin(NamedTuple):
         parameters, lines = (on_host(each, "params") for each in (fits.parameters, fits.lines))
         flags = None if fits.at_bounds is None else on_host(fits.at_bounds, "bounds")
         fits = fits._replace(parameters=parameters, lines=lines, at_bounds=flags)
+        if fits.group_at_bounds is not None:
+            fits = fits._replace(group_at_bounds=on_host(fits.group_at_bounds, "bounds"))
         return self._replace(written=written, free=free, fits=fits, rows=self.rows.on_host())
 
-    def estimate(self) -> Estimates:
-        """Make the passes that the statistics take."""
+    def estimate(self, own: PerGroup | None = None) -> Estimates:
+        """Make the passes that the statistics take. `own` has the chosen formulas' group values."""
         likelihood = Likelihood.of(self.objective)
         chosen = np.arange(self.free.count) if self.chosen is None else self.chosen
         sampled, (_, free, fits, *_) = self.rows.sample(chosen), self.frozen()
@@ -176,29 +180,37 @@ class Origin(NamedTuple):
         fitted = Model.of(some, fits.names, parameters)
         values = fitted.values()
         if self.streamed_loss is not None:
-            self._check_unchanged(sampled, fitted, some, self.streamed_loss[chosen])
+            self._check_unchanged(sampled, fitted, some, own, self.streamed_loss[chosen])
         at_bound = np.zeros(values.shape, np.bool_)
         if fits.at_bounds is not None:
             flags = np.atleast_2d(transfer.to_host(fits.at_bounds))[chosen, : values.shape[1]]
             at_bound[:, : flags.shape[1]] = flags
+        known: dict[str, Any] = {
+            "likelihood": likelihood,
+            "totals": _totals(sampled, likelihood),
+            "at_bound": at_bound,
+            "is_padded": free.named is None or isinstance(free, FreeFormulas),
+        }
+        sampled = sampled._replace(settings=sampled.settings._replace(fast=False))
         with np.errstate(all="ignore"):
-            return Estimates(
-                sampled._replace(settings=sampled.settings._replace(fast=False)),
-                fitted,
-                lines[:, 1:3] if self.objective.scaled else None,
-                likelihood,
-                _totals(sampled, likelihood),
-                at_bound=at_bound,
-                is_padded=free.named is None or isinstance(free, FreeFormulas),
-            )
+            if own is None:
+                line = lines[:, 1:3] if self.objective.scaled else None
+                return Estimates(sampled, fitted, line, **known)
+            flags = on_host(fits.group_at_bounds, "bounds")
+            flags = (flags if flags.ndim == 3 else flags[None])[chosen] != 0
+            return GroupEstimates(sampled, fitted, own, group_at_bound=flags, **known)
 
     def _check_unchanged(
-        self, sampled: Sampled, fitted: Model, some: Formulas, loss: Floats
+        self, sampled: Sampled, fitted: Model, some: Formulas, own: PerGroup | None, loss: Floats
     ) -> None:
         """Score the formulas again, just as the fit did."""
-        if self.written.parameters is None and some.named is None:  # so the constants were folded
-            fitted = Model(some.like(some.source.with_numbers(fitted.values()), None), {})
-        if not np.allclose(fitted.score(sampled, self.objective), loss, _LOSS_ROUNDING, 0):
+        if own is not None:
+            now = group_uncertainty.score(sampled, fitted, own, self.objective)
+        else:
+            if self.written.parameters is None and some.named is None:  # so they were folded
+                fitted = Model(some.like(some.source.with_numbers(fitted.values()), None), {})
+            now = fitted.score(sampled, self.objective)
+        if not np.allclose(now, loss, _LOSS_ROUNDING, 0):
             raise DataError(
                 "X has changed since the fit, and its Dataset streams it; ask for uncertainties "
                 "and information criteria before you change it"

@@ -28,7 +28,7 @@ _STATISTICS = "covariance", "stderr", "rank", "bic", "description_length"
 _MAX_SHOWN, _MAX_LENGTH, _DIGITS = 10, 200, 6
 
 
-def _statistic(name: str, doc: str) -> Any:
+def statistic(name: str, doc: str) -> Any:
     def get(result: "FitResult") -> Any:
         def compute() -> Any:
             values = getattr(result._cached("_estimates", result._estimate), name)
@@ -54,6 +54,10 @@ class FitResult:
         status: Why the fit ended, as the int8 codes of `FitStatus`.
         iterations: How many steps it tried.
         slope, intercept: Under linear scaling, the line through the predictions. Else None.
+        group_params: Under `per_group`, the groups' values: (formulas, groups, len(per_group)).
+            `params` has NaN in their place. Else None, as are the next two.
+        per_group: The names of those parameters, or the numbers of those constants.
+        groups: The groups' labels.
     """
 
     params: Any
@@ -63,6 +67,9 @@ class FitResult:
     iterations: Any
     slope: Any
     intercept: Any
+    group_params: Any = None
+    per_group: Any = None
+    groups: Any = None
 
     # The attributes that have a row for each formula, if they are there.
     _BY_FORMULA: tuple[str, ...] = (
@@ -86,17 +93,17 @@ class FitResult:
         vars(self).update(fields, _origin=origin, _columns=origin.columns, _scoring=scoring)
         self._is_replayed = streams.is_capturing()
 
-    covariance = _statistic(
+    covariance = statistic(
         "covariance", "That of `params`, as SciPy's `curve_fit` gives it: (formulas, k, k)."
     )
-    stderr = _statistic(
+    stderr = statistic(
         "stderr",
         "The standard errors of `params`: inf for one that the data cannot determine, and NaN for "
         "one that was held, as at a bound.",
     )
-    rank = _statistic("rank", "How many parameters the data determine, with any line's two.")
-    bic = _statistic("bic", "The Bayesian information criterion, -2·log L + rank·log n.")
-    description_length = _statistic(
+    rank = statistic("rank", "How many parameters the data determine, with any line's two.")
+    bic = statistic("bic", "The Bayesian information criterion, -2·log L + rank·log n.")
+    description_length = statistic(
         "description_length", "That of Bartlett, Desmond and Ferreira, in nats."
     )
 

@@ -16,7 +16,7 @@ from ptxexpr.calls.derivatives import by_parameters
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.problems import OutputMap, lay_out
 from ptxexpr.calls.scorer import Scorer
-from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.ir.program import Floats, Indices, Integers
 from ptxexpr.losses.gram import ACTIVE, Gram
 from ptxexpr.losses.reductions import UNSCALED
 from ptxexpr.losses.statistics import WEIGHT_SUM
@@ -25,7 +25,7 @@ from ptxexpr.util.tuning import TUNING
 Flags = NDArray[np.bool_]
 
 # By the size of a float. A singular value of J, with unit columns, is rounding if it is below this.
-_NOISE = {4: 4e-6, 8: 1e-13}
+NOISE = {4: 4e-6, 8: 1e-13}
 # Likewise. One pass in float64 has all the digits of float32, and each further one adds six.
 _MAX_PASSES = {4: 1, 8: 3}
 _SHIFT = 1e-12  # above the rounding of the sums, so that L is never singular
@@ -58,23 +58,26 @@ def blocks(
         on_local, widths = OutputMap.of(scorer, read_back=True)
         outputs, dtype, found = transfer.to_host(on_local), scorer.batch.format.dtype, []
         weights = transfer.to_host(scorer.statistics(moments=False))[:, WEIGHT_SUM]
-        for chosen, width in _by_width(scorer, widths * wanted):
+        for chosen, width in by_width(scorer, widths * wanted):
             columns = np.argsort(outputs[chosen], axis=1)[:, -width:]
             is_held = np.take_along_axis(held[chosen], columns, 1)
-            roots = _roots(scorer, chosen, given[chosen], is_held)
+            roots = roots_of(scorer, chosen, given[chosen], is_held)
             roots /= np.sqrt(weights[chosen % len(weights), None, None])
             found.append(Block(chosen, columns, is_held, (roots**2).sum(1), *invert(roots, dtype)))
     return found
 
 
-def invert(roots: Floats, dtype: np.dtype[Any]) -> tuple[Floats, Integers]:
+def invert(
+    roots: Floats, dtype: np.dtype[Any], sizes: Floats | None = None
+) -> tuple[Floats, Integers]:
     """Return the inverses and the ranks of RᵀR, given each R of derivatives in that dtype.
 
     The row and the column of a parameter that is not determined are infinite. Other entries are
-    those of the pseudo-inverse, which are the same however the former are chosen.
+    those of the pseudo-inverse, which are the same however the former are chosen. Rounding is
+    judged by the `sizes` that the columns had before any projection, or else by their norms.
     """
-    noise, norms = _NOISE[dtype.itemsize], np.linalg.norm(roots, axis=1)
-    norms[norms == 0] = 1
+    noise, norms = NOISE[dtype.itemsize], np.linalg.norm(roots, axis=1) if sizes is None else sizes
+    norms = np.where(norms == 0, 1, norms)
     _, values, vectors = np.linalg.svd(roots / norms[:, None])
     is_null = values <= noise
     scaled = vectors / np.where(is_null, np.inf, values)[..., None]
@@ -90,20 +93,26 @@ def either(flags: Flags) -> Flags:
     return flags[:, None] | flags[..., None]
 
 
-def _by_width(scorer: Scorer, widths: Integers) -> Iterator[tuple[Integers, int]]:
+def by_width(scorer: Scorer, widths: Integers, groups: int = 1) -> Iterator[tuple[Integers, int]]:
     """Yield the formulas that have each number of derivatives, so few at a time as have room."""
     limit = min(TUNING.fit_group_bytes, (scorer.job.budget or 2**62) // 4)
     for width in np.unique(widths[widths > 0]).tolist():
         chosen = np.flatnonzero(widths == width)
-        size = 8 * (3 * (width + 1) ** 2 + scorer.arguments.parameters.shape[1])
+        size = 8 * groups * (3 * (width + 1) ** 2 + scorer.arguments.parameters.shape[1])
         for first in range(0, len(chosen), step := max(limit // size, 1)):
             yield chosen[first : first + step], width
 
 
-def _roots(scorer: Scorer, formulas: Integers, parameters: Floats, is_held: Flags) -> Floats:
+def roots_of(
+    scorer: Scorer,
+    formulas: Integers,
+    parameters: Floats,
+    is_held: Flags,
+    groups: Indices | None = None,
+) -> Floats:
     """Return each R, of which the held columns are 0. Add those that are not finite to them."""
     identity, active = np.eye(is_held.shape[1]), np.arange(len(formulas))
-    sums = _sums(scorer, formulas, parameters, len(identity))
+    sums = _sums(scorer, formulas, parameters, groups, len(identity))
     squares = sums.diagonal(0, 1, 2)
     is_held |= ~np.isfinite(squares)
     is_left_out = is_held | (squares == 0)
@@ -120,7 +129,8 @@ def _roots(scorer: Scorer, formulas: Integers, parameters: Floats, is_held: Flag
         shifted = np.linalg.qr((np.sqrt(values + _SHIFT) * vectors)[is_rough])[1].swapaxes(1, 2)
         factors = np.where(is_spare[is_rough], identity, factors[is_rough] @ shifted)
         active = active[is_rough]
-        sums = _sums(scorer, formulas[active], parameters[active], len(identity), factors)
+        some = formulas[active], parameters[active], None if groups is None else groups[active]
+        sums = _sums(scorer, *some, len(identity), factors)
     return np.where(is_left_out[:, None], 0, roots)
 
 
@@ -128,13 +138,14 @@ def _sums(
     scorer: Scorer,
     formulas: Integers,
     parameters: Floats,
+    groups: Indices | None,
     width: int,
     factors: Floats | None = None,
 ) -> Floats:
     """Make a pass that sums JᵀJ, or L⁻¹JᵀJL⁻ᵀ for these factors: (formulas, width, width)."""
     count, (rows, columns) = len(formulas), np.tril_indices(width)
     given = scorer.local.upload(parameters, np.tile(np.array(UNSCALED, np.float64), (count, 1)))
-    job, problems = lay_out(scorer, Gram(), formulas, np.full(count, width), *given)
+    job, problems = lay_out(scorer, Gram(), formulas, np.full(count, width), *given, groups=groups)
     transfer.copy(np.full(count, width, np.int32), problems.widths)
     transfer.copy(np.full(count, ACTIVE, np.int8), problems.status)
     if factors is not None:

@@ -15,7 +15,7 @@ from ptxexpr.cuda import streams
 from ptxexpr.fitting import lm_step
 from ptxexpr.fitting.lm_state import NUM_RECORDS, Scratch, Solver, workspace_size
 from ptxexpr.fitting.options import FitOptions
-from ptxexpr.ir.program import Integers
+from ptxexpr.ir.program import Indices, Integers
 from ptxexpr.losses.gram import ACTIVE, Problems
 from ptxexpr.losses.reductions import UNSCALED
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
@@ -35,13 +35,17 @@ def bytes_for(options: FitOptions, width: int, parameters: int) -> int:
 
 
 def allocate(
-    scorer: Scorer, options: FitOptions, formulas: Integers, max_widths: Integers
+    scorer: Scorer,
+    options: FitOptions,
+    formulas: Integers,
+    max_widths: Integers,
+    groups: Indices | None = None,
 ) -> tuple[Job, Solver]:
     """Return the job of one pass over these problems, and their solver's uninitialised state."""
     count, width, fmt = len(formulas), int(max_widths.max()), scorer.batch.format
     parameters, empty = scorer.arguments.parameters.shape[1], scorer.empty
     given = empty((count, parameters)), empty((count, len(UNSCALED)))
-    job, problems = lay_out(scorer, options.gram, formulas, max_widths, *given)
+    job, problems = lay_out(scorer, options.gram, formulas, max_widths, *given, groups=groups)
     sums = job.result_shape(scorer.batch)
     workspace = count, workspace_size(width)
     arrays: tuple[Any, Any, Any] = (

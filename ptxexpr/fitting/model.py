@@ -48,6 +48,33 @@ def model(formulas: Formulas, fits: Fits, columns: tuple[str, ...]) -> Formulas:
     return Formulas(source, formulas.variables or (columns if any(renamed) else None), declared)
 
 
+def with_own_parameters(
+    free: Formulas, fits: Fits, columns: tuple[str, ...], keys: tuple[Any, ...]
+) -> Formulas:
+    """Do as `model` does, but leave the parameters of `per_group` as the declared ones.
+
+    Constant number i is given the name ci, with underscores after it if that is taken.
+    """
+    if free.named is not None:
+        kept = [index for index, name in enumerate(fits.names) if name not in keys]
+        values = np.atleast_2d(on_host(fits.parameters, "params"))[:, kept]
+        fits = fits._replace(names=[fits.names[index] for index in kept], parameters=values)
+        shared = model(free, fits, columns)
+        return Formulas(shared.source, shared.variables, keys)
+    shared = model(free, fits, columns)
+    source, suffix = shared.source.without_folding(), ""
+    taken = {*source.program.variables, *columns, *(shared.variables or ())}
+    while not taken.isdisjoint(names := tuple(f"c{key}{suffix}" for key in keys)):
+        suffix += "_"
+    leaves = np.flatnonzero(source.program.nodes.codes == NUMBER)
+    numbers = np.arange(len(leaves)) - np.searchsorted(of := source.program.owners(leaves), of)
+    slots = np.full(max((free.width, *keys)) + 1, -1)
+    slots[list(keys)] = np.arange(len(keys))
+    is_own = slots[numbers] >= 0
+    source, _ = source.with_slots(leaves[is_own], slots[numbers[is_own]], len(keys), names)
+    return Formulas(source, shared.variables, names)
+
+
 def _with_linear_scaling(source: Source, lines: Floats, dtype: np.dtype[Any]) -> Source:
     """Append f*slope + intercept, or (f*scale - centre)*slope + offset where the dtype needs it.
 

@@ -23,7 +23,7 @@ from ptxexpr.losses.statistics import MEAN, SQUARES
 from ptxexpr.util.tuning import TUNING
 
 # A restart must beat the given start's fit by this share, which is more than rounding.
-_HANDICAP = 1e-6
+HANDICAP = 1e-6
 _NO_PARAMETERS, _TOO_MANY = FitStatus.NO_PARAMETERS.value, FitStatus.TOO_MANY_PARAMETERS.value
 
 
@@ -149,7 +149,7 @@ def _keep_best(problem: int, first_try: int, starts: Starts, solver: Solver, end
     for other in range(problem, min(problem + tries - restart, len(problems.formulas))):
         is_given = other == problem and not restart
         rank = solver.records[other, LOSS]
-        rank += 0.0 if is_given else _HANDICAP * abs(rank)
+        rank += 0.0 if is_given else HANDICAP * abs(rank)
         if is_given or rank < ends.ranks[formula]:
             best, ends.ranks[formula] = other, rank
     if best >= 0:

@@ -49,6 +49,9 @@ class Fits(NamedTuple):
     constants: list[str]  # the names that meant constants
     dtype: np.dtype[Any]
     at_bounds: Array | None = None  # flags like `values`, if there are bounds
+    # Under `per_group`, (formulas, groups, its parameters): their values, and flags like the above.
+    group_values: Array | None = None
+    group_at_bounds: Array | None = None
 
 
 def fit(
@@ -84,7 +87,7 @@ def fit(
         derived.arguments = derived.arguments._replace(setting=objective.setting)
         read_back = streams.may_wait() and not known_counts(derived)
         outputs, max_widths = OutputMap.of(derived, read_back=read_back)
-        starts = _starts(derived, options, free, outputs)
+        starts = starts_of(derived, options, free, outputs)
         if bounds:
             starts = confine(derived, starts, bounds)
             before = before.under(plan, starts.given)
@@ -102,7 +105,7 @@ def fit(
         statistics = scorer.statistics(moments=options.scaled)
         values, fields = scorer.empty((count, starts.width)), scorer.empty((3, count))
         lines = scorer.empty((count, _NUM_SCALED_SCORES + 1 if options.scaled else 0))
-        judged = starts, ends, *tables, squares, _declared(scorer, free, params), statistics
+        judged = starts, ends, *tables, squares, declared_values(scorer, free, params), statistics
         results = objective.loss.worst, values, fields, lines
         scorer.local.parallel_for(_judge, count, *judged, *results)()
         flags = finish(scorer, starts, bounds, values, free.named is not None) if bounds else None
@@ -124,7 +127,7 @@ def fit(
     )
 
 
-def _starts(scorer: Scorer, options: FitOptions, free: Formulas, outputs: Array) -> Starts:
+def starts_of(scorer: Scorer, options: FitOptions, free: Formulas, outputs: Array) -> Starts:
     wrt, local = scorer.job.plan.wrt, scorer.local
     assert wrt
     columns, factors = local.upload(np.array(wrt.parameters, np.int32), options.factors)
@@ -158,7 +161,7 @@ def _scores(scorer: Scorer, objective: Objective) -> Array:
     return table
 
 
-def _declared(scorer: Scorer, free: Formulas, params: object) -> Array:
+def declared_values(scorer: Scorer, free: Formulas, params: object) -> Array:
     """Return what was given for each declared name, used or not; or no rows, for constants."""
     if free.named is None:
         return scorer.empty((0, 0))

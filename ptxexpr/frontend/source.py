@@ -218,11 +218,11 @@ class Source(NamedTuple):
         return self._replace(program=program).take(np.arange(len(program)))
 
     def with_slots(
-        self, leaves: Integers, slots: Integers, count: int
+        self, leaves: Integers, slots: Integers, count: int, names: tuple[str, ...] = ()
     ) -> "tuple[Source, tuple[str, ...]]":
         """Replace these leaves by new names, numbered below `count`; also return all the names."""
         (codes, operands, values, starts), old = self.program.nodes, self.program.variables
-        names = tuple(f"<parameter {slot}>" for slot in range(count))
+        names = names or tuple(f"<parameter {slot}>" for slot in range(count))
         codes, operands, values = codes.copy(), operands.copy(), values.copy()
         codes[leaves], operands[leaves], values[leaves] = VARIABLE, 0, len(old) + slots
         nodes, used = name_variables(Nodes(codes, operands, values, starts), (*old, *names))

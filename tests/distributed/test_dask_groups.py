@@ -39,6 +39,19 @@ def test_scores_and_fits():
             assert_allclose(line, np.polyfit(X[own, 1], Y[own], 1, w=np.sqrt(WEIGHTS[own])), 1e-6)
 
 
+def test_parameters_for_each_group():
+    roots, starts = np.sqrt(WEIGHTS), np.arange(8.0).reshape(2, 4, 1)
+    columns = np.c_[X[:, 1], GROUPS[:, None] == LABELS] * roots[:, None]
+    want, [squares], *_ = np.linalg.lstsq(columns, Y * roots, rcond=None)
+    stderr = np.sqrt(np.linalg.inv(columns.T @ columns)[0, 0] * squares / (len(Y) - 5))
+    options = {"per_group": [1], "group_params": starts, "iterations": 2}
+    for data in list(datasets())[::3]:
+        result = px.fit(["1.5*x1 + 0.5", "1.5*x1"], data, **options)
+        assert_allclose([result.params[0, 0], *result.group_params[0, :, 0]], want, 1e-6)
+        assert_allclose([result.loss[0], result.score(data)[0]], squares / WEIGHTS.sum())
+        assert_allclose(result.stderr[0, 0], stderr)
+
+
 def test_text_labels_and_several_targets():
     names = pd.Series(np.array(["a", "bb", "ccc", "d"])[LABELS.searchsorted(GROUPS)])
     both, groups = np.c_[Y, -2 * Y], dd.from_pandas(names, npartitions=2)

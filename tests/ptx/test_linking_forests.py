@@ -41,6 +41,8 @@ def queue_a_generation():
     labels = Foreign(discovery.SYSTEM.device(0), np.array([0]))
     px.evaluate(population, data, group=labels, wait=False)
     px.gradient(population, data, group=labels, wait=False)
+    two = px.Dataset(np.ones(2), np.ones(2), groups=[0, 1])
+    px.fit(population, two, per_group=True, iterations=0, bounds=(0, 9), wait=False)
     px.fit(population, data, restarts=1, wait=False)
     px.fit(population, data, bounds=(0, 1), restarts=1, wait=False)
 
