@@ -141,14 +141,16 @@ def test_a_short_step_that_gains_little_is_not_the_end(size, options, hardware):
 
 
 def test_a_fit_that_cannot_go_on_says_so(hardware):
-    """One at the edge of its domain, and one whose every possible gain is lost in rounding."""
+    """One at the edge of its domain, and one whose gains are lost in rounding, unless linear."""
     edge = px.fit(
         "sqrt(t - a)", px.Dataset(T, -T, device=hardware), params={"a": -1}, iterations=500
     )
     assert_allclose(edge.params, [T.min()])
     assert edge.status in (FitStatus.STALLED, FitStatus.NO_DERIVATIVE)
-    lost = px.fit("1.0*exp(-1.0*t)", px.Dataset(T, 1e25 * DECAY, device=hardware), iterations=500)
-    assert lost.status is FitStatus.STALLED
+    data = px.Dataset(T, 1e25 * DECAY, device=hardware)
+    result = px.fit(["exp(1.0 - t)", "1.0*exp(-1.0*t)"], data, iterations=500)
+    assert result.status.tolist() == [FitStatus.STALLED, FitStatus.CONVERGED]
+    assert_allclose(result.params[1] / [1e25, -1], by_scipy(decay, [1, 1])[0], rtol=1e-6)
 
 
 def test_linear_scaling_from_a_constant_start(hardware):
