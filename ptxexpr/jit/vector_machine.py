@@ -33,6 +33,7 @@ class LlvmMachine(NativeMachine[Vector]):
         self.vector = ir.VectorType(self.real, self.lanes)
         self._words = ir.VectorType(ir.IntType(fmt.bits), self.lanes)
         self._b = b
+        self._needed: Vector | None = None  # inside a slow path, the lanes that take it
         self._primitives: dict[Primitive, Callable[..., Vector]] = {
             "add": b.fadd,
             "sub": b.fsub,
@@ -84,7 +85,13 @@ class LlvmMachine(NativeMachine[Vector]):
         b, double = self._b, ir.DoubleType()
         buffers = [stack_slot(b, operand) for operand in operands]
         arrays = [b.bitcast(buffer, self.real.as_pointer()) for buffer in buffers]
-        with self.loop(ir.IntType(32)(self.lanes)) as lane:
+        mask = ir.IntType(self.lanes)
+        needed = mask(-1) if self._needed is None else b.bitcast(self._needed, mask)
+        remaining = stack_slot(b, needed)
+        with self.loop(b.zext(b.ctpop(needed), ir.IntType(64))) as _:
+            lanes = b.load(remaining)
+            b.store(b.and_(lanes, b.sub(lanes, mask(1))), remaining)
+            lane = b.zext(b.cttz(lanes, ir.IntType(1)(1)), ir.IntType(64))
             elements = [b.gep(array, [lane]) for array in arrays]
             result = self._call(name, double, [b.fpext(b.load(x), double) for x in elements])
             b.store(b.fptrunc(result, self.real), elements[0])
@@ -94,7 +101,9 @@ class LlvmMachine(NativeMachine[Vector]):
         b = self._b
         result = stack_slot(b, usual)
         with b.if_then(self._any(flag), likely=False):
+            outer, self._needed = self._needed, flag
             b.store(b.select(flag, rare(), usual), result)
+            self._needed = outer
         return b.load(result)
 
     def fast_path(

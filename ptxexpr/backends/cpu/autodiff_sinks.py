@@ -5,7 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.cpu.interpreter import Code, Columns, Scratch, for_each_block, interpret
+from ptxexpr.backends.cpu.interpreter import (
+    Code,
+    Columns,
+    Scratch,
+    fill_block,
+    for_each_block,
+    interpret,
+)
 from ptxexpr.backends.cpu.intrinsics import add_dots, add_marked_dot, add_up, weigh
 from ptxexpr.backends.cpu.vectors import Source
 from ptxexpr.backends.cpu.work_queue import Tasks
@@ -55,15 +62,20 @@ def _run_block(
     if sink.function and sink.members.status[formula] != ACTIVE:
         return
     lanes = SIMD_BYTES // scratch.scalars.itemsize
-    interpret(code, formula, scratch, (count + lanes - 1) // lanes, 0)
+    vectors = (count + lanes - 1) // lanes
+    interpret(code, formula, scratch, vectors, 0)
     if sink.function:
+        for output in range(1 + sink.members.widths[formula]):
+            fill_block(scratch, NUM_SHARED_SLOTS + output, vectors)
         _total(sink, scratch, formula, row, count, sink.out + segment * sink.pitch)
     else:
-        _store(sink, scratch, formula, row, count)
+        _store(sink, scratch, formula, row, count, vectors)
 
 
 @helper
-def _store(sink: SinkArguments, scratch: Scratch, formula: int, row: int, count: int) -> None:
+def _store(
+    sink: SinkArguments, scratch: Scratch, formula: int, row: int, count: int, vectors: int
+) -> None:
     like, width = scratch.scalars, sink.outputs.shape[1]
     target = pointer(sink.out + formula * sink.pitch + row * width * like.itemsize, like.dtype)
     for i in range(count * width):
@@ -71,7 +83,7 @@ def _store(sink: SinkArguments, scratch: Scratch, formula: int, row: int, count:
     for column in range(width):
         if sink.outputs[formula, column]:
             slot = NUM_SHARED_SLOTS + sink.outputs[formula, column]
-            source = pointer(scratch.blocks[slot], like.dtype)
+            source = pointer(fill_block(scratch, slot, vectors), like.dtype)
             for i in range(count):
                 target[i * width + column] = source[i]
 

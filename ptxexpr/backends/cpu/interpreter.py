@@ -1,6 +1,7 @@
 """The CPU kernel: runs bytecode, an instruction at a time, over cache-sized blocks of rows.
 
-A value is the address of a block. So a load moves no data, and a store swaps two addresses.
+A value is the address of a block. So a load moves no data, and a store swaps two addresses. A value
+that is the same on every row is computed for one vector, which lies just before its block.
 """
 
 import math
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.cpu.intrinsics import operate
+from ptxexpr.backends.cpu.intrinsics import operate, spread
 from ptxexpr.backends.cpu.work_queue import Tasks, rows_of, take
 from ptxexpr.ir.bytecode import (
     ACCUMULATOR,
@@ -25,7 +26,7 @@ from ptxexpr.ir.bytecode import (
     SCALAR,
     SHORT,
 )
-from ptxexpr.ir.program import Integers
+from ptxexpr.ir.program import CODE, Integers
 from ptxexpr.jit.loops import address, call, helper, pointer
 from ptxexpr.jit.vector_machine import SIMD_BYTES
 
@@ -33,6 +34,7 @@ from ptxexpr.jit.vector_machine import SIMD_BYTES
 _OPERATORS, _STORES, _FIRST_KINDS, _SECOND_KINDS, _THIRD_KINDS = zip(
     *((code, store, *kinds, 0, 0)[:5] for code, kinds, store in FORMS), strict=True
 )
+_COPY = CODE["re"]
 MORE_BLOCKS = 2  # after the slots': the register's, and a spare one for the next result
 
 
@@ -64,6 +66,7 @@ class Scratch(NamedTuple):
     """A thread's own."""
 
     blocks: Integers  # the address of each slot's, the register's, and the one for the next result
+    steps: Integers  # of the value in each of those blocks
     copies: Integers  # where each column is copied to, when it cannot be read in place
     homes: Integers  # where each column's current rows are
     scalars: NDArray[Any]  # begins with a vector for each operand, and one for a load
@@ -194,6 +197,7 @@ def interpret(
         if store:
             slot = _block(scratch, store, words[at, 1])
             blocks[slot], blocks[spare] = blocks[spare], blocks[slot]
+            scratch.steps[slot] = held[1]
             at += store > REGISTER
         long = opcode < SHORT
         a = _fetch(code, own, scratch, held, kinds[0], words[at, 1], 3 * (operator == LOAD))
@@ -205,10 +209,25 @@ def interpret(
         at += long or kinds[1] > REGISTER
         c = _fetch(code, own, scratch, held, kinds[2], words[at, 1], 2)
         at = max(at + (opcode - LONG > 2 if long else kinds[2] > REGISTER), first + 1)
-        target = direct if direct and words[at, 0] == END * OPCODE_STRIDE else blocks[spare]
-        operate(operator, vectors, target, (a, b, c), scratch.scalars)
-        held = target, 1
+        held = _in_block(blocks[spare], a[1] | b[1] | c[1])
+        if direct and words[at, 0] == END * OPCODE_STRIDE:
+            held = direct, 1
+        operate(operator, vectors if held[1] else 1, held[0], (a, b, c), scratch.scalars)
     return held
+
+
+@helper
+def fill_block(scratch: Scratch, slot: int, vectors: int) -> int:
+    """Return the address of a slot's block, after writing its value out if that is one vector."""
+    if not scratch.steps[slot]:
+        value = _in_block(scratch.blocks[slot], 0)
+        operate(_COPY, vectors, scratch.blocks[slot], (value, value, value), scratch.scalars)
+    return int(scratch.blocks[slot])
+
+
+@helper
+def _in_block(block: int, step: int) -> tuple[int, int]:
+    return block - SIMD_BYTES * (1 - step), step
 
 
 @helper
@@ -234,14 +253,14 @@ def _fetch(
     if kind == COLUMN:
         return scratch.homes[operand], 1
     if kind != SCALAR:
-        return scratch.blocks[_block(scratch, kind, operand)], 1
+        slot = _block(scratch, kind, operand)
+        return _in_block(scratch.blocks[slot], scratch.steps[slot])
     if operand < 0:
         value = pointer(address(code.words), np.float64)[own[0] + operand]
     else:
         value = code.parameters[own[1], operand]
     vector = address(scratch.scalars) + index * SIMD_BYTES
-    for lane in range(SIMD_BYTES // scratch.scalars.itemsize):
-        pointer(vector, scratch.scalars.dtype)[lane] = value
+    spread(value, vector, scratch.scalars)
     return vector, 0
 
 

@@ -30,6 +30,13 @@ def operate(
 
 
 @subroutine(returns=False)
+def spread(b: Any, value: Any, target: Any, like: Any) -> None:
+    """Round a float64 to the dtype, and store a vector of it at `target`."""
+    machine = LlvmMachine(b, FORMATS[like])
+    store(b, machine.spread(b.fptrunc(value, machine.real)), target, target.type(0))
+
+
+@subroutine(returns=False)
 def weigh(b: Any, rows: Any, target: Any, column: Source, weights: Source, like: Any) -> None:
     """Store a column times float64 weights at `target`, in float64."""
     machine = LlvmMachine(b, FLOAT64)

@@ -38,7 +38,7 @@ _BLOCK_BYTES = 4096
 _ALL_BLOCKS_BYTES = 512 * 1024
 # Derivatives keep many values alive, so their blocks are shorter. Only an enormous formula shortens
 # them further, as that changes how the other formulas' products are rounded.
-_DERIVATIVE_BLOCKS = 2048, 32 * 2**20
+_DERIVATIVE_BLOCKS = 4096, 32 * 2**20
 _MIN_THREAD_WORK = 500_000  # in rows × instructions; less does not repay waking a thread
 _MAX_LAUNCHER_WORK = 10 * _MIN_THREAD_WORK  # up to which binding takes longer than threads save
 _TASKS_PER_THREAD = 32  # so that none is idle for long at the end
@@ -181,7 +181,7 @@ class _Kernel:
         vectors = max(1, min(longest, together // (self._blocks + sum(copied))) // SIMD_BYTES)
         self._block_rows = rows = vectors * SIMD_BYTES // itemsize
         wide = autodiff_sinks.WIDE_BLOCKS * 8 * rows // SIMD_BYTES if several else 0
-        sizes = [MAX_ARITY + 1, wide, *[vectors] * self._blocks]
+        sizes = [MAX_ARITY + 1, wide, *[1 + vectors] * self._blocks]
         sizes += [vectors if each else 1 for each in copied]
         self._offsets = SIMD_BYTES * np.cumsum([0, *sizes])
         self._function: Callable[..., None] = autodiff_sinks.run if several else interpreter.run
@@ -212,8 +212,10 @@ class _Kernel:
         memory = _aligned_ones(self._offsets.item(-1), self.dtype)
         addresses, blocks = address_of(memory) + self._offsets[:-1], self._blocks
         homes, done = np.empty(len(columns), np.int64), np.zeros(1, np.int64)
-        slots, copies = addresses[2 : blocks + 2], addresses[blocks + 2 :]
-        scratch = interpreter.Scratch(slots, copies, homes, memory, addresses.item(1), done)
+        slots, copies = addresses[2 : blocks + 2] + SIMD_BYTES, addresses[blocks + 2 :]
+        scratch = interpreter.Scratch(
+            slots, np.ones(blocks, np.int64), copies, homes, memory, addresses.item(1), done
+        )
         code, table = (
             interpreter.Code(*self._code, parameters, len(self._code[1]) // len(parameters)),
             interpreter.Columns(columns, *self._layout),
