@@ -81,14 +81,14 @@ class LlvmMachine(NativeMachine[Vector]):
         return self._bit_primitives[name](*operands)
 
     def library(self, name: str, *operands: Vector) -> Vector:
-        """Call libm for each lane; in float64, which leaves a float32 result all but exact."""
+        """Call libm for each lane that needs it; in float64, so that float32 is all but exact."""
         b, double = self._b, ir.DoubleType()
         buffers = [stack_slot(b, operand) for operand in operands]
         arrays = [b.bitcast(buffer, self.real.as_pointer()) for buffer in buffers]
         mask = ir.IntType(self.lanes)
         needed = mask(-1) if self._needed is None else b.bitcast(self._needed, mask)
         remaining = stack_slot(b, needed)
-        with self.loop(b.zext(b.ctpop(needed), ir.IntType(64))) as _:
+        with self.loop(b.zext(b.ctpop(needed), ir.IntType(64))):
             lanes = b.load(remaining)
             b.store(b.and_(lanes, b.sub(lanes, mask(1))), remaining)
             lane = b.zext(b.cttz(lanes, ir.IntType(1)(1)), ir.IntType(64))

@@ -12,7 +12,7 @@ from ptxexpr.errors import LimitError
 from ptxexpr.frontend import macros
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.ir.program import CODE, LITERAL, OUTPUT, VARIABLE, Program
-from ptxexpr.losses.reductions import Reduction, secant
+from ptxexpr.losses.reductions import LEAST_SECANT, Reduction, secant
 from ptxexpr.ops.compositions import maximum
 from ptxexpr.ops.machine import NativeMachine, Real, call, fma, where
 from ptxexpr.ops.registry import ALL_OPS, Op
@@ -25,9 +25,6 @@ OPERANDS = "prediction", "target"
 # The limit on a term's size. A GPU kernel repeats its code for each of a thread's rows, once with
 # weights and once without.
 MAX_NODES = 200
-# Where a term curves less than this share of its secant does, or downwards, a fit takes that share.
-# All of it would converge more slowly, and is only for a term that is straight.
-_LEAST_SECANT = 0.25
 _MUL, _TIMES = CODE["mul"], CODE["times"]
 _ZERO = Program.of([[(LITERAL, (), 0.0)]], OPERANDS)
 
@@ -72,10 +69,13 @@ def _reduction(program: Program) -> Reduction:
         return _evaluate(simplify(derived), p, y) if outputs.any() else 0 * p
 
     def newton(p: Real, y: Real, _: Real) -> tuple[Real, Real]:
-        # A row on a cusp pulls neither way.
-        slope, second = (_finite_or_0(_evaluate(each, p, y)) for each in _derivatives(program))
+        first, second = _derivatives(program)
+        slope, curvature = _finite_or_0(first, p, y), _finite_or_0(second, p, y)
         weight = secant(slope, p, y, _evaluate(term, p, y))
-        return slope, where(second == 0, weight, maximum(second, _LEAST_SECANT * weight))
+        # A term that has a kink or a cusp at the target needs reweighting, as does a straight one.
+        one = Real(p.machine, p.machine.constant(1))
+        is_curved = (_finite_or_0(second, one, one) > 0) & (curvature != 0)
+        return slope, maximum(curvature, where(is_curved, LEAST_SECANT * weight, weight))
 
     codes = frozenset(term.nodes.codes.tolist())
     return _Custom("custom", terms, d=d, newton=newton, codes=codes, program=program)
@@ -97,8 +97,10 @@ def _derivatives(program: Program) -> Iterator[Program]:
         program = Program.of([prune(plain, root)], program.variables)
 
 
-def _finite_or_0(x: Real) -> Real:
-    return where(abs(x) < math.inf, x, 0)
+def _finite_or_0(derivative: Program, p: Real, y: Real) -> Real:
+    """Evaluate a derivative, so that a row on a cusp pulls neither way."""
+    value = _evaluate(derivative, p, y)
+    return where(abs(value) < math.inf, value, 0)
 
 
 def _evaluate(program: Program, *operands: Real) -> Real:

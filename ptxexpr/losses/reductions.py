@@ -16,6 +16,11 @@ _KINK_WIDTH = 1e-11  # relative to the target; see `secant`
 _TINY = 1e-150  # whose reciprocal a sum still has room for
 # A curvature that underflows would hide a parameter, so it is at least this share of the slope.
 _LEAST_CURVATURE = 1e-8
+# Where a term is straight or curves downwards near others that curve up, a row has this share of
+# its `secant`. All of it would shorten the steps, which then converge only linearly.
+LEAST_SECANT = 1e-3
+_HUBER_REACH = 5  # in deltas: the residual beyond which a row has all of it
+_POISSON_REACH = 3  # a step aims no lower than this above log(y + 1), unless Newton's does
 
 
 class Domain(NamedTuple):
@@ -91,8 +96,10 @@ def _huber(error: Real, delta: Real) -> Real:
 
 
 def _huber_newton(p: Real, y: Real, delta: Real) -> tuple[Real, Real]:
+    """Reweight the far rows, which comes quickly from afar, but not those just past the corner."""
     error = abs(p - y)
-    return clamp(p - y, delta), delta / where(error > delta, error, delta)
+    weight = delta / error * where(error > _HUBER_REACH * delta, 1, LEAST_SECANT)
+    return clamp(p - y, delta), where(error > delta, weight, 1)
 
 
 def _logistic(logit: Real, y: Real) -> Real:
@@ -113,7 +120,7 @@ def _logistic_newton(logit: Real, y: Real, _: Real) -> tuple[Real, Real]:
 
 def _poisson_newton(log_rate: Real, y: Real, _: Real) -> tuple[Real, Real]:
     """Lower the curvature of a rate far above its count, which Newton divides by only e a step."""
-    rate, step = exp(log_rate), log_rate - log(y + 1) - 1
+    rate, step = exp(log_rate), log_rate - log(y + 1) - _POISSON_REACH
     return rate - y, fma(abs(rate - y), _LEAST_CURVATURE, rate / where(step > 1, step, 1))
 
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special
 
 import ptxexpr as px
-from benchmarks import forms, workloads
+from benchmarks import fit_losses, forms, workloads
 from ptxexpr import FitStatus
 from ptxexpr.errors import DataError, OptionError
 from tests.fitting.test_fit import standard
@@ -66,9 +66,12 @@ def test_a_loss_with_a_kink_ends_where_linear_programming_does(loss, above, belo
     assert_allclose(result.loss, peer.fun, rtol=1e-5)
 
 
-def test_mae_ignores_outliers_in_the_default_iterations(place):
+@pytest.mark.parametrize(
+    ("loss", "rtol"), [("mae", 1e-4), ("sqrt(abs(prediction - target))", 0.05)]
+)
+def test_reweighting_ignores_outliers_in_the_default_iterations(loss, rtol, place):
     data = px.Dataset(X[:, None], 7 * X - 40 + 300 * (np.arange(len(X)) % 10 == 0), device=place)
-    assert_allclose(px.fit("1.0*x0 + 1.0", data, loss="mae").params, [7, -40], rtol=1e-4)
+    assert_allclose(px.fit("1.0*x0 + 1.0", data, loss=loss).params, [7, -40], rtol=rtol)
 
 
 @pytest.mark.parametrize(("loss", "y"), [("poisson", COUNTS), ("log_loss", LABELS)])
@@ -90,6 +93,19 @@ def test_never_worse_than_the_start_and_as_score_says(loss, hardware):
     assert (sign * result.loss <= sign * start).all()
     assert np.mean(sign * result.loss < sign * start) > 0.6
     assert_array_equal(result.status == FitStatus.NOT_FINITE, np.isinf(start))
+
+
+@pytest.mark.parametrize("index", [1, 3, 4], ids=["huber", "log_loss", "poisson"])
+def test_scipy_gains_little_where_the_standard_population_converged(index, hardware):
+    (trees, population), (x, y) = standard(20), workloads.table(128, np.float64)
+    case = fit_losses.cases(y)[index]
+    data = px.Dataset(x, case.y, device=hardware)
+    result = px.fit(population, data, loss=case.loss, iterations=500)
+    assert len(converged := np.flatnonzero(result.status == FitStatus.CONVERGED)) >= 5
+    with np.errstate(all="ignore"):
+        for i in converged:
+            end = result.params[i, : len(forms.constants(trees[i]))]
+            assert not case.mean(trees[i], x, end) > 1.01 * case.by_scipy(trees[i], x, end)
 
 
 @pytest.mark.parametrize(("loss", "y"), [("poisson", COUNTS), ("log_loss", LABELS)])

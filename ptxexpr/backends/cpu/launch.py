@@ -36,9 +36,9 @@ _SinkArguments: TypeAlias = interpreter.SinkArguments | autodiff_sinks.SinkArgum
 # A block is long enough to hide the cost of dispatch, unless all the blocks would then leave L2.
 _BLOCK_BYTES = 4096
 _ALL_BLOCKS_BYTES = 512 * 1024
-# Derivatives keep many values alive, so their blocks are shorter. Only an enormous formula shortens
-# them further, as that changes how the other formulas' products are rounded.
-_DERIVATIVE_BLOCKS = 4096, 32 * 2**20
+# With derivatives only an enormous formula shortens them, as that changes how the other formulas'
+# products are rounded.
+_ALL_DERIVATIVE_BLOCKS_BYTES = 32 * 2**20
 _MIN_THREAD_WORK = 500_000  # in rows × instructions; less does not repay waking a thread
 _MAX_LAUNCHER_WORK = 10 * _MIN_THREAD_WORK  # up to which binding takes longer than threads save
 _TASKS_PER_THREAD = 32  # so that none is idle for long at the end
@@ -177,8 +177,8 @@ class _Kernel:
         # A contiguous column is copied only for its last rows, which do not fill a vector.
         copied = [each != (itemsize,) for each in strides]
         self._blocks, several = code.slots + interpreter.MORE_BLOCKS, bool(plan.output_shape)
-        longest, together = _DERIVATIVE_BLOCKS if several else (_BLOCK_BYTES, _ALL_BLOCKS_BYTES)
-        vectors = max(1, min(longest, together // (self._blocks + sum(copied))) // SIMD_BYTES)
+        together = _ALL_DERIVATIVE_BLOCKS_BYTES if several else _ALL_BLOCKS_BYTES
+        vectors = max(1, min(_BLOCK_BYTES, together // (self._blocks + sum(copied))) // SIMD_BYTES)
         self._block_rows = rows = vectors * SIMD_BYTES // itemsize
         wide = autodiff_sinks.WIDE_BLOCKS * 8 * rows // SIMD_BYTES if several else 0
         sizes = [MAX_ARITY + 1, wide, *[1 + vectors] * self._blocks]
