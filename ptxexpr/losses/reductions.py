@@ -20,7 +20,8 @@ _LEAST_CURVATURE = 1e-8
 # its `secant`. All of it would shorten the steps, which then converge only linearly.
 LEAST_SECANT = 1e-3
 _HUBER_REACH = 5  # in deltas: the residual beyond which a row has all of it
-_POISSON_REACH = 3  # a step aims no lower than this above log(y + 1), unless Newton's does
+# A longer step down in the log of a rate would gain so much less than it promised as to seem poor.
+_POISSON_STEP = 6
 
 
 class Domain(NamedTuple):
@@ -120,8 +121,11 @@ def _logistic_newton(logit: Real, y: Real, _: Real) -> tuple[Real, Real]:
 
 def _poisson_newton(log_rate: Real, y: Real, _: Real) -> tuple[Real, Real]:
     """Lower the curvature of a rate far above its count, which Newton divides by only e a step."""
-    rate, step = exp(log_rate), log_rate - log(y + 1) - _POISSON_REACH
-    return rate - y, fma(abs(rate - y), _LEAST_CURVATURE, rate / where(step > 1, step, 1))
+    rate = exp(log_rate)
+    curvature = where(
+        rate > math.exp(_POISSON_STEP + 1) * (y + 1), rate * (1 / _POISSON_STEP), rate
+    )
+    return rate - y, fma(abs(rate - y), _LEAST_CURVATURE, curvature)
 
 
 L2 = Reduction("l2", lambda p, y, _: [square(p - y)], d=lambda p, y, _: 2 * (p - y))

@@ -78,7 +78,7 @@ def test_reweighting_ignores_outliers_in_the_default_iterations(loss, rtol, plac
 @pytest.mark.parametrize("start", [-900, 200])
 def test_a_link_comes_back_from_far_away(loss, y, start, hardware):
     data = px.Dataset(X[:, None], y, device=hardware)
-    result = px.fit("c", data, loss=loss, params={"c": start}, iterations=30)
+    result = px.fit("c", data, loss=loss, params={"c": start}, iterations=50)
     link = np.log if loss == "poisson" else special.logit
     assert_allclose(result.params, link(y.mean()), rtol=1e-6)
 
