@@ -19,6 +19,8 @@ from ptxexpr.jit.loops import helper
 
 _RADIUS_TOLERANCE = 0.25  # the subproblem is solved once ‖Dp‖ is within this fraction of Δ
 MAX_SOLVES = 10  # factorisations per subproblem
+_EXACT_SOLVES = 2  # after so many, any step inside the region will do
+_WIDE_BRACKET = 10.0  # bounds on λ that differ by this factor are bisected
 # A parameter is held by a penalty, whose weight outweighs all else that acts on it by far.
 _PENALTY = 1e50
 
@@ -54,11 +56,15 @@ def solve(
     """Fill `problem.step`; return ‖Dp‖, the damping λ and the reduction that the model predicts.
 
     λ is 0 if the Gauss-Newton step lies inside the region, and otherwise such that ‖Dp‖ ≈ Δ. The
-    search is Newton's method on 1/‖Dp‖ (Hebden, Moré), starting from the `guess` of λ. The
-    reduction is meaningless if a parameter is held at a step other than 0.
+    search is Newton's method on 1/‖Dp‖ (Hebden, Moré), starting from the `guess` of λ. That is slow
+    where J's singular values are far apart, and a GPU waits for its slowest thread. So it is cut
+    short by an upper bound on λ, which gives a shorter step in four factorisations at most.
+
+    `may_fall_short` is for holds at steps other than 0, which make the reduction meaningless.
     """
     norm, damping, predicted, step = 0.0, 0.0, 0.0, problem.step
-    for _ in range(MAX_SOLVES):
+    least, most = 0.0, math.inf  # that the λ of ‖Dp‖ = Δ can be
+    for attempt in range(MAX_SOLVES):
         damping = guess
         reduction = (
             _rotate(problem, damping) if problem.is_factored else _cholesky(problem, damping)
@@ -68,13 +74,21 @@ def solve(
         for i in range(problem.width):
             norm2 += problem.scales[i] * step[i] * step[i]
         norm, predicted = math.sqrt(norm2), reduction + damping * norm2
-        if fits_radius(norm, radius, 0.0 if may_fall_short else damping):
+        if fits_radius(
+            norm, radius, 0.0 if may_fall_short or attempt >= _EXACT_SOLVES else damping
+        ):
             break
         inverse = 1 / norm
         for i in range(problem.width):
             problem.temp[i] = problem.scales[i] * step[i] * inverse
         squares = forward_substitute(problem.cholesky, problem.temp, problem.temp, problem.width)
-        guess = next_damping(damping, norm, radius, squares)
+        guess = least = max(least, next_damping(damping, norm, radius, squares))
+        most = min(most, damping + (reduction / (4 * radius * radius) if norm > radius else 0.0))
+        if most < math.inf and not may_fall_short:
+            if attempt >= _EXACT_SOLVES:
+                guess = most
+            elif attempt > 0 and 0 < _WIDE_BRACKET * least < most:
+                guess = math.sqrt(least) * math.sqrt(most)
     return norm, damping, predicted
 
 
