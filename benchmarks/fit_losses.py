@@ -9,7 +9,7 @@ from scipy import optimize, special
 import ptxexpr as px
 from benchmarks import forms, workloads
 
-_FORMULAS, _ROWS, _ITERATIONS, _SEED = 200, 256, 1000, 7
+_FORMULAS, _ROWS, _ITERATIONS, _SEED = 200, 256, 2000, 7
 
 
 class Case(NamedTuple):

@@ -101,7 +101,8 @@ def test_scipy_gains_little_where_the_standard_population_converged(index, hardw
     case = fit_losses.cases(y)[index]
     data = px.Dataset(x, case.y, device=hardware)
     result = px.fit(population, data, loss=case.loss, iterations=500)
-    assert len(converged := np.flatnonzero(result.status == FitStatus.CONVERGED)) >= 5
+    converged = np.flatnonzero(result.status == FitStatus.CONVERGED)
+    assert len(converged) >= 5
     with np.errstate(all="ignore"):
         for i in converged:
             end = result.params[i, : len(forms.constants(trees[i]))]

@@ -18,7 +18,7 @@ from ptxexpr.cuda.driver import Driver
 from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.integrations import evogp
 from ptxexpr.losses import custom
-from ptxexpr.losses.builtin import LOSSES
+from ptxexpr.losses.builtin import LOSSES, Objective
 from ptxexpr.losses.gram import Gram
 from ptxexpr.losses.reductions import L2, LINF, LOGISTIC, MOMENTS
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
@@ -133,11 +133,13 @@ def test_the_kernels_link(capability, fmt):
 
 @pytest.mark.parametrize("fmt", [FLOAT32, FLOAT64], ids=["float32", "float64"])
 def test_other_sinks_link_where_the_library_takes_most_registers(fmt):
+    wavy = "(prediction - target)**4 + sin(prediction)"
     for kernel in (
         InterpreterKernel(fmt, False, Store(), False),
         InterpreterKernel(fmt, fmt is FLOAT32, SCALED_MOMENTS, False),
         InterpreterKernel(fmt, False, Gram(gradient=LOGISTIC), True),
         InterpreterKernel(fmt, False, Gram(loss=LOGISTIC), False),
+        InterpreterKernel(fmt, False, Gram.fitting(Objective.of(wavy, None, False)), False),
     ):
         link(kernel.generate("sm_75"), 75)
 

@@ -10,7 +10,7 @@ from ptxexpr.backends.selection import choose_backend
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.cuda import discovery
 from ptxexpr.ir.program import CODE, OUTPUT, VARIABLE, Program
-from ptxexpr.losses.builtin import LOSSES
+from ptxexpr.losses.builtin import LOSSES, Objective
 from ptxexpr.losses.gram import Gram, Problems
 from ptxexpr.losses.reductions import UNSCALED
 from ptxexpr.ops.machine import FLOAT64
@@ -79,6 +79,17 @@ def test_the_gram_matrix_of_several_outputs(run):
     job = Job(plan_of(SEVERAL, outputs=2), Gram(), problems=problems)
     columns = np.array([X - Z, X, X * Z - Y])
     expected = (columns @ columns.T)[np.tril_indices(3)]
+    assert_allclose(run(job, Arguments(NO_PARAMETERS, problems=problems)), expected, rtol=1e-11)
+
+
+def test_the_sums_of_a_loss(run):
+    """Of l = r⁴/4, so that g = r³/2 and h = 3r²/2."""
+    gram = Gram.fitting(Objective.of("(prediction - target)**4/4", None, False))
+    problems = Problems.of(gram, np.array([0]), np.array([2]), NO_PARAMETERS, np.array([UNSCALED]))
+    job, r = Job(plan_of(SEVERAL, outputs=2), gram, problems=problems), X * Z - Y
+    columns = np.array([X - Z, X])
+    triangle = (1.5 * r**2 * columns @ columns.T)[np.tril_indices(2)]
+    expected = [*triangle, *(columns @ r**3 / 2), np.sum(r**4) / 4]
     assert_allclose(run(job, Arguments(NO_PARAMETERS, problems=problems)), expected, rtol=1e-11)
 
 
