@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import ROUND_DOWN, Context
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
@@ -80,6 +81,8 @@ class _Printer:
         if sizes[-1] > MAX_NODES:
             raise too_large("nodes as text, which cannot share them")
 
+        if NUMBER in self._negatable:
+            nodes = _fold_signs(nodes)
         spellings = {repr(TEXT_CONSTANTS[name]): name for name in note.constants}
         root, pieces, numbers = _skip_identities(nodes, len(nodes) - 1), [], []
         stack: list[Part] = [_Operand(root, lexicon.OR)]
@@ -157,7 +160,10 @@ class _Printer:
         if math.isnan(value):
             return self._format_builtin("mul", "1e999", "0")
         if self._digits:
-            value = float(f"{value:.{min(self._digits, 17)}g}")
+            rounded = float(f"{value:.{(digits := min(self._digits, 17))}g}")
+            if math.isinf(rounded):
+                rounded = float(Context(digits, ROUND_DOWN).create_decimal_from_float(value))
+            value = rounded
         return repr(value).replace("inf", "1e999")
 
     def _format_literal(self, value: float) -> str:
@@ -175,6 +181,17 @@ class _Printer:
         if CODE[name] in self._infix:
             return f"({a}{self._infix[CODE[name]][1]}{b})"
         return f"{self._functions[CODE[name]]}({a}, {b})"
+
+
+def _fold_signs(nodes: Sequence[Node]) -> list[Node]:
+    """Replace each negation of a NUMBER by the opposite NUMBER."""
+    folded = list(nodes)
+    for at, (code, operands, _) in enumerate(nodes):
+        if code == CODE["neg"]:
+            code, operands, value = folded[_skip_identities(nodes, operands[0])]
+            if code == NUMBER:
+                folded[at] = code, operands, -value
+    return folded
 
 
 def _skip_identities(nodes: Sequence[Node], at: int) -> int:
