@@ -17,6 +17,8 @@ from ptxexpr.runtime.batch import GroupRanges, Targets
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import Array, Shape
 
+_EMPTY_EXPONENT = -1100  # of a group without rows; it is below that of any weight
+
 
 class SortedRows(NamedTuple):
     """Lists rows by group, and otherwise in the order in which they were given."""
@@ -46,7 +48,7 @@ class GroupTotals(NamedTuple):
     """Holds arrays of (*targets, groups) or (groups,). An empty group has 0, and NaN for bounds."""
 
     sizes: Integers
-    exponent: int  # as in `Summary`
+    exponents: Integers  # as in `Summary`, but each group has its own
     weight_sums: Floats
     squares: Floats
     moments: Moments
@@ -54,7 +56,7 @@ class GroupTotals(NamedTuple):
     high: Floats
 
     @staticmethod
-    def of(y: Floats, weights: Floats, sizes: Integers, exponent: int) -> "GroupTotals":
+    def of(y: Floats, weights: Floats, sizes: Integers, exponents: Integers) -> "GroupTotals":
         """Take the passes of `losses.statistics` over rows that are sorted by group."""
         firsts = (sizes.cumsum() - sizes)[sizes > 0]
 
@@ -75,17 +77,17 @@ class GroupTotals(NamedTuple):
                 _, residue, squares = totals(mean)
             moments = mean, residue, statistics.variation(weight_sums, residue, squares)
         own = Moments(*(np.where(sizes > 0, each, 0.0) for each in moments))
-        return GroupTotals(sizes, exponent, weight_sums, about_zero[2], own, low, high)
+        return GroupTotals(sizes, exponents, weight_sums, about_zero[2], own, low, high)
 
     @staticmethod
     def merge(parts: Sequence["GroupTotals"]) -> "GroupTotals":
         """Join those of several parts of the rows."""
         sizes, exponents, weight_sums, squares, moments, low, high = zip(*parts, strict=True)
-        exponent, sizes_in_all = max(exponents), np.sum(sizes, 0)
+        exponent, sizes_in_all = np.max(exponents, 0), np.sum(sizes, 0)
 
         def scaled(arrays: Sequence[Floats]) -> Floats:
             """Stack the parts' weighted sums on one scale, along a last axis."""
-            return np.asarray(np.ldexp(np.stack(arrays, -1), np.array(exponents) - exponent))
+            return np.asarray(np.ldexp(np.stack(arrays, -1), (np.array(exponents) - exponent).T))
 
         means, residues, variations = zip(*moments, strict=True)
         weights, mean_of = scaled(weight_sums), np.stack(means, -1)
@@ -109,13 +111,18 @@ class GroupSummary(Summary):
     """
 
     def __init__(self, totals: GroupTotals, rows: int) -> None:
-        self.totals, self.exponent = totals, totals.exponent
+        self.totals, self.exponent = totals, int(totals.exponents.max())
         self.group_rows, self.group_count = totals.sizes, len(totals.sizes)
         super().__init__(max(rows // self.group_count, 1), totals.low.shape[:-1])
 
     @property
     def weight_sum(self) -> float:
-        return float(self.totals.weight_sums.sum())
+        return float((self.totals.weight_sums * self.scales).sum())
+
+    @property
+    def scales(self) -> Floats:
+        """The factor that brings each group's weighted sums to the scale of `exponent`."""
+        return np.ldexp(1.0, self.totals.exponents - self.exponent)
 
     @property
     def unchecked_moments(self) -> Moments:
@@ -150,10 +157,12 @@ class GroupedSample(GroupSummary, Sample):
     def __init__(self, y: Floats, weights: Floats | None, rows: SortedRows, multiple: int) -> None:
         """`y` and `weights` are those of all the store's rows."""
         indices, places, self.ranges = rows.padded(multiple)
-        exponent, own, padded = 0, np.ones(len(places)), np.zeros(len(indices))
+        own, padded, sizes = np.ones(len(places)), np.zeros(len(indices)), rows.sizes
+        exponents = np.where(sizes > 0, 0, _EMPTY_EXPONENT)
         if weights is not None:
-            exponent = int(np.frexp((own := weights[rows.indices]).max())[1])
-        padded[places] = own = np.ldexp(own, -exponent)
-        totals = GroupTotals.of(y.take(rows.indices, -1), own, rows.sizes, exponent)
+            own, firsts = weights[rows.indices], (sizes.cumsum() - sizes)[sizes > 0]
+            exponents[sizes > 0] = np.frexp(np.maximum.reduceat(own, firsts))[1]
+        padded[places] = own = np.ldexp(own, -exponents.repeat(sizes))
+        totals = GroupTotals.of(y.take(rows.indices, -1), own, sizes, exponents)
         super().__init__(totals, len(indices))
         self.targets = Targets(y.take(indices, -1), padded, indices)

@@ -230,12 +230,15 @@ class ColumnStore:
         """Do as `select`, but sort the rows by group."""
         (y, weights), groups = self.host_targets, self.groups
         assert y is not None and groups
-        indices = None if rows is None else to_indices(rows, self.rows, "rows")
-        if weights is not None:
-            indices = weights.nonzero()[0] if indices is None else indices[weights[indices] != 0]
-        if not len((chosen := SortedRows.of(groups, indices)).indices):
+        if not len((chosen := SortedRows.of(groups, self.weighted(rows))).indices):
             return None
         return GroupedSample(y, weights, chosen, self.tile_rows)
+
+    def weighted(self, rows: object) -> Integers:
+        """List those of the rows that have weight."""
+        _, weights = self.host_targets
+        indices = to_indices(slice(None) if rows is None else rows, self.rows, "rows")
+        return indices if weights is None else indices[weights[indices] != 0]
 
     @lazy
     def sorted_rows(self) -> SortedRows:

@@ -104,7 +104,7 @@ class DaskBackend(Backend):
             task = _Sum(job.unfinished().sink, job.engine, job.cse, job.repeats, arguments)
             parts = self.ask(task, job.plan, self.sample.chunks)
             arguments.progress.advance(job.tasks * self.sample.rows)
-            totals = np.max(parts, 0) if job.takes_maximum else self.sample.total(parts)
+            totals = np.max(parts, 0) if job.takes_maximum else self.sample.total(parts, arguments)
             return finished(job, totals, arguments, out)
 
         return run

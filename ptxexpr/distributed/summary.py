@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxexpr.backends.transfer import to_host
 from ptxexpr.data.grouped_sample import GroupSummary, GroupTotals
 from ptxexpr.data.sample import Moments, Summary, no_rows, to_indices
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.ir.program import Floats, Integers
+from ptxexpr.runtime.job import Arguments
 from ptxexpr.util.lazy import lazy
 
 if TYPE_CHECKING:
@@ -33,29 +35,36 @@ class _Part(NamedTuple):
     bounds: tuple[Floats, Floats]
 
 
-class _Merged(Summary):
-    chunks: Selection  # that have rows
-    _exponents: list[int]  # theirs
-
-    def total(self, sums: Sequence[Any]) -> Floats:
-        """Add the parts' weighted sums, in their order."""
-        with np.errstate(all="ignore"):
-            pairs = zip(sums, self._exponents, strict=True)
-            return np.asarray(sum(np.ldexp(x, exponent - self.exponent) for x, exponent in pairs))
-
-
-class MergedGroups(GroupSummary, _Merged):
+class MergedGroups(GroupSummary):
     def __init__(self, parts: Sequence[GroupTotals], chunks: Selection) -> None:
         super().__init__(totals := GroupTotals.merge(parts), int(totals.sizes.sum()))
-        self.chunks, self._exponents = chunks, [part.exponent for part in parts]
+        self.chunks = chunks  # that have rows
+        self._shifts = [part.exponents - totals.exponents for part in parts]
+
+    def total(self, sums: Sequence[Any], arguments: Arguments) -> Floats:
+        """Add the parts' weighted sums of a pass, in their order, each on its group's scale."""
+        tasks, groups = np.arange(len(sums[0])), arguments.groups
+        if (problems := arguments.problems) is not None:
+            tasks, groups = problems.offsets.searchsorted(tasks, "right") - 1, problems.groups
+        own = (
+            tasks % self.group_count if groups is None else to_host(groups).take(tasks, mode="clip")
+        )
+        with np.errstate(all="ignore"):
+            pairs = zip(sums, self._shifts, strict=True)
+            return np.asarray(sum(np.ldexp(x.T, shifts[own]).T for x, shifts in pairs))
 
 
-class MergedSummary(_Merged):
+class MergedSummary(Summary):
     def __init__(self, parts: Sequence[_Part], chunks: Selection) -> None:
         super().__init__(sum(part.rows for part in parts), parts[0].squares.shape)
         self._parts, self.chunks = parts, chunks
-        self._exponents = [part.exponent for part in parts]
-        self.exponent = max(self._exponents)
+        self.exponent = max(part.exponent for part in parts)
+
+    def total(self, sums: Sequence[Any], _: Arguments | None = None) -> Floats:
+        """Add the parts' weighted sums, in their order."""
+        with np.errstate(all="ignore"):
+            pairs = zip(sums, self._parts, strict=True)
+            return np.asarray(sum(np.ldexp(x, part.exponent - self.exponent) for x, part in pairs))
 
     @lazy
     def weight_sum(self) -> float:

@@ -147,7 +147,7 @@ class _Batch:
         if not (self.has_own or self.has_shared):
             return
         loops = [
-            *pooling.adders(local, state.parts, state.groups, steps.NUM_MAXIMA),
+            *pooling.adders(self._whole, state.parts, state.groups, steps.NUM_MAXIMA),
             local.parallel_for(steps.step_shared, self._fits, kind, state, divergent=True),
             local.parallel_for(steps.accept, self._problems, state),
         ]
