@@ -18,14 +18,13 @@ from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import on_host
 from ptxexpr.data.store import ColumnStore
 from ptxexpr.distributed.backend import PartitionedRows
-from ptxexpr.distributed.summary import summarise
+from ptxexpr.distributed.summary import summarise, summarise_groups
 from ptxexpr.errors import ClosedError, DataError
-from ptxexpr.fitting import group_uncertainty, model
+from ptxexpr.fitting import group_uncertainty, model, uncertainty
 from ptxexpr.fitting.group_options import PerGroup
-from ptxexpr.fitting.group_uncertainty import GroupEstimates
 from ptxexpr.fitting.likelihoods import Likelihood, Totals
 from ptxexpr.fitting.results import Fits
-from ptxexpr.fitting.uncertainty import Estimates, Model, usage
+from ptxexpr.fitting.uncertainty import Estimates, Evidence, Model, usage
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.options import Settings
@@ -185,20 +184,19 @@ class Origin(NamedTuple):
         if fits.at_bounds is not None:
             flags = np.atleast_2d(transfer.to_host(fits.at_bounds))[chosen, : values.shape[1]]
             at_bound[:, : flags.shape[1]] = flags
-        known: dict[str, Any] = {
-            "likelihood": likelihood,
-            "totals": _totals(sampled, likelihood),
-            "at_bound": at_bound,
-            "is_padded": free.named is None or isinstance(free, FreeFormulas),
-        }
+        epsilon = float(np.finfo(sampled.store.under(sampled.settings).format.dtype).eps)
+        is_padded = free.named is None or isinstance(free, FreeFormulas)
         sampled = sampled._replace(settings=sampled.settings._replace(fast=False))
         with np.errstate(all="ignore"):
+            evidence = Evidence(
+                likelihood, _totals(sampled, likelihood), epsilon, at_bound, is_padded
+            )
             if own is None:
                 line = lines[:, 1:3] if self.objective.scaled else None
-                return Estimates(sampled, fitted, line, **known)
+                return uncertainty.estimate(sampled, fitted, line, evidence)
             flags = on_host(fits.group_at_bounds, "bounds")
             flags = (flags if flags.ndim == 3 else flags[None])[chosen] != 0
-            return GroupEstimates(sampled, fitted, own, group_at_bound=flags, **known)
+            return group_uncertainty.estimate(sampled, fitted, own, flags, evidence)
 
     def _check_unchanged(
         self, sampled: Sampled, fitted: Model, some: Formulas, own: PerGroup | None, loss: Floats
@@ -220,12 +218,12 @@ class Origin(NamedTuple):
 def _totals(sampled: Sampled, likelihood: Likelihood) -> Totals:
     """Sum over each formula's rows, wherever they are."""
     store, cluster, grouping = sampled.store, sampled.cluster, sampled.grouping
-    total = partial(likelihood.totals, store.groups.labels if grouping and store.groups else None)
+    add = partial(likelihood.sums, sampled.groups.labels if grouping else None)
     if isinstance(cluster, PartitionedRows):
-        summary = summarise(cluster.shards, sampled.rows)
-        table = np.sum(
-            cluster.shards.ask(partial(total, summary.exponent), None, summary.chunks), 0
-        )
+        merged = (summarise_groups if grouping else summarise)(cluster.shards, sampled.rows)
+        totals = likelihood.totals(merged, np.sum(cluster.shards.ask(add, None, merged.chunks), 0))
     else:
-        table = total(None, store, None, sampled.rows)
-    return Totals(*(table[:, grouping.chosen] if grouping else table))
+        summary = (store.select_grouped if grouping else store.select)(sampled.rows)
+        assert summary
+        totals = likelihood.totals(summary, add(store, None, sampled.rows))
+    return Totals(*np.array(totals)[:, grouping.chosen]) if grouping else totals

@@ -2,7 +2,8 @@
 
 JᵀJ has the square of J's condition number. So where that loses too many digits, further passes sum
 it for J·L⁻ᵀ, with L from the passes before (shifted CholeskyQR). The result is a small matrix R
-that has J's singular values.
+that has the singular values of J with unit columns. The columns' norms are kept apart from it, and
+are never squared, as that could overflow.
 """
 
 from collections.abc import Iterator
@@ -30,6 +31,10 @@ NOISE = {4: 4e-6, 8: 1e-13}
 _MAX_PASSES = {4: 1, 8: 3}
 _SHIFT = 1e-12  # above the rounding of the sums, so that L is never singular
 _WELL_CONDITIONED = 1e-5  # a smallest eigenvalue from which the inverse has ten digits
+# A column whose sum of squares is beyond this or its inverse is summed again, divided or multiplied
+# by it. That brings any finite column within range.
+_RESCALE = 2.0**600
+_EXTREME = 1e295  # a norm beyond this or its inverse leaves no room for a preconditioner
 
 
 class Block(NamedTuple):
@@ -38,8 +43,8 @@ class Block(NamedTuple):
     formulas: Integers  # (n,)
     columns: Integers  # (n, width): each derivative's column among the parameters
     is_held: Flags  # (n, width): whether it was left out
-    diagonal: Floats  # (n, width)
-    inverse: Floats  # (n, width, width), as `invert` gives it
+    norms: Floats  # (n, width): the roots of the diagonal
+    inverse: Floats  # (n, width, width), as `invert` gives it, for a diagonal of 1
     rank: Integers  # (n,)
 
 
@@ -61,30 +66,25 @@ def blocks(
         for chosen, width in by_width(scorer, widths * wanted):
             columns = np.argsort(outputs[chosen], axis=1)[:, -width:]
             is_held = np.take_along_axis(held[chosen], columns, 1)
-            roots = roots_of(scorer, chosen, given[chosen], is_held)
-            roots /= np.sqrt(weights[chosen % len(weights), None, None])
-            found.append(Block(chosen, columns, is_held, (roots**2).sum(1), *invert(roots, dtype)))
+            roots, norms = roots_of(scorer, chosen, given[chosen], is_held)
+            norms /= np.sqrt(weights[chosen % len(weights), None])
+            found.append(Block(chosen, columns, is_held, norms, *invert(roots, dtype)))
     return found
 
 
-def invert(
-    roots: Floats, dtype: np.dtype[Any], sizes: Floats | None = None
-) -> tuple[Floats, Integers]:
+def invert(roots: Floats, dtype: np.dtype[Any]) -> tuple[Floats, Integers]:
     """Return the inverses and the ranks of RᵀR, given each R of derivatives in that dtype.
 
     The row and the column of a parameter that is not determined are infinite. Other entries are
     those of the pseudo-inverse, which are the same however the former are chosen. Rounding is
-    judged by the `sizes` that the columns had before any projection, or else by their norms.
+    judged by columns of length 1, before any projection.
     """
-    noise, norms = NOISE[dtype.itemsize], np.linalg.norm(roots, axis=1) if sizes is None else sizes
-    norms = np.where(norms == 0, 1, norms)
-    _, values, vectors = np.linalg.svd(roots / norms[:, None])
+    noise, (_, values, vectors) = NOISE[dtype.itemsize], np.linalg.svd(roots)
     is_null = values <= noise
     scaled = vectors / np.where(is_null, np.inf, values)[..., None]
     inverse = scaled.swapaxes(1, 2) @ scaled
     # Rounding gives a determined parameter a part in the null space too, but no more than this.
     is_free = (vectors**2 * is_null[..., None]).sum(1) > noise**2 * inverse.diagonal(0, 1, 2)
-    inverse = inverse / norms[:, None] / norms[..., None]
     return np.where(either(is_free), np.inf, inverse), (~is_null).sum(1)
 
 
@@ -109,29 +109,45 @@ def roots_of(
     parameters: Floats,
     is_held: Flags,
     groups: Indices | None = None,
-) -> Floats:
-    """Return each R, of which the held columns are 0. Add those that are not finite to them."""
+) -> tuple[Floats, Floats]:
+    """Return each R and J's norms, both 0 for held columns. Hold those that are not finite too."""
+
+    def sums_of(some: Integers, factors: Floats | None = None) -> Floats:
+        problems = formulas[some], parameters[some], None if groups is None else groups[some]
+        return _sums(scorer, *problems, len(identity), factors)
+
     identity, active = np.eye(is_held.shape[1]), np.arange(len(formulas))
-    sums = _sums(scorer, formulas, parameters, groups, len(identity))
+    squares = (sums := sums_of(active)).diagonal(0, 1, 2)
+    scales = np.select(
+        [is_held, squares < 1 / _RESCALE, squares < _RESCALE], [1, 1 / _RESCALE, 1], _RESCALE
+    )
+    if scorer.batch.format.dtype != np.float64:  # as any float32 can be squared in float64
+        scales[:] = 1
+    if len(extreme := np.flatnonzero((scales != 1).any(1))):
+        sums[extreme] = sums_of(extreme, identity * scales[extreme, None])
     squares = sums.diagonal(0, 1, 2)
     is_held |= ~np.isfinite(squares)
     is_left_out = is_held | (squares == 0)
     norms = np.sqrt(np.where(is_left_out, 1, squares))
-    factors, sums = identity * norms[:, None], sums / norms[:, None] / norms[..., None]
-    roots = np.empty_like(sums)
+    sums, norms = sums / norms[:, None] / norms[..., None], np.where(is_left_out, 1, norms * scales)
+    factors, roots = np.broadcast_to(identity, sums.shape), np.empty_like(sums)
+    is_extreme: Any = (np.maximum(norms, 1 / norms) > _EXTREME).any(1)
     for remaining in reversed(range(_MAX_PASSES[scorer.batch.format.dtype.itemsize])):
         is_spare = either(is_left_out[active])
         values, vectors = np.linalg.eigh(np.where(is_spare, identity, sums))
         values, vectors = values.clip(0)[..., None], vectors.swapaxes(1, 2)
         roots[active] = np.sqrt(values) * vectors @ factors.swapaxes(1, 2)
-        if not (remaining and (is_rough := values[:, 0, 0] < _WELL_CONDITIONED).any()):
+        is_rough = values[:, 0, 0] < _WELL_CONDITIONED
+        norms[active[is_rough & is_extreme[active]]] = np.nan
+        is_rough &= ~is_extreme[active]
+        if not (remaining and is_rough.any()):
             break
         shifted = np.linalg.qr((np.sqrt(values + _SHIFT) * vectors)[is_rough])[1].swapaxes(1, 2)
         factors = np.where(is_spare[is_rough], identity, factors[is_rough] @ shifted)
         active = active[is_rough]
-        some = formulas[active], parameters[active], None if groups is None else groups[active]
-        sums = _sums(scorer, *some, len(identity), factors)
-    return np.where(is_left_out[:, None], 0, roots)
+        sums = sums_of(active, norms[active, :, None] * factors)
+    norms[np.isinf(norms)] = np.nan
+    return np.where(is_left_out[:, None], 0, roots), np.where(is_left_out, 0, norms)
 
 
 def _sums(

@@ -1,14 +1,15 @@
 """Reads losses as negative log-likelihoods, which uncertainties and model selection need."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.data.sample import to_indices
+from ptxexpr.data.grouped_sample import GroupSummary
+from ptxexpr.data.sample import Summary
 from ptxexpr.data.store import ColumnStore
-from ptxexpr.errors import OptionError
+from ptxexpr.errors import DataError, OptionError
 from ptxexpr.frontend.source import Source
 from ptxexpr.ir.program import LITERAL, Floats, Integers
 from ptxexpr.losses.builtin import Objective
@@ -22,9 +23,10 @@ class Totals(NamedTuple):
 
     rows: Floats
     weight: Floats
-    log_weights: Floats
     squares: Floats  # of y, weighted
+    log_weights: Floats
     log_factorials: Floats  # of y, weighted; 0 unless y is a count
+    nonzeros: Floats  # how many y are not 0
 
 
 class Likelihood(NamedTuple):
@@ -74,32 +76,35 @@ class Likelihood(NamedTuple):
         """Return the factor from the inverse of the weighted mean of JJᵀ to the covariance."""
         if self.loss != "mse":
             return 1 / totals.weight
+        size = np.maximum(loss, totals.squares / totals.weight * np.finfo(np.float64).eps ** 2)
+        if ((size < np.finfo(np.float64).tiny) & (totals.nonzeros > 0)).any():
+            raise DataError("the residuals are too small to square in float64; rescale y")
         return np.where(totals.rows > rank, loss / (totals.rows - rank), np.inf)
 
     def observations(self, totals: Totals) -> Floats:
         """Count them. A Gaussian's weights are precisions, and the others' are frequencies."""
         return totals.rows if self.loss == "mse" else totals.weight
 
-    def totals(
-        self,
-        labels: NDArray[np.generic] | None,
-        exponent: int | None,
-        store: ColumnStore,
-        _: None,
-        rows: object,
-    ) -> Floats:
-        """Sum the `Totals` of a store's rows, as (totals, groups): by `labels`, or else as one.
+    def totals(self, summary: Summary, sums: Floats) -> Totals:
+        """Join the rows' summary and their `sums`, with an entry for each group or else just one.
 
-        A Gaussian's weights count only by their ratios. So that no sum overflows, they are divided
-        by 2**exponent, which by default is that of the largest.
+        A Gaussian's weights count only by their ratios, so they stay on the summary's scale.
         """
-        y, weights = store.host_targets
+        known: Any = summary.rows, summary.exponent, summary.weight_sum
+        if isinstance(summary, GroupSummary):
+            known = summary.totals[:3]
+        rows, exponent, weight, squares = np.atleast_1d(*known, summary.squares)
+        if self.loss != "mse":
+            return Totals(rows, np.ldexp(weight, exponent), squares, *sums)
+        return Totals(rows, weight, squares, sums[0] - rows * exponent * math.log(2), *sums[1:])
+
+    def sums(
+        self, labels: NDArray[np.generic] | None, store: ColumnStore, _: None, rows: object
+    ) -> Floats:
+        """Sum the last three `Totals` of a store's rows, as (3, groups): by `labels`, or as one."""
+        (y, weights), chosen = store.host_targets, store.weighted(rows)
         assert y is not None
-        chosen = np.arange(store.rows) if rows is None else to_indices(rows, store.rows, "rows")
-        chosen = chosen if weights is None else chosen[weights[chosen] != 0]
         y, w = y[chosen], np.ones(len(chosen)) if weights is None else weights[chosen]
-        if self.loss == "mse":
-            w = np.ldexp(w, -(np.frexp(w.max())[1] if exponent is None else exponent))
         factorials = np.zeros(len(y))
         if self.loss == "poisson":
             distinct, inverse = np.unique(y, return_inverse=True)
@@ -108,8 +113,7 @@ class Likelihood(NamedTuple):
         if labels is not None:
             assert store.groups
             groups, count = store.groups.among(labels).numbers[chosen], len(labels)
-        with np.errstate(all="ignore"):
-            terms = None, w, np.log(w), w * y * y, w * factorials
+        terms = np.log(w), w * factorials, y != 0
         return np.array([np.bincount(groups, each, count) for each in terms], np.float64)
 
 

@@ -1,11 +1,10 @@
 """Estimates how well the data determine fitted parameters, and how well formulas compress it."""
 
-import copy
 import math
 from collections.abc import Mapping
 from fractions import Fraction
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,101 +84,119 @@ def usage(formulas: Formulas) -> Flags:
     return is_used
 
 
-class Estimates:
-    """Holds the statistics of `FitResult`, each with a row for each formula."""
+class Evidence(NamedTuple):
+    """Holds what is known of a fit before the passes that its statistics take."""
 
-    def __init__(
-        self,
-        sampled: Sampled,
-        model: Model,
-        line: Floats | None,
-        likelihood: Likelihood,
-        totals: Totals,
-        *,
-        at_bound: Flags,
-        is_padded: bool,
-    ) -> None:
-        """Make the passes. `at_bound` is (formulas, k).
+    likelihood: Likelihood
+    totals: Totals
+    epsilon: float  # of the dtype
+    at_bound: Flags  # (formulas, k)
+    is_padded: bool  # whether a column that a formula lacks is padding, and not a name
 
-        `is_padded` is whether a column that a formula lacks is padding, and not a name.
-        """
-        self._width, dtype = at_bound.shape[1], sampled.store.under(sampled.settings).format.dtype
-        evaluate = partial(likelihood.evaluate, totals=totals, epsilon=float(np.finfo(dtype).eps))
-        loss = model.score(sampled, Objective.of(likelihood.loss, None, line is not None))
-        is_known = np.isfinite(loss) & (usage(model.formulas).sum(1) <= MAX_PARAMETERS)
-        if line is not None:
-            model, at_bound = model.with_line(line), np.pad(at_bound, [(0, 0), (0, 2)])
-        (formulas, params), is_used = model, usage(model.formulas)
-        stabilised = formulas.like(likelihood.stabilised(formulas.source), formulas.parameters)
-        self._blocks = sampled.run(
-            partial(information.blocks, is_known, at_bound), params, stabilised
-        )
+    def misfit(self, loss: Floats) -> tuple[Floats, Floats]:
+        return self.likelihood.evaluate(loss, self.totals, self.epsilon)
 
-        self.rank, diagonal = np.zeros(len(loss), np.int64), np.zeros(is_used.shape)
-        is_held = at_bound.copy()
-        for block in self._blocks:
-            cells, self.rank[block.formulas] = (block.formulas[:, None], block.columns), block.rank
-            diagonal[cells], is_held[cells] = block.diagonal, block.is_held
-        self._factor = likelihood.variance(loss, totals, self.rank)
-        self._is_nan = is_used & (is_held | ~is_known[:, None])
-        self._is_padding = ~is_used & is_padded
 
-        misfit, precision = evaluate(loss)
-        bic = 2 * misfit + self.rank * np.log(likelihood.observations(totals))
-        self.bic = np.where(is_known, bic, np.inf)
+class Estimates(NamedTuple):
+    """Holds the statistics of `FitResult`. Each array has a row for each formula."""
 
-        # A parameter takes log(2·|value|/step) nats, for the step that makes the total least. One
-        # that is smaller than its step is sent as 0, unless the formula is then not finite.
-        values, is_coded = model.values(), diagonal > 0
-        steps = abs(values) * np.sqrt(diagonal) * np.sqrt(precision[:, None] / 12)
-        if (is_small := is_coded & (steps < 1)).any():
-            zeroed = model.holding(np.where(is_small, 0, values))
-            loss = zeroed.score(sampled, Objective.of(likelihood.loss, None, False))
-            is_small &= np.isfinite(loss)[:, None]
-            misfit = np.where(is_small.any(1), evaluate(loss)[0], misfit)
-        nats = np.where(is_coded & ~is_small, np.log(2 * np.maximum(steps, 1)), 0)
-        is_exact = is_used & ~is_coded & is_known[:, None]  # as the data say nothing of its step
-        nats[is_exact] = _number_lengths(values[is_exact])
-        length = misfit + nats.sum(1) + _tree_lengths(formulas)
-        self.description_length = np.where(is_known, length, np.inf)
+    blocks: list[Block]
+    width: int  # k, without any line's two parameters
+    is_nan: Flags
+    is_padding: Flags
+    norms: Floats  # as in `Block`
+    factor: Floats  # as `Likelihood.variance` gives it
+    rank: Integers
+    bic: Floats
+    description_length: Floats | None = None
+    group_stderr: Floats | None = None
 
-    def take(self, indices: Integers) -> Self:
+    @staticmethod
+    def of(
+        evidence: Evidence, blocks: list[Block], loss: Floats, is_known: Flags, is_used: Flags
+    ) -> "Estimates":
+        """Gather the blocks of the formulas that `is_known` marks."""
+        likelihood, totals, _, at_bound, is_padded = evidence
+        rank, norms = np.zeros(len(loss), np.int64), np.zeros(is_used.shape)
+        is_held = np.zeros_like(is_used)
+        is_held[:, : at_bound.shape[1]] = at_bound
+        for block in blocks:
+            cells, rank[block.formulas] = (block.formulas[:, None], block.columns), block.rank
+            norms[cells], is_held[cells] = block.norms, block.is_held
+        marks = is_used & (is_held | ~is_known[:, None]), ~is_used & is_padded
+        bic = 2 * evidence.misfit(loss)[0] + rank * np.log(likelihood.observations(totals))
+        factor, bic = likelihood.variance(loss, totals, rank), np.where(is_known, bic, np.inf)
+        return Estimates(blocks, at_bound.shape[1], *marks, norms, factor, rank, bic)
+
+    def take(self, indices: Integers) -> "Estimates":
         """Select formulas, without another pass."""
-        part = copy.copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, np.ndarray):
-                setattr(part, name, value[indices])
-        part._blocks = []
-        for block in self._blocks:
+        blocks = []
+        for block in self.blocks:
             places = block.formulas.searchsorted(indices)
             [found] = (block.formulas.take(places, mode="clip") == indices).nonzero()
             if len(found):
-                part._blocks.append(Block(found, *(each[places[found]] for each in block[1:])))
-        return part
+                blocks.append(Block(found, *(each[places[found]] for each in block[1:])))
+        rest: Any = (each[indices] if isinstance(each, np.ndarray) else each for each in self[1:])
+        return Estimates(blocks, *rest)
 
     @property
     def stderr(self) -> Floats:
-        variances = np.full(self._is_nan.shape, np.inf)
-        for block in self._blocks:
+        variances = np.full(self.norms.shape, np.inf)
+        for block in self.blocks:
             variances[block.formulas[:, None], block.columns] = block.inverse.diagonal(0, 1, 2)
-        return np.sqrt(self._finish(variances, self._is_nan, self._is_padding))
+        return self._finish(self.errors(variances, self.norms), self.is_nan, self.is_padding)
 
     @property
     def covariance(self) -> Floats:
-        count, width = self._is_nan.shape
+        count, width = self.norms.shape
         matrices = np.full((count, width, width), np.inf)
-        for formulas, columns, *_, inverse, _ in self._blocks:
+        for formulas, columns, *_, inverse, _ in self.blocks:
             matrices[formulas[:, None, None], columns[..., None], columns[:, None]] = inverse
-        return self._finish(matrices, *map(information.either, (self._is_nan, self._is_padding)))
-
-    def _finish(self, inverse: Floats, is_nan: Flags, is_padding: Flags) -> Floats:
-        """Scale the entries, mark those that have no value, and drop those of any line."""
+        units = self.errors(np.ones((count, width)), self.norms)
         with np.errstate(all="ignore"):
-            scaled = (inverse.T * self._factor).T
-        scaled[np.isinf(inverse)] = scaled[np.isinf(self._factor)] = np.inf
-        scaled[is_nan], scaled[is_padding] = np.nan, 0
-        index: Any = (slice(None), *[slice(self._width)] * (inverse.ndim - 1))
-        return np.ascontiguousarray(scaled[index])
+            scaled = matrices * (units[:, None] * units[..., None])
+        scaled[np.isinf(matrices)] = scaled[np.isinf(self.factor)] = np.inf
+        return self._finish(scaled, *map(information.either, (self.is_nan, self.is_padding)))
+
+    def errors(self, variances: Floats, norms: Floats) -> Floats:
+        """Return standard errors, given the inverse's diagonal for columns divided by `norms`."""
+        with np.errstate(all="ignore"):
+            errors = (np.sqrt(variances).T * np.sqrt(self.factor)).T / norms
+        return np.where(np.isinf(variances), np.inf, errors)
+
+    def _finish(self, entries: Floats, is_nan: Flags, is_padding: Flags) -> Floats:
+        """Mark the entries that have no value, and drop those of any line."""
+        entries[is_nan], entries[is_padding] = np.nan, 0
+        index: Any = (slice(None), *[slice(self.width)] * (entries.ndim - 1))
+        return np.ascontiguousarray(entries[index])
+
+
+def estimate(sampled: Sampled, model: Model, line: Floats | None, evidence: Evidence) -> Estimates:
+    """Make the passes. `line` has any slope and intercept: (formulas, 2)."""
+    likelihood, at_bound = evidence.likelihood, evidence.at_bound
+    loss = model.score(sampled, Objective.of(likelihood.loss, None, line is not None))
+    is_known = np.isfinite(loss) & (usage(model.formulas).sum(1) <= MAX_PARAMETERS)
+    if line is not None:
+        model, at_bound = model.with_line(line), np.pad(at_bound, [(0, 0), (0, 2)])
+    (formulas, params), is_used = model, usage(model.formulas)
+    stabilised = formulas.like(likelihood.stabilised(formulas.source), formulas.parameters)
+    blocks = sampled.run(partial(information.blocks, is_known, at_bound), params, stabilised)
+    found = Estimates.of(evidence, blocks, loss, is_known, is_used)
+
+    # A parameter takes log(2·|value|/step) nats, for the step that makes the total least. One
+    # that is smaller than its step is sent as 0, unless the formula is then not finite.
+    (misfit, precision), values, is_coded = evidence.misfit(loss), model.values(), found.norms > 0
+    steps = abs(values) * found.norms * np.sqrt(precision[:, None] / 12)
+    if (is_small := is_coded & (steps < 1)).any():
+        zeroed = model.holding(np.where(is_small, 0, values))
+        loss = zeroed.score(sampled, Objective.of(likelihood.loss, None, False))
+        is_small &= np.isfinite(loss)[:, None]
+        misfit = np.where(is_small.any(1), evidence.misfit(loss)[0], misfit)
+    nats = np.where(is_coded & ~is_small, np.log(2 * np.maximum(steps, 1)), 0)
+    is_exact = is_used & ~is_coded & is_known[:, None]  # as the data say nothing of its step
+    nats[is_exact] = _number_lengths(values[is_exact])
+    length = misfit + nats.sum(1) + _tree_lengths(formulas)
+    return found._replace(description_length=np.where(is_known, length, np.inf))
 
 
 def _tree_lengths(formulas: Formulas) -> Floats:

@@ -1,6 +1,7 @@
 """`by_group` and `group=`, against NumPy on each group's own rows."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -306,3 +307,22 @@ def test_labels_that_are_unknown_or_partly_missing_are_refused():
         px.score("x", data, group=pd.Timestamp("2021-01-01"))
     with pytest.raises(DataError, match="missing value"):
         px.Dataset({"x": [1.0, 2]}, groups=[(1, float("nan")), (1, float("nan"))])
+
+
+def check_far_apart_weights(make):
+    x, y, weights, labels = sample((5, 300, 33, 4))
+    factors = np.array([1e200, 1e-200, 1, 1e-300])[LABELS.searchsorted(labels)]
+    data = make(x, y, weights * factors, groups=labels)
+    want = expected("mse", x, y, weights, labels)
+    assert_allclose(px.score(FORMULAS, data, by_group=True), want)
+    assert_allclose(px.score(FORMULAS, data, group=LABELS[::-1]), want[:, ::-1].diagonal())
+    result = px.fit(["1.5*x1 + 0.5"] * 4, data, group=LABELS[::-1])
+    for label, each in zip(LABELS[::-1], result, strict=True):
+        own = label == labels
+        line, covariance = np.polyfit(x[own, 1], y[own], 1, w=np.sqrt(weights[own]), cov=True)
+        assert_allclose(each.params, line, 1e-6)
+        assert_allclose(each.covariance, covariance, 1e-6)
+
+
+def test_a_group_has_its_own_scale_of_weights(place):
+    check_far_apart_weights(partial(px.Dataset, device=place))

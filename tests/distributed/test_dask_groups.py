@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
-from tests.calls.test_groups import FORMULAS, LABELS, expected, sample
+from tests.calls.test_groups import FORMULAS, LABELS, check_far_apart_weights, expected, sample
 from tests.distributed.test_dask import client, da, dd, replicate, shared  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -37,6 +37,14 @@ def test_scores_and_fits():
         for label, line in zip(LABELS[::-1], result.params, strict=True):
             own = label == GROUPS
             assert_allclose(line, np.polyfit(X[own, 1], Y[own], 1, w=np.sqrt(WEIGHTS[own])), 1e-6)
+
+
+def test_a_group_has_its_own_scale_of_weights():
+    check_far_apart_weights(
+        lambda x, *rest, groups: px.Dataset(
+            da.from_array(x, chunks=(114, 2)), *rest, groups=groups, device="cpu"
+        )
+    )
 
 
 def test_parameters_for_each_group():

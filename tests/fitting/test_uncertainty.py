@@ -52,6 +52,44 @@ def test_the_covariance_is_that_of_curve_fit(place, dtype):
     assert_allclose(result.bic[1], 2 * np.log(len(kept)) - 2 * likelihood, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("scale", "origin"), [(1e170, 0), (1e-170, 0), (1e-158, 1e8), (1e200, 1e8)]
+)
+def test_a_column_that_cannot_be_squared(place, scale, origin):
+    x = X + origin
+    line, data = np.polyfit(X, Y, 1), px.Dataset({"x": x * scale}, Y, device=place)
+    start = {"a": line[0] / scale, "b": line[1] - line[0] * origin}
+    result, wanted = px.fit("a*x + b", data, params=start, iterations=0), line_covariance(x, Y)
+    assert_allclose(result.stderr, np.sqrt(wanted.diagonal()) / [scale, 1], 1e-5)
+    assert_allclose(result.covariance[1], wanted[1] / [scale, 1], 1e-5)
+    assert result.rank == 2
+
+
+def test_residuals_that_cannot_be_squared_are_refused():
+    result = px.fit("1e-170*x", px.Dataset({"x": X}, Y * 1e-170, device="cpu"))
+    with pytest.raises(px.PtxExprError, match="rescale y"):
+        _ = result.stderr
+
+
+@pytest.mark.parametrize("scale", [1, 1e170, 1e-170])
+def test_a_light_group_beside_a_heavy_one(scale):
+    """The heavy group alone determines the shared slope, and each its own intercept."""
+    groups, heavy = np.arange(N) % 2, np.s_[::2]
+    weights = np.where(groups, 1e-200, 1e200)
+    data = px.Dataset({"x": X * scale}, Y, weights, groups=groups, device="cpu")
+    slope, _ = np.polyfit(X[heavy], Y[heavy], 1)
+    offsets = (Y - slope * X).reshape(-1, 2).mean(0)
+    start = {"params": {"a": slope / scale}, "group_params": offsets[:, None], "iterations": 0}
+    start = {"params": {"a": 1}} if scale == 1 else start
+    result = px.fit("a*x + b", data, per_group=["b"], **start)
+    assert_allclose([result.params[0] * scale, *result.group_params[:, 0]], [slope, *offsets])
+    squares = np.sum((Y - slope * X - offsets[0])[heavy] ** 2)
+    assert_allclose(result.loss, squares / (N / 2))
+    errors = np.sqrt(line_covariance(X[heavy], Y[heavy]).diagonal() * (N / 2 - 2) / (N - 3))
+    light = np.sqrt(squares / (N - 3) / (N / 2)) * 1e200
+    assert_allclose([result.stderr[0] * scale, *result.group_stderr[:, 0]], [*errors, light])
+
+
 @pytest.mark.parametrize("budget", [None, 300_000])
 def test_a_line_on_epoch_seconds(place, budget):
     t = 1.72e9 + np.linspace(0, 12, N)
@@ -147,7 +185,7 @@ def test_a_robust_loss_has_no_statistics():
     data = px.Dataset({"x": X}, Y, device="cpu")
     result = px.fit("a*x + b", data, loss="huber", delta=0.01, **FREE)
     assert_allclose(pickle.loads(pickle.dumps(result)).score(data), result.loss)
-    with pytest.raises(px.PtxExprError, match="need a likelihood"):
+    with pytest.raises(px.PtxExprError, match=r"need a likelihood.*fit again with rows="):
         result.stderr  # noqa: B018
 
 
