@@ -14,7 +14,7 @@ from ptxexpr.api.scope import CallScope
 from ptxexpr.calls import free_names
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.sampled import Sampled
-from ptxexpr.data.adapters import open_table, without_rows
+from ptxexpr.data.adapters import ColumnSource, Naming, open_table, without_rows
 from ptxexpr.data.alignment import check_mask
 from ptxexpr.errors import DataError, InputTypeError, OptionError, host_memory
 from ptxexpr.frontend.source import Source
@@ -76,13 +76,16 @@ def resolve_free(
     formulas: Formulas, data: Any, variables: tuple[str, ...] | None, params: object
 ) -> tuple[Formulas, object]:
     """Resolve parameters="free" by the names of the data's columns, without reading any."""
+    with host_memory():
+        return free_names.resolve(formulas, partial(outline, data), variables, params)
+
+
+def outline(data: object, naming: Naming) -> ColumnSource:
+    """Name the columns of a Dataset or of other data, without reading any."""
     if isinstance(data, Dataset):
         store = data._open()
-        open_data = partial(store.schema.open, [np.empty(0)] * store.width)
-    else:
-        open_data = partial(open_table, without_rows(data))
-    with host_memory():
-        return free_names.resolve(formulas, open_data, variables, params)
+        return store.schema.open([np.empty(0)] * store.width, naming)
+    return open_table(without_rows(data), naming, stacked=True)
 
 
 def settings_of(keywords: CompileKeywords) -> Settings:

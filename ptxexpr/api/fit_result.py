@@ -2,39 +2,70 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from ptxexpr.api import evaluation, scores
+from ptxexpr.api.call import outline
 from ptxexpr.api.dataset import Dataset
 from ptxexpr.api.fit_origin import Origin
 from ptxexpr.api.population import Population
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.cuda import streams
 from ptxexpr.cuda.array import DeviceArray
-from ptxexpr.data.adapters import is_unnamed_matrix
+from ptxexpr.data.adapters import Naming
 from ptxexpr.data.params import on_host
 from ptxexpr.data.sample import to_indices
 from ptxexpr.errors import DataError, InputTypeError, OptionError, PtxExprError, host_memory
 from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.uncertainty import Estimates
+from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.ir.program import Integers
+from ptxexpr.losses.builtin import LOSSES
 from ptxexpr.options import Parameters
 from ptxexpr.util import forks, pickles
 
-_STATISTICS = "covariance", "stderr", "rank", "bic", "description_length"
+Names: TypeAlias = tuple[tuple[str, ...], Integers]  # as `Origin.naming` gives them
+
+# The fields that have a row for each formula, unless they are None.
+_BY_FORMULA = "params", "loss", "status", "iterations", "slope", "intercept", "group_params"
+_STATISTICS = "covariance", "stderr", "group_stderr", "rank", "bic", "description_length"
 # A repr has so many formulas, of so many characters, with numbers of so many digits.
 _MAX_SHOWN, _MAX_LENGTH, _DIGITS = 10, 200, 6
 
 
+@dataclass
+class _State:
+    """Holds all that a result has besides its public fields."""
+
+    scoring: tuple[object, float | None]  # the fit's `loss` and `delta`
+    columns: tuple[str, ...]  # as in `Origin`
+    origin: Origin | None = None  # which a pickle lacks
+    is_replayed: bool = False  # whether a graph writes the fields anew at each launch
+    # These are made on demand.
+    population: Population | None = None
+    names: Names | None = None
+    estimates: Estimates | None = None
+    statistics: dict[str, Any] = field(default_factory=dict)  # those that were asked for
+
+    def lasting_origin(self) -> Origin | None:
+        return self.origin.frozen() if self.origin and self.is_replayed else self.origin
+
+    def cache(self) -> "_State":
+        """Return where to keep what is made on demand: nowhere, if a graph would outdate it."""
+        return replace(self, statistics={}) if self.is_replayed else self
+
+
 def statistic(name: str, doc: str) -> Any:
     def get(result: "FitResult") -> Any:
-        def compute() -> Any:
-            values = getattr(result._cached("_estimates", result._estimate), name)
-            return values if result._is_many else values[0]
-
-        return result._cached(name, compute)
+        if name not in (state := result._state.cache()).statistics:
+            with host_memory():
+                state.estimates = state.estimates or result._estimate()
+                values = getattr(state.estimates, name)
+            state.statistics[name] = values if result._is_many else values[0]
+        return state.statistics[name]
 
     return property(get, doc=doc)
 
@@ -71,27 +102,12 @@ class FitResult:
     per_group: Any = None
     groups: Any = None
 
-    # The attributes that have a row for each formula, if they are there.
-    _BY_FORMULA: tuple[str, ...] = (
-        "params",
-        "loss",
-        "status",
-        "iterations",
-        "slope",
-        "intercept",
-        *_STATISTICS,
-    )
-    _origin: Origin | None = None  # which a pickle lacks
-    _is_replayed = False  # whether a graph writes the fields anew at each launch
-    _columns: tuple[str, ...] = ()  # as in `Origin`
-    _scoring: tuple[object, float | None] = "mse", None  # the fit's `loss` and `delta`
-
     def __init__(
         self, origin: Origin, scoring: tuple[object, float | None], /, **fields: Any
     ) -> None:
         """Take the fields from `fit`, which alone calls this."""
-        vars(self).update(fields, _origin=origin, _columns=origin.columns, _scoring=scoring)
-        self._is_replayed = streams.is_capturing()
+        vars(self).update(fields)
+        self._state = _State(scoring, origin.columns, origin, streams.is_capturing())
 
     covariance = statistic(
         "covariance", "That of `params`, as SciPy's `curve_fit` gives it: (formulas, k, k)."
@@ -110,12 +126,15 @@ class FitResult:
     @property
     def population(self) -> Population:
         """The formulas with their fitted values in them, and any line, so that they predict y."""
-        population: Population = self._cached("population", lambda: Population._of(self._model()))
-        return population
+        if (state := self._state.cache()).population is None:
+            assert state.origin
+            with host_memory():
+                state.population = Population._of(self._model(state.origin))
+        return state.population
 
     @population.setter
     def population(self, population: Population) -> None:
-        vars(self)["population"] = population
+        self._state.population = population
 
     def predict(self, X: object, **keywords: Any) -> Any:
         """Evaluate the fitted formulas, with any line: (formulas, rows), or (rows,) for one.
@@ -129,10 +148,9 @@ class FitResult:
     ) -> Any:
         """Score the fitted formulas, with any line as it was fitted, by default by the fit's loss.
 
-        The keywords, such as `rows`, are as for `px.score`.
+        Huber's `delta` is by default the fit's. The other keywords are as for `px.score`.
         """
-        if loss is None:
-            loss, delta = self._scoring[0], self._scoring[1] if delta is None else delta
+        loss, delta = self._scoring(loss, delta)
         return self._call(scores.score, data, keywords | {"loss": loss, "delta": delta})
 
     def to_frame(self) -> Any:
@@ -174,20 +192,26 @@ class FitResult:
         else:
             population._labels.check_mask(index, count)
             indices = to_indices(index, count, "the index")
-        part, (names, table) = type(self).__new__(type(self)), self._naming()
-        vars(part).update(vars(self), population=population[indices], _is_replayed=False)
-        vars(part).update(_named=(names, table[indices]))
-        if isinstance(estimates := vars(part).pop("_estimates", None), Estimates):
-            vars(part)["_estimates"] = estimates.take(indices)
-        for name in self._BY_FORMULA:
-            if vars(self).get(name) is not None:
-                rows = self._rows_of(name)[indices]
-                vars(part)[name] = rows[0] if is_one else rows
+
+        def take(values: Any) -> Any:
+            return values[indices][0] if is_one else values[indices]
+
+        part, state, (names, table) = copy.copy(self), self._state, self._naming()
+        for name in _BY_FORMULA:
+            if getattr(self, name) is not None:
+                setattr(part, name, take(self._rows_of(name)))
         if is_one:
             part.status, part.iterations = FitStatus(int(part.status)), int(part.iterations)
-        if self._origin:
-            origin = self._origin.frozen() if self._is_replayed else self._origin
-            part._origin = origin.take(indices)
+        origin = state.lasting_origin()
+        part._state = _State(
+            state.scoring,
+            state.columns,
+            origin and origin.take(indices),
+            population=population[indices],
+            names=(names, table[indices]),
+            estimates=state.estimates and state.estimates.take(indices),
+            statistics={name: take(values) for name, values in state.statistics.items()},
+        )
         return part
 
     def __iter__(self) -> Iterator[Self]:
@@ -201,7 +225,8 @@ class FitResult:
             ", ".join(f"{n:,} {FitStatus(code).name}" for code, n in counts if n) or "no formulas"
         )
         if len(loss) > _MAX_SHOWN:
-            is_score = isinstance(name := self._scoring[0], str) and name in ("r2", "pearson")
+            name = self._state.scoring[0]
+            is_score = isinstance(name, str) and name in LOSSES and LOSSES[name].worst < 0
             shown = np.argsort(-loss if is_score else loss, kind="stable")[:_MAX_SHOWN]
             head += f"; the best {_MAX_SHOWN} are"
         lines = (
@@ -222,15 +247,15 @@ class FitResult:
     def __copy__(self) -> Self:
         other = type(self).__new__(type(self))
         vars(other).update(vars(self))
+        other._state = replace(self._state, statistics=dict(self._state.statistics))
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy what a pickle has, and share the data, which a pickle lacks."""
         other = type(self).__new__(type(self))
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        if self._origin:
-            other._origin = self._origin.frozen() if self._is_replayed else self._origin
-        vars(other)["_estimates"] = vars(self).get("_estimates")
+        other._state.origin = self._state.lasting_origin()
+        other._state.estimates = self._state.estimates
         return other
 
     def __getstate__(self) -> dict[str, Any]:
@@ -239,12 +264,21 @@ class FitResult:
             for name, value in vars(self).items()
             if not name.startswith("_")
         }
-        fields |= {"_named": self._naming(), "_columns": self._columns, "_scoring": self._scoring}
-        return pickles.seal({"fields": fields | {"population": self.population}})
+        state = self._state
+        fields |= {"_named": self._naming(), "_columns": state.columns, "_scoring": state.scoring}
+        return pickles.seal({"fields": fields | state.statistics | {"population": self.population}})
 
     def __setstate__(self, envelope: dict[str, Any]) -> None:
         with pickles.unsealed(envelope) as state:
-            vars(self).update(state["fields"])
+            fields = dict(state["fields"])
+            self._state = _State(
+                fields.pop("_scoring", ("mse", None)),
+                fields.pop("_columns", ()),
+                population=fields.pop("population"),
+                names=fields.pop("_named", None),
+                statistics={name: fields.pop(name) for name in _STATISTICS if name in fields},
+            )
+            vars(self).update(fields)
 
     @property
     def _is_many(self) -> bool:
@@ -252,39 +286,36 @@ class FitResult:
 
     def _rows_of(self, name: str) -> Any:
         """Return a field on the host, with an axis for the formulas."""
-        values = on_host(vars(self)[name], name)
+        values = on_host(getattr(self, name), name)
         return values if self._is_many else values[None]
 
-    def _cached(self, name: str, compute: Callable[[], Any]) -> Any:
-        if (value := vars(self).get(name)) is None:
-            with host_memory():
-                value = compute()
-            if not self._is_replayed:
-                vars(self)[name] = value
-        return value
+    def _scoring(self, loss: object, delta: float | None) -> tuple[object, float | None]:
+        """Fill in the fit's loss, and its delta wherever that loss is used."""
+        own_loss, own_delta = self._state.scoring
+        if loss is None or (isinstance(loss, str) and loss == own_loss):
+            return own_loss, own_delta if delta is None else delta
+        return loss, delta
 
-    def _model(self) -> Formulas:
-        assert self._origin
-        return self._origin.model()
+    def _model(self, origin: Origin) -> Formulas:
+        return origin.model()
 
-    def _estimate(self) -> Any:
-        """Return an object that has the `_STATISTICS`."""
-        if self._origin is None:
+    def _estimate(self) -> Estimates:
+        if self._state.origin is None:
             raise DataError(
                 "a pickled FitResult has no data, and so only the statistics that were asked for "
                 "before; to get the others, fit again from its params with iterations=0"
             )
-        return self._origin.estimate()
+        return self._state.origin.estimate()
 
-    def _naming(self) -> tuple[tuple[str, ...], Integers]:
-        """Return what `Origin.naming` does. Old pickles do not say which names a formula has."""
-
-        def assume_all() -> tuple[tuple[str, ...], Integers]:
+    def _naming(self) -> Names:
+        state = self._state.cache()
+        if state.names is None and state.origin:
+            with host_memory():
+                state.names = state.origin.naming()
+        if state.names is None:  # Old pickles do not say which names a formula has.
             names = self.parameters if isinstance(self.parameters, tuple) else ()
-            return names, np.tile(np.arange(len(names)), (len(self.population), 1))
-
-        naming = self._cached("_named", self._origin.naming if self._origin else assume_all)
-        return naming[0], naming[1]
+            state.names = names, np.tile(np.arange(len(names)), (len(self.population), 1))
+        return state.names
 
     def _call(self, function: Callable[..., Any], data: object, keywords: dict[str, Any]) -> Any:
         """Call `evaluate` or `score` on the population, or on its one formula."""
@@ -294,25 +325,15 @@ class FitResult:
                 f"no {name}=; pass its population to px.{function.__name__} for that"
             )
         formulas = (population := self.population)._formulas
-        names = formulas.variables
-        is_named = not formulas.forest and set(self._columns) & set(
-            formulas.source.program.variables
-        )
-        if names is None and is_named and _lacks_names(data):
-            names = self._columns
-        if names is not None and keywords.get("variables") is None:
-            keywords = keywords | {"variables": names}
+        if keywords.get("variables") is None:
+            names, columns = formulas.variables, self._state.columns
+            is_named = not formulas.forest and set(columns) & set(formulas.source.program.variables)
+            if names is None and is_named and outline(data, Naming(None, PLAIN)).is_unnamed:
+                names = columns
+            keywords = keywords if names is None else keywords | {"variables": names}
         if self._is_many:
             return function(population, data, **keywords)
         return function(formulas.source, data, parameters=formulas.parameters, **keywords)
-
-
-def _lacks_names(data: object) -> bool:
-    """Tell whether it has several columns, and nothing but their order to know them by."""
-    if not isinstance(data, Dataset):
-        return is_unnamed_matrix(data)
-    schema = data._open().schema
-    return schema.labels is None and schema.variables is None and not schema.flat
 
 
 def _texts(population: Population, digits: int | None) -> list[str]:

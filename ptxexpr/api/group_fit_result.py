@@ -9,7 +9,8 @@ from ptxexpr import options
 from ptxexpr.api import evaluation
 from ptxexpr.api.call import Call
 from ptxexpr.api.dataset import Dataset
-from ptxexpr.api.fit_result import FitResult, statistic
+from ptxexpr.api.fit_origin import Origin
+from ptxexpr.api.fit_result import FitResult, Names, statistic
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.group_scorer import check_groups
 from ptxexpr.calls.sampled import Delivery
@@ -19,7 +20,8 @@ from ptxexpr.data.sample import to_indices
 from ptxexpr.errors import DataError, OptionError
 from ptxexpr.fitting import model, per_group
 from ptxexpr.fitting.group_options import PerGroup
-from ptxexpr.ir.program import Floats, Indices, Integers
+from ptxexpr.fitting.uncertainty import Estimates
+from ptxexpr.ir.program import Floats, Indices
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.losses.reductions import MOMENTS
 
@@ -32,8 +34,6 @@ class GroupFitResult(FitResult):
     Those are the `parameters` of its `population`, and `predict` and `score` find their values by
     the groups' labels.
     """
-
-    _BY_FORMULA = (*FitResult._BY_FORMULA, "group_params", "group_stderr")
 
     group_stderr = statistic("group_stderr", "The standard errors of `group_params`.")
 
@@ -62,8 +62,7 @@ class GroupFitResult(FitResult):
 
         The keywords, such as `rows` and `by_group`, are as for `px.score`.
         """
-        if loss is None:
-            loss, delta = self._scoring[0], self._scoring[1] if delta is None else delta
+        loss, delta = self._scoring(loss, delta)
         return self._call(partial(self._score, loss, delta), data, keywords)
 
     def _values(self) -> Floats:
@@ -133,19 +132,18 @@ class GroupFitResult(FitResult):
             function = partial(per_group.score, objective, is_by_group)
             return deliver(sampled.run(function, np.ones(held.width), held, own)[0], out)
 
-    def _model(self) -> Formulas:
-        assert self._origin
-        _, free, fits, columns, *_ = self._origin.frozen()
+    def _model(self, origin: Origin) -> Formulas:
+        _, free, fits, columns, *_ = origin.frozen()
         return model.with_own_parameters(free, fits, columns, self.per_group)
 
-    def _estimate(self) -> Any:
-        if self._origin is None:
+    def _estimate(self) -> Estimates:
+        if (origin := self._state.origin) is None:
             return super()._estimate()
-        named = self._origin.free.named
+        named = origin.free.named
         columns = [named.index(key) if named else key for key in self.per_group]
-        return self._origin.estimate(PerGroup(tuple(columns), self._values()))
+        return origin.estimate(PerGroup(tuple(columns), self._values()))
 
-    def _naming(self) -> tuple[tuple[str, ...], Integers]:
+    def _naming(self) -> Names:
         """Leave out the names that have no one value."""
         names, table = super()._naming()
         shared = tuple(name for name in names if name not in self.per_group)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.formulas import Formulas
-from ptxexpr.data.adapters import ColumnSource, Naming, Positional, open_table
+from ptxexpr.data.adapters import ColumnSource, Naming, open_table
 from ptxexpr.data.params import is_named, named_params, to_matrix, to_scalar
 from ptxexpr.data.scope import Scope
 from ptxexpr.errors import DataError, OptionError, did_you_mean, listing
@@ -112,7 +112,7 @@ def resolve(
             "'E' could be Euler's number or a free parameter; write exp(1) for the one, or give it "
             "a value in params for the other"
         )
-    for name in names if isinstance(table, Positional) and table.is_unnamed else ():
+    for name in names if table.is_unnamed else ():
         is_numbered = source.dialect.column_index(name) is not None
         if name not in given and (is_numbered or _LIKE_A_COLUMN.fullmatch(name)):
             columns = listing(map(repr, table.names()))

@@ -20,6 +20,7 @@ class ColumnSource(Protocol):
 
     hint: str  # advice to append to the error for a missing column
     ordered: bool  # whether the order of the columns is meaningful, unlike that of a mapping
+    is_unnamed: bool  # whether it is a table whose columns are known only by their order
 
     def __len__(self) -> int: ...
 
@@ -82,10 +83,6 @@ def without_rows(data: Any) -> Any:
     return data
 
 
-def is_unnamed_matrix(data: Any) -> bool:
-    return len(getattr(data, "shape", ())) == 2 and _column_keys(data) is None
-
-
 def _is_row(data: Any, variables: tuple[str, ...] | None) -> bool:
     """Return whether this is a Series with text labels, to be read as one row of a table.
 
@@ -130,6 +127,7 @@ class Named:
 
     hint = ""
     ordered = True
+    is_unnamed = False
     declared = False  # whether its names were also given as `variables`
 
     def __init__(self, data: Any, keys: Iterable[Any]) -> None:
@@ -213,7 +211,7 @@ class Positional:
             )
         self._columns, self._shape, self._dialect, self.flat = columns, shape, naming.dialect, flat
         self._indices = None if variables is None else {name: i for i, name in enumerate(variables)}
-        self.is_unnamed = variables is None
+        self.is_unnamed = variables is None and not flat
 
     def __len__(self) -> int:
         return len(self._columns)

@@ -105,3 +105,27 @@ def test_a_result_lets_a_closed_dataset_go():
     assert store() is None and asked.stderr > 0 and unasked.predict({"x": X}).shape == X.shape
     with pytest.raises(px.PtxExprError, match="Dataset was closed; ask for uncertainties"):
         unasked.stderr  # noqa: B018
+
+
+def test_huber_keeps_the_delta_of_the_fit():
+    data = px.Dataset({"x": X}, Y, device="cpu")
+    result = px.fit("1.0*x", data, loss="huber", delta=0.01)
+    gaps = abs(result.params * X - Y)
+    for given, delta in (None, 0.01), (0.5, 0.5):
+        wanted = np.where(gaps < delta, gaps**2 / 2, delta * (gaps - delta / 2)).mean()
+        assert_allclose(result.score(data, loss="huber", delta=given), wanted)
+    assert_allclose(result.score(data, loss="mae"), gaps.mean())
+
+
+def test_a_fitted_value_takes_the_sign_before_it():
+    texts = ["-b*x", "x + -b*x", "x - -b", "(-b)**2*x", "x**-b", "-c*x"]
+    data = px.Dataset({"x": X}, Y, device="cpu")
+    result = px.fit(texts, data, params={"b": 0.8, "c": -0.8}, iterations=0)
+    printed = result.population.to_text()
+    assert printed == ["-0.8*x", "x - 0.8*x", "x + 0.8", "(-0.8)**2*x", "x**(-0.8)", "0.8*x"]
+    assert_array_equal(px.evaluate(printed, data), result.predict(data))
+
+
+def test_rounding_does_not_overflow():
+    population = px.Population(["1.797e308*x", "-1.797e308*x", "1e999*x"])
+    assert population.to_text(digits=3) == ["1.79e+308*x", "-1.79e+308*x", "1e999*x"]
