@@ -23,6 +23,7 @@ LOSS, TRIALS, TARGET_SQUARES, NUM_RECORDS = range(4)
     COORD_REDUCTION,  # the largest that the model predicts for any one parameter alone
     REGION,  # the trust region's shape
     LINEARITY,  # what is known of whether the formula is linear in its parameters
+    CLEARS,  # 1 if the step also zeroes redundant terms
     FORM,  # that of the model
     REVISITS,  # how many times the best point has been evaluated again
     ESCAPES,  # how many steps from the start have left the formula's domain; -inf once one has not
@@ -30,7 +31,7 @@ LOSS, TRIALS, TARGET_SQUARES, NUM_RECORDS = range(4)
     SLOPE,  # of linear scaling at the best point, or 1
     CENTRE,  # the mean prediction there
     NUM_SCALARS,
-) = range(14)
+) = range(15)
 STEP, REVISIT = -1, -2
 # The model's forms. The last is a factor that is in doubt until another pass has refined it.
 NORMAL_EQUATIONS, FACTOR, ROUGH_FACTOR = range(3)

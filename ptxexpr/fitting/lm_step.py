@@ -15,6 +15,7 @@ from ptxexpr.fitting import gauss_newton, probes
 from ptxexpr.fitting.active_set import Box, solve_within
 from ptxexpr.fitting.lm_state import (
     CENTRE,
+    CLEARS,
     COORD_REDUCTION,
     DAMPING,
     ESCAPES,
@@ -155,6 +156,10 @@ def _judge(state: State, solver: Solver, loss: float, is_start: bool) -> bool:
             if scalars[LINEARITY] == _UNKNOWN and _has_same_derivatives(state):
                 scalars[LINEARITY] = _LINEAR
         elif not ratio >= POOR_RATIO:
+            # The step was fitted to the rounding of the terms that it removes. The next is not.
+            rounding = _rounding(state, solver)
+            if scalars[CLEARS] != 0 and -reduction < rounding * rounding:
+                return True
             scalars[LINEARITY] = _NONLINEAR
             if scalars[PREDICTED] <= _min_reduction(state, solver):
                 scalars[REGION] = _EXHAUSTED
@@ -249,7 +254,7 @@ def _propose_step(state: State, solver: Solver) -> bool:
         for i in range(state.width if scalars[REGION] == _ELLIPSOIDAL else 0):
             squares = slope * state.squares[i] * slope if is_factored else state.model[packed(i, i)]
             state.scales[i] = max(state.scales[i], squares if math.isfinite(squares) else 0.0)
-        radius, guess = scalars[RADIUS], scalars[DAMPING]
+        radius, guess, clears = scalars[RADIUS], scalars[DAMPING], False
         if scalars[LINEARITY] == _LINEAR or scalars[REGION] == _EXHAUSTED:
             radius, guess = math.inf, 0.0
         if solver.bounds:
@@ -258,14 +263,17 @@ def _propose_step(state: State, solver: Solver) -> bool:
         else:
             norm, damping, predicted = solve(model, radius, guess, False)
             if is_factored and scalars[LINEARITY] == _LINEAR:
-                clear_redundant(model, state.x_best, _SPOILT_SHARE * abs(size - predicted))
+                clears = clear_redundant(model, state.x_best, _SPOILT_SHARE * abs(size - predicted))
         scalars[STEP_NORM], scalars[DAMPING], scalars[PREDICTED] = norm, damping, predicted
+        # Under linear scaling the formula's own size is redundant, and no step can remove it.
+        clears = clears and not solver.scaled
+        scalars[CLEARS] = clears
         if scalars[REGION] == _EXHAUSTED:
             return False
         # A small predicted reduction does not show convergence if the radius is what limits it.
         radius_limited = damping > 0 and scalars[COORD_REDUCTION] > tolerance * size
         threshold = min(tolerance, SUM_ROUNDING) if radius_limited else tolerance
-        if predicted > threshold * size and _apply_step(state, solver):
+        if (clears or predicted > threshold * size) and _apply_step(state, solver):
             return True
         if damping == 0:
             return False
@@ -331,14 +339,18 @@ def _final_status(state: State, solver: Solver) -> int:
 @helper
 def _min_reduction(state: State, solver: Solver) -> float:
     """Return the loss reduction below which the tolerance or rounding error accounts for it."""
-    squares, loss = state.records[TARGET_SQUARES], abs(float(state.records[LOSS]))
+    loss = abs(float(state.records[LOSS]))
+    share = max(solver.tolerance, _STATIONARY_TOLERANCE)
+    return share * loss + _rounding(state, solver) * math.sqrt(loss)
+
+
+@helper
+def _rounding(state: State, solver: Solver) -> float:
+    """Bound the norm of the rounding errors in the predictions at the best point."""
+    squares = state.records[TARGET_SQUARES]
     for i in range(state.width):
         if math.isfinite(state.squares[i]):
             value = state.scalars[SLOPE] * state.x_best[i]
             squares += value * state.squares[i] * value
-    rounding = (
-        _PREDICTION_ULPS
-        * (_FLOAT32_EPSILON if solver.is_float32 else _FLOAT64_EPSILON)
-        * math.sqrt(squares)
-    )
-    return max(solver.tolerance, _STATIONARY_TOLERANCE) * loss + rounding * math.sqrt(loss)
+    epsilon = _FLOAT32_EPSILON if solver.is_float32 else _FLOAT64_EPSILON
+    return _PREDICTION_ULPS * epsilon * math.sqrt(squares)

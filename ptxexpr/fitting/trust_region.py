@@ -93,22 +93,23 @@ def solve(
 
 
 @helper
-def clear_redundant(problem: Subproblem, point: Floats, allowed: float) -> None:
+def clear_redundant(problem: Subproblem, point: Floats, allowed: float) -> bool:
     """Let the undamped step of a factored model also zero redundant terms that are too large.
 
     The other parameters make up for them. Terms that cancel each other would otherwise leave their
-    rounding, of which each may add `allowed` to the loss.
+    rounding, of which each may add `allowed` to the loss. Return whether there is any such term.
     """
-    factor, others = problem.cholesky, problem.temp
+    factor, others, is_any = problem.cholesky, problem.temp, False
     for i in range(problem.width):
         others[i], row, rounding = 0.0, factor[packed(i, 0) :], problem.error * point[i]
         if row[i] == 0 and allowed < rounding * problem.squares[i] * rounding < math.inf:
-            problem.step[i] = -point[i]
+            problem.step[i], is_any = -point[i], True
             for j in range(i):
                 others[j] -= row[j] * point[i]
     back_substitute(factor, others, problem.width)
     for i in range(problem.width):
         problem.step[i] += others[i]
+    return is_any
 
 
 @helper

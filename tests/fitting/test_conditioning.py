@@ -66,6 +66,15 @@ def test_any_scales_and_any_start(scaled, dtype, hardware):
     assert_allclose(result.loss, loss[0], rtol=1e3 * np.finfo(dtype).eps)
 
 
+def test_redundant_terms_do_not_end_by_cancelling_each_other(hardware):
+    terms, y, loss = polynomial(t := 1e5 + np.arange(30.0), 1)
+    rng, texts = np.random.default_rng(0), [" + ".join([*terms, "1.0", "2.0*t"])] * 100
+    starts = rng.normal(size=(100, 3)) * 10 ** rng.uniform(-6, 6, (100, 3))
+    data = px.Dataset({"t": t}, y, dtype="float32", device=hardware)
+    result = px.fit(texts, data, parameters="constants", params=starts)
+    assert_allclose(result.loss, loss, rtol=0.03)
+
+
 def test_a_start_that_only_a_lost_direction_improves_has_not_converged(hardware):
     terms, y, loss = polynomial(t := POLYNOMIALS["a parabola in Julian days"][0], 2)
     slope, mean = np.polyfit(t - t.mean(), y, 1)
