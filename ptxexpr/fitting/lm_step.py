@@ -72,6 +72,7 @@ _ELLIPSOIDAL_RADIUS = 0.1  # the first radius of the ellipsoidal region, as a fr
 _UNKNOWN, _LINEAR, _NONLINEAR = range(3)
 _MAX_REVISITS = 4
 _MAX_ESCAPES = 5  # after which the start is taken to be on the edge of the formula's domain
+_MIN_SQUARES = 2.0**-1022  # below which a sum of squares has underflowed
 _SPOILT_SHARE = 1e-4  # of the loss, which the rounding of a redundant linear term may add
 
 # A fit with no step left has converged if the model predicts no reduction above this fraction of
@@ -90,8 +91,11 @@ def advance(problem: int, solver: Solver) -> None:
         return
     state = state_of(solver, problem)
     records, scalars, line = state.records, state.scalars, state.line
+    gradient = state.sums[packed(state.width + 2 * solver.scaled, 0) :]
     for i in range(state.width):
-        state.diagonal[i] = state.sums[packed(i, i)]
+        squares = state.sums[packed(i, i)]
+        # A column that is too small to square is as useless as one that is too large, and is not 0.
+        state.diagonal[i] = math.inf if squares < _MIN_SQUARES and gradient[i] != 0 else squares
     loss, slope, centre, offset = state.sums[packed(state.width, state.width)], 1.0, 0.0, 0.0
     if solver.scaled:
         loss, slope, centre, offset = gauss_newton.fit_line(state.sums, state.width, line)
@@ -224,7 +228,7 @@ def _go_on(state: State, solver: Solver, problem: int, is_accepted: bool, is_sta
             )
         if not is_in_doubt or scalars[REVISITS] == _MAX_REVISITS:
             if not has_step:
-                probes.find_suspects(state)
+                probes.find_suspects(state, solver)
             return has_step
         if not has_step:  # Whatever a better model reveals is worth a whole step.
             scalars[LINEARITY] = _LINEAR
@@ -262,11 +266,10 @@ def _propose_step(state: State, solver: Solver) -> bool:
             norm, damping, predicted = solve_within(model, box, radius, guess)
         else:
             norm, damping, predicted = solve(model, radius, guess, False)
-            if is_factored and scalars[LINEARITY] == _LINEAR:
-                clears = clear_redundant(model, state.x_best, _SPOILT_SHARE * abs(size - predicted))
-        scalars[STEP_NORM], scalars[DAMPING], scalars[PREDICTED] = norm, damping, predicted
         # Under linear scaling the formula's own size is redundant, and no step can remove it.
-        clears = clears and not solver.scaled
+        if is_factored and scalars[LINEARITY] == _LINEAR and not solver.scaled:
+            clears = clear_redundant(model, state.x_best, _SPOILT_SHARE * abs(size - predicted))
+        scalars[STEP_NORM], scalars[DAMPING], scalars[PREDICTED] = norm, damping, predicted
         scalars[CLEARS] = clears
         if scalars[REGION] == _EXHAUSTED:
             return False

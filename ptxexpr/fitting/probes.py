@@ -38,10 +38,17 @@ _FAR_PROBE = 2.0**-3
 
 
 @helper
-def find_suspects(state: State) -> None:
-    """Set the probe states from the derivatives at the best point."""
+def find_suspects(state: State, solver: Solver) -> None:
+    """Set the probe states from the derivatives at the best point.
+
+    Constant predictions have a slope of either sign, so they do not tell if a bound is in the way.
+    """
     for i in range(state.width):
         squares = state.scalars[SLOPE] * state.squares[i] * state.scalars[SLOPE]
+        if solver.bounds:
+            is_inside = state.lower[i] < state.x_best[i] < state.upper[i]
+            if solver.scaled and state.shares[i] == 0 and not is_inside and squares < math.inf:
+                squares = 0.0
         state.probe_states[i] = (
             _ZERO if squares == 0 else _TRUSTED if math.isfinite(squares) else _UNDEFINED
         )

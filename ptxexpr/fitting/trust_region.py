@@ -18,7 +18,7 @@ from ptxexpr.ir.program import Floats
 from ptxexpr.jit.loops import helper
 
 _RADIUS_TOLERANCE = 0.25  # the subproblem is solved once ‖Dp‖ is within this fraction of Δ
-MAX_SOLVES = 10  # factorisations per subproblem
+_MAX_SOLVES = 10  # factorisations per subproblem
 _EXACT_SOLVES = 2  # after so many, any step inside the region will do
 _WIDE_BRACKET = 10.0  # bounds on λ that differ by this factor are bisected
 # A parameter is held by a penalty, whose weight outweighs all else that acts on it by far.
@@ -64,7 +64,7 @@ def solve(
     """
     norm, damping, predicted, step = 0.0, 0.0, 0.0, problem.step
     least, most = 0.0, math.inf  # that the λ of ‖Dp‖ = Δ can be
-    for attempt in range(MAX_SOLVES):
+    for attempt in range(_MAX_SOLVES):
         damping = guess
         reduction = (
             _rotate(problem, damping) if problem.is_factored else _cholesky(problem, damping)
@@ -74,7 +74,7 @@ def solve(
         for i in range(problem.width):
             norm2 += problem.scales[i] * step[i] * step[i]
         norm, predicted = math.sqrt(norm2), reduction + damping * norm2
-        if fits_radius(
+        if _fits_radius(
             norm, radius, 0.0 if may_fall_short or attempt >= _EXACT_SOLVES else damping
         ):
             break
@@ -82,7 +82,7 @@ def solve(
         for i in range(problem.width):
             problem.temp[i] = problem.scales[i] * step[i] * inverse
         squares = forward_substitute(problem.cholesky, problem.temp, problem.temp, problem.width)
-        guess = least = max(least, next_damping(damping, norm, radius, squares))
+        guess = least = max(least, _next_damping(damping, norm, radius, squares))
         most = min(most, damping + (reduction / (4 * radius * radius) if norm > radius else 0.0))
         if most < math.inf and not may_fall_short:
             if attempt >= _EXACT_SOLVES:
@@ -113,7 +113,7 @@ def clear_redundant(problem: Subproblem, point: Floats, allowed: float) -> bool:
 
 
 @helper
-def fits_radius(norm: float, radius: float, damping: float) -> bool:
+def _fits_radius(norm: float, radius: float, damping: float) -> bool:
     """Tell whether a step of this ‖Dp‖, found with this λ, solves the subproblem."""
     return norm <= (1 + _RADIUS_TOLERANCE) * radius and (
         damping == 0 or norm >= (1 - _RADIUS_TOLERANCE) * radius
@@ -121,7 +121,7 @@ def fits_radius(norm: float, radius: float, damping: float) -> bool:
 
 
 @helper
-def next_damping(damping: float, norm: float, radius: float, squares: float) -> float:
+def _next_damping(damping: float, norm: float, radius: float, squares: float) -> float:
     """Take a Newton step in λ. `squares` is ‖L⁻¹D²p‖²/‖Dp‖², where LLᵀ = JᵀJ + λD²."""
     guess = damping + (norm - radius) / radius / squares
     return guess if guess > 0 else 0.0

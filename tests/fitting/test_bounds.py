@@ -62,6 +62,14 @@ def test_linear_formulas_end_as_bounded_least_squares_does(offset, hardware):
     assert ((low <= result.params) & (result.params <= high)).all()
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_linear_scaling_leaves_a_bound_where_the_formula_is_constant(sign, dtype, hardware):
+    data = px.Dataset(T, sign * 3 * T + 1, dtype=dtype, device=hardware)
+    bounds = [[0], [-np.inf]], [[np.inf], [0]]
+    result = px.fit(["0.0*t", "0.0*t"], data, bounds=bounds, linear_scaling=True)
+    assert_allclose(result.params[:, 0] * result.slope, sign * 3, rtol=1e-5)
+
+
 def test_a_redundant_parameter_takes_over_from_one_at_its_bound(dtype, hardware):
     data = px.Dataset(T, 6 * T, dtype=dtype, device=hardware)
     result = px.fit(["1.0*t + 1.0*t", "1.0*t*1.0"], data, bounds=(0, [2, 9]), iterations=30)

@@ -75,6 +75,15 @@ def test_redundant_terms_do_not_end_by_cancelling_each_other(hardware):
     assert_allclose(result.loss, loss, rtol=0.03)
 
 
+@pytest.mark.parametrize("bounds", [None, (-9, 9)])
+def test_redundant_terms_that_start_far_too_large(bounds, hardware):
+    terms, y, loss = polynomial(t := X + 100, 1)
+    starts = np.random.default_rng(0).uniform(0.5, 2, (20, 3))
+    data = px.Dataset({"t": t}, y * 1e-29, device=hardware)
+    result = px.fit([f"{terms[0]} + 1.0 + 2.0*t"] * 20, data, params=starts, bounds=bounds)
+    assert_allclose(result.loss, loss * 1e-58, rtol=1e-6)
+
+
 def test_a_start_that_only_a_lost_direction_improves_has_not_converged(hardware):
     terms, y, loss = polynomial(t := POLYNOMIALS["a parabola in Julian days"][0], 2)
     slope, mean = np.polyfit(t - t.mean(), y, 1)
@@ -117,3 +126,10 @@ def test_a_start_on_an_edge_a_kink_or_a_saddle(text, start, y, dtype, hardware):
     result = px.fit(text, data, params=start, iterations=30)
     assert result.loss < (10 * np.finfo(dtype).eps) ** 2 * np.mean(y**2)
     assert result.status is FitStatus.CONVERGED
+
+
+@pytest.mark.parametrize("size", [1e-170, 1e170])
+def test_a_derivative_that_cannot_be_squared_has_not_converged(size, hardware):
+    data = px.Dataset({"x": X * size}, 2 * X + 1, device=hardware)
+    result = px.fit("a*x + b", data, params={"a": min(1, 1 / size), "b": 1}, iterations=50)
+    assert result.status is FitStatus.NO_DERIVATIVE or result.loss < 1e-20
