@@ -11,7 +11,7 @@ from ptxexpr.api.scores import score
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.memory import CuPtr
 from ptxexpr.errors import PtxExprError
-from ptxexpr.fitting.lm_step import FitStatus
+from ptxexpr.fitting.status import FitStatus
 from ptxexpr.frontend.check_prefix import CONSTANT_CODE as CONSTANT
 from ptxexpr.frontend.check_prefix import FIXED_CODE as FIXED
 from ptxexpr.frontend.check_prefix import VARIABLE_CODE as VARIABLE

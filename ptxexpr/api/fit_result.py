@@ -19,7 +19,7 @@ from ptxexpr.data.adapters import Naming
 from ptxexpr.data.params import on_host
 from ptxexpr.data.sample import to_indices
 from ptxexpr.errors import DataError, InputTypeError, OptionError, PtxExprError, host_memory
-from ptxexpr.fitting.lm_step import FitStatus
+from ptxexpr.fitting.status import FitStatus
 from ptxexpr.fitting.uncertainty import Estimates
 from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.ir.program import Integers

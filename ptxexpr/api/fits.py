@@ -22,9 +22,9 @@ from ptxexpr.errors import OptionError
 from ptxexpr.fitting import group_options, results
 from ptxexpr.fitting.bounds import Bounds
 from ptxexpr.fitting.group_options import PerGroup
-from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.options import FitOptions
 from ptxexpr.fitting.per_group import fit as fit_per_group
+from ptxexpr.fitting.status import FitStatus
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.util.strided import View
 

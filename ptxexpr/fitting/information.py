@@ -17,11 +17,11 @@ from ptxexpr.calls.derivatives import by_parameters
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.problems import OutputMap, lay_out
 from ptxexpr.calls.scorer import Scorer
+from ptxexpr.fitting import lm_loop
 from ptxexpr.ir.program import Floats, Indices, Integers
 from ptxexpr.losses.gram import ACTIVE, Gram
 from ptxexpr.losses.reductions import UNSCALED
 from ptxexpr.losses.statistics import WEIGHT_SUM
-from ptxexpr.util.tuning import TUNING
 
 Flags = NDArray[np.bool_]
 
@@ -95,7 +95,7 @@ def either(flags: Flags) -> Flags:
 
 def by_width(scorer: Scorer, widths: Integers, groups: int = 1) -> Iterator[tuple[Integers, int]]:
     """Yield the formulas that have each number of derivatives, so few at a time as have room."""
-    limit = min(TUNING.fit_group_bytes, (scorer.job.budget or 2**62) // 4)
+    limit = lm_loop.batch_bytes(scorer)
     for width in np.unique(widths[widths > 0]).tolist():
         chosen = np.flatnonzero(widths == width)
         size = 8 * groups * (3 * (width + 1) ** 2 + scorer.arguments.parameters.shape[1])

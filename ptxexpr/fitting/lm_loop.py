@@ -28,6 +28,11 @@ _NOISE = {FLOAT32: 1e-10, FLOAT64: 1e-14}
 _TOLERANCES = {FLOAT32: 1e-7, FLOAT64: 1e-15}
 
 
+def batch_bytes(scorer: Scorer) -> int:
+    """Return the memory that the problems which are solved together may take."""
+    return min(TUNING.fit_batch_bytes, (scorer.job.budget or 2**62) // 4)
+
+
 def bytes_for(options: FitOptions, width: int, parameters: int) -> int:
     """Bound the solver's memory for each problem, among problems that are no wider."""
     triangles = 4 * int(options.gram.sizes(np.array(width)))

@@ -9,7 +9,6 @@ then on a factor of J. The same source is compiled for the CPU and for the GPU.
 """
 
 import math
-from enum import IntEnum
 
 from ptxexpr.fitting import gauss_newton, probes
 from ptxexpr.fitting.active_set import Box, solve_within
@@ -43,26 +42,11 @@ from ptxexpr.fitting.lm_state import (
     state_of,
 )
 from ptxexpr.fitting.precondition import derivative_error
+from ptxexpr.fitting.status import CONVERGED, NO_DERIVATIVE, NOT_FINITE, STALLED
 from ptxexpr.fitting.triangles import SUM_ROUNDING, packed
 from ptxexpr.fitting.trust_region import POOR_RATIO, Subproblem, clear_redundant, next_radius, solve
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.gram import ACTIVE
-
-
-class FitStatus(IntEnum):
-    """Says why a formula's fit ended."""
-
-    CONVERGED = 0
-    ITERATION_LIMIT = ACTIVE  # also the status of a fit that is still running
-    STALLED = 2
-    NO_DERIVATIVE = 3
-    NO_PARAMETERS = 4
-    TOO_MANY_PARAMETERS = 5
-    NOT_FINITE = 6
-
-
-_CONVERGED, _STALLED = FitStatus.CONVERGED.value, FitStatus.STALLED.value
-_NO_DERIVATIVE, _NOT_FINITE = FitStatus.NO_DERIVATIVE.value, FitStatus.NOT_FINITE.value
 
 # The values of REGION, in the order that a fit goes through them.
 _SPHERICAL, _ELLIPSOIDAL, _EXHAUSTED = range(3)
@@ -72,7 +56,7 @@ _ELLIPSOIDAL_RADIUS = 0.1  # the first radius of the ellipsoidal region, as a fr
 _UNKNOWN, _LINEAR, _NONLINEAR = range(3)
 _MAX_REVISITS = 4
 _MAX_ESCAPES = 5  # after which the start is taken to be on the edge of the formula's domain
-_MIN_SQUARES = 2.0**-1022  # below which a sum of squares has underflowed
+MIN_SQUARES = 2.0**-1022  # below which a sum of squares has underflowed
 _SPOILT_SHARE = 1e-4  # of the loss, which the rounding of a redundant linear term may add
 
 # A fit with no step left has converged if the model predicts no reduction above this fraction of
@@ -95,7 +79,7 @@ def advance(problem: int, solver: Solver) -> None:
     for i in range(state.width):
         squares = state.sums[packed(i, i)]
         # A column that is too small to square is as useless as one that is too large, and is not 0.
-        state.diagonal[i] = math.inf if squares < _MIN_SQUARES and gradient[i] != 0 else squares
+        state.diagonal[i] = math.inf if squares < MIN_SQUARES and gradient[i] != 0 else squares
     loss, slope, centre, offset = state.sums[packed(state.width, state.width)], 1.0, 0.0, 0.0
     if solver.scaled:
         loss, slope, centre, offset = gauss_newton.fit_line(state.sums, state.width, line)
@@ -103,7 +87,7 @@ def advance(problem: int, solver: Solver) -> None:
     trials = records[TRIALS]
     records[TRIALS] += 1
     if trials <= 0 and not math.isfinite(loss):
-        problems.status[problem] = _NOT_FINITE
+        problems.status[problem] = NOT_FINITE
         return
     if trials < 0:
         line[0], line[1], line[2] = slope, centre, offset
@@ -126,7 +110,7 @@ def advance(problem: int, solver: Solver) -> None:
         problems.is_transformed[problem] = 0  # A probe that succeeds starts the fit anew.
         line[0], line[1] = scalars[SLOPE], scalars[CENTRE]
         active = probes.propose(state, solver) and (
-            status != _NO_DERIVATIVE or trials < solver.iterations
+            status != NO_DERIVATIVE or trials < solver.iterations
         )
         if not active:
             problems.status[problem] = status
@@ -334,9 +318,9 @@ def _follow_line(state: State, solver: Solver) -> None:
 def _final_status(state: State, solver: Solver) -> int:
     """Return the status of a fit that has no step left to try."""
     if probes.lacks_derivative(state):
-        return _NO_DERIVATIVE
+        return NO_DERIVATIVE
     is_stationary = state.scalars[PREDICTED] <= _min_reduction(state, solver)
-    return _CONVERGED if is_stationary and state.scalars[FORM] != ROUGH_FACTOR else _STALLED
+    return CONVERGED if is_stationary and state.scalars[FORM] != ROUGH_FACTOR else STALLED
 
 
 @helper

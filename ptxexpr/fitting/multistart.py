@@ -1,4 +1,4 @@
-"""Sends every start of every formula to the solver, a group at a time, and keeps the best.
+"""Sends every start of every formula to the solver, a batch at a time, and keeps the best.
 
 The formulas' state stays in the scorer's local memory, where loops set the problems up and compare
 their ends. The host only decides how they are laid out.
@@ -14,17 +14,15 @@ from ptxexpr.calls.problems import width_of
 from ptxexpr.calls.scorer import Scorer
 from ptxexpr.fitting import lm_loop
 from ptxexpr.fitting.lm_state import LOSS, TARGET_SQUARES, TRIALS, Solver
-from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.options import MAX_PARAMETERS, FitOptions
+from ptxexpr.fitting.status import NO_PARAMETERS, TOO_MANY_PARAMETERS
 from ptxexpr.ir.program import Integers
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.gram import ACTIVE
 from ptxexpr.losses.statistics import MEAN, SQUARES
-from ptxexpr.util.tuning import TUNING
 
 # A restart must beat the given start's fit by this share, which is more than rounding.
 HANDICAP = 1e-6
-_NO_PARAMETERS, _TOO_MANY = FitStatus.NO_PARAMETERS.value, FitStatus.TOO_MANY_PARAMETERS.value
 
 
 class Starts(NamedTuple):
@@ -60,29 +58,29 @@ def best_of_starts(
         scorer.empty((count,)),
     )
     widths = np.minimum(max_widths, MAX_PARAMETERS)
-    groups = list(_groups(scorer, options, widths))
-    problems = sum(len(formulas) for formulas, _ in groups if widths[formulas[0]])
+    batches = list(_batches(scorer, options, widths))
+    problems = sum(len(formulas) for formulas, _ in batches if widths[formulas[0]])
     scorer.arguments.progress.expect(options.passes * problems * scorer.sample.rows)
-    for formulas, first_try in groups:
+    for formulas, first_try in batches:
         job, solver = lm_loop.allocate(scorer, options, formulas, widths[formulas])
         solver = solver._replace(bounds=starts.bounds)
         local.parallel_for(_set_up, job.count, first_try, starts, solver)()
         if widths[formulas[0]]:
             lm_loop.minimize(scorer, job, solver, options.passes)
         local.parallel_for(_keep_best, job.count, first_try, starts, solver, ends)()
-        del job, solver  # before the next group's are allocated
+        del job, solver  # before the next batch's are allocated
     return ends
 
 
-def _groups(
+def _batches(
     scorer: Scorer, options: FitOptions, widths: Integers
 ) -> Iterator[tuple[Integers, int]]:
-    """Yield the formulas of each group's problems, and which of its formula's tries the first is.
+    """Yield the formulas of each batch's problems, and which of its formula's tries the first is.
 
     The widest go first: a warp's solves are then alike, and a pass ends with its shortest tasks.
     """
     order, tries = np.argsort(-widths.astype(np.int16), kind="stable"), 1 + options.restarts
-    limit = min(TUNING.fit_group_bytes, (scorer.job.budget or 2**62) // 4)
+    limit = lm_loop.batch_bytes(scorer)
     first, parameters = 0, scorer.arguments.parameters.shape[1]
     while first < len(widths) * tries:
         size = lm_loop.bytes_for(options, int(widths[order[first // tries]]), parameters)
@@ -105,7 +103,9 @@ def start(problem: int, given: Any, restart: int, starts: Starts, solver: Solver
     width = width_of(starts.outputs[formula], starts.width)
     is_fitted = 0 < width <= MAX_PARAMETERS
     problems.widths[problem] = width
-    problems.status[problem] = ACTIVE if is_fitted else _TOO_MANY if width else _NO_PARAMETERS
+    problems.status[problem] = (
+        ACTIVE if is_fitted else TOO_MANY_PARAMETERS if width else NO_PARAMETERS
+    )
     problems.is_transformed[problem] = 0
     statistics = solver.statistics[formula % len(solver.statistics)]
     solver.records[problem, TARGET_SQUARES] = statistics[SQUARES]

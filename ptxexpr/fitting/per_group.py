@@ -15,18 +15,16 @@ from ptxexpr.cuda import streams
 from ptxexpr.fitting import pooling, projection, results
 from ptxexpr.fitting.bounds import Bounds, confine, finish
 from ptxexpr.fitting.group_options import PerGroup
-from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.multistart import Ends, Starts
 from ptxexpr.fitting.options import FitOptions
 from ptxexpr.fitting.projection import Subset
 from ptxexpr.fitting.results import Fits
+from ptxexpr.fitting.status import NO_DERIVATIVE, NOT_FINITE
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.losses.statistics import WEIGHT_SUM
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.util.strided import Array, device_of, reshaped
-
-_NO_DERIVATIVE, _NOT_FINITE = FitStatus.NO_DERIVATIVE.value, FitStatus.NOT_FINITE.value
 
 
 class _Points(NamedTuple):
@@ -226,9 +224,9 @@ def _write(
     """Write a formula's row of the results that the groups share."""
     status, point = points.ends.status, points.ends.parameters[formula * points.groups]
     if not math.isfinite(loss[formula]):
-        status[formula] = _NOT_FINITE
-    elif status[formula] == _NOT_FINITE:  # as only its sums were
-        status[formula] = _NO_DERIVATIVE
+        status[formula] = NOT_FINITE
+    elif status[formula] == NOT_FINITE:  # as only its sums were
+        status[formula] = NO_DERIVATIVE
     for column in range(shared.width):
         values[formula, column] = (
             declared[min(formula, len(declared) - 1), column] if len(declared) else 0.0

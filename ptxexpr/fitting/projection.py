@@ -35,7 +35,6 @@ from ptxexpr.fitting.projection_steps import (
 from ptxexpr.ir.program import Integers
 from ptxexpr.losses.gram import ACTIVE
 from ptxexpr.util.strided import Array
-from ptxexpr.util.tuning import TUNING
 
 _MAX_PASSES = 3  # for a factor in float64, each of which adds seven digits
 _NOISE_ULPS = 32  # the rounding error assumed in a derivative
@@ -78,7 +77,7 @@ def _batches(
 ) -> Iterator[Integers]:
     """Yield the formulas of each batch, the widest first."""
     order = np.argsort(-widths, kind="stable")
-    limit = min(TUNING.fit_group_bytes, (scorer.job.budget or 2**62) // 4)
+    limit = lm_loop.batch_bytes(scorer)
     first, parameters = 0, scorer.arguments.parameters.shape[1]
     while first < len(order):
         size = 2 * groups * lm_loop.bytes_for(options, int(widths[order[first]]), parameters)

@@ -10,20 +10,25 @@ from typing import Any, NamedTuple
 from ptxexpr.calls.problems import width_of
 from ptxexpr.fitting import schur
 from ptxexpr.fitting.lm_state import LOSS, TARGET_SQUARES, TRIALS, Solver
-from ptxexpr.fitting.lm_step import FitStatus, advance
+from ptxexpr.fitting.lm_step import MIN_SQUARES, advance
 from ptxexpr.fitting.multistart import HANDICAP, Ends, Starts, start
 from ptxexpr.fitting.options import MAX_PARAMETERS
 from ptxexpr.fitting.schur import Blocks
+from ptxexpr.fitting.status import (
+    CONVERGED,
+    NO_DERIVATIVE,
+    NO_PARAMETERS,
+    NOT_FINITE,
+    STALLED,
+    TOO_MANY_PARAMETERS,
+)
 from ptxexpr.fitting.triangles import packed
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.gram import ACTIVE
 from ptxexpr.losses.statistics import SQUARES, WEIGHT_SUM
 
-_CONVERGED, _STALLED = FitStatus.CONVERGED.value, FitStatus.STALLED.value
-_NO_PARAMETERS, _TOO_MANY = FitStatus.NO_PARAMETERS.value, FitStatus.TOO_MANY_PARAMETERS.value
-_NOT_FINITE = FitStatus.NOT_FINITE.value
 # Statuses are ranked by their codes, but for a fit that is still running.
-_UNFINISHED = FitStatus.NO_DERIVATIVE.value + 0.5
+_UNFINISHED = NO_DERIVATIVE + 0.5
 
 # The kinds of run, in their order. The best one's end is kept.
 (
@@ -96,10 +101,10 @@ def start_shared(fit: int, kind: int, restart: int, state: State) -> None:
     is_useful = is_useful or (kind == LAST and own > 0 and len(starts.factors) > 0)
     flags[_IS_RUNNING] = is_useful and 0 < width <= MAX_PARAMETERS
     if not flags[_IS_RUNNING]:
-        problems.status[fit] = _CONVERGED
+        problems.status[fit] = CONVERGED
     flags[_LEADS] = kind == FIRST or (kind == LAST and state.ends.status[formula] == ACTIVE)
     if kind == FIRST:
-        state.ends.status[formula] = _TOO_MANY if width else _NO_PARAMETERS
+        state.ends.status[formula] = TOO_MANY_PARAMETERS if width else NO_PARAMETERS
         state.ends.iterations[formula] = 0
         state.ends.ranks[formula] = math.inf
 
@@ -126,7 +131,7 @@ def start_own(problem: int, source: int, restart: int, state: State) -> None:
     start(problem, point, restart, starts, solver)
     solver.records[problem, TARGET_SQUARES] = state.statistics[problem % state.groups, SQUARES]
     if not is_fitted:
-        solver.problems.status[problem] = _CONVERGED
+        solver.problems.status[problem] = CONVERGED
 
 
 @helper
@@ -176,7 +181,7 @@ def keep_own(problem: int, is_first: bool, is_restart: bool, state: State) -> No
         problems.parameters[problem, index] = solver.problems.parameters[problem, index]
     shared = state.shared.solver.problems.widths[problem // state.groups]
     problems.widths[problem] = min(solver.problems.widths[problem] + shared, MAX_PARAMETERS)
-    problems.status[problem] = ACTIVE if _is_fitted(problem, state) else _CONVERGED
+    problems.status[problem] = ACTIVE if _is_fitted(problem, state) else CONVERGED
     problems.is_transformed[problem] = 0
     part[_WORST], part[_SQUARES] = _severity(status), 0.0
     part[_STEPS] = max(solver.records[problem, TRIALS] - 1, 0.0)
@@ -186,7 +191,7 @@ def keep_own(problem: int, is_first: bool, is_restart: bool, state: State) -> No
 
 @helper
 def _severity(status: int) -> float:
-    return _UNFINISHED if status == ACTIVE else 0.0 if status == _NO_PARAMETERS else float(status)
+    return _UNFINISHED if status == ACTIVE else 0.0 if status == NO_PARAMETERS else float(status)
 
 
 @helper
@@ -206,6 +211,9 @@ def eliminate(problem: int, is_last: bool, state: State) -> None:
             value = problems.parameters[problem, index]
             if math.isfinite(squares[i]):
                 part[_SQUARES] += value * squares[i] * value
+            column = i - own.problems.widths[problem]
+            if column >= 0 and squares[i] < MIN_SQUARES:  # so that `advance` sees that it is not 0
+                part[NUM_SCALARS + packed(shared.widths[fit], column)] += sums[packed(width, i)]
             if own.bounds:  # An own parameter at its bound does not follow the shared ones.
                 (lower, upper), formula = own.bounds, problems.formulas[problem]
                 is_inside = lower[formula, index] < value < upper[formula, index]
@@ -214,9 +222,9 @@ def eliminate(problem: int, is_last: bool, state: State) -> None:
     if not schur.factorise(problem, blocks):
         if not is_last:
             return
-        part[_WORST] = max(part[_WORST], _STALLED)
+        part[_WORST] = max(part[_WORST], STALLED)
     schur.complement(problem, blocks, shared, fit, part[NUM_SCALARS:])
-    problems.status[problem] = _CONVERGED
+    problems.status[problem] = CONVERGED
 
 
 @helper
@@ -247,13 +255,13 @@ def step_shared(fit: int, kind: int, state: State) -> None:
         if flags[_LEADS] or loss + HANDICAP * abs(loss) < ends.ranks[formula]:
             flags[_LEADS], ends.ranks[formula] = True, loss
     if flags[_LEADS] and records[LOSS] == math.inf:
-        ends.status[formula] = _NOT_FINITE
+        ends.status[formula] = NOT_FINITE
     elif flags[_LEADS]:
         worst = max(summary[_WORST], _severity(problems.status[fit]))
         ends.status[formula] = ACTIVE if worst == _UNFINISHED else int(worst)
         ends.iterations[formula] = int(records[TRIALS] - 1 if width else summary[_STEPS])
     elif kind == LAST:
-        problems.status[fit] = _CONVERGED
+        problems.status[fit] = CONVERGED
     flags[_IS_RUNNING] = problems.status[fit] == ACTIVE
 
 

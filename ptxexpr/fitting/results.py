@@ -17,9 +17,9 @@ from ptxexpr.data.params import named_params, stack, to_scalar
 from ptxexpr.errors import DataError, OptionError
 from ptxexpr.fitting.bounds import Bounds, confine, finish
 from ptxexpr.fitting.exponents import whole_exponents
-from ptxexpr.fitting.lm_step import FitStatus
 from ptxexpr.fitting.multistart import Ends, Starts, best_of_starts
 from ptxexpr.fitting.options import FitOptions
+from ptxexpr.fitting.status import NO_DERIVATIVE, NOT_FINITE
 from ptxexpr.ir.trees import Forest
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.builtin import LOSSES, Objective
@@ -27,7 +27,6 @@ from ptxexpr.losses.statistics import SQUARES, WEIGHT_SUM
 from ptxexpr.runtime.plan import NO_PARAMETERS, TreePlan
 from ptxexpr.util.strided import Array, reshaped, unstack
 
-_NO_DERIVATIVE, _NOT_FINITE = FitStatus.NO_DERIVATIVE.value, FitStatus.NOT_FINITE.value
 _NUM_SCALED_SCORES = 5  # that `calls.scores.scores` gives for a centred line
 
 
@@ -204,9 +203,9 @@ def _judge(
     if squares:
         lines[formula, 0] = squares[0][0, formula]
     if fields[0, formula] == worst:
-        ends.status[formula] = _NOT_FINITE
-    elif ends.status[formula] == _NOT_FINITE:  # as only its sums were
-        ends.status[formula] = _NO_DERIVATIVE
+        ends.status[formula] = NOT_FINITE
+    elif ends.status[formula] == NOT_FINITE:  # as only its sums were
+        ends.status[formula] = NO_DERIVATIVE
 
     for column in range(starts.width):
         values[formula, column] = (

@@ -44,7 +44,7 @@ class Tuning:
     cse_nodes_per_column: int = 200  # fewer do not repay copying the table's columns
 
     # Fits
-    fit_group_bytes: int = 192 * _MB  # of the solver's state, for the problems solved together
+    fit_batch_bytes: int = 192 * _MB  # of the solver's state, for the problems solved together
     max_unpolled_passes: int = 12  # on a GPU, between two reads of the statuses
 
     # Dask

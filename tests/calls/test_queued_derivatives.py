@@ -101,7 +101,7 @@ def test_a_gradient_has_the_bits_of_one_that_waits(device, keywords):
     [(None, {"restarts": 2, "seed": 1}), ("constants", {"linear_scaling": True})],
 )
 def test_a_fit_has_the_bits_of_one_that_waits(device, parameters, keywords, monkeypatch):
-    monkeypatch.setattr(TUNING, "fit_group_bytes", 7000)  # which splits a formula's restarts
+    monkeypatch.setattr(TUNING, "fit_batch_bytes", 7000)  # which splits a formula's restarts
     data, given = px.Dataset(X, Y), on_the(device, TREES)
 
     def fit(**more):

@@ -214,7 +214,7 @@ def test_restarts(hardware, monkeypatch):
 
     again = px.fit(texts[::-1], data, restarts=60, **options | {"seed": np.random.default_rng(1)})
     assert_array_equal(again.params[::-1], result.params)
-    monkeypatch.setattr(TUNING, "fit_group_bytes", 3000)
+    monkeypatch.setattr(TUNING, "fit_batch_bytes", 3000)
     assert_array_equal(px.fit(texts, data, restarts=60, **options).params, result.params)
     draws = [px.fit(texts[0], data, restarts=3, iterations=0, seed=n).params for n in range(9)]
     assert len(np.unique(draws, axis=0)) > 3

@@ -188,7 +188,7 @@ def test_no_formula_disturbs_another(monkeypatch, hardware):
     assert whole.status[1:4].tolist() == [0, 0, FitStatus.NO_PARAMETERS]
     assert_allclose(whole.params[2, 1:], np.polyfit(*arrays[:2], 1, w=arrays[2] ** 0.5))
     assert (whole.loss <= px.score(population, data, params=np.ones(3)) * (1 + 1e-14)).all()
-    monkeypatch.setattr(TUNING, "fit_group_bytes", 1)
+    monkeypatch.setattr(TUNING, "fit_batch_bytes", 1)
     apart = px.fit(population, data, **options)
     for name in "params", "group_params", "loss", "status", "iterations":
         assert_array_equal(getattr(apart, name), getattr(whole, name))
@@ -296,3 +296,15 @@ def test_a_forest_is_fitted_without_a_wait_and_in_a_graph(device):
 def test_what_has_no_meaning_is_refused(options, error, message):
     with pytest.raises(error, match=message):
         px.fit(DECAY, dataset(*sample()), **OPTIONS | options)
+
+
+def test_a_shared_derivative_that_is_too_small_to_square_is_not_taken_for_0():
+    x, _, w, g = sample(3)
+    line = {"parameters": ["a", "b"], "per_group": ["b"]}
+    result = px.fit("a*x + b", dataset(x * 1e-170, 2 * x + g, w, g), **line)
+    assert result.status is FitStatus.NO_DERIVATIVE
+    one_group = px.fit(
+        "a*x + b", dataset(np.where(g, x, x * 1e-170), 2 * x * (g > 0) + g, w, g), **line
+    )
+    assert one_group.status is FitStatus.CONVERGED
+    assert_allclose(one_group.params[0], 2)

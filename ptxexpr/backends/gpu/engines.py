@@ -177,7 +177,7 @@ class _DifferentiatedTrees(KernelSet):
         assert call.forest
         device, derived, size = self._device, call.forest.derived, self._spill_bytes
         encoded = tree_derivatives.encode(device, self._plan, self._columns, call)
-        if ("spill", size) not in derived:  # a fit's groups share it, as a graph frees nothing
+        if ("spill", size) not in derived:  # a fit's batches share it, as a graph frees nothing
             derived["spill", size] = allocate(device, (size,), _BYTE)
         return {
             "words": encoded.code.words,
