@@ -62,6 +62,9 @@ _SPOILT_SHARE = 1e-4  # of the loss, which the rounding of a redundant linear te
 # A fit with no step left has converged if the model predicts no reduction above this fraction of
 # the loss, plus what rounding in the predictions accounts for.
 _STATIONARY_TOLERANCE = 1e-6
+# Terms that cancel have so much rounding that it could excuse any gain. So it excuses only this
+# share of the loss, unless the residuals are all rounding, and under this share of the targets.
+_SLIGHT_SHARE = 1e-3
 _PREDICTION_ULPS = 16  # the rounding error assumed in the predictions
 _FLOAT64_EPSILON = 2.0**-52
 _FLOAT32_EPSILON = 2.0**-23
@@ -319,7 +322,12 @@ def _final_status(state: State, solver: Solver) -> int:
     """Return the status of a fit that has no step left to try."""
     if probes.lacks_derivative(state):
         return NO_DERIVATIVE
-    is_stationary = state.scalars[PREDICTED] <= _min_reduction(state, solver)
+    predicted, loss = state.scalars[PREDICTED], abs(float(state.records[LOSS]))
+    rounding, slight = _rounding(state, solver), _SLIGHT_SHARE * state.records[TARGET_SQUARES]
+    is_exact = loss <= min(rounding * rounding, _SLIGHT_SHARE * slight)
+    is_stationary = predicted <= _min_reduction(state, solver) and (
+        is_exact or predicted <= max(solver.tolerance, _SLIGHT_SHARE) * loss
+    )
     return CONVERGED if is_stationary and state.scalars[FORM] != ROUGH_FACTOR else STALLED
 
 

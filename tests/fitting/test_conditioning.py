@@ -133,3 +133,14 @@ def test_a_derivative_that_cannot_be_squared_has_not_converged(size, hardware):
     data = px.Dataset({"x": X * size}, 2 * X + 1, device=hardware)
     result = px.fit("a*x + b", data, params={"a": min(1, 1 / size), "b": 1}, iterations=50)
     assert result.status is FitStatus.NO_DERIVATIVE or result.loss < 1e-20
+
+
+def test_the_rounding_of_terms_that_cancel_does_not_excuse_a_miss():
+    for seed in 53, 71, 140:
+        rng = np.random.default_rng(seed)
+        z = rng.normal(size=(50, 2))
+        y = z @ rng.normal(size=2) + 0.3 * rng.normal(size=50)
+        least = np.linalg.lstsq(np.c_[z, np.ones(50)], y)[1][0] / 50
+        data = px.Dataset(z * [1, 1e-4], y, dtype="float32", device="cpu")
+        result = px.fit("a*x0 + b*x1 + c*x0", data, parameters=list("abc"), linear_scaling=True)
+        assert result.status is not FitStatus.CONVERGED or result.loss < 1.0005 * least
