@@ -382,13 +382,12 @@ def test_each_first_call_has_its_targets():
     ]
 
 
-def test_a_fit_is_not_set_against_a_peer_on_another_machine():
-    ours = record({"work": "again", "rows": 1024, "fits": 10_000, "seconds": 0.02})
-    peer = record({"contender": "pyoperon", "fits_per_second": 25_000})
-    elsewhere = peer | {"hardware": peer["hardware"] | {"gpu": None, "cpu": "Another chip"}}
-    for theirs, cells in (peer, "pyoperon: 25,000 fits/s | 20x"), (elsewhere, " | "):
-        text = page.summary({"fits": ours, "cpu_fits": theirs})
-        assert f"| 500,000 fits/s | {cells} | **no** |" in text and "Another chip" not in text
+@pytest.mark.parametrize(("rate", "met"), [(110_000, "yes"), (90_000, "**no**")])
+def test_a_lead_in_a_rate_is_a_multiple_of_the_peers(rate, met):
+    ours = {"contender": "ptxexpr, new", "fits_per_second": rate}
+    peer = {"contender": "pyoperon", "fits_per_second": 25_000}
+    [row] = [row for row in targets({"cpu_fits": record(ours, peer)}) if "Fit on the CPU" in row[0]]
+    assert (row[1], row[3], row[-1]) == ("4x pyoperon's speed", "pyoperon: 25,000 fits/s", met)
 
 
 def test_the_calls_that_repay_compiling():
