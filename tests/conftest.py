@@ -16,6 +16,7 @@ from ptxexpr.cuda import discovery, nvrtc
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError
 from ptxexpr.passes.bind_names import Role
+from ptxexpr.passes.const_fold import fold
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.parallel_for import LoopKernel
 from ptxexpr.util.fifo_cache import FifoCache
@@ -87,6 +88,11 @@ def in_use(emulator):
     with (device := discovery.SYSTEM.device(0)):
         device.allocator.release_cached()
     return set(emulator.memory.live)
+
+
+def fold_row(row, table):
+    """A loop that replaces an operator's code by its result on the three numbers after it."""
+    table[row, 0] = fold(int(table[row, 0]), table[row, 1], table[row, 2], table[row, 3])
 
 
 def simplified(*texts):

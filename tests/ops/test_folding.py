@@ -13,9 +13,9 @@ from ptxexpr.ir.program import CODE
 from ptxexpr.ops.registry import ALL_OPS, COMMON_NAMES, OP
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Role
-from ptxexpr.passes.const_fold import EVERY_OPERATOR, fold, fold_constants, tier
+from ptxexpr.passes.const_fold import EVERY_OPERATOR, fold_constants, tier
 from ptxexpr.passes.pipeline import EncodeOptions, encode
-from tests.conftest import simplified
+from tests.conftest import fold_row, simplified
 from tests.reference import REFERENCES, expect, samples
 
 FLOAT64 = np.dtype(np.float64)
@@ -67,10 +67,6 @@ def test_an_angle_of_every_exponent_is_reduced():
     with mp.workprec(200):
         expected = [float(mp.sin(x)) for x in angles]
     assert on_the_host(CODE["sin"], angles[:, None]).tolist() == expected
-
-
-def fold_row(row, table):
-    table[row, 0] = fold(int(table[row, 0]), table[row, 1], table[row, 2], table[row, 3])
 
 
 @pytest.mark.parametrize("codes", [EVERY_OPERATOR, tier([])], ids=["every", "common"])
