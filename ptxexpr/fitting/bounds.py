@@ -15,7 +15,7 @@ from ptxexpr.data.columns import to_column
 from ptxexpr.data.params import is_named, stack, to_scalar
 from ptxexpr.errors import DataError, InputTypeError, OptionError, did_you_mean
 from ptxexpr.fitting.lm_state import rounded
-from ptxexpr.fitting.multistart import Starts
+from ptxexpr.fitting.multistart import Starts, is_varied
 from ptxexpr.jit import faults
 from ptxexpr.jit.loops import helper
 from ptxexpr.ops.machine import FLOAT32
@@ -143,7 +143,7 @@ def _confine(
     for index in range(len(starts.columns)):
         value = starts.given[min(formula, len(starts.given) - 1), index]
         lower, upper, column = -math.inf, math.inf, starts.columns[index]
-        if column >= 0 and starts.outputs[formula, column] > 0:
+        if is_varied(starts, formula, index):
             lower, upper = _at(low, formula, column), _at(high, formula, column)
             if not (lower <= upper and lower < math.inf and upper > -math.inf):
                 faults.report(fault, faults.EMPTY_BOUNDS, formula, column)
@@ -175,6 +175,6 @@ def _finish(
     lower, upper = starts.bounds
     for index in range(len(starts.columns)):
         column = starts.columns[index]
-        if column >= 0 and starts.outputs[formula, column] > 0:
+        if is_varied(starts, formula, index):
             value = values[formula, column]
             flags[formula, column] = value in (lower[formula, index], upper[formula, index])

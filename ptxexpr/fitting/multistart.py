@@ -96,6 +96,13 @@ def _set_up(problem: int, first_try: int, starts: Starts, solver: Solver) -> Non
 
 
 @helper
+def is_varied(starts: Starts, formula: int, index: int) -> bool:
+    """Tell whether a parameter is among those to fit, and occurs in the formula."""
+    column = starts.columns[index]
+    return bool(column >= 0 and starts.outputs[formula, column] > 0)
+
+
+@helper
 def start(problem: int, given: Any, restart: int, starts: Starts, solver: Solver) -> None:
     """Give a problem its width, its status and its first trial point, from a row of parameters."""
     problems = solver.problems
@@ -116,7 +123,7 @@ def start(problem: int, given: Any, restart: int, starts: Starts, solver: Solver
 
     for index in range(len(starts.columns)):
         value, column = given[index], starts.columns[index]
-        if is_fitted and column >= 0 and starts.outputs[formula, column] > 0:
+        if is_fitted and is_varied(starts, formula, index):
             derivative = starts.outputs[formula, column] - 1
             solver.param_index[problem, derivative] = index
             if restart and not (len(starts.pinned) and starts.pinned[formula, column]):

@@ -15,11 +15,10 @@ from ptxexpr.cuda import streams
 from ptxexpr.fitting import pooling, projection, results
 from ptxexpr.fitting.bounds import Bounds, confine, finish
 from ptxexpr.fitting.group_options import PerGroup
-from ptxexpr.fitting.multistart import Ends, Starts
+from ptxexpr.fitting.multistart import Ends, Starts, is_varied
 from ptxexpr.fitting.options import FitOptions
 from ptxexpr.fitting.projection import Subset
-from ptxexpr.fitting.results import Fits
-from ptxexpr.fitting.status import NO_DERIVATIVE, NOT_FINITE
+from ptxexpr.fitting.results import Fits, settle_status, write_declared
 from ptxexpr.jit.loops import helper
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.losses.statistics import WEIGHT_SUM
@@ -196,7 +195,7 @@ def _judge(
     for index in range(len(points.slots)):
         if not is_better:
             ends.parameters[row, index] = points.given[row, index]
-        if _is_used(points.own, formula, index) and statistics[group, WEIGHT_SUM] > 0:
+        if is_varied(points.own, formula, index) and statistics[group, WEIGHT_SUM] > 0:
             value = values[row, points.slots[index]] = ends.parameters[row, index]
             if points.own.bounds:
                 lower, upper = points.own.bounds
@@ -204,11 +203,6 @@ def _judge(
                 at_bounds[row, points.slots[index]] = not is_inside
     if group == 0:
         totals[formula] = after[formula] if is_better else before[formula]
-
-
-@helper
-def _is_used(starts: Starts, formula: int, index: int) -> bool:
-    return starts.columns[index] >= 0 and bool(starts.outputs[formula, starts.columns[index]] > 0)
 
 
 @helper
@@ -222,18 +216,12 @@ def _write(
     parameters: Any,
 ) -> None:
     """Write a formula's row of the results that the groups share."""
-    status, point = points.ends.status, points.ends.parameters[formula * points.groups]
-    if not math.isfinite(loss[formula]):
-        status[formula] = NOT_FINITE
-    elif status[formula] == NOT_FINITE:  # as only its sums were
-        status[formula] = NO_DERIVATIVE
-    for column in range(shared.width):
-        values[formula, column] = (
-            declared[min(formula, len(declared) - 1), column] if len(declared) else 0.0
-        )
+    point = points.ends.parameters[formula * points.groups]
+    settle_status(points.ends, formula, math.isfinite(loss[formula]))
+    write_declared(declared, formula, shared.width, values)
     for index in range(len(points.slots)):
         parameters[formula, index] = point[index] if points.slots[index] < 0 else math.nan
-        if _is_used(shared, formula, index):
+        if is_varied(shared, formula, index):
             values[formula, shared.columns[index]] = point[index]
-        elif _is_used(points.own, formula, index):
+        elif is_varied(points.own, formula, index):
             values[formula, points.own.columns[index]] = math.nan

@@ -17,7 +17,7 @@ from ptxexpr.data.params import named_params, stack, to_scalar
 from ptxexpr.errors import DataError, OptionError
 from ptxexpr.fitting.bounds import Bounds, confine, finish
 from ptxexpr.fitting.exponents import whole_exponents
-from ptxexpr.fitting.multistart import Ends, Starts, best_of_starts
+from ptxexpr.fitting.multistart import Ends, Starts, best_of_starts, is_varied
 from ptxexpr.fitting.options import FitOptions
 from ptxexpr.fitting.status import NO_DERIVATIVE, NOT_FINITE
 from ptxexpr.ir.trees import Forest
@@ -173,6 +173,24 @@ def declared_values(scorer: Scorer, free: Formulas, params: object) -> Array:
 
 
 @helper
+def settle_status(ends: Ends, formula: int, is_finite: bool) -> None:
+    """Make a formula's status agree with whether its loss is finite."""
+    if not is_finite:
+        ends.status[formula] = NOT_FINITE
+    elif ends.status[formula] == NOT_FINITE:  # as only its sums were
+        ends.status[formula] = NO_DERIVATIVE
+
+
+@helper
+def write_declared(declared: Any, formula: int, width: int, values: Any) -> None:
+    """Fill a formula's row of `values` with its `declared_values`, or with 0 for constants."""
+    for column in range(width):
+        values[formula, column] = (
+            declared[min(formula, len(declared) - 1), column] if len(declared) else 0.0
+        )
+
+
+@helper
 def _judge(
     formula: int,
     starts: Starts,
@@ -202,19 +220,13 @@ def _judge(
         lines[formula, len(after)] = math.sqrt(own[SQUARES] / own[WEIGHT_SUM])
     if squares:
         lines[formula, 0] = squares[0][0, formula]
-    if fields[0, formula] == worst:
-        ends.status[formula] = NOT_FINITE
-    elif ends.status[formula] == NOT_FINITE:  # as only its sums were
-        ends.status[formula] = NO_DERIVATIVE
+    settle_status(ends, formula, fields[0, formula] != worst)
 
-    for column in range(starts.width):
-        values[formula, column] = (
-            declared[min(formula, len(declared) - 1), column] if len(declared) else 0.0
-        )
+    write_declared(declared, formula, starts.width, values)
     for index in range(len(starts.columns)):
         if not is_better:
             ends.parameters[formula, index] = starts.given[
                 min(formula, len(starts.given) - 1), index
             ]
-        if starts.columns[index] >= 0 and starts.outputs[formula, starts.columns[index]] > 0:
+        if is_varied(starts, formula, index):
             values[formula, starts.columns[index]] = ends.parameters[formula, index]
