@@ -152,16 +152,7 @@ def assemble_into(
         elif code == OUTPUT and nodes.operands[start + i, 0] == in_acc:
             node_info[in_acc, _KIND], node_info[in_acc, _OPERAND] = GLOBAL_SLOT, int(value)
             node_info[in_acc, _LAST_USE], in_acc = length, i
-            size = select_instructions(
-                opcodes,
-                words,
-                size,
-                LOAD,
-                (GLOBAL_SLOT, int(value)),
-                _IN_ACCUMULATOR,
-                _IN_ACCUMULATOR,
-                _IN_ACCUMULATOR,
-            )
+            size = _store_output(opcodes, words, size, int(value))
         else:
             kind, operand = REGISTER if in_acc < 0 else ACCUMULATOR, 0
             if in_acc >= 0 and node_info[in_acc, _LAST_USE] > i:
@@ -180,16 +171,7 @@ def assemble_into(
                 opcodes, words, size, _RE if code == OUTPUT else code, (kind, operand), a, b, c
             )
             if code == OUTPUT:
-                size = select_instructions(
-                    opcodes,
-                    words,
-                    size,
-                    LOAD,
-                    (GLOBAL_SLOT, int(value)),
-                    _IN_ACCUMULATOR,
-                    _IN_ACCUMULATOR,
-                    _IN_ACCUMULATOR,
-                )
+                size = _store_output(opcodes, words, size, int(value))
             for j in range(_ARITY[code]):
                 used = nodes.operands[start + i, j]
                 if node_info[used, _LAST_USE] == i and node_info[used, _KIND] >= SHARED_SLOT:
@@ -208,6 +190,15 @@ def assemble_into(
     spans[formula, 0], spans[formula, 1] = first, _emit_word(words, size, END, _IN_ACCUMULATOR)
     atomic_max(counters, _SLOTS, max(slots, NUM_SHARED_SLOTS) + outputs if outputs else slots)
     return True
+
+
+@helper
+def _store_output(
+    opcodes: NDArray[np.uint8], words: NDArray[np.int32], size: int, slot: int
+) -> int:
+    """Emit a store of the accumulator to an output's global slot; return the new word count."""
+    acc = _IN_ACCUMULATOR
+    return select_instructions(opcodes, words, size, LOAD, (GLOBAL_SLOT, slot), acc, acc, acc)
 
 
 @helper
