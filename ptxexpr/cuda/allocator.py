@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import threading
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ptxexpr.cuda import capture
@@ -43,6 +44,8 @@ class Allocator:
         )
         self._free_bytes = self._free_blocks = 0
         self._missed: set[tuple[Timeline, int]] = set()
+        # A request whose block another thread is flushing waits for that, or both would be in use.
+        self._flushing = threading.RLock()
         self._synchronized = 0  # the `tick` before which all the GPU's work is known to be done
         self._reaper: Timeline | None = None  # frees the blocks of streams that may be gone
         self.pool = self._create_pool() if pooled else None
@@ -62,8 +65,9 @@ class Allocator:
             self._missed.clear()
         self._missed.add(key)
         device.collect()
-        if self._free_blocks and not (is_repeat or capture.is_under_way(device)):
-            self._flush()
+        with self._flushing:
+            if self._free_blocks and not (is_repeat or capture.is_under_way(device)):
+                self._flush()
         return self._allocate(size, timeline.handle)
 
     def keep(self, size: int, block: Block) -> bool:

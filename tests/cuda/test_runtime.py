@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -125,6 +126,28 @@ def test_a_freed_result_is_reused_and_a_live_one_never(device):
     assert_array_equal([each.to_numpy() for each in kept], np.outer(range(6), X))
     addresses = {f(x, params={"k": k})._view.address for k in range(3)}
     assert len(addresses) == 1
+
+
+def test_a_block_that_one_thread_is_freeing_does_not_raise_anothers_peak(emulator, monkeypatch):
+    device, sizes = discovery.SYSTEM.device(0), (4096, 512)
+
+    def allocate(size):
+        with device:
+            return device.allocator.allocate(size, device.default)
+
+    rival = threading.Thread(target=allocate, args=sizes[:1])
+    free = device.driver.cuMemFreeAsync
+
+    def free_late(*arguments):
+        rival.start()
+        rival.join(0.2)  # which times out, if the rival waits for this
+        free(*arguments)
+
+    device.allocator.keep(sizes[0], (allocate(sizes[0]), (device.default,), (), 0))
+    monkeypatch.setattr(device.driver, "cuMemFreeAsync", free_late)
+    allocate(sizes[1])
+    rival.join()
+    assert emulator.memory.peak == sum(sizes)
 
 
 def test_a_repeated_score_allocates_nothing(emulator):
