@@ -176,18 +176,21 @@ class _Prepared:
             self._columns = itemgetter(*(index for index, _ in offsets))
 
     def run(self, values: Sequence[Any], out: object) -> Any:
-        """Return the call's result; or None, with nothing done, if `out` may overlap a column."""
+        """Return the call's result; or None, with nothing done, if it needs the full path."""
         backend = self._backend
         if out is not None:
             start = values[self._out]
-            for index, low, high in self._extents:
+            for index, low, high in self._extents:  # which `out` must not overlap
                 if values[index] + low < start + self._bytes and start < values[index] + high:
                     return None
         columns = self._columns(values)
         parameters = [to_float(values[i]) for i in self._parameters] if self._parameters else ()
         if (ordinal := backend.ordinal) is None:  # where there is nothing to enter or to wait for
             if out is None:
-                start = host_address(out := np.empty(self._shape, self._dtype))
+                try:
+                    start = host_address(out := np.empty(self._shape, self._dtype))
+                except MemoryError:  # for the full path to raise
+                    return None
             self._launcher(columns, start, parameters)
             return out
         for wait in self._waits:

@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 import ptxexpr as px
 from ptxexpr.calls import bound
 from ptxexpr.cuda import interop
+from ptxexpr.errors import OutOfMemoryError
 from tests.foreign import Foreign
 
 X = np.arange(1, 41, dtype="f4")
@@ -215,3 +216,29 @@ def test_an_unused_dask_column_still_makes_the_result_lazy():
     da, f = pytest.importorskip("dask.array"), px.compile("x + 1", device="cpu")
     repeat_on_host(f, {"x": X, "u": X}, X + 1)
     assert_array_equal(f({"x": X, "u": da.ones(40)}).compute(), X + 1)
+
+
+def test_a_call_that_takes_several_threads_skips_the_binding(monkeypatch):
+    f, x = px.compile("k*x - y", device="cpu"), np.arange(1_100_001, dtype="f4")
+    f({"x": x, "y": x}, params={"k": 1})
+    monkeypatch.setattr(bound.binding, "bind", None)
+
+    def check(k):
+        repeat_on_host(f, {"x": x + k, "y": -x}, k * (x + k) + x, params={"k": k})
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(check, range(3)))
+
+
+def test_a_repeated_call_that_has_no_room_for_its_result_says_so(monkeypatch):
+    f, empty = px.compile("2*x", device="cpu"), np.empty
+
+    def refuse(shape, *arguments, **keywords):
+        if shape == X.shape:
+            raise MemoryError
+        return empty(shape, *arguments, **keywords)
+
+    repeat_on_host(f, X, 2 * X)
+    monkeypatch.setattr(np, "empty", refuse)
+    with pytest.raises(OutOfMemoryError):
+        f(X)

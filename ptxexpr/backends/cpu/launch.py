@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections import OrderedDict
@@ -28,6 +29,7 @@ from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import Plan, TreePlan
 from ptxexpr.runtime.sinks import Reduce, Store
+from ptxexpr.util.progress import SILENT
 from ptxexpr.util.strided import Array, View, address_of, collapse, is_aligned_as
 from ptxexpr.util.tuning import TUNING
 
@@ -40,7 +42,7 @@ _ALL_BLOCKS_BYTES = 512 * 1024
 # products are rounded.
 _ALL_DERIVATIVE_BLOCKS_BYTES = 32 * 2**20
 _MIN_THREAD_WORK = 500_000  # in rows × instructions; less does not repay waking a thread
-_MAX_LAUNCHER_WORK = 10 * _MIN_THREAD_WORK  # up to which binding takes longer than threads save
+_MAX_DIRECT_WORK = 10 * _MIN_THREAD_WORK  # up to which a launcher does without the thread pool
 _TASKS_PER_THREAD = 32  # so that none is idle for long at the end
 # Sums are taken over segments that depend on the rows alone, and not on the number of threads.
 _MIN_SEGMENT_ROWS = 4096  # whose columns stay in L2
@@ -52,9 +54,9 @@ _NO_GROUPS = GroupRows(np.zeros(0, np.int64), np.zeros(0, np.int32), False)
 _NO_PROBLEMS = Problems.of(Gram(), np.arange(0), np.arange(0), _EMPTY, _EMPTY)
 
 # The launchers' last calls, with their scratch memory. A thread takes one out to use it.
-_Idle: TypeAlias = tuple[memoryview, Callable[[], None], ThreadCall]
-_idle: OrderedDict[_Kernel, _Idle] = OrderedDict()
-_MAX_IDLE = 64
+_Idle: TypeAlias = OrderedDict["_Kernel", tuple[memoryview, Callable[[], None], object]]
+_idle_direct, _MAX_IDLE_DIRECT = _Idle(), 64
+_idle_pooled, _MAX_IDLE_POOLED = _Idle(), 4  # as each has scratch memory for every thread
 
 
 class CpuExecutable(NamedTuple):
@@ -185,30 +187,34 @@ class _Kernel:
         sizes += [vectors if each else 1 for each in copied]
         self._offsets = SIMD_BYTES * np.cumsum([0, *sizes])
         self._function: Callable[..., None] = autodiff_sinks.run if several else interpreter.run
-        self.tasks, self.count, self._threads = _tasks(batch, (stops - starts).cumsum(), rows, span)
+        self.tasks, self.count, self.threads = _tasks(batch, (stops - starts).cumsum(), rows, span)
 
     def run(
         self, batch: Batch, arguments: Arguments, sink: _SinkArguments, out: NDArray[Any]
     ) -> None:
         """Run all the tasks, on as many threads as pay. The sink points into `out`."""
         addresses = np.array([address_of(column) for column in batch.columns], np.int64)
-
-        def prepare(tasks: Tasks) -> ThreadCall:
-            call = self.call(addresses, arguments.parameters, sink, tasks)
-            return call._replace(memory=(call.memory, batch, out))
-
         tasks = self.tasks
         if batch.groups:
             chosen = arguments.problems.groups if arguments.problems else arguments.groups
             chosen = _NO_GROUPS.chosen if chosen is None else chosen
             assert isinstance(chosen, np.ndarray)
             tasks = tasks._replace(groups=GroupRows(batch.groups.starts, chosen, self._stores))
-        work_through(tasks, self.count, self._threads, prepare, arguments.progress)
+
+        def prepare(thread: int) -> ThreadCall:
+            call = self.call(addresses, arguments.parameters, sink, tasks, thread)
+            return call._replace(memory=(call.memory, batch, out))
+
+        work_through(tasks.taken, self.count, self.threads, prepare, arguments.progress)
 
     def call(
-        self, columns: Integers, parameters: Any, sink: _SinkArguments, tasks: Tasks
+        self, columns: Integers, parameters: Any, sink: _SinkArguments, tasks: Tasks, thread: int
     ) -> ThreadCall:
-        """Make one thread's call, with scratch memory of its own. `columns` are addresses."""
+        """Make one thread's call, with scratch memory of its own. `columns` are addresses.
+
+        Only thread 0, the caller's, goes back to Python while tasks are left.
+        """
+        tasks = tasks._replace(most=self.count) if thread else tasks
         memory = _aligned_ones(self._offsets.item(-1), self.dtype)
         addresses, blocks = address_of(memory) + self._offsets[:-1], self._blocks
         homes, done = np.empty(len(columns), np.int64), np.zeros(1, np.int64)
@@ -226,30 +232,42 @@ class _Kernel:
 
 
 def launcher(job: Job, batch: Batch) -> Launcher | None:
-    """Return what repeats a small `Store` on this thread, with one write and one native call."""
+    """Return what repeats a `Store`. A small one takes one write and one native call."""
     plan, dtype = job.plan, batch.format.dtype
-    is_readable = all(is_aligned_as(column, dtype) for column in batch.columns)
-    if not is_readable or batch.rows * plan.nodes > _MAX_LAUNCHER_WORK:
+    if not all(is_aligned_as(column, dtype) for column in batch.columns):
         return None
     kernel, count = _Kernel(job, plan.encoding(plan.in_order).code, batch), len(batch.columns)
+    is_direct = batch.rows * plan.nodes <= _MAX_DIRECT_WORK
+    idle, limit = (
+        (_idle_direct, _MAX_IDLE_DIRECT) if is_direct else (_idle_pooled, _MAX_IDLE_POOLED)
+    )
     # The columns' addresses, the result's, the next task, and the parameters.
     layout = struct.Struct(f"{count + 2}q{len(plan.resolver.parameters)}d")
 
-    def new_call() -> _Idle:
+    def new_call() -> tuple[memoryview, Callable[[], None], object]:
+        """Return the words that all the threads read, what runs the tasks, and its memory."""
         words = np.zeros(layout.size // 8, np.int64)
         columns, out, taken, parameters = np.split(words, [count, count + 1, count + 2])
         sink = interpreter.SinkArguments(out, 0, 0, *_NO_TARGETS, _EMPTY[None])
-        tasks = kernel.tasks._replace(taken=taken, most=kernel.count)
-        call = kernel.call(columns, parameters.view(np.float64)[None], sink, tasks)
-        return words.data, call.task.bound(), call
+        shared = (
+            columns,
+            parameters.view(np.float64)[None],
+            sink,
+            kernel.tasks._replace(taken=taken),
+        )
+        prepare = functools.cache(functools.partial(kernel.call, *shared))
+        if is_direct:
+            return words.data, prepare(1).task.bound(), prepare  # a worker's call takes every task
+        run = functools.partial(work_through, taken, kernel.count, kernel.threads, prepare, SILENT)
+        return words.data, run, prepare
 
     def launch(columns: Sequence[int], out: int, parameters: Sequence[float]) -> None:
-        words, run, _ = own = _idle.pop(kernel, None) or new_call()
+        words, run, _ = own = idle.pop(kernel, None) or new_call()
         layout.pack_into(words, 0, *columns, out, 0, *parameters)
         run()
-        _idle[kernel] = own
-        if len(_idle) > _MAX_IDLE:
-            _idle.popitem(last=False)
+        idle[kernel] = own
+        if len(idle) > limit:
+            idle.popitem(last=False)
 
     return launch
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ptxexpr.backends.cpu.work_queue import Tasks
 from ptxexpr.ir.program import Integers
 from ptxexpr.jit.pool_runtime import Task
 from ptxexpr.jit.thread_pool import TaskGroup, check_cancelled, fork_join
@@ -19,13 +18,16 @@ class ThreadCall(NamedTuple):
 
 
 def work_through(
-    tasks: Tasks,
+    taken: Integers,
     number: int,
     threads: int,
-    prepare: Callable[[Tasks], ThreadCall],
+    prepare: Callable[[int], ThreadCall],
     progress: Progress,
 ) -> None:
-    """Run all `number` tasks. The caller works in time slices, so that it can handle Ctrl-C."""
+    """Run all `number` tasks, which `taken` counts, with the calls that `prepare(thread)` gives.
+
+    The caller is thread 0. It works in time slices, so that it can handle Ctrl-C.
+    """
     calls: list[ThreadCall] = []
     reported = 0
 
@@ -36,16 +38,16 @@ def work_through(
 
     def body(group: TaskGroup) -> None:
         try:
-            for _ in range(min(threads, number) - 1 if group.is_parallel else 0):
-                calls.append(call := prepare(tasks._replace(most=number)))
+            for thread in range(1, min(threads, number) if group.is_parallel else 1):
+                calls.append(call := prepare(thread))
                 group.submit([call.task], call)
-            calls.append(own := prepare(tasks))
-            while tasks.taken.item() < number:
+            calls.append(own := prepare(0))
+            while taken.item() < number:
                 check_cancelled()
                 own.task.run()
                 report()
         finally:
-            tasks.taken[0] = number  # after an interrupt, leaves the workers no more to take
+            taken[0] = number  # after an interrupt, leaves the workers no more to take
 
     fork_join(body, threads=min(threads, number))
     if len(calls) > 1:
