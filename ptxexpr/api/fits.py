@@ -1,5 +1,6 @@
 """`fit`, which fits formulas' parameters to a Dataset."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Unpack
 
@@ -14,7 +15,7 @@ from ptxexpr.api.group_fit_result import GroupFitResult
 from ptxexpr.api.keywords import Keywords, documented
 from ptxexpr.calls.derivatives import count_parameters
 from ptxexpr.calls.free_names import FreeFormulas
-from ptxexpr.calls.sampled import Delivery
+from ptxexpr.calls.sampled import Delivery, Sampled
 from ptxexpr.calls.tree_binding import Derivatives
 from ptxexpr.cuda import streams
 from ptxexpr.cuda.array import DeviceArray
@@ -24,6 +25,7 @@ from ptxexpr.fitting.bounds import Bounds
 from ptxexpr.fitting.group_options import PerGroup
 from ptxexpr.fitting.options import FitOptions
 from ptxexpr.fitting.per_group import fit as fit_per_group
+from ptxexpr.fitting.results import Fits
 from ptxexpr.fitting.status import FitStatus
 from ptxexpr.losses.builtin import Objective
 from ptxexpr.util.strided import View
@@ -76,52 +78,79 @@ def fit(
     other formulas.
     """
     is_scaled = options.check_flag(linear_scaling, "linear_scaling")
-    written, many, _, params, out, scope = call = Call.of("fit", formulas, data, keywords, group)
-    with scope as settings:
-        objective = Objective.of(loss, delta, is_scaled, written.dialect)
+    call = Call.of("fit", formulas, data, keywords, group)
+    with call.scope as settings:
+        objective = Objective.of(loss, delta, is_scaled, call.formulas.dialect)
         how = FitOptions.of(iterations, restarts, tolerance, seed, objective)
         sampled = call.sample(data, rows, settings._replace(engine="interpreted"), group)
         sampled = sampled._replace(differentiated=Derivatives.FAST)
         sampled.check_one_target("fit")
+        problem = partial(_Problem, call, data, objective, (loss, delta), bounds)
         if per_group is not None:
             keys = group_options.check_keys(per_group, group, is_scaled)
-            params = group_options.with_defaults(written, params, keys)
-            sampled = sampled.by_group("per_group")
-        elif group_params is not None:
+            params = group_options.with_defaults(call.formulas, call.params, keys)
+            return problem(sampled.by_group("per_group"), params).fit_groups(
+                how, keys, group_params
+            )
+        if group_params is not None:
             raise OptionError("group_params needs per_group, to say which parameters they are")
-        free = written.with_parameters(params)
-        start = np.ones(free.width) if params is None and free.named else params
-        width = count_parameters(free, params)
-        deliver = Delivery(sampled, free.count, out, many=many, tail=(width,))
-        box: Any = () if bounds is None else (Bounds.of(bounds, free, width),)
-        if per_group is None:
-            fits = sampled.run(partial(results.fit, how), start, free, written, *box)
-            kind, fields = FitResult, {}
-        else:
-            labels = sampled.groups.labels
-            own: Any = PerGroup.of(keys, group_params, free, width, len(labels))
-            fits = sampled.run(partial(fit_per_group, how), start, free, own, *box)
-            assert fits.group_values is not None and fits.group_at_bounds is not None
-            keys = tuple(free.named[i] for i in own.columns) if free.named else own.columns
-            kind = GroupFitResult
-            fields = {
-                "group_params": deliver(fits.group_values),
-                "per_group": keys,
-                "groups": labels,
-            }
-            fits = fits._replace(group_at_bounds=deliver(fits.group_at_bounds))
+        return problem(sampled, call.params).fit(how)
+
+
+class _Problem:
+    """Holds formulas with their parameters declared, where those start, and their bounds."""
+
+    def __init__(
+        self,
+        call: Call,
+        data: Dataset,
+        objective: Objective,
+        scoring: tuple[object, float | None],
+        bounds: object,
+        sampled: Sampled,
+        params: object,
+    ) -> None:
+        self._call, self._scoring, self._sampled = call, scoring, sampled
+        self._free = free = call.formulas.with_parameters(params)
+        self._start = np.ones(free.width) if params is None and free.named else params
+        self._width = width = count_parameters(free, params)
+        self._deliver = Delivery(sampled, free.count, call.out, many=call.many, tail=(width,))
+        self._box: Any = () if bounds is None else (Bounds.of(bounds, free, width),)
+        self._data, self._objective = data, objective
+
+    def fit(self, how: FitOptions) -> FitResult:
+        return self._result(FitResult, self._run(partial(results.fit, how), self._call.formulas))
+
+    def fit_groups(self, how: FitOptions, keys: Any, starts: object) -> FitResult:
+        free, deliver, labels = self._free, self._deliver, self._sampled.groups.labels
+        own = PerGroup.of(keys, starts, free, self._width, len(labels))
+        fits = self._run(partial(fit_per_group, how), own)
+        assert fits.group_values is not None and fits.group_at_bounds is not None
+        values = deliver(fits.group_values)
+        fits = fits._replace(group_at_bounds=deliver(fits.group_at_bounds))
+        keys = tuple(free.named[i] for i in own.columns) if free.named else own.columns
+        return self._result(
+            GroupFitResult, fits, group_params=values, per_group=keys, groups=labels
+        )
+
+    def _run(self, solve: Callable[..., Fits], argument: Any) -> Fits:
+        return self._sampled.run(solve, self._start, self._free, argument, *self._box)
+
+    def _result(self, kind: type[FitResult], fits: Fits, **fields: object) -> FitResult:
+        call, free, deliver = self._call, self._free, self._deliver
         status, steps = deliver(fits.status), deliver(fits.iterations)
-        if not many and (streams.may_wait() or not isinstance(status, DeviceArray)):
+        if not call.many and (streams.may_wait() or not isinstance(status, DeviceArray)):
             status, steps = FitStatus(int(status)), int(steps)
         if isinstance(fits.parameters, View):  # to outlast the call as its results do
-            fits = fits._replace(parameters=deliver(fits.parameters), lines=deliver(fits.lines))
             fits = fits._replace(
-                at_bounds=None if fits.at_bounds is None else deliver(fits.at_bounds)
+                parameters=deliver(fits.parameters),
+                lines=deliver(fits.lines),
+                at_bounds=None if fits.at_bounds is None else deliver(fits.at_bounds),
             )
         return kind(
-            Origin.of(written, free, fits, data, sampled, objective),
-            (loss, delta),
-            params=deliver(fits.values, out),
+            Origin.of(call.formulas, free, fits, self._data, self._sampled, self._objective),
+            self._scoring,
+            params=deliver(fits.values, call.out),
             parameters=free.as_given if isinstance(free, FreeFormulas) else free.parameters,
             loss=deliver(fits.loss),
             status=status,
