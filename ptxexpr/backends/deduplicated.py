@@ -26,7 +26,7 @@ from ptxexpr.ptx.cost import instructions
 from ptxexpr.runtime.backend import Executable, LocalBackend
 from ptxexpr.runtime.batch import Batch, Table
 from ptxexpr.runtime.job import Arguments, Job
-from ptxexpr.runtime.plan import Plan, TreePlan
+from ptxexpr.runtime.plan import AnyPlan, Plan, TreePlan
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.strided import Array
 from ptxexpr.util.tuning import TUNING
@@ -122,7 +122,7 @@ class _DeduplicatedSum(NamedTuple):
         if (limit := min(local.max_cse_bytes // column_bytes - variables, _MAX_COLUMNS)) < 1:
             return None
         how: tuple[Any, ...] = limit, job.fast and local.ordinal is not None
-        choose_columns: Callable[..., tuple[Plan, Plan] | None] = _tabulate
+        choose_columns: Callable[..., tuple[Plan, AnyPlan] | None] = _tabulate
         if not isinstance(plan, TreePlan):
             sample = max(size for size in _SAMPLE_NODES if size <= self.affordable_nodes)
             choose_columns, how = _split, (min(sample, plan.nodes), *how)
@@ -164,7 +164,7 @@ def _split(plan: Plan, nodes: int, limit: int, fast: bool) -> tuple[Plan, Plan] 
     return columns, Plan(plan.source, plan.resolver, None, CommonSubexpressions.of(chosen))
 
 
-def _tabulate(plan: TreePlan, limit: int, fast: bool) -> tuple[Plan, Plan] | None:
+def _tabulate(plan: TreePlan, limit: int, fast: bool) -> tuple[Plan, TreePlan] | None:
     """Do as `_split`, for trees."""
     names, limit = plan.resolver.variables, min(limit, plan.count // _MIN_TREES_PER_COLUMN)
     tabulated = Tabulated.choose(plan.grammar, len(names), _costs(fast), limit)

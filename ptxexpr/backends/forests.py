@@ -24,8 +24,7 @@ from ptxexpr.util.tuning import TUNING
 _BYTE, _INT32, _DOUBLE = map(np.dtype, ("u1", "i4", "f8"))
 _ALIGNMENT = 128  # bytes, a cache line
 _LIGHTER_THAN_A_PASS = 2  # times, for each node of the padded rows
-_OUTLINE = "outline"  # a key of `Forest.derived`. Those of whole copies are ("trees", ordinal).
-_ON_HOST = "trees", None
+_ON_HOST, _OUTLINE = None, "outline"  # keys of derived `Trees`, as is the ordinal of a copy's GPU
 
 _on_gpus: "weakref.WeakSet[Forest]" = weakref.WeakSet()
 
@@ -79,11 +78,11 @@ def on(forest: Forest, backend: LocalBackend) -> Trees:
     if (ordinal := backend.ordinal) is None:
         return on_host(forest)
     trees: Trees | None = forest.trees
-    if forest.ordinal != ordinal and (trees := forest.derived.get(("trees", ordinal))) is None:
+    if forest.ordinal != ordinal and (trees := forest.derived.of(Trees).get(ordinal)) is None:
         host = on_host(forest)
         block = _upload(discovery.SYSTEM.device(ordinal), host.codes.base)
         trees = carve(block, forest.count, forest.width, host.values.dtype)
-        forest.derived["trees", ordinal] = trees
+        forest.derived.of(Trees)[ordinal] = trees
     assert trees is not None
     streams.use(trees.codes)
     return trees
@@ -139,13 +138,13 @@ def on_host(forest: Forest) -> Trees:
 
 def outline(forest: Forest) -> Trees:
     """Do as `on_host`, but only for the sizes, the numbers and the details."""
-    return forest.derived.get(_ON_HOST) or _fetch(forest, _OUTLINE)
+    return forest.derived.of(Trees).get(_ON_HOST) or _fetch(forest, _OUTLINE)
 
 
 def _fetch(forest: Forest, key: object) -> Trees:
     if forest.ordinal is None:
         return forest.trees
-    if (trees := forest.derived.get(key)) is None:
+    if (trees := forest.derived.of(Trees).get(key)) is None:
         trees = _download(forest, key)
         with (device := discovery.SYSTEM.device(forest.ordinal)):
             mapped.raise_fault(device)
@@ -160,21 +159,21 @@ def _download(forest: Forest, key: object) -> Trees:
         block = np.empty(size, _BYTE)
         stop = values.address - details.address if key == _OUTLINE else size
         copies.download(device, details.address, block[:stop])
-    trees = forest.derived[key] = carve(block, forest.count, forest.width, values.dtype)
+    trees = forest.derived.of(Trees)[key] = carve(block, forest.count, forest.width, values.dtype)
     return trees
 
 
 def _download_all() -> None:
     """Bring every forest to the host, as a forked child cannot use the GPU."""
     for forest in list(_on_gpus):
-        if forest.replayed or _ON_HOST not in forest.derived:
+        if forest.replayed or _ON_HOST not in forest.derived.of(Trees):
             with contextlib.suppress(PtxExprError):
                 _download(forest, _ON_HOST)
 
 
 def _leave_gpus() -> None:
     for forest in list(_on_gpus):
-        if trees := forest.derived.get(_ON_HOST):
+        if trees := forest.derived.of(Trees).get(_ON_HOST):
             forest.trees, forest.ordinal, forest.replayed = trees, None, False
             forest.counts = Counts(trees.sizes, trees.numbers)
     _on_gpus.clear()

@@ -32,7 +32,7 @@ def is_best_on_host(job: Job, batch: Batch) -> bool:
         return False
     if batch.rows * plan.nodes >= TUNING.min_transferred_work or streams.STREAM_DEVICE.get():
         return False
-    codes = plan.encoding(plan.in_order).code.codes.nonzero()[0].tolist()
+    codes = job.ir_plan.encoding().code.codes.nonzero()[0].tolist()
     return all(is_portable(code, batch.format) for code in codes)
 
 

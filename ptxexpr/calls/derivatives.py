@@ -11,7 +11,7 @@ from ptxexpr.cuda import streams
 from ptxexpr.data.params import is_named
 from ptxexpr.errors import DataError, OptionError, did_you_mean
 from ptxexpr.passes.autodiff import Wrt
-from ptxexpr.runtime.plan import Plan
+from ptxexpr.runtime.plan import AnyPlan
 
 
 def check_wrt(wrt: object) -> str | tuple[str, ...]:
@@ -34,18 +34,20 @@ def count_parameters(formulas: Formulas, params: object) -> int:
     return formulas.width
 
 
-def by_parameters(formulas: Formulas, bound: Bound | Scorer, params: object, **how: bool) -> Plan:
+def by_parameters(
+    formulas: Formulas, bound: Bound | Scorer, params: object, **how: bool
+) -> AnyPlan:
     """Differentiate by the declared parameters, in the order of `params`. `how` is for `Wrt`."""
     columns = {name: column for column, name in enumerate(formulas.named or ())}
     return _by(bound, columns.get, count_parameters(formulas, params), constants=True, **how)
 
 
-def by_columns(bound: Bound) -> Plan:
+def by_columns(bound: Bound) -> AnyPlan:
     """Differentiate by all the data's columns, in their order."""
     return _by(bound, bound.scope.column, len(bound.scope.table))
 
 
-def by_names(bound: Bound, names: tuple[str, ...]) -> Plan:
+def by_names(bound: Bound, names: tuple[str, ...]) -> AnyPlan:
     """Differentiate by names. A column may have another in the formulas, such as x0."""
     scope, by_index, by_name = bound.scope, dict[int, int](), dict[str, int]()
     for column, name in enumerate(names):
@@ -72,7 +74,7 @@ def _by(
     *,
     constants: bool = False,
     **how: bool,
-) -> Plan:
+) -> AnyPlan:
     """Differentiate by the names that have a column; and by the free constants, if `constants`."""
 
     def columns(names: tuple[str, ...]) -> tuple[int, ...]:

@@ -106,7 +106,7 @@ class PreparedCalls:
             return
         if any(device_of(array) != backend.ordinal for array in (*batch.columns, result)):
             return
-        for name, column in zip(job.plan.program.variables, batch.columns, strict=True):
+        for name, column in zip(job.ir_plan.program.variables, batch.columns, strict=True):
             owner = inputs.owners.get(name, inputs.owners.get(_TABLE))
             if not (isinstance(column, View) or np.may_share_memory(column, owner)):
                 return  # as it is a converted copy
@@ -156,7 +156,7 @@ class _Prepared:
 
     def __init__(self, launcher: Launcher, outcome: Outcome, inputs: Inputs) -> None:
         result, self._backend, job, batch = outcome
-        program, indices = job.plan.program, {name: i for i, name in enumerate(inputs.names)}
+        program, indices = job.ir_plan.program, {name: i for i, name in enumerate(inputs.names)}
         self._launcher, self._waits = launcher, inputs.waits
         self._shape, self._dtype, self._bytes = result.shape, result.dtype, result.nbytes
         self._parameters = [indices[name] for name in program.parameters]

@@ -20,7 +20,7 @@ from ptxexpr.losses.reductions import Reduction
 from ptxexpr.runtime.backend import Backend, Executable, LocalBackend
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
-from ptxexpr.runtime.plan import Plan
+from ptxexpr.runtime.plan import AnyPlan
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.progress import SILENT
 from ptxexpr.util.strided import Array, Shape, View, block_part, reshaped
@@ -77,7 +77,7 @@ class Scorer:
         return Scorer(Deduplicated(store.backend), job, batch, arguments, sample, local)
 
     def under(
-        self, plan: Plan, parameters: Array, *, cse: bool = False, forest: Forest | None = None
+        self, plan: AnyPlan, parameters: Array, *, cse: bool = False, forest: Forest | None = None
     ) -> Self:
         """Return a scorer for as many other formulas, over the same columns."""
         other = copy.copy(self)

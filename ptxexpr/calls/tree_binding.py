@@ -24,9 +24,8 @@ from ptxexpr.data.store import ColumnStore
 from ptxexpr.errors import PtxExprError
 from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.text.reader import macros_of
-from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import VARIABLE, Program
-from ptxexpr.ir.trees import Forest
+from ptxexpr.ir.trees import Derived, Forest
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.options import Settings
 from ptxexpr.passes import capacity
@@ -208,7 +207,7 @@ def tree_arguments(
     here = Forest(forests.on(forest, backend), forest.grammar, forest.counts)
     # Bytecode lasts beyond the call only if it holds no fault, is computed now and is small.
     if forest.ordinal is None and not (streams.is_capturing() or differentiated):
-        if len(kept := forest.derived.setdefault(Bytecode, {})) > _MAX_BYTECODES:
-            kept = forest.derived[Bytecode] = {}
-        here.derived = kept
+        if forest.code is None or sum(map(len, forest.code.values())) > _MAX_BYTECODES:
+            forest.code = Derived()
+        here.derived = forest.code
     return Arguments(parameters, 0.0, None, None, None, settings.progress, here)

@@ -50,10 +50,10 @@ class TreeFormulas(Formulas):
     @property
     def source(self) -> Source:  # type: ignore[override]
         """Return the IR. The first time, that waits for trees that are on a GPU."""
-        source: Source | None = self.forest.derived.get(Source)
-        if source is None:
+        sources, names = self.forest.derived.of(Source), (self.dialect, self.variables)
+        if (source := sources.get(names)) is None:
             with host_memory():
-                source = self.forest.derived.setdefault(Source, self._convert())
+                source = sources.setdefault(names, self._convert())
         return source
 
     def _convert(self) -> Source:

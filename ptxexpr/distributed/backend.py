@@ -102,7 +102,7 @@ class DaskBackend(Backend):
     def prepare(self, job: Job, batch: Batch) -> Executable:
         def run(batch: Batch, arguments: Arguments, out: Array | None = None) -> Array:
             task = _Sum(job.unfinished().sink, job.engine, job.cse, job.repeats, arguments)
-            parts = self.ask(task, job.plan, self.sample.chunks)
+            parts = self.ask(task, job.ir_plan, self.sample.chunks)
             arguments.progress.advance(job.tasks * self.sample.rows)
             totals = np.max(parts, 0) if job.takes_maximum else self.sample.total(parts, arguments)
             return finished(job, totals, arguments, out)
@@ -110,7 +110,7 @@ class DaskBackend(Backend):
         return run
 
     def output_map(self, job: Job, batch: Batch, arguments: Arguments) -> Array:
-        return job.plan.encoding(job.plan.in_order).outputs
+        return job.ir_plan.encoding().outputs
 
     def resident(self, job: Job, batch: Batch, extra_bytes: int) -> None:
         return None
@@ -129,7 +129,7 @@ class _ClusterScorer(Scorer):
 
     def first_row(self) -> Floats:
         first, rows = next(iter(self.backend.sample.chunks.items()))
-        [values] = self.backend.ask(_FirstRow(self.arguments), self.job.plan, {first: rows})
+        [values] = self.backend.ask(_FirstRow(self.arguments), self.job.ir_plan, {first: rows})
         return values.copy()  # as Dask's buffers need not be aligned
 
 

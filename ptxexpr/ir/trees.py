@@ -6,13 +6,15 @@ its scores while the host knows nothing of its formulas.
 
 import functools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.ir.program import Macro, arities
 from ptxexpr.util.lazy import lazy
+
+T = TypeVar("T")
 
 ORIGIN = 3  # the detail that is a selected tree's index before any selection
 
@@ -63,10 +65,18 @@ class Counts(NamedTuple):
     numbers: NDArray[Any]
 
 
+class Derived(dict[type, dict[Hashable, Any]]):
+    """Caches what has been made from a forest, such as bytecode, in a table for each type."""
+
+    def of(self, kind: type[T]) -> dict[Hashable, T]:
+        return self.setdefault(kind, {})
+
+
 class Forest:
     """Holds trees, what the host knows of them, and what has been derived from them."""
 
     replayed = False  # whether a CUDA graph writes the trees, which then change at each replay
+    code: Derived | None = None  # what calls have derived from trees on the host, for later calls
 
     def __init__(self, trees: Trees, grammar: Grammar, counts: Counts | None = None) -> None:
         """Wrap trees from `backends.forests.allocate`."""
@@ -78,7 +88,7 @@ class Forest:
         self.ordinal: int | None = None if on_host else trees.codes.device  # of their GPU
         # Known from the start or never, so that no shape depends on what was called before.
         self.counts = Counts(trees.sizes, trees.numbers) if on_host else counts
-        self.derived: dict[Hashable, Any] = {}  # such as bytecode, and copies on other devices
+        self.derived = Derived()
 
     @lazy
     def max_column(self) -> int:

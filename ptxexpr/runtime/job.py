@@ -7,7 +7,7 @@ from ptxexpr.ir.trees import Forest
 from ptxexpr.losses.gram import Problems
 from ptxexpr.options import Engine
 from ptxexpr.runtime.batch import Batch
-from ptxexpr.runtime.plan import Plan
+from ptxexpr.runtime.plan import AnyPlan, Plan
 from ptxexpr.runtime.sinks import Reduce, Sink, Store
 from ptxexpr.util.progress import SILENT, Progress
 from ptxexpr.util.strided import Array, Shape
@@ -18,7 +18,7 @@ SCRATCH_BYTES = 256 * 2**20
 class Job(NamedTuple):
     """Formulas, what is to become of their outputs, and the limits to work within."""
 
-    plan: Plan
+    plan: AnyPlan
     sink: Sink
     fast: bool = False
     engine: Engine = "interpreted"
@@ -32,6 +32,12 @@ class Job(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         """The number of formulas to run, with repeats."""
         return len(self.problems.formulas) if self.problems else self.plan.count
+
+    @property
+    def ir_plan(self) -> Plan:
+        """The plan, for code that a `TreePlan` never reaches."""
+        assert isinstance(self.plan, Plan)
+        return self.plan
 
     @property
     def tasks(self) -> int:

@@ -34,8 +34,34 @@ class TreeForm(NamedTuple):
     has_parameters: bool  # whether its NUMBERs are parameters, and so are never folded
 
 
-class Plan:
-    """Holds a program and caches its bytecode and executables. It holds no data."""
+class _BasePlan:
+    """Describes formulas to a back end, and caches their executables. It holds no data."""
+
+    def __init__(
+        self,
+        resolver: Resolver,
+        wrt: Wrt | None,
+        count: int,
+        nodes: int,
+        columns: int,
+        outputs: int,
+    ) -> None:
+        self.resolver, self.wrt, self.count, self.nodes = resolver, wrt, count, nodes
+        self.in_order: ColumnIndices = tuple(range(columns))
+        self.outputs, width = outputs, wrt.width if wrt else outputs
+        self.output_shape: Shape = (width,) if wrt or outputs else ()  # for one formula and row
+        self._cache: FifoCache[Hashable, Any] = FifoCache(_MAX_CACHED)
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` gave for this key, which may last as long as the plan does."""
+        entry: tuple[T] | None = self._cache.get(key)  # in a tuple, as it may be None
+        if entry is None:
+            self._cache.put(key, entry := (make(),))
+        return entry[0]
+
+
+class Plan(_BasePlan):
+    """Holds a program, and caches its bytecode."""
 
     def __init__(
         self,
@@ -53,12 +79,9 @@ class Plan:
         prediction, and the others are what a sink stores or multiplies, as it does derivatives.
         `reused` is the caller's promise of many calls, which repay compiling at once.
         """
-        self.source, self.resolver, self.wrt, self._common = source, resolver, wrt, common
-        self.count, self.nodes, self.reused = len(source), source.size, reused
-        self.in_order: ColumnIndices = tuple(range(len(resolver.variables) + common.columns))
-        self.outputs, width = outputs, wrt.width if wrt else outputs
-        self.output_shape: Shape = (width,) if wrt or outputs else ()  # for one formula and row
-        self._cache: FifoCache[Hashable, Any] = FifoCache(_MAX_CACHED)
+        columns = len(resolver.variables) + common.columns
+        super().__init__(resolver, wrt, len(source), source.size, columns, outputs)
+        self.source, self._common, self.reused = source, common, reused
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it for a process that has the same operators, and derives the rest anew."""
@@ -73,11 +96,12 @@ class Plan:
     def options(self, column_indices: ColumnIndices) -> EncodeOptions:
         return EncodeOptions(self.resolver, column_indices, self.wrt, self._common)
 
-    def encoding(self, column_indices: ColumnIndices) -> Encoding:
-        """Encode it on the host, for a table that has the variables in these columns."""
+    def encoding(self, column_indices: ColumnIndices | None = None) -> Encoding:
+        """Encode it on the host, for a table with the variables in these columns, or in order."""
+        indices = self.in_order if column_indices is None else column_indices
 
         def make() -> Encoding:
-            encoding = encode(self.source, self.options(column_indices))
+            encoding = encode(self.source, self.options(indices))
             numbers = np.arange(1, self.outputs + 1, dtype=np.int32)
             return (
                 Encoding(encoding.code, np.tile(numbers, (self.count, 1)))
@@ -85,20 +109,13 @@ class Plan:
                 else encoding
             )
 
-        return self.cached((Encoding, column_indices), make)
+        return self.cached((Encoding, indices), make)
 
     def differentiated(self, wrt: Wrt) -> "Plan":
         return self.cached(wrt, lambda: Plan(self.source, self.resolver, wrt))
 
-    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Return what `make` gave for this key, which may last as long as the plan does."""
-        entry: tuple[T] | None = self._cache.get(key)  # in a tuple, as it may be None
-        if entry is None:
-            self._cache.put(key, entry := (make(),))
-        return entry[0]
 
-
-class TreePlan(Plan):
+class TreePlan(_BasePlan):
     """Stands for any `Forest` of one form, whose trees each call has in its `Arguments`.
 
     So a search's generations share their executables. Only a local back end runs one, whole.
@@ -116,13 +133,10 @@ class TreePlan(Plan):
 
         What is `tabulated` is read from further columns.
         """
-        self.form, self.resolver, self.variable_of, self.wrt = form, resolver, variable_of, wrt
-        self.grammar, self.count, self.width, self.has_parameters = form
-        self.nodes = self.count * self.width  # at most
+        self.form, self.variable_of, self._tabulated = form, variable_of, tabulated
+        self.grammar, count, self.width, self.has_parameters = form
         columns = tabulated.starts(self.grammar)[-1] if tabulated.codes else len(resolver.variables)
-        self.in_order, self.outputs, self._tabulated = tuple(range(columns)), 0, tabulated
-        self.output_shape = (wrt.width,) if wrt else ()
-        self._cache = FifoCache(_MAX_CACHED)
+        super().__init__(resolver, wrt, count, count * self.width, columns, 0)  # nodes, at most
 
     def differentiated(self, wrt: Wrt) -> "TreePlan":
         return self.cached(wrt, lambda: TreePlan(self.form, self.resolver, self.variable_of, wrt))
@@ -142,3 +156,6 @@ class TreePlan(Plan):
         if not self.has_parameters:
             return FOLDED
         return AS_WRITTEN if parameters is NO_PARAMETERS else parameters.shape[1]
+
+
+AnyPlan: TypeAlias = Plan | TreePlan

@@ -17,6 +17,7 @@ from ptxexpr.backends.gpu import device_encoder
 from ptxexpr.backends.gpu.device_program import DeviceProgram
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.copies import to_host, upload
+from ptxexpr.ir.trees import Trees
 from ptxexpr.ops.registry import OP
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Role
@@ -257,7 +258,7 @@ def test_host_arrays_are_read_without_the_gpu_and_encoded_on_it(emulator, lay_ou
     assert not emulator.calls
     codes[:], values[:] = 0, 0  # they are not kept
     assert_allclose(px.evaluate(population, data), PREDICTIONS, 1e-12)
-    assert ("trees", 0) in population._formulas.forest.derived
+    assert 0 in population._formulas.forest.derived[Trees]
     if lay_out is np.copy:  # outside a Dataset it takes the full passes, which see no layout
         assert_allclose(px.evaluate(population, X, engine="interpreted"), PREDICTIONS, 1e-12)
         assert population._formulas.source.program.copies
@@ -286,7 +287,7 @@ def test_a_population_from_host_arrays_outlasts_the_gpu(emulator):
     data = px.Dataset(X, Y)
     population = px.Population.from_prefix(*ARRAYS)
     px.score(population, data)
-    assert ("trees", 0) in population._formulas.forest.derived
+    assert 0 in population._formulas.forest.derived[Trees]
     px.evaluate(population, X, engine="interpreted")  # by the full passes
     assert population._formulas.source.program.copies
     emulator.failures["cuLaunchKernel"] = CUresult.CUDA_ERROR_ILLEGAL_ADDRESS

@@ -66,7 +66,7 @@ class CpuBackend(LocalBackend):
         return CpuExecutable(job)
 
     def output_map(self, job: Job, batch: Batch, arguments: Arguments) -> Array:
-        return job.plan.encoding(job.plan.in_order).outputs
+        return job.ir_plan.encoding().outputs
 
     def resident(self, job: Job, batch: Batch, extra_bytes: int) -> tuple[LocalBackend, Job]:
         return self, job

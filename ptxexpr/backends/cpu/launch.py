@@ -27,7 +27,7 @@ from ptxexpr.passes.encode_trees import encode_on_host
 from ptxexpr.runtime.backend import Launcher
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
-from ptxexpr.runtime.plan import Plan, TreePlan
+from ptxexpr.runtime.plan import AnyPlan, TreePlan
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.progress import SILENT
 from ptxexpr.util.strided import Array, View, address_of, collapse, is_aligned_as
@@ -87,17 +87,17 @@ class CpuExecutable(NamedTuple):
         return out
 
 
-def _code(plan: Plan, arguments: Arguments) -> Bytecode:
+def _code(plan: AnyPlan, arguments: Arguments) -> Bytecode:
     if not isinstance(plan, TreePlan):
-        return plan.encoding(plan.in_order).code
+        return plan.encoding().code
     forest, parameters = arguments.forest, plan.parameter_count(arguments.parameters)
     assert forest
-    if (code := forest.derived.get(key := (plan, parameters))) is None:
+    if (code := forest.derived.of(Bytecode).get(key := (plan, parameters))) is None:
         fault = np.zeros(1, np.int64)
         code = encode_on_host(forest, plan.columns(plan.in_order), parameters, fault)
         if fault:
             raise faults.to_error(fault.item())
-        forest.derived[key] = code
+        forest.derived.of(Bytecode)[key] = code
     return code
 
 
@@ -114,12 +114,12 @@ def _rows_and_span(batch: Batch) -> tuple[int, int]:
 
 
 def _storing(job: Job, out: NDArray[Any]) -> _SinkArguments:
-    start, pitch, plan = address_of(out), out.strides[0], job.plan
-    if not plan.output_shape:
+    start, pitch = address_of(out), out.strides[0]
+    if not job.plan.output_shape:
         return interpreter.SinkArguments(
             np.array([start], np.int64), pitch, 0, *_NO_TARGETS, _EMPTY[None]
         )
-    outputs = plan.encoding(plan.in_order).outputs
+    outputs = job.ir_plan.encoding().outputs
     assert isinstance(outputs, np.ndarray)
     return autodiff_sinks.SinkArguments(
         start, pitch, outputs, 0, 0, False, False, _NO_PROBLEMS, *_NO_TARGETS
@@ -233,10 +233,10 @@ class _Kernel:
 
 def launcher(job: Job, batch: Batch) -> Launcher | None:
     """Return what repeats a `Store`. A small one takes one write and one native call."""
-    plan, dtype = job.plan, batch.format.dtype
+    plan, dtype = job.ir_plan, batch.format.dtype
     if not all(is_aligned_as(column, dtype) for column in batch.columns):
         return None
-    kernel, count = _Kernel(job, plan.encoding(plan.in_order).code, batch), len(batch.columns)
+    kernel, count = _Kernel(job, plan.encoding().code, batch), len(batch.columns)
     is_direct = batch.rows * plan.nodes <= _MAX_DIRECT_WORK
     idle, limit = (
         (_idle_direct, _MAX_IDLE_DIRECT) if is_direct else (_idle_pooled, _MAX_IDLE_POOLED)

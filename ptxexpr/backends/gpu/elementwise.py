@@ -64,12 +64,12 @@ class ElementwiseLaunch:
     def __init__(
         self, device: Device, job: Job, batch: Batch, out: Array, progress: Progress = SILENT
     ) -> None:
-        program, fmt = job.plan.program, batch.format
+        program, fmt = job.ir_plan.program, batch.format
         views = [array for array in (*batch.columns, out) if isinstance(array, View)]
         lengths, strides = collapse(batch.shape, views)
         layout = Layout.of(views, strides, max_lanes(program, fmt))
         generator = FormulaKernel(program, fmt, layout, job.fast)
-        kernel, code = load(device, generator), job.plan.encoding(job.plan.in_order).code
+        kernel, code = load(device, generator), job.ir_plan.encoding().code
         self._device, self._progress, self._clamp = device, progress, fmt.clamp
         loaded = [access.first for access in layout.accesses[:-1]]
         self._loaded = None if len(loaded) == len(batch.columns) else loaded

@@ -80,7 +80,7 @@ def _account(job: Job, batch: Batch) -> _Account:
 
 def _costs(plan: Plan) -> Integers:
     def count() -> Integers:
-        return compile_costs(plan.program, plan.encoding(plan.in_order).code.slots)
+        return compile_costs(plan.program, plan.encoding().code.slots)
 
     return plan.cached(compile_costs, count)
 

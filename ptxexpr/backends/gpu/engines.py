@@ -175,15 +175,15 @@ class _DifferentiatedTrees(KernelSet):
 
     def arguments(self, call: Arguments) -> dict[str, int | View]:
         assert call.forest
-        device, derived, size = self._device, call.forest.derived, self._spill_bytes
+        device, spills, size = self._device, call.forest.derived.of(View), self._spill_bytes
         encoded = tree_derivatives.encode(device, self._plan, self._columns, call)
-        if ("spill", size) not in derived:  # a fit's batches share it, as a graph frees nothing
-            derived["spill", size] = allocate(device, (size,), _BYTE)
+        if size not in spills:  # a fit's batches share it, as a graph frees nothing
+            spills[size] = allocate(device, (size,), _BYTE)
         return {
             "words": encoded.code.words,
             "spans": encoded.code.spans,
             "slots": encoded.slots,
-            "spill": derived["spill", size],
+            "spill": spills[size],
             "spill_slots": size // SLOT_BYTES,
             "queue": zeros(device, (1,), _COUNTER),
             "outputs": encoded.outputs,
@@ -194,8 +194,8 @@ class _DifferentiatedTrees(KernelSet):
 class _Compiled(KernelSet):
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
         assert not isinstance(job.sink, Gram)
-        plan, form = job.plan, (batch.column_indices, batch.format, job.fast, job.sink)
-        self.code = plan.encoding(plan.in_order).code
+        plan, form = job.ir_plan, (batch.column_indices, batch.format, job.fast, job.sink)
+        self.code = plan.encoding().code
 
         def link(formula: int) -> Stage:
             generator = StraightLineKernel(plan.program.between(formula, formula + 1), *form)

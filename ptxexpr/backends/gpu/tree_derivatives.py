@@ -66,8 +66,8 @@ def encode(
     """Queue the encoding of a call's forest, unless the call already has."""
     forest = call.forest
     assert forest and plan.wrt
-    target: Target | None = forest.derived.get(key := (plan, column_indices))
-    if target is None:
+    targets = forest.derived.of(Target)
+    if (target := targets.get(key := (plan, column_indices))) is None:
         target = Target.allocate(device, plan.count, plan.wrt.width, code_bytes(plan) // 8)
         form = plan.grammar, plan.width, plan.has_parameters, forest.trees.values.dtype
         loops, no_cse = _loops(device, plan.wrt, plan.variable_of, column_indices, *form)
@@ -75,7 +75,7 @@ def encode(
         arguments = forest.trees, no_cse, target.code, target.outputs, mapped.fault_record(device)
         for loop in loops:
             loop.queue(plan.count, target.report, *arguments)
-        forest.derived[key] = target
+        targets[key] = target
     return target
 
 

@@ -1,6 +1,7 @@
 """Queues `passes.encode_trees` on a GPU. Every size is a bound, so nothing is read back."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,6 +48,11 @@ def code_bytes(plan: TreePlan) -> int:
     return 8 * plan.count * (words_for(plan.grammar, plan.width) + 2)
 
 
+class _Code(NamedTuple):
+    words: View
+    spans: View
+
+
 class DeviceTreeEncoder:
     """Encodes the forests of one plan, for one table."""
 
@@ -64,12 +70,11 @@ class DeviceTreeEncoder:
         """Return the words and the spans; those of an earlier pass on this stream, if any."""
         assert call.forest
         plan, device = self._plan, self._device
-        derived: dict[Hashable, tuple[View, View]] = call.forest.derived
-        trees = call.forest.trees
+        trees, derived = call.forest.trees, call.forest.derived.of(_Code)
         parameters = plan.parameter_count(call.parameters)
         key = plan, self._columns, parameters, device.timeline()
         if found := derived.get(key):
-            streams.use(found[0])
+            streams.use(found.words)
             return found
         count, size = plan.count, plan.count * self._stride
         memory, fault = CuPtr(device, _DOUBLE, 2 * count + size), mapped.fault_record(device)
@@ -83,7 +88,7 @@ class DeviceTreeEncoder:
             arguments = trees, parameters, target, self._stride, self._spacing
             launch = self._launches[form] = loop.bind(count * self._spacing, *arguments)
         launch(*[view.address for view in trees], start, start, spans.address, fault.address)
-        derived[key] = words, spans
+        derived[key] = _Code(words, spans)
         return words, spans
 
     def _loop(self, dtype: object) -> DeviceLoop:
