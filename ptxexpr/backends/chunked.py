@@ -23,8 +23,8 @@ class Chunked(Backend):
     def __enter__(self) -> object:
         return self.inner.__enter__()
 
-    def __exit__(self, *exception: Any) -> None:
-        self.inner.__exit__(*exception)
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self.inner.__exit__(kind, error, traceback)
 
     def prepare(self, job: Job, batch: Batch) -> Executable:
         job = self.inner.choose_engine(job, batch)

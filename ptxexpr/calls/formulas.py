@@ -190,11 +190,9 @@ class Formulas:
 
         Where a few have far more constants than the rest, the constants go in the bytecode.
         """
-        cells, limit = (
-            self.count * self.max_constants,
-            _MAX_CELLS_PER_NODE * self.source.program.size,
-        )
-        if cells <= limit or not (params is None or is_named(params)):
+        cells = self.count * self.max_constants
+        is_sparse = cells and cells > _MAX_CELLS_PER_NODE * self.source.program.size
+        if not (is_sparse and (params is None or is_named(params))):
             return self
         self._check_used(params)
         return self._with_inline_constants

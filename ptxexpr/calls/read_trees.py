@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,12 +24,11 @@ from ptxexpr.ir.trees import Counts, Forest, Grammar, Trees
 from ptxexpr.options import DeviceSpec
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.util.fifo_cache import FifoCache
-from ptxexpr.util.strided import Array, View, address_of
+from ptxexpr.util.strided import Array, View, address_of, addresses
 
 _SINGLE, _DOUBLE, _INT16, _INT32 = map(np.dtype, ("f4", "f8", "i2", "i4"))
 # The types that a loop loads exactly on either back end.
 _LOADED = frozenset(map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "f4", "f8")))
-_address = attrgetter("address")
 _WIDEST = 8  # bytes of an element, and so the most alignment that one needs
 _ANY_GPU = DeviceSpec("cuda")
 
@@ -61,7 +59,7 @@ class _Launch(NamedTuple):
         trees = forests.allocate(backend, *form)
         streams.use(table)
         if dtype is None:
-            queue(*given, table.address, *map(_address, trees), 0)
+            queue(*given, table.address, *addresses(trees), 0)
             return forests.adopt(trees, grammar)
         shape, received = (2, form[0]), None
         if 2 * form[0] * dtype.itemsize <= mapped.MAX_BYTES:
@@ -69,7 +67,7 @@ class _Launch(NamedTuple):
                 report, received = mapped.scratch(backend.device, shape, dtype)
         if received is None:
             report = allocate(backend.device, shape, dtype)
-        queue(*given, table.address, *map(_address, trees), report.address)
+        queue(*given, table.address, *addresses(trees), report.address)
         if received is None:
             counts = transfer.to_host(report)
         else:

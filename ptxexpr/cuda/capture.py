@@ -97,7 +97,7 @@ def bars_default_stream(driver: Driver) -> bool:
 
 def is_under_way(device: Device, *, on_this_thread: bool = False) -> bool:
     """Tell whether any capture that we can see is recording. The driver has no such query."""
-    for capture in list(device.captures.values()):
+    for capture in list(device.captures.values()) if device.captures else ():
         if (not on_this_thread or capture.thread == threading.get_ident()) and capture.is_open():
             return True
     driver = device.driver

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -51,6 +52,7 @@ class View(NamedTuple):
 Array: TypeAlias = NDArray[Any] | View
 # Makes one from a tuple of all its fields, in half the time of the constructor.
 new_view: Callable[[tuple[Any, ...]], View] = functools.partial(tuple.__new__, View)
+addresses: Callable[[Iterable[View]], Iterator[int]] = functools.partial(map, attrgetter("address"))
 
 
 def address_of(array: Array) -> int:

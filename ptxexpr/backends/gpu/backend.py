@@ -54,9 +54,9 @@ class GpuBackend(LocalBackend):
     def __enter__(self) -> None:
         self.device.__enter__()
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         device = self.device
-        if exception[0]:  # queued kernels may use the caller's memory, which is about to be dropped
+        if kind:  # queued kernels may use the caller's memory, which is about to be dropped
             streams.abandon(device)
         device.__exit__()
 

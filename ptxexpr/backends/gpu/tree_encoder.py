@@ -27,7 +27,7 @@ from ptxexpr.ptx.parallel_for import shared_array
 from ptxexpr.runtime.job import Arguments
 from ptxexpr.runtime.plan import ColumnIndices, TreePlan
 from ptxexpr.util.fifo_cache import FifoCache
-from ptxexpr.util.strided import View
+from ptxexpr.util.strided import View, addresses, new_view
 from ptxexpr.util.tuning import TUNING
 
 _INT32, _INT64, _DOUBLE = map(np.dtype, (np.int32, np.int64, np.float64))
@@ -78,16 +78,15 @@ class DeviceTreeEncoder:
             return found
         count, size = plan.count, plan.count * self._stride
         memory, fault = CuPtr(device, _DOUBLE, 2 * count + size), mapped.fault_record(device)
-        spans = View(memory.address, _INT64, (count, 2), (16, 8), device.ordinal, memory)
-        words = View(
-            start := spans[0] + 16 * count, _INT32, (size, 2), (8, 4), device.ordinal, memory
-        )
+        start = (first := memory.address) + 16 * count
+        spans = new_view((first, _INT64, (count, 2), (16, 8), device.ordinal, memory, True))
+        words = new_view((start, _INT32, (size, 2), (8, 4), device.ordinal, memory, True))
         if (launch := self._launches.get(form := (trees.values.dtype, parameters))) is None:
             target = Target(words, words.part(0, _DOUBLE, size), spans, fault)
             loop = self._loop(trees.values.dtype)
             arguments = trees, parameters, target, self._stride, self._spacing
             launch = self._launches[form] = loop.bind(count * self._spacing, *arguments)
-        launch(*[view.address for view in trees], start, start, spans.address, fault.address)
+        launch(*addresses(trees), start, start, first, fault.address)
         derived[key] = _Code(words, spans)
         return words, spans
 
