@@ -34,6 +34,11 @@ class Broadcast:
             self._copies = kept | {worker: copy}
         return copy
 
+    def release(self) -> None:
+        """Drop the copies now, and any task that needs one, even if a traceback refers to them."""
+        if self.client.status == "running":
+            self.client.cancel([*self._pieces, *self._copies.values()])
+
 
 def run(client: Any, worker: str | None, function: Callable[..., Any], *futures: Any) -> Any:
     """Submit a call of `function` on the futures' results, and return its future.

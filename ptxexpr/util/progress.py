@@ -49,15 +49,15 @@ SILENT = Progress()
 
 @contextmanager
 def shown(label: str) -> Iterator[Progress]:
-    with _bar_class()(desc=label, total=0, unit=" values", unit_scale=True) as bar:
+    with bar_class()(desc=label, total=0, unit=" values", unit_scale=True) as bar:
         yield Progress(bar)
 
 
 @functools.cache
-def _bar_class() -> Any:
+def bar_class() -> Any:
     """Replace tqdm's lock, which forked children share and which fixes the start method."""
     members = {"_lock": threading.RLock(), "monitor_interval": 0}
     return type("Bar", (forks.load("tqdm.auto").tqdm,), members)
 
 
-forks.in_child(_bar_class.cache_clear)
+forks.in_child(bar_class.cache_clear)
