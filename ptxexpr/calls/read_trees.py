@@ -110,7 +110,7 @@ def read(
                 for array, loan, label in zip(given, loans, labels, strict=True)
             ]
             encoding.check_shapes(*arrays)
-            with (backend := _choose_backend(arrays, asked, stream)):
+            with (backend := backend_for(arrays, asked, stream)):
                 forest = _check(backend, encoding, arrays, rules, strict, key)
         counts = forest.counts if strict and forest.count else None
         if counts and counts.numbers.item(counts.numbers.argmin()) < 0:  # faster than `min`
@@ -124,7 +124,8 @@ def _raise_first(trees: Trees) -> None:
     raise type(error)(f"formula {first}: {error}")
 
 
-def _choose_backend(arrays: list[Array], asked: DeviceSpec | None, stream: object) -> LocalBackend:
+def backend_for(arrays: list[Array], asked: DeviceSpec | None, stream: object) -> LocalBackend:
+    """Choose the GPU that has any of the arrays or is named, and else the host."""
     ordinals = {array.device for array in arrays if isinstance(array, View)}
     if len(ordinals) > 1 and not (asked and asked.kind == "cpu"):
         listed = " and ".join(f"cuda:{ordinal}" for ordinal in sorted(ordinals))

@@ -22,7 +22,8 @@ from ptxexpr.jit.loops import helper
     NO_SUCH_GROUP,
     NOT_COUNTS,
     EMPTY_BOUNDS,
-) = range(1, 13)
+    NOT_OF_GRAMMAR,
+) = range(1, 14)
 
 _ERRORS: dict[int, tuple[type[PtxExprError], str]] = {
     MISSING_COLUMN: (
@@ -47,6 +48,10 @@ _ERRORS: dict[int, tuple[type[PtxExprError], str]] = {
     ),
     NOT_PROBABILITIES: (DataError, "log_loss needs y from 0 to 1"),
     NOT_COUNTS: (DataError, "poisson needs y of 0 or more"),
+    NOT_OF_GRAMMAR: (
+        FormulaError,
+        "tree {0} is not a whole formula of up to {1} nodes, of the grammar's operators",
+    ),
 }
 
 _KIND_BITS, _DETAIL_BITS = 4, 29
