@@ -1,0 +1,96 @@
+"""Reads a loss as a likelihood, so that a formula's fit and its size can be weighed in nats."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import ptxexpr as px
+from ptxexpr.search.problem import Problem
+
+Floats = NDArray[Any]
+
+_SQUARES = "mse", "rmse", "r2", "pearson"
+_EXACT, _EXACT_IN_FLOAT32 = 1e-10, 2e-7  # residuals, as shares of y's spread and of its size
+_SEARCHED_IN_FLOAT32 = 3e-6  # the least residual that tells formulas apart, likewise
+_CERTAIN = 1e-3  # nats over all the rows, below which the labels are predicted exactly
+_STEP = 1e-3  # of the differences that give a loss's slope and curvature
+
+
+class Likelihood(NamedTuple):
+    """Turns a loss into a misfit, which is nats for each observation.
+
+    Most losses measure errors of an unknown scale, and their misfit is `power`·log(loss - least).
+    The rest, such as "log_loss", are negative log-likelihoods already, and have a `power` of 0.
+    """
+
+    options: dict[str, Any]  # the `loss` and `delta` that the search scores by
+    dialect: Any
+    power: float
+    least: float  # the loss of a perfect model
+    exact: float  # the excess over that below which a fit is exact
+    rounding: float  # the excess below which float32 cannot tell formulas apart
+    observations: float
+
+    @staticmethod
+    def of(problem: Problem) -> "Likelihood":
+        """Study the loss at y itself. The problem's rows must be distinct."""
+        y, weights, loss = problem.y, problem.weights, problem.loss
+        named = loss if isinstance(loss, str) else None
+        options = {"loss": "mse" if named in _SQUARES else loss, "delta": problem.delta}
+        size, spread = np.abs(y).mean(), np.abs(y - np.median(y)).mean()
+        is_single = bool(size < 1e38 and (y.astype("f4") == y).all() and (y != y.round()).any())
+        errors = [
+            0,
+            max(_EXACT * spread, (_EXACT_IN_FLOAT32 if is_single else 1e-15) * size, 1e-150),
+            max(_SEARCHED_IN_FLOAT32 * spread, _EXACT_IN_FLOAT32 * size, 1e-150),
+            _STEP * (spread or 1),
+            -_STEP * (spread or 1),
+        ]
+        scoring = options | {"dialect": problem.dialect}
+        least, *others = _score(y[:, None] + errors, y, weights, **scoring).tolist()
+        if named in ("log_loss", "poisson") or not min(others[2:]) > least > -math.inf:
+            total = len(y) if weights is None else float(weights.sum())
+            exact = _CERTAIN / total if named == "log_loss" else -math.inf
+            return Likelihood(options, problem.dialect, 0.0, 0.0, exact, exact, total)
+        exact, rounding = (max(each - least, 4e-16 * abs(least), 1e-300) for each in others[:2])
+        return Likelihood(
+            options, problem.dialect, 1.0 if named == "mae" else 0.5, least, exact, rounding, len(y)
+        )
+
+    @property
+    def is_squares(self) -> bool:
+        return isinstance(loss := self.options["loss"], str) and loss == "mse"
+
+    def misfit(self, losses: Any, *, in_float32: bool = False) -> Any:
+        excess = np.maximum(losses - self.least, self.rounding if in_float32 else self.exact)
+        return self.power * np.log(excess) if self.power else excess
+
+    def linearised(self, predictions: Floats, y: Floats) -> tuple[Floats, Floats]:
+        """Return the least-squares problem that stands for the loss near some predictions.
+
+        That is each row's residual and weight, as in iteratively reweighted least squares. The
+        weights are the loss's curvature.
+        """
+        if self.is_squares:
+            return y - predictions, np.full(len(y), 2.0)
+        distances = np.abs(y - predictions)
+        step = (0.1 * np.median(distances) or distances.mean() or 1.0) if self.power else _STEP
+        nearby = predictions[:, None] + [-step, 0, step]
+        before, at, after = _score(
+            nearby, y, None, by_row=True, dialect=self.dialect, **self.options
+        )
+        slopes, curvatures = (after - before) / (2 * step), (after + before - 2 * at) / step**2
+        if self.power:
+            curvatures = np.maximum(curvatures, np.abs(slopes) / np.maximum(distances, step))
+        slopes, curvatures = np.nan_to_num([slopes, curvatures], posinf=0, neginf=0)
+        curvatures = np.maximum(curvatures, 0.01 * np.abs(curvatures).mean() or 1.0)
+        return -slopes / curvatures, curvatures
+
+
+def _score(predictions: Floats, y: Floats, weights: Floats | None, **options: Any) -> Any:
+    """Score each column of a matrix as a prediction."""
+    names = [f"p{column}" for column in range(predictions.shape[1])]
+    with px.Dataset(predictions, y, weights, variables=names, device="cpu") as data:
+        return px.score(names, data, **options)
