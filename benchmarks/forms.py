@@ -30,6 +30,20 @@ def prefix_arrays(trees: Sequence[Tree]) -> tuple[np.ndarray, np.ndarray, np.nda
     return codes, values, lengths, OPERATORS
 
 
+def from_prefix(codes: np.ndarray, values: np.ndarray, lengths: np.ndarray) -> list[Tree]:
+    """Return the trees that prefix arrays hold."""
+
+    def read(nodes: Iterator[tuple[int, float]]) -> Tree:
+        code, value = next(nodes)
+        if code < 0:
+            return ("x", int(value)) if code == px.VARIABLE else ("c", value)
+        name = OPERATORS[code]
+        return (name, *(read(nodes) for _ in range(1 + (name in workloads.BINARY))))
+
+    rows = zip(codes.tolist(), values.tolist(), lengths.tolist(), strict=True)
+    return [read(zip(code[:length], value, strict=False)) for code, value, length in rows]
+
+
 def expression(tree: Tree) -> Any:
     """Build the tree in sympy, with its usual simplifications."""
     import sympy

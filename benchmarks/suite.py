@@ -68,6 +68,7 @@ GROUPS = {
     "targets": [
         Scenario(scoring.throughput, 40),
         Scenario(new.new_populations, 20),
+        Scenario(search.generation, 10),
         Scenario(reading.reading, 15),
         Scenario(fitting.fits, 7, (GPU,)),
         Scenario(fitting.cpu_fits, 25),
@@ -93,7 +94,6 @@ GROUPS = {
         Scenario(runtime.calls, 1, (GPU, "cupy")),
         Scenario(memory.budget, 3, (GPU,)),
         Scenario(memory.fit_memory, 1, (GPU,)),
-        Scenario(search.generation, 12),
     ],
     # Their time goes to peers, to references or to sheer repetition.
     "slow": [
@@ -102,7 +102,6 @@ GROUPS = {
         Scenario(fitting.quality, 55, ("scipy",)),
         Scenario(integrations.ties, 30, ("gplearn",)),
         Scenario(integrations.deap, 45, ("deap",)),
-        Scenario(search.laws, 70),
         Scenario(memory.rounds, 90, (GPU,)),
         Scenario(accuracy.accuracy, 40),
         Scenario(integrations.gplearn, 280, ("gplearn",)),

@@ -6,6 +6,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -167,7 +168,7 @@ def test_every_scenario_has_a_table_and_the_page_has_them_all():
 
 def test_names_and_groups_select_scenarios(capsys):
     assert [each.name for each in suite.select(["few", "reading"])] == ["reading", "few"]
-    assert suite.select(["slow", "laws"]) == suite.GROUPS["slow"]
+    assert suite.select(["slow", "deap"]) == suite.GROUPS["slow"]
     assert main(["--list"]) == 0
     listed = capsys.readouterr().out
     assert all(name in listed for name in [*suite.SCENARIOS, *suite.GROUPS])
@@ -198,7 +199,7 @@ def spoil(result):
         ("cpu_single", "evaluate"),
         ("small_calls", "evaluate"),
         ("small_scores", "score"),
-        ("generation", "fit"),
+        ("generation", "score"),
     ],
 )
 def test_a_wrong_result_fails_the_run(scenario, function, run, monkeypatch, capsys):
@@ -421,6 +422,21 @@ def test_the_forest_holds_the_same_trees():
     assert sizes.tolist() == [[4, 2, 1, 1]]
 
 
+def test_bred_trees_are_read_back_for_their_check():
+    trees = workloads.population(20)
+    assert forms.from_prefix(*forms.prefix_arrays(trees)[:3]) == trees
+
+    def tensor(array):
+        return SimpleNamespace(cpu=lambda: SimpleNamespace(numpy=lambda: array))
+
+    trees = [("sub", ("sqrt", ("x", 3)), ("div", ("c", 2.0), ("x", 1))), ("c", 14.0)]
+    values, types, sizes = map(tensor, evogp.tensors(trees))
+    forest = SimpleNamespace(
+        batch_node_value=values, batch_node_type=types, batch_subtree_size=sizes
+    )
+    assert evogp.trees_of(forest) == trees
+
+
 def test_a_new_process_has_imported_nothing_that_its_first_call_should_pay_for():
     loaded = "import sys, {}; print(*sys.modules)"
     ours, bare = (
@@ -474,12 +490,12 @@ def test_timing_the_stages_does_not_make_a_call_find_its_common_subexpressions_a
     assert again["kernel"] and not again["encode"]
 
 
-@pytest.mark.parametrize("name", ["throughput", "bus", "fit_memory", "small_scores"])
+@pytest.mark.parametrize("name", ["throughput", "bus", "fit_memory", "small_scores", "generation"])
 def test_scenarios_on_an_emulated_gpu(name, emulator, monkeypatch):
-    for peer in "cupy", "evogp.tree":  # which would be on another GPU
+    for peer in "cupy", "evogp.tree", "evogp.algorithm":  # which would be on another GPU
         monkeypatch.setitem(sys.modules, peer, None)
     work = Work(quick=True)
-    work.trees = work.trees[:2]
+    work.trees = work.trees[: 5 if name == "generation" else 2]  # for a share to mean something
     measured = suite.SCENARIOS[name].run(work)
     assert not measured["errors"] and "GPU" not in measured["skipped"]
     assert work.gpu.name in page.tables_of(name, measured)

@@ -454,29 +454,7 @@ def dask(results: Rows) -> Grid:
     return listing(results, what | seconds)
 
 
-@_table("laws")
-def laws(results: Rows) -> Grid:
-    return listing(
-        results,
-        {
-            "Held-out R² above": field("r2_above"),
-            "Formulas": lambda r: f"{r['found']} of {r['laws']}",
-            "Median seconds": field("median_seconds", ".2f"),
-            "Median generations": field("median_generations", ".0f"),
-            "Missed": lambda r: ", ".join(r["missed"]),
-        },
-    )
-
-
 @_table("generation")
 def generation(results: Rows) -> Grid:
-    steps = _stage_columns(results[0], "formulas", "rows")
-    return listing(
-        results,
-        {
-            "Formulas": field("formulas", ","),
-            "Rows": _ROWS,
-            **{step: scaled(step, 1e3) for step in steps},
-            "In all, ms": lambda r: figure(1e3 * sum(r[step] for step in steps)),
-        },
-    )
+    columns = {"Contender": _CONTENDER, "Formulas": field("formulas", ","), "Rows": _ROWS}
+    return listing(fastest(results, "contender"), columns | {"A generation, ms": _MS})

@@ -123,6 +123,11 @@ def _new_populations(scores: list[Result]) -> Iterator[_Target]:
     yield _Target(work, _against(again), 1.5, ours if again else [])
 
 
+def _generation(results: list[Result]) -> Iterator[_Target]:
+    ours, peers = (where(results, contender=name) for name in ("GPU, queued", "EvoGP"))
+    yield _Target("Select, breed and score 10,000 on 1,024 rows, queued", _MS, 0.4, ours, peers)
+
+
 def _reading(results: list[Result]) -> Iterator[_Target]:
     parser = where(results, reader="Operon's parser")
     for source, goal in ("strings", 10), ("sympy", 15):
@@ -212,6 +217,7 @@ def _in_a_sentence(label: str) -> str:
 _TARGETS: dict[str, Callable[[list[Result]], Iterator[_Target]]] = {
     "throughput": _throughput,
     "new_populations": _new_populations,
+    "generation": _generation,
     "reading": _reading,
     "fits": _fits,
     "cpu_fits": _cpu_fits,

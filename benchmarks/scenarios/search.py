@@ -1,113 +1,80 @@
-"""Measures the search in docs/examples/search.py."""
+"""Times a generation of a search that is made of the building blocks, beside EvoGP's."""
 
-import statistics
-import time
-from collections.abc import Iterator
-from typing import NamedTuple
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 import ptxexpr as px
-from benchmarks import checks, feynman, workloads
+from benchmarks import checks, forms, workloads
+from benchmarks.peers import evogp
 from benchmarks.results import Results
-from benchmarks.stages import split
-from benchmarks.work import Work
-from docs.examples import search as example
+from benchmarks.work import Contenders, Work, dataset, table, who
+from benchmarks.workloads import Tree
 
-_SIZE = 4000  # formulas in a generation
-_ROWS = 1024  # that the search sees
-_HELD_OUT = 10_000  # rows that its best formula is judged on
-_NAMES = [f"x{i}" for i in range(workloads.COLUMNS)]
-_STEPS = {
-    "breed": ["docs.examples.search:Breeder.children"],
-    "from_prefix": ["docs.examples.search:Trees.read"],
-    "score": ["ptxexpr:score"],
-    "fit": ["ptxexpr:fit"],
-    "rearrange": [f"ptxexpr:Population.{n}" for n in ("__getitem__", "with_params", "to_prefix")],
-}
-
-
-def _hard_table(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the standard X, with a target that the search cannot fit exactly."""
-    x, y = workloads.table(rows)
-    return x, y * np.arctan(x[:, 4] - x[:, 5])
-
-
-def _grown(size: int, rows: int, age: int) -> Iterator[example.Generation]:
-    """Start a search and advance it by `age` generations."""
-    generations = example.search(px.Dataset(*_hard_table(rows)), _NAMES, size, 0)
-    for _ in range(age):
-        next(generations)
-    return generations
+_BURST = 50  # generations that are queued before one wait
 
 
 def generation(work: Work) -> Results:
-    """Split a generation of the example search into its steps."""
-    age, count = work.size((20, 30), (3, 3))
-    cases = [(_SIZE, _ROWS), (10 * _SIZE, _ROWS), (_SIZE, 128 * _ROWS)]
-    for size, rows in work.size(cases, [(200, 64)]):
-        generations = _grown(size, rows, age)
-        _check(next(generations), rows)
-        with split(None, _STEPS) as spent:  # public calls wait for the GPU themselves
-            for _ in range(count):
-                last = next(generations)
-        _check(last, rows)
-        yield {"formulas": size, "rows": rows} | {step: t / count for step, t in spent.items()}
+    """Time selecting, breeding and scoring a generation, beside EvoGP."""
+    size = {"formulas": len(work.trees), "rows": (rows := work.size(1024, 64))}
+    races = [_ours(work, rows, "cpu")]
+    if work.has_gpu():
+        races += [_ours(work, rows, "cuda"), _evogp(work, rows)]
+    for race in races:
+        for result in work.race(race, size):
+            yield result | {"seconds": result["seconds"] / result.get("generations", 1)}
 
 
-def _check(generation: example.Generation, rows: int) -> None:
-    """Require that NumPy finds the same losses for the generation's best formulas."""
-    import sympy
+def _ours(work: Work, rows: int, device: str) -> Contenders:
+    """Breed every generation from the standard trees, so that their sizes do not drift."""
+    from ptxexpr.search import Grammar, Trees, tournament
 
-    (trees, losses), (x, y) = generation, (array.astype(float) for array in _hard_table(rows))
-    best = np.argsort(losses)[:10]
-    functions = (sympy.lambdify(_NAMES, e) for e in trees.take(best).read(_NAMES).to_sympy())
-    with np.errstate(all="ignore"):
-        predictions = np.array([function(*x.T) + 0 * y for function in functions])
-    checks.agree(losses[best], checks.scaled_mse(predictions, y), 1e-2, share=0.7)
+    count, data, seeds = len(work.trees), dataset(rows, device=device), itertools.count()
+    arrays, where = work.narrow_arrays(count), None if device == "cpu" else device
+    grammar = Grammar(forms.OPERATORS, workloads.COLUMNS, max_size=arrays[0].shape[1])
+    population = px.Population.from_prefix(*arrays, forms.OPERATORS, device=where)
+    trees = Trees(*population.to_prefix(forms.OPERATORS)[:3])
+    losses = px.score(population, data, wait=False)
 
+    def run(generations: int) -> tuple[Any, np.ndarray]:
+        for _ in range(generations):
+            parents, mates = (tournament(losses, count, seed=next(seeds)) for _ in range(2))
+            children = grammar.breed(trees, parents, mates, seed=next(seeds))
+            scores = px.score(grammar.read(children), data, wait=False)
+        return children, _on_host(scores)
 
-class _Try(NamedTuple):
-    r2: float  # on rows that the search did not see
-    seconds: float
-    generations: int
+    def check(result: tuple[Any, np.ndarray]) -> None:
+        _check(work.trees, forms.from_prefix(*map(_on_host, result[0])), result[1], rows)
 
-
-def laws(work: Work) -> Results:
-    """Count how many of Feynman's formulas in PTXEXPR_CORPUS the example search finds."""
-    if not (paths := work.corpus("FeynmanEquations.csv")):
-        return
-    size, limit, step = work.size((_SIZE, 2.0, 1), (200, 0.2, 50))
-    _grown(size, _ROWS, 3)  # starts the engine
-    chosen = feynman.laws(paths[0].parent)[::step]
-    tries = {law.name: _recover(law, seed, size, limit) for seed, law in enumerate(chosen)}
-    for threshold in 0.999, 0.999999:
-        found = [each for each in tries.values() if each.r2 > threshold]
-        yield {
-            "r2_above": threshold,
-            "laws": len(tries),
-            "found": len(found),
-            "median_seconds": statistics.median([t.seconds for t in found] or [np.nan]),
-            "median_generations": statistics.median([t.generations for t in found] or [np.nan]),
-            "missed": [name for name, each in tries.items() if not each.r2 > threshold],
-        }
+    yield who("CPU" if device == "cpu" else "GPU"), partial(run, 1), check
+    if device != "cpu":
+        burst = work.size(_BURST, 2)
+        yield who("GPU, queued", generations=burst), partial(run, burst), check
 
 
-def _recover(law: feynman.Law, seed: int, size: int, limit: float) -> _Try:
-    """Search for one law. A generation that ends after `limit` seconds does not count."""
-    rng, names = np.random.default_rng(seed), list(law.ranges)
-    seen, unseen = law.sample(_ROWS, rng), law.sample(_HELD_OUT, rng)
-    y, began, best, seconds = law.by_numpy(seen), time.perf_counter(), [], 0.0
-    data = px.Dataset(seen, y, dtype="float32")
-    for trees, losses in example.search(data, names, size, seed):
-        if (now := time.perf_counter() - began) > limit and best:
-            break
-        best.append((losses.min(), trees.take(losses.argmin(keepdims=True))))
-        seconds = now
-        if losses.min() < 1e-8 * y.var():
-            break
-    winner = min(best, key=lambda pair: pair[0])[1].read(names)
-    scaling = px.score(winner, data, linear_scaling=True, return_scaling=True)
-    predicted = scaling.slope * px.evaluate(winner, unseen)[0] + scaling.intercept
-    expected = law.by_numpy(unseen)
-    return _Try(1 - checks.mse(predicted, expected) / expected.var(), seconds, len(best))
+def _evogp(work: Work, rows: int) -> Contenders:
+    def check(result: tuple[Any, np.ndarray]) -> None:
+        _check(work.trees, evogp.trees_of(result[0]), result[1], rows)
+
+    if work.installed("evogp.algorithm"):
+        for mode, call in evogp.generations(evogp.forest(work.trees), *table(rows)):
+            yield who("EvoGP", mode=mode), call, check
+
+
+def _on_host(array: Any) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.to_numpy()
+
+
+def _check(parents: Sequence[Tree], children: Sequence[Tree], losses: Any, rows: int) -> None:
+    """Require that most children have a new shape, and that NumPy finds their losses."""
+    old = set(map(_shape, parents))
+    share = np.mean([_shape(child) not in old for child in children])
+    checks.require(len(children) == len(parents) and share > 0.5, f"{share:.0%} of trees are new")
+    checks.Reference(children, rows).losses(share=checks.MIN_SHARE)(losses)
+
+
+def _shape(tree: Tree) -> Tree:
+    return forms.with_constants(tree, itertools.repeat(0))

@@ -4,23 +4,28 @@ import numpy as np
 import pytest
 import sympy
 
-from benchmarks import feynman
+from benchmarks.laws import feynman
 
 SYMPY = {"ln": sympy.log, "arcsin": sympy.asin}
+NUMPY = {name: getattr(np, name) for name in ["exp", "sqrt", "sin", "cos", "tanh", "arcsin", "pi"]}
+
+
+def by_numpy(law, columns):
+    return eval(law.formula, {"__builtins__": {}, "ln": np.log, **NUMPY}, columns)
 
 
 @pytest.mark.parametrize("as_sympy", [False, True], ids=["text", "sympy"])
 def test_all_match_numpy(corpus, as_sympy, dtype, evaluate):
-    laws = feynman.laws(corpus)
+    laws = list(feynman(corpus / "FeynmanEquations.csv"))
     assert len(laws) == 100
     rng, epsilon = np.random.default_rng(0), np.finfo(dtype).eps
     for law in laws:
-        data = {name: column.astype(dtype) for name, column in law.sample(70, rng).items()}
+        data = {name: rng.uniform(*ends, 70).astype(dtype) for name, ends in law.ranges.items()}
         wide = {name: column.astype(np.longdouble) for name, column in data.items()}
-        expected = law.by_numpy(wide)
+        expected = by_numpy(law, wide)
         # Where terms cancel, the result is only as good as its sensitivity to each input.
         sensitivity = sum(
-            abs(law.by_numpy(wide | {name: wide[name] * (1 + 1e-9)}) - expected) / 1e-9
+            abs(by_numpy(law, wide | {name: wide[name] * (1 + 1e-9)}) - expected) / 1e-9
             for name in wide
         )
         formula = law.formula
