@@ -1,1 +1,1 @@
-"""A GPU made of NumPy, so that the emitted PTX and the whole runtime are tested without one."""
+"""A GPU on the host, so that the emitted PTX and the whole runtime are tested without one."""

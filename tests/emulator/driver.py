@@ -15,7 +15,7 @@ import numpy as np
 from cuda.bindings import driver as real
 
 from tests.emulator.executor import Program
-from tests.emulator.memory import Fault, Memory
+from tests.emulator.memory import Block, Fault, Memory
 from tests.emulator.streams import Refusal, Streams
 
 OK = real.CUresult.CUDA_SUCCESS
@@ -24,9 +24,16 @@ NEED_A_CONTEXT += "cuEvent", "cuStreamWait", "cuUser", "cuGraph"
 INLINE_BYTES = 2**16  # a larger copy from ordinary memory may wait for its stream
 
 
-@functools.lru_cache(64)
-def _parsed(text):
+def _parse(text):
     return Program(text.decode())
+
+
+# The formulas' many small kernels must not push out the interpreters and the loops.
+_parse_small, _parse_large = functools.lru_cache(64)(_parse), functools.lru_cache(128)(_parse)
+
+
+def _parsed(text):
+    return (_parse_small if len(text) < 50_000 else _parse_large)(text)
 
 
 class EmulatedBindings(Streams):
@@ -166,13 +173,10 @@ class EmulatedBindings(Streams):
     def _cuMemHostAlloc(self, size, flags):
         self._unsafe()
         buffer = ctypes.create_string_buffer(size)
-        self.pinned[ctypes.addressof(buffer)] = buffer
-        self.memory.mapped.add(ctypes.addressof(buffer))
-        self.memory.blocks[ctypes.addressof(buffer)] = (
-            np.frombuffer(buffer, np.uint8),
-            np.ones(size, bool),
-        )
-        return ctypes.addressof(buffer)
+        self.pinned[address := ctypes.addressof(buffer)] = buffer
+        data, written = np.frombuffer(buffer, np.uint8), np.ones(size, bool)
+        self.memory.blocks[address] = Block.of(address, data, written, "host")
+        return address
 
     def _is_pinned(self, address):
         return any(0 <= address - start < len(buffer) for start, buffer in self.pinned.items())

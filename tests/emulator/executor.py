@@ -1,19 +1,22 @@
 """Run the subset of PTX that ptxexpr emits, from its text, on all threads at once.
 
 It shares no code with the package. Threads that diverge wait at their own instruction, and the
-ones that are furthest behind always go next.
+ones that are furthest behind always go next. A basic block is decoded when it is first reached.
 """
 
-import functools
-import itertools
+import ctypes
 import re
+import struct
 
 import numpy as np
 
-from tests.emulator.instructions import TYPES, Decoder
-from tests.emulator.memory import Fault, Memory
+from tests.emulator import machine
+from tests.emulator.instructions import BRANCHES, INSTRUCTION, SPECIAL_REGISTERS, TYPES, Decoder
+from tests.emulator.memory import Block, Fault
 
-_SPECIAL_REGISTERS = "%tid.x", "%ctaid.x", "%ctaid.y", "%ntid.x", "%nctaid.x"
+_INSTRUCTION = re.compile(r"(?:@(\S+) )?([\w.]+)(.*);")
+_ARRAY_SPACING = 2**20  # bytes, so that an access beyond one array is in no other
+_OPERAND = re.compile(r"[^\s,(){}]+")
 
 
 class Program:
@@ -28,7 +31,6 @@ class Program:
             name: np.array(data.split(", "), np.uint8)
             for name, data in re.findall(r"\.const \.b8 (\w+)\[\d+\] = \{(.*)\};", text)
         }
-        assert len(self.tables_of_bytes) < 2  # as every array begins at 0 in its state space
         self.entry, header, body = re.search(
             r"\.visible \.entry (\w+)\((.*?)\)\s*(?:\.maxnreg \d+\s*)?\{(.*)\}", text, re.S
         ).groups()
@@ -39,24 +41,30 @@ class Program:
             offset = -(-self.parameter_bytes // size) * size
             self.parameters[name], self.parameter_bytes = (offset, size), offset + size
 
-        self.registers = dict.fromkeys(_SPECIAL_REGISTERS, TYPES["u32"])
-        self.labels, self.tables, self.code = {}, {}, []
-        self.arrays = {}  # a name -> its size. Each is the only one of its state space.
+        self.registers = dict.fromkeys(SPECIAL_REGISTERS, TYPES["u32"])
+        self.labels, tables, self.code = {}, {}, []
+        self.arrays = {}  # a name -> its state space and its size
         for line in filter(None, map(str.strip, body.splitlines())):
-            if match := re.fullmatch(r"\.reg \.(\w+) (%\w+)<(\d+)>;", line):
-                self.registers |= {f"{match[2]}{i}": TYPES[match[1]] for i in range(int(match[3]))}
-            elif match := re.fullmatch(r"(\S+): \.branchtargets (.*);", line):
-                self.tables[match[1]] = match[2].split(", ")
-            elif match := re.fullmatch(r"\.(shared|local) \.align 16 \.b8 (\w+)\[(\d+)\];", line):
-                assert match[2].startswith(match[1])
-                self.arrays[match[2]] = int(match[3])
-            elif line == '.pragma "nounroll";':
-                continue
-            elif line.endswith(":"):
+            if line.endswith(":"):
                 self.labels[line[:-1]] = len(self.code)
+            elif line[0] != "." and ":" not in line:
+                guard, opcode, rest = _INSTRUCTION.fullmatch(line).groups()
+                self.code.append((guard, opcode, tuple(_OPERAND.findall(rest))))
+            elif match := re.fullmatch(r"\.reg \.(\w+) (%\w+)<(\d+)>;", line):
+                names = [f"{match[2]}{i}" for i in range(int(match[3]))]
+                self.registers |= dict.fromkeys(names, TYPES[match[1]])
+            elif match := re.fullmatch(r"(\S+): \.branchtargets (.*);", line):
+                tables[match[1]] = match[2].split(", ")
+            elif match := re.fullmatch(r"\.(shared|local) \.align 16 \.b8 (\w+)\[(\d+)\];", line):
+                self.arrays[match[2]] = match[1], int(match[3])
             else:
-                guard, opcode, rest = re.fullmatch(r"(?:@(\S+) )?([\w.]+)(.*);", line).groups()
-                self.code.append((guard, opcode, re.findall(r"[^\s,(){}]+", rest)))
+                assert line == '.pragma "nounroll";', line
+        names = [*self.arrays, *self.tables_of_bytes]
+        self.bases = {name: i * _ARRAY_SPACING for i, name in enumerate(names)}
+        self.tables = {
+            name: np.array([self.labels[label] for label in labels], np.uint32)
+            for name, labels in tables.items()
+        }
 
         self.addresses = set()  # the registers that derive from a cvta.to.global
         for _, opcode, operands in self.code:
@@ -65,133 +73,44 @@ class Program:
             if opcode.startswith("cvta.to.global") or (derived and not repacks):
                 self.addresses.add(operands[0])
         self._joins = {*self.labels.values(), len(self.code)}
-        self._decoder, self._blocks = Decoder(self), {}
-
-    def block(self, start):
-        """Return a basic block's steps, and a function that says where its threads go next.
-
-        That function gives an index in the code for all the threads, or an array with one for each.
-        """
-        if start not in self._blocks:
-            self._blocks[start] = self._decode_block(start)
-        return self._blocks[start]
-
-    def _decode_block(self, start):
-        steps = []
-        for following in itertools.count(start + 1):
-            guard, opcode, operands = self.code[following - 1]
-            if opcode in ("bra", "bra.uni", "brx.idx.uni", "ret", "trap"):
-                return steps, self._decode_branch(guard, opcode, operands, following)
-            assert guard is None
-            steps.append(self._decoder.step(opcode, operands))
-            if following in self._joins:
-                break
-        return steps, lambda active: following
-
-    def _decode_branch(self, guard, opcode, operands, following):
-        if opcode == "trap":
-            raise Fault("the kernel trapped")
-        if opcode == "brx.idx.uni":
-            targets = np.array([self.labels[label] for label in self.tables[operands[1]]])
-            index = self._decoder.reader(operands[0], TYPES["u32"])
-            return lambda active: _uniform_branch(active, targets, index(active))
-        target = len(self.code) if opcode == "ret" else self.labels[operands[0]]
-        if guard is None:
-            return lambda active: target
-        read = self._decoder.reader(guard.lstrip("!"), TYPES["pred"])
-        if_true, if_false = (following, target) if guard.startswith("!") else (target, following)
-
-        def branch(active):
-            true = np.count_nonzero(flags := read(active))
-            if 0 < true < active.count:
-                return np.where(flags, if_true, if_false)
-            return if_true if true else if_false
-
-        return branch
+        self._decoder = Decoder(self)
+        self._decoded = np.zeros(len(self.code) * INSTRUCTION.size, np.uint8)
 
     def launch(self, memory, blocks, threads, arguments):
         if len(arguments) != self.parameter_bytes or len(arguments) > 4096:
             raise Fault(f"{len(arguments)} bytes of arguments for {self.parameter_bytes}")
-        with np.errstate(all="ignore"):
-            _Grid(self, memory, blocks, threads, arguments).run()
+        size, library = blocks * threads, machine.library()
+        regions = list(memory.blocks.values()), list(self._new_arrays(blocks, threads))
+        buffers = [
+            self._decoded,
+            np.frombuffer(arguments, np.uint8),
+            *(np.frombuffer(b"".join(b.packed for b in each), np.uint8) for each in regions),
+            np.zeros(len(self.registers), np.uintp),
+            np.zeros(size, np.uint32),
+            np.empty(size, np.uint32),
+            np.empty(size, np.uint64),
+        ]
+        counts = len(self.code), *map(len, regions), len(self.registers), blocks, threads
+        grid = struct.pack("14Q", *(each.ctypes.data for each in buffers), *counts)
+        try:
+            while (at := library.run(grid)) != len(self.code):
+                if at < 0:
+                    raise Fault(ctypes.c_char_p.in_dll(library, "fault").value.decode())
+                self._decode_block(at)
+        finally:
+            library.free_registers(grid)
 
+    def _new_arrays(self, blocks, threads):
+        for name, (space, size) in self.arrays.items():
+            total = size * blocks * (threads if space == "local" else 1)
+            data, written = np.zeros(total, np.uint8), np.zeros(total, bool)
+            yield Block.of(self.bases[name], data, written, space, size)
+        for name, data in self.tables_of_bytes.items():
+            yield Block.of(self.bases[name], data, np.ones(len(data), bool), "const")
 
-def _uniform_branch(active, targets, index):
-    changes = index[1:] != index[:-1]
-    if not np.count_nonzero(changes):
-        return int(targets[index[0]])
-    if changes[np.diff(active.threads // 32) == 0].any():
-        raise Fault("a warp diverges at a uniform branch")
-    return targets[index]
-
-
-class _Grid:
-    def __init__(self, program, memory, blocks, threads, arguments):
-        self.program, self.memory, self.arguments = program, memory, arguments
-        self.size = blocks * threads
-        number = np.arange(self.size, dtype=np.uint32)
-        special = number % threads, number // threads, 0, threads, blocks
-        self.registers = {
-            name: np.full_like(number, value)
-            for name, value in zip(_SPECIAL_REGISTERS, special, strict=True)
-        }
-        # For each state space: its memory, and where each thread's array begins in it.
-        self.spaces = {}
-        for name, size in program.arrays.items():
-            space = name.rstrip("0123456789")
-            owners = (number // threads if space == "shared" else number).astype(np.uint64)
-            own = Memory(capacity=0)
-            first = own.allocate(size * (int(owners[-1]) + 1))
-            self.spaces[space] = own, first + owners * size, size
-
-    def run(self):
-        end = len(self.program.code)
-        waiting = {0: [np.arange(self.size)]}  # an index in the code -> groups of threads
-        while (at := min(waiting)) < end:
-            groups = waiting.pop(at)
-            active = _Active(self, np.sort(np.concatenate(groups)) if groups[1:] else groups[0])
-            others = min(waiting, default=end)
-            while type(at) is int and at < others:
-                steps, branch = self.program.block(at)
-                for step in steps:
-                    step(active)
-                at = branch(active)
-            active.write_back()
-            if type(at) is int:
-                waiting.setdefault(at, []).append(active.threads)
-            else:
-                for each in np.unique(at).tolist():
-                    waiting.setdefault(each, []).append(active.threads[at == each])
-
-
-class _Active(dict):
-    """Holds the registers of the threads that run in step, until they diverge or meet others."""
-
-    __slots__ = "_fetched", "_whole_warps", "count", "grid", "threads"
-
-    def __init__(self, grid, threads):
-        self.grid, self.threads, self.count = grid, threads, len(threads)
-        self._fetched, self._whole_warps = {}, False
-
-    def __missing__(self, register):
-        self[register] = self._fetched[register] = self.grid.registers[register][self.threads]
-        return self[register]
-
-    def write_back(self):
-        """Store the changed registers in the grid's, where any other thread has garbage."""
-        registers, size = self.grid.registers, self.grid.size
-        for register, values in self.items():
-            if values is not self._fetched.get(register):
-                if register not in registers:
-                    registers[register] = _garbage(size, values.dtype).copy()
-                registers[register][self.threads] = values
-
-    def check_whole_warps(self, mask):
-        self._whole_warps = self._whole_warps or not (np.bincount(self.threads // 32) % 32).any()
-        if mask != "0xffffffff" or not self._whole_warps:
-            raise Fault("a shuffle or a barrier without its whole warp")
-
-
-@functools.lru_cache(64)
-def _garbage(size, dtype):
-    return np.full(size * dtype.itemsize, 0xCD, np.uint8).view(dtype)
+    def _decode_block(self, start):
+        stop = start + 1
+        while stop not in self._joins and self.code[stop - 1][1] not in BRANCHES:
+            stop += 1
+        decoded = b"".join(self._decoder.decode(*each) for each in self.code[start:stop])
+        self._decoded.data[start * INSTRUCTION.size : stop * INSTRUCTION.size] = decoded

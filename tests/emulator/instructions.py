@@ -1,16 +1,16 @@
-"""Decode PTX instructions into steps, which are functions of the active threads.
+"""Decode PTX instructions into the steps of machine.c, and check their operands' types.
 
-libdevice is played by the host's libm, and an approximate instruction by the exact function with
-its last bit set. Operand types are checked once, in decoding. No step changes an array in place,
-so registers may share one.
+libdevice is played by the host's libm.
 """
 
+import ctypes
+import ctypes.util
 import functools
-import operator
+import struct
 
 import numpy as np
 
-from tests.emulator import libm
+from tests.emulator import machine
 from tests.emulator.memory import Fault
 
 _KINDS = {"u": "u", "b": "u", "s": "i", "f": "f"}
@@ -20,79 +20,14 @@ TYPES = {"pred": np.dtype(bool)} | {
     for size in (1, 2, 4, 8)
     if (kind, size) != ("f", 1)
 }
+SPECIAL_REGISTERS = "%tid.x", "%ctaid.x", "%ctaid.y", "%ntid.x", "%nctaid.x"
+BRANCHES = "bra", "bra.uni", "brx.idx.uni", "ret", "trap"
+INSTRUCTION = struct.Struct("4Q" + 5 * "qQ")
 
-
-def _fma(a, b, c):
-    return libm.apply("fma" if a.itemsize == 8 else "fmaf", a, b, c)
-
-
-def _approximate(function):
-    def flushed(x):
-        return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(0, x), x)
-
-    def instruction(x):
-        exact = flushed(function(flushed(x).astype(np.float64)).astype(np.float32))
-        rough = np.isfinite(exact) & (exact != 0)
-        return np.where(rough, (exact.view(np.uint32) | 1).view(np.float32), exact)
-
-    return instruction
-
-
-# Instructions whose operands and result all have the instruction's type. There is no plain
-# `add.f32` or `mul.f32` on purpose: ptxas may fuse those.
-_FLOAT = {
-    "add.rn": np.add,
-    "sub.rn": np.subtract,
-    "mul.rn": np.multiply,
-    "div.rn": np.divide,
-    "fma.rn": _fma,
-    "sqrt.rn": np.sqrt,
-    "neg": np.negative,
-    "abs": np.abs,
-    "copysign": lambda sign, size: np.copysign(size, sign),
-    "mov": lambda x: x,
-    "rcp.approx.ftz": _approximate(np.reciprocal),
-    "sqrt.approx.ftz": _approximate(np.sqrt),
-    "rsqrt.approx.ftz": _approximate(lambda x: 1 / np.sqrt(x)),
-    "sin.approx.ftz": _approximate(np.sin),
-    "cos.approx.ftz": _approximate(np.cos),
-    "ex2.approx.ftz": _approximate(np.exp2),
-    "lg2.approx.ftz": _approximate(np.log2),
-}
-_INTEGER = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul.lo": np.multiply,
-    "mad.lo": lambda a, b, c: a * b + c,
-    "div": np.floor_divide,
-    "min": np.minimum,
-    "rem": np.remainder,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "not": np.invert,
-    "shl": np.left_shift,
-    "shr": np.right_shift,
-    "mov": lambda x: x,
-}
-_COMPARISONS = {
-    "lt": np.less,
-    "le": np.less_equal,
-    "ge": np.greater_equal,
-    "eq": np.equal,
-    "ne": lambda a, b: (a < b) | (a > b),
-    "neu": np.not_equal,
-}
-_ATOMIC = {"add": lambda old, x: old + x, "inc": lambda old, last: (old + 1) * (old < last)}
-_CONVERSIONS = {
-    "": lambda x: x,
-    "rn": lambda x: x,
-    "rmi": np.floor,
-    "rpi": np.ceil,
-    "rzi": np.trunc,
-}
-_REDUCTIONS = {"red.global.max": np.maximum, "red.global.add": np.add}
 _PRED, _U32, _U64 = TYPES["pred"], TYPES["u32"], TYPES["u64"]
+_IMMEDIATE = -1  # in place of a register's number
+_WHOLE_WARP = "0xffffffff"
+_LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
 
 
 class Decoder:
@@ -100,221 +35,127 @@ class Decoder:
 
     def __init__(self, program):
         self.program = program
+        self._numbers = {name: number for number, name in enumerate(SPECIAL_REGISTERS)}
 
-    def step(self, opcode, operands):
-        """Return the step for an instruction that is not a branch."""
-        name, _, suffix = opcode.rpartition(".")
+    def decode(self, guard, opcode, operands):
+        """Return an instruction's bytes."""
+        if opcode in BRANCHES:
+            return self._branch(guard, opcode, operands)
+        assert guard is None
         target, *sources = operands
         if opcode == "call":
             return self._call(*operands)
-        if opcode == "bar.warp.sync" and target != "0xffffffff":
-            return lambda active: None  # a few threads that run in step, which they do here anyway
-        if opcode == "bar.warp.sync":
-            return lambda active: active.check_whole_warps(target)
-        dtype = TYPES[suffix]
-        if name.startswith(("ld.", "st.")) and name != "ld.param":
-            return self._access(name, dtype, operands)
-        if combine := _REDUCTIONS.get(name):
-            return self._reduce(combine, target, dtype, *sources)
-        if opcode == "mov.b64" and len(operands) == 3:
-            return self._repack(*operands)
+        if opcode == "bar.warp.sync":  # a few threads must run in step, which they do here anyway
+            return _pack(opcode if target == _WHOLE_WARP else "nothing")
+        name, _, suffix = opcode.rpartition(".")
+        dtype, step = TYPES[suffix], f"{name}.{suffix.replace('b', 'u')}"
         if name == "ld.param":
-            return self._assign(target, dtype, self._parameter(sources[0][1:-1], dtype))
+            offset, size = self.program.parameters[sources[0][1:-1]]
+            assert size == dtype.itemsize
+            return _pack(name, self._register(target, dtype), detail=offset, width=size)
+        if name.startswith("ld."):
+            return self._access(name, dtype, operands[-1], operands[:-1], self._register)
+        if name.startswith("st."):
+            return self._access(name, dtype, target, sources, self._operand)
+        if name.startswith("red.global."):
+            return self._atomic(step, dtype, *operands)
         if name.startswith("atom.global."):
-            return self._assign(target, dtype, self._atomic(name, dtype, *sources))
+            return self._atomic(step, dtype, *sources, target)
         if name.startswith(("shfl.", "vote.")):
-            return self._assign(target, dtype, self._across_warp(name, dtype, *sources))
-        function, result, types = _operation(name, dtype)
-        reads = [self.reader(source, each) for source, each in zip(sources, types, strict=False)]
-        return self._assign(target, result, _applied(function, reads))
+            return self._across_warp(step, dtype, *operands)
+        if opcode == "mov.b64" and len(operands) == 3:
+            packs = self.program.registers[target].itemsize == 8
+            types = [_U64, _U32, _U32] if packs else [_U32, _U32, _U64]
+            return _pack("pack" if packs else "unpack", *map(self._register, operands, types))
+        result, *types = _operand_types(name, dtype)
+        return _pack(step, self._register(target, result), *map(self._operand, sources, types))
 
-    def reader(self, operand, dtype):
-        """Return a function that gives an operand's value in each active thread."""
-        if operand.startswith("%"):
-            _check_width(declared := self.program.registers[operand], dtype)
-            if declared == dtype:
-                return operator.itemgetter(operand)
-            return lambda active: active[operand].view(dtype)
-        if operand[:2] in ("0f", "0d"):
-            value = np.array(int(operand[2:], 16), f"u{len(operand[2:]) // 2}")
-            _check_width(value.dtype, dtype)
-        else:
-            assert dtype.kind in "iu"
-            named = operand in self.program.arrays or operand in self.program.tables_of_bytes
-            value = np.full((), 0 if named else int(operand, 0), dtype)
-        endless = np.ndarray(2**31, dtype, value.tobytes(), strides=0)
-        return lambda active: endless[: active.count]
+    def _register(self, name, dtype):
+        _check_width(self.program.registers[name], dtype)
+        return self._numbers.setdefault(name, len(self._numbers)), 0
 
-    def _assign(self, register, dtype, compute):
-        _check_width(dtype, declared := self.program.registers[register])
+    def _operand(self, text, dtype):
+        if text.startswith("%"):
+            return self._register(text, dtype)
+        if text[:2] in ("0f", "0d"):
+            _check_width(np.dtype(f"u{len(text[2:]) // 2}"), dtype)
+            return _IMMEDIATE, int(text[2:], 16)
+        assert dtype.kind in "iu"
+        number = self.program.bases[text] if text in self.program.bases else int(text, 0)
+        return _IMMEDIATE, int(dtype.type(number)) % 2**64
 
-        def assign(active):
-            active[register] = compute(active)
-
-        def reinterpret(active):
-            active[register] = compute(active).view(declared)
-
-        return assign if declared == dtype else reinterpret
-
-    def _assign_columns(self, registers, dtype, compute):
-        declared = [self.program.registers[register] for register in registers]
-        for each in declared:
-            _check_width(dtype, each)
-
-        def step(active):
-            columns = compute(active).view(dtype).T
-            for register, each, values in zip(registers, declared, columns, strict=True):
-                active[register] = values.view(each)
-
-        return step
-
-    def _columns(self, registers, dtype):
-        """Return a function that gives the registers' bytes, as (threads, bytes)."""
-        reads = [self.reader(register, dtype) for register in registers]
-        return lambda active: np.array([read(active) for read in reads]).T.copy().view(np.uint8)
-
-    def _parameter(self, name, dtype):
-        offset, size = self.program.parameters[name]
-
-        def compute(active):
-            [value] = np.frombuffer(active.grid.arguments[offset : offset + size], dtype)
-            return np.full(active.count, value)
-
-        return compute
-
-    def _across_warp(self, name, dtype, source, *rest):
-        read = self.reader(source, dtype)
-        assert name != "shfl.sync.bfly" or rest[1] == "31"
-        exchange = {
-            "shfl.sync.bfly": lambda x: x[np.arange(len(x)) ^ int(rest[0])],
-            "shfl.sync.idx": lambda x: x[int(rest[0]) :: 32].repeat(32),
-            "vote.sync.any": lambda x: x.reshape(-1, 32).any(1).repeat(32),
-        }[name]
-
-        def compute(active):
-            active.check_whole_warps(rest[-1])
-            return exchange(read(active))
-
-        return compute
-
-    def _reduce(self, combine, address, dtype, source):
-        locate, read = self._locator("global", address, dtype.itemsize), self.reader(source, dtype)
-
-        def step(active):
-            memory, addresses = locate(active)
-            addresses, owners = np.unique(addresses, return_inverse=True)
-            held = memory.load(addresses, dtype.itemsize).view(dtype)
-            combine.at(held[:, 0], owners, read(active))
-            memory.store(addresses, held.view(np.uint8))
-
-        return step
-
-    def _atomic(self, name, dtype, address, source):
-        """Decode an atomic operation, in which the threads go from the last, as a GPU's may."""
-        locate, read = self._locator("global", address, dtype.itemsize), self.reader(source, dtype)
-        update = _ATOMIC[name.rpartition(".")[2]]
-
-        def compute(active):
-            memory, addresses = locate(active)
-            addresses = np.unique(addresses)
-            [values] = memory.load(addresses, dtype.itemsize).view(dtype).tolist()
-            for operand in read(active).tolist()[::-1]:
-                values.append(update(values[-1], operand))
-            memory.store(addresses, np.array([values[-1:]], dtype).view(np.uint8))
-            return np.array(values[-2::-1], dtype)
-
-        return compute
-
-    def _repack(self, *registers):
-        """Decode a move between a 64-bit register and two halves."""
-        if self.program.registers[registers[0]].itemsize == 8:
-            return self._assign_columns(registers[:1], _U64, self._columns(registers[1:], _U32))
-        return self._assign_columns(registers[:2], _U32, self._columns(registers[2:], _U64))
+    def _branch(self, guard, opcode, operands):
+        if opcode in ("trap", "brx.idx.uni"):
+            assert guard is None
+        if opcode == "trap":
+            return _pack(opcode)
+        if opcode == "brx.idx.uni":
+            index, targets = self._register(operands[0], _U32), self.program.tables[operands[1]]
+            return _pack(opcode, index, detail=targets.ctypes.data, count=len(targets))
+        target = len(self.program.code) if opcode == "ret" else self.program.labels[operands[0]]
+        if guard is None:
+            return _pack("bra", detail=target)
+        flag, wanted = self._register(guard.lstrip("!"), _PRED), not guard.startswith("!")
+        return _pack("bra_if", flag, (_IMMEDIATE, wanted), detail=target)
 
     def _call(self, target, symbol, *sources):
         assert symbol in self.program.imports
         _, name, suffix = symbol.split("_")
-        dtype = TYPES[suffix]
+        return _pack(
+            f"call_{len(sources)}_{suffix}",
+            self._register(target, TYPES[suffix]),
+            *(self._operand(source, TYPES[suffix]) for source in sources),
+            detail=ctypes.cast(_LIBM[name], ctypes.c_void_p).value,
+        )
 
-        def function(*operands):
-            return libm.apply(name, *(x.astype(np.float64) for x in operands)).astype(dtype)
+    def _across_warp(self, step, dtype, target, source, *rest):
+        if rest[-1] != _WHOLE_WARP:
+            raise Fault("a shuffle without its whole warp")
+        lane, last = map(int, rest[:-1] or (0, 31))
+        assert 0 <= lane <= last == 31
+        return _pack(step, self._register(target, dtype), self._operand(source, dtype), detail=lane)
 
-        reads = [self.reader(source, dtype) for source in sources]
-        return self._assign(target, dtype, _applied(function, reads))
+    def _access(self, name, dtype, address, values, decode):
+        action, space, *_ = name.split(".")
+        assert len(values) == (int(name[-1]) if name[-1].isdigit() else 1)
+        base, offset = self._address(space, address)
+        operands = (decode(value, dtype) for value in values)
+        shape = {"width": dtype.itemsize, "count": len(values)}
+        return _pack(f"{action}_{space}", base, *operands, detail=offset, **shape)
 
-    def _access(self, name, dtype, operands):
-        loading = name.startswith("ld")
-        address, *registers = [operands[-1], *operands[:-1]] if loading else operands
-        assert len(registers) == (int(name[-1]) if name[-1].isdigit() else 1)
-        space, size = name.split(".")[1], len(registers) * dtype.itemsize
-        if space == "const":
-            [table] = self.program.tables_of_bytes.values()
-            index = self.reader(address[1:-1], _U32)
-            return self._assign(*registers, table.dtype, lambda active: table[index(active)])
-        locate = self._locator(space, address, size)
+    def _atomic(self, step, dtype, address, source, *target):
+        base, offset = self._address("global", address)
+        operands = self._operand(source, dtype), *(self._register(old, dtype) for old in target)
+        name = f"atomic_{step.split('.', 2)[2]}"
+        return _pack(name, base, *operands, detail=offset, width=dtype.itemsize, count=1)
 
-        def load(active):
-            memory, addresses = locate(active)
-            return memory.load(addresses, size)
-
-        def store(active):
-            memory, addresses = locate(active)
-            memory.store(addresses, data(active))
-
-        if loading:
-            return self._assign_columns(registers, dtype, load)
-        data = self._columns(registers, dtype)
-        return store
-
-    def _locator(self, space, address, size):
-        """Return a function that gives the memory and the addresses of an access."""
-        base, _, offset = address[1:-1].partition("+")
-        offset = np.array([offset or 0], _U64)
+    def _address(self, space, text):
+        base, _, offset = text[1:-1].partition("+")
         if space == "global" and base not in self.program.addresses:
             raise Fault(f"{base} did not come from cvta.to.global")
-        read = self.reader(base, _U64 if space == "global" else _U32)
-        if space == "global":
-            return lambda active: (active.grid.memory, read(active) + offset)
+        return self._operand(base, _U64 if space == "global" else _U32), int(offset or 0)
 
-        def locate(active):
-            memory, firsts, room = active.grid.spaces[space]
-            offsets = read(active) + offset
-            if int(offsets.max()) + size > room:
-                raise Fault(f"an access outside the {space} array")
-            return memory, firsts[active.threads] + offsets
 
-        return locate
+def _pack(step, *operands, detail=0, width=0, count=0):
+    fields = sum(operands, ()) + (_IMMEDIATE, 0) * (5 - len(operands))
+    return INSTRUCTION.pack(machine.step(step), detail, width, count, *fields)
 
 
 @functools.cache
-def _operation(name, dtype):
-    """Return the function of an instruction on registers, its result's type and its operands'."""
-    if name == "cvta.to.global":
-        return (lambda x: x), dtype, [dtype]
+def _operand_types(name, dtype):
+    """Return those of an instruction on registers, with the result's first."""
     if name == "mad.wide":
         wide = np.dtype(f"{dtype.kind}8")
-        return (lambda a, b, c: a.astype(wide) * b.astype(wide) + c), wide, [dtype, dtype, wide]
+        return wide, dtype, dtype, wide
     if name in ("shl", "shr"):
-        return (lambda x, count: _INTEGER[name](x, count.astype(dtype))), dtype, [dtype, _U32]
+        return dtype, dtype, _U32
     if name.startswith("setp."):
-        return _COMPARISONS[name[5:]], _PRED, [dtype, dtype]
+        return _PRED, dtype, dtype
     if name == "selp":
-        return (lambda yes, no, flag: np.where(flag, yes, no)), dtype, [dtype, dtype, _PRED]
+        return dtype, dtype, dtype, _PRED
     if name.startswith("cvt."):
-        *rounding, to = name.split(".")[1:]
-        convert = _CONVERSIONS["".join(rounding)]
-        return (lambda x: convert(x).astype(TYPES[to])), TYPES[to], [dtype]
-    return (_FLOAT if dtype.kind == "f" else _INTEGER)[name], dtype, [dtype] * 3
-
-
-def _applied(function, reads):
-    match reads:
-        case [a]:
-            return lambda active: function(a(active))
-        case [a, b]:
-            return lambda active: function(a(active), b(active))
-    a, b, c = reads
-    return lambda active: function(a(active), b(active), c(active))
+        return TYPES[name.rpartition(".")[2]], dtype
+    return (dtype,) * 4
 
 
 def _check_width(given, wanted):

@@ -1,10 +1,28 @@
 """Device memory in which every access is checked."""
 
+import struct
+from typing import NamedTuple
+
 import numpy as np
+
+SPACES = "global", "host", "shared", "local", "const"  # as machine.c numbers them
 
 
 class Fault(AssertionError):
     """What would be an illegal instruction or address on a GPU, or silent corruption."""
+
+
+class Block(NamedTuple):
+    data: np.ndarray
+    written: np.ndarray  # whether each byte was
+    packed: bytes  # as machine.c takes it
+
+    @staticmethod
+    def of(address, data, written, space="global", size=None):
+        """Give `size` if the data has a copy of an array for each of several threads or blocks."""
+        pointers = data.ctypes.data, written.ctypes.data
+        packed = struct.pack("5Q", address, size or len(data), *pointers, SPACES.index(space))
+        return Block(data, written, packed)
 
 
 class Memory:
@@ -12,9 +30,7 @@ class Memory:
         self.capacity = capacity
         # As the host has asked, address -> (size, device); and the most that they came to.
         self.live, self.peak = {}, 0
-        # As the streams have got, address -> (bytes, which of them were written).
-        self.blocks = {}
-        self.mapped = set()  # the blocks of host memory, where threads may race to report faults
+        self.blocks = {}  # as the streams have got, address -> Block
         self._last_in_page = {}  # the block that `find` tries first
         self._next = 1 << 40  # beyond 32 bits, so that a truncated pointer faults
 
@@ -34,11 +50,11 @@ class Memory:
         return address
 
     def map(self, address, size):
-        self.blocks[address] = np.zeros(size, np.uint8), np.zeros(size, bool)
+        self.blocks[address] = Block.of(address, np.zeros(size, np.uint8), np.zeros(size, bool))
 
     def find(self, address, size):
         for base in self._candidates(address >> 12):
-            data, written = self.blocks.get(base, (None, None))
+            data, written, _ = self.blocks.get(base, (None, None, None))
             if data is not None and base <= address and address + size <= base + len(data):
                 self._last_in_page[address >> 12] = base
                 return base, data, written
@@ -66,42 +82,3 @@ class Memory:
         (start, *sources), (base, *targets) = self.find(source, size), self.find(to, size)
         for target, values in zip(targets, sources, strict=True):
             target[to - base :][:size] = values[source - start :][:size]
-
-    def load(self, addresses, size):
-        """Return (threads, size) bytes. Different threads may read different allocations."""
-        low, high = _extent(addresses, size)
-        base, data, written = self.find(low, size)
-        if high > base + len(data):
-            beyond = addresses > base + len(data) - size
-            values = np.empty((len(addresses), size), np.uint8)
-            for some in beyond, ~beyond:
-                values[some] = self.load(addresses[some], size)
-            return values
-        index = (addresses.view(np.int64) - base) // size
-        if np.count_nonzero(_rows(written, size).take(index, 0)) < size * len(index):
-            raise Fault("a load reads memory that nothing wrote")
-        return _rows(data, size).take(index, 0)
-
-    def store(self, addresses, values):
-        """Write (threads, size) bytes, all to one allocation."""
-        size = values.shape[1]
-        low, high = _extent(addresses, size)
-        base, data, written = self.find(low, high - low)
-        index = (addresses.view(np.int64) - base) // size
-        ordered, is_flag = np.sort(index), size == 1 and (values == 1).all()
-        is_report = base in self.mapped and len(data) == size
-        if np.count_nonzero(ordered[1:] == ordered[:-1]) and not (is_flag or is_report):
-            raise Fault("two threads store to one address")
-        _rows(data, size)[index], _rows(written, size)[index] = values, True
-
-
-def _extent(addresses, size):
-    """Return the range of bytes that aligned accesses span. `size` is a power of two."""
-    if int(np.bitwise_or.reduce(addresses)) % size:
-        raise Fault(f"a misaligned access of {size} bytes")
-    return int(addresses[addresses.argmin()]), int(addresses[addresses.argmax()]) + size
-
-
-def _rows(block, size):
-    """View an allocation, whose address is a multiple of 256, as aligned rows of `size` bytes."""
-    return block[: len(block) - len(block) % size].reshape(-1, size)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
-from tests.emulator import libm
 from tests.emulator.executor import Program
 from tests.emulator.memory import Fault, Memory
 
 TEXT = px.to_ptx("2*x", dtype="float32")
+STORE = "st.global.u32 [%rd1], %r1;"
 
 
 def launch(text=TEXT, rows=9, shift=0, written=9):
@@ -78,6 +78,10 @@ def test_threads_that_diverge_keep_their_own_registers():
     [
         ("st.global.u32 [%rd0], %r0;", "two threads store"),
         ("mul.lo.u32 %r1, %r0, 4; st.shared.u32 [%r1], %r0;", "outside the shared array"),
+        ("ld.shared.u32 %r1, [%r0];", "nothing wrote"),
+        (STORE, "a register that nothing wrote"),
+        ("mov.u32 %r1, shared0; st.local.u32 [%r1], %r0;", "outside the local array"),
+        ("trap;", "trapped"),
         ("@%p0 bra END; bar.warp.sync 0xffffffff; END:", "without its whole warp"),
         (
             "selp.u32 %r1, 0, 1, %p0; T: .branchtargets A, A; brx.idx.uni %r1, T; A:",
@@ -91,7 +95,29 @@ def test_it_faults_across_threads(body, message):
 
 
 def test_fma_rounds_once(dtype):
-    epsilon = np.finfo(dtype).eps
-    operands = np.array([[1 + epsilon, 2], [1 - epsilon, 3], [-1, 4]], dtype)
-    name = "fmaf" if dtype == np.float32 else "fma"
-    assert libm.apply(name, *operands).tolist() == [-(epsilon**2), 10]
+    epsilon, kind = np.finfo(dtype).eps, f"f{8 * dtype.itemsize}"
+
+    def literal(x):
+        bits = np.array(x, dtype.newbyteorder(">")).tobytes().hex()
+        return f"0{'f' if dtype == np.float32 else 'd'}{bits}"
+
+    for *operands, expected in (1 + epsilon, 1 - epsilon, -1, -(epsilon**2)), (2, 3, 4, 10):
+        body = f""".reg .{kind} %f<1>; fma.rn.{kind} %f0, {", ".join(map(literal, operands))};
+            setp.eq.{kind} %p0, %f0, {literal(expected)}; selp.u32 %r1, 1, 0, %p0; {STORE}"""
+        assert run(body, threads=1) == [1]
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("div.s32 %r1, -7, 2;", -3),
+        ("rem.s32 %r1, -7, 2;", -1),
+        ("div.u32 %r1, 7, 0xffffffff;", 0),
+        ("shl.b32 %r1, 1, 32;", 0),
+        ("shr.u32 %r1, 0x80000000, 40;", 0),
+        ("shr.s32 %r1, -8, 40;", -1),
+        ("cvt.rzi.s32.f64 %r1, 0d7FE0000000000000;", 2**31 - 1),
+    ],
+)
+def test_integers_follow_ptx_where_the_host_differs(body, expected):
+    assert run(f"{body} {STORE}", threads=1) == [expected % 2**32]
