@@ -498,12 +498,18 @@ def test_a_worker_dies_while_the_other_is_paused():
 def test_a_cluster_that_is_scaling_up_is_waited_for(monkeypatch):
     monkeypatch.setattr(waiting, "_GRACE_SECONDS", 0)
     looks, look = collections.Counter(), waiting._WorkerMonitor.workers
-    monkeypatch.setattr(waiting._WorkerMonitor, "workers", lambda w: looks.update([w]) or look(w))
+
+    def counted(monitor):
+        """Count by the call's thread, as a slow call may look often through several monitors."""
+        looks.update([threading.get_ident()])
+        return look(monitor)
+
+    monkeypatch.setattr(waiting._WorkerMonitor, "workers", counted)
     with unattended() as (client, add_worker, start):
         for _ in "at first", "after scaling down to none":
             looks.clear()
             calls = [*map(start, calls_on(None, copies := replicate(X, Y, device="cpu")))]
-            until(lambda: sum(count > 3 for count in list(looks.values())) == 4)
+            until(lambda: sum(count > 3 for count in list(looks.values())) >= 4)
             add_worker()
             assert_all_right(calls)
             rows = on_cluster()
