@@ -20,7 +20,7 @@ PYTEST_FLAGS := -q -n auto --maxprocesses 8 --dist worksteal
 BENCH ?=
 RESULTS ?= build/performance.json
 
-.PHONY: demo test test-cu12 bench report clean
+.PHONY: demo test test-main test-beside types test-cu12 bench report clean
 
 demo: $(VENV)/installed-$(CUDA)
 	$(BIN)/python docs/examples/demo.py
@@ -30,10 +30,18 @@ demo: $(VENV)/installed-$(CUDA)
 test: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy --strict
 	$(BIN)/python -m compileall -q ptxexpr benchmarks
+	$(MAKE) -j2 test-main test-beside
+
+test-main: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/pytest $(PYTEST_FLAGS)
-	$(MAKE) test-cu12
+
+# These take the cores that the main suite leaves idle, and print when they have ended.
+test-beside:
+	@output=$$(nice $(MAKE) types test-cu12 2>&1); status=$$?; printf '%s\n' "$$output"; exit $$status
+
+types: $(VENV)/installed-dev-$(TEST_CUDA)
+	$(BIN)/mypy --strict
 
 test-cu12: $(VENV_CU12)/installed
 	$(VENV_CU12)/bin/pytest $(PYTEST_FLAGS) $(TESTS_CU12)

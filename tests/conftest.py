@@ -19,9 +19,10 @@ from ptxexpr.passes.bind_names import Role
 from ptxexpr.passes.const_fold import fold
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.parallel_for import LoopKernel
+from ptxexpr.util import cache
 from ptxexpr.util.fifo_cache import FifoCache
 from ptxexpr.util.tuning import TUNING
-from tests import python_loops
+from tests import cuda_tools, python_loops
 from tests.emulator.driver import EmulatedBindings
 
 ROOT = Path(__file__).parent.parent
@@ -38,6 +39,7 @@ def private_cache(tmp_path_factory):
     folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PTXEXPR_CACHE_DIR", str(folder / "cache"))
+        patch.setattr(nvrtc, "compile_function", cuda_tools.kept(nvrtc.compile_function))
         yield
 
 
@@ -56,14 +58,14 @@ def handlers():
 
 
 def pytest_runtest_setup(item):
-    # Hide what earlier tests have left alive from the collector, or each pass takes it seconds.
-    gc.collect()
-    gc.freeze()
     if item.get_closest_marker("gpu"):
         try:
             discovery.SYSTEM.device(0)
         except DeviceError as error:
             lacking(f"no usable GPU: {error}")
+    # Hide what earlier tests have left alive from the collector, or each pass takes it seconds.
+    gc.collect()
+    gc.freeze()
 
 
 def lacking(reason):
@@ -139,19 +141,21 @@ def _shared_emulator():
     return discovery.System(Driver(EmulatedBindings()))
 
 
-# The executor never runs these functions, so a test's empty cache need not cost their compilation.
-_compile_function_once = functools.cache(nvrtc.compile_function)
-# Nor need it cost writing the largest kernels again, whose text depends on their fields alone.
+# A test's empty cache need not cost writing the largest kernels, whose fields decide their text.
 _GENERATE_ONCE = {kind: functools.cache(kind.generate) for kind in (InterpreterKernel, LoopKernel)}
 
 
 @pytest.fixture
 def emulator(monkeypatch, tmp_path):
-    """A new emulated GPU with an empty cache. Gives its bindings, to inspect or to break."""
-    bindings = EmulatedBindings()
+    """A new emulated GPU with no cached kernel. Gives its bindings, to inspect or to break."""
+    bindings, settings, shared = EmulatedBindings(), cache.settings, cache.settings(cache.HOST_CODE)
+
+    def own_kernels(kind=cache.KERNELS):
+        return shared if kind == cache.HOST_CODE else settings(kind)
+
+    monkeypatch.setattr(cache, "settings", own_kernels)
     monkeypatch.setattr(discovery, "SYSTEM", discovery.System(Driver(bindings)))
     monkeypatch.setenv("PTXEXPR_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(nvrtc, "compile_function", _compile_function_once)
     for kind, generate in _GENERATE_ONCE.items():
         monkeypatch.setattr(kind, "generate", generate)
     return bindings

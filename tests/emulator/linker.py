@@ -6,12 +6,15 @@ import types
 from cuda.bindings import driver as real
 from cuda.bindings import nvjitlink
 
+from tests.cuda_tools import kept
 from tests.emulator.driver import EmulatedBindings
 
 _INPUTS = {
     real.CUjitInputType.CU_JIT_INPUT_PTX: nvjitlink.InputType.PTX,
     real.CUjitInputType.CU_JIT_INPUT_CUBIN: nvjitlink.InputType.CUBIN,
 }
+# The optimiser doubles the time, so it runs for these targets alone.
+_OPTIMISED = 75, 90, 120
 
 
 class LinkingBindings(EmulatedBindings):
@@ -19,41 +22,52 @@ class LinkingBindings(EmulatedBindings):
 
     def __init__(self, capability, driver_version):
         super().__init__(capability=divmod(capability, 10))
-        self._arch, self._version = f"sm_{capability}", driver_version
+        self._flags, self._version = [f"-arch=sm_{capability}", "-no-cache"], driver_version
+        if capability not in _OPTIMISED:
+            self._flags.append("-O0")
 
     def _cuDriverGetVersion(self):
         return self._version
 
     def _cuLinkCreate(self, count, options, values):
-        given = dict(zip(options, values, strict=True))
-        flags = [f"-arch={self._arch}", "-no-cache"]
+        given, flags = dict(zip(options, values, strict=True)), list(self._flags)
         if limit := given.get(real.CUjit_option.CU_JIT_MAX_REGISTERS):
             flags.append(f"-maxrregcount={limit}")
         log = given[real.CUjit_option.CU_JIT_ERROR_LOG_BUFFER]
-        return types.SimpleNamespace(handle=nvjitlink.create(len(flags), flags), log=log)
+        return types.SimpleNamespace(flags=flags, inputs=[], log=log)
 
     def _cuLinkAddData(self, state, kind, data, size, name, *_):
-        try:
-            return nvjitlink.add_data(state.handle, _INPUTS[kind], data, size, name.decode())
-        except nvjitlink.nvJitLinkError:
-            return _failure(state)
+        state.inputs.append((_INPUTS[kind], data, size, name.decode()))
 
     def _cuLinkComplete(self, state):
         try:
-            nvjitlink.complete(state.handle)
-        except nvjitlink.nvJitLinkError:
-            return _failure(state)
-        state.output = bytearray(nvjitlink.get_linked_cubin_size(state.handle))
-        nvjitlink.get_linked_cubin(state.handle, state.output)
-        return ctypes.addressof(ctypes.c_char.from_buffer(state.output)), len(state.output)
+            state.output = ctypes.create_string_buffer(cubin := _link(state.flags, state.inputs))
+        except _Refused as error:
+            log = error.args[0][: len(state.log)]
+            state.log[: len(log)] = log
+            return real.CUresult.CUDA_ERROR_INVALID_PTX
+        return ctypes.addressof(state.output), len(cubin)
 
     def _cuLinkDestroy(self, state):
-        nvjitlink.destroy(state.handle)
+        pass
 
 
-def _failure(state):
-    log = bytearray(nvjitlink.get_error_log_size(state.handle))
-    nvjitlink.get_error_log(state.handle, log)
-    size = min(len(log), len(state.log))
-    state.log[:size] = log[:size]
-    return real.CUresult.CUDA_ERROR_INVALID_PTX
+class _Refused(Exception):
+    """Carries the linker's log."""
+
+
+@kept
+def _link(flags, inputs):
+    handle = nvjitlink.create(len(flags), flags)
+    try:
+        for each in inputs:
+            nvjitlink.add_data(handle, *each)
+        nvjitlink.complete(handle)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(handle))
+        nvjitlink.get_linked_cubin(handle, cubin)
+        return bytes(cubin)
+    except nvjitlink.nvJitLinkError:
+        nvjitlink.get_error_log(handle, log := bytearray(nvjitlink.get_error_log_size(handle)))
+        raise _Refused(log) from None
+    finally:
+        nvjitlink.destroy(handle)
