@@ -39,7 +39,8 @@ def private_cache(tmp_path_factory):
     folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PTXEXPR_CACHE_DIR", str(folder / "cache"))
-        patch.setattr(nvrtc, "compile_function", cuda_tools.kept(nvrtc.compile_function))
+        compile_once = functools.cache(cuda_tools.kept(nvrtc.compile_function))
+        patch.setattr(nvrtc, "compile_function", compile_once)
         yield
 
 

@@ -26,13 +26,13 @@ typedef double f64;
 typedef struct Instruction {
     void (*step)(const struct Instruction *); /* null until it is decoded */
     u64 detail;                               /* an offset, a lane, a label or a pointer */
-    u64 width, count;                         /* of an access: bytes in each register, and registers */
+    u64 width, count;                         /* of an access's registers, or of a branch's targets */
     struct { s64 number; u64 bits; } operands[5]; /* a register, or -1 and an immediate */
 } Instruction;
 
 enum { GLOBAL, HOST, SHARED, LOCAL, CONSTANT };
 
-/* An allocation, or a kernel's array. That has `size` bytes for each thread or block that owns one. */
+/* An allocation, or a kernel's array. That has `size` bytes for each thread or block. */
 typedef struct {
     u64 base, size;
     u8 *data, *written;
@@ -43,10 +43,11 @@ typedef struct {
     const Instruction *code;
     const u8 *arguments;
     const Block *global, *arrays;
-    void **registers;         /* each has a value for every thread, or is null until it is written */
+    void **registers;         /* each has a value for every thread; null until it is written */
     u32 *waiting_at, *active; /* an index in the code for each thread; room for their numbers */
     u64 *scratch;             /* a word for each thread */
-    u64 end, global_count, array_count, register_count, blocks, threads; /* `end` is the code's */
+    u64 end;                  /* of the code */
+    u64 global_count, array_count, register_count, blocks, threads;
 } Grid;
 
 /* The launch that is running. The caller holds the GIL, so there is one. */
@@ -62,7 +63,7 @@ static _Noreturn void fail(const char *message) {
 
 #define STEP(name) void name(const Instruction *in)
 #define EACH_THREAD \
-    for (u32 *each = grid.active, *stop = each + active_count, t; each < stop && (t = *each, 1); each++)
+    for (u32 *each = grid.active, *stop = each + active_count, t; each < stop && (t = *each++, 1);)
 
 /* Registers */
 
@@ -260,7 +261,8 @@ static inline void store(const Instruction *in, u64 space) {
     enum { WRITTEN = 1, BY_THIS_STORE };
     Source base = source(in, 0), values[4];
     const Block *block = 0, *last;
-    u64 width = in->width, count = in->count, bytes = width * count, raced = 0, is_flag = bytes == 1;
+    u64 width = in->width, count = in->count, bytes = width * count;
+    int raced = 0, is_flag = bytes == 1;
     for (u64 i = 0; i < count; i++) values[i] = source(in, 1 + i);
     EACH_THREAD {
         block = locate(in, space, last = block, base, t, &grid.scratch[t]);
@@ -353,13 +355,12 @@ STEP(bra_if) {
 
 STEP(brx_idx_uni) {
     Source index = source(in, 0);
-    u32 last = *grid.active;
+    u32 warp = ~0u, last = 0;
     EACH_THREAD {
-        if (READ(u32, index) >= in->count) fail("an index beyond the branch's targets");
-        grid.waiting_at[t] = ((const u32 *)in->detail)[READ(u32, index)];
-        if (t / 32 == last / 32 && READ(u32, index) != ((const u32 *)index.values)[last & index.mask])
-            fail("a warp diverges at a uniform branch");
-        last = t;
+        u32 own = READ(u32, index);
+        if (own >= in->count) fail("an index beyond the branch's targets");
+        if (t / 32 == warp && own != last) fail("a warp diverges at a uniform branch");
+        grid.waiting_at[t] = ((const u32 *)in->detail)[own], warp = t / 32, last = own;
     }
     leave_waiting();
 }
