@@ -9,7 +9,7 @@ import ptxexpr as px
 from ptxexpr.errors import FormulaError, OptionError
 from ptxexpr.search import features, texts
 from ptxexpr.search.evolution import Evolution
-from ptxexpr.search.expressions import Expr, Free, Operators, join, nodes, size
+from ptxexpr.search.expressions import Expr, Free, Operators, constants, join, nodes, size
 from ptxexpr.search.grammar import Grammar
 from ptxexpr.search.judge import Judge, Verdict
 from ptxexpr.search.likelihood import Likelihood
@@ -22,6 +22,7 @@ from ptxexpr.search.simplify import Simplifier
 from ptxexpr.search.units import Units
 
 _ODDS = {"add": 4, "sub": 4, "mul": 6, "div": 5, "pow": 2.5, "sqrt": 1.5}  # any other has 1
+_MAX_FORMS = 12
 _MAX_SIZE = 200  # which keeps the recursion over expressions shallow
 
 
@@ -108,7 +109,10 @@ class Island:
             before = self._champion()
             self._harvest(evolution, is_at_floor)
             self._evolution, self._restarts = None, self._restarts + 1
-            self.is_finished = self._judge.is_exact(self._champion())
+            # An exact formula with odd constants may have a plainer form, so it gets one more try.
+            if self._judge.is_exact(champion := self._champion()):
+                self.is_finished = champion is before or not constants(champion.expression)
+                self._arrivals.append(champion.expression)
             if is_at_floor:
                 self._dtype = "float64"
             gain = self._likelihood.misfit(before.loss) - self._likelihood.misfit(self._latest.loss)
@@ -199,11 +203,8 @@ class Island:
         """Snap the best formula's constants and try its other forms, for as long as that gains."""
         while (champion := self._champion()).expression not in self._polished:
             self._polished.add(champion.expression)
-            forms = [
-                form
-                for form in self._simplifier.equivalents(champion.expression)[:6]
-                if size(form) <= champion.size + 2
-            ]
+            forms = self._simplifier.equivalents(champion.expression)
+            forms = [form for form in forms if size(form) <= self._problem.max_size][:_MAX_FORMS]
             self._enter(self._judge.snap([champion, *self._judge.fit(forms, 0)]))
 
     def _in_user_units(self, scored: Scored) -> list[Expr]:

@@ -12,8 +12,8 @@ from ptxexpr.search.problem import Problem
 Floats = NDArray[Any]
 
 _SQUARES = "mse", "rmse", "r2", "pearson"
-_EXACT, _EXACT_IN_FLOAT32 = 1e-10, 2e-7  # residuals, as shares of y's spread and of its size
-_SEARCHED_IN_FLOAT32 = 3e-6  # the least residual that tells formulas apart, likewise
+_EXACT, _EXACT_IN_FLOAT32 = 3e-14, 2e-7  # residuals, as shares of y's size
+_SEARCHED_IN_FLOAT32 = 3e-6  # the least residual that tells formulas apart, as one of its spread
 _CERTAIN = 1e-3  # nats over all the rows, below which the labels are predicted exactly
 _STEP = 1e-3  # of the differences that give a loss's slope and curvature
 
@@ -43,7 +43,7 @@ class Likelihood(NamedTuple):
         is_single = bool(size < 1e38 and (y.astype("f4") == y).all() and (y != y.round()).any())
         errors = [
             0,
-            max(_EXACT * spread, (_EXACT_IN_FLOAT32 if is_single else 1e-15) * size, 1e-150),
+            max((_EXACT_IN_FLOAT32 if is_single else _EXACT) * size, 1e-150),
             max(_SEARCHED_IN_FLOAT32 * spread, _EXACT_IN_FLOAT32 * size, 1e-150),
             _STEP * (spread or 1),
             -_STEP * (spread or 1),

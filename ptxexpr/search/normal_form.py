@@ -18,6 +18,7 @@ Monomial: TypeAlias = tuple[tuple[Base, float], ...]  # sorted bases, with their
 Sum: TypeAlias = tuple[tuple[Monomial, float], ...]  # sorted monomials, with their coefficients
 
 ONE: Sum = (((), 1.0),)
+_MAX_TERMS = 100  # of a product that is multiplied out
 _CANCELLED = 1e-12  # of their size, below which a sum of two numbers is 0
 
 
@@ -137,7 +138,33 @@ class Algebra:
             for place, (base, exponent) in enumerate(monomial):
                 rest = monomial[:place] + monomial[place + 1 :]
                 for form in self._equivalent_powers(base, exponent):
-                    yield collect(others + self._expanded(form, rest, c))
+                    yield collect(others + self._times(form, rest, c))
+
+    def expanded(self, total: Sum) -> Sum:
+        """Multiply out every product and whole power of sums, at every depth."""
+        terms = list[tuple[Monomial, float]]()
+        for monomial, c in total:
+            result = number(c)
+            for base, exponent in monomial:
+                factor: Sum = ((((base, exponent),), 1.0),)
+                if base[0] == SUM and exponent in (1, 2, 3, 4):
+                    *factors, factor = [self.expanded(base[1])] * int(exponent)
+                    for each in factors:
+                        result = self._multiplied(result, each)
+                elif base[0] == SUM:
+                    factor = self.power(self.expanded(base[1]), exponent)
+                elif base[0] == EXP:
+                    factor = self._exp(self.expanded(((base[1], exponent),)))
+                elif base[0] == CALL:
+                    factor = self.power(_call(base[1], *map(self.expanded, base[2])), exponent)
+                result = self._multiplied(result, factor)
+            terms += result
+        return collect(terms)
+
+    def _multiplied(self, a: Sum, b: Sum) -> Sum:
+        if len(a) * len(b) > _MAX_TERMS:
+            raise OverflowError
+        return collect(term for monomial, c in b for term in self._times(a, monomial, c))
 
     def _equivalent_powers(self, base: Base, exponent: float) -> Iterator[Sum]:
         if base[0] == CALL:
@@ -157,10 +184,10 @@ class Algebra:
                     c > 0 and self.is_positive((SUM, ((common, 1.0),)))
                 ):
                     factor = c if c == 1 else like(math.pow(c, exponent), c, exponent)
-                    left = (SUM, self._expanded(rest, scaled(common, -1.0), 1.0)), exponent
+                    left = (SUM, self._times(rest, scaled(common, -1.0), 1.0)), exponent
                     yield ((collect((*scaled(common, exponent), left)), factor),)
 
-    def _expanded(self, total: Sum, monomial: Monomial, factor: float) -> Sum:
+    def _times(self, total: Sum, monomial: Monomial, factor: float) -> Sum:
         """Multiply each term of a sum by a term."""
         terms = (self.term(collect(m + monomial), c) for m, c in scaled(total, factor))
         return collect(pair for term in terms for pair in term)

@@ -56,6 +56,7 @@ class Simplifier:
             for form in islice(self.algebra.equivalents(total), _MAX_EQUIVALENTS):
                 with contextlib.suppress(UnwritableError):
                     found.append(self.write(form))
+            found.append(self.write(self.algebra.expanded(total)))
         return sorted(dict.fromkeys(found), key=size)
 
     def write(self, total: Sum) -> Expr:

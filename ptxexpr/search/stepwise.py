@@ -121,7 +121,7 @@ def backward(solution: Solution, sizes: Floats, room: Floats, parsimony: Floats)
         best, least = solution.where(merit < least, best), np.minimum(merit, least)
         if not total.any():
             return best
-        after = np.log(solution.squares[:, None] + solution.costs(0) + 1e-11)
+        after = np.log(np.fmin(solution.squares[:, None] + solution.costs(0), 1) + 1e-11)
         which = np.where(sizes > 0, after - parsimony[:, None] * sizes, np.inf).argmin(axis=1)
         solution = solution.fixed(which, 0.0, total > 0)
         sizes[each, which] = 0
