@@ -12,7 +12,7 @@ from tests.conftest import ROOT
 
 # Each may import only from itself and those before it.
 LAYERS = """errors util ops jit ir options passes frontend losses runtime ptx cuda backends data
-calls fitting distributed api integrations __init__ __main__"""
+calls fitting distributed api integrations __init__ search __main__"""
 
 
 def run(*command, cwd=ROOT, **environment):
@@ -57,6 +57,7 @@ def test_the_installed_package_runs_outside_the_checkout(route, tmp_path):
     assert (site / "ptxexpr" / "py.typed").exists()
     assert contents(site / "ptxexpr") == contents(source / "ptxexpr")
     if route == "wheel":  # the other route has installed the same files
+        assert "--target" in run(site / "bin" / "ptxexpr", "search", "--help", **outside)
         demo = shutil.copy(ROOT / "docs" / "examples" / "demo.py", tmp_path)
         assert run(sys.executable, demo, **outside).count("results agree") == 3
 
