@@ -24,7 +24,9 @@ RESULTS ?= build/performance.json
 
 demo: $(VENV)/installed-$(CUDA)
 	$(BIN)/python docs/examples/demo.py
-	$(BIN)/python docs/examples/search.py
+	mkdir -p build
+	$(BIN)/python docs/examples/orbits.py > build/orbits.csv
+	$(BIN)/ptxexpr search build/orbits.csv --target period --plot search.png
 
 # compileall spares the tests' many subprocesses that work, even if Python may not write bytecode.
 test: $(VENV)/installed-dev-$(TEST_CUDA)

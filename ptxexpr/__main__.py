@@ -1,4 +1,4 @@
-"""Run the command line: `python -m ptxexpr ptx FORMULA` and `python -m ptxexpr info`."""
+"""Run the command line: `ptxexpr search FILE`, `ptxexpr ptx FORMULA` and `ptxexpr info`."""
 
 import argparse
 import sys
@@ -7,16 +7,30 @@ from collections.abc import Sequence
 from ptxexpr import PtxExprError, to_ptx
 from ptxexpr.api.info import report
 from ptxexpr.ptx.architectures import DEFAULT_ARCH
+from ptxexpr.search import command
 
 
 def _split_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+def _search(args: argparse.Namespace) -> int:
+    try:
+        command.run(args)
+    except (PtxExprError, OSError, ValueError) as error:  # scikit-learn's checks raise the last
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    parser = argparse.ArgumentParser(prog="python -m ptxexpr")
+    parser = argparse.ArgumentParser(prog="ptxexpr")
     commands = parser.add_subparsers(dest="command", required=True)
+    search = commands.add_parser("search", help="find formulas for a column of a table")
+    command.add_arguments(search)
     info = commands.add_parser("info", help="show versions and devices, and run a self-test")
     ptx = commands.add_parser("ptx", help="print a formula's PTX; needs no GPU", add_help=False)
     ptx.add_argument("formula", nargs="?", help="such as 'x*sin(y)', or - to read standard input")
@@ -32,6 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # argparse mistakes a formula such as -x**2 for an unknown option.
     args, unknown = parser.parse_known_args(argv)
+    if args.command == "search":
+        if unknown:
+            search.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return _search(args)
     if args.command == "info":
         if unknown:
             info.error(f"it takes no arguments, but found {unknown}")

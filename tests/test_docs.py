@@ -10,7 +10,7 @@ import textwrap
 import pytest
 
 import ptxexpr as px
-from ptxexpr import integrations
+from ptxexpr import integrations, search
 from ptxexpr.frontend.dialects import DIALECTS
 from ptxexpr.ops.registry import OPS, TEXT_CONSTANTS
 from tests.conftest import ROOT
@@ -97,6 +97,7 @@ def test_the_readme_lists_every_page():
 def public_names():
     """As the reference spells them: `score`, and `deap.BatchMap`."""
     names = {name: getattr(px, name) for name in px.__all__}
+    names |= {f"search.{name}": getattr(search, name) for name in search.__all__ if "Symb" in name}
     for _, tool, _ in pkgutil.iter_modules(integrations.__path__):
         if not tool.startswith("_"):
             module = importlib.import_module(f"{integrations.__name__}.{tool}")
@@ -131,7 +132,8 @@ def mistakes_in_the_reference(page):
     received = px.CompiledFormula, px.CuPtr, px.DeviceArray, px.FitResult, px.FitStatus
     names = public_names()
     for name, kind in list(names.items()):
-        own = vars(kind) if inspect.isclass(kind) and kind is not px.FitStatus else ()
+        bases = kind.__mro__ if inspect.isclass(kind) and kind is not px.FitStatus else ()
+        own = [each for base in bases if "ptxexpr" in base.__module__ for each in vars(base)]
         members = [each for each in own if re.match(r"(?!_|set_\w+_request)", each)]
         names |= {f"{name}.{each}": inspect.getattr_static(kind, each) for each in members}
     names["CompiledFormula.__call__"] = px.CompiledFormula.__call__
