@@ -495,7 +495,7 @@ def test_scenarios_on_an_emulated_gpu(name, emulator, monkeypatch):
     for peer in "cupy", "evogp.tree", "evogp.algorithm":  # which would be on another GPU
         monkeypatch.setitem(sys.modules, peer, None)
     work = Work(quick=True)
-    work.trees = work.trees[: 5 if name == "generation" else 2]  # for a share to mean something
+    work.trees = work.trees[: 40 if name == "generation" else 2]  # for a share to mean something
     measured = suite.SCENARIOS[name].run(work)
     assert not measured["errors"] and "GPU" not in measured["skipped"]
     assert work.gpu.name in page.tables_of(name, measured)
