@@ -91,7 +91,8 @@ class _Search(BaseEstimator):  # type: ignore[misc]
             guesses = self._read(self.guesses, self.dialect).to_text()
         except (FormulaError, DataError, InputTypeError) as error:
             raise type(error)(f"guesses: {error}") from None
-        outcome = self._search(problem, Start(guesses, self._found if is_warm else ()), limits)
+        start = Start(guesses, self._found if is_warm else ())
+        outcome = self._search(problem, start, limits.before_front(len(X)))
 
         self._dialect, self._found = self.dialect, [model.formula for model in outcome.front]
         self._front = [self._as_predicting(model) for model in outcome.front]

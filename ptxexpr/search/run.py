@@ -17,7 +17,8 @@ Reason: TypeAlias = Literal["exact", "generations", "time_limit", "interrupt", "
 # Takes the number of generations so far, and a function that gives the best formula, at some cost.
 Report: TypeAlias = Callable[[int, Callable[[], Model]], None]
 
-_FRONT_STEPS = 5  # `Island.front` takes about as long as this many generations
+# `Island.front` fits a bounded sample, and then scores on all the rows. These are for 2 cores.
+_FRONT_SECONDS, _FRONT_SECONDS_PER_ROW = 0.2, 1e-7
 _REDRAW_SECONDS = 0.25
 
 
@@ -30,6 +31,12 @@ class Limits(NamedTuple):
     deadline: float  # by `time.monotonic`, or inf
     generations: int | None
 
+    def before_front(self, rows: int) -> "Limits":
+        """Return the limits for the generations alone, which leave time to polish the front."""
+        return self._replace(
+            deadline=self.deadline - _FRONT_SECONDS - rows * _FRONT_SECONDS_PER_ROW
+        )
+
 
 class Outcome(NamedTuple):
     front: list[Model]
@@ -38,7 +45,7 @@ class Outcome(NamedTuple):
 
 
 def evolve(island: Island, start: Start, limits: Limits, report: Report) -> Outcome:
-    """Admit the formulas, run at least one generation, and finish the front by the deadline."""
+    """Admit the formulas, run at least one generation within the limits, and polish the front."""
     durations: list[float] = []
     reason: Reason | None = None
     try:
@@ -52,7 +59,7 @@ def evolve(island: Island, start: Start, limits: Limits, report: Report) -> Outc
             durations.append(time.monotonic() - began)
             report(len(durations), lambda: island.best)
             # The median, as the generations that compile are no guide to the others.
-            needed = (1 + _FRONT_STEPS) * statistics.median_low([*durations[-8:], 0])
+            needed = statistics.median_low(durations[1:][-5:] or [0])
             reason = reason_to_stop(limits, len(durations), island.is_finished, needed)
         return Outcome(island.front(), len(durations), reason)
     except KeyboardInterrupt:

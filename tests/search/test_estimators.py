@@ -227,7 +227,7 @@ def test_the_time_limit_leaves_room_for_the_front(monkeypatch):
     monkeypatch.setattr(estimators, "Island", Slow)
     monkeypatch.setattr(run.time, "monotonic", lambda: Slow.now)
     assert SymbolicRegressor(time_limit=5).fit(X, LAW).stop_reason_ == "time_limit"
-    assert 4.7 < Slow.now <= 5
+    assert 4.9 < Slow.now <= 5
     with pytest.warns(ConvergenceWarning, match="after 1 of its generations"):
         assert SymbolicRegressor(time_limit=1e-9, generations=9).fit(X, LAW).n_generations_ == 1
 
