@@ -28,11 +28,10 @@ class Evolution:
         proposer: Proposer | None,
         first: Trees,
         rng: np.random.Generator,
-        on_gpu: bool,
     ) -> None:
         self._sample, self._simplifier, self._proposer = sample, simplifier, proposer
         self._grammar, self._operators = sample.grammar, sample.operators
-        self._rng, self._on_gpu = rng, on_gpu
+        self._rng, self._on_gpu = rng, sample.on_gpu
         self._tidied: set[tuple[int, float]] = set()
         self.parsimony = POLICY.parsimony * min(POLICY.rows[0] / len(sample.rows.y), 4) ** 0.5
         self._record, self.idle = math.inf, 0  # generations since the last progress
@@ -69,6 +68,14 @@ class Evolution:
         ]
         if simple:
             self._keep(self._judged(self._operators.encode(simple, width)))
+
+    @property
+    def is_at_floor(self) -> bool:
+        """Tell whether the best tree fits as well as the sample can show."""
+        likelihood = self._sample.likelihood
+        if likelihood.power:
+            return bool(self.best().misfits[0] <= self._sample.misfit(likelihood.least) + 0.5)
+        return bool(self.best().misfits[0] <= likelihood.exact)
 
     def front(self) -> Scored:
         indices = pareto_front(self.archive.trees, self.archive.misfits)

@@ -10,7 +10,6 @@ from ptxexpr.api.dialect import check_dialect
 from ptxexpr.frontend.check_prefix import ARITY, FIXED_CODE, OPCODE, rules_for
 from ptxexpr.ir.program import CODE
 from ptxexpr.search.arrays import Trees
-from ptxexpr.search.grammar import Grammar
 
 # A column's number, a float, or a tuple of an operator's tag and its operands.
 Expr: TypeAlias = Any
@@ -41,10 +40,6 @@ class Operators:
             for name, opcode in zip(names, table[:, OPCODE].tolist(), strict=True)
         ]
         self.codes = {tag: code for code, tag in enumerate(self.tags)}
-
-    @staticmethod
-    def of(grammar: Grammar) -> "Operators":
-        return Operators(grammar.operators, grammar.dialect)
 
     def __contains__(self, tag: str) -> bool:
         return tag in self.codes

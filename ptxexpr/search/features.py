@@ -6,14 +6,15 @@ import numpy as np
 
 import ptxexpr as px
 from ptxexpr.search.arrays import Trees
-from ptxexpr.search.expressions import Operators, in_use, join, take
-from ptxexpr.search.grammar import Grammar
+from ptxexpr.search.expressions import Free, Operators, in_use, join, take
 from ptxexpr.search.likelihood import Floats
 from ptxexpr.search.policy import POLICY
+from ptxexpr.search.problem import Language
+from ptxexpr.search.units import Units
 
-WIDTH = 13  # the most nodes in a feature
 _CHEAP = "add", "sub", "mul", "div", "sqrt", "pow"  # any other operator costs two nodes
 _PROBE_ROWS = 16
+_GENERIC = 0.7319  # the value of an enumerated constant, at which no two formulas agree by chance
 
 
 def applied(code: int, *operands: Trees) -> Trees:
@@ -32,19 +33,20 @@ def applied(code: int, *operands: Trees) -> Trees:
     return Trees(codes, values, lengths)
 
 
-def enumerated(grammar: Grammar, X: Floats, rng: np.random.Generator) -> Trees:
+def enumerated(language: Language, X: Floats, rng: np.random.Generator) -> Trees:
     """List the formulas of the columns and 1, the simplest first, and one for each function.
 
     The last level is a random part of those of its cost.
     """
-    operators, X = Operators.of(grammar), X[:_PROBE_ROWS]
+    operators, grammar, width = language.operators, language.features, language.features.max_size
+    X = Units.of(X[:1024], 30, rng).apply(X[:_PROBE_ROWS])
     mixture, seen = rng.normal(size=len(X)), np.empty(0, np.float32)
-    levels = {1: operators.encode([*range(grammar.columns), 1.0], WIDTH)}
+    levels = {1: operators.encode([*range(grammar.columns), 1.0], width)}
     room = POLICY.enumerated
-    for cost in range(1, WIDTH + 1):
+    for cost in range(1, width + 1):
         if cost > 1:
             levels[cost] = join(
-                [take(levels[1], np.s_[:0]), *_level(operators, levels, cost, room, rng)], WIDTH
+                [take(levels[1], np.s_[:0]), *_level(operators, levels, cost, room, rng)], width
             )
             room -= len(levels[cost].lengths)
         with np.errstate(all="ignore"):
@@ -58,7 +60,7 @@ def enumerated(grammar: Grammar, X: Floats, rng: np.random.Generator) -> Trees:
         seen = np.concatenate([seen, keys])
         if room <= 0:
             break
-    return join(list(levels.values()), WIDTH)
+    return join(list(levels.values()), width)
 
 
 def _level(
@@ -68,7 +70,9 @@ def _level(
     recipes: list[tuple[int, list[Trees]]] = []
     for code, (tag, arity) in enumerate(zip(operators.tags, operators.arities, strict=True)):
         rest = cost - (1 if tag in _CHEAP else 2)
-        if tag == "pow":
+        if tag == "mul" and cost == 2:
+            recipes.append((code, [operators.encode([Free(_GENERIC)]), levels[1]]))
+        elif tag == "pow":
             recipes.append((code, [levels[rest], operators.encode([2.0])]))
         elif arity == 1 and rest:
             recipes.append((code, [levels[rest]]))
@@ -88,19 +92,21 @@ def _level(
 class Features:
     """Draws each generation's features: the simplest ones, and variations on those that served."""
 
-    def __init__(self, grammar: Grammar, simplest: Trees, rng: np.random.Generator) -> None:
-        self._grammar, self._simplest, self._rng = grammar, simplest, rng
-        self._operators = Operators.of(grammar)
-        self._useful = take(simplest, np.s_[: grammar.columns])
+    def __init__(self, language: Language, simplest: Trees, rng: np.random.Generator) -> None:
+        self._grammar, self._operators = language.features, language.operators
+        self._simplest, self._rng, self._width = simplest, rng, self._grammar.max_size
+        self._useful = take(simplest, np.s_[: self._grammar.columns])
 
     def served(self, trees: Trees) -> None:
-        self._useful = take(join([trees, self._useful], WIDTH), np.s_[: POLICY.useful_features])
+        self._useful = take(
+            join([trees, self._useful], self._width), np.s_[: POLICY.useful_features]
+        )
 
     def draw(self, elite: Trees) -> Trees:
         rng, count, simplest = self._rng, POLICY.features, self._simplest
         parts = self._operators.subtrees(elite, *np.nonzero((elite.codes >= 0) & in_use(elite)))
         parts = take(parts, rng.permutation(len(parts.lengths))[: POLICY.useful_features])
-        parents = join([self._useful, parts], WIDTH)
+        parents = join([self._useful, parts], self._width)
 
         def some(trees: Trees, share: float, stop: int | None = None) -> Trees:
             return take(trees, rng.integers(stop or len(trees.lengths), size=int(share * count)))
@@ -118,4 +124,16 @@ class Features:
             if tag in self._operators
         ]
         first = take(simplest, np.s_[: int(0.3 * count)])
-        return join([first, parents, children, *products, some(simplest, 0.25)], WIDTH)
+        others = self._with_constants(some(simplest, 0.25), 0.6)
+        return join(
+            [self._with_constants(first, 0.3), parents, children, *products, others], self._width
+        )
+
+    def _with_constants(self, trees: Trees, share: float) -> Trees:
+        """Draw new values for the enumerated constants, and for a share of the 1s."""
+        rng, (codes, values, lengths) = self._rng, trees
+        is_one = (codes == px.FIXED) & (values == 1) & (rng.random(len(lengths)) < share)[:, None]
+        where, values = is_one | (values == _GENERIC), values.copy()
+        count = np.count_nonzero(where)
+        values[where] = rng.lognormal(0, 1.3, count) * rng.choice([-1, 1], count)
+        return Trees(np.where(is_one, np.int8(px.CONSTANT), codes), values, lengths)

@@ -8,10 +8,10 @@ import numpy as np
 
 import ptxexpr as px
 from ptxexpr.search import numbers
-from ptxexpr.search.expressions import Expr, Free, Operators, constants, nodes, with_constants
-from ptxexpr.search.grammar import Grammar
+from ptxexpr.search.expressions import Expr, Free, constants, nodes, with_constants
 from ptxexpr.search.likelihood import Floats, Likelihood
-from ptxexpr.search.sample import Rows
+from ptxexpr.search.policy import POLICY
+from ptxexpr.search.problem import Language, Rows
 from ptxexpr.search.simplify import Simplifier
 from ptxexpr.search.stepwise import Solution
 
@@ -19,6 +19,7 @@ _PROBES = 1024  # rows near the training rows, on which a model should stay fini
 _REACH = 0.1  # of the way to another row, by which a probe may lie on the far side of a row
 _MARGIN = 2  # times the range of its predictions, by which a model may leave that on a probe
 _WILD = 0.35  # the misfit that a model is charged if it leaves that, as for twice the squared error
+_NUMBER_PRICE = math.log(6)
 _CURVATURE_ROWS = 1024
 _WORTHWHILE = 1.5  # the nats that a number must save to be fixed before the others are fitted again
 
@@ -35,21 +36,30 @@ class Judge:
         self,
         rows: Rows,
         observations: float,
-        grammar: Grammar,
+        language: Language,
         likelihood: Likelihood,
         simplifier: Simplifier,
         device: str | None,
     ) -> None:
         """Take rows in a random order, which stand for so many observations."""
-        self._grammar, self._likelihood, self._simplifier = grammar, likelihood, simplifier
-        self._operators, self._observations = Operators.of(grammar), observations
+        self._grammar, self._likelihood, self._simplifier = language.trees, likelihood, simplifier
+        self._operators, self._observations = language.operators, observations
+        self.max_size = self._grammar.max_size
         self._data, self._few = rows.on(device, "float64"), rows.take(np.s_[:_CURVATURE_ROWS])
         extremes = np.r_[
             rows.X.argmin(axis=0), rows.X.argmax(axis=0), rows.y.argmin(), rows.y.argmax()
         ]
         self._known = np.vstack([rows.X[extremes], rows.X[: _PROBES // 2]])
         self._probed = px.Dataset(np.vstack([self._known, _probes(self._known)]), device="cpu")
-        self._node_price = math.log(len(grammar.operators) + grammar.columns + 1)
+        # Half of the nodes are operators, and a third of the leaves are numbers.
+        total = sum(language.odds.values())
+        self._prices: dict[object, float] = {int: math.log(3 * self._grammar.columns)}
+        self._prices |= {tag: math.log(2 * total / odds) for tag, odds in language.odds.items()}
+
+    def tree_price(self, expression: Expr) -> float:
+        """Return the nats that it takes to write a formula, but for its numbers' values."""
+        kinds = (node[0] if type(node) is tuple else type(node) for node in nodes(expression))
+        return POLICY.node_weight * sum(self._prices.get(kind, _NUMBER_PRICE) for kind in kinds)
 
     def fit(self, expressions: Sequence[Expr], iterations: int) -> list[Verdict]:
         """Fit the free constants, and judge the results."""
@@ -117,6 +127,8 @@ class Judge:
         Each is fixed in turn in the quadratic model of the misfit, which moves the others.
         """
         rows, proposals = self._few, list[list[Expr]]()
+        if not verdicts:
+            return proposals
         population = self._read([verdict.expression for verdict in verdicts])
         predictions = px.evaluate(population, rows.X, device="cpu")
         jacobians = (
@@ -133,11 +145,7 @@ class Judge:
                     estimates, self._information(verdict, values, jacobian), least_saving
                 )
             for step in steps[:1] + steps[1:][-1:]:
-                snapped = with_constants(verdict.expression, step)
-                simple = self._simplifier.simplified(snapped)
-                own.append(
-                    snapped if simple is None or len(nodes(simple)) > verdict.size else simple
-                )
+                own.append(self._simplifier.shorter(with_constants(verdict.expression, step)))
         return proposals
 
     def _information(self, verdict: Verdict, predictions: Floats, jacobian: Floats) -> Floats:
@@ -179,14 +187,14 @@ class Judge:
         fitted = sum(type(real) is Free or real not in (1, 2, -1, 0.5) for real in reals)
         misfit = float(likelihood.misfit(loss))
         is_exact = loss - likelihood.least <= likelihood.exact
-        length = count * (misfit + _WILD * (not is_tame and not is_exact)) + self._node_price * len(
-            parts
+        length = count * (misfit + _WILD * (not is_tame and not is_exact)) + self.tree_price(
+            expression
         )
         free_price = math.log(count) / 2 + (25 if is_exact else 4)
         length += sum(
             free_price if type(real) is Free else numbers.spelling(real)[0] for real in reals
         )
-        if len(parts) > 1 and (2 * fitted >= count or len(parts) > self._grammar.max_size + 0):
+        if len(parts) > 1 and 2 * fitted >= count:
             length = math.inf
         return Verdict(expression, len(parts), loss, length)
 

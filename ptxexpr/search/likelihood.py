@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import ptxexpr as px
-from ptxexpr.search.problem import Problem
+from ptxexpr.search.problem import Problem, Rows
 
 Floats = NDArray[Any]
 
@@ -15,6 +15,7 @@ _SQUARES = "mse", "rmse", "r2", "pearson"
 _EXACT, _EXACT_IN_FLOAT32 = 3e-14, 2e-7  # residuals, as shares of y's size
 _SEARCHED_IN_FLOAT32 = 3e-6  # the least residual that tells formulas apart, as one of its spread
 _CERTAIN = 1e-3  # nats over all the rows, below which the labels are predicted exactly
+_MAX_REPEATS = 4  # of the average row, up to which whole weights count as observations
 _STEP = 1e-3  # of the differences that give a loss's slope and curvature
 
 
@@ -34,9 +35,9 @@ class Likelihood(NamedTuple):
     observations: float
 
     @staticmethod
-    def of(problem: Problem) -> "Likelihood":
-        """Study the loss at y itself. The problem's rows must be distinct."""
-        y, weights, loss = problem.y, problem.weights, problem.loss
+    def of(problem: Problem, rows: Rows) -> "Likelihood":
+        """Study the loss at y itself."""
+        (_, y, weights), loss = rows, problem.loss
         named = loss if isinstance(loss, str) else None
         options = {"loss": "mse" if named in _SQUARES else loss, "delta": problem.delta}
         size, spread = np.abs(y).mean(), np.abs(y - np.median(y)).mean()
@@ -51,17 +52,21 @@ class Likelihood(NamedTuple):
         scoring = options | {"dialect": problem.dialect}
         least, *others = _score(y[:, None] + errors, y, weights, **scoring).tolist()
         if named in ("log_loss", "poisson") or not min(others[2:]) > least > -math.inf:
-            total = len(y) if weights is None else float(weights.sum())
+            total = float(weights.sum())
             exact = _CERTAIN / total if named == "log_loss" else -math.inf
             return Likelihood(options, problem.dialect, 0.0, 0.0, exact, exact, total)
         exact, rounding = (max(each - least, 4e-16 * abs(least), 1e-300) for each in others[:2])
-        return Likelihood(
-            options, problem.dialect, 1.0 if named == "mae" else 0.5, least, exact, rounding, len(y)
-        )
+        repeats = weights.sum() / weights.min() if (weights == weights.round()).all() else len(y)
+        count, power = min(float(repeats), _MAX_REPEATS * len(y)), 1.0 if named == "mae" else 0.5
+        return Likelihood(options, problem.dialect, power, least, exact, rounding, count)
 
     @property
     def is_squares(self) -> bool:
         return isinstance(loss := self.options["loss"], str) and loss == "mse"
+
+    def neutral(self, y: Floats) -> float:
+        """Return a constant prediction to start from."""
+        return float(np.median(y)) if self.power else 0.0
 
     def misfit(self, losses: Any, *, in_float32: bool = False) -> Any:
         excess = np.maximum(losses - self.least, self.rounding if in_float32 else self.exact)

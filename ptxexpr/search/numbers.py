@@ -6,19 +6,20 @@ from decimal import Decimal
 
 _ULPS = 1e-14  # the relative error within which a number is taken for one that has a name
 _MAX_DIGITS = 15
-_DECIMAL_POINT, _PI = 1.0, 4.0  # their prices
+_DECIMAL_POINT, _FRACTION, _PI = 1.0, 1.5, 5.0  # their prices
+_PLAIN = 1, 2, 3, 4, 5, 6, 8  # the numerators and denominators of fractions
 
 
 @functools.cache
 def _named() -> list[tuple[float, float, str]]:
     """List the positive fractions and multiples of π, each with its price and its text."""
     named = []
-    for p in range(1, 13):
-        for q in range(1, 13):
+    for p in _PLAIN:
+        for q in _PLAIN:
             if math.gcd(p, q) == 1:
                 price, top = math.log(p * q), f"{p}*" * (p > 1)
                 named += [
-                    (p / q, price + 0.5 * (q > 2), f"{p}/{q}"),
+                    (p / q, price + _FRACTION * (q > 2), f"{p}/{q}"),
                     (p * math.pi / q, price + _PI, f"{top}pi" + f"/{q}" * (q > 1)),
                     (p / (q * math.pi), price + _PI, f"{p}/({q}*pi)" if q > 1 else f"{p}/pi"),
                 ]

@@ -9,8 +9,8 @@ import numpy as np
 
 from ptxexpr.search import sites, stepwise
 from ptxexpr.search.arrays import Trees
-from ptxexpr.search.expressions import Expr, Free, join, take
-from ptxexpr.search.features import WIDTH, Features
+from ptxexpr.search.expressions import Expr, Free, take
+from ptxexpr.search.features import Features
 from ptxexpr.search.likelihood import Floats
 from ptxexpr.search.policy import POLICY
 from ptxexpr.search.sample import Sample, Scored
@@ -193,7 +193,7 @@ class Proposer:
 
     def _picked(self, trees: Trees, chosen: Any, coefficients: Floats) -> list[list[Expr]]:
         """Decode (problems, steps) features, and remember those that have a part in a solution."""
-        self._features.served(join([take(trees, chosen[coefficients != 0])], WIDTH))
+        self._features.served(take(trees, chosen[coefficients != 0]))
         flat, steps = self._operators.decode(take(trees, chosen.ravel())), chosen.shape[1]
         return [flat[first : first + steps] for first in range(0, len(flat), steps)]
 

@@ -7,9 +7,9 @@ import numpy as np
 
 import ptxexpr as px
 from ptxexpr.search.arrays import Trees
-from ptxexpr.search.expressions import Operators, in_use, take
-from ptxexpr.search.grammar import Grammar
+from ptxexpr.search.expressions import in_use, take
 from ptxexpr.search.likelihood import Floats, Likelihood
+from ptxexpr.search.problem import Language, Rows
 
 
 class Scored(NamedTuple):
@@ -27,19 +27,6 @@ class Scored(NamedTuple):
         return Scored(joined, np.concatenate(misfits), np.concatenate(lines))
 
 
-class Rows(NamedTuple):
-    X: Floats
-    y: Floats
-    weights: Floats
-
-    def take(self, chosen: Any) -> "Rows":
-        return Rows(self.X[chosen], self.y[chosen], self.weights[chosen])
-
-    def on(self, device: str | None, dtype: str) -> px.Dataset:
-        weights = None if (self.weights == 1).all() else self.weights
-        return px.Dataset(self.X, self.y, weights, dtype=dtype, device=device)
-
-
 class Sample:
     """Holds rows on the device.
 
@@ -48,14 +35,24 @@ class Sample:
     """
 
     def __init__(
-        self, rows: Rows, grammar: Grammar, likelihood: Likelihood, device: str | None, dtype: str
+        self, rows: Rows, language: Language, likelihood: Likelihood, device: str, dtype: str
     ) -> None:
-        self.rows, self.grammar, self.likelihood = rows, grammar, likelihood
-        self.operators, self._place = Operators.of(grammar), (device, dtype)
-        self.has_lines = "add" in self.operators and "mul" in self.operators
+        self.rows, self.language, self.likelihood = rows, language, likelihood
+        self.operators, self.grammar = language.operators, language.trees
+        self.has_lines, self.on_gpu, self._place = (
+            language.has_lines,
+            device != "cpu",
+            (device, dtype),
+        )
         self._data = self._screen = rows.on(device, dtype)
         self.is_exact_screen = likelihood.is_squares or not self.has_lines
-        self.centre_on(np.full(len(rows.y), np.median(rows.y) if likelihood.power else 0.0))
+        self.centre_on(np.full(len(rows.y), likelihood.neutral(rows.y)))
+
+    def head(self, count: int) -> "Sample":
+        """Return the sample of at most so many of the first rows."""
+        if len(self.rows.y) <= count:
+            return self
+        return Sample(self.rows.take(np.s_[:count]), self.language, self.likelihood, *self._place)
 
     def centre_on(self, predictions: Floats) -> None:
         """Make the screen stand for the loss near these predictions."""

@@ -2,9 +2,11 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
 from functools import reduce
 from itertools import islice
+from typing import Any
+
+from numpy.typing import NDArray
 
 from ptxexpr.search.expressions import Expr, Operators, UnwritableError, size
 from ptxexpr.search.normal_form import (
@@ -28,9 +30,15 @@ _MAX_EQUIVALENTS = 24
 
 
 class Simplifier:
-    def __init__(self, operators: Operators, positive: Sequence[bool]) -> None:
-        self._operators = operators
-        self.algebra = Algebra(positive, turns="sin" in operators and "cos" in operators)
+    def __init__(self, operators: Operators, X: NDArray[Any]) -> None:
+        """Take the rows on which the expressions must keep their values."""
+        self._operators, turns = operators, "sin" in operators and "cos" in operators
+        self.algebra = Algebra((X > 0).all(axis=0).tolist(), turns=turns)
+
+    def shorter(self, expression: Expr) -> Expr:
+        """Return the expression simplified, unless that is longer or cannot be written."""
+        simple = self.simplified(expression)
+        return expression if simple is None or size(simple) > size(expression) else simple
 
     def simplified(self, expression: Expr) -> Expr | None:
         """Return the expression as its normal form is written, or None if that cannot be."""

@@ -6,21 +6,35 @@ import ptxexpr as px
 from ptxexpr.errors import FormulaError
 from ptxexpr.search import numbers
 from ptxexpr.search.arrays import Trees
-from ptxexpr.search.expressions import KNOWN, Expr, Free, Operators, map_leaves
+from ptxexpr.search.expressions import KNOWN, Expr, Free, Operators, map_leaves, nodes, size
 from ptxexpr.search.problem import Problem
+from ptxexpr.search.simplify import Simplifier
+
+_MAX_SHRINKING = 5  # the most that simplifying is hoped to shorten a guess by
 
 
-def read(problem: Problem, formulas: Sequence[object]) -> list[Expr]:
-    """Read formulas whose floats are free. They may use any operator whose algebra is known."""
+def read(problem: Problem, simplifier: Simplifier, formulas: Sequence[object]) -> list[Expr]:
+    """Read guesses, whose floats are free. Other operators are rewritten, where algebra can."""
     names = [*problem.operators, *(name for name in KNOWN if name not in problem.operators)]
     population = px.Population(
         formulas, variables=problem.names, parameters="constants", dialect=problem.dialect
     )
     try:
-        trees = population.to_prefix(names)
+        trees = Trees(*population.to_prefix(names))
     except FormulaError as error:
         raise FormulaError(f"a guess cannot be bred from: {error}") from None
-    return Operators(names, problem.dialect).decode(Trees(*trees))
+    own, found = Operators(problem.operators, problem.dialect), []
+    for index, expression in enumerate(Operators(names, problem.dialect).decode(trees)):
+        if trees.lengths[index] > _MAX_SHRINKING * problem.max_size:
+            form = expression
+        elif all(type(node) is not tuple or node[0] in own for node in nodes(expression)):
+            form = simplifier.shorter(expression)
+        elif (form := simplifier.simplified(expression)) is None:
+            raise FormulaError(f"guess {index} cannot be written with the search's operators")
+        if size(form) > problem.max_size:
+            raise FormulaError(f"guess {index} has {size(form)} nodes, which is more than max_size")
+        found.append(form)
+    return found
 
 
 def write(problem: Problem, operators: Operators, expression: Expr) -> str:

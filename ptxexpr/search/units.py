@@ -29,6 +29,10 @@ class Units(NamedTuple):
         powers = np.where(is_kept, 0, np.floor(powers + rng.uniform(0.2, 0.7)))
         return Units(offsets.tolist(), [float(f"1e{power:.0f}") for power in powers])
 
+    @staticmethod
+    def same(X: Floats) -> "Units":
+        return Units([0.0] * X.shape[1], [1.0] * X.shape[1])
+
     def apply(self, X: Floats) -> Floats:
         return np.asarray((X - self.offsets) / self.scales)
 

@@ -1,0 +1,84 @@
+"""Keeps the best formula of each size that any evolution has found, as the judge sees them."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+
+from ptxexpr.search.expressions import Expr, Free, map_leaves, size
+from ptxexpr.search.judge import Judge, Verdict
+from ptxexpr.search.simplify import Simplifier
+
+_MAX_FORMS = 10  # of one formula that are tried
+_LONGER_FORM = 0.3  # the nats that a node costs in another form of the same function
+
+
+class Hall:
+    def __init__(self, judge: Judge, simplifier: Simplifier, first: Verdict) -> None:
+        self._judge, self._simplifier = judge, simplifier
+        self._best = {first.size: first}
+        self._polished: frozenset[Expr] = frozenset()
+
+    def copy(self) -> "Hall":
+        return copy.copy(self)  # as no member is ever changed in place
+
+    @property
+    def champion(self) -> Verdict:
+        return shortest(self._best.values())
+
+    def enter(self, verdicts: Iterable[Verdict]) -> None:
+        best = dict(self._best)
+        for verdict in verdicts:
+            held = best[verdict.size].description_length if verdict.size in best else math.inf
+            if verdict.description_length < held:
+                best[verdict.size] = verdict
+        self._best = best
+
+    def standing(self) -> list[Verdict]:
+        """Return the champion and the formulas that beat every shorter one, up to an exact one."""
+        standing, champion = list[Verdict](), self.champion
+        for _, verdict in sorted(self._best.items()):
+            if not standing or verdict.loss < standing[-1].loss or verdict is champion:
+                standing.append(verdict)
+            if verdict is champion and self._judge.is_exact(champion):
+                break
+        return standing
+
+    def polish(self) -> None:
+        """Snap the champion's constants and try its other forms, for as long as that gains."""
+        while (champion := self.champion).expression not in self._polished:
+            self._polished |= {champion.expression}
+            self.enter(self._judge.snap([champion, *self._other_forms(champion)]))
+
+    def final(self) -> list[Verdict]:
+        """Fit and polish the standing formulas, and fix all their constants."""
+        judge = self._judge
+        self.enter(judge.snap(judge.fit([each.expression for each in self.standing()], 5)))
+        self.polish()
+        standing, champion = self.standing(), self.champion
+        rounded = judge.round([*standing, *self._other_forms(champion)])
+        # Forms of one function are as likely as each other, so their numbers choose among them.
+        forms = [
+            each._replace(
+                description_length=each.description_length
+                + judge.tree_price(champion.expression)
+                - judge.tree_price(each.expression)
+                + _LONGER_FORM * (each.size - champion.size)
+            )
+            for each in rounded[len(standing) :]
+            if each.size > champion.size
+        ]
+        return [*rounded[: len(standing)], shortest(rounded + forms)]
+
+    def _other_forms(self, verdict: Verdict) -> Sequence[Verdict]:
+        forms = self._simplifier.equivalents(map_leaves(_freed, verdict.expression))
+        forms = [form for form in forms if size(form) <= self._judge.max_size][:_MAX_FORMS]
+        return self._judge.fit(forms, 2)
+
+
+def shortest(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=lambda each: each.description_length)
+
+
+def _freed(leaf: Expr) -> Expr:
+    """Free a number that is neither small and whole nor a half, as its digits suit one form."""
+    return Free(leaf) if type(leaf) is float and (2 * leaf % 1 or abs(leaf) > 4) else leaf
