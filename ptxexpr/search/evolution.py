@@ -32,14 +32,15 @@ class Evolution:
         self._sample, self._simplifier, self._proposer = sample, simplifier, proposer
         self._grammar, self._operators = sample.grammar, sample.operators
         self._rng, self._on_gpu = rng, sample.on_gpu
+        self.age = 0
         self._tidied: set[tuple[int, float]] = set()
-        self.parsimony = POLICY.parsimony * min(POLICY.rows[0] / len(sample.rows.y), 4) ** 0.5
+        self.parsimony = POLICY.parsimony * min(128 / len(sample.rows.y), 1) ** 0.5
         self._record, self.idle = math.inf, 0  # generations since the last progress
         self.archive = self._judged(join([self._operators.encode([1.0])], self._grammar.max_size))
         self._breed_from(join([first], self._grammar.max_size))
 
     def step(self) -> None:
-        rng, archive = self._rng, self.archive
+        rng, archive, self.age = self._rng, self.archive, self.age + 1
         if self._proposer:
             studied = archive.take(np.unique(self._select(POLICY.studied, 3 * POLICY.tournament)))
             self.admit(self._proposer.propose(studied, self.front().trees))

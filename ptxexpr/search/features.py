@@ -39,7 +39,7 @@ def enumerated(language: Language, X: Floats, rng: np.random.Generator) -> Trees
     The last level is a random part of those of its cost.
     """
     operators, grammar, width = language.operators, language.features, language.features.max_size
-    X = Units.of(X[:1024], 30, rng).apply(X[:_PROBE_ROWS])
+    X = Units.of(X, 30, rng).apply(X[:_PROBE_ROWS])
     mixture, seen = rng.normal(size=len(X)), np.empty(0, np.float32)
     levels = {1: operators.encode([*range(grammar.columns), 1.0], width)}
     room = POLICY.enumerated

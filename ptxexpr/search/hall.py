@@ -9,13 +9,14 @@ from ptxexpr.search.judge import Judge, Verdict
 from ptxexpr.search.simplify import Simplifier
 
 _MAX_FORMS = 10  # of one formula that are tried
+_MANY_ROWS, _CLEAN = 3000, 2.3  # observations; and nats explained in each, as for an R² of 0.99
 _LONGER_FORM = 0.3  # the nats that a node costs in another form of the same function
 
 
 class Hall:
-    def __init__(self, judge: Judge, simplifier: Simplifier, first: Verdict) -> None:
+    def __init__(self, judge: Judge, simplifier: Simplifier, constant: Verdict) -> None:
         self._judge, self._simplifier = judge, simplifier
-        self._best = {first.size: first}
+        self._best, self._constant = {constant.size: constant}, constant
         self._polished: frozenset[Expr] = frozenset()
 
     def copy(self) -> "Hall":
@@ -59,15 +60,25 @@ class Hall:
         # Forms of one function are as likely as each other, so their numbers choose among them.
         forms = [
             each._replace(
-                description_length=each.description_length
-                + judge.tree_price(champion.expression)
-                - judge.tree_price(each.expression)
+                price=each.price
+                + min(judge.tree_price(champion.expression) - judge.tree_price(each.expression), 0)
                 + _LONGER_FORM * (each.size - champion.size)
             )
             for each in rounded[len(standing) :]
             if each.size > champion.size
         ]
-        return [*rounded[: len(standing)], shortest(rounded + forms)]
+        final, weight = [*rounded[: len(standing)], shortest(rounded + forms)], self._weight()
+        return [each._replace(price=weight * each.price) for each in final]
+
+    def _weight(self) -> float:
+        """Return the share of its price that a formula pays in the final choice.
+
+        The whole price finds a law and nothing more. Few noisy rows hold no law that could be
+        found, and there half of it gives the better predictions.
+        """
+        count = self._judge.observations
+        explained = (self._constant.misfit - self.champion.misfit) / count
+        return min(max(0.5, count / _MANY_ROWS, explained / _CLEAN), 1)
 
     def _other_forms(self, verdict: Verdict) -> Sequence[Verdict]:
         forms = self._simplifier.equivalents(map_leaves(_freed, verdict.expression))

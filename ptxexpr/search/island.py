@@ -13,14 +13,19 @@ from ptxexpr.search.expressions import Expr, Free, constants, join, size
 from ptxexpr.search.hall import Hall, shortest
 from ptxexpr.search.judge import Judge, Verdict
 from ptxexpr.search.likelihood import Floats, Likelihood
+from ptxexpr.search.linear import linear_models
 from ptxexpr.search.model import Model, pareto
 from ptxexpr.search.policy import POLICY
-from ptxexpr.search.problem import Language, Problem, distinct_rows
+from ptxexpr.search.problem import Language, Problem, Rows, distinct_rows
 from ptxexpr.search.proposals import Proposer
 from ptxexpr.search.sample import Sample, Scored
 from ptxexpr.search.simplify import Simplifier
 from ptxexpr.search.smoothing import smoothed
 from ptxexpr.search.units import Units
+
+_TOLERATED_SCALES = 30, 1e4, 30  # of columns that are left as they are, which keeps their ratios
+_WIDE_RANGE = 1000  # of the targets' sizes
+_NOISE_SHARE = 0.5  # of the champion's loss, which must remain after smoothing if it is noise
 
 
 class _Run(NamedTuple):
@@ -54,8 +59,11 @@ class Island:
         [constant] = self._judge.fit([Free(likelihood.neutral(self._rows.y))], 20)
         self._hall = Hall(self._judge, self._simplifier, constant)
         self.is_finished = self._judge.is_exact(constant)
+        if self._language.has_lines:
+            linear = linear_models(self._rows, likelihood, problem.max_size)
+            self._hall.enter(self._judge.fit([*map(self._simplifier.shorter, linear)], 3))
 
-        self._sample_rows = POLICY.rows[self._on_gpu]
+        self._sample_rows = self._at_least(POLICY.rows)
         self._dtype = "float32" if self._language.has_lines else "float64"
         self._simplest = features.enumerated(self._language, self._rows.X, self._rng)
         self._run: _Run | None = None
@@ -76,7 +84,8 @@ class Island:
         run.evolution.admit(map(run.units.from_user, self._arrivals))
         self._arrivals = []
         run.evolution.step()
-        if run.evolution.idle >= (1 if run.evolution.is_at_floor else POLICY.patience):
+        is_old = run.evolution.age >= POLICY.lifetime * (1 + self._restarts / 4)
+        if is_old or run.evolution.idle >= (1 if run.evolution.is_at_floor else POLICY.patience):
             self._restart(run)
 
     @property
@@ -97,16 +106,14 @@ class Island:
         return pareto(self._models(hall.final()))
 
     def _start(self) -> _Run:
-        """Begin an evolution. Successive ones differ in their rows, units and first trees."""
-        rng, language, likelihood, rows = self._rng, self._language, self._likelihood, self._judged
-        count, restarts = self._sample_rows, self._restarts
-        if smooth := self._smooth if restarts % POLICY.raw_every else None:
-            rows, count = rows._replace(y=smooth[0]), POLICY.smooth_rows[self._on_gpu]
-            likelihood = likelihood._replace(exact=smooth[1], rounding=smooth[1])
-        units = Units.of(rows.X, 1e4 if restarts % 3 == 1 else 30, rng)
-        units = units if language.has_lines else Units.same(rows.X)
-        simplifier = Simplifier(language.operators, rows.X - units.offsets)
-        rows = rows.take(rng.permutation(len(rows.y))[:count])
+        """Begin an evolution. Of each three, the first sees y as it is, and the last the hall."""
+        rng, language, turn = self._rng, self._language, self._restarts % 3
+        smooth = self._smooth if turn else None
+        rows, likelihood = self._draw_rows(smooth)
+        units = Units.same(rows.X)
+        if language.has_lines:
+            units = Units.of(self._judged.X, _TOLERATED_SCALES[turn], rng)
+        simplifier = Simplifier(language.operators, self._judged.X - units.offsets)
         rows = rows._replace(X=units.apply(rows.X))
         sample = Sample(rows, language, likelihood, self._data.device, self._dtype)
         proposer = None
@@ -114,12 +121,31 @@ class Island:
             drawn = features.Features(language, self._simplest, rng)
             proposer = Proposer(sample.head(POLICY.regression_rows), simplifier, drawn, rng)
         first = [language.trees.random(POLICY.children[self._on_gpu], seed=rng)]
-        if restarts == 0:
+        if self._restarts == 0:
             first.append(self._simplest)
-        if restarts % POLICY.seeded_every == POLICY.seeded_phase:
+        if turn == 2:
             self._arrivals += [verdict.expression for verdict in self._hall.standing()]
         trees = join(first, language.trees.max_size)
         return _Run(Evolution(sample, simplifier, proposer, trees, rng), units, bool(smooth))
+
+    def _draw_rows(self, smooth: tuple[Floats, float] | None) -> tuple[Rows, Likelihood]:
+        rows, likelihood, count = self._judged, self._likelihood, self._sample_rows
+        sizes = np.abs(rows.y)
+        if smooth:
+            rows, count = rows._replace(y=smooth[0]), self._at_least(POLICY.smooth_rows)
+            likelihood = likelihood._replace(exact=smooth[1], rounding=smooth[1])
+        elif likelihood.is_squares and self._restarts % 2:
+            # Where a few huge targets hide the rest, every other evolution weighs relative errors.
+            small, large = np.quantile(sizes, [0.1, 0.99])
+            if 0 < _WIDE_RANGE * small < large:
+                rows = rows._replace(weights=rows.weights * (small / np.hypot(sizes, small)) ** 2)
+                likelihood = Likelihood.of(self._problem, rows)
+        return rows.take(self._rng.permutation(len(sizes))[:count]), likelihood
+
+    def _at_least(self, rows: tuple[int, int]) -> int:
+        """Return the device's number of rows, or more if the columns are many."""
+        needed = POLICY.rows_per_column * len(self._problem.names)
+        return max(rows[self._on_gpu], min(needed, POLICY.regression_rows))
 
     def _restart(self, run: _Run) -> None:
         """End an evolution, and settle what the next one is to see."""
@@ -136,9 +162,7 @@ class Island:
             self._smooth = self._without_noise(run)
         # Where the sample's best does much worse on all the rows, the sample was too small.
         if likelihood.misfit(latest.loss) - run.evolution.best().misfits[0] > POLICY.overfit:
-            self._sample_rows = min(
-                POLICY.growth * self._sample_rows, POLICY.max_rows[self._on_gpu]
-            )
+            self._sample_rows = min(2 * self._sample_rows, POLICY.max_rows[self._on_gpu])
 
     def _without_noise(self, run: _Run) -> tuple[Floats, float] | None:
         """Smooth y by an evolution's best trees and the hall's, if they leave only noise."""
@@ -150,7 +174,7 @@ class Island:
             for each, X in ((trees, run.units.apply(rows.X)), (known, rows.X))
         ]
         y, error, terms = smoothed(np.vstack(values), rows.y, rows.weights)
-        is_noise = error > POLICY.noise_share * self._hall.champion.loss
+        is_noise = error > _NOISE_SHARE * self._hall.champion.loss
         return (y, error * terms / len(y)) if is_noise else None
 
     def _harvest(self, run: _Run, hall: Hall) -> Verdict:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,16 +10,15 @@ import ptxexpr as px
 from ptxexpr.search import numbers
 from ptxexpr.search.expressions import Expr, Free, constants, nodes, with_constants
 from ptxexpr.search.likelihood import Floats, Likelihood
-from ptxexpr.search.policy import POLICY
+from ptxexpr.search.linear import linear_terms
+from ptxexpr.search.probes import Probes
 from ptxexpr.search.problem import Language, Rows
 from ptxexpr.search.simplify import Simplifier
 from ptxexpr.search.stepwise import Solution
 
-_PROBES = 1024  # rows near the training rows, on which a model should stay finite and moderate
-_REACH = 0.1  # of the way to another row, by which a probe may lie on the far side of a row
-_MARGIN = 2  # times the range of its predictions, by which a model may leave that on a probe
-_WILD = 0.35  # the misfit that a model is charged if it leaves that, as for twice the squared error
-_NUMBER_PRICE = math.log(6)
+_WILD = 0.35  # the misfit that a model is charged if it is not tame, as for twice the squared error
+_NUMBER_PRICE, _LINEAR_PRICE = math.log(6), 0.5  # of a node that is a number, and of a linear term
+_FREE_PRICE, _EXACT_PRICE = 4, 25  # of a constant that is yet to be rounded, besides its √n
 _CURVATURE_ROWS = 1024
 _WORTHWHILE = 1.5  # the nats that a number must save to be fixed before the others are fitted again
 
@@ -28,7 +27,12 @@ class Verdict(NamedTuple):
     expression: Expr
     size: int
     loss: float
-    description_length: float
+    misfit: float  # in nats, for the residuals
+    price: float  # in nats, for the formula
+
+    @property
+    def description_length(self) -> float:
+        return self.misfit + self.price
 
 
 class Judge:
@@ -43,14 +47,10 @@ class Judge:
     ) -> None:
         """Take rows in a random order, which stand for so many observations."""
         self._grammar, self._likelihood, self._simplifier = language.trees, likelihood, simplifier
-        self._operators, self._observations = language.operators, observations
+        self._operators, self.observations = language.operators, observations
         self.max_size = self._grammar.max_size
         self._data, self._few = rows.on(device, "float64"), rows.take(np.s_[:_CURVATURE_ROWS])
-        extremes = np.r_[
-            rows.X.argmin(axis=0), rows.X.argmax(axis=0), rows.y.argmin(), rows.y.argmax()
-        ]
-        self._known = np.vstack([rows.X[extremes], rows.X[: _PROBES // 2]])
-        self._probed = px.Dataset(np.vstack([self._known, _probes(self._known)]), device="cpu")
+        self._probes = Probes(rows, language)
         # Half of the nodes are operators, and a third of the leaves are numbers.
         total = sum(language.odds.values())
         self._prices: dict[object, float] = {int: math.log(3 * self._grammar.columns)}
@@ -58,8 +58,10 @@ class Judge:
 
     def tree_price(self, expression: Expr) -> float:
         """Return the nats that it takes to write a formula, but for its numbers' values."""
+        if (terms := linear_terms(expression)) is not None:  # each is one choice among columns
+            return _LINEAR_PRICE * terms
         kinds = (node[0] if type(node) is tuple else type(node) for node in nodes(expression))
-        return POLICY.node_weight * sum(self._prices.get(kind, _NUMBER_PRICE) for kind in kinds)
+        return sum(self._prices.get(kind, _NUMBER_PRICE) for kind in kinds)
 
     def fit(self, expressions: Sequence[Expr], iterations: int) -> list[Verdict]:
         """Fit the free constants, and judge the results."""
@@ -71,22 +73,16 @@ class Judge:
                 population,
                 self._data,
                 iterations=iterations,
-                tolerance=1e-3 / self._observations,
+                tolerance=1e-3 / self.observations,
                 **options,
             )
-            losses, population = result.loss, population.with_params(result.params)
+            losses = result.loss
             pairs = zip(expressions, result.params.tolist(), strict=True)
             expressions = [with_constants(each, [*map(Free, row)]) for each, row in pairs]
         else:
             losses = px.score(population, self._data, **options)
-        values = px.evaluate(population, self._probed)
-        known, probed = np.split(values, [len(self._known)], axis=1)
-        with np.errstate(all="ignore"):
-            low, high = known.min(axis=1, keepdims=True), known.max(axis=1, keepdims=True)
-            is_tame = (np.abs(probed - (low + high) / 2) <= (_MARGIN + 0.5) * (high - low)).all(
-                axis=1
-            )
-        return [*map(self._verdict, expressions, losses.tolist(), is_tame.tolist())]
+        are_tame = self._probes.are_tame(expressions)
+        return [*map(self._verdict, expressions, losses.tolist(), are_tame)]
 
     def is_exact(self, verdict: Verdict) -> bool:
         return (
@@ -156,7 +152,7 @@ class Judge:
             weights *= likelihood.power / max(verdict.loss - likelihood.least, likelihood.exact)
         columns = jacobian.T[: len(constants(verdict.expression))]
         return np.asarray(
-            np.nan_to_num(columns, posinf=0, neginf=0) * np.sqrt(self._observations * weights)
+            np.nan_to_num(columns, posinf=0, neginf=0) * np.sqrt(self.observations * weights)
         )
 
     def _fix_in_turn(
@@ -164,7 +160,7 @@ class Judge:
     ) -> list[list[float]]:
         solution = Solution.of(information[None], np.eye(1, information.shape[1]))
         solution = solution._replace(values=np.array([estimates]))
-        strictness, free, steps = max(1, 200 / self._observations), [*range(len(estimates))], []
+        strictness, free, steps = max(1, 400 / self.observations), [*range(len(estimates))], []
         while free:
             values, errors = (
                 solution.values[0].tolist(),
@@ -182,35 +178,17 @@ class Judge:
         return steps
 
     def _verdict(self, expression: Expr, loss: float, is_tame: bool) -> Verdict:
-        parts, count, likelihood = nodes(expression), self._observations, self._likelihood
+        parts, count, likelihood = nodes(expression), self.observations, self._likelihood
         reals = [part for part in parts if isinstance(part, float)]
-        fitted = sum(type(real) is Free or real not in (1, 2, -1, 0.5) for real in reals)
-        misfit = float(likelihood.misfit(loss))
         is_exact = loss - likelihood.least <= likelihood.exact
-        length = count * (misfit + _WILD * (not is_tame and not is_exact)) + self.tree_price(
-            expression
-        )
-        free_price = math.log(count) / 2 + (25 if is_exact else 4)
-        length += sum(
-            free_price if type(real) is Free else numbers.spelling(real)[0] for real in reals
-        )
-        if len(parts) > 1 and 2 * fitted >= count:
-            length = math.inf
-        return Verdict(expression, len(parts), loss, length)
+        misfit = count * (float(likelihood.misfit(loss)) + _WILD * (not is_tame and not is_exact))
+        free = math.log(count) / 2 + (_EXACT_PRICE if is_exact else _FREE_PRICE)
+        price = self.tree_price(expression)
+        price += sum(free if type(real) is Free else numbers.spelling(real)[0] for real in reals)
+        fitted = sum(type(real) is Free or real not in (1, 2, -1, 0.5) for real in reals)
+        if len(parts) > 1 and 2 * fitted >= count:  # so it could pass through the rows by chance
+            price = math.inf
+        return Verdict(expression, len(parts), loss, misfit, price)
 
     def _read(self, expressions: Sequence[Expr]) -> px.Population:
         return self._grammar.read(self._operators.encode(expressions))
-
-
-def _probes(X: Floats) -> Any:
-    """Make rows between the given ones, and a little beyond them. No column changes its sign."""
-    rng = np.random.default_rng(0)
-    near, far = X[np.arange(_PROBES) % len(X)], X[rng.integers(len(X), size=_PROBES)]
-    shares = rng.uniform(-_REACH, 3 * _REACH, near.shape)
-    with np.errstate(all="ignore"):
-        moved = np.where(
-            (X > 0).all(axis=0) | (X < 0).all(axis=0),
-            near * (far / near) ** shares,
-            near + shares * (far - near),
-        )
-    return np.where(X.min(axis=0) == 0, np.abs(moved), moved)

@@ -40,7 +40,10 @@ class Likelihood(NamedTuple):
         (_, y, weights), loss = rows, problem.loss
         named = loss if isinstance(loss, str) else None
         options = {"loss": "mse" if named in _SQUARES else loss, "delta": problem.delta}
-        size, spread = np.abs(y).mean(), np.abs(y - np.median(y)).mean()
+        roots = np.sqrt(weights / weights.sum())
+        size, spread = (
+            float(np.hypot.reduce(roots * each, initial=0)) for each in (y, y - np.median(y))
+        )
         is_single = bool(size < 1e38 and (y.astype("f4") == y).all() and (y != y.round()).any())
         errors = [
             0,

@@ -42,7 +42,7 @@ def simplest(estimate: float, error: float, strictness: float) -> tuple[float, f
     """Return the number that best weighs its price against its distance, in standard errors.
 
     Also return what it saves, beside a number with all the digits that the error warrants. 0 and
-    ±1 save nodes too. `strictness` multiplies the cost of the distance for other numbers.
+    ±1 save nodes too. `strictness` multiplies the cost of the distance.
     """
     size = abs(estimate)
     if not 0 < size < math.inf:
@@ -61,7 +61,7 @@ def simplest(estimate: float, error: float, strictness: float) -> tuple[float, f
         for value, price in candidates
     ]
     costs += [
-        (price + min(abs(value - size) / error, 1e9) ** 2 / 2, value)
+        (price + strictness * min(abs(value - size) / error, 1e9) ** 2 / 2, value)
         for value, price in ((0.0, -7.0), (1.0, -3.0))
     ]
     cost, value = min(costs)

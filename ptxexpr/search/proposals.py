@@ -12,6 +12,7 @@ from ptxexpr.search.arrays import Trees
 from ptxexpr.search.expressions import Expr, Free, take
 from ptxexpr.search.features import Features
 from ptxexpr.search.likelihood import Floats
+from ptxexpr.search.normal_form import COLUMN
 from ptxexpr.search.policy import POLICY
 from ptxexpr.search.sample import Sample, Scored
 from ptxexpr.search.simplify import FAILURES, Simplifier
@@ -75,7 +76,7 @@ class Proposer:
                 else:
                     within = rng.choice([0, 0.05, 0.15, 0.25])
                     powers = [
-                        ((0, column), half)
+                        ((COLUMN, column), half)
                         for column, exponent in self._exponents.items()
                         if (half := round(2 * exponent) / 2)
                         and abs(exponent - half) < within

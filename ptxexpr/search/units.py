@@ -7,6 +7,7 @@ import numpy as np
 from ptxexpr.search.expressions import Expr, Free, map_leaves
 from ptxexpr.search.likelihood import Floats
 
+_MAX_ROWS = 1024
 _NARROW = 0.02  # of its size: a column that spreads less is centred
 
 
@@ -19,12 +20,13 @@ class Units(NamedTuple):
     @staticmethod
     def of(X: Floats, tolerated: float, rng: np.random.Generator) -> "Units":
         """Leave alone the columns whose size is within a factor `tolerated` of 1."""
+        X = X[:_MAX_ROWS]
         middles, spreads = np.median(X, axis=0), np.ptp(X, axis=0)
         with np.errstate(all="ignore"):
             steps = 10 ** np.floor(np.log10(spreads))
             is_narrow = (spreads > 0) & (spreads < _NARROW * np.abs(middles))
             offsets = np.where(is_narrow, np.floor(X.min(axis=0) / steps) * steps, 0)
-            powers = np.log10(np.abs(X - offsets).mean(axis=0))
+            powers = np.log10(np.quantile(np.abs(X - offsets), 0.7, axis=0))
         is_kept = ~np.isfinite(powers) | (np.abs(powers) <= np.log10(tolerated))
         powers = np.where(is_kept, 0, np.floor(powers + rng.uniform(0.2, 0.7)))
         return Units(offsets.tolist(), [float(f"1e{power:.0f}") for power in powers])
