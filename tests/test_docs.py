@@ -97,7 +97,7 @@ def test_the_readme_lists_every_page():
 def public_names():
     """As the reference spells them: `score`, and `deap.BatchMap`."""
     names = {name: getattr(px, name) for name in px.__all__}
-    names |= {f"search.{name}": getattr(search, name) for name in search.__all__ if "Symb" in name}
+    names |= {f"search.{name}": getattr(search, name) for name in search.__all__}
     for _, tool, _ in pkgutil.iter_modules(integrations.__path__):
         if not tool.startswith("_"):
             module = importlib.import_module(f"{integrations.__name__}.{tool}")

@@ -151,3 +151,10 @@ def replaced(expression: Expr, place: int, new: Expr) -> Expr:
     while place >= (skipped := size(expression[at])):
         at, place = at + 1, place - skipped
     return *expression[:at], replaced(expression[at], place, new), *expression[at + 1 :]
+
+
+def combined(tag: str, first: Expr, *others: Expr) -> Expr:
+    """Join expressions by a binary operator, from the left."""
+    for other in others:
+        first = tag, first, other
+    return first

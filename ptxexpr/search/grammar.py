@@ -162,7 +162,7 @@ class Grammar:
         indices = {"elite": _NO_INDICES if elite is None else elite, "parents": parents}
         with block(labelled(trees) | indices | {"mates": mates}, stream) as call:
             given, labels = call.trees(), ("elite", "parents", "mates")
-            matings = Matings(*map(call.indices, labels), table_on(running, call.backend))
+            matings = Matings._make([*map(call.indices, labels), table_on(running, call.backend)])
             kept, count, mated = (call.shape(label, 1)[0] for label in labels)
             if mated != count or kept > count:
                 raise DataError(f"there are {count} parents, {mated} mates and an elite of {kept}")

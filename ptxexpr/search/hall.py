@@ -10,7 +10,7 @@ from ptxexpr.search.simplify import Simplifier
 
 _MAX_FORMS = 10  # of one formula that are tried
 _MANY_ROWS, _CLEAN = 3000, 2.3  # observations; and nats explained in each, as for an R² of 0.99
-_LONGER_FORM = 0.3  # the nats that a node costs in another form of the same function
+_LONGER_FORM = 1.5  # the nats that its numbers must save, for a longer form of the same function
 
 
 class Hall:
@@ -62,7 +62,7 @@ class Hall:
             each._replace(
                 price=each.price
                 + min(judge.tree_price(champion.expression) - judge.tree_price(each.expression), 0)
-                + _LONGER_FORM * (each.size - champion.size)
+                + _LONGER_FORM
             )
             for each in rounded[len(standing) :]
             if each.size > champion.size

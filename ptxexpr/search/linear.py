@@ -1,11 +1,9 @@
 """Finds linear models, which anyone would try first and a search must therefore not lose to."""
 
-from functools import reduce
-
 import numpy as np
 
 from ptxexpr.search import stepwise
-from ptxexpr.search.expressions import Expr, Free
+from ptxexpr.search.expressions import Expr, Free, combined
 from ptxexpr.search.likelihood import Likelihood
 from ptxexpr.search.problem import Rows
 from ptxexpr.search.stepwise import Solution
@@ -30,7 +28,7 @@ def linear_models(rows: Rows, likelihood: Likelihood, max_size: int) -> list[Exp
             intercept, *slopes = Solution.of(design[None], targets).values[0].tolist()
             terms = [("mul", Free(slope), at) for slope, at in zip(slopes, chosen, strict=True)]
             first = Free(intercept - means[chosen] @ slopes)
-            models.append(reduce(lambda a, b: ("add", a, b), terms, first))
+            models.append(combined("add", first, *terms))
     return models
 
 

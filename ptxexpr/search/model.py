@@ -1,6 +1,5 @@
 """Defines what a search finds."""
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,14 +14,17 @@ class Model(NamedTuple):
 
 
 def pareto(models: Iterable[Model]) -> list[Model]:
-    """Return the models that beat every shorter one, by size.
+    """Return a front, on which the loss falls as the size grows.
 
-    Of each size the one with the least description length stands, and it may win by that too.
+    The model with the least description length is on it, even at the cost of a shorter one.
     """
-    front: list[Model] = []
-    for model in sorted(models, key=lambda each: (each.size, each.description_length, each)):
-        least = min((each.description_length for each in front), default=math.inf)
+    ranked = sorted(models, key=lambda each: (each.size, each.description_length, each))
+    chosen, front = min(ranked, key=lambda each: each.description_length), list[Model]()
+    for model in ranked:
+        is_in_the_way = model.size == chosen.size or (
+            model.size < chosen.size and model.loss <= chosen.loss
+        )
         is_better = not front or (model.size > front[-1].size and model.loss < front[-1].loss)
-        if is_better or model.description_length < least:
+        if model is chosen or (is_better and not is_in_the_way):
             front.append(model)
     return front

@@ -74,7 +74,7 @@ class Sample:
 
     def fit(self, scored: Scored, iterations: int) -> Scored:
         trees, lines, data = scored.trees, scored.lines, self._data
-        options = self.likelihood.options | {"iterations": iterations}
+        options: dict[str, Any] = self.likelihood.options | {"iterations": iterations}
         if not self.is_exact_screen:
             result = px.fit(self.grammar.read(self._with_lines(trees, lines)), data, **options)
             params = np.pad(result.params, [(0, 0), (0, 2)])
@@ -87,12 +87,13 @@ class Sample:
             lines = np.column_stack([result.slope, result.intercept]) if self.has_lines else lines
         return Scored(with_params(trees, params), self.misfit(result.loss), lines)
 
-    def evaluate(self, trees: Trees, dtype: str | None = None) -> Floats:
+    def evaluate(self, trees: Trees) -> Floats:
         """Return (trees, rows) values, without the lines."""
-        population = self.grammar.read(trees)
-        if dtype is None:
-            return np.asarray(px.evaluate(population, self._data))
-        return np.asarray(px.evaluate(population, self.rows.X, dtype=dtype, device="cpu"))
+        return np.asarray(px.evaluate(self.grammar.read(trees), self._data))
+
+    def evaluate_in_float64(self, trees: Trees) -> Floats:
+        """Do as `evaluate` for a few trees, on the host."""
+        return np.asarray(px.evaluate(self.grammar.read(trees), self.rows.X, device="cpu"))
 
     def misfit(self, losses: Any) -> Any:
         return self.likelihood.misfit(losses, in_float32=self._place[1] == "float32")

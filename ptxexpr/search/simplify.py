@@ -6,6 +6,7 @@ from functools import reduce
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.search.expressions import Expr, Operators, UnwritableError, size
@@ -33,7 +34,7 @@ class Simplifier:
     def __init__(self, operators: Operators, X: NDArray[Any]) -> None:
         """Take the rows on which the expressions must keep their values."""
         self._operators, turns = operators, "sin" in operators and "cos" in operators
-        self.algebra = Algebra((X > 0).all(axis=0).tolist(), turns=turns)
+        self.algebra = Algebra(np.all(X > 0, axis=0).tolist(), turns=turns)
 
     def shorter(self, expression: Expr) -> Expr:
         """Return the expression simplified, unless that is longer or cannot be written."""

@@ -4,7 +4,7 @@ Near a tree, the prediction is linear in the value of any one node. So the best 
 there, among thousands, is found by least squares, weighted by the prediction's derivative.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ import numpy as np
 
 import ptxexpr as px
 from ptxexpr.search.arrays import Trees
-from ptxexpr.search.expressions import Expr, Free, nodes, replaced
+from ptxexpr.search.expressions import Expr, Free, in_use, nodes, replaced, size
 from ptxexpr.search.likelihood import Floats
 from ptxexpr.search.sample import Sample, Scored, is_constant
 
 _STEP = 1e-7  # by which a node's value is changed, for the derivative
+_NODES = 6  # of a tree, that get sites
 _MAX_CONSTANTS = 8  # whose refitting a regression allows for
 
 
@@ -33,61 +34,48 @@ class Site(NamedTuple):
     build: Callable[[Expr], Expr]  # makes the whole tree of f
 
 
-def at_nodes(sample: Sample, elite: Scored, rng: np.random.Generator) -> Iterator[tuple[str, Site]]:
-    """Yield, for every node of these trees, sites that would add to it, multiply and replace it."""
-    trees, y = elite.trees, sample.rows.y
-    which, places = np.nonzero(
-        (trees.codes != px.FIXED) & (np.arange(trees.codes.shape[1]) < trees.lengths[:, None])
+def at_nodes(
+    sample: Sample, studied: Scored, rng: np.random.Generator
+) -> tuple[list[Site], list[Site]]:
+    """Return sites at random nodes of these trees, shuffled: for sums, and for products."""
+    trees, (_, y, weights) = studied.trees, sample.rows
+    which, places = np.nonzero((trees.codes != px.FIXED) & in_use(trees))
+    values = sample.evaluate_in_float64(sample.operators.subtrees(trees, which, places))
+    nudged = sample.evaluate_in_float64(
+        _nudged(trees, which, places, sample.operators.codes["mul"])
     )
-    subtrees = sample.operators.subtrees(trees, which, places)
-    values = sample.evaluate(subtrees, "float64")
-    nudged = sample.evaluate(
-        _nudged(trees, which, places, sample.operators.codes["mul"]), "float64"
-    )
+    sums, products = list[Site](), list[Site]()
     for tree, expression in enumerate(sample.operators.decode(trees)):
-        own, (slope, intercept) = np.flatnonzero(which == tree), elite.lines[tree]
-        if not len(own) or places[own[0]]:
-            continue
-        predictions = slope * values[own[0]] + intercept
-        if not np.isfinite(predictions).all():
+        own, (slope, intercept) = np.flatnonzero(which == tree), studied.lines[tree]
+        if not len(own) or not np.isfinite(predictions := slope * values[own[0]] + intercept).all():
             continue
         residuals, curvatures = sample.likelihood.linearised(predictions, y)
-        roots = np.sqrt(curvatures * sample.rows.weights)
-        effects = slope * (nudged[own] - values[own[0]]) / _STEP  # the value times the derivative
+        roots, parts = np.sqrt(curvatures * weights), nodes(expression)
+        # For each node, its value times the weighted prediction's derivative by it.
+        effects = roots * slope * (nudged[own] - values[own[0]]) / _STEP
         refitted = effects[is_constant(trees)[tree, places[own]]][:_MAX_CONSTANTS]
-        nuisance = [roots, roots * predictions, *(roots * refitted)]
-        parts, spare = nodes(expression), sample.grammar.max_size - int(trees.lengths[tree])
-        for at in rng.permutation(len(own))[:6].tolist():
-            node, effect, place = values[own[at]], effects[at], int(places[own[at]])
+        nuisance = [roots, roots * predictions, *refitted]
+        room = sample.grammar.max_size - len(parts) + 2  # as simplifying may save some
+        for at in rng.permutation(len(own))[:_NODES].tolist():
+            value, effect, place = values[own[at]], effects[at], int(places[own[at]])
             put, old = partial(replaced, expression, place), parts[place]
-            slopes, room = effect / node, spare + int(subtrees.lengths[own[at]])
-            change, ratio = residuals / slopes, 1 + residuals / effect
-            yield "replace", Site(node + change, roots * slopes, [roots], room + 2, put)
-            yield (
-                "multiply",
-                Site(ratio, roots * effect, nuisance, spare + 2, partial(_around, put, "mul", old)),
-            )
+            plus, times = partial(_around, put, "add", old), partial(_around, put, "mul", old)
+            ratio, derivative = 1 + roots * residuals / effect, effect / value
+            instead = Site(value * ratio, derivative, [roots], room + size(old), put)
+            sums.append(instead)
+            products += instead, Site(ratio, effect, nuisance, room, times)
             if type(old) is not Free:
-                yield (
-                    "add",
-                    Site(
-                        change,
-                        roots * slopes,
-                        nuisance,
-                        spare + 2,
-                        partial(_around, put, "add", old),
-                    ),
-                )
-                yield (
-                    "scale",
-                    Site(
-                        ratio, roots * effect, [roots], spare + 2, partial(_around, put, "mul", old)
-                    ),
-                )
+                sums.append(Site(value * (ratio - 1), derivative, nuisance, room, plus))
+                sums.append(Site(ratio, effect, [roots], room, times))
+    return _shuffled(sums, rng), _shuffled(products, rng)
 
 
 def _around(put: Callable[[Expr], Expr], tag: str, old: Expr, new: Expr) -> Expr:
     return put((tag, old, new))
+
+
+def _shuffled(sites: list[Site], rng: np.random.Generator) -> list[Site]:
+    return [sites[at] for at in rng.permutation(len(sites))]
 
 
 def _nudged(trees: Trees, which: Any, places: Any, mul: int) -> Trees:
@@ -100,12 +88,14 @@ def _nudged(trees: Trees, which: Any, places: Any, mul: int) -> Trees:
     return Trees(codes, values, trees.lengths[which] + 2)
 
 
-def under_link(sample: Sample, factor: Expr, values: Floats, power: float, evenness: float) -> Site:
+def under_link(
+    sample: Sample, factor: Expr, values: Any, power: float, rng: np.random.Generator
+) -> Site:
     """Ask for the f with y = factor·f^(1/power), or y = factor·exp(f) if `power` is 0.
 
-    With an `evenness` of 0 errors count as they do in y, and with 1 as in the logarithm of y.
+    `values` are the factor's. Errors count somewhere between as they do in y, and in its logarithm.
     """
-    y = sample.targets
+    y, evenness = sample.targets, rng.random()
     ratio = y / values
     desired = ratio**power if power else np.log(np.abs(ratio))
     slopes = y / desired if power else y

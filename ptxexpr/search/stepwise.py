@@ -23,7 +23,7 @@ def unit(vectors: Floats) -> tuple[Floats, Floats]:
 
 
 def forward(
-    features: Floats, penalties: Floats, scales: Floats, targets: Floats, bases: Floats, steps: int
+    features: Floats, penalties: Any, scales: Floats, targets: Floats, bases: Floats, steps: int
 ) -> Any:
     """Choose features by orthogonal least squares, and return their (problems, steps) indices.
 

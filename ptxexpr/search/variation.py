@@ -211,7 +211,7 @@ def _insert(symbols: Symbols, key: int, host: Any, span: Any, room: int, row: An
         else:
             extra = min(max(below(key, 12 + operand, 7) - 3, 0), spare)
             at, spare = _grow(symbols, key, 1 + extra, row, at), spare - extra
-    return at
+    return int(at)
 
 
 @helper

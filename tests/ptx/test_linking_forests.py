@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
+from ptxexpr import search
 from ptxexpr.cuda import discovery, kernel
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
@@ -45,6 +46,10 @@ def queue_a_generation():
     px.fit(population, two, per_group=True, iterations=0, bounds=(0, 9), wait=False)
     px.fit(population, data, restarts=1, wait=False)
     px.fit(population, data, bounds=(0, 1), restarts=1, wait=False)
+    trees = (grammar := search.Grammar(["add"], 1, max_size=3)).random(1, device="cuda")
+    losses = search.drop_duplicates(trees, [1.0])
+    parents, mates = search.tournament(losses, 4), search.lexicase(trees.values, 4)
+    grammar.breed(trees, parents, mates, elite=search.pareto_front(trees, losses))
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +65,9 @@ def loaded():
                 patch.setattr(module, "load", lambda on, it: seen.setdefault(it, load(on, it)))
         queue_a_generation()
     kinds = {getattr(it, "function", type(it)): it for it in seen}
-    assert {"_encode_trees", "_differentiate_tree", "advance"} < {kind.__name__ for kind in kinds}
+    assert {"_encode_trees", "_differentiate_tree", "advance", "breed_one"} < {
+        kind.__name__ for kind in kinds
+    }
     return list(kinds.values())
 
 
