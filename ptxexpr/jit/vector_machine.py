@@ -7,7 +7,16 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from ptxexpr.ops.machine import FLOAT32, BitPrimitive, Format, NativeMachine, Primitive
+from ptxexpr.ops import vector_math
+from ptxexpr.ops.machine import (
+    FLOAT32,
+    FLOAT64,
+    BitPrimitive,
+    Format,
+    NativeMachine,
+    Primitive,
+    Real,
+)
 
 Vector: TypeAlias = Any
 
@@ -81,6 +90,25 @@ class LlvmMachine(NativeMachine[Vector]):
         return self._bit_primitives[name](*operands)
 
     def library(self, name: str, *operands: Vector) -> Vector:
+        """Use vector code where there is any, except in a slow path, which few lanes take."""
+        libm = partial(self._libm, name, *operands)
+        if self._needed is not None:
+            return libm()
+        if name in vector_math.UNARY:
+            return self.run(vector_math.UNARY[name], *operands)
+        if name == "atan2":
+            value, is_unusual = vector_math.atan2(*(Real(self, x) for x in operands))
+            return self.slow_path(is_unusual.handle, libm, value.handle)
+        if name == "pow":
+            b, wide = self._b, LlvmMachine(self._b, FLOAT64, 8 * self.lanes)
+            base, exponent = (Real(wide, b.fpext(x, wide.vector)) for x in operands)
+            value, is_unusual = vector_math.power(
+                base, exponent, for_float32=self.format is FLOAT32
+            )
+            return self.slow_path(is_unusual.handle, libm, b.fptrunc(value.handle, self.vector))
+        return libm()
+
+    def _libm(self, name: str, *operands: Vector) -> Vector:
         """Call libm for each lane that needs it; in float64, so that float32 is all but exact."""
         b, double = self._b, ir.DoubleType()
         buffers = [stack_slot(b, operand) for operand in operands]

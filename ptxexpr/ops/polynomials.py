@@ -33,7 +33,7 @@ Unary = Callable[[Real], Real]
 
 # fmt: off
 # (e^r - 1 - r)/r² on [-0.347, 0.347]. Fit: 0.02 and 0.003.
-_EXP = {
+EXP = {
     FLOAT32: (0.00019891103, 0.0013933751, 0.0083333105, 0.041666463, 0.16666667, 0.5),
     FLOAT64: (2.091477283224809e-09, 2.510533724466521e-08, 2.755727343657049e-07,
               2.755725511097889e-06, 2.480158732571076e-05, 0.00019841269875048905,
@@ -142,7 +142,7 @@ def rounding_constant(fmt: Format) -> float:
     return math.ldexp(1.5, fmt.fraction_bits)
 
 
-def _reduce(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
+def reduce_argument(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
     """Return k and r with x = k·period + r and |r| ≤ period/2 (Cody-Waite reduction)."""
     shifted = fma(x, 1 / sum(period), rounding_constant(fmt))  # whose low bits are k
     bits, k = Bits.of(shifted), shifted - rounding_constant(fmt)
@@ -153,7 +153,7 @@ def _reduce(x: Real, period: Sequence[float], fmt: Format) -> tuple[Bits, Real]:
 
 def _exponential(k: Bits, r: Real, fmt: Format) -> Real:
     """Return 2^k·e^r, for |r| ≤ log(2)/2."""
-    return ldexp(fma(horner(r, _EXP[fmt]), r * r, r) + 1, k, fmt)
+    return ldexp(fma(horner(r, EXP[fmt]), r * r, r) + 1, k, fmt)
 
 
 def ldexp(x: Real, k: Bits, fmt: Format) -> Real:
@@ -166,12 +166,12 @@ def ldexp(x: Real, k: Bits, fmt: Format) -> Real:
 
 @_inline(lambda x: call("exp", x))
 def exp(x: Real, fmt: Format) -> Real:
-    return _exponential(*_reduce(clamp(x, EXP_RANGE[fmt]), LN2[fmt], fmt), fmt)
+    return _exponential(*reduce_argument(clamp(x, EXP_RANGE[fmt]), LN2[fmt], fmt), fmt)
 
 
 @_inline(lambda x: call("exp2", x))
 def exp2(x: Real, fmt: Format) -> Real:
-    k, r = _reduce(clamp(x, EXP_RANGE[fmt] / math.log(2)), (1,), fmt)
+    k, r = reduce_argument(clamp(x, EXP_RANGE[fmt] / math.log(2)), (1,), fmt)
     high, low = LN2[fmt]
     return _exponential(k, fma(r, high, r * low), fmt)
 
@@ -185,7 +185,7 @@ def tanh(x: Real, fmt: Format) -> Real:
     return copysign(where(abs_x < 0.625, small, large), x)
 
 
-def _split_log(x: Real, offset: Operand, fmt: Format) -> tuple[Real, Real, Real]:
+def split_log(x: Real, offset: Operand, fmt: Format) -> tuple[Real, Real, Real]:
     """Return e, f and a small g with log(x) = e·log(2) + f + g, for a normal x > 0.
 
     `offset` is the rounding constant plus the exponent bias, plus anything else to subtract from e.
@@ -199,7 +199,7 @@ def _split_log(x: Real, offset: Operand, fmt: Format) -> tuple[Real, Real, Real]
 
 
 def _logarithm(name: str) -> Callable[[Callable[[Real, Real, Real, Format], Real]], Unary]:
-    """Make a decorator that builds a logarithm from a function of the (e, f, g) of `_split_log`.
+    """Make a decorator that builds a logarithm from a function of the (e, f, g) of `split_log`.
 
     The logarithm also handles subnormal, zero, negative, infinite and NaN arguments.
     """
@@ -212,15 +212,13 @@ def _logarithm(name: str) -> Callable[[Callable[[Real, Real, Real, Format], Real
             def general() -> Real:
                 subnormal, shift = x < min_normal, fmt.fraction_bits
                 normal = where(subnormal, x * math.ldexp(1, shift), x)
-                value = join(
-                    *_split_log(normal, where(subnormal, offset + shift, offset), fmt), fmt
-                )
+                value = join(*split_log(normal, where(subnormal, offset + shift, offset), fmt), fmt)
                 return where(
                     x > 0, where(x < math.inf, value, x), where(x == 0, -math.inf, math.nan)
                 )
 
             is_special = (x < min_normal) | ~(x < math.inf)
-            return fast_path(is_special, general, lambda: join(*_split_log(x, offset, fmt), fmt))
+            return fast_path(is_special, general, lambda: join(*split_log(x, offset, fmt), fmt))
 
         return function
 
@@ -248,7 +246,7 @@ def log10(e: Real, f: Real, g: Real, fmt: Format) -> Real:
 
 def _quadrant(x: Real, fmt: Format) -> tuple[Bits, Real, Real]:
     """Return k, sin(r) and cos(r), where |x| = k·π/2 + r."""
-    k, r = _reduce(abs(x), HALF_PI[fmt], fmt)
+    k, r = reduce_argument(abs(x), HALF_PI[fmt], fmt)
     square = r * r
     sine = fma(horner(square, _SIN[fmt]), square * r, r)
     return k, sine, horner(square, (*_COS[fmt], -0.5, 1))
