@@ -178,6 +178,16 @@ def test_values_that_must_be_exact(dtype, evaluate):
     assert at("x**7", 3, -2) == [2187, -128]
 
 
+def test_a_power_that_can_be_represented_is_exact_on_the_cpu(dtype):
+    digits, least = np.finfo(dtype).nmant + 1, np.finfo(dtype).minexp
+    cases = [(a, b, a**b) for a in range(-300, 300) for b in range(60) if abs(a**b) < 2**digits]
+    cases += [(a * a, 1.5, a**3) for a in range(200)] + [
+        (2, b, 2.0**b) for b in range(least, -least)
+    ]
+    a, b, expected = np.array(cases, dtype).T
+    assert px.evaluate("a**b", {"a": a, "b": b}, device="cpu").tolist() == expected.tolist()
+
+
 def test_erfc_where_libdevice_exceeds_its_float32_bound(evaluate):
     x = np.linspace(0.5, 10, 20_001, dtype=np.float32)
     true = special.erfc(x.astype(float))
