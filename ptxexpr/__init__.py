@@ -6,6 +6,7 @@ from ptxexpr.api.dialect import Dialect
 from ptxexpr.api.evaluation import CompiledFormula, compile, evaluate, to_ptx
 from ptxexpr.api.fit_result import FitResult
 from ptxexpr.api.fits import fit
+from ptxexpr.api.lambdify import Lambdified, lambdify
 from ptxexpr.api.population import Population
 from ptxexpr.api.scores import score
 from ptxexpr.cuda.array import DeviceArray
@@ -36,8 +37,11 @@ __all__ = [
     "fit",
     "gradient",
     "jacobian",
+    "lambdify",
     "score",
     "to_ptx",
 ]
 
-pickles.register(__name__, CompiledFormula, Dataset, Dialect, FitResult, FitStatus, Population)
+pickles.register(
+    __name__, CompiledFormula, Dataset, Dialect, FitResult, FitStatus, Lambdified, Population
+)

@@ -50,7 +50,7 @@ class Placement(NamedTuple):
 class Formulas:
     forest: Forest | None = None  # if they are held as trees, from which `source` is made on demand
     placement = Placement()
-    reused = False
+    reused = fused = False  # as for a `Plan`
     prepared: tuple[Hashable, Prepared, Arguments] | None = None  # for the last Dataset, by key
 
     def __init__(
@@ -214,7 +214,7 @@ class Formulas:
         if plan is None:
             program = self.source.program
             resolver = Resolver(program.variables, roles, self.max_constants)
-            plan = Plan(program, resolver, reused=self.reused)
+            plan = Plan(program, resolver, reused=self.reused, fused=self.fused)
             self._plans.put(roles, plan)
         return plan
 

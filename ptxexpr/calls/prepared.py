@@ -35,7 +35,7 @@ from ptxexpr.util.strided import (
 )
 
 _MAX_KEYS = 32
-_SCALARS = frozenset({float, int, np.float32, np.float64})
+SCALARS = frozenset({float, int, np.float32, np.float64})
 _TABLE, _OUT = object(), object()  # stand for the names of a lone array, and of `out`
 
 
@@ -68,7 +68,7 @@ class PreparedCalls:
                 return None, None
             entries = {**entries, _OUT: out}
         numbers = [*params.values()] if params else ()
-        if numbers and not _SCALARS.issuperset(map(type, numbers)):
+        if numbers and not SCALARS.issuperset(map(type, numbers)):
             return None, None
 
         # Arrays of one type have a second key, which is read with no Python code.
@@ -98,10 +98,13 @@ class PreparedCalls:
             self._read_forms = compiler.with_gil(frames.read_forms)
         return prepared.run(inputs.values, out), None
 
-    def learn(self, inputs: Inputs, outcome: Outcome) -> None:
-        """Cache a call, if one launch took its columns, where they lay, straight to its result."""
+    def learn(self, inputs: Inputs, outcome: Outcome, *, many: bool = False) -> None:
+        """Cache a call, if one launch took its columns, where they lay, straight to its result.
+
+        `many` is whether that has an axis for the formulas, which are then fused.
+        """
         result, backend, job, batch = outcome
-        result = with_leading_axis(result)
+        result = result if many else with_leading_axis(result)
         if not (batch.columns and batch.rows and is_direct(result, batch.columns)):
             return
         if any(device_of(array) != backend.ordinal for array in (*batch.columns, result)):
@@ -120,7 +123,7 @@ class PreparedCalls:
         for name, value in entries.items():
             if type(name) is not str and name is not _TABLE and name is not _OUT:
                 name = name_of(name)
-            if (kind := type(value)) in _SCALARS:
+            if (kind := type(value)) in SCALARS:
                 key += name, kind
             elif name not in self._names and name is not _TABLE and name is not _OUT:
                 if not isinstance(shape := getattr(value, "shape", None), tuple):

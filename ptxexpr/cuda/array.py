@@ -115,8 +115,10 @@ class DeviceArray:
     @property
     def ptr(self) -> CuPtr:
         """Return the pointer, which keeps the memory alive. This waits for queued work on it."""
-        _, pointer = self._open(_LABEL)
+        view, pointer = self._open(_LABEL)
         exports.by_address(pointer)
+        if view.address != pointer.address:  # as it is a part of an allocation
+            return ForeignPtr(pointer._device, view, None, pointer)
         return pointer
 
     def to_numpy(self) -> NDArray[Any]:

@@ -178,6 +178,8 @@ _SPECIAL: dict[str, Callable[..., Expr]] = {
         sympy.Mul, _raw(sympy.sign, x), _raw(sympy.Pow, _raw(sympy.Abs, x), sympy.Rational(1, 3))
     ),
     "re": lambda x: x,
+    # Sympy's own would read back as the imaginary part of, say, sqrt(-1), where ours is NaN.
+    "im": lambda x: _product(sympy.S.Zero, _raw(sympy.Heaviside, x, sympy.S.Half)),
 }
 
 

@@ -1,19 +1,20 @@
 """Generate the kernel of one formula: a grid-stride loop that loads, computes and stores rows.
 
-The output must not overlap a column, since a row may be stored and then computed again.
+The output must not overlap a column, since a row may be stored and then computed again. Fused
+formulas have an output each, and those are `out_pitch` bytes apart.
 """
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ptxexpr.ir.program import Program
+from ptxexpr.ir.program import OUTPUT, Program
 from ptxexpr.ops.machine import Format
 from ptxexpr.ptx.access_layout import VECTOR_BYTES, Access, Layout
 from ptxexpr.ptx.builder import Builder, Operand
 from ptxexpr.ptx.machine import Lanes, OptimisticMachine, PtxMachine, broadcast
 from ptxexpr.ptx.module import Module, Signature
-from ptxexpr.ptx.types import POINTER, S64, TYPES, U64, Type, Value
+from ptxexpr.ptx.types import POINTER, S64, TYPES, U64, Type, Value, immediate
 from ptxexpr.util.strided import Shape
 
 # The number of loads hoisted above all arithmetic, so that their latencies overlap. The rest are
@@ -31,19 +32,25 @@ class FormulaKernel(NamedTuple):
     layout: Layout
     fast: bool = False
 
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.program.nodes.codes[-1] == OUTPUT)
+
     def generate(self, arch: str) -> Module:
         return _Generator(self).generate().finish(arch)
 
     def signature(self) -> Signature:
         """Return the kernel's parameters: those of `geometry`, then those of `inputs`."""
         lengths = {"rows": U64} | {f"length{axis}": U64 for axis in range(1, self.layout.axes)}
-        return Signature(lengths | dict.fromkeys(self._strides(), S64) | self._inputs())
+        strides = [*self._strides(), *["out_pitch"] * self.is_fused]
+        return Signature(lengths | dict.fromkeys(strides, S64) | self._inputs())
 
-    def geometry(self, lengths: Shape, strides: Sequence[Shape]) -> dict[str, int]:
+    def geometry(self, lengths: Shape, strides: Sequence[Shape], pitch: int) -> dict[str, int]:
         """Return the kernel's length and stride arguments, for arrays that have its layout."""
         arguments = {"rows": math.prod(lengths)}
         arguments |= {f"length{axis}": lengths[axis] for axis in range(1, self.layout.axes)}
-        return arguments | {name: strides[i][axis] for name, (i, axis) in self._strides().items()}
+        arguments |= {name: strides[i][axis] for name, (i, axis) in self._strides().items()}
+        return arguments | ({"out_pitch": pitch} if self.is_fused else {})
 
     def inputs(self) -> list[str]:
         """Name the pointer of each access, and then each of the formula's parameters."""
@@ -79,6 +86,7 @@ class _Generator:
         self._program, self._layout = kernel.program, kernel.layout
         self._k = Builder("formula", kernel.signature())
         self._format, self._fast = kernel.format, kernel.fast
+        self._is_fused = kernel.is_fused
 
     def generate(self) -> Builder:
         k, lanes = self._k, self._layout.lanes
@@ -121,14 +129,23 @@ class _Generator:
                 columns.update(self._load(machine, load_of[number], indices, lanes))
             return columns[number]
 
+        def output(number: int, value: Lanes) -> None:
+            result, addresses = broadcast(value, lanes), self._addresses(store, indices, lanes)
+            if number:
+                index, pitch = immediate(U64, number), k.param("out_pitch")
+                addresses = [k.index(address, index, pitch) for address in addresses]
+            if store.packed:
+                k.store(addresses[0], *result)
+            else:
+                for address, lane in zip(addresses, result, strict=True):
+                    k.store(address, lane)
+
         [nodes] = self._program.formulas()
-        value = machine.formula(self._program, nodes, column, lambda i: k.param(f"parameter{i}"))
-        result, addresses = broadcast(value, lanes), self._addresses(store, indices, lanes)
-        if store.packed:
-            k.store(addresses[0], *result)
-        else:
-            for address, lane in zip(addresses, result, strict=True):
-                k.store(address, lane)
+        value = machine.formula(
+            self._program, nodes, column, lambda i: k.param(f"parameter{i}"), output
+        )
+        if not self._is_fused:
+            output(0, value)
 
     def _unravel(self, row: Value) -> list[Value]:
         """Emit the conversion of a flat row number to an index along each axis."""

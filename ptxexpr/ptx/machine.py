@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ptxexpr.ir.program import CODE, LITERAL, NUMBER, PARAMETER, VARIABLE, Node, Program
+from ptxexpr.ir.program import CODE, LITERAL, NUMBER, OUTPUT, PARAMETER, VARIABLE, Node, Program
 from ptxexpr.ops.approximations import Instruction
 from ptxexpr.ops.machine import BitPrimitive, Format, NativeMachine, Primitive
 from ptxexpr.ops.registry import ALL_OPS
@@ -99,8 +99,12 @@ class PtxMachine(NativeMachine[Lanes]):
         nodes: Sequence[Node],
         column: Callable[[int], Lanes],
         parameter: Callable[[int], Value],
+        output: Callable[[int, Lanes], None] | None = None,
     ) -> Lanes:
-        """Emit a formula as straight-line code. `column` and `parameter` load a leaf by index."""
+        """Emit a formula as straight-line code.
+
+        `column` and `parameter` load a leaf by index, and `output` stores an OUTPUT by index.
+        """
         values: list[Lanes] = []
         for index, node in enumerate(nodes):
             code, operands, value = node
@@ -111,6 +115,9 @@ class PtxMachine(NativeMachine[Lanes]):
                 values.append((parameter(int(value)),))
             elif code == VARIABLE:
                 values.append(column(int(value)))
+            elif code == OUTPUT and output:
+                values.append(values[operands[0]])
+                output(int(value), values[-1])
             elif code == _WHOLE_POWER:  # whose exponent is a literal
                 power, base = expanded_power(nodes[operands[1]][2]), values[operands[0]]
                 [body] = power.formulas()

@@ -12,6 +12,7 @@ from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Resolver
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
 from ptxexpr.passes.encode_trees import AS_WRITTEN, FOLDED, Columns
+from ptxexpr.passes.fuse import fuse
 from ptxexpr.passes.pipeline import EncodeOptions, Encoding, encode, simplified
 from ptxexpr.passes.tabulate import NOTHING_TABULATED, Tabulated
 from ptxexpr.util.fifo_cache import FifoCache
@@ -36,6 +37,8 @@ class TreeForm(NamedTuple):
 
 class _BasePlan:
     """Describes formulas to a back end, and caches their executables. It holds no data."""
+
+    fused: "Plan | None" = None  # its formulas as one, which a `Store` may run in their place
 
     def __init__(
         self,
@@ -72,16 +75,20 @@ class Plan(_BasePlan):
         *,
         outputs: int = 0,
         reused: bool = False,
+        fused: bool = False,
     ) -> None:
         """With `wrt` the outputs are derivatives. `common` values are read from further columns.
 
         A source whose formulas end in OUTPUT nodes 0 to k has `outputs` = k. Output 0 is the
         prediction, and the others are what a sink stores or multiplies, as it does derivatives.
-        `reused` is the caller's promise of many calls, which repay compiling at once.
+        `reused` is the caller's promise of many calls, which repay compiling at once. With `fused`,
+        a `Store` computes what the formulas have in common once.
         """
         columns = len(resolver.variables) + common.columns
         super().__init__(resolver, wrt, len(source), source.size, columns, outputs)
         self.source, self._common, self.reused = source, common, reused
+        if fused and len(source) > 1:
+            self.fused = Plan(fuse(source), resolver, outputs=len(source) - 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it for a process that has the same operators, and derives the rest anew."""

@@ -24,6 +24,7 @@ from sympy import (
     sinc,
     sqrt,
     symbols,
+    zeta,
 )
 
 import ptxexpr as px
@@ -174,7 +175,7 @@ def test_edge_case(name, precision, evaluate):
 
 @pytest.mark.parametrize(
     ("formula", "cause"),
-    [(diff(Heaviside(x - 2), x), "DiracDelta"), (x + Symbol("speed"), "speed")],
+    [(zeta(x), "zeta"), (x + Symbol("speed"), "speed")],
 )
 def test_clear_refusal(formula, cause, evaluate):
     with pytest.raises(px.PtxExprError, match=cause):

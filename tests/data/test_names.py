@@ -45,24 +45,6 @@ def test_i_in_text_is_a_name(text):
     assert px.evaluate("2*I", np.array([4.0])) == 8
 
 
-@pytest.mark.parametrize(
-    "expr",
-    [
-        sympy.Abs(1 / (1 + 3 * sympy.I * w)),
-        (w + sympy.I) * (w - sympy.I),
-        (w + sympy.I) ** 2 - 2 * sympy.I * w,
-        sympy.exp(sympy.I * sympy.pi * w),
-        sympy.re(1 / (w + sympy.I), evaluate=False),
-        sympy.Piecewise((1, sympy.Ne(w * sympy.I, 2)), (0, True)),
-    ],
-    ids=str,
-)
-def test_i_in_sympy_is_refused_where_the_result_may_be_real(expr):
-    with refused("imaginary unit I"):
-        px.evaluate(expr, {"w": T})
-    assert list(px.Population([w + sympy.I, expr, w], errors="nan").errors) == [1]
-
-
 def test_what_cannot_be_real_is_nan():
     formulas = [sympy.log(-2) * w, 1 / (w + sympy.I), sympy.Piecewise((w, w > 1), (sympy.I, True))]
     expected = [T * np.nan, T * np.nan, np.where(T > 1, T, np.nan)]

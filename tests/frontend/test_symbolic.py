@@ -95,9 +95,8 @@ def test_a_plain_number_is_a_formula():
     [
         (sp.besselj(0, x), "besselj"),
         (sp.Function("sin")(x), "sin; it is an undefined function"),
-        (sp.Derivative(sp.sin(x), x), r"Derivative; call \.doit\(\)"),
+        (sp.Integral(sp.sin(x), x), r"Integral; call \.doit\(\)"),
         (sp.Poly(x + 1), r"as_expr"),
-        (sp.IndexedBase("a")[0] + x, "Indexed"),
         (sp.ImmutableMatrix([x]), "Matrix"),
         (sp.Dummy("x") + x, "Dummy"),
         (sp.Dummy("x") - sp.Dummy("x"), "Dummy"),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.cpu import autodiff_sinks, block_functions, interpreter
+from ptxexpr.backends.cpu import autodiff_sinks, block_functions, fused_store, interpreter
 from ptxexpr.backends.cpu.work_queue import GroupRows, Tasks
 from ptxexpr.backends.cpu.workers import ThreadCall, work_through
 from ptxexpr.ir.bytecode import Bytecode
@@ -33,7 +33,9 @@ from ptxexpr.util.progress import SILENT
 from ptxexpr.util.strided import Array, View, address_of, collapse, is_aligned_as
 from ptxexpr.util.tuning import TUNING
 
-_SinkArguments: TypeAlias = interpreter.SinkArguments | autodiff_sinks.SinkArguments
+_SinkArguments: TypeAlias = (
+    interpreter.SinkArguments | autodiff_sinks.SinkArguments | fused_store.SinkArguments
+)
 
 # A block is long enough to hide the cost of dispatch, unless all the blocks would then leave L2.
 _BLOCK_BYTES = 4096
@@ -89,7 +91,7 @@ class CpuExecutable(NamedTuple):
 
 def _code(plan: AnyPlan, arguments: Arguments) -> Bytecode:
     if not isinstance(plan, TreePlan):
-        return plan.encoding().code
+        return (plan.fused or plan).encoding().code
     forest, parameters = arguments.forest, plan.parameter_count(arguments.parameters)
     assert forest
     if (code := forest.derived.of(Bytecode).get(key := (plan, parameters))) is None:
@@ -116,14 +118,18 @@ def _rows_and_span(batch: Batch) -> tuple[int, int]:
 def _storing(job: Job, out: NDArray[Any]) -> _SinkArguments:
     start, pitch = address_of(out), out.strides[0]
     if not job.plan.output_shape:
-        return interpreter.SinkArguments(
-            np.array([start], np.int64), pitch, 0, *_NO_TARGETS, _EMPTY[None]
-        )
+        return _storing_values(job, np.array([start], np.int64), pitch)
     outputs = job.ir_plan.encoding().outputs
     assert isinstance(outputs, np.ndarray)
     return autodiff_sinks.SinkArguments(
         start, pitch, outputs, 0, 0, False, False, _NO_PROBLEMS, *_NO_TARGETS
     )
+
+
+def _storing_values(job: Job, address: Integers, pitch: int) -> _SinkArguments:
+    if job.plan.fused:
+        return fused_store.SinkArguments(address, pitch, job.count)
+    return interpreter.SinkArguments(address, pitch, 0, *_NO_TARGETS, _EMPTY[None])
 
 
 def _reducing(job: Job, batch: Batch, arguments: Arguments, parts: Floats) -> _SinkArguments:
@@ -186,7 +192,8 @@ class _Kernel:
         sizes = [MAX_ARITY + 1, wide, *[1 + vectors] * self._blocks]
         sizes += [vectors if each else 1 for each in copied]
         self._offsets = SIMD_BYTES * np.cumsum([0, *sizes])
-        self._function: Callable[..., None] = autodiff_sinks.run if several else interpreter.run
+        module = autodiff_sinks if several else fused_store if plan.fused else interpreter
+        self._function: Callable[..., None] = module.run
         self.tasks, self.count, self.threads = _tasks(batch, (stops - starts).cumsum(), rows, span)
 
     def run(
@@ -236,7 +243,8 @@ def launcher(job: Job, batch: Batch) -> Launcher | None:
     plan, dtype = job.ir_plan, batch.format.dtype
     if not all(is_aligned_as(column, dtype) for column in batch.columns):
         return None
-    kernel, count = _Kernel(job, plan.encoding().code, batch), len(batch.columns)
+    kernel = _Kernel(job, (plan.fused or plan).encoding().code, batch)
+    count, pitch = len(batch.columns), batch.rows * dtype.itemsize
     is_direct = batch.rows * plan.nodes <= _MAX_DIRECT_WORK
     idle, limit = (
         (_idle_direct, _MAX_IDLE_DIRECT) if is_direct else (_idle_pooled, _MAX_IDLE_POOLED)
@@ -248,7 +256,7 @@ def launcher(job: Job, batch: Batch) -> Launcher | None:
         """Return the words that all the threads read, what runs the tasks, and its memory."""
         words = np.zeros(layout.size // 8, np.int64)
         columns, out, taken, parameters = np.split(words, [count, count + 1, count + 2])
-        sink = interpreter.SinkArguments(out, 0, 0, *_NO_TARGETS, _EMPTY[None])
+        sink = _storing_values(job, out, pitch)
         shared = (
             columns,
             parameters.view(np.float64)[None],

@@ -33,7 +33,7 @@ from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util import sources
 from ptxexpr.util.chunks import Chunk
-from ptxexpr.util.strided import Array, Shape, View, address_of, without_leading_axis
+from ptxexpr.util.strided import Array, Shape, View, address_of
 
 _HOST_PACKED_ELEMENTS = 50_000  # so few are sooner arranged by the host than by a kernel
 _TILED: dict[type, type[TiledStore | TiledReduce | TiledGram]] = {
@@ -148,7 +148,7 @@ class GpuBackend(LocalBackend):
     def launcher(self, job: Job, batch: Batch, out: Array) -> Launcher | None:
         if not engine_choice.has_compiled(job, batch):
             return None
-        return ElementwiseLaunch(self.device, job, batch, without_leading_axis(out))
+        return ElementwiseLaunch(self.device, job, batch, out)
 
     def parallel_for(
         self, function: Callable[..., Any], count: int, *arguments: object, divergent: bool = False
@@ -181,7 +181,8 @@ def backend_of(device: Device) -> GpuBackend:
 
 def _is_elementwise(job: Job) -> bool:
     """Tell whether one formula's own kernel stores its values, from columns where they lie."""
-    return job.engine == "compiled" and job.plan.count == 1 and isinstance(job.sink, Store)
+    is_one = job.plan.count == 1 or job.plan.fused is not None
+    return job.engine == "compiled" and is_one and isinstance(job.sink, Store)
 
 
 def _format_of(table: Table) -> Format:

@@ -1,4 +1,4 @@
-"""Runs one formula's own kernel, which reads its columns where they lie."""
+"""Runs one formula's own kernel, or that of fused ones, which reads its columns where they lie."""
 
 import functools
 import operator
@@ -13,7 +13,7 @@ from ptxexpr.cuda.memory import allocate
 from ptxexpr.ir.program import VARIABLE, Program
 from ptxexpr.ops.machine import FORMATS
 from ptxexpr.passes.bind_names import Resolver, Role
-from ptxexpr.ptx.access_layout import Layout
+from ptxexpr.ptx.access_layout import VECTOR_BYTES, Layout
 from ptxexpr.ptx.elementwise import FormulaKernel, max_lanes
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Arguments, Job
@@ -21,7 +21,15 @@ from ptxexpr.runtime.plan import Plan
 from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.chunks import Chunk, Chunks
 from ptxexpr.util.progress import SILENT, Progress
-from ptxexpr.util.strided import Array, Shape, View, address_of, collapse, without_leading_axis
+from ptxexpr.util.strided import (
+    Array,
+    Shape,
+    View,
+    address_of,
+    collapse,
+    with_leading_axis,
+    without_leading_axis,
+)
 from ptxexpr.util.tuning import TUNING
 
 # The grid is this many times what the GPU runs at once, so that blocks that finish early are
@@ -42,9 +50,7 @@ class Elementwise(NamedTuple):
         parameters, progress = arguments.parameters, arguments.progress
         if isinstance(parameters, View):  # as the kernel takes them by value
             parameters = to_host(self.device, parameters)
-        launch = ElementwiseLaunch(
-            self.device, self.job, batch, without_leading_axis(out), progress
-        )
+        launch = ElementwiseLaunch(self.device, self.job, batch, out, progress)
         launch(list(map(address_of, batch.columns)), address_of(out), parameters[0].tolist())
         progress.advance(batch.rows)
         return out
@@ -59,17 +65,18 @@ class _Part(NamedTuple):
 
 
 class ElementwiseLaunch:
-    """The `Launcher` for these columns and this output, or others of the same layout."""
+    """The `Launcher` for these columns and this (formulas, *rows) output, or others like them."""
 
     def __init__(
         self, device: Device, job: Job, batch: Batch, out: Array, progress: Progress = SILENT
     ) -> None:
-        program, fmt = job.ir_plan.program, batch.format
-        views = [array for array in (*batch.columns, out) if isinstance(array, View)]
+        plan, fmt, pitch = job.plan.fused or job.ir_plan, batch.format, out.strides[0]
+        views = [x for x in (*batch.columns, without_leading_axis(out)) if isinstance(x, View)]
         lengths, strides = collapse(batch.shape, views)
-        layout = Layout.of(views, strides, max_lanes(program, fmt))
-        generator = FormulaKernel(program, fmt, layout, job.fast)
-        kernel, code = load(device, generator), job.ir_plan.encoding().code
+        is_misaligned = job.plan.fused and pitch % VECTOR_BYTES
+        layout = Layout.of(views, strides, 1 if is_misaligned else max_lanes(plan.program, fmt))
+        generator = FormulaKernel(plan.program, fmt, layout, job.fast)
+        kernel, code = load(device, generator), plan.encoding().code
         self._device, self._progress, self._clamp = device, progress, fmt.clamp
         loaded = [access.first for access in layout.accesses[:-1]]
         self._loaded = None if len(loaded) == len(batch.columns) else loaded
@@ -81,7 +88,7 @@ class ElementwiseLaunch:
             threads = -(-chunk.size // layout.lanes)
             blocks = kernel.blocks_for(threads, _WAVES * kernel.resident_blocks)
             queue = kernel.bind(
-                blocks, generator.geometry(chunk.shape, strides), generator.inputs()
+                blocks, generator.geometry(chunk.shape, strides, pitch), generator.inputs()
             )
             offsets = [_offset(chunk, strides[access.first]) for access in layout.accesses]
             self._parts.append(_Part(queue, offsets, chunk.size * row_seconds))
@@ -101,7 +108,8 @@ class ElementwiseLaunch:
 def copy(device: Device, source: View, target: View) -> None:
     """Queue a copy between arrays of floats, with any strides."""
     batch = Batch.of(FORMATS[source.dtype], source.shape, [source])
-    ElementwiseLaunch(device, _identity(), batch, target)([source.address], target.address, ())
+    launch = ElementwiseLaunch(device, _identity(), batch, with_leading_axis(target))
+    launch([source.address], target.address, ())
 
 
 @functools.cache

@@ -36,7 +36,7 @@ class _Account:
 
 
 def choose(job: Job, batch: Batch) -> Engine:
-    """Under "auto", compile one formula once that is repaid; never a population.
+    """Under "auto", compile one formula once that is repaid; never a population, unless fused.
 
     Only `Store` counts earlier calls: the formula that keeps coming back to `evaluate`.
     """
@@ -44,9 +44,9 @@ def choose(job: Job, batch: Batch) -> Engine:
     if job.engine == "interpreted" or plan.output_shape or isinstance(plan, TreePlan):
         return "interpreted"
     if job.engine == "compiled":
-        _check_sizes(plan)
+        _check_sizes(plan.fused or plan)
         return "compiled"
-    if plan.count > 1:
+    if plan.count > 1 and not plan.fused:
         return "interpreted"
 
     stores = isinstance(job.sink, Store)
@@ -65,7 +65,7 @@ def choose(job: Job, batch: Batch) -> Engine:
         affordable = (_HORIZON * account.lost_seconds - _KERNEL_SECONDS) / _INSTRUCTION_SECONDS
         # Counting instructions takes time too, so first count each node as one.
         limit = min(affordable, _MAX_FOR_AUTO)
-        account.compiled = affordable >= plan.nodes and _costs(plan)[0] <= limit
+        account.compiled = affordable >= plan.nodes and _costs(plan.fused or plan)[0] <= limit
     return "compiled" if account.compiled else "interpreted"
 
 

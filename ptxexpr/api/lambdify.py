@@ -1,0 +1,278 @@
+"""`lambdify`: formulas as a Python function of positional arguments."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+import re
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ptxexpr.api.dialect import DialectLike, check_dialect
+from ptxexpr.api.outputs import store_outputs
+from ptxexpr.api.scope import CallScope
+from ptxexpr.backends.cpu.backend import CPU
+from ptxexpr.calls.bound import Outcome, bind
+from ptxexpr.calls.formulas import Formulas
+from ptxexpr.calls.prepared import SCALARS, PreparedCalls
+from ptxexpr.cuda.array import DeviceArray
+from ptxexpr.errors import DataError, host_memory
+from ptxexpr.frontend import serialization
+from ptxexpr.frontend.source import Source
+from ptxexpr.options import DeviceSpec, Engine, Settings
+from ptxexpr.util import forks, pickles
+from ptxexpr.util.strided import block_part, host_address, unstack
+
+if TYPE_CHECKING:
+    from ptxexpr.frontend.signatures import Pattern, Template
+
+_DOUBLES = SCALARS - {np.float32}  # which leave the result's dtype at its default
+_DOUBLE = np.dtype(np.float64)
+_ELEMENT = re.compile(r"(.+)\[(-?\d+(?:, -?\d+)*)\]")
+
+
+def lambdify(
+    args: object,
+    expr: object,
+    *,
+    dialect: DialectLike = None,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    engine: Engine = "auto",
+    fast_math: bool = False,
+) -> Callable[..., Any]:
+    """Return a function of `args` that computes `expr`, as sympy's `lambdify` does for real values.
+
+    All the formulas are computed in one pass over the rows, and what they have in common only once.
+    The function takes numbers and arrays, on the host or a GPU, which broadcast together.
+
+    Args:
+        args: A symbol, or a sequence of them. A sequence within it is unpacked from one argument.
+        expr: A formula; a Matrix or an Array, which gives an array of (*its shape, *rows); or a
+            list, tuple or dict of any of these, which gives the like.
+        dialect, dtype, device, engine, fast_math: As for `evaluate`.
+
+    Raises:
+        PtxExprError: If a formula is unsupported, or has a name that is not in `args`.
+    """
+    settings = Settings.of(dtype, device, engine, fast_math)
+    signatures = forks.load("ptxexpr.frontend.signatures")  # which imports sympy
+    with host_memory():
+        patterns, source, template = signatures.read_function(args, expr, check_dialect(dialect))
+    return Lambdified(patterns, source, template, settings)
+
+
+class Lambdified:
+    """A function that `lambdify` made. Any thread may call it."""
+
+    def __init__(
+        self, patterns: tuple[Pattern, ...], source: Source, template: Template, settings: Settings
+    ) -> None:
+        self._patterns, self._template, self._settings = patterns, template, settings
+        self._formulas = Formulas(source, None, None)
+        self._formulas.reused = self._formulas.fused = True
+        self._prepared = PreparedCalls(source.program.variables)
+        self._names: list[str] = []  # of the values that `_flatten` gives
+        elements = _elements(source.program.variables, frozenset(_leaves(patterns)))
+        self._flatten = _flattener(patterns, elements, self._names)
+        self._build = _builder(template)
+        self._on_numbers: Callable[[list[Any]], Any] | None = None
+        # `curve_fit` counts the parameters, and a caller may name them.
+        self.__name__, self.__signature__ = "lambdified", _signature(patterns)
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if named or len(args) != len(self._patterns):
+            args = self.__signature__.bind(*args, **named).args
+        values = self._flatten(args)
+        are_numbers = _DOUBLES.issuperset(map(type, values))
+        if are_numbers and self._on_numbers:
+            try:
+                return self._build(self._on_numbers(values))
+            except (OverflowError, struct.error):  # an int beyond any float, which is infinite
+                pass
+        return self._build(self._run(dict(zip(self._names, values, strict=True)), are_numbers))
+
+    def _run(self, data: dict[str, Any], are_numbers: bool) -> Any:
+        """Return the formulas' values, as (formulas, *rows)."""
+        result, inputs = self._prepared.run(data, {}, None)
+        if result is not None:
+            return result
+        settings = self._settings
+        if are_numbers and settings.device is None:
+            settings = settings._replace(device=DeviceSpec("cpu"))
+        with CallScope(settings, "lambdify", None, None, False):
+            compute = partial(_evaluate, self._formulas)
+            result, outcome = store_outputs(compute, data, None, settings, None, None, many=True)
+        if outcome and self._formulas.count:
+            if are_numbers and outcome.backend is CPU:
+                self._on_numbers = _on_numbers(outcome, self._names)
+            elif inputs:
+                self._prepared.learn(inputs, outcome, many=True)
+        return result
+
+    def __repr__(self) -> str:
+        return f"<lambdified function of {self.__signature__}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        fmt, device, engine, fast, *_ = self._settings
+        state = {
+            "args": self._patterns,
+            "formulas": serialization.dump(self._formulas.source),
+            "template": self._template,
+            "settings": (fmt and fmt.dtype.name, device and str(device), engine, fast),
+        }
+        return pickles.seal(state)
+
+    def __setstate__(self, envelope: dict[str, Any]) -> None:
+        with pickles.unsealed(envelope) as state:
+            source = serialization.load(state["formulas"], tuple(_leaves(state["args"])), None)
+            settings = Settings.of(*state["settings"])
+            Lambdified.__init__(self, state["args"], source, state["template"], settings)
+
+
+def _evaluate(
+    formulas: Formulas, data: object, params: None, settings: Settings, out: None, rows: None
+) -> Outcome:
+    return bind(formulas, data, None, None, settings).store_outputs(settings, None, many=True)
+
+
+def _on_numbers(outcome: Outcome, names: list[str]) -> Callable[[list[Any]], Any]:
+    """Return what repeats a call that had no array, on the CPU, in one native call."""
+    result, _, job, batch = outcome
+    launch, count, dtype = CPU.launcher(job, batch, result), job.count, result.dtype
+    assert launch
+    position = {name: index for index, name in enumerate(names)}
+    indices = [position[name] for name in job.plan.resolver.parameters]
+    select = itemgetter(*indices) if len(indices) > 1 else lambda x: [x[i] for i in indices]
+
+    def run(values: list[Any]) -> Any:
+        launch((), host_address(out := np.empty(count, dtype)), select(values))
+        return out
+
+    return run
+
+
+# Arguments
+
+
+def _leaves(pattern: Pattern) -> Iterator[str]:
+    if isinstance(pattern, str):
+        yield pattern
+    else:
+        for each in pattern:
+            yield from _leaves(each)
+
+
+def _elements(names: Sequence[str], args: frozenset[str]) -> dict[str, dict[str, list[int]]]:
+    """Map each argument that is indexed, as `a` is in `a[0, 1]`, to its elements' indexes."""
+    elements: dict[str, dict[str, list[int]]] = {}
+    for name in names:
+        if name not in args and (match := _ELEMENT.fullmatch(name)):
+            elements.setdefault(match[1], {})[name] = list(map(int, match[2].split(", ")))
+    return elements
+
+
+def _flattener(
+    pattern: Pattern, elements: dict[str, dict[str, list[int]]], names: list[str]
+) -> Callable[[Any], Sequence[Any]]:
+    """Return what takes an argument apart, and add the names of the parts to `names`."""
+    if isinstance(pattern, str):
+        names += elements[pattern]
+        return lambda value: [_element(value, *each) for each in elements[pattern].items()]
+    parts = []  # how to take each item apart, or None to keep it whole
+    for each in pattern:
+        is_whole = isinstance(each, str) and each not in elements
+        parts.append(None if is_whole else _flattener(each, elements, names))
+        if is_whole:
+            names.append(str(each))
+    count, nested = len(parts), [(i, part) for i, part in enumerate(parts) if part][::-1]
+
+    def flatten(value: Any) -> Sequence[Any]:
+        if type(value) is np.ndarray and value.dtype is _DOUBLE and value.ndim == 1:
+            items = value.tolist()
+        else:
+            items = [*value] if type(value) is tuple else _items(value, pattern)
+        if len(items) != count:
+            raise DataError(f"the argument for {_show(pattern)} has {len(items)} items")
+        for index, part in nested:
+            items[index : index + 1] = part(items[index])
+        return items  # type: ignore[no-any-return]
+
+    return flatten
+
+
+def _items(value: Any, pattern: Pattern) -> list[Any]:
+    """Return the items along the first axis."""
+    if isinstance(value, DeviceArray) and value.ndim:
+        return list(map(DeviceArray, unstack(value._open(_show(pattern))[0])))  # type: ignore[arg-type]
+    try:
+        return list(np.asarray(value) if isinstance(value, np.matrix) else value)
+    except TypeError:
+        kind = type(value).__name__
+        raise DataError(
+            f"the argument for {_show(pattern)} must have items, unlike a {kind}"
+        ) from None
+
+
+def _element(value: Any, name: str, indexes: list[int]) -> Any:
+    try:
+        for index in indexes:
+            is_special = isinstance(value, DeviceArray | np.matrix)
+            value = (_items(value, name) if is_special else value)[index]
+    except (LookupError, TypeError):
+        raise DataError(f"the formula uses {name}, but the argument has no such element") from None
+    return value
+
+
+def _show(pattern: Pattern) -> str:
+    return pattern if isinstance(pattern, str) else f"({', '.join(map(_show, pattern))})"
+
+
+def _signature(patterns: tuple[Pattern, ...]) -> inspect.Signature:
+    parameters = []
+    for index, pattern in enumerate(patterns):
+        name = _show(pattern)
+        if not name.isidentifier() or keyword.iskeyword(name):
+            name = f"_{index}"
+            while name in patterns:
+                name += "_"
+        parameters.append(inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD))
+    return inspect.Signature(parameters)
+
+
+# Results
+
+
+def _builder(template: Template) -> Callable[[Any], Any]:
+    """Return what arranges values of (formulas, *rows) in this form, as views."""
+    if isinstance(template, int | np.ndarray):
+        shape, size = np.shape(template), np.size(template)
+        return partial(_part, int(np.min(template)) if size else 0, size, shape)
+    if isinstance(template, dict):
+        builders = {key: _builder(each) for key, each in template.items()}
+        return lambda values: {key: build(values) for key, build in builders.items()}
+    kind, parts = type(template), list(map(_builder, template))
+    span = slice(template[0], template[-1] + 1) if {*map(type, template)} == {int} else None
+
+    def build(values: Any) -> Any:
+        if span and type(values) is np.ndarray and values.ndim == 1 and values.dtype is _DOUBLE:
+            return kind(values.tolist()[span])
+        return kind([part(values) for part in parts])
+
+    return build
+
+
+def _part(first: int, size: int, shape: tuple[int, ...], values: Any) -> Any:
+    if isinstance(values, DeviceArray):
+        rows = values.shape[1:]
+        view = block_part(values._view, first * int(np.prod(rows)), shape + rows)
+        return DeviceArray(view)  # type: ignore[arg-type]
+    if not shape:
+        return values[first]
+    return values[first : first + size].reshape(shape + values.shape[1:])
