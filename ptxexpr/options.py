@@ -1,6 +1,7 @@
 """Checks the keyword arguments that the public functions share."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -47,9 +48,21 @@ class Settings(NamedTuple):
         return Settings(check_dtype(dtype), check_device(device), check_engine(engine), fast)
 
 
-def check_device(device: object) -> DeviceSpec | None:
+def is_torch(value: object, kind: str) -> bool:
+    """Tell whether it is of this class of PyTorch's, without importing that."""
+    return isinstance(value, getattr(sys.modules.get("torch"), kind, ()))
+
+
+def to_dtype(dtype: Any) -> np.dtype[Any]:
+    """Do as `np.dtype`, but take PyTorch's dtypes too."""
+    return np.dtype(str(dtype).removeprefix("torch.") if is_torch(dtype, "dtype") else dtype)
+
+
+def check_device(device: Any) -> DeviceSpec | None:
     if device is None:
         return None
+    if is_torch(device, "device"):
+        device = "cpu" if device.type == "cpu" else str(device)
     if isinstance(device, str):
         if device == "cpu":
             return DeviceSpec("cpu")
@@ -96,7 +109,7 @@ def check_parameters(parameters: object) -> Parameters:
 
 def check_dtype(dtype: Any) -> Format | None:
     try:
-        return None if dtype is None else FORMATS[np.dtype(dtype)]
+        return None if dtype is None else FORMATS[to_dtype(dtype)]
     except (KeyError, SyntaxError, TypeError, ValueError):
         raise OptionError(f"dtype must be 'float32' or 'float64', not {dtype!r}") from None
 

@@ -316,6 +316,6 @@ def _to_shape(shape: Any) -> Shape:
 
 def _to_dtype(dtype: Any) -> np.dtype[Any]:
     try:
-        return STORAGE[STORAGE.index(np.dtype(object if dtype is None else dtype))]
+        return STORAGE[STORAGE.index(options.to_dtype(object if dtype is None else dtype))]
     except (SyntaxError, TypeError, ValueError):
         raise OptionError(f"dtype must be a float, integer or boolean, not {dtype!r}") from None

@@ -1,7 +1,8 @@
 """Bind the formulas' names to columns, parameters and constants, and validate `out`."""
 
+import sys
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,12 +10,13 @@ from ptxexpr.cuda.interop import borrow
 from ptxexpr.data.adapters import ColumnSource, Naming
 from ptxexpr.data.alignment import check_order, index_of
 from ptxexpr.data.broadcasting import broadcast, common_device, format_of
-from ptxexpr.data.columns import to_column
+from ptxexpr.data.columns import to_array, to_column
 from ptxexpr.data.params import Scalar, to_scalar
 from ptxexpr.data.scope import Scope
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
 from ptxexpr.frontend.source import Source
 from ptxexpr.ops.machine import Format
+from ptxexpr.options import is_torch
 from ptxexpr.passes.bind_names import Role
 from ptxexpr.util.scalars import to_float
 from ptxexpr.util.strided import Array, Shape, View
@@ -93,8 +95,12 @@ def bind(
 def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array:
     """Return `out` as an array, after checking that the result can be written to it."""
     array = out if isinstance(out, np.ndarray) else borrow(out, "out")
+    if array is None and is_torch(out, "Tensor"):
+        array = _tensor_to_write(out)
     if array is None or isinstance(array, np.ma.MaskedArray):
-        raise InputTypeError(f"out must be a NumPy or a device array, not a {type(out).__name__}")
+        raise InputTypeError(
+            f"out must be a NumPy array, a tensor or a device array, not a {type(out).__name__}"
+        )
     if array.shape != shape:
         raise DataError(f"out has shape {array.shape}, but the result has shape {shape}")
     if array.dtype != fmt.dtype:
@@ -111,6 +117,15 @@ def check_out(out: object, shape: Shape, fmt: Format, home: int | None) -> Array
     if isinstance(array, View) and home not in (None, array.device):
         raise DataError(f"out is on cuda:{array.device}, but the data is on cuda:{home}")
     return array if isinstance(array, View) else np.asarray(array)
+
+
+def _tensor_to_write(tensor: Any) -> Array:
+    """View a host tensor, and tell autograd that any value of it which it has saved is stale."""
+    if tensor.requires_grad:
+        raise DataError("out is read-only, as it requires grad; see ptxexpr.integrations.torch")
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+    return to_array(tensor, "out")
 
 
 def _usable_columns(table: ColumnSource) -> list[Array]:
