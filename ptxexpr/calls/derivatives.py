@@ -1,6 +1,6 @@
 """Says which column each name's derivative goes to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ptxexpr import options
 from ptxexpr.calls.bound import Bound
@@ -39,7 +39,8 @@ def by_parameters(
 ) -> AnyPlan:
     """Differentiate by the declared parameters, in the order of `params`. `how` is for `Wrt`."""
     columns = {name: column for column, name in enumerate(formulas.named or ())}
-    return _by(bound, columns.get, count_parameters(formulas, params), constants=True, **how)
+    width = count_parameters(formulas, params)
+    return _by(bound, columns.get, width, constants=width, **how)
 
 
 def by_columns(bound: Bound) -> AnyPlan:
@@ -67,20 +68,34 @@ def by_names(bound: Bound, names: tuple[str, ...]) -> AnyPlan:
     return _by(bound, column_of, len(names))
 
 
+def by_parameters_and_columns(
+    bound: Bound, named: Sequence[str], width: int, columns: Sequence[int]
+) -> AnyPlan:
+    """Differentiate by `width` parameters, `named` or else constants; and then by these columns."""
+    by_name = {name: column for column, name in enumerate(named)}
+    by_index = {index: column for column, index in enumerate(columns, width)}
+
+    def column_of(name: str) -> int | None:
+        index = bound.scope.column(name)
+        return by_name.get(name) if index is None else by_index.get(index)
+
+    return _by(bound, column_of, width + len(columns), constants=width, marks_constant_rows=True)
+
+
 def _by(
     bound: Bound | Scorer,
     column_of: Callable[[str], int | None],
     width: int,
     *,
-    constants: bool = False,
+    constants: int = 0,
     **how: bool,
 ) -> AnyPlan:
-    """Differentiate by the names that have a column; and by the free constants, if `constants`."""
+    """Differentiate by the names that have a column; and by so many of the free constants."""
 
     def columns(names: tuple[str, ...]) -> tuple[int, ...]:
         return tuple(-1 if (column := column_of(name)) is None else column for name in names)
 
     plan, resolver = bound.job.plan, bound.job.plan.resolver
     free = range(bound.arguments.parameters.shape[1] - len(resolver.named))
-    parameters = *columns(resolver.named), *(i if constants and i < width else -1 for i in free)
+    parameters = *columns(resolver.named), *(i if i < constants else -1 for i in free)
     return plan.differentiated(Wrt(columns(resolver.variables), parameters, width, **how))

@@ -93,6 +93,13 @@ def store_terms(
     return Outcome(result, backend, job, batch)
 
 
+def checked_term(reduction: Reduction, value: Real, y: Real) -> Real:
+    """Return a row's term, or +inf if that is not finite or y is outside the loss's domain."""
+    domain = reduction.domain
+    is_valid = (y >= domain.low) & (y <= domain.high) if domain else abs(y) < math.inf
+    return where(is_valid & (abs(value) < math.inf), value, math.inf)
+
+
 @functools.lru_cache(maxsize=64)
 def _plan(reduction: Reduction, is_weighted: bool, is_scaled: bool) -> Plan:
     """Trace a row's term. The columns are the prediction, the target, any weight and any line."""
@@ -100,9 +107,7 @@ def _plan(reduction: Reduction, is_weighted: bool, is_scaled: bool) -> Plan:
     def term(setting: Real, prediction: Real, y: Real, *rest: Real) -> Real:
         both = rescale(prediction, y, *rest[is_weighted:]) if is_scaled else (prediction, y)
         [value] = reduction.terms(*both, setting)
-        domain = reduction.domain
-        is_valid = (y >= domain.low) & (y <= domain.high) if domain else abs(y) < math.inf
-        value = where(is_valid & (abs(value) < math.inf), value, math.inf)
+        value = checked_term(reduction, value, y)
         return where(rest[0] == 0, 0, value) if is_weighted else value
 
     names = [f"x{i}" for i in range(3 + is_weighted + is_scaled * len(UNSCALED))]

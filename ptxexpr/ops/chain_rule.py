@@ -10,7 +10,7 @@ NaN.
 import math
 
 from ptxexpr.ops.compositions import maximum
-from ptxexpr.ops.machine import Flag, Real, copysign, isnan, slow_path, where
+from ptxexpr.ops.machine import Flag, Real, copysign, fma, isnan, slow_path, where
 from ptxexpr.ops.polynomials import exp
 
 # A path below this power of the smallest normal number is negligible: 1e-19 in float32 and 1e-154
@@ -82,6 +82,11 @@ def settle(adjoint: Real, suspect_magnitude: Real, value: Real) -> Real:
     result = where(suspect_magnitude == -math.inf, adjoint, where(negligible, 0, math.nan))
     has_sign = (adjoint != 0) & (abs(adjoint) < math.inf) & (abs(suspect_magnitude) < math.inf)
     return slow_path(has_sign, lambda: copysign(exp(suspect_magnitude), adjoint), result)
+
+
+def pull_back(total: Real, cotangent: Real, derivative: Real) -> Real:
+    """Add cotangent·derivative to a total; or nothing, if the cotangent is 0 or the path dead."""
+    return where((cotangent == 0) | _is_dead(derivative), total, fma(cotangent, derivative, total))
 
 
 OPERATORS = times, chain, passes, normal_or, sum_magnitude, doubt, settle

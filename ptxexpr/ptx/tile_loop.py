@@ -89,7 +89,10 @@ class SinkEmitter(Protocol):
     """Emits the code that consumes a formula's outputs. `ptx.sinks` has one for each sink."""
 
     def select(self, task: Task) -> AbstractContextManager[Value]:
-        """Enclose a task's code, which it may skip, and give the index of the formula to run."""
+        """Enclose a task's code, which it may skip or repeat, and give the formula's index.
+
+        Assigning `task.formula` chooses another row of the parameters.
+        """
 
     def begin(self, task: Task) -> Task:
         """Start a task, and return it with the range of tiles that is left to run."""

@@ -8,7 +8,7 @@ from ptxexpr.losses.gram import Problems
 from ptxexpr.options import Engine
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.plan import AnyPlan, Plan
-from ptxexpr.runtime.sinks import Reduce, Sink, Store
+from ptxexpr.runtime.sinks import Reduce, Sink, Store, VjpLayout
 from ptxexpr.util.progress import SILENT, Progress
 from ptxexpr.util.strided import Array, Shape
 
@@ -27,6 +27,7 @@ class Job(NamedTuple):
     cse: bool = False  # whether it may take memory for each row, to hold common subexpressions
     scratch: int = SCRATCH_BYTES  # the most for partial sums, and as much for spill slots
     repeats: int = 1  # the batch's groups, if a `Reduce` takes each formula over every one
+    layout: VjpLayout | None = None  # for a `Vjp`
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -60,6 +61,8 @@ class Job(NamedTuple):
         if isinstance(self.sink, Reduce):
             assert batch.targets
             return self.tasks, batch.targets.count, self.sink.reduction.count
+        if self.layout:
+            return (self.layout.size,)
         assert self.problems
         return (int(self.problems.offsets[-1]),)
 
@@ -75,3 +78,4 @@ class Arguments(NamedTuple):
     progress: Progress = SILENT
     forest: Forest | None = None  # the formulas, if the job has a `TreePlan`
     groups: Array | None = None  # (formulas,) in int32, if each has one of the batch's groups
+    cotangents: Array | None = None  # for a `Vjp`: (formulas, rows) in the batch's format, strided

@@ -95,7 +95,10 @@ class Grammar:
                 tree is shorter than its aim if the operators' arities cannot add up to that.
             dtype: That of the values.
         """
-        count, fmt = options.check_count(count, "count"), options.check_dtype(np.dtype(dtype))
+        count, fmt = (
+            options.check_count(count, "count"),
+            options.check_dtype(options.to_dtype(dtype)),
+        )
         assert fmt
         sizes = (1, max(self.max_size // 2, 1)) if sizes is None else sizes
         if not (isinstance(sizes, tuple | list) and len(sizes) == 2):

@@ -15,6 +15,7 @@ from ptxexpr.backends.gpu import device_loop, engine_choice, engines, gather, up
 from ptxexpr.backends.gpu.elementwise import Elementwise, ElementwiseLaunch
 from ptxexpr.backends.gpu.gram_launch import TiledGram
 from ptxexpr.backends.gpu.tile_launch import TiledReduce, TiledStore
+from ptxexpr.backends.gpu.vjp_launch import TiledVjp
 from ptxexpr.cuda import mapped, streams
 from ptxexpr.cuda.copies import to_device, to_device_together
 from ptxexpr.cuda.device import Device
@@ -30,16 +31,17 @@ from ptxexpr.ptx.merge import MergeKernel
 from ptxexpr.runtime.backend import Executable, Launcher, LocalBackend
 from ptxexpr.runtime.batch import Batch, PackedTargets, Table, Targets
 from ptxexpr.runtime.job import Arguments, Job
-from ptxexpr.runtime.sinks import Reduce, Store
+from ptxexpr.runtime.sinks import Reduce, Store, Vjp
 from ptxexpr.util import sources
 from ptxexpr.util.chunks import Chunk
 from ptxexpr.util.strided import Array, Shape, View, address_of
 
 _HOST_PACKED_ELEMENTS = 50_000  # so few are sooner arranged by the host than by a kernel
-_TILED: dict[type, type[TiledStore | TiledReduce | TiledGram]] = {
+_TILED: dict[type, type[TiledStore | TiledReduce | TiledGram | TiledVjp]] = {
     Store: TiledStore,
     Reduce: TiledReduce,
     Gram: TiledGram,
+    Vjp: TiledVjp,
 }
 
 
@@ -70,9 +72,8 @@ class GpuBackend(LocalBackend):
             return make()
         rows = (batch.rows, batch.groups.count, batch.task_rows) if batch.groups else batch.rows
         form = batch.format, rows, batch.column_indices, batch.targets and batch.targets.count
-        return job.plan.cached(
-            (self, job.sink, job.fast, job.engine, job.budget, job.scratch, job.repeats, form), make
-        )
+        limits = job.budget, job.scratch, job.repeats, job.layout
+        return job.plan.cached((self, job.sink, job.fast, job.engine, limits, form), make)
 
     def output_map(self, job: Job, batch: Batch, arguments: Arguments) -> Array:
         return engines.output_map(self.device, job, batch, arguments)

@@ -23,7 +23,7 @@ from ptxexpr.ptx.straight_line import StraightLineKernel
 from ptxexpr.runtime.batch import PADDING, Batch
 from ptxexpr.runtime.job import Arguments, Job
 from ptxexpr.runtime.plan import ColumnIndices, TreePlan
-from ptxexpr.runtime.sinks import Reduce, Store
+from ptxexpr.runtime.sinks import Reduce, Store, Vjp
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import Array, View
 from ptxexpr.util.tuning import TUNING
@@ -103,14 +103,14 @@ def workspace_bytes(device: Device, job: Job, batch: Batch) -> int:
     if job.engine == "compiled":
         return 0
     code, outputs = encode(device, job, batch.column_indices)
-    size = _COUNTER.itemsize + (outputs.nbytes if isinstance(job.sink, Store) else 0)
+    size = _COUNTER.itemsize + (outputs.nbytes if isinstance(job.sink, Store | Vjp) else 0)
     return size + (_spill_bytes(code) and _spill_bytes(code) * _spilling_blocks(job, batch, code))
 
 
 class _Interpreted(KernelSet):
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
         self._device, (self.code, outputs) = device, encode(device, job, batch.column_indices)
-        self._outputs = outputs if job.sink == Store(several=True) else None
+        self._outputs = outputs if job.sink in (Store(several=True), Vjp()) else None
         self._bytecode: Callable[[Arguments], tuple[View, View]]
         if isinstance(job.plan, TreePlan):
             self._bytecode = DeviceTreeEncoder(device, job.plan, batch.column_indices)
@@ -193,7 +193,7 @@ class _DifferentiatedTrees(KernelSet):
 
 class _Compiled(KernelSet):
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
-        assert not isinstance(job.sink, Gram)
+        assert not isinstance(job.sink, Gram | Vjp)
         plan, form = job.ir_plan, (batch.column_indices, batch.format, job.fast, job.sink)
         self.code = plan.encoding().code
 

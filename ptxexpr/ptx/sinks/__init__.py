@@ -7,7 +7,8 @@ from ptxexpr.ptx.sinks.base import BaseEmitter
 from ptxexpr.ptx.sinks.gram import GramEmitter
 from ptxexpr.ptx.sinks.reduce import ReduceEmitter
 from ptxexpr.ptx.sinks.store import StoreEmitter, StoreSeveralEmitter
-from ptxexpr.runtime.sinks import Reduce, Sink, Store
+from ptxexpr.ptx.sinks.vjp import VjpEmitter
+from ptxexpr.runtime.sinks import Reduce, Sink, Store, Vjp
 
 
 def emitter_class(sink: Sink) -> type[BaseEmitter[Any]]:
@@ -19,3 +20,5 @@ def emitter_class(sink: Sink) -> type[BaseEmitter[Any]]:
             return ReduceEmitter
         case Gram():
             return GramEmitter
+        case Vjp():
+            return VjpEmitter
