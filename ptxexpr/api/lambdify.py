@@ -5,11 +5,10 @@ from __future__ import annotations
 import inspect
 import keyword
 import re
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,20 +19,24 @@ from ptxexpr.api.scope import CallScope
 from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.calls.bound import Outcome, bind
 from ptxexpr.calls.formulas import Formulas
-from ptxexpr.calls.prepared import SCALARS, PreparedCalls
+from ptxexpr.calls.prepared import PreparedCalls
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.errors import DataError, host_memory
 from ptxexpr.frontend import serialization
 from ptxexpr.frontend.source import Source
 from ptxexpr.options import DeviceSpec, Engine, Settings
 from ptxexpr.util import forks, pickles
-from ptxexpr.util.strided import block_part, host_address, unstack
+from ptxexpr.util.strided import block_part, unstack
 
 if TYPE_CHECKING:
+    from ptxexpr.backends.cpu.number_calls import NumberCall, Path
     from ptxexpr.frontend.signatures import Pattern, Template
 
-_DOUBLES = SCALARS - {np.float32}  # which leave the result's dtype at its default
-_DOUBLE = np.dtype(np.float64)
+_Elements: TypeAlias = dict[str, dict[str, list[int]]]
+
+_NUMBERS = frozenset(
+    {float, int, np.float64, np.int64}
+)  # which leave the result's dtype at its default
 _ELEMENT = re.compile(r"(.+)\[(-?\d+(?:, -?\d+)*)\]")
 
 
@@ -78,25 +81,28 @@ class Lambdified:
         self._formulas = Formulas(source, None, None)
         self._formulas.reused = self._formulas.fused = True
         self._prepared = PreparedCalls(source.program.variables)
-        self._names: list[str] = []  # of the values that `_flatten` gives
         elements = _elements(source.program.variables, frozenset(_leaves(patterns)))
-        self._flatten = _flattener(patterns, elements, self._names)
-        self._build = _builder(template)
-        self._on_numbers: Callable[[list[Any]], Any] | None = None
+        self._paths = dict(_paths(patterns, elements))
+        self._flatten, self._build = _flattener(patterns, elements), _builder(template)
+        # Once there has been a call with only numbers: for the arguments, and for them flattened.
+        self._on_numbers: NumberCall | None = None
+        self._on_flat_numbers: NumberCall | None = None
+        self._finish = _finisher(template, self._build)
         # `curve_fit` counts the parameters, and a caller may name them.
         self.__name__, self.__signature__ = "lambdified", _signature(patterns)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         if named or len(args) != len(self._patterns):
             args = self.__signature__.bind(*args, **named).args
+        if self._on_numbers and (result := self._on_numbers.run(args)) is not None:
+            return self._finish(result)
         values = self._flatten(args)
-        are_numbers = _DOUBLES.issuperset(map(type, values))
-        if are_numbers and self._on_numbers:
-            try:
-                return self._build(self._on_numbers(values))
-            except (OverflowError, struct.error):  # an int beyond any float, which is infinite
-                pass
-        return self._build(self._run(dict(zip(self._names, values, strict=True)), are_numbers))
+        are_numbers = _NUMBERS.issuperset(map(type, values))
+        if are_numbers and self._on_flat_numbers:
+            values = [int(value) if type(value) is np.int64 else value for value in values]
+            if (result := self._on_flat_numbers.run(values)) is not None:
+                return self._finish(result)
+        return self._build(self._run(dict(zip(self._paths, values, strict=True)), are_numbers))
 
     def _run(self, data: dict[str, Any], are_numbers: bool) -> Any:
         """Return the formulas' values, as (formulas, *rows)."""
@@ -111,10 +117,18 @@ class Lambdified:
             result, outcome = store_outputs(compute, data, None, settings, None, None, many=True)
         if outcome and self._formulas.count:
             if are_numbers and outcome.backend is CPU:
-                self._on_numbers = _on_numbers(outcome, self._names)
+                self._learn_numbers(outcome)
             elif inputs:
                 self._prepared.learn(inputs, outcome, many=True)
         return result
+
+    def _learn_numbers(self, outcome: Outcome) -> None:
+        module = forks.load("ptxexpr.backends.cpu.number_calls")  # which imports llvmlite
+        is_array = isinstance(self._template, np.ndarray)
+        shape = self._template.shape if is_array else (self._formulas.count,)
+        make = partial(module.NumberCall, outcome.job, outcome.batch, shape=shape)
+        self._on_flat_numbers = make([(name, ((i, -1),)) for i, name in enumerate(self._paths)])
+        self._on_numbers = make(list(self._paths.items()))
 
     def __repr__(self) -> str:
         return f"<lambdified function of {self.__signature__}>"
@@ -142,22 +156,6 @@ def _evaluate(
     return bind(formulas, data, None, None, settings).store_outputs(settings, None, many=True)
 
 
-def _on_numbers(outcome: Outcome, names: list[str]) -> Callable[[list[Any]], Any]:
-    """Return what repeats a call that had no array, on the CPU, in one native call."""
-    result, _, job, batch = outcome
-    launch, count, dtype = CPU.launcher(job, batch, result), job.count, result.dtype
-    assert launch
-    position = {name: index for index, name in enumerate(names)}
-    indices = [position[name] for name in job.plan.resolver.parameters]
-    select = itemgetter(*indices) if len(indices) > 1 else lambda x: [x[i] for i in indices]
-
-    def run(values: list[Any]) -> Any:
-        launch((), host_address(out := np.empty(count, dtype)), select(values))
-        return out
-
-    return run
-
-
 # Arguments
 
 
@@ -169,40 +167,44 @@ def _leaves(pattern: Pattern) -> Iterator[str]:
             yield from _leaves(each)
 
 
-def _elements(names: Sequence[str], args: frozenset[str]) -> dict[str, dict[str, list[int]]]:
+def _elements(names: Sequence[str], args: frozenset[str]) -> _Elements:
     """Map each argument that is indexed, as `a` is in `a[0, 1]`, to its elements' indexes."""
-    elements: dict[str, dict[str, list[int]]] = {}
+    elements: _Elements = {}
     for name in names:
         if name not in args and (match := _ELEMENT.fullmatch(name)):
             elements.setdefault(match[1], {})[name] = list(map(int, match[2].split(", ")))
     return elements
 
 
-def _flattener(
-    pattern: Pattern, elements: dict[str, dict[str, list[int]]], names: list[str]
-) -> Callable[[Any], Sequence[Any]]:
-    """Return what takes an argument apart, and add the names of the parts to `names`."""
-    if isinstance(pattern, str):
-        names += elements[pattern]
-        return lambda value: [_element(value, *each) for each in elements[pattern].items()]
-    parts = []  # how to take each item apart, or None to keep it whole
-    for each in pattern:
-        is_whole = isinstance(each, str) and each not in elements
-        parts.append(None if is_whole else _flattener(each, elements, names))
-        if is_whole:
-            names.append(str(each))
-    count, nested = len(parts), [(i, part) for i, part in enumerate(parts) if part][::-1]
+def _paths(pattern: Pattern, elements: _Elements, path: Path = ()) -> Iterator[tuple[str, Path]]:
+    """Yield the name of each value that `_flattener` gives, and where it is in the arguments."""
+    if not isinstance(pattern, str):
+        for index, each in enumerate(pattern):
+            yield from _paths(each, elements, (*path, (index, len(pattern))))
+    elif pattern in elements:
+        for name, indexes in elements[pattern].items():
+            yield name, (*path, *((index, -1) for index in indexes))
+    else:
+        yield pattern, path
 
-    def flatten(value: Any) -> Sequence[Any]:
-        if type(value) is np.ndarray and value.dtype is _DOUBLE and value.ndim == 1:
-            items = value.tolist()
-        else:
-            items = [*value] if type(value) is tuple else _items(value, pattern)
-        if len(items) != count:
+
+def _flattener(pattern: Pattern, elements: _Elements) -> Callable[[Any], list[Any]]:
+    """Return what takes an argument apart into numbers and arrays."""
+    if isinstance(pattern, str):
+        return lambda value: [_element(value, *each) for each in elements[pattern].items()]
+    nested = [
+        (index, _flattener(each, elements))
+        for index, each in enumerate(pattern)
+        if not isinstance(each, str) or each in elements
+    ]
+
+    def flatten(value: Any) -> list[Any]:
+        items = [*value] if type(value) is tuple else _items(value, pattern)
+        if len(items) != len(pattern):
             raise DataError(f"the argument for {_show(pattern)} has {len(items)} items")
-        for index, part in nested:
+        for index, part in reversed(nested):
             items[index : index + 1] = part(items[index])
-        return items  # type: ignore[no-any-return]
+        return items
 
     return flatten
 
@@ -261,11 +263,22 @@ def _builder(template: Template) -> Callable[[Any], Any]:
     span = slice(template[0], template[-1] + 1) if {*map(type, template)} == {int} else None
 
     def build(values: Any) -> Any:
-        if span and type(values) is np.ndarray and values.ndim == 1 and values.dtype is _DOUBLE:
+        if span and type(values) is np.ndarray and values.ndim == 1:
             return kind(values.tolist()[span])
         return kind([part(values) for part in parts])
 
     return build
+
+
+def _finisher(template: Template, build: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return a quicker `build` for what a `NumberCall` gives, which has an array's own shape."""
+    if isinstance(template, np.ndarray):
+        return np.asarray
+    if isinstance(template, int):
+        return itemgetter(0)
+    return (
+        np.ndarray.tolist if type(template) is list and {*map(type, template)} == {int} else build
+    )
 
 
 def _part(first: int, size: int, shape: tuple[int, ...], values: Any) -> Any:

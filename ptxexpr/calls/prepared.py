@@ -35,7 +35,7 @@ from ptxexpr.util.strided import (
 )
 
 _MAX_KEYS = 32
-SCALARS = frozenset({float, int, np.float32, np.float64})
+_SCALARS = frozenset({float, int, np.float32, np.float64})
 _TABLE, _OUT = object(), object()  # stand for the names of a lone array, and of `out`
 
 
@@ -68,7 +68,7 @@ class PreparedCalls:
                 return None, None
             entries = {**entries, _OUT: out}
         numbers = [*params.values()] if params else ()
-        if numbers and not SCALARS.issuperset(map(type, numbers)):
+        if numbers and not _SCALARS.issuperset(map(type, numbers)):
             return None, None
 
         # Arrays of one type have a second key, which is read with no Python code.
@@ -123,7 +123,7 @@ class PreparedCalls:
         for name, value in entries.items():
             if type(name) is not str and name is not _TABLE and name is not _OUT:
                 name = name_of(name)
-            if (kind := type(value)) in SCALARS:
+            if (kind := type(value)) in _SCALARS:
                 key += name, kind
             elif name not in self._names and name is not _TABLE and name is not _OUT:
                 if not isinstance(shape := getattr(value, "shape", None), tuple):

@@ -32,6 +32,7 @@ _LAYOUT_FLAGS = 0x501  # C-contiguous, aligned and writable
 # And these are the offsets, in bytes, of a char and a C int after the header of a dtype.
 _BYTE_ORDER, _TYPE_NUMBER = 10, 12
 _LAST_REAL_TYPE = np.dtype(np.float64).num  # beyond which a number may not identify a dtype
+_NATIVE_DOUBLE = ord("=") << 32 | _LAST_REAL_TYPE  # as `_read_array` tells it
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Runtime(NamedTuple):
     tuple_type: int
     float_type: int
     numpy_bool_type: int
+    list_type: int
+    int_type: int
     PyType_IsSubtype: int
     PyTuple_Size: int
     PyTuple_GetItem: int
@@ -104,8 +107,8 @@ class Runtime(NamedTuple):
 
 
 RUNTIME = Runtime(
-    *map(id, (np.ndarray, tuple, float, np.bool_)),
-    *(ctypes.cast(ctypes.pythonapi[n], ctypes.c_void_p).value or 0 for n in Runtime._fields[4:]),
+    *map(id, (np.ndarray, tuple, float, np.bool_, list, int)),
+    *(ctypes.cast(ctypes.pythonapi[n], ctypes.c_void_p).value or 0 for n in Runtime._fields[6:]),
 )
 
 
@@ -184,6 +187,77 @@ def read_forms(items: int, alignment: int, api: Runtime) -> None:
         if not address:
             return
         call(api.PyList_SetItem, None, items, i, address)
+
+
+def call_on_numbers(box: int, table: int, api: Runtime) -> None:
+    """Run a task on numbers in nested tuples, lists and float64 arrays. This needs the GIL.
+
+    `box` is a list of the outermost sequence and the result's array. The first is replaced if all
+    the numbers are found, and so the task has run. `table` has the task's function and frame, the
+    address of its words, and the count of numbers. Then for each come its index among the
+    parameters or -1, its depth, and for each level an index and a length to check or -1.
+    """
+    entries, at = pointer(table, np.int64), 4
+    words, parameters = pointer(entries[2], np.int64), pointer(entries[2] + 16, np.float64)
+    for _ in range(entries[3]):
+        slot, depth = entries[at], entries[at + 1]
+        found, value = _find(
+            api, call(api.PyList_GetItem, np.int64, box, 0), table + 8 * at + 16, depth
+        )
+        if not found:
+            return
+        if slot >= 0:
+            parameters[slot] = value
+        at += 2 + 2 * depth
+    result, _, _ = _read_array(call(api.PyList_GetItem, np.int64, box, 1))
+    words[0], words[1] = result[_DATA], 0
+    call(entries[0], None, entries[1], 0, 0)
+    call(api.PyList_SetItem, None, box, 0, call(api.PyLong_FromLongLong, np.int64, 0))
+
+
+@helper
+def _find(api: Runtime, root: int, path: int, depth: int) -> tuple[bool, float]:
+    """Return whether a path of (index, length) pairs leads to a number, and that number."""
+    item, steps = root, pointer(path, np.int64)
+    for level in range(depth):
+        kind = _type_of(item)
+        if kind == api.array_type:
+            return _find_element(item, path + 16 * level, depth - level)
+        is_list = kind == api.list_type
+        if not (is_list or kind == api.tuple_type):
+            return False, 0.0
+        size = call(api.PyList_Size if is_list else api.PyTuple_Size, np.int64, item)
+        index = _position(steps[2 * level], steps[2 * level + 1], size)
+        if index < 0:
+            return False, 0.0
+        item = call(api.PyList_GetItem if is_list else api.PyTuple_GetItem, np.int64, item, index)
+    if not (_type_of(item) == api.int_type or _is_subtype(api, _type_of(item), api.float_type)):
+        return False, 0.0
+    value = call(api.PyFloat_AsDouble, np.float64, item)
+    return value != -1 or not call(api.PyErr_Occurred, np.int64), value
+
+
+@helper
+def _find_element(array: int, path: int, depth: int) -> tuple[bool, float]:
+    fields, _, element = _read_array(array)
+    if element != depth << 40 | _NATIVE_DOUBLE:
+        return False, 0.0
+    steps, address = pointer(path, np.int64), fields[_DATA]
+    for axis in range(depth):
+        size = pointer(fields[_SHAPE], np.int64)[axis]
+        index = _position(steps[2 * axis], steps[2 * axis + 1], size)
+        if index < 0:
+            return False, 0.0
+        address += index * pointer(fields[_STRIDES], np.int64)[axis]
+    return True, pointer(address, np.float64)[0]
+
+
+@helper
+def _position(index: int, length: int, size: int) -> int:
+    """Return an index as counted from the start, or a negative one if it or the size is wrong."""
+    if index >= size or (length >= 0 and length != size):
+        return -1
+    return index + size if index < 0 else index
 
 
 @helper

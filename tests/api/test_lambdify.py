@@ -179,7 +179,28 @@ def test_numbers_of_any_kind_give_results_of_their_own():
 
 def test_unpacked_doubles_make_the_result_double():
     function = px.lambdify((x, (a, b)), a * x + b)
-    assert function(np.float32([1]), np.array([1, 1e-12])) == 1 + 1e-12
+    assert function(np.float32([1]), np.array([1, 1e-12])).tolist() == [1 + 1e-12]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        np.array([2.0, 0, -1])[::2],
+        np.array([-1.0, 2])[::-1],
+        np.array([2, -1]),
+        np.array([2, -1], ">f8"),
+        np.array([2, -1], object),
+        (np.float64(2), -1),
+        range(2, -2, -3),
+    ],
+    ids=repr,
+)
+def test_numbers_are_found_in_any_sequence(pair):
+    function = px.lambdify((t, (x, y), P), [x / y, P[-1, 0] * t])
+    for given in [4.0, 5.0], pair:
+        assert function(3.0, given, [pair, given]) == [given[0] / given[1], 3 * given[0]]
+    assert np.shape(function(np.ones(5), pair, SQUARE)) == (2, 5)
+    assert np.shape(function(1.0, SQUARE, SQUARE)) == (2, 2)
 
 
 def test_threads_share_a_function():

@@ -19,6 +19,7 @@ from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import MAX_ARITY, Floats, Integers
 from ptxexpr.jit import faults
 from ptxexpr.jit.compiler import task
+from ptxexpr.jit.pool_runtime import Task
 from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.jit.vector_machine import SIMD_BYTES
 from ptxexpr.losses.gram import Gram, Problems
@@ -243,29 +244,20 @@ def launcher(job: Job, batch: Batch) -> Launcher | None:
     plan, dtype = job.ir_plan, batch.format.dtype
     if not all(is_aligned_as(column, dtype) for column in batch.columns):
         return None
-    kernel = _Kernel(job, (plan.fused or plan).encoding().code, batch)
-    count, pitch = len(batch.columns), batch.rows * dtype.itemsize
-    is_direct = batch.rows * plan.nodes <= _MAX_DIRECT_WORK
+    kernel, count = _Kernel(job, (plan.fused or plan).encoding().code, batch), len(batch.columns)
+    rows = batch.rows  # as the launcher must not keep the batch's data
+    is_direct = rows * plan.nodes <= _MAX_DIRECT_WORK
     idle, limit = (
         (_idle_direct, _MAX_IDLE_DIRECT) if is_direct else (_idle_pooled, _MAX_IDLE_POOLED)
     )
-    # The columns' addresses, the result's, the next task, and the parameters.
     layout = struct.Struct(f"{count + 2}q{len(plan.resolver.parameters)}d")
 
     def new_call() -> tuple[memoryview, Callable[[], None], object]:
         """Return the words that all the threads read, what runs the tasks, and its memory."""
-        words = np.zeros(layout.size // 8, np.int64)
-        columns, out, taken, parameters = np.split(words, [count, count + 1, count + 2])
-        sink = _storing_values(job, out, pitch)
-        shared = (
-            columns,
-            parameters.view(np.float64)[None],
-            sink,
-            kernel.tasks._replace(taken=taken),
-        )
-        prepare = functools.cache(functools.partial(kernel.call, *shared))
+        words, prepare = _calls_on_words(kernel, job, count, rows)
         if is_direct:
             return words.data, prepare(1).task.bound(), prepare  # a worker's call takes every task
+        taken = words[count + 1 : count + 2]
         run = functools.partial(work_through, taken, kernel.count, kernel.threads, prepare, SILENT)
         return words.data, run, prepare
 
@@ -278,6 +270,27 @@ def launcher(job: Job, batch: Batch) -> Launcher | None:
             idle.popitem(last=False)
 
     return launch
+
+
+def one_row_task(job: Job, batch: Batch) -> tuple[Task, Integers, object]:
+    """Return a task that runs a `Store` of no columns, the words that it reads, and its memory."""
+    code = (job.plan.fused or job.ir_plan).encoding().code
+    words, prepare = _calls_on_words(_Kernel(job, code, batch), job, 0, 1)
+    return prepare(1).task, words, prepare
+
+
+def _calls_on_words(
+    kernel: _Kernel, job: Job, count: int, rows: int
+) -> tuple[Integers, Callable[[int], ThreadCall]]:
+    """Return words, and what makes and keeps each thread's call of a `Store` that reads them.
+
+    They are the `count` columns' addresses, the result's, the next task, and the parameters.
+    """
+    words = np.zeros(count + 2 + len(job.plan.resolver.parameters), np.int64)
+    columns, out, taken, parameters = np.split(words, [count, count + 1, count + 2])
+    sink = _storing_values(job, out, rows * kernel.dtype.itemsize)
+    shared = columns, parameters.view(np.float64)[None], sink, kernel.tasks._replace(taken=taken)
+    return words, functools.cache(functools.partial(kernel.call, *shared))
 
 
 def _tasks(batch: Batch, ends: Integers, block: int, span: int | None) -> tuple[Tasks, int, int]:
