@@ -16,6 +16,7 @@ from benchmarks.scenarios import (
     integrations,
     memory,
     new,
+    outputs,
     reading,
     runtime,
     scoring,
@@ -77,6 +78,7 @@ GROUPS = {
         Scenario(small.small_calls, 12),
         Scenario(small.small_scores, 2),
         Scenario(single.single, 20, (GPU, "cupy")),
+        Scenario(outputs.outputs, 35),
     ],
     "details": [
         Scenario(scoring.few, 20),
@@ -90,6 +92,7 @@ GROUPS = {
         Scenario(fitting.derivatives, 1),
         Scenario(fitting.certified, 1),
         Scenario(single.cpu_single, 6),
+        Scenario(outputs.scalars, 4),
         Scenario(runtime.bus, 6, (GPU,)),
         Scenario(runtime.calls, 1, (GPU, "cupy")),
         Scenario(memory.budget, 3, (GPU,)),

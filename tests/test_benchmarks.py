@@ -391,6 +391,16 @@ def test_a_lead_in_a_rate_is_a_multiple_of_the_peers(rate, met):
     assert (row[1], row[3], row[-1]) == ("4x pyoperon's speed", "pyoperon: 25,000 fits/s", met)
 
 
+def test_the_jacobian_is_judged_by_a_copy_and_by_torch():
+    case = {"device": "cuda", "bytes": 48e7, "copy_bytes_per_second": 3e12}
+    ours = case | {"contender": "ptxexpr", "seconds": 2e-4}
+    race = record(ours, case | {"contender": "torch.compile", "seconds": 4e-4})
+    assert [row[2:] for row in targets({"outputs": race}) if "Jacobian" in row[0]] == [
+        ["80.0 %", "", "", "**no**"],
+        ["0.200 ms", "torch.compile: 0.400 ms", "2.00x", "yes"],
+    ]
+
+
 def test_the_calls_that_repay_compiling():
     case = {"compile_seconds": 0.1, "interpreted_seconds": 3e-4}
     race = record(
@@ -490,7 +500,9 @@ def test_timing_the_stages_does_not_make_a_call_find_its_common_subexpressions_a
     assert again["kernel"] and not again["encode"]
 
 
-@pytest.mark.parametrize("name", ["throughput", "bus", "fit_memory", "small_scores", "generation"])
+@pytest.mark.parametrize(
+    "name", ["throughput", "bus", "fit_memory", "small_scores", "generation", "outputs"]
+)
 def test_scenarios_on_an_emulated_gpu(name, emulator, monkeypatch):
     for peer in "cupy", "evogp.tree", "evogp.algorithm":  # which would be on another GPU
         monkeypatch.setitem(sys.modules, peer, None)

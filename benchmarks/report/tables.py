@@ -359,6 +359,21 @@ def cpu_single(results: Rows) -> Grid:
     return _by_formula(results, "ms", _MS)
 
 
+@_table("outputs")
+def outputs(results: Rows) -> Grid:
+    def share(result: Result) -> str:
+        copy = result.get("copy_bytes_per_second")
+        return f"{result['bytes'] / result['seconds'] / copy:.1%}" if copy else ""
+
+    what = {"Device": field("device"), "Contender": _CONTENDER, "Rows": _ROWS}
+    return listing(results, what | {"ms": _MS, "Share of a copy's bandwidth": share})
+
+
+@_table("scalars")
+def scalars(results: Rows) -> Grid:
+    return pivot(results, "µs a call", _CONTENDER, field("formula"), scaled("seconds", 1e6))
+
+
 @_table("calls")
 def calls(results: Rows) -> Grid:
     return _by_formula(results, "µs", scaled("seconds", 1e6))

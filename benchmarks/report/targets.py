@@ -27,6 +27,9 @@ _SECONDS = _Unit("s", lambda r: r["seconds"])
 _MS = _Unit("ms", lambda r: 1e3 * r["seconds"])
 _MICROSECONDS = _Unit("µs", lambda r: 1e6 * r["seconds"])
 _AFTER_SETUP = _Unit("s", lambda r: r["seconds"] - r["import_seconds"] - r["context_seconds"])
+_SHARE_OF_A_COPY = _Unit(
+    "%", lambda r: 100 * r["bytes"] / r["seconds"] / r["copy_bytes_per_second"], True
+)
 _EACH = _Unit("µs", lambda r: 1e6 * r["seconds"] / r["formulas"])
 
 
@@ -164,6 +167,14 @@ def _single(results: list[Result]) -> Iterator[_Target]:
         yield _Target(f"One formula, {formula}, 1e8 rows", _MS, goal, ours, peers)
 
 
+def _outputs(results: list[Result]) -> Iterator[_Target]:
+    race = [each for each in where(results, device="cuda") if "copy_bytes_per_second" in each]
+    ours, work = where(race, contender="ptxexpr"), "A 3 × 3 Jacobian Matrix, 1e7 rows"
+    peers = [each for each in race if each not in ours]
+    yield _Target(f"{work}, against a copy", _SHARE_OF_A_COPY, 85, ours)
+    yield _Target(work, _MS, _Lead(1, "torch.compile"), ours, peers)
+
+
 def _small_calls(results: list[Result]) -> Iterator[_Target]:
     """Yield two targets, each judged by its worst case over formulas, dtypes and rows."""
 
@@ -222,6 +233,7 @@ _TARGETS: dict[str, Callable[[list[Result]], Iterator[_Target]]] = {
     "fits": _fits,
     "cpu_fits": _cpu_fits,
     "single": _single,
+    "outputs": _outputs,
     "small_calls": _small_calls,
     "small_scores": _small_scores,
     "cpu_startup": _cpu_startup,

@@ -25,7 +25,7 @@ def single(work: Work) -> Results:
     cupy, rows = work.installed("cupy"), work.size(10**8, 10**4)
     part = workloads.table(min(rows, _DISTINCT_ROWS))[0]
     table = cupy.tile(cupy.asarray(part), (rows // len(part), 1))
-    ceiling = _copy_bandwidth(cupy, table)
+    ceiling = copy_bandwidth(cupy, table)
     for formula, text in workloads.SINGLE.items():
         columns, check = columns_of(text, table), checks.repeats(by_numpy(text, part), cupy)
         calls, first = {}, {}
@@ -76,7 +76,7 @@ def _on_gpu(
         yield "torch.compile", waiting(torch.compile(as_python(text, torch)), tensors)
 
 
-def _copy_bandwidth(cupy: Any, source: Any) -> float:
+def copy_bandwidth(cupy: Any, source: Any) -> float:
     """Return a copy's bytes read and written a second, by events, to exclude launch overhead."""
     target, times = cupy.empty_like(source), []
     for _ in range(51):

@@ -23,6 +23,7 @@ from ptxexpr.losses.gram import Gram
 from ptxexpr.losses.reductions import L2, LINF, LOGISTIC, MOMENTS
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.ops.registry import OPS
+from ptxexpr.passes.fuse import fuse
 from ptxexpr.ptx.access_layout import Access, Layout
 from ptxexpr.ptx.architectures import ARCHITECTURES, arch_for
 from ptxexpr.ptx.builder import Builder
@@ -91,6 +92,7 @@ def kernels(fmt):
         MergeKernel(L2, LOSSES["r2"]),
         FormulaKernel(everything, fmt, Layout.dense(2, dtype, lanes=1)),
         FormulaKernel(simplified("sin(x)*y"), fmt, Layout.dense(2, dtype, 16 // dtype.itemsize)),
+        FormulaKernel(fuse(simplified("sin(x)*y", "y", "2")), fmt, Layout.dense(2, dtype, 2)),
         FormulaKernel(simplified("2"), fmt, Layout.dense(0, dtype, 16 // dtype.itemsize)),
         FormulaKernel(total(len(loads) + 2), fmt, Layout(3, 1, (*loads, row, out))),
         FormulaKernel(total(260), fmt, Layout.dense(260, dtype, lanes=1)),
