@@ -19,6 +19,8 @@ class Reference(NamedTuple):
     # In IEEE arithmetic. It decides at zeros, infinities, NaN and poles.
     ieee: Callable
     ulps: tuple[float, float] = (4, 4)  # the contract, in float32 and in float64
+    # From the arguments, a size whose ULP count in place of those of any smaller result.
+    floor: Callable | None = None
 
 
 def _exact(ieee):
@@ -58,6 +60,10 @@ def _clamped(function, limit=2000):
 
 def _ieee_gamma(x):
     return np.where(x == 0, 1 / x, np.where((x < 0) & (x == np.floor(x)), np.nan, special.gamma(x)))
+
+
+def _logaddexp(a, b):
+    return max(a, b) + mp.log1p(mp.exp(_clamp(-abs(a - b))))
 
 
 def _logical(function):
@@ -147,6 +153,16 @@ REFERENCES = {
     "xor": _logical(np.logical_xor),
     "not": _logical(np.logical_not),
     "where": _exact(np.where),
+    "square": _exact(np.square),
+    "cube": Reference(lambda x: x**3, lambda x: x**3, (2, 2)),
+    "sigmoid": Reference(_clamped(mp.sigmoid), special.expit),
+    "softplus": Reference(lambda x: _logaddexp(x, 0), lambda x: np.logaddexp(x, 0)),
+    "logaddexp": Reference(_logaddexp, np.logaddexp, floor=lambda a, b: abs(np.maximum(a, b))),
+    "clip": _exact(lambda x, low, high: np.minimum(np.maximum(x, low), high)),
+    "trunc": _exact(np.trunc),
+    "round": _exact(np.rint),
+    "fmod": _exact(np.fmod),
+    "copysign": _exact(lambda a, b: np.copysign(a, np.where(np.isnan(b), 1, b))),
 }
 
 
@@ -155,6 +171,7 @@ class Expected(NamedTuple):
 
     nearest: np.ndarray
     rest: np.ndarray
+    floor: np.ndarray | float = 0.0  # as in `Reference`
 
     def errors(self, result):
         """In ULP of the result's dtype; inf where NaN or an infinity is wrong."""
@@ -165,6 +182,7 @@ class Expected(NamedTuple):
             ulp = np.ldexp(1.0, np.maximum(exponent, info.minexp) - info.nmant)
             left_over = np.ldexp(self.rest, info.nmant - 52)
             error = np.abs((result - self.nearest) / ulp - left_over)
+            error = np.fmin(error, abs(result - self.nearest) / (self.floor * info.eps / 2))
         agreed = (np.isnan(rounded) & np.isnan(result)) | (np.isinf(rounded) & (rounded == result))
         return np.where(agreed, 0, np.where(np.isnan(error), np.inf, error))
 
@@ -190,7 +208,9 @@ def expect(reference, arguments):
             nearest[i] = float(true)
             if math.isfinite(nearest[i]):
                 rest[i] = (true - mp.mpf(nearest[i])) / mp.mpf(math.ulp(nearest[i]))
-    return Expected(nearest, rest)
+    with np.errstate(all="ignore"):
+        floor = reference.floor(*operands) if reference.floor else 0.0
+    return Expected(nearest, rest, np.where(np.isfinite(floor), floor, 0))
 
 
 def special_values(dtype):

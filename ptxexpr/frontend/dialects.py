@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ptxexpr.errors import listing
 from ptxexpr.ir.program import CODE, MACRO, Macro
-from ptxexpr.ops.registry import OP, OPS
+from ptxexpr.ops.registry import CORE_OP, OPS
 from ptxexpr.util.lazy import lazy
 
 # In every dialect, this prefix selects the built-in operator, as in plain_div(a, b).
@@ -90,9 +90,9 @@ class Vocabulary:
             function = Function(op.name, CODE[op.name], op.arity, op.variadic, op.default)
             functions |= dict.fromkeys([*op.spellings, PLAIN_PREFIX + op.name], function)
         for code, (name, *operands) in enumerate(self.signatures, MACRO):
-            spellings = OP[name].spellings if name in OP else [name]
+            spellings = CORE_OP[name].spellings if name in CORE_OP else [name]
             is_custom = code >= MACRO + len(self.definitions)
-            variadic = not is_custom and name in OP and OP[name].variadic
+            variadic = not is_custom and name in CORE_OP and CORE_OP[name].variadic
             functions |= dict.fromkeys(spellings, Function(name, code, len(operands), variadic))
             if is_custom:
                 custom.update(spellings)

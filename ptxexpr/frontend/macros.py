@@ -11,6 +11,7 @@ from ptxexpr.frontend.dialects import PLAIN, PLAIN_PREFIX, Vocabulary
 from ptxexpr.frontend.text import lexicon
 from ptxexpr.frontend.text.reader import macros_of, with_operands
 from ptxexpr.ir.program import CODE, MAX_ARITY, VARIABLE, Macro, Program
+from ptxexpr.ops.registry import CORE_OP
 from ptxexpr.options import check_names
 from ptxexpr.passes.inline import expand
 
@@ -27,7 +28,7 @@ def define(dialect: Vocabulary, signature: object, formula: object) -> Vocabular
     if len(dialect.custom) == MAX_OPERATORS:
         raise LimitError(f"a dialect can have up to {MAX_OPERATORS} operators of your own")
     name, operands = _parse_signature(signature, formula)
-    if (replaced := PLAIN.functions.get(name)) is not None:
+    if (replaced := PLAIN.functions.get(name)) is not None and replaced.name in CORE_OP:
         name = replaced.name
         if name in ("neg", "re"):
             raise FormulaError("it is the sign of a number, and cannot be replaced")
@@ -66,8 +67,8 @@ def read_body(formula: Any, operands: Sequence[str], dialect: Vocabulary) -> Pro
 
 
 def additions(dialect: Vocabulary) -> Vocabulary:
-    """Return the plain dialect plus those macros of `dialect` that override no built-in."""
-    return replace(PLAIN, custom=tuple(m for m in macros_of(dialect) if m.name not in CODE))
+    """Return the plain dialect plus those macros of `dialect` that replace no core operator."""
+    return replace(PLAIN, custom=tuple(m for m in macros_of(dialect) if m.name not in CORE_OP))
 
 
 def _parse_signature(signature: object, formula: object) -> tuple[str, Sequence[str]]:

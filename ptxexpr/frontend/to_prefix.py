@@ -25,7 +25,7 @@ from ptxexpr.ir.program import (
     too_large,
 )
 from ptxexpr.jit.loops import Loop, read_only
-from ptxexpr.ops.registry import OPS, TEXT_CONSTANTS
+from ptxexpr.ops.registry import ALL_OPS, TEXT_CONSTANTS
 from ptxexpr.options import Parameters
 
 _RE = CODE["re"]  # the identity, which is dropped from the output
@@ -84,7 +84,7 @@ def _translate(
     codes, values = table[program.nodes.codes], program.nodes.values.copy()
     for node in (codes == UNLISTED).nonzero()[0][:1]:
         code, formula = int(program.nodes.codes[node]), program.owners(node)
-        name = OPS[code].name if code < MACRO else program.macros[code - MACRO].name
+        name = ALL_OPS[code].name if code < MACRO else program.macros[code - MACRO].name
         name = name if source.dialect.functions[name].code == code else PLAIN_PREFIX + name
         raise FormulaError(f"formula {formula} uses {name!r}, which is not among the operators")
 

@@ -6,18 +6,19 @@ from fractions import Fraction
 from itertools import pairwise
 
 import sympy
+from sympy.codegen import numpy_nodes
 from sympy.functions.elementary.piecewise import ExprCondPair
 
 from ptxexpr.frontend.from_sympy import CLASSES, Expr
 from ptxexpr.frontend.text.printer import simple_fraction
 from ptxexpr.ir.program import NAMED_CONSTANT, NUMBER, VARIABLE, Node, Program
-from ptxexpr.ops.registry import CONSTANT_SPELLINGS, OPS, SYMPY_CONSTANTS, TEXT_CONSTANTS
+from ptxexpr.ops.registry import ALL_OPS, CONSTANT_SPELLINGS, SYMPY_CONSTANTS, TEXT_CONSTANTS
 from ptxexpr.passes.const_fold import fold_constants
 
 _TAKE_BOOLEANS = {"and", "or", "xor", "not"}
 _RETURN_BOOLEANS = _TAKE_BOOLEANS | {"lt", "le", "gt", "ge", "eq", "ne"}
 # Sympy has no class for exactly these operators, and their expansions repeat operands.
-_REPEAT_OPERANDS = {"cbrt", "floordiv", "xor"}
+_REPEAT_OPERANDS = {"cbrt", "floordiv", "xor", "trunc", "round", "fmod", "copysign"}
 _DIVISIONS = {"div", "floordiv", "logbase"}  # these become a product with an inverse
 _IRRATIONALS = {
     value: getattr(sympy, name)
@@ -49,7 +50,7 @@ def _preserves_number_order(nodes: Sequence[Node]) -> bool:
     count = 0
     for code, operands, _ in nodes:
         parts = [spans[operand] for operand in operands if spans[operand]]
-        if parts and OPS[code].name in _REPEAT_OPERANDS:
+        if parts and ALL_OPS[code].name in _REPEAT_OPERANDS:
             return False
         if any(left.stop != right.start for left, right in pairwise(parts)):
             return False
@@ -81,7 +82,7 @@ def _expressions(nodes: Sequence[Node], names: Sequence[str]) -> list[Expr]:
             folded[i] = value
             values.append(_number(value, code == NUMBER))
             continue
-        op, arguments = OPS[code], [values[operand] for operand in operands]
+        op, arguments = ALL_OPS[code], [values[operand] for operand in operands]
         a, b, c, *_ = *(folded.get(operand, 2.0) for operand in operands), 0.0, 0.0
         if op.name in _DIVISIONS and not math.isfinite(fold_constants(code, 2.0, b, c)):
             arguments[1] = _unevaluated(arguments[1])
@@ -165,6 +166,33 @@ def _floordiv(a: Expr, b: Expr) -> Expr:
     return _where(_raw(sympy.Eq, b, sympy.S.Zero), _quotient(a, b), result)
 
 
+def _sum(a: Expr, b: Expr) -> Expr:
+    return _raw(sympy.Add, a, b)
+
+
+def _odd(x: Expr, function: Callable[[Expr], Expr]) -> Expr:
+    """Return sign(x)*function(|x|)."""
+    return _raw(sympy.Mul, _raw(sympy.sign, x), function(_raw(sympy.Abs, x)))
+
+
+def _round(size: Expr) -> Expr:
+    """Round a number that is not negative. Only an even number and a half is 1/2 modulo 2."""
+    whole, rest = _raw(sympy.floor, size), _raw(sympy.Mod, size, sympy.Integer(2))
+    is_lower = _raw(sympy.Lt, _raw(sympy.frac, size), sympy.S.Half)
+    is_down = _raw(sympy.Or, is_lower, _raw(sympy.Eq, rest, sympy.S.Half))
+    return _where(is_down, whole, _raw(sympy.ceiling, size))
+
+
+def _copysign(a: Expr, b: Expr) -> Expr:
+    """Take the sign from atan2(b, -1), which unlike b < 0 tells -0 from 0."""
+    size, angle = _raw(sympy.Abs, a), _raw(sympy.atan2, b, sympy.S.NegativeOne)
+    return _where(_raw(sympy.Lt, angle, sympy.S.Zero), _negated(size), size)
+
+
+def _softplus(x: Expr) -> Expr:
+    return _raw(numpy_nodes.logaddexp, x, sympy.S.Zero)
+
+
 # Builders for the operators that are not simply a call of their sympy class.
 _SPECIAL: dict[str, Callable[..., Expr]] = {
     "sub": lambda a, b: _raw(sympy.Add, a, _negated(b)),
@@ -180,6 +208,15 @@ _SPECIAL: dict[str, Callable[..., Expr]] = {
     "re": lambda x: x,
     # Sympy's own would read back as the imaginary part of, say, sqrt(-1), where ours is NaN.
     "im": lambda x: _product(sympy.S.Zero, _raw(sympy.Heaviside, x, sympy.S.Half)),
+    "square": lambda x: _raw(sympy.Pow, x, sympy.Integer(2)),
+    "cube": lambda x: _raw(sympy.Pow, x, sympy.Integer(3)),
+    "sigmoid": lambda x: _quotient(sympy.S.One, _sum(sympy.S.One, _raw(sympy.exp, _negated(x)))),
+    "softplus": _softplus,
+    "clip": lambda x, low, high: _raw(sympy.Min, _raw(sympy.Max, x, low), high),
+    "trunc": lambda x: _odd(x, lambda size: _raw(sympy.floor, size)),
+    "round": lambda x: _odd(x, _round),
+    "fmod": lambda a, b: _odd(a, lambda size: _raw(sympy.Mod, size, _raw(sympy.Abs, b))),
+    "copysign": _copysign,
 }
 
 

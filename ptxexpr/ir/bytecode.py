@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir.program import CODE, MAX_ARITY
+from ptxexpr.ir.program import CODE, FIRST_LATE, MAX_ARITY
 from ptxexpr.jit import host_copies
 from ptxexpr.ops.registry import ALL_OPS
 
@@ -63,7 +63,8 @@ def _forms() -> Iterator[Form]:
     """Yield the short forms. Each saves the GPU a dispatch, but takes instruction-cache space."""
     for kind, store in product(KINDS, [ACCUMULATOR, REGISTER, SHARED_SLOT, GLOBAL_SLOT]):
         yield Form(LOAD, (kind,), store)
-    yield from (Form(code, (ACCUMULATOR,)) for code, op in enumerate(ALL_OPS) if op.arity == 1)
+    unary = [Form(code, (ACCUMULATOR,)) for code, op in enumerate(ALL_OPS) if op.arity == 1]
+    yield from (form for form in unary if form.code < FIRST_LATE)
 
     def binary(names: str, pairs: Sequence[tuple[int, int]], *stores: int) -> Iterator[Form]:
         for code, (a, b), store in product(map(CODE.__getitem__, names.split()), pairs, stores):
@@ -80,6 +81,7 @@ def _forms() -> Iterator[Form]:
         for test, value in (slot, ACCUMULATOR), (ACCUMULATOR, slot):
             yield Form(CODE["where"], (test, value, SCALAR))
             yield Form(CODE["where"], (test, SCALAR, value))
+    yield from (form for form in unary if form.code >= FIRST_LATE)
 
 
 FORMS = tuple(_forms())  # FORMS[i] has the opcode SHORT + i

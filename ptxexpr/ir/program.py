@@ -7,7 +7,7 @@ of a program or concatenated without being rewritten.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ptxexpr.errors import LimitError
 from ptxexpr.jit.loops import helper
 from ptxexpr.jit.thread_pool import thread_count
-from ptxexpr.ops.registry import ALL_OPS
+from ptxexpr.ops.registry import ALL_OPS, LATE_OPS, SHORTHAND_OPS
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.tuning import TUNING
 
@@ -43,6 +43,10 @@ OUT_OF_SPACE = -1  # a pass returns this in place of a length if it needs larger
 UNFOLDED = 1
 CODE = {op.name: code for code, op in enumerate(ALL_OPS)}
 ARITY = bytes([*(op.arity for op in ALL_OPS), 0, 0, 0, 0, 0, 1])
+FIRST_LATE = len(ALL_OPS) - len(LATE_OPS)
+LATE = frozenset(range(FIRST_LATE, len(ALL_OPS)))
+SHORTHANDS = frozenset(CODE[op.name] for op in SHORTHAND_OPS)
+SPECIAL = LATE - SHORTHANDS
 
 # (code, operands, value). A leaf's value is a number, or the index of its name.
 Node: TypeAlias = tuple[int, tuple[int, ...], float]
@@ -138,6 +142,13 @@ class Program:
         """Return the cache of device copies of the nodes, keyed by device."""
         return {}
 
+    @lazy
+    def late(self) -> frozenset[int]:
+        """Return `late_group` of the nodes' codes, and of those in the macros' bodies."""
+        # The subtraction wraps, which leaves the highest opcode of any operator as the least.
+        least = int((np.uint8(len(ALL_OPS) - 1) - self.nodes.codes).min(initial=255))
+        return late_group([len(ALL_OPS) - 1 - least], self.macros)
+
     def __len__(self) -> int:
         return len(self.starts) - 1
 
@@ -223,6 +234,15 @@ class Program:
             return f"output {int(value)} is %{operands[0]}"
         name = ALL_OPS[code].name if code < MACRO else self.macros[code - MACRO].name
         return f"{name} {', '.join(f'%{operand}' for operand in operands)}"
+
+
+def late_group(codes: Iterable[int], macros: Sequence[Macro] = ()) -> frozenset[int]:
+    """Return the late operators to compile for these codes and macros, derivatives included.
+
+    They are none, the shorthands or all, so that a search seldom has to compile again.
+    """
+    used = LATE.intersection(codes).union(*(macro.body.late for macro in macros))
+    return LATE if used & SPECIAL else used and SHORTHANDS
 
 
 def arities(macros: Sequence[Macro] = ()) -> NDArray[np.uint8]:

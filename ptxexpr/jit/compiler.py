@@ -8,7 +8,7 @@ import functools
 import operator
 import pickle
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -76,6 +76,24 @@ def compile_emitted(emit: Callable[..., None], parameters: Sequence[Any]) -> int
         return _link(module.text, lambda: module).address
 
     return forks.shielded(compile_and_link)
+
+
+def bind_late(slots: Iterable[int], emit: Callable[..., Any], *types: Any) -> None:
+    """Compile a subroutine, and have `call_late` reach it at these slots of the linker's table.
+
+    `types` has a `Type` for each number that it is called with. Anything else is passed to `emit`.
+    """
+    function = _Import(emit, types)
+    address = forks.shielded(lambda: _link(function.key, function.write).address)
+    for slot in slots:
+        linker.LATE_TABLE[slot] = address
+
+
+def call_late(b: Any, slot: Any, returns: Any, *arguments: Any) -> Any:
+    """Emit a call of what `bind_late` must have put at `slot` by the time it runs."""
+    function = ir.FunctionType(returns, [x.type for x in arguments]).as_pointer()
+    table = ir.GlobalVariable(b.module, slot.type, linker.LATE_SYMBOL)
+    return b.call(b.inttoptr(b.load(b.gep(table, [slot])), function), arguments)
 
 
 # Calls

@@ -1,5 +1,6 @@
 """Turns LLVM IR into code in this process, through the disk cache. It needs `forks.setup()`."""
 
+import ctypes
 import functools
 import hashlib
 from typing import Any
@@ -9,6 +10,8 @@ from llvmlite import binding as llvm
 
 # The name that a module's text gives to its one function.
 ENTRY = "entry"
+# The addresses of functions that are compiled after their callers, and the symbol of that table.
+LATE_TABLE, LATE_SYMBOL = (ctypes.c_int64 * 1024)(), "ptxexpr_late"
 # Helpers are inlined already, and vector code is explicit. So LLVM's -O1 or -O2 would only take
 # five times as long as these passes, for code that is no faster.
 _PASSES = (
@@ -90,4 +93,5 @@ def _target_machine() -> Any:
 def _engine() -> Any:
     """Return the owner of all the code, which lasts as long as the process."""
     llvm.check_jit_execution()
+    llvm.add_symbol(LATE_SYMBOL, ctypes.addressof(LATE_TABLE))
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())

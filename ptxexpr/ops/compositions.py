@@ -102,3 +102,38 @@ def acsch(x: Real) -> Real:
 
 def loggamma(x: Real) -> Real:
     return where(x < 0, math.nan, call("lgamma", x))
+
+
+def sigmoid(x: Real) -> Real:
+    is_tail = x < -40  # where the result rounds to e^x, and e^-x may overflow
+    power = exp(where(is_tail, x, -x))
+    return where(is_tail, power, 1 / (1 + power))
+
+
+def _log1p(x: Real) -> Real:
+    """Return log(1 + x) for x in [0, 1], adding back what the rounding of the sum loses."""
+    total = 1 + x
+    return log(total) + (x - (total - 1)) / total
+
+
+def softplus(x: Real) -> Real:
+    return where(x > 0, x, 0) + _log1p(exp(-abs(x)))
+
+
+def logaddexp(a: Real, b: Real) -> Real:
+    high, low = maximum(a, b), minimum(a, b)
+    gap = where(a == b, 0, low - high)  # as inf - inf is NaN
+    # The exponential would magnify the gap's rounding error, so that is added back (TwoSum).
+    part = gap - low
+    error, decay = (low - (gap - part)) - (high + part), exp(gap)
+    return high + _log1p(where(abs(error) < 1, fma(decay, error, decay), decay))
+
+
+def clip(x: Real, low: Real, high: Real) -> Real:
+    return minimum(maximum(x, low), high)
+
+
+def round_to_even(x: Real) -> Real:
+    whole = floor(abs(x))
+    rest, is_odd = abs(x) - whole, 2 * floor(0.5 * whole) != whole
+    return copysign(where((rest > 0.5) | ((rest == 0.5) & is_odd), whole + 1, whole), x)

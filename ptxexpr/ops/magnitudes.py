@@ -113,6 +113,12 @@ def _min_max(y: Real, a: Scaled, b: Scaled) -> Real:
     return where(a.value == b.value, call("max", a.magnitude, b.magnitude), chosen)
 
 
+def _clip(y: Real, x: Scaled, low: Scaled, high: Scaled) -> Real:
+    return _min_max(
+        y, Scaled(inner := call("max", x.value, low.value), _min_max(inner, x, low)), high
+    )
+
+
 def _logarithm(y: Real, x: Scaled) -> Real:
     return _measure_or(y, where(y == 0, -math.inf, measure(x.magnitude)))
 
@@ -161,6 +167,12 @@ _RULES: dict[str, Callable[..., Real]] = {
     **_rules_for("sin tan asin atan tanh erf", lambda y, x: _measure_or(y, x.magnitude)),
     **_rules_for("cot csc coth acot acsc sinc", lambda y, x: _measure_or(y, -x.magnitude)),
     "atan2": lambda y, a, b: _measure_or(y, a.magnitude - b.magnitude),
+    "square": lambda y, x: 2 * x.magnitude,
+    "cube": lambda y, x: 3 * x.magnitude,
+    "sigmoid": lambda y, x: _measure_or(y, _unsaturated(x)),
+    "softplus": lambda y, x: _measure_or(y, where(x.value < 0, _unsaturated(x), x.magnitude)),
+    "clip": _clip,
+    "copysign": lambda y, a, b: a.magnitude,
     "sign": lambda y, x: where(x.magnitude == -math.inf, -math.inf, 0),
     **_rules_for("min max", _min_max),
     "where": lambda y, test, a, b: call("where", test.value, a.magnitude, b.magnitude),
@@ -218,4 +230,4 @@ _PARTIAL_RULES: dict[str, Callable[..., list[Operand]]] = {
     "loggamma": lambda y, x: [_digamma(x)],
 }
 # The partials of these operators cannot underflow, so their magnitudes are measured directly.
-_MEASURED_PARTIALS = frozenset(["where", "heaviside", "frac", "mod"])
+_MEASURED_PARTIALS = frozenset(["where", "heaviside", "frac", "mod", "fmod", "clip", "copysign"])

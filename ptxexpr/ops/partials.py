@@ -104,6 +104,12 @@ def larger(a: Real, b: Real) -> tuple[Real, Real]:
     return first, 1 - first
 
 
+def clip(_: Real, x: Real, low: Real, high: Real) -> tuple[Real, Real, Real]:
+    """Return the partials of min(max(x, low), high)."""
+    (by_x, by_low), (by_high, by_max) = larger(x, low), larger(call("max", x, low), high)
+    return by_x * by_max, by_low * by_max, by_high
+
+
 def branches(condition: Real) -> tuple[float, Real, Real]:
     """Return the partials of where(condition, yes, no)."""
     otherwise = call("eq", condition, 0)

@@ -15,6 +15,7 @@ from ptxexpr.ops.machine import (
     Real,
     call,
     ceil,
+    copysign,
     floor,
     fma,
     isnan,
@@ -64,7 +65,7 @@ def _zero_partials(_: Real, *operands: Real) -> tuple[float, ...]:
 
 
 # fmt: off
-OPS = (
+CORE_OPS = (
     Op("add", lambda a, b: a + b, "Add", variadic=True, doc="`a + b`", d=lambda y, a, b: (1, 1)),
     Op("sub", lambda a, b: a - b, doc="`a - b`", d=lambda y, a, b: (1, -1)),
     Op("mul", lambda a, b: a * b, "Mul", variadic=True, doc="`a * b`", d=lambda y, a, b: (b, a)),
@@ -170,15 +171,47 @@ OPS = (
        doc="The branch not taken cannot spoil the result",
        d=lambda y, condition, yes, no: partials.branches(condition)),
 )
+
+# The two groups below are late: they are compiled only for formulas that use them, so they cost
+# other formulas nothing. The derivatives of this group call only it and `COMMON_NAMES`.
+SHORTHAND_OPS = (
+    Op("square", square, doc="x·x", d=lambda y, x: 2 * x),
+    Op("cube", lambda x: x * x * x, doc="x·x·x", d=lambda y, x: 3 * x * x),
+    Op("sigmoid", comp.sigmoid, aliases="expit", doc="1/(1 + exp(-x))",
+       d=lambda y, x: y * call("sigmoid", -x)),  # y*(1 - y) would cancel for a large x
+    Op("softplus", comp.softplus, doc="log(1 + exp(x)), without overflow",
+       d=lambda y, x: call("sigmoid", x)),
+    Op("logaddexp", comp.logaddexp, "logaddexp",
+       doc="log(exp(a) + exp(b)), without overflow. See [cancellation](#near-zeros)",
+       d=lambda y, a, b: (call("sigmoid", a - b), call("sigmoid", b - a))),
+    Op("clip", comp.clip, doc="min(max(x, low), high)", d=partials.clip),
+    Op("trunc", lambda x: copysign(floor(abs(x)), x), doc="Rounds towards 0", d=_zero_partials),
+    Op("round", comp.round_to_even, aliases="rint", doc="A half goes to the even number",
+       d=_zero_partials),
+    Op("fmod", lambda a, b: call("fmod", a, b), doc="Exact, with the sign of a; NaN for b = 0",
+       d=lambda y, a, b: (defined(y, 1), call("round", (y - a) / b))),
+    Op("copysign", lambda a, b: copysign(a, where(isnan(b), 1, b)),
+       doc="The size of a with the sign of b, which for NaN is +",
+       d=lambda y, a, b: (call("sign", a) * call("sign", y), 0)),
+)
+
+SPECIAL_OPS = (
+)
 # fmt: on
+
+LATE_OPS = (*SHORTHAND_OPS, *SPECIAL_OPS)
+OPS = (*CORE_OPS, *LATE_OPS)  # what a formula can call
 
 # Internal operators that only autodiff emits. No formula can call them.
 CHAIN_RULE_OPS = tuple(Op(lower.__name__, lower) for lower in chain_rule.OPERATORS)
 # An internal operator that only the encoders emit, for a power that `passes.rewrites.expands`.
 _WHOLE_POWER = Op("whole_power", powers.whole_power, fast=powers.fast_whole_power)
-ALL_OPS = (*OPS, *CHAIN_RULE_OPS, _WHOLE_POWER)  # what the back ends run
+# What the back ends run, by opcode. A new late operator renumbers none that a usual kernel has.
+ALL_OPS = (*CORE_OPS, *CHAIN_RULE_OPS, _WHOLE_POWER, *LATE_OPS)
 
 OP = {op.name: op for op in OPS}
+# A dialect's operator replaces one of these in all its spellings, but only hides a late one's name.
+CORE_OP = {op.name: op for op in CORE_OPS}
 # The operators of most searches. The GPU has smaller kernels for formulas that use no others.
 _COMMON = """add sub mul div neg fma pow sqrt exp log log2 log10 sin cos tan tanh
 abs sign floor ceil frac min max heaviside lt le gt ge eq ne and or not where"""

@@ -18,12 +18,12 @@ from functools import partial
 import numpy as np
 
 from ptxexpr.errors import FormulaError
-from ptxexpr.ir.program import ARITY, MAX_ARITY, Node, Nodes, Program
+from ptxexpr.ir.program import ARITY, CODE, MAX_ARITY, Node, Nodes, Program
 from ptxexpr.jit.loops import helper, read_only
 from ptxexpr.ops import magnitudes
 from ptxexpr.ops.machine import Operand, Real, call, where
 from ptxexpr.ops.magnitudes import Scaled, measure
-from ptxexpr.ops.registry import OPS, Op
+from ptxexpr.ops.registry import ALL_OPS, OPS, Op
 from ptxexpr.passes.tracing import trace
 from ptxexpr.util import cache, sources
 
@@ -42,14 +42,14 @@ NOT_FINITE, FINISH, JOIN, JOIN_MAGNITUDE, _FIRST_EDGE = range(5)
 MAX_TEMPLATE_NODES = 128
 
 # At a pole of their operand these flatten faster than any power of it, as exp(-1/x²) does at 0.
-_FLAT_NAMES = "exp exp2 expm1 sinh cosh tanh coth sech csch erf erfc"
+_FLAT_NAMES = "exp exp2 expm1 sinh cosh tanh coth sech csch erf erfc sigmoid softplus"
 _FLAT_AT_POLES = frozenset(_FLAT_NAMES.split())
 # A logarithm undoes that flattening, or diverges too slowly to cause it, as in exp(log(x)). So
 # HAS_LOG is 1 in a formula where a logarithm's argument varies. LOG_OPERAND_MASKS has, by code, a
 # bit for each operand that acts as a logarithm's argument.
 _LOGARITHM_NAMES = "log log2 log10 log1p asinh acosh atanh acoth asech acsch loggamma"
 _LOGARITHMS = dict.fromkeys(_LOGARITHM_NAMES.split(), 0b01) | {"logbase": 0b11, "pow": 0b10}
-LOG_OPERAND_MASKS = read_only(np.array([_LOGARITHMS.get(op.name, 0) for op in OPS], np.int32))
+LOG_OPERAND_MASKS = read_only(np.array([_LOGARITHMS.get(op.name, 0) for op in ALL_OPS], np.int32))
 # An unreliable term is dropped from a sum whose magnitude (a logarithm) is larger by this much.
 _NEGLIGIBLE_LOG_RATIO = 16
 
@@ -81,9 +81,9 @@ def _trace_all(ops: tuple[Op, ...], strict: bool) -> Nodes:
 
 def _fast_templates(ops: tuple[Op, ...]) -> Iterator[tuple[int, _Template]]:
     yield JOIN, lambda args: args[RESULT] + args[ADJOINT]
-    for code, op in enumerate(ops):
+    for op in ops:
         for index in _differentiable_operands(op):
-            yield template_index(code, index, ADJOINT), partial(_fast_adjoint, op, index)
+            yield template_index(CODE[op.name], index, ADJOINT), partial(_fast_adjoint, op, index)
 
 
 def _strict_templates(ops: tuple[Op, ...]) -> Iterator[tuple[int, _Template]]:
@@ -93,9 +93,10 @@ def _strict_templates(ops: tuple[Op, ...]) -> Iterator[tuple[int, _Template]]:
     yield FINISH, _finish
     yield JOIN, lambda args: _join(args).value
     yield JOIN_MAGNITUDE, lambda args: _join(args).magnitude
-    for code in range(len(ops), len(ARITY)):
+    by_code = {CODE[op.name]: op for op in ops}
+    for code in set(range(len(ARITY))) - by_code.keys():
         yield template_index(code, 0, MAGNITUDE), lambda args: measure(args[RESULT])
-    for code, op in enumerate(ops):
+    for code, op in by_code.items():
         yield template_index(code, 0, MAGNITUDE), partial(_magnitude, op)
         # It varies at its jump: sign(x)*sqrt(abs(x)) is not flat at 0.
         if op.name == "sign":
@@ -203,7 +204,7 @@ def _live(op: Op, index: int, args: Sequence[Real]) -> Operand:
                 1,
                 _factors(op, index, args)[0],
             )
-        case ("where" | "heaviside", _):
+        case ("where" | "heaviside" | "clip", _):
             return _factors(op, index, args)[0]
         case ("mod", 1):
             return abs(call("floordiv", *args[OPERANDS : OPERANDS + 2]))

@@ -4,31 +4,38 @@ Where that calls the C library, it gets `ops.const_math` and `ops.const_special`
 made of primitives alone, so the host and the GPU get the same bits.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from ptxexpr.ir.program import CODE
+from ptxexpr.ir.program import CODE, FIRST_LATE, LATE, late_group
+from ptxexpr.jit.builder import Type
 from ptxexpr.jit.loops import Loop, subroutine
 from ptxexpr.ops import const_math, const_special
 from ptxexpr.ops.double_double import ScalarMachine
 from ptxexpr.ops.machine import Machine, Primitive
-from ptxexpr.ops.registry import ALL_OPS, COMMON_NAMES, OPS
+from ptxexpr.ops.registry import ALL_OPS, COMMON_NAMES, CORE_OPS
+from ptxexpr.util import forks
 
 T = TypeVar("T")
 
 _FUNCTIONS = const_math.FUNCTIONS | const_special.FUNCTIONS
 EVERY_OPERATOR = frozenset(range(len(ALL_OPS)))
+CORE = EVERY_OPERATOR - LATE
 # Rewriting or differentiating these operators gives no others.
 _COMMON = frozenset(CODE[name] for name in (*COMMON_NAMES, "re", "xor", "logbase"))
-_COMMON |= frozenset(range(len(OPS), len(ALL_OPS)))  # the internal ones
+_COMMON |= frozenset(range(len(CORE_OPS), FIRST_LATE))  # the internal ones
 
 
 def tier(codes: Iterable[int]) -> frozenset[int]:
     """Return the operators that a GPU must be able to fold, to encode nodes with these codes.
 
-    There are only two answers, so whatever a search goes on to meet, it compiles at most twice.
+    There are few answers, so whatever a search goes on to meet, it seldom compiles again.
     """
-    return _COMMON if EVERY_OPERATOR.intersection(codes) <= _COMMON else EVERY_OPERATOR
+    used = EVERY_OPERATOR.intersection(codes)
+    if (late := late_group(used)) == LATE:
+        return EVERY_OPERATOR
+    return (_COMMON if used - late <= _COMMON else CORE) | late
 
 
 class _OwnLibrary(Machine[Any]):
@@ -56,20 +63,42 @@ def fold_on(machine: ScalarMachine[T], code: int, operands: Sequence[T]) -> T:
 
 @subroutine(returns=True)
 def fold(b: Any, code: Any, *operands: Any) -> Any:
-    """Compute the operator `code` on three float64 operands."""
-    from ptxexpr.jit.scalar_machine import LlvmScalarMachine  # llvmlite is slow to import
+    """Compute the operator `code` on three float64 operands. A late one needs `prepare_late`."""
+    from ptxexpr.jit.compiler import call_late  # llvmlite is slow to import
+
+    with b.if_then(b.icmp_signed(">=", code, code.type(FIRST_LATE))):
+        b.ret(call_late(b, code, operands[0].type, code, *operands))
+    return _fold_among(b, range(FIRST_LATE), code, *operands)
+
+
+@functools.cache
+def prepare_late(group: frozenset[int]) -> None:
+    """Compile the host's folding of a `late_group`."""
+    if group:
+        codes, numbers = range(min(group), max(group) + 1), (Type.INT64, *[Type.FLOAT64] * 3)
+        forks.load("ptxexpr.jit.compiler").bind_late(codes, _fold_among, codes, *numbers)
+
+
+@subroutine(returns=True)
+def _fold_among(b: Any, codes: range, code: Any, *operands: Any) -> Any:
+    from ptxexpr.jit.scalar_machine import LlvmScalarMachine
     from ptxexpr.jit.vector_machine import stack_slot
 
     native = LlvmScalarMachine(b)
     result = stack_slot(b, native.constant(0))
     with native.switch(code) as case:
-        for number in range(len(ALL_OPS)):
+        for number in codes:
             with case(number):
                 b.store(fold_on(native, number, operands), result)
     return b.load(result)
 
 
-@Loop
 def fold_constants(code: int, a: float, b: float, c: float) -> float:
     """Call `fold` from Python."""
+    prepare_late(late_group([code]))
+    return _fold_one(code, a, b, c)
+
+
+@Loop
+def _fold_one(code: int, a: float, b: float, c: float) -> float:
     return float(fold(code, a, b, c))

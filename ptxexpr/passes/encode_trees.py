@@ -34,12 +34,13 @@ from ptxexpr.ir.program import (
     OUT_OF_SPACE,
     VARIABLE,
     Integers,
+    late_group,
     partition,
 )
 from ptxexpr.ir.trees import Forest, Grammar, Trees
 from ptxexpr.jit import faults
 from ptxexpr.jit.loops import Loop, helper, read_only
-from ptxexpr.passes.const_fold import fold
+from ptxexpr.passes.const_fold import fold, prepare_late
 from ptxexpr.passes.emit_bytecode import OPCODES
 from ptxexpr.passes.expansions import (
     BODY_SLOTS,
@@ -163,6 +164,7 @@ def describe(grammar: Grammar, width: int, words: Any, spans: Any) -> Bytecode:
 def encode_on_host(forest: Forest, columns: Columns, parameters: int, fault: Any) -> Bytecode:
     """Encode host trees on several threads. The arguments are as for `encode_tree`."""
     (trees, grammar), starts = (forest.trees, forest.grammar), np.zeros(forest.count + 1, np.int64)
+    prepare_late(late_group(grammar.codes, grammar.macros))
     trees.sizes.cumsum(out=starts[1:])
     per_node, tables = words_for(grammar, forest.width) // forest.width, Tables.of(grammar, columns)
     literals = np.empty(per_node * starts.item(-1) + _EXTRA_WORDS * forest.count)

@@ -12,6 +12,7 @@ from ptxexpr.ir.program import OUT_OF_SPACE, Macro, Nodes, Program, partition
 from ptxexpr.jit.loops import Loop, converge, helper
 from ptxexpr.passes.autodiff import MARGIN, AutodiffScratch, Wrt, differentiate_into
 from ptxexpr.passes.bind_names import NameTable, Resolver, resolve_into
+from ptxexpr.passes.const_fold import prepare_late
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions, substitute
 from ptxexpr.passes.emit_bytecode import (
     MAX_WORDS_PER_NODE,
@@ -97,6 +98,7 @@ def simplified(source: Program, resolver: Resolver) -> Program:
 
 def encode(program: Program, options: EncodeOptions) -> Encoding:
     """Compile a program to bytecode, retrying any range that needs more space."""
+    prepare_late(program.late)
     starts, growth = inlined_starts(program), options.growth
     max_nodes = int(starts[-1] if len(program) < 2 else np.diff(starts).max())
     outputs = np.empty((len(program), options.wrt.width if options.wrt else 0), np.int32)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ptxexpr.ir.program import ARITY, CODE, LITERAL, OUT_OF_SPACE, Indices, Nodes, Program, join
 from ptxexpr.jit.loops import Loop, helper, read_only
 from ptxexpr.ops.powers import SHORT_EXPONENTS, expand_power
+from ptxexpr.passes.const_fold import prepare_late
 from ptxexpr.passes.rewrites import expands, is_invertible, rewrite
 from ptxexpr.passes.tracing import trace
 from ptxexpr.passes.value_numbering import (
@@ -84,6 +85,7 @@ class SimplifyScratch(NamedTuple):
 
 def simplify(program: Program) -> Program:
     """Simplify every formula. Names must already be resolved, and macros inlined."""
+    prepare_late(program.late)
     times = 1
     while True:
         work = SimplifyScratch.allocate(program.longest(), times)

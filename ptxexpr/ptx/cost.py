@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from ptxexpr.ir.program import ARITY, CODE, VARIABLE, Integers, Program
+from ptxexpr.ir.program import ARITY, CODE, SHORTHANDS, SPECIAL, VARIABLE, Integers, Program
 from ptxexpr.losses.reductions import Reduction
 from ptxexpr.ops.machine import FLOAT64, Format, Real
-from ptxexpr.ops.registry import ALL_OPS, OPS
+from ptxexpr.ops.registry import ALL_OPS, CORE_OPS
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.machine import OptimisticMachine, PtxMachine
 from ptxexpr.ptx.module import Import, Signature
@@ -18,6 +18,7 @@ _EXPANDED_COST = 20  # instructions
 # Compile time grows faster than a kernel does, and most of all with loads and with values that
 # do not fit in registers. These weights keep the worst formulas that we found near the usual ones.
 _LOAD_COST = 16  # instructions
+SPECIAL_COST = 3000  # instructions of a special function, which would take long to count
 _SLOTS_TO_DOUBLE = 500  # the live values with which a formula's cost doubles
 
 
@@ -32,7 +33,8 @@ def instructions() -> Integers:
     """Return how many instructions a node counts as, indexed by its code."""
     counts = np.zeros(len(ARITY), np.int64)
     counts[VARIABLE] = _LOAD_COST
-    for code in *range(len(OPS)), CODE["whole_power"]:
+    counts[list(SPECIAL)] = SPECIAL_COST
+    for code in *range(len(CORE_OPS)), CODE["whole_power"], *SHORTHANDS:
         op = ALL_OPS[code]
         k = Builder("probe", Signature({}))
         machine = PtxMachine(k, FLOAT64)

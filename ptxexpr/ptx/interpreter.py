@@ -21,10 +21,10 @@ from ptxexpr.ir.bytecode import (
     SCALAR,
     SHARED_SLOT,
 )
-from ptxexpr.ir.program import CODE, MAX_ARITY
+from ptxexpr.ir.program import CODE, FIRST_LATE, MAX_ARITY, SPECIAL
 from ptxexpr.losses.gram import Gram
 from ptxexpr.ops.machine import FLOAT32, Format
-from ptxexpr.ops.registry import ALL_OPS, CHAIN_RULE_OPS, COMMON_NAMES, OPS
+from ptxexpr.ops.registry import ALL_OPS, CHAIN_RULE_OPS, COMMON_NAMES, CORE_OPS
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import Case
 from ptxexpr.ptx.cost import library_calls
@@ -47,7 +47,8 @@ _TIMES = CODE["times"]
 _WHOLE_POWER = CODE["whole_power"]  # which is long and rare, and so takes the slow path
 
 # There are two kernels: one for these operators, and a complete one, which needs the whole math
-# library and more registers. So whatever a search goes on to meet, it compiles at most twice.
+# library and more registers. Late operators are added to them by the group. So whatever a search
+# goes on to meet, it seldom compiles again.
 _COMMON = frozenset(CODE[name] for name in COMMON_NAMES)
 _FOR_DERIVATIVES = frozenset([CODE["re"], *(CODE[op.name] for op in CHAIN_RULE_OPS)])
 # The handlers that run most often, in the order in which they are laid out.
@@ -74,9 +75,10 @@ class InterpreterKernel(NamedTuple):
     format: Format
     fast: bool
     sink: Sink
-    complete: bool  # whether it has every operator
+    complete: bool  # whether it has every core operator
     shares_spill: bool = False  # whether it shares the global slots out among its warps itself
     grouped: bool = False  # whether each task takes one group's rows
+    late: frozenset[int] = frozenset()  # a `late_group`
 
     def generate(self, arch: str) -> Module:
         emitter = emitter_class(self.sink)
@@ -96,7 +98,8 @@ class InterpreterKernel(NamedTuple):
             grouped=self.grouped,
         )
         differentiated = emitter.reads_slots  # as only derivatives give a formula several outputs
-        interpreter = _Interpreter(loop, self.complete, differentiated, self.shares_spill)
+        codes = _supported_codes(self.complete, differentiated) | self.late
+        interpreter = _Interpreter(loop, codes, differentiated, self.shares_spill)
         loop.run(interpreter, emitter(loop, self.sink))
         is_roomy = differentiated and not is_narrow
         limit = _MAX_REGISTERS_DIFFERENTIATED if is_roomy else _MAX_REGISTERS
@@ -106,11 +109,11 @@ class InterpreterKernel(NamedTuple):
 def needs_complete(codes: Collection[int], *, differentiated: bool) -> bool:
     """Return whether nodes with these codes need an operator that the smaller kernel lacks."""
     supported = _supported_codes(False, differentiated)
-    return any(code < len(ALL_OPS) and code not in supported for code in codes)
+    return any(code in SPECIAL or (code < FIRST_LATE and code not in supported) for code in codes)
 
 
 def _supported_codes(complete: bool, differentiated: bool) -> frozenset[int]:
-    codes = (frozenset(range(len(OPS))) if complete else _COMMON) | {_WHOLE_POWER}
+    codes = (frozenset(range(len(CORE_OPS))) if complete else _COMMON) | {_WHOLE_POWER}
     return codes | _FOR_DERIVATIVES if differentiated else codes
 
 
@@ -118,11 +121,11 @@ class _Interpreter(Evaluator, OutputSlots):
     """Emits the dispatch loop and its handlers. Several outputs are left in the global slots."""
 
     def __init__(
-        self, loop: TileLoop, complete: bool, differentiated: bool, shares_spill: bool
+        self, loop: TileLoop, codes: frozenset[int], differentiated: bool, shares_spill: bool
     ) -> None:
         k = loop.k
         self._loop, self._k, self._machine = loop, k, loop.machine
-        self._codes = _supported_codes(complete, differentiated) | {LOAD}
+        self._codes = codes | {LOAD}
         self._differentiated, self._slot_bytes = differentiated, loop.tile_rows * loop.real.size
         shared = k.reserve(SHARED, NUM_SHARED_SLOTS * self._slot_bytes + PAGE_BYTES)
         self._shared_slots = k.element(shared, loop.lane, VECTOR_BYTES)

@@ -14,7 +14,7 @@ from tests import python_loops
 from tests.reference import REFERENCES, Expected, Reference, expect, samples, special_values
 
 # The sign of a zero result is part of the contract, but for ties that IEEE 754 leaves open.
-EITHER_ZERO = {"min", "max"}
+EITHER_ZERO = {"min", "max", "clip"}
 # fmt: off
 EXPONENTS = [
     0, 1, 2, 3, 4, 5, 7, 10, 31, 100, 511, 512, 513, -1, -2, -3, -4, -9, -64, -512,

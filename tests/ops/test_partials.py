@@ -14,7 +14,7 @@ from ptxexpr.ops.registry import OP, OPS
 from ptxexpr.passes import autodiff
 from tests.reference import REFERENCES, special_values
 
-LEVEL = {"floordiv", "sign", "floor", "ceil", "im", "and", "or", "xor", "not"}
+LEVEL = {"floordiv", "sign", "floor", "ceil", "im", "and", "or", "xor", "not", "trunc", "round"}
 LEVEL |= {"lt", "le", "gt", "ge", "eq", "ne"}
 # Those for which the conformance suite needs only NumPy.
 EXACT = {
@@ -30,6 +30,10 @@ EXACT = {
     "max": max,
     "heaviside": lambda x, at_zero: mp.mpf(x > 0),
     "re": lambda x: x,
+    "square": lambda x: x * x,
+    "clip": lambda x, low, high: min(max(x, low), high),
+    "fmod": lambda a, b: a - b * int(a / b),
+    "copysign": lambda a, b: abs(a) * mp.sign(b),
     "where": lambda condition, yes, no: yes if condition else no,
 }
 ULPS = 12
@@ -38,6 +42,7 @@ SCALES = {
     "pow": lambda d, y, a, b: abs(d) * (1 + abs((b - 1) * np.log(abs(a))) / ULPS),
     "erf": lambda d, y, x: abs(d) * (1 + x * x / ULPS),
     "erfc": lambda d, y, x: abs(d) * (1 + x * x / ULPS),
+    "logaddexp": lambda d, y, a, b: abs(d) * (1 + abs(a - b) / ULPS),
     "sinc": lambda d, y, x: np.maximum(abs(d), np.minimum(abs(x), 1 / abs(x)) / 2),
     "gamma": lambda d, y, x: 2 * np.maximum(abs(d), abs(y)),
     "loggamma": lambda d, y, x: np.maximum(abs(d), 1),

@@ -3,10 +3,18 @@
 A `Source` is an address and a step. `like` is an array, which only gives the dtype.
 """
 
+import functools
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
+import numpy as np
+from llvmlite import ir
+
 from ptxexpr.backends.cpu.vectors import Source, load, load_wide, merge_into, store
+from ptxexpr.ir.program import FIRST_LATE, MAX_ARITY
+from ptxexpr.jit.builder import Type
+from ptxexpr.jit.compiler import bind_late, call_late
 from ptxexpr.jit.loops import subroutine
 from ptxexpr.jit.vector_machine import LlvmMachine, stack_slot
 from ptxexpr.losses.reductions import L2
@@ -21,12 +29,35 @@ def operate(
     b: Any, code: Any, vectors: Any, target: Any, sources: tuple[Source, ...], like: Any
 ) -> None:
     """Run the operator `code` over so many vectors of rows, and store them at `target`."""
-    machine = LlvmMachine(b, FORMATS[like])
-    with machine.switch(code) as case:
-        for number, op in enumerate(ALL_OPS):
-            with case(number), machine.loop(vectors) as i:
-                operands = [load(b, machine.vector, source, i) for source in sources[: op.arity]]
-                store(b, machine.run(op.lower, *operands), target, i)
+    with b.if_then(b.icmp_signed(">=", code, code.type(FIRST_LATE)), likely=False):
+        slot = b.add(code, code.type(_first_slot(like)))
+        call_late(b, slot, ir.VoidType(), vectors, target, *chain(*sources))
+    with LlvmMachine(b, FORMATS[like]).switch(code) as case:
+        for number in range(FIRST_LATE):
+            with case(number):
+                _operate(b, number, vectors, target, sources, like)
+
+
+@subroutine(returns=False)
+def _operate(
+    b: Any, code: int, vectors: Any, target: Any, sources: tuple[Source, ...], like: Any
+) -> None:
+    machine, op = LlvmMachine(b, FORMATS[like]), ALL_OPS[code]
+    with machine.loop(vectors) as i:
+        operands = [load(b, machine.vector, source, i) for source in sources[: op.arity]]
+        store(b, machine.run(op.lower, *operands), target, i)
+
+
+@functools.cache
+def prepare_late(code: int, dtype: np.dtype[Any]) -> None:
+    """Compile a late operator, which `operate` can run only after this."""
+    word, sources = Type.INT64, ((Type.INT64, Type.INT64),) * MAX_ARITY
+    bind_late([_first_slot(dtype) + code], _operate, code, word, word, sources, dtype)
+
+
+def _first_slot(dtype: np.dtype[Any]) -> int:
+    """Return where a dtype's operators start in the linker's table, after those that fold."""
+    return len(ALL_OPS) * (dtype.itemsize // 4)
 
 
 @subroutine(returns=False)

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxexpr.backends.cpu import autodiff_sinks, block_functions, fused_store, interpreter
+from ptxexpr.backends.cpu.intrinsics import prepare_late
 from ptxexpr.backends.cpu.work_queue import GroupRows, Tasks
 from ptxexpr.backends.cpu.workers import ThreadCall, work_through
 from ptxexpr.ir.bytecode import Bytecode
-from ptxexpr.ir.program import MAX_ARITY, Floats, Integers
+from ptxexpr.ir.program import FIRST_LATE, MAX_ARITY, VARIABLE, Floats, Integers
 from ptxexpr.jit import faults
 from ptxexpr.jit.compiler import task
 from ptxexpr.jit.pool_runtime import Task
@@ -176,6 +177,8 @@ class _Kernel:
         """`span` fixes the length of a segment."""
         plan, self.dtype = job.plan, batch.format.dtype
         itemsize = self.dtype.itemsize
+        for late in code.codes[FIRST_LATE:VARIABLE].nonzero()[0].tolist():
+            prepare_late(FIRST_LATE + late, self.dtype)
         spans = code.spans[job.problems.formulas] if job.problems else code.spans
         starts, stops = (spans.repeat(job.repeats, 0) if job.repeats > 1 else spans).T
         self._code, self._stores = (code.words, starts.copy()), isinstance(job.sink, Store)

@@ -14,7 +14,7 @@ from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import ARITY, Nodes, Program
 from ptxexpr.jit.builder import map_leaves
-from ptxexpr.passes.const_fold import EVERY_OPERATOR, tier
+from ptxexpr.passes.const_fold import CORE, tier
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
 from ptxexpr.passes.emit_bytecode import MAX_WORDS_PER_NODE, BytecodeBuffer
 from ptxexpr.passes.inline import MacroTable
@@ -29,7 +29,7 @@ _FAILED, _WORDS, _SLOTS, _CODES_OFFSET = range(4)  # the last is that of `Byteco
 _REPORT_LENGTH = _CODES_OFFSET + -(-len(ARITY) // _INT32.itemsize)
 # Each launch takes the formulas that the one before left undone: with a workspace that is so many
 # times the usual, and with a kernel that can fold these operators. Folding all compiles slowly.
-_ATTEMPTS = (1, tier(())), (2, tier(())), (2, EVERY_OPERATOR), (8, EVERY_OPERATOR)
+_ATTEMPTS = (1, tier(())), (2, tier(())), (2, CORE), (8, CORE)
 
 
 class Target(NamedTuple):
@@ -98,7 +98,8 @@ def _encode(
     # Hold these until the download: the program may drop its device copy meanwhile.
     nodes, target = nodes_on(device, program), None
     own_cse = options.cse.columns and upload_cse(device, options.cse)
-    for times, folds in _ATTEMPTS:
+    for times, tried in _ATTEMPTS:
+        folds = CORE | program.late if tried == CORE else tried
         room = times * inlining * round_up(max_nodes)
         loop, no_cse, capacity = _encoder_for(device, program, options, room, folds)
         if max(size, MAX_WORDS_PER_NODE * count * (capacity + 1)) >= 2**31:

@@ -14,7 +14,7 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate, zeros
 from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS, Bytecode
-from ptxexpr.ir.program import Integers
+from ptxexpr.ir.program import Integers, late_group
 from ptxexpr.jit.thread_pool import parallel_for
 from ptxexpr.losses.gram import Gram
 from ptxexpr.passes.pipeline import Encoding
@@ -216,10 +216,12 @@ class _Compiled(KernelSet):
 def _interpreter(job: Job, batch: Batch, code: Bytecode) -> InterpreterKernel:
     sink, several = job.sink, bool(job.plan.output_shape)
     reduction = sink.reduction if isinstance(sink, Gram | Reduce) else None
-    complete = needs_complete(code.codes.nonzero()[0].tolist(), differentiated=several)
+    codes = code.codes.nonzero()[0].tolist()
+    complete = needs_complete(codes, differentiated=several)
     # A rare operator in the loss needs the larger kernel's registers as well.
     complete |= reduction is not None and needs_complete(reduction.codes, differentiated=False)
-    return InterpreterKernel(batch.format, job.fast, sink, complete, grouped=bool(batch.groups))
+    late, grouped = late_group(codes), bool(batch.groups)
+    return InterpreterKernel(batch.format, job.fast, sink, complete, grouped=grouped, late=late)
 
 
 def _spill_bytes(code: Bytecode) -> int:

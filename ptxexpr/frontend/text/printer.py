@@ -11,7 +11,7 @@ from ptxexpr.frontend.dialects import PLAIN_PREFIX, Vocabulary
 from ptxexpr.frontend.source import Note, Source
 from ptxexpr.frontend.text import lexicon
 from ptxexpr.ir.program import CODE, LITERAL, MACRO, MAX_NODES, NUMBER, VARIABLE, Node, too_large
-from ptxexpr.ops.registry import OPS, TEXT_CONSTANTS
+from ptxexpr.ops.registry import OP, TEXT_CONSTANTS
 
 _ATOM = lexicon.POWER + 1  # the precedence of a leaf or a call
 # The precedence levels whose operators are printed with spaces around them.
@@ -63,8 +63,8 @@ class _Printer:
         self._negatable, self._digits = negatable, digits
         dialect, self._names = source.dialect, source.program.variables
         self._variables = list(map(_quote_name, self._names))
-        self._functions = [_function_name(op.name, dialect) for op in OPS]
-        self._functions += [""] * (MACRO - len(OPS)) + [name for name, *_ in dialect.signatures]
+        self._functions = [_function_name(name, dialect) if name in OP else "" for name in CODE]
+        self._functions += [""] * (MACRO - len(CODE)) + [name for name, *_ in dialect.signatures]
         # `not` is a prefix operator, so its call form is Not(...).
         self._functions[dialect.functions["not"].code] = "Not"
         self._where = dialect.functions["where"].code
