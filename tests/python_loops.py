@@ -11,7 +11,7 @@ import numpy as np
 
 from ptxexpr.jit.builder import map_leaves
 from ptxexpr.jit.loops import HELPERS, Loop, address, call
-from ptxexpr.ops.double_double import ScalarMachine
+from ptxexpr.ops.double_double import LoopMachine
 from ptxexpr.passes import const_fold
 
 _OPERATORS = {
@@ -50,7 +50,7 @@ def _c_function(name, arity):
     return ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_double] * arity)((name, library))
 
 
-class _Folder(ScalarMachine):
+class _Folder(LoopMachine):
     def constant(self, value):
         return float(value)
 

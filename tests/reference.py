@@ -10,7 +10,8 @@ import mpmath as mp
 import numpy as np
 from scipy import special
 
-ROUNDED = (0.5, 0.5)
+ROUNDED, ONE = (0.5, 0.5), (1, 1)
+NEAR_ZERO = 1e-4  # of a function's usual size: below this the docs bound its absolute error
 
 
 class Reference(NamedTuple):
@@ -21,6 +22,8 @@ class Reference(NamedTuple):
     ulps: tuple[float, float] = (4, 4)  # the contract, in float32 and in float64
     # From the arguments, a size whose ULP count in place of those of any smaller result.
     floor: Callable | None = None
+    whole: int | None = None  # the operand that is an order or a branch, for which 0 is ordinary
+    orders: tuple[int, ...] = ()  # values of it to try
 
 
 def _exact(ieee):
@@ -64,6 +67,102 @@ def _ieee_gamma(x):
 
 def _logaddexp(a, b):
     return max(a, b) + mp.log1p(mp.exp(_clamp(-abs(a - b))))
+
+
+def _is_pole(x):
+    return (x <= 0) & (x == np.floor(x))
+
+
+def _exactly(function, *arguments):
+    """Call it with bits enough to add the arguments and 1 exactly."""
+    sizes = [0, *(mp.mag(x) for x in arguments if x)]
+    with mp.extraprec(2 * max(sizes) - min(sizes)):
+        return function(*arguments)
+
+
+def _beta(a, b):
+    value = _exactly(lambda a, b: mp.gammaprod([a, b], [a + b]), a, b)
+    return mp.nan if mp.isinf(value) else value
+
+
+def _ieee_beta(a, b):
+    at_infinity = np.where((a > 0) & (b > 0), 0, np.nan)
+    return np.where(np.isfinite(a + b), 1 / a + 1 / b, at_infinity)
+
+
+def _binomial(n, k):
+    if k < 0 and mp.isint(k):
+        return 0
+    value = _exactly(lambda n, k: mp.gammaprod([n + 1], [k + 1, n - k + 1]), n, k)
+    return mp.nan if mp.isinf(value) else value
+
+
+def _ieee_binomial(n, k):
+    at_zero = [float(_exactly(mp.sincpi, mp.mpf(x))) if np.isfinite(x) else x for x in k.tolist()]
+    value = np.where(n == np.inf, np.where(k > 0, np.inf, 0), np.where(n == 0, at_zero, np.nan))
+    value = np.where((k == 0) & (n > -np.inf), 1, np.where((k < 0) & _is_pole(k), 0, value))
+    return np.where(np.isfinite(k) & ~np.isnan(n), value, np.nan)
+
+
+def _polygamma(n, x):
+    if not (mp.isint(n) and 0 <= n < 100) or (x < 0 and mp.isint(x)):
+        return mp.nan
+    if x > 0:
+        return mp.psi(int(n), x)
+    # mpmath would recur all the way from a negative x. This is the nth derivative of cot(πx).
+    cot, coefficients = mp.cospi(x) / mp.sinpi(x), [0, 1]
+    for _ in range(int(n)):
+        slope = [0, *(i * c for i, c in enumerate(coefficients)), 0, 0]
+        coefficients = [-slope[i] - slope[i + 2] for i in range(len(coefficients) + 1)]
+    pole = mp.pi ** (n + 1) * sum(c * cot**i for i, c in enumerate(coefficients))
+    return (-1) ** int(n) * mp.psi(int(n), 1 - x) - pole
+
+
+def _ieee_polygamma(n, x):
+    at_zero = np.where(n % 2 == 1, np.inf, -1 / x)
+    value = np.where(x == 0, at_zero, np.where(x == np.inf, np.where(n == 0, x, 0), np.nan))
+    return np.where(np.isin(n, range(100)), value, np.nan)
+
+
+def _erfcx(x):
+    if x > 1e4:
+        return mp.hyperu(0.5, 0.5, x * x) / mp.sqrt(mp.pi)
+    return mp.exp(max(x, -40) ** 2) * mp.erfc(max(x, -40))
+
+
+def _lambertw(x, branch):
+    return mp.lambertw(x, int(branch)) if branch in (0, -1) else mp.nan
+
+
+def _ieee_lambertw(x, branch):
+    lower = np.where((branch == -1) & (x == 0), -np.inf, np.nan)
+    return np.where((branch == 0) & (x >= 0), x, lower)
+
+
+def _bessel(function, ieee, at_infinity, *, oscillates=False):
+    is_first_kind = function in (mp.besselj, mp.besseli)
+
+    def precise(n, x):
+        if not (mp.isint(n) and abs(n) < 1000) or (x < 0 and not is_first_kind):
+            return mp.nan
+        if function is mp.besselk and n > 100:  # for which mpmath's own takes seconds
+            before, last = function(0, x), function(1, x)
+            for k in range(1, int(n)):
+                before, last = last, before + 2 * k / x * last
+            return last
+        return function(int(n), x) if oscillates else function(abs(int(n)), _clamp(x))
+
+    def at_ends(n, x):
+        sign = np.where(n % 2 == 1, np.copysign(1, x), 1) if is_first_kind else 1
+        sign = sign * np.where(oscillates & (n < 0) & (n % 2 == 1), -1, 1)
+        value = np.where(x == 0, ieee(abs(n), 0.0), np.where(np.isinf(x), at_infinity, np.nan))
+        is_real = np.isin(n, range(-999, 1000)) & (is_first_kind | (x >= 0))
+        return np.where(is_real, sign * value, np.nan)
+
+    def floor(n, x):
+        return np.where(oscillates & (abs(x) > abs(n) + 0.5), NEAR_ZERO / np.sqrt(abs(x)), 0)
+
+    return Reference(precise, at_ends, ONE, floor, 0, (0, 0, 1, 1, 2, 3, 4, 7, 20, 61, -1, -2, -5))
 
 
 def _logical(function):
@@ -163,6 +262,43 @@ REFERENCES = {
     "round": _exact(np.rint),
     "fmod": _exact(np.fmod),
     "copysign": _exact(lambda a, b: np.copysign(a, np.where(np.isnan(b), 1, b))),
+    "factorial": Reference(
+        lambda x: mp.gamma(mp.fadd(x, 1, exact=True)),
+        lambda x: np.where(x == -1, np.nan, _ieee_gamma(x + 1)),
+        ONE,
+    ),
+    "binomial": Reference(_binomial, _ieee_binomial, ONE),
+    "beta": Reference(_beta, _ieee_beta, ONE),
+    "lgamma": Reference(
+        lambda x: mp.re(mp.loggamma(x)),
+        lambda x: np.where(np.isinf(x), np.inf, special.gammaln(x)),
+        ONE,
+        lambda x: np.where(x < -2, NEAR_ZERO, 0),
+    ),
+    "digamma": Reference(
+        lambda x: _polygamma(0, x),
+        lambda x: np.where(_is_pole(x), _ieee_polygamma(0, x), special.psi(x)),
+        ONE,
+        lambda x: NEAR_ZERO,
+    ),
+    "polygamma": Reference(
+        _polygamma,
+        _ieee_polygamma,
+        (1, 2),
+        lambda n, x: np.where(n == 0, NEAR_ZERO, 0),
+        0,
+        (0, 1, 1, 2, 3, 4, 9, 30),
+    ),
+    "erfinv": Reference(lambda x: mp.erfinv(x) if abs(x) <= 1 else mp.nan, special.erfinv, ONE),
+    "erfcx": Reference(_erfcx, special.erfcx, ONE),
+    "lambertw": Reference(_lambertw, _ieee_lambertw, (1, 2), None, 1, (0, 0, -1)),
+    "Ei": Reference(
+        _clamped(mp.ei), special.expi, ONE, lambda x: np.where(abs(x) < 1, NEAR_ZERO, 0)
+    ),
+    "besselj": _bessel(mp.besselj, special.jv, 0, oscillates=True),
+    "bessely": _bessel(mp.bessely, special.yv, 0, oscillates=True),
+    "besseli": _bessel(mp.besseli, special.iv, np.inf),
+    "besselk": _bessel(mp.besselk, special.kv, 0),
 }
 
 
@@ -182,7 +318,7 @@ class Expected(NamedTuple):
             ulp = np.ldexp(1.0, np.maximum(exponent, info.minexp) - info.nmant)
             left_over = np.ldexp(self.rest, info.nmant - 52)
             error = np.abs((result - self.nearest) / ulp - left_over)
-            error = np.fmin(error, abs(result - self.nearest) / (self.floor * info.eps / 2))
+            error *= np.fmin(1, ulp / (self.floor * float(info.eps) / 2))
         agreed = (np.isnan(rounded) & np.isnan(result)) | (np.isinf(rounded) & (rounded == result))
         return np.where(agreed, 0, np.where(np.isnan(error), np.inf, error))
 
@@ -194,9 +330,11 @@ def expect(reference, arguments):
     rest = np.zeros_like(nearest)
     if reference.precise is None:
         return Expected(nearest, rest)
-    regular = np.all([np.isfinite(x) & (x != 0) for x in arguments], axis=0)
+    regular = [
+        np.isfinite(x) & ((x != 0) | (i == reference.whole)) for i, x in enumerate(arguments)
+    ]
     with mp.workprec(160):
-        for i in np.flatnonzero(regular):
+        for i in np.flatnonzero(np.all(regular, axis=0)):
             try:
                 true = reference.precise(*(mp.mpf(float(x[i])) for x in arguments))
             except (ValueError, ZeroDivisionError):  # a pole
@@ -251,3 +389,18 @@ def samples(arity, dtype, count, seed=0):
         signs = rng.choice(np.array([-1, 1, 1], dtype), len(sizes))
         arguments.append(np.concatenate([grid.ravel(), sizes * signs]))
     return arguments
+
+
+def with_orders(name, arguments, start=0):
+    """Put orders that the operator has, if it takes any, in the rows from `start` on."""
+    if (reference := REFERENCES[name]).orders:
+        own = arguments[reference.whole][start:]
+        own[:] = np.random.default_rng(0).choice(reference.orders, len(own))
+    return arguments
+
+
+def samples_for(name, arity, dtype, count, seed=0):
+    """Return `samples` that suit the operator."""
+    return with_orders(
+        name, samples(arity, dtype, count, seed), len(special_values(dtype)) ** arity
+    )

@@ -173,7 +173,7 @@ def test_the_check_of_the_api_reference_sees_mistakes(right, wrong, name):
 
 
 def reference_row(op):
-    operands = tuple(inspect.signature(op.lower).parameters)
+    operands = op.lower.__code__.co_varnames[: op.arity]
     if op.variadic:
         operands = (*operands, "...")
     if op.default is not None:

@@ -10,7 +10,7 @@ import ptxexpr as px
 from benchmarks import checks
 from benchmarks.results import Results
 from benchmarks.work import Work, table
-from tests.reference import REFERENCES, ROUNDED, Expected, expect, samples
+from tests.reference import REFERENCES, ROUNDED, Expected, expect, samples_for
 
 _DTYPES = "float32", "float64"
 
@@ -58,9 +58,12 @@ def accuracy(work: Work) -> Results:
     """Measure the largest error of each function in ULP, for the table in docs/numerics.md.
 
     Both dtypes are sampled against the test suite's references in mpmath. With a GPU and CuPy,
-    functions of one argument are also run on every float32 there is, against float64.
+    core functions of one argument are also run on every float32 there is, against float64.
     """
-    from ptxexpr.ops.registry import OP  # here, so that the other scenarios run on any release
+    from ptxexpr.ops.registry import (
+        CORE_OP,
+        OP,
+    )  # here, so that the other scenarios run on any release
 
     names = [name for name, reference in REFERENCES.items() if reference.ulps != ROUNDED]
     keys = list(itertools.product(names[:: work.size(1, 10)], _DTYPES))
@@ -72,7 +75,11 @@ def accuracy(work: Work) -> Results:
             bound = REFERENCES[name].ulps[_DTYPES.index(dtype)]
             for device in reversed(work.devices):
                 error = _sampled_error(name, *case.result(), device)
-                if cupy and (device, dtype, OP[name].arity) == ("cuda", "float32", 1):
+                if (
+                    cupy
+                    and name in CORE_OP
+                    and (device, dtype, OP[name].arity) == ("cuda", "float32", 1)
+                ):
                     error = max(error, _exhaustive_error(name, cupy))
                 where = {"function": name, "device": device, "dtype": dtype}
                 yield where | {"bound": bound, "ulps": error}
@@ -82,7 +89,7 @@ def accuracy(work: Work) -> Results:
 
 def _sample(name: str, arity: int, dtype: str, count: int) -> tuple[list[Any], Expected]:
     """Draw `count` arguments from each family; return them with their expected values."""
-    arguments = samples(arity, np.dtype(dtype), count, seed=2)
+    arguments = samples_for(name, arity, np.dtype(dtype), count, seed=2)
     return arguments, expect(REFERENCES[name], arguments)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ptxexpr.errors import InputTypeError
 from ptxexpr.frontend.dialects import PLAIN, Vocabulary
+from ptxexpr.frontend.orders import check_orders
 from ptxexpr.frontend.source import Errors, Source, concatenate
 from ptxexpr.frontend.text.reader import macros_of, parse
 from ptxexpr.ir.program import LITERAL, NUMBER, Node, Program
@@ -39,13 +40,13 @@ def read_all(formulas: Sequence[object], dialect: Vocabulary) -> Source:
     if len(distinct := set(readers.values())) < 2:
         reader: Any = next(iter(distinct), _numbers)
         source: Source = reader(formulas, dialect)
-        return source.enforce_node_limit()
+        return check_orders(source.enforce_node_limit())
     groups: dict[Any, list[int]] = {}
     for i, formula in enumerate(formulas):
         groups.setdefault(readers[type(formula)], []).append(i)
     parts = [reader([formulas[i] for i in group], dialect) for reader, group in groups.items()]
     order = np.argsort(np.concatenate(list(groups.values())))
-    return concatenate(parts).take(order).enforce_node_limit()
+    return check_orders(concatenate(parts).take(order).enforce_node_limit())
 
 
 def _sympy(expressions: Sequence[Any], dialect: Vocabulary) -> Source:

@@ -18,7 +18,7 @@ from ptxexpr.passes.const_fold import fold_constants
 _TAKE_BOOLEANS = {"and", "or", "xor", "not"}
 _RETURN_BOOLEANS = _TAKE_BOOLEANS | {"lt", "le", "gt", "ge", "eq", "ne"}
 # Sympy has no class for exactly these operators, and their expansions repeat operands.
-_REPEAT_OPERANDS = {"cbrt", "floordiv", "xor", "trunc", "round", "fmod", "copysign"}
+_REPEAT_OPERANDS = {"cbrt", "floordiv", "xor", "trunc", "round", "fmod", "copysign", "erfcx"}
 _DIVISIONS = {"div", "floordiv", "logbase"}  # these become a product with an inverse
 _IRRATIONALS = {
     value: getattr(sympy, name)
@@ -217,6 +217,10 @@ _SPECIAL: dict[str, Callable[..., Expr]] = {
     "round": lambda x: _odd(x, _round),
     "fmod": lambda a, b: _odd(a, lambda size: _raw(sympy.Mod, size, _raw(sympy.Abs, b))),
     "copysign": _copysign,
+    "lgamma": lambda x: _raw(sympy.log, _raw(sympy.Abs, _raw(sympy.gamma, x))),
+    "digamma": lambda x: _raw(sympy.polygamma, sympy.S.Zero, x),
+    "erfcx": lambda x: _product(_raw(sympy.exp, _SPECIAL["square"](x)), _raw(sympy.erfc, x)),
+    "lambertw": lambda x, branch: _raw(sympy.LambertW, x, *[branch] * (branch is not sympy.S.Zero)),
 }
 
 

@@ -8,15 +8,8 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 from ptxexpr.ops import vector_math
-from ptxexpr.ops.machine import (
-    FLOAT32,
-    FLOAT64,
-    BitPrimitive,
-    Format,
-    NativeMachine,
-    Primitive,
-    Real,
-)
+from ptxexpr.ops.double_double import Body, LoopMachine
+from ptxexpr.ops.machine import FLOAT32, FLOAT64, BitPrimitive, Format, Primitive, Real
 
 Vector: TypeAlias = Any
 
@@ -34,7 +27,7 @@ def stack_slot(b: Any, first: Any) -> Any:
     return slot
 
 
-class LlvmMachine(NativeMachine[Vector]):
+class LlvmMachine(LoopMachine[Vector]):
     def __init__(self, b: Any, fmt: Format, size: int = SIMD_BYTES) -> None:
         self.format = fmt
         self.lanes = size // fmt.dtype.itemsize
@@ -43,6 +36,7 @@ class LlvmMachine(NativeMachine[Vector]):
         self._words = ir.VectorType(ir.IntType(fmt.bits), self.lanes)
         self._b = b
         self._needed: Vector | None = None  # inside a slow path, the lanes that take it
+        self._active: Vector | None = None  # inside a loop, the lanes that are still in it
         self._primitives: dict[Primitive, Callable[..., Vector]] = {
             "add": b.fadd,
             "sub": b.fsub,
@@ -144,6 +138,69 @@ class LlvmMachine(NativeMachine[Vector]):
                 with branch:
                     b.store(compute(), result)
         return b.load(result)
+
+    def in_float64(self, function: Callable[..., Real], *operands: Vector) -> Vector:
+        b, wide = self._b, LlvmMachine(self._b, FLOAT64, 8 * self.lanes)
+        wide._active = ir.Constant(ir.VectorType(ir.IntType(1), self.lanes), [1] * self.lanes)
+        result = wide.run(function, *(b.fpext(x, wide.vector) for x in operands))
+        return b.fptrunc(result, self.vector)
+
+    def repeat(
+        self,
+        condition: Callable[[Sequence[Vector]], Vector],
+        step: Body[Vector],
+        state: Sequence[Vector],
+    ) -> Sequence[Vector]:
+        """Loop while any lane's condition holds. The other lanes keep their state."""
+        b, outer = self._b, self._active
+        before, (top, body, end) = b.block, map(b.append_basic_block, ("while", "do", "done"))
+        b.branch(top)
+        b.position_at_end(top)
+        variables = [b.phi(self.vector) for _ in state]
+        flag = condition(variables)
+        if outer is not None:
+            self._active = flag = b.and_(flag, outer)
+        b.cbranch(self._any(flag), body, end)
+        b.position_at_end(body)
+        for variable, first, new in zip(variables, state, step(variables), strict=True):
+            variable.add_incoming(first, before)
+            variable.add_incoming(new if outer is None else b.select(flag, new, variable), b.block)
+        b.branch(top)
+        b.position_at_end(end)
+        self._active = outer
+        return variables
+
+    def subroutine(
+        self, name: str, body: Body[Vector], operands: Sequence[Vector], large: bool
+    ) -> Sequence[Vector]:
+        def emit(arguments: Sequence[Vector]) -> Sequence[Vector]:
+            outer, (self._active, *own) = self._active, arguments
+            results, self._active = body(own), outer
+            return results
+
+        if not large:
+            return body(operands)
+        return self._call_shared(f"{name}.{self.lanes}", emit, [self._active, *operands])
+
+    def _call_shared(
+        self, name: str, body: Body[Vector], operands: Sequence[Vector]
+    ) -> Sequence[Vector]:
+        """Call the module's function of this name, which `body` emits if it is not there yet."""
+        module = self._b.module
+        if (function := module.globals.get(name)) is None:
+            pair = ir.LiteralStructType([self.vector] * 2)
+            function = ir.Function(module, ir.FunctionType(pair, [x.type for x in operands]), name)
+            function.linkage = "internal"
+            function.attributes.add("nounwind")
+            b, caller = self._b, self._b.block
+            b.position_at_end(function.append_basic_block())
+            result = pair(ir.Undefined)
+            for index, part in enumerate(body(function.args)):
+                result = b.insert_value(result, part, index)
+            b.ret(result)
+            b.position_at_end(caller)
+        returned = self._b.call(function, operands)
+        return [self._b.extract_value(returned, index) for index in range(2)]
 
     def _any(self, flag: Vector) -> Any:
         mask = ir.IntType(self.lanes)

@@ -233,17 +233,22 @@ def _quarter_turns(x: Real) -> tuple[Real, Wide]:
     return where(is_huge, huge_k, k), _reduce(x, k, _HALF_PI).unless(is_huge, rest * _HALF_PI[:2])
 
 
+def reduced_sine(r: Wide) -> Wide:
+    """Return sin(r), for |r| ≤ π/4."""
+    return _series(r * r, _SIN, 5) * r
+
+
 @subroutine
-def _shifted_sine(x: Real, quadrants: Real) -> Wide:
+def shifted_sine(x: Real, quadrants: Real) -> Wide:
     """Return sin(|x| + quadrants·π/2)."""
     k, r = _quarter_turns(abs(x))
-    sine, quadrant = _series(r * r, _SIN, 5) * r, Bits.of(k + quadrants + _ROUNDER)
+    sine, quadrant = reduced_sine(r), Bits.of(k + quadrants + _ROUNDER)
     result = sine.unless(quadrant.test(1), (1 - sine * sine).sqrt())
     return result.unless(quadrant.test(2), -result)
 
 
 def _sine(x: Real, quadrants: int) -> Wide:
-    return _shifted_sine(x, constant(x, quadrants))
+    return shifted_sine(x, constant(x, quadrants))
 
 
 def sin(x: Real) -> Real:

@@ -8,15 +8,15 @@ from ptxexpr.ops.double_double import Wide, constant, repeat, subroutine
 from ptxexpr.ops.machine import Flag, Real, copysign, floor, fma, isnan, where
 from ptxexpr.ops.polynomials import horner
 
-_INVERSE_ROOT_PI = 0.5641895835477563, 7.66772980658294e-18
+INVERSE_ROOT_PI = 0.5641895835477563, 7.66772980658294e-18
 _HALF_LOG_TWO_PI = 0.9189385332046728, -3.8782941580672414e-17
-_EULER = 0.5772156649015329, -4.942915152430645e-18
+EULER = 0.5772156649015329, -4.942915152430645e-18
 
-_MAX_ERF_SERIES = 2.5  # above this, erfc's continued fraction converges faster than erf's series
+MAX_ERF_SERIES = 2.5  # above this, erfc's continued fraction converges faster than erf's series
 _ERF_STEPS = 64  # with which both are right to 75 bits there
 _MAX_ERF = 30.0  # above this, erfc is 0
 
-_MIN_STIRLING = 32  # from here on, Stirling's series is right to 75 bits with the terms below
+MIN_STIRLING = 32  # from here on, Stirling's series is right to 75 bits with the terms below
 # B(2n)/(2n·(2n - 1)) for n from 8 down to 2, where B is Bernoulli's number.
 _STIRLING = -3617 / 122400, 1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360
 _MIN_GAMMA = -200  # below this, gamma is ±0
@@ -30,12 +30,12 @@ _ZETA = {
 
 
 @subroutine
-def _erf_factor(x: Real) -> Wide:
-    """Return erf(x)·√π·e^(x²)/x up to `_MAX_ERF_SERIES`, and erfc(x)·√π·e^(x²) above it.
+def erf_factor(x: Real) -> Wide:
+    """Return erf(x)·√π·e^(x²)/x up to `MAX_ERF_SERIES`, and erfc(x)·√π·e^(x²) above it.
 
     These are 2·(1 + 2x²/3·(1 + 2x²/5·(1 + …))) and 1/(x + (1/2)/(x + (2/2)/(x + …))).
     """
-    is_tail, wide = x > _MAX_ERF_SERIES, Wide.of(x)
+    is_tail, wide = x > MAX_ERF_SERIES, Wide.of(x)
     first, square = where(is_tail, x, 1), wide * x
 
     def step(n: Real, total: Wide) -> tuple[Real, Wide]:
@@ -51,7 +51,7 @@ def _erf_parts(x: Real) -> tuple[Flag, Wide, Real, Wide]:
     """Return whether |x| is in the tail; m and k with erfc|x| = m·2^k if it is; and erf|x|."""
     size = where(abs(x) > _MAX_ERF, _MAX_ERF, abs(x))
     m, k = exponential(Wide.of(size) * -size)
-    is_tail, m = size > _MAX_ERF_SERIES, m * _erf_factor(size) * _INVERSE_ROOT_PI
+    is_tail, m = size > MAX_ERF_SERIES, m * erf_factor(size) * INVERSE_ROOT_PI
     value = m.scaled(ldexp(constant(x, 1), k))
     # Multiplying by x last, in one rounding, keeps a subnormal result accurate.
     near = value * size
@@ -68,36 +68,45 @@ def erfc(x: Real) -> Real:
     return where(is_tail & (x > 0), ldexp(m.rounded(), k), (1 - size.scaled(copysign(1, x))).high)
 
 
-def _stirling(x: Real) -> tuple[Wide, Wide, Real]:
+def stirling_series(inverse: Wide) -> Wide:
+    """Return log(gamma(z)) - (z - ½)·log(z) + z - log(2π)/2, given 1/z for z ≥ `MIN_STIRLING`."""
+    square = inverse.high * inverse.high
+    return inverse / 12 + horner(square, _STIRLING) * square * inverse.high
+
+
+def stirling(x: Wide) -> tuple[Wide, Wide, Real]:
     """Return s, p and k with gamma(x) = e^s·2^k/p, for x ≥ `_MIN_GAMMA`.
 
     Here e^s is gamma(x + n) by Stirling's series, and p is 2^k·x·(x + 1)···(x + n - 1).
     """
-    k = where(x < -1, -500, where(x < 2.0**-500, 500, 0))  # which keeps p in range
+    k = where(x.high < -1, -500, where(x.high < 2.0**-500, 500, 0))  # which keeps p in range
     z, product = repeat(
-        lambda z, _: z.high < _MIN_STIRLING,
+        lambda z, _: z.high < MIN_STIRLING,
         lambda z, product: (z + 1, product * z),
-        Wide.of(x),
-        Wide.of(ldexp(constant(x, 1), k)),
+        x,
+        Wide.of(ldexp(constant(k, 1), k)),
     )
-    log, inverse = logarithm(z), 1 / z
-    square = inverse.high * inverse.high
-    series = inverse / 12 + horner(square, _STIRLING) * square * inverse.high
+    log, series = logarithm(z), stirling_series(1 / z)
     return z * (log - 1) + (series - log.scaled(0.5) + _HALF_LOG_TWO_PI), product, k
 
 
-def tgamma(x: Real) -> Real:
+def shifted_gamma(x: Real, shift: int) -> Real:
+    """Return gamma(x + shift) away from its poles, without rounding the sum. `shift` is 0 or 1."""
     # Far to the left only the sign matters, and it has period 2.
     bounded = where(x < _MIN_GAMMA, x - 2 * floor(0.5 * x) + _MIN_GAMMA, where(x > 200, 200, x))
-    s, product, k = _stirling(bounded)
+    s, product, k = stirling(Wide.of(bounded) + shift if shift else Wide.of(bounded))
     m, power = exponential(s)
-    result = ldexp((m / product).rounded(), power + k)
+    return ldexp((m / product).rounded(), power + k)
+
+
+def tgamma(x: Real) -> Real:
+    result = shifted_gamma(x, 0)
     return where((x < 0) & (floor(x) == x), math.nan, where(x == 0, 1 / x, result))
 
 
 def lgamma(x: Real) -> Real:
     """Return log(gamma(x)) for x ≥ 0, which is all that `loggamma` asks."""
-    s, product, k = _stirling(abs(x))
+    s, product, k = stirling(Wide.of(abs(x)))
     general = (s - logarithm(product) + Wide.of(k) * LN2).high
     overflows = isnan(general) & ~isnan(x)
 
@@ -105,7 +114,7 @@ def lgamma(x: Real) -> Real:
     past = where(x < 1.5, 0, 1)
     t = 1 + past - x
     series = horner(t, [(zeta - past) * (1 / n) for n, zeta in _ZETA.items()])
-    near_root = ((Wide.of(t * series) - past + _EULER) * t).rounded() + 0
+    near_root = ((Wide.of(t * series) - past + EULER) * t).rounded() + 0
     return where(abs(t) < _NEAR_ROOT, near_root, where(overflows, math.inf, general))
 
 

@@ -1,7 +1,6 @@
-"""Define what constant folding computes with: loops, subroutines and double-double numbers.
+"""Define the loops, subroutines and double-double numbers of folding and the special functions.
 
-Folding takes one number at a time, so unlike a kernel's operators it can have loops. It is compiled
-into every encoder, so the size of its code matters more than its speed.
+Folding is compiled into every encoder, so the size of its code matters more than its speed.
 """
 
 from __future__ import annotations
@@ -19,8 +18,8 @@ T = TypeVar("T")
 Body: TypeAlias = Callable[[Sequence[T]], Sequence[T]]  # emits code from handles to handles
 
 
-class ScalarMachine(NativeMachine[T]):
-    """Adds loops and subroutines, for a back end that works on one float64 at a time."""
+class LoopMachine(NativeMachine[T]):
+    """Adds loops and subroutines, which work in float64."""
 
     @abstractmethod
     def repeat(
@@ -112,7 +111,7 @@ class _Layout:
 
     def __init__(self, values: Sequence[Real | Wide]) -> None:
         machine = next(_reals(values)).machine
-        assert isinstance(machine, ScalarMachine)
+        assert isinstance(machine, LoopMachine)
         self.machine, self._are_wide = machine, [isinstance(value, Wide) for value in values]
 
     @staticmethod
@@ -135,6 +134,32 @@ def repeat(
         layout.handles(state),
     )
     return layout.values(last)
+
+
+def branch(
+    flag: Flag, yes: Callable[[], Sequence[Wide]], no: Callable[[], Sequence[Wide]], count: int = 1
+) -> list[Wide]:
+    """Return the `count` numbers of `yes()` or of `no()`, and skip the one that no row needs."""
+    zero = Real(flag.machine, flag.machine.constant(0))
+
+    def run_once(wanted: Flag, compute: Callable[[], Sequence[Wide]], *old: Wide) -> list[Wide]:
+        def step(*_: object) -> list[Real | Wide]:
+            return [constant(zero, 1), *compute()]
+
+        return repeat(lambda done, *_: wanted & (done == 0), step, zero, *old)[1:]
+
+    return run_once(~flag, no, *run_once(flag, yes, *[Wide.of(zero)] * count))
+
+
+def in_float64(function: Callable[..., Real]) -> Callable[..., Real]:
+    """Make an operator for any dtype of a function that needs a `LoopMachine` in float64."""
+
+    @functools.wraps(function)
+    def lower(*operands: Real) -> Real:
+        machine = operands[0].machine
+        return Real(machine, machine.in_float64(function, *(x.handle for x in operands)))
+
+    return lower
 
 
 def subroutine(function: Callable[..., Wide], *, large: bool = True) -> Callable[..., Wide]:

@@ -76,6 +76,10 @@ class Machine(ABC, Generic[T]):
     def library(self, name: str, *operands: T) -> T:
         """Call the C math library function of that name."""
 
+    def in_float64(self, function: Callable[..., Real], *operands: T) -> T:
+        """Run a function that may have loops in float64, and round its result to the format."""
+        raise NotImplementedError(f"{type(self).__name__} has no loops")
+
     def run(self, function: Callable[..., Real], *operands: T) -> T:
         """Apply a function of `Real` values to this machine's handles."""
         result: T = function(*(Real(self, operand) for operand in operands)).handle

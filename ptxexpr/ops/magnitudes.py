@@ -137,6 +137,29 @@ def _gamma(y: Real, x: Scaled) -> Real:
     return _measure_or(y, where(abs(x.value) < 1, -x.magnitude, call("loggamma", _unsaturated(x))))
 
 
+def _gamma_ratio(a: Real, b: Real, c: Real) -> Real:
+    """Return log|gamma(a)·gamma(b)/gamma(c)|."""
+    return call("lgamma", a) + call("lgamma", b) - call("lgamma", c)
+
+
+def _unknown_out_of_range(y: Real, *operands: Scaled) -> Real:
+    """Take a zero or an infinity as exact only if the last operand is exactly one of those."""
+    return _measure_or(y, where(abs(operands[-1].magnitude) == math.inf, measure(y), math.nan))
+
+
+def _modified_bessel(sign: int) -> Callable[..., Real]:
+    """Build the rule for I (sign 1) or K (-1), from the first term of Debye's expansion."""
+
+    def rule(y: Real, n: Scaled, x: Scaled) -> Real:
+        order, size = abs(n.value), abs(_unsaturated(x))
+        radius = call("hypot", order, size)
+        exponent = radius + order * (x.magnitude - call("log", order + radius))
+        estimate = sign * (exponent - _LOG_PI / 2) - 0.5 * call("log", 2 * radius)
+        return _measure_or(y, where(abs(x.magnitude) == math.inf, measure(y), estimate))
+
+    return rule
+
+
 def _rules_for(names: str, rule: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return dict.fromkeys(names.split(), rule)
 
@@ -172,6 +195,24 @@ _RULES: dict[str, Callable[..., Real]] = {
     "sigmoid": lambda y, x: _measure_or(y, _unsaturated(x)),
     "softplus": lambda y, x: _measure_or(y, where(x.value < 0, _unsaturated(x), x.magnitude)),
     "clip": _clip,
+    "factorial": lambda y, x: _measure_or(y, call("lgamma", _unsaturated(x) + 1)),
+    "beta": lambda y, a, b: _measure_or(y, _gamma_ratio(a.value, b.value, a.value + b.value)),
+    "binomial": lambda y, n, k: _measure_or(
+        y, -_gamma_ratio(k.value + 1, n.value - k.value + 1, n.value + 1)
+    ),
+    "erfcx": lambda y, x: _measure_or(
+        y, where(x.value > 0, -x.magnitude - _LOG_PI / 2, square(_unsaturated(x)) + _LOG_2)
+    ),
+    "erfinv": lambda y, x: _measure_or(y, where(abs(x.value) < 1, x.magnitude, measure(y))),
+    "lambertw": lambda y, x, _: _measure_or(
+        y, where(abs(y) < 1, x.magnitude, measure(x.magnitude))
+    ),
+    "Ei": lambda y, x: _measure_or(
+        y, where(abs(x.value) < 1, measure(x.magnitude), _unsaturated(x) - x.magnitude)
+    ),
+    "besseli": _modified_bessel(1),
+    "besselk": _modified_bessel(-1),
+    **_rules_for("digamma polygamma besselj bessely", _unknown_out_of_range),
     "copysign": lambda y, a, b: a.magnitude,
     "sign": lambda y, x: where(x.magnitude == -math.inf, -math.inf, 0),
     **_rules_for("min max", _min_max),
@@ -208,6 +249,16 @@ def _log_partial(scale: float) -> Callable[[Scaled, Scaled], list[Operand]]:
     return lambda y, x: [math.log(scale) - x.magnitude]
 
 
+def _proportional(of: Callable[..., Sequence[Real]]) -> Callable[..., list[Operand]]:
+    """Build the rule for partials that are the result times a factor of moderate size."""
+
+    def rule(y: Scaled, a: Scaled, b: Scaled) -> list[Operand]:
+        is_lost = _is_saturated(y) & (abs(y.magnitude) != math.inf)
+        return [where(is_lost, y.magnitude, measure(x)) for x in of(y.value, a.value, b.value)]
+
+    return rule
+
+
 def _digamma(x: Scaled) -> Real:
     estimate = where(abs(x.value) < 1, -x.magnitude, measure(x.magnitude))
     return _measure_or(partials.digamma(x.value), estimate)
@@ -228,6 +279,18 @@ _PARTIAL_RULES: dict[str, Callable[..., list[Operand]]] = {
     "sinc": lambda y, x: [_measure_or(partials.sinc(y.value, x.value), -abs(x.magnitude))],
     "gamma": lambda y, x: [y.magnitude, _digamma(x)],
     "loggamma": lambda y, x: [_digamma(x)],
+    "erfcx": lambda y, x: [
+        _measure_or(
+            partials.erfcx(y.value, x.value),
+            y.magnitude + where(x.value > 0, -x.magnitude, x.magnitude + _LOG_2),
+        )
+    ],
+    "lambertw": lambda y, x, _: [
+        where(y.value == 0, 0, y.magnitude - x.magnitude - measure(1 + y.value)),
+        -math.inf,
+    ],
+    "beta": _proportional(partials.beta),
+    "binomial": _proportional(partials.binomial),
 }
 # The partials of these operators cannot underflow, so their magnitudes are measured directly.
 _MEASURED_PARTIALS = frozenset(["where", "heaviside", "frac", "mod", "fmod", "clip", "copysign"])

@@ -9,13 +9,16 @@ outside its operator's domain, and 0 at an infinity where the operator has a fin
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ptxexpr.ops.machine import Real, call, floor, isnan, sqrt, square, where
+from ptxexpr.ops.machine import Flag, Real, call, floor, isnan, sqrt, square, where
 
 # The asymptotic series of digamma: B(2n)/2n for n = 7 down to 1, with B the Bernoulli numbers.
 _DIGAMMA = 1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12
 _DIGAMMA_SHIFT = 10  # added to the argument, which makes the first omitted term at most 4e-17
+_MIN_ASYMPTOTIC = 100  # from here on, three of those terms are enough
+_ERFCX_LEVELS = 24  # of the continued fraction, which is then right to 53 bits above 4
 # The Taylor series of sinc'(x)/x in x², highest power first. The next term is 8e-19 at 1.
 _SINC = tuple((-1) ** n * 2 * n / math.factorial(2 * n + 1) for n in range(9, 0, -1))
 
@@ -96,6 +99,73 @@ def digamma(x: Real) -> Real:
     fraction = x - floor(x + 0.5)
     reflected = where(fraction == 0, math.nan, value - math.pi * call("cot", math.pi * fraction))
     return where(x > 0, value, reflected)
+
+
+def _digamma_step(x: Real, step: Real, end: Real) -> Real:
+    """Return ψ(end) - ψ(x), where end = x + step. For large x, subtract the series term by term."""
+    u, v = 1 / x, 1 / end
+    squares = u * u + v * v
+    terms = 1 / 12 - squares / 120 + (square(squares) - square(u * v)) / 252
+    far = call("log1p", step / x) + step * u * v * (0.5 + (u + v) * terms)
+    is_far = (x > _MIN_ASYMPTOTIC) & (end > _MIN_ASYMPTOTIC) & (step > -0.5 * x)
+    return where(is_far, far, call("digamma", end) - call("digamma", x))
+
+
+def _reciprocal_slope(pole: Real, p: Real, q: Real) -> Real:
+    """Return (-1)^pole·beta(p, q), the slope of a ratio of gammas where its divisor has a pole."""
+    return (1 - 4 * call("frac", 0.5 * pole)) * call("beta", p, q)
+
+
+def _is_pole(x: Real) -> Flag:
+    return (x <= 0) & (floor(x) == x)
+
+
+def beta(y: Real, a: Real, b: Real) -> tuple[Real, Real]:
+    total = a + b
+    # Where gamma(a + b) has a pole the result is 0, and its slope is that of 1/gamma, scaled.
+    residue = (1 - 4 * call("frac", 0.5 * total)) * call("factorial", -total)
+    at_zero = residue * call("gamma", a) * call("gamma", b)
+    is_zero = _is_pole(total) & (y == 0)
+    return where(is_zero, at_zero, -y * _digamma_step(a, b, total)), where(
+        is_zero, at_zero, -y * _digamma_step(b, a, total)
+    )
+
+
+def binomial(y: Real, n: Real, k: Real) -> tuple[Real, Real]:
+    """Return the partials. Where gamma(k + 1) or gamma(n - k + 1) has a pole, take their limits."""
+    rest = n - k
+    by_rest, by_k = (
+        where(_is_pole(x + 1), _reciprocal_slope(x + 1, n + 1, -x), 0) for x in (rest, k)
+    )
+    # For a whole k it is a polynomial in n, and is ±binomial(k - n - 1, k), which has no pole here.
+    is_mirrored = (n < 0) & (floor(k) == k)
+    start, end = where(is_mirrored, -n, rest + 1), where(is_mirrored, -rest, n + 1)
+    by_n = where(is_mirrored, -y, y) * _digamma_step(start, k, end)
+    difference = call("digamma", rest + 1) - call("digamma", k + 1)
+    return (
+        where(_is_pole(k + 1), 0, where(_is_pole(rest + 1) & ~is_mirrored, by_rest, by_n)),
+        where(_is_pole(rest + 1) | _is_pole(k + 1), by_k - by_rest, y * difference),
+    )
+
+
+def erfcx(y: Real, x: Real) -> Real:
+    """Return 2xy - 2/√π, which for a large x cancels, and is -2y times a continued fraction."""
+    fraction = x
+    for k in range(_ERFCX_LEVELS, 1, -1):
+        fraction = x + (k / 2) / fraction
+    return where(x > 4, -y / fraction, 2 * x * y - 2 / math.sqrt(math.pi))
+
+
+def lambertw(y: Real, x: Real, _: Real) -> tuple[Real, float]:
+    return where(y == 0, 1, y / (1 + y) / x), 0
+
+
+def bessel(name: str, lower: int, higher: int) -> Callable[..., tuple[float, Real]]:
+    """Build the partials of a Bessel function, from the signs of its two neighbouring orders."""
+    return lambda y, n, x: (
+        0,
+        lower / 2 * call(name, n - 1, x) + higher / 2 * call(name, n + 1, x),
+    )
 
 
 def larger(a: Real, b: Real) -> tuple[Real, Real]:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ptxexpr.ops import approximations as approx
-from ptxexpr.ops import chain_rule, partials, powers
+from ptxexpr.ops import bessel, chain_rule, partials, powers, special
 from ptxexpr.ops import compositions as comp
+from ptxexpr.ops import gamma_family as gammas
 from ptxexpr.ops import polynomials as poly
 from ptxexpr.ops.machine import (
     Flag,
@@ -196,6 +197,30 @@ SHORTHAND_OPS = (
 )
 
 SPECIAL_OPS = (
+    Op("factorial", gammas.factorial, "factorial", doc="gamma(x + 1), without rounding the sum",
+       d=lambda y, x: (Factors(y, call("digamma", x + 1)),)),
+    Op("binomial", gammas.binomial, "binomial", d=partials.binomial,
+       doc="Of real n and k. 0 for a negative whole k. A limit in n where poles cancel"),
+    Op("beta", gammas.beta, "beta", d=partials.beta,
+       doc="gamma(a)·gamma(b)/gamma(a + b), or its limit where two poles cancel"),
+    Op("lgamma", gammas.log_abs_gamma, doc="log(abs(gamma(x))), as in C. inf at the poles",
+       d=lambda y, x: call("digamma", x)),
+    Op("digamma", gammas.digamma, "digamma", doc="∓inf at ±0, NaN at negative whole numbers",
+       d=lambda y, x: call("polygamma", 1, x)),
+    Op("polygamma", gammas.polygamma, "polygamma", doc="The nth derivative of digamma",
+       d=lambda y, n, x: (0, call("polygamma", n + 1, x))),
+    Op("erfinv", special.erfinv, "erfinv", doc="±inf at ±1",
+       d=lambda y, x: math.sqrt(math.pi) / 2 * call("exp", y * y)),
+    Op("erfcx", special.erfcx, doc="exp(x²)·erfc(x), without overflow", d=partials.erfcx),
+    Op("lambertw", special.lambertw, "LambertW", default=0, d=partials.lambertw,
+       doc="The w with w·exp(w) = x. The branch 0 has w ≥ -1, and the branch -1 has w ≤ -1"),
+    Op("Ei", special.ei, "Ei", "expi", doc="The exponential integral. -inf at 0",
+       d=lambda y, x: (Factors(call("exp", 0.5 * x) / x, call("exp", 0.5 * x)),)),
+    Op("besselj", bessel.besselj, "besselj", d=partials.bessel("besselj", 1, -1)),
+    Op("bessely", bessel.bessely, "bessely", doc="-inf at 0 for n ≥ 0",
+       d=partials.bessel("bessely", 1, -1)),
+    Op("besseli", bessel.besseli, "besseli", d=partials.bessel("besseli", 1, 1)),
+    Op("besselk", bessel.besselk, "besselk", doc="inf at 0", d=partials.bessel("besselk", -1, -1)),
 )
 # fmt: on
 
@@ -212,6 +237,10 @@ ALL_OPS = (*CORE_OPS, *CHAIN_RULE_OPS, _WHOLE_POWER, *LATE_OPS)
 OP = {op.name: op for op in OPS}
 # A dialect's operator replaces one of these in all its spellings, but only hides a late one's name.
 CORE_OP = {op.name: op for op in CORE_OPS}
+# The operators whose first operand is an order, each with the orders that it has.
+ORDERS = {"polygamma": range(gammas.MAX_POLYGAMMA)} | dict.fromkeys(
+    ("besselj", "bessely", "besseli", "besselk"), range(1 - bessel.MAX_ORDER, bessel.MAX_ORDER)
+)
 # The operators of most searches. The GPU has smaller kernels for formulas that use no others.
 _COMMON = """add sub mul div neg fma pow sqrt exp log log2 log10 sin cos tan tanh
 abs sign floor ceil frac min max heaviside lt le gt ge eq ne and or not where"""

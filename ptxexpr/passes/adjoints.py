@@ -47,7 +47,9 @@ _FLAT_AT_POLES = frozenset(_FLAT_NAMES.split())
 # A logarithm undoes that flattening, or diverges too slowly to cause it, as in exp(log(x)). So
 # HAS_LOG is 1 in a formula where a logarithm's argument varies. LOG_OPERAND_MASKS has, by code, a
 # bit for each operand that acts as a logarithm's argument.
-_LOGARITHM_NAMES = "log log2 log10 log1p asinh acosh atanh acoth asech acsch loggamma"
+_LOGARITHM_NAMES = (
+    "log log2 log10 log1p asinh acosh atanh acoth asech acsch loggamma lgamma digamma"
+)
 _LOGARITHMS = dict.fromkeys(_LOGARITHM_NAMES.split(), 0b01) | {"logbase": 0b11, "pow": 0b10}
 LOG_OPERAND_MASKS = read_only(np.array([_LOGARITHMS.get(op.name, 0) for op in ALL_OPS], np.int32))
 # An unreliable term is dropped from a sum whose magnitude (a logarithm) is larger by this much.

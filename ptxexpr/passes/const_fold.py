@@ -5,15 +5,15 @@ made of primitives alone, so the host and the GPU get the same bits.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from ptxexpr.ir.program import CODE, FIRST_LATE, LATE, late_group
 from ptxexpr.jit.builder import Type
 from ptxexpr.jit.loops import Loop, subroutine
 from ptxexpr.ops import const_math, const_special
-from ptxexpr.ops.double_double import ScalarMachine
-from ptxexpr.ops.machine import Machine, Primitive
+from ptxexpr.ops.double_double import LoopMachine
+from ptxexpr.ops.machine import Machine, Primitive, Real
 from ptxexpr.ops.registry import ALL_OPS, COMMON_NAMES, CORE_OPS
 from ptxexpr.util import forks
 
@@ -41,7 +41,7 @@ def tier(codes: Iterable[int]) -> frozenset[int]:
 class _OwnLibrary(Machine[Any]):
     """Has our functions for a library. It is not native, so even `exp` and `sin` call them."""
 
-    def __init__(self, native: ScalarMachine[Any]) -> None:
+    def __init__(self, native: LoopMachine[Any]) -> None:
         self._native = native
 
     def constant(self, value: float) -> Any:
@@ -53,8 +53,14 @@ class _OwnLibrary(Machine[Any]):
     def library(self, name: str, *operands: Any) -> Any:
         return self._native.run(_FUNCTIONS[name], *operands)
 
+    def in_float64(self, function: Callable[..., Real], *operands: Any) -> Any:
+        def body(arguments: Sequence[Any]) -> Sequence[Any]:
+            return [self._native.run(function, *arguments)] * 2
 
-def fold_on(machine: ScalarMachine[T], code: int, operands: Sequence[T]) -> T:
+        return self._native.subroutine(function.__name__, body, operands, True)[0]
+
+
+def fold_on(machine: LoopMachine[T], code: int, operands: Sequence[T]) -> T:
     """Emit an operator. Operands beyond its arity are ignored."""
     op = ALL_OPS[code]
     result: T = _OwnLibrary(machine).run(op.lower, *operands[: op.arity])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from ptxexpr.ir.program import CODE
-from ptxexpr.ops.double_double import Body, ScalarMachine
+from ptxexpr.ops.double_double import Body
 from ptxexpr.ops.machine import FLOAT64
 from ptxexpr.passes.const_fold import fold_on
 from ptxexpr.ptx.builder import Builder, Case
@@ -54,7 +54,7 @@ def emit_fold(
     return result
 
 
-class _Folder(PtxMachine, ScalarMachine[Lanes]):
+class _Folder(PtxMachine):
     def __init__(self, k: Builder) -> None:
         super().__init__(k, FLOAT64)
         self._bodies: dict[str, tuple[Body[Lanes], int]] = {}  # each with its number of arguments
@@ -102,17 +102,6 @@ class _Folder(PtxMachine, ScalarMachine[Lanes]):
         step: Body[Lanes],
         state: Sequence[Lanes],
     ) -> Sequence[Lanes]:
-        k, request, self._request = self._k, self._request, None
-        variables = [k.variable(x) for (x,) in state]
-        lanes = [(x,) for x in variables]
-        with k.block(repeat=True) as leave:
-            with k.when(k.logic("not", *condition(lanes))):
-                leave()
-            # The copies let a step return another of its own variables.
-            self._assign_all(variables, [(k.variable(x),) for (x,) in step(lanes)])
-        self._request = request
-        return lanes
-
-    def _assign_all(self, variables: Sequence[Value], values: Sequence[Lanes]) -> None:
-        for variable, (value,) in zip(variables, values, strict=True):
-            self._k.assign(variable, value)
+        request, self._request = self._request, None
+        last, self._request = super().repeat(condition, step, state), request
+        return last

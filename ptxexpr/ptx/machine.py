@@ -9,7 +9,8 @@ import numpy as np
 
 from ptxexpr.ir.program import CODE, LITERAL, NUMBER, OUTPUT, PARAMETER, VARIABLE, Node, Program
 from ptxexpr.ops.approximations import Instruction
-from ptxexpr.ops.machine import BitPrimitive, Format, NativeMachine, Primitive
+from ptxexpr.ops.double_double import Body, LoopMachine
+from ptxexpr.ops.machine import FLOAT64, BitPrimitive, Format, Primitive, Real
 from ptxexpr.ops.registry import ALL_OPS
 from ptxexpr.passes.simplify import expanded_power
 from ptxexpr.ptx.builder import Builder
@@ -20,7 +21,7 @@ Lanes: TypeAlias = tuple[Value, ...]
 _WHOLE_POWER = CODE["whole_power"]
 
 
-class PtxMachine(NativeMachine[Lanes]):
+class PtxMachine(LoopMachine[Lanes]):
     """Emits each primitive once for each of a thread's rows."""
 
     def __init__(self, k: Builder, fmt: Format, fast: bool = False) -> None:
@@ -85,6 +86,31 @@ class PtxMachine(NativeMachine[Lanes]):
             self.assign(result, _map_lanes(k.select, flag, rare(), usual))
         return result
 
+    def in_float64(self, function: Callable[..., Real], *operands: Lanes) -> Lanes:
+        k, wide = self._k, PtxMachine(self._k, FLOAT64)
+
+        def one_row(*row: Value) -> Value:
+            return k.cvt(self.real, *wide.run(function, *((k.cvt(wide.real, x),) for x in row)))
+
+        return _map_lanes(one_row, *operands)
+
+    def repeat(
+        self,
+        condition: Callable[[Sequence[Lanes]], Lanes],
+        step: Body[Lanes],
+        state: Sequence[Lanes],
+    ) -> Sequence[Lanes]:
+        """Emit a loop for one row, which the threads of a warp may leave at different times."""
+        k = self._k
+        variables = [k.variable(x) for (x,) in state]
+        lanes = [(x,) for x in variables]
+        with k.block(repeat=True) as leave:
+            with k.when(k.logic("not", *condition(lanes))):
+                leave()
+            # The copies let a step return another of its own variables.
+            self._assign_all(variables, [(k.variable(x),) for (x,) in step(lanes)])
+        return lanes
+
     def approximate(self, name: Instruction, x: Lanes) -> Lanes:
         return _map_lanes(partial(self._k.approximate, name), x)
 
@@ -144,6 +170,10 @@ class PtxMachine(NativeMachine[Lanes]):
             k.compare("ne", value, immediate(self.real, 0)), immediate(self.real, 1), value
         )
 
+    def _assign_all(self, variables: Sequence[Value], values: Sequence[Lanes]) -> None:
+        for variable, (value,) in zip(variables, values, strict=True):
+            self._k.assign(variable, value)
+
     def _any(self, flags: Sequence[Value]) -> Value:
         return functools.reduce(partial(self._k.logic, "or"), flags)
 
@@ -161,6 +191,11 @@ class OptimisticMachine(PtxMachine):
     def slow_path(self, flag: Lanes, rare: Callable[[], Lanes], usual: Lanes) -> Lanes:
         self.require_slow_path(flag)
         return usual
+
+    def in_float64(self, function: Callable[..., Real], *operands: Lanes) -> Lanes:
+        """Leave every row to the slow path, which has one copy of the code for all of them."""
+        self.require_slow_path(self.primitive("eq", self.constant(0), self.constant(0)))
+        return self.constant(0)
 
     def require_slow_path(self, flag: Lanes) -> None:
         """Set `needs_slow_path` if the flag holds for any of the thread's rows."""

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ptxexpr as px
 from benchmarks import forms, workloads
 from ptxexpr.frontend.dialects import DIALECTS
-from ptxexpr.ops.registry import OPS
+from ptxexpr.ops.registry import OPS, ORDERS
 from ptxexpr.util.tuning import TUNING
 from tests.api.test_random_formulas import to_sympy, with_error_bound
 
@@ -94,7 +94,7 @@ def test_a_column_in_one_formula_is_never_a_constant_for_another():
         on_cpu(joined)
 
 
-@pytest.mark.parametrize("bad", ["x0 +", "foo(x0)", sympy.besselj(0, x0), None, "y"], ids=str)
+@pytest.mark.parametrize("bad", ["x0 +", "foo(x0)", sympy.hankel1(0, x0), None, "y"], ids=str)
 def test_a_bad_member(bad, evaluate):
     formulas, names = ["x0*x1", bad, x1], ["x0", "x1", "x2"]
     with pytest.raises(px.PtxExprError, match=r"^formula 1: "):
@@ -222,7 +222,8 @@ def test_a_dialects_own_numbers_are_no_parameters():
 
 def random_population(dialect, count=150):
     rng = random.Random(0)
-    names = [f"plain_{op.name}" for op in OPS] + ["add", "sub", "mul", "div", "pow", "neg"] * 9
+    names = [f"plain_{op.name}" for op in OPS if op.name not in ORDERS]  # which text checks
+    names += ["add", "sub", "mul", "div", "pow", "neg"] * 9
     names += [name for name, *_ in DIALECTS[dialect].signatures] * 3
     codes, values, lengths = np.zeros((count, 40), int), np.zeros((count, 40)), []
     for i in range(count):

@@ -9,7 +9,7 @@ import sympy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
-from ptxexpr.ops.registry import OPS
+from ptxexpr.ops.registry import OPS, ORDERS
 from tests.foreign import Foreign
 
 CONSTANTS = {"parameters": "constants"}
@@ -58,7 +58,7 @@ def test_a_round_trip_keeps_the_parameters(formula, constants, way):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_random_formulas_keep_their_parameters(way):
-    rng, codes = random.Random(0), list(range(len(OPS)))
+    rng, codes = random.Random(0), [i for i, op in enumerate(OPS) if op.name not in ORDERS]
     codes += [i for i in codes if OPS[i].name in ("add", "sub", "mul", "div", "pow", "neg")] * 15
 
     def grow(depth):

@@ -80,7 +80,7 @@ def test_a_float_of_any_size(value):
 
 
 def test_a_mistake_leaves_the_other_formulas_as_they_are():
-    formulas = [2.5 * x, 1.5 * x + sp.besselj(0, y), sp.Dummy("x") + 1, 0.5 - y / x]
+    formulas = [2.5 * x, 1.5 * x + sp.hankel1(0, y), sp.Dummy("x") + 1, 0.5 - y / x]
     population, (a, b) = px.Population(formulas, errors="nan"), DATA.values()
     result = px.evaluate(population, DATA, device="cpu")
     np.testing.assert_array_equal(result, [2.5 * a, a * np.nan, a * np.nan, 0.5 - b / a])
@@ -93,7 +93,7 @@ def test_a_plain_number_is_a_formula():
 @pytest.mark.parametrize(
     ("expr", "message"),
     [
-        (sp.besselj(0, x), "besselj"),
+        (sp.hankel1(0, x), "hankel1"),
         (sp.Function("sin")(x), "sin; it is an undefined function"),
         (sp.Integral(sp.sin(x), x), r"Integral; call \.doit\(\)"),
         (sp.Poly(x + 1), r"as_expr"),

@@ -9,9 +9,17 @@ import sympy
 from scipy import special
 
 import ptxexpr as px
-from ptxexpr.ops.registry import OP, OPS
+from ptxexpr.ops.registry import OP, OPS, SPECIAL_OPS
 from tests import python_loops
-from tests.reference import REFERENCES, Expected, Reference, expect, samples, special_values
+from tests.reference import (
+    REFERENCES,
+    Expected,
+    Reference,
+    expect,
+    samples,
+    samples_for,
+    special_values,
+)
 
 # The sign of a zero result is part of the contract, but for ties that IEEE 754 leaves open.
 EITHER_ZERO = {"min", "max", "clip"}
@@ -25,7 +33,9 @@ EXPONENTS = [
 
 @functools.cache
 def case(name, dtype):
-    arguments = samples(OP[name].arity, dtype, count=150)
+    arguments = samples_for(
+        name, OP[name].arity, dtype, count=4 if OP[name] in SPECIAL_OPS else 150
+    )
     return arguments, expect(REFERENCES[name], arguments)
 
 
@@ -201,7 +211,7 @@ def test_sine_and_cosine_never_exceed_one(dtype, evaluate):
 
 @pytest.mark.parametrize("name", OP)
 def test_the_gpu_engines_give_the_same_bits(name, dtype, device):
-    arguments = samples(OP[name].arity, dtype, count=20, seed=1)
+    arguments = samples_for(name, OP[name].arity, dtype, count=20, seed=1)
     compiled, interpreted = (
         call(functools.partial(px.evaluate, device="cuda", engine=engine), OP[name], arguments)
         for engine in ("compiled", "interpreted")

@@ -7,12 +7,13 @@ import operator
 import mpmath as mp
 import numpy as np
 import pytest
+from scipy import special
 
 import ptxexpr as px
 from ptxexpr.frontend.dialects import DIALECTS
-from ptxexpr.ops.registry import OP, OPS
+from ptxexpr.ops.registry import OP, OPS, SPECIAL_OPS
 from ptxexpr.passes import autodiff
-from tests.reference import REFERENCES, special_values
+from tests.reference import REFERENCES, special_values, with_orders
 
 LEVEL = {"floordiv", "sign", "floor", "ceil", "im", "and", "or", "xor", "not", "trunc", "round"}
 LEVEL |= {"lt", "le", "gt", "ge", "eq", "ne"}
@@ -46,7 +47,26 @@ SCALES = {
     "sinc": lambda d, y, x: np.maximum(abs(d), np.minimum(abs(x), 1 / abs(x)) / 2),
     "gamma": lambda d, y, x: 2 * np.maximum(abs(d), abs(y)),
     "loggamma": lambda d, y, x: np.maximum(abs(d), 1),
+    "factorial": lambda d, y, x: abs(y) * _digamma_size(x + 1),
+    "beta": lambda d, y, a, b: abs(y) * _digamma_size(a, b, a + b),
+    "binomial": lambda d, y, n, k: (
+        abs(y) * _digamma_size(n + 1, k + 1, n - k + 1, size=abs(n) + abs(k))
+    ),
+    "erfinv": lambda d, y, x: abs(d) * (1 + 4 * y * y / ULPS),
+    "erfcx": lambda d, y, x: np.maximum(abs(d), (x < 4) / 4),
+    "lambertw": lambda d, y, x, _: abs(d) * (1 + 1 / abs(1 + y) / ULPS),
+    "besselj": lambda d, y, n, x: np.maximum(abs(d), abs(y)),
+    "bessely": lambda d, y, n, x: np.maximum(abs(d), abs(y)),
 }
+
+
+def _digamma_size(*points, size=0):
+    """Add the sizes of digamma at the points, and what it makes of their rounding errors."""
+    slopes = [np.pi**2 / np.sin(np.pi * (x % 1)) ** 2 * (x < 0.5) for x in points]
+    moves = sum(
+        np.nan_to_num(s) * np.maximum(abs(x), size) for s, x in zip(slopes, points, strict=True)
+    )
+    return 1 + sum(abs(np.nan_to_num(special.psi(x))) for x in points) + moves
 
 
 def formula_of(op):
@@ -68,9 +88,10 @@ def case(name, dtype):
         families += [rng.uniform(0, most, count) for most in (1, 4, 30)]
         sizes = rng.permutation(np.concatenate(families))
         arguments.append((sizes * rng.choice([-1, 1, 1], len(sizes))).astype(dtype))
+    whole, arguments = REFERENCES[name].whole, with_orders(name, arguments)
     function = EXACT.get(name) or REFERENCES[name].precise
     values, slopes = np.full(len(sizes), np.nan), np.full((len(sizes), len(arguments)), np.nan)
-    with mp.workprec(1300 if name in ("erf", "erfc") else 400):
+    with mp.workprec(1300 if name in ("erf", "erfc") else 170 if OP[name] in SPECIAL_OPS else 400):
         for row, point in enumerate(
             zip(*(map(mp.mpf, x.tolist()) for x in arguments), strict=True)
         ):
@@ -81,7 +102,10 @@ def case(name, dtype):
                 continue
             values[row] = float(mp.re(value))
             for i, x in enumerate(point):
-                step = x * mp.mpf(2) ** -90
+                if i == whole:  # by which the derivative is 0, as for any step
+                    slopes[row, i] = 0
+                    continue
+                step = min(abs(x), 1) * 2.0**-55 if OP[name] in SPECIAL_OPS else x * 2.0**-90
                 ends = [function(*point[:i], x + h, *point[i + 1 :]) for h in (step, -step)]
                 slopes[row, i] = float(mp.re(ends[0] - ends[1]) / (2 * step))
     return arguments, values, slopes
@@ -94,7 +118,9 @@ def test_against_mpmath(name, dtype, place):
     assert result.dtype == dtype
     with np.errstate(all="ignore"):
         outside = np.isnan(REFERENCES[name].ieee(*arguments))
-        assert np.isnan(result[outside]).all()
+        outside &= np.isnan(values) | (OP[name] not in SPECIAL_OPS)  # their `ieee` is for the ends
+        varying = [i for i in range(len(arguments)) if i != REFERENCES[name].whole]
+        assert np.isnan(result[outside][:, varying]).all()
         columns = [column.astype(float)[:, None] for column in (values, *arguments)]
         scale = SCALES.get(name, lambda d, *_: abs(d))(expected, *columns)
         # mpmath's differences cannot see what is this far below the value.
