@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ptxexpr.ir.program import Floats
 from ptxexpr.search.arrays import Trees
 from ptxexpr.search.expressions import Expr, Free, constants, join, size, take, with_constants
-from ptxexpr.search.likelihood import Floats
 from ptxexpr.search.policy import POLICY
 from ptxexpr.search.proposals import Proposer
 from ptxexpr.search.sample import Sample, Scored, is_constant

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 import ptxexpr as px
+from ptxexpr.ir.program import Floats
 from ptxexpr.search.arrays import Trees
 from ptxexpr.search.expressions import Free, Operators, in_use, join, take
-from ptxexpr.search.likelihood import Floats
 from ptxexpr.search.policy import POLICY
 from ptxexpr.search.problem import Language
 from ptxexpr.search.units import Units

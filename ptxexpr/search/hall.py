@@ -3,11 +3,13 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
-from ptxexpr.search.expressions import Expr, Free, map_leaves, size
+from ptxexpr.search.expressions import Expr, Free, constants, map_leaves, size
 from ptxexpr.search.judge import Judge, Verdict
 from ptxexpr.search.simplify import Simplifier
 
+_MAX_WORK = 2500  # nodes × constants of the formulas in one round of polishing
 _MAX_FORMS = 10  # of one formula that are tried
 _MANY_ROWS, _CLEAN = 3000, 2.3  # observations; and nats explained in each, as for an R² of 0.99
 _LONGER_FORM = 1.5  # the nats that its numbers must save, for a longer form of the same function
@@ -53,7 +55,9 @@ class Hall:
     def final(self) -> list[Verdict]:
         """Fit and polish the standing formulas, and fix all their constants."""
         judge = self._judge
-        self.enter(judge.snap(judge.fit([each.expression for each in self.standing()], 5)))
+        standing = sorted(self.standing(), key=lambda each: each.description_length)
+        count = sum(work <= _MAX_WORK for work in accumulate(map(_work, standing)))
+        self.enter(judge.snap(judge.fit([each.expression for each in standing[: count or 1]], 5)))
         self.polish()
         standing, champion = self.standing(), self.champion
         rounded = judge.round([*standing, *self._other_forms(champion)])
@@ -82,12 +86,16 @@ class Hall:
 
     def _other_forms(self, verdict: Verdict) -> Sequence[Verdict]:
         forms = self._simplifier.equivalents(map_leaves(_freed, verdict.expression))
-        forms = [form for form in forms if size(form) <= self._judge.max_size][:_MAX_FORMS]
-        return self._judge.fit(forms, 2)
+        forms = [form for form in forms if size(form) <= self._judge.max_size]
+        return self._judge.fit(forms[: min(_MAX_FORMS, _MAX_WORK // _work(verdict))], 2)
 
 
 def shortest(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=lambda each: each.description_length)
+
+
+def _work(verdict: Verdict) -> int:
+    return verdict.size * (1 + len(constants(verdict.expression)))
 
 
 def _freed(leaf: Expr) -> Expr:

@@ -1,18 +1,21 @@
 """Runs one search: evolutions on one sample after another, whose best are judged on all rows."""
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
+import threadpoolctl
 
 import ptxexpr as px
+from ptxexpr.ir.program import Floats
 from ptxexpr.search import features, texts
 from ptxexpr.search.evolution import Evolution
 from ptxexpr.search.expressions import Expr, Free, constants, join, size
 from ptxexpr.search.hall import Hall, shortest
 from ptxexpr.search.judge import Judge, Verdict
-from ptxexpr.search.likelihood import Floats, Likelihood
+from ptxexpr.search.likelihood import Likelihood
 from ptxexpr.search.linear import linear_models
 from ptxexpr.search.model import Model, pareto
 from ptxexpr.search.policy import POLICY
@@ -23,9 +26,25 @@ from ptxexpr.search.simplify import Simplifier
 from ptxexpr.search.smoothing import smoothed
 from ptxexpr.search.units import Units
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 _TOLERATED_SCALES = 30, 1e4, 30  # of columns that are left as they are, which keeps their ratios
+_WORST_ROWS = 64
 _WIDE_RANGE = 1000  # of the targets' sizes
 _NOISE_SHARE = 0.5  # of the champion's loss, which must remain after smoothing if it is noise
+
+
+def _on_one_thread(method: Callable[P, R]) -> Callable[P, R]:
+    """Keep NumPy's linear algebra to one thread, as its last bits depend on how many it has."""
+
+    @functools.wraps(method)
+    def limited(*arguments: P.args, **keywords: P.kwargs) -> R:
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            return method(*arguments, **keywords)
+
+    return limited
 
 
 class _Run(NamedTuple):
@@ -39,29 +58,20 @@ class _Run(NamedTuple):
 class Island:
     """Searches a generation at a time. Its course depends on the seed and the device alone."""
 
+    _smooth: tuple[Floats, float] | None  # the judged y without its noise, and what noise is left
+
+    @_on_one_thread
     def __init__(self, problem: Problem, seed: int, device: str | None) -> None:
         self._problem, self._language = problem, Language.of(problem)
         self._rng, self._rows = np.random.default_rng(seed), distinct_rows(problem)
         self._likelihood = likelihood = Likelihood.of(problem, self._rows)
         self._data = self._rows.on(device, "float64")
         self._on_gpu = self._data.device != "cpu"
-        self._judged = self._rows.take(np.s_[: POLICY.judged_rows[self._on_gpu]])
         self._simplifier = Simplifier(self._language.operators, self._rows.X)
-        observations = likelihood.observations * len(self._judged.y) / len(self._rows.y)
-        self._judge = Judge(
-            self._judged,
-            observations,
-            self._language,
-            likelihood,
-            self._simplifier,
-            self._data.device,
-        )
-        [constant] = self._judge.fit([Free(likelihood.neutral(self._rows.y))], 20)
-        self._hall = Hall(self._judge, self._simplifier, constant)
-        self.is_finished = self._judge.is_exact(constant)
-        if self._language.has_lines:
-            linear = linear_models(self._rows, likelihood, problem.max_size)
-            self._hall.enter(self._judge.fit([*map(self._simplifier.shorter, linear)], 3))
+        linear = linear_models(self._rows, likelihood, problem.max_size)
+        linear = [*map(self._simplifier.shorter, linear)] if self._language.has_lines else []
+        self._judge_on(self._rows.take(np.s_[: POLICY.judged_rows[self._on_gpu]]), linear)
+        self.is_finished = self._hall.champion.size == 1 and self._is_exact(self._hall.champion)
 
         self._sample_rows = self._at_least(POLICY.rows)
         self._dtype = "float32" if self._language.has_lines else "float64"
@@ -69,15 +79,16 @@ class Island:
         self._run: _Run | None = None
         self._restarts = 0
         self._arrivals: list[Expr] = []  # for the next generation, in the user's units
-        self._smooth: tuple[Floats, float] | None = None  # y without its noise, and what is left
         self._shown: tuple[float, Model] | None = None
 
+    @_on_one_thread
     def admit(self, formulas: Sequence[object]) -> None:
         """Take in guesses, an earlier front or another island's."""
         admitted = texts.read(self._problem, self._simplifier, formulas)
         self._hall.enter(self._judge.fit(admitted, 10))
         self._arrivals += admitted
 
+    @_on_one_thread
     def step(self) -> None:
         """Run one generation."""
         run = self._run = self._run or self._start()
@@ -98,12 +109,37 @@ class Island:
             self._shown = best.description_length, self._models(judge.round([best]))[0]
         return self._shown[1]
 
+    @_on_one_thread
     def front(self) -> list[Model]:
         """Polish the best formulas of each size, and return those on the Pareto front."""
         hall = self._hall.copy()
         if self._run:
             self._harvest(self._run, hall)
         return pareto(self._models(hall.final()))
+
+    def _judge_on(self, rows: Rows, formulas: Sequence[Expr]) -> None:
+        """Take these as the judged rows, and begin a hall with a constant and these formulas."""
+        likelihood, simplifier, device = self._likelihood, self._simplifier, self._data.device
+        count = likelihood.observations * len(rows.y) / len(self._rows.y)
+        judge = Judge(rows, count, self._language, likelihood, simplifier, device)
+        hall = Hall(judge, simplifier, *judge.fit([Free(likelihood.start)], 20))
+        hall.enter(judge.fit(formulas, 3))
+        self._judged, self._judge, self._hall, self._smooth = rows, judge, hall, None
+
+    def _is_exact(self, verdict: Verdict) -> bool:
+        """Tell whether it is so on all the rows. If not, judge the worst of them from now on."""
+        if not self._judge.is_exact(verdict) or len(self._judged.y) == len(self._rows.y):
+            return self._judge.is_exact(verdict)
+        population = self._language.trees.read(
+            self._language.operators.encode([verdict.expression])
+        )
+        [terms] = px.score(population, self._data, by_row=True, **self._likelihood.options)
+        if self._likelihood.is_exact(float(np.average(terms, weights=self._rows.weights))):
+            return True
+        kept, worst = np.arange(len(self._judged.y) - _WORST_ROWS), terms.argsort()[-_WORST_ROWS:]
+        rows = self._rows.take(np.r_[kept, worst])
+        self._judge_on(rows, [each.expression for each in self._hall.standing()])
+        return False
 
     def _start(self) -> _Run:
         """Begin an evolution. Of each three, the first sees y as it is, and the last the hall."""
@@ -152,7 +188,7 @@ class Island:
         before, likelihood = self._hall.champion, self._likelihood
         latest = self._harvest(run, self._hall)
         self._run, self._restarts, champion = None, self._restarts + 1, self._hall.champion
-        if self._judge.is_exact(champion):
+        if self._is_exact(champion):
             # One with odd constants may have a plainer form, so it gets one more evolution.
             self.is_finished = champion is before or not constants(champion.expression)
             self._arrivals.append(champion.expression)

@@ -2,23 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import ptxexpr as px
+from ptxexpr.ir.program import Floats
 from ptxexpr.search import numbers
 from ptxexpr.search.expressions import Expr, Free, constants, nodes, with_constants
-from ptxexpr.search.likelihood import Floats, Likelihood
+from ptxexpr.search.likelihood import Likelihood
 from ptxexpr.search.linear import linear_terms
-from ptxexpr.search.probes import Probes
+from ptxexpr.search.probes import Behaviour, Probes
 from ptxexpr.search.problem import Language, Rows
 from ptxexpr.search.simplify import Simplifier
 from ptxexpr.search.stepwise import Solution
 
-_WILD = 0.35  # the misfit that a model is charged if it is not tame, as for twice the squared error
+# The misfit that is added for each. That of a wild formula is as for twice the squared error.
+_CHARGES = {Behaviour.TAME: 0, Behaviour.WILD: 0.35, Behaviour.SPIKED: math.inf}
+_OUTLYING = 20  # times the 90th percentile of the rows' losses
 _NUMBER_PRICE, _LINEAR_PRICE = math.log(6), 0.5  # of a node that is a number, and of a linear term
 _FREE_PRICE, _EXACT_PRICE = 4, 25  # of a constant that is yet to be rounded, besides its √n
+_MAX_SNAPPED = 16  # constants of one formula, as fixing them in turn takes their square
 _CURVATURE_ROWS = 1024
 _WORTHWHILE = 1.5  # the nats that a number must save to be fixed before the others are fitted again
 
@@ -50,7 +54,7 @@ class Judge:
         self._operators, self.observations = language.operators, observations
         self.max_size = self._grammar.max_size
         self._data, self._few = rows.on(device, "float64"), rows.take(np.s_[:_CURVATURE_ROWS])
-        self._probes = Probes(rows, language)
+        self._probes, self._weights = Probes(rows, language), rows.weights
         # Half of the nodes are operators, and a third of the leaves are numbers.
         total = sum(language.odds.values())
         self._prices: dict[object, float] = {int: math.log(3 * self._grammar.columns)}
@@ -81,14 +85,12 @@ class Judge:
             expressions = [with_constants(each, [*map(Free, row)]) for each, row in pairs]
         else:
             losses = px.score(population, self._data, **options)
-        are_tame = self._probes.are_tame(expressions)
-        return [*map(self._verdict, expressions, losses.tolist(), are_tame)]
+        misfits = self._misfits(expressions, losses).tolist()
+        behaviours = self._probes.behaviours(expressions)
+        return [*map(self._verdict, expressions, losses.tolist(), misfits, behaviours)]
 
     def is_exact(self, verdict: Verdict) -> bool:
-        return (
-            verdict.loss - self._likelihood.least <= self._likelihood.exact
-            and verdict.description_length < math.inf
-        )
+        return self._likelihood.is_exact(verdict.loss) and verdict.price < math.inf
 
     def snap(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
         """Fix the constants that are near a cheap number, and fit the rest again."""
@@ -114,7 +116,8 @@ class Judge:
         judged, best = iter(self.fit([each for own in proposals for each in own], iterations)), []
         for verdict, own in zip(verdicts, proposals, strict=True):
             rivals = [*filter(None, [verdict]), *(next(judged) for _ in own)]
-            best.append(min(rivals, key=lambda each: (each.description_length, each.loss)))
+            exact = [each for each in rivals if self.is_exact(each)]
+            best.append(min(exact or rivals, key=lambda each: (each.description_length, each.loss)))
         return best
 
     def _snapped(self, verdicts: Sequence[Verdict], least_saving: float) -> list[list[Expr]]:
@@ -134,7 +137,8 @@ class Judge:
         )
         for verdict, values, jacobian in zip(verdicts, predictions, jacobians, strict=True):
             proposals.append(own := [])
-            if not (estimates := constants(verdict.expression)) or not math.isfinite(verdict.loss):
+            estimates = constants(verdict.expression)
+            if not (0 < len(estimates) <= _MAX_SNAPPED and math.isfinite(verdict.loss)):
                 continue
             with np.errstate(all="ignore"):
                 steps = self._fix_in_turn(
@@ -177,18 +181,35 @@ class Judge:
             )
         return steps
 
-    def _verdict(self, expression: Expr, loss: float, is_tame: bool) -> Verdict:
-        parts, count, likelihood = nodes(expression), self.observations, self._likelihood
+    def _misfits(self, expressions: Sequence[Expr], losses: Floats) -> Any:
+        """Return the misfits. Under a loss that resists outliers, one costs only its logarithm."""
+        likelihood = self._likelihood
+        if likelihood.is_squares or not likelihood.power or likelihood.least:
+            return likelihood.misfit(losses)
+        terms = px.score(self._read(expressions), self._data, by_row=True, **likelihood.options)
+        with np.errstate(all="ignore"):
+            caps = np.maximum(
+                _OUTLYING * np.quantile(terms, 0.9, axis=1)[:, None], likelihood.exact
+            )
+            capped = likelihood.misfit(np.average(np.minimum(terms, caps), 1, self._weights))
+            beyond = np.average(np.log(np.maximum(terms / caps, 1)), 1, self._weights)
+        return np.where(np.isfinite(losses), capped + 2 * likelihood.power * beyond, math.inf)
+
+    def _verdict(
+        self, expression: Expr, loss: float, misfit: float, behaviour: Behaviour
+    ) -> Verdict:
+        parts, count = nodes(expression), self.observations
         reals = [part for part in parts if isinstance(part, float)]
-        is_exact = loss - likelihood.least <= likelihood.exact
-        misfit = count * (float(likelihood.misfit(loss)) + _WILD * (not is_tame and not is_exact))
+        is_exact = self._likelihood.is_exact(loss)
         free = math.log(count) / 2 + (_EXACT_PRICE if is_exact else _FREE_PRICE)
         price = self.tree_price(expression)
         price += sum(free if type(real) is Free else numbers.spelling(real)[0] for real in reals)
+        if not is_exact:
+            misfit += _CHARGES[behaviour]
         fitted = sum(type(real) is Free or real not in (1, 2, -1, 0.5) for real in reals)
         if len(parts) > 1 and 2 * fitted >= count:  # so it could pass through the rows by chance
             price = math.inf
-        return Verdict(expression, len(parts), loss, misfit, price)
+        return Verdict(expression, len(parts), loss, count * misfit, price)
 
     def _read(self, expressions: Sequence[Expr]) -> px.Population:
         return self._grammar.read(self._operators.encode(expressions))

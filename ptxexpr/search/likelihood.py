@@ -4,16 +4,15 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 import ptxexpr as px
+from ptxexpr.ir.program import Floats
 from ptxexpr.search.problem import Problem, Rows
-
-Floats = NDArray[Any]
 
 _SQUARES = "mse", "rmse", "r2", "pearson"
 _EXACT, _EXACT_IN_FLOAT32 = 3e-14, 2e-7  # residuals, as shares of y's size
 _SEARCHED_IN_FLOAT32 = 3e-6  # the least residual that tells formulas apart, as one of its spread
+_NEVER_EXACT = 1e-4  # of its spread, however large an offset y has
 _CERTAIN = 1e-3  # nats over all the rows, below which the labels are predicted exactly
 _MAX_REPEATS = 4  # of the average row, up to which whole weights count as observations
 _STEP = 1e-3  # of the differences that give a loss's slope and curvature
@@ -33,6 +32,7 @@ class Likelihood(NamedTuple):
     exact: float  # the excess over that below which a fit is exact
     rounding: float  # the excess below which float32 cannot tell formulas apart
     observations: float
+    start: float  # a constant prediction from which a fit can begin
 
     @staticmethod
     def of(problem: Problem, rows: Rows) -> "Likelihood":
@@ -40,36 +40,28 @@ class Likelihood(NamedTuple):
         (_, y, weights), loss = rows, problem.loss
         named = loss if isinstance(loss, str) else None
         options = {"loss": "mse" if named in _SQUARES else loss, "delta": problem.delta}
-        roots = np.sqrt(weights / weights.sum())
-        size, spread = (
-            float(np.hypot.reduce(roots * each, initial=0)) for each in (y, y - np.median(y))
-        )
-        is_single = bool(size < 1e38 and (y.astype("f4") == y).all() and (y != y.round()).any())
-        errors = [
-            0,
-            max((_EXACT_IN_FLOAT32 if is_single else _EXACT) * size, 1e-150),
-            max(_SEARCHED_IN_FLOAT32 * spread, _EXACT_IN_FLOAT32 * size, 1e-150),
-            _STEP * (spread or 1),
-            -_STEP * (spread or 1),
-        ]
+        errors = _least_errors(y, weights)
         scoring = options | {"dialect": problem.dialect}
-        least, *others = _score(y[:, None] + errors, y, weights, **scoring).tolist()
-        if named in ("log_loss", "poisson") or not min(others[2:]) > least > -math.inf:
-            total = float(weights.sum())
-            exact = _CERTAIN / total if named == "log_loss" else -math.inf
-            return Likelihood(options, problem.dialect, 0.0, 0.0, exact, exact, total)
+        least, *others = _score(y[:, None] + [0, *errors], y, weights, **scoring).tolist()
+        # Whole weights count repeats. Any others say only how much the rows matter to each other.
+        count = float(weights.sum() if (weights == weights.round()).all() else len(y))
+        has_scale = named in (*_SQUARES, "mae", "huber") or min(others[2:]) > least > -math.inf
+        if named in ("log_loss", "poisson") or not has_scale:
+            exact = _CERTAIN / count if named == "log_loss" else -math.inf
+            mean = np.average(y, weights=weights)
+            start = math.log(max(mean, 1 / count)) if named == "poisson" else 0.0
+            return Likelihood(options, problem.dialect, 0.0, 0.0, exact, exact, count, start)
         exact, rounding = (max(each - least, 4e-16 * abs(least), 1e-300) for each in others[:2])
-        repeats = weights.sum() / weights.min() if (weights == weights.round()).all() else len(y)
-        count, power = min(float(repeats), _MAX_REPEATS * len(y)), 1.0 if named == "mae" else 0.5
-        return Likelihood(options, problem.dialect, power, least, exact, rounding, count)
+        count = min(max(count / max(weights.min(), 1), len(y)), _MAX_REPEATS * len(y))
+        power, start = 1.0 if named == "mae" else 0.5, float(np.median(y))
+        return Likelihood(options, problem.dialect, power, least, exact, rounding, count, start)
 
     @property
     def is_squares(self) -> bool:
         return isinstance(loss := self.options["loss"], str) and loss == "mse"
 
-    def neutral(self, y: Floats) -> float:
-        """Return a constant prediction to start from."""
-        return float(np.median(y)) if self.power else 0.0
+    def is_exact(self, loss: float) -> bool:
+        return loss - self.least <= self.exact
 
     def misfit(self, losses: Any, *, in_float32: bool = False) -> Any:
         excess = np.maximum(losses - self.least, self.rounding if in_float32 else self.exact)
@@ -95,6 +87,19 @@ class Likelihood(NamedTuple):
         slopes, curvatures = np.nan_to_num([slopes, curvatures], posinf=0, neginf=0)
         curvatures = np.maximum(curvatures, 0.01 * np.abs(curvatures).mean() or 1.0)
         return -slopes / curvatures, curvatures
+
+
+def _least_errors(y: Floats, weights: Floats) -> list[float]:
+    """Return the largest error that is exact, the least that float32 shows, and ± a small one."""
+    roots = np.sqrt(weights / weights.sum())
+    size, spread = (float(np.hypot.reduce(roots * a, initial=0)) for a in (y, y - np.median(y)))
+    is_single = size < 1e38 and (y.astype("f4") == y).all() and (y != y.round()).any()
+    exact = min((_EXACT_IN_FLOAT32 if is_single else _EXACT) * size, _NEVER_EXACT * spread)
+    shown, step = (
+        max(_SEARCHED_IN_FLOAT32 * spread, _EXACT_IN_FLOAT32 * size),
+        _STEP * (spread or 1),
+    )
+    return [max(exact, 1e-150), max(shown, 1e-150), step, -step]
 
 
 def _score(predictions: Floats, y: Floats, weights: Floats | None, **options: Any) -> Any:

@@ -9,21 +9,24 @@ from ptxexpr.search.problem import Rows
 from ptxexpr.search.stepwise import Solution
 
 _MAX_ROWS = 4096
+_GROWTH = 1.25  # of the count of terms, from one model to the next
 _TERM_SIZE = 4  # in nodes: + c*x
 
 
 def linear_models(rows: Rows, likelihood: Likelihood, max_size: int) -> list[Expr]:
-    """Return models of 1, 2, ... columns, by forward selection. Their constants are only starts."""
+    """Return models of more and more columns, by forward selection, with rough constants."""
     X, y, weights = rows.take(np.s_[:_MAX_ROWS])
-    neutral, models = likelihood.neutral(y), list[Expr]()
-    residuals, curvatures = likelihood.linearised(np.full(len(y), neutral), y)
+    start, models = likelihood.start, list[Expr]()
+    residuals, curvatures = likelihood.linearised(np.full(len(y), start), y)
     steps = min(X.shape[1], (max_size - 1) // _TERM_SIZE, len(y) // 2)
     with np.errstate(all="ignore"):
         roots, means = np.sqrt(weights * curvatures)[None], X.mean(axis=0)
-        columns, targets = (X - means).T, roots * (residuals + neutral)
+        columns, targets = (X - means).T, roots * (residuals + start)
         features = stepwise.unit(columns)[0].astype(np.float32)
         [order] = stepwise.forward(features, 1.0, roots, targets, roots[None], steps).tolist()
-        for chosen in (order[: count + 1] for count in range(len(set(order)))):
+        most = len(set(order))
+        for count in sorted({min(round(_GROWTH**power), most) for power in range(20)} - {0}):
+            chosen = order[:count]
             design = np.vstack([roots, roots * columns[chosen]])
             intercept, *slopes = Solution.of(design[None], targets).values[0].tolist()
             terms = [("mul", Free(slope), at) for slope, at in zip(slopes, chosen, strict=True)]

@@ -1,45 +1,63 @@
 """Tells whether formulas stay finite and moderate between the training rows, and just beyond."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
+from itertools import compress
 
 import numpy as np
 
 import ptxexpr as px
+from ptxexpr.ir.program import Floats
 from ptxexpr.search.expressions import Expr, nodes
-from ptxexpr.search.likelihood import Floats
 from ptxexpr.search.problem import Language, Rows
 
-_KNOWN, _PROBES = 512, 1024  # rows
+_KNOWN, _EXTREMES, _PROBES = 512, 8, 1024  # rows: at random, at each end of y, and made up
+_GENTLE = "add", "sub", "mul", "neg", "sqrt", "log", "sin", "cos"  # which make no spike
+_SPIKE = 20  # times its fourth largest value, which a part of a formula may reach
 _REACH = 0.1  # of the way to another row, by which a probe may lie on the far side of a row
 _MARGIN = 2  # times the range of its predictions, by which a formula may leave that on a probe
 
 
+class Behaviour(Enum):
+    TAME = auto()
+    WILD = auto()  # it has a pole among the rows, or is not finite or far out on a probe
+    SPIKED = auto()  # a part of it is huge on a row or two alone, as if made to fit an outlier
+
+
 class Probes:
     def __init__(self, rows: Rows, language: Language) -> None:
-        table = np.column_stack([rows.X, rows.y])
-        known = rows.X[np.r_[table.argmin(axis=0), table.argmax(axis=0), : min(len(table), _KNOWN)]]
+        X, by_target = rows.X, rows.y.argsort()
+        ends = X.argmin(axis=0), X.argmax(axis=0), by_target[:_EXTREMES], by_target[-_EXTREMES:]
+        known = X[np.unique(np.concatenate([*ends, np.arange(min(len(X), _KNOWN))]))]
         self._data = px.Dataset(np.vstack([known, _near(known)]), device="cpu")
         self._known, self._language = len(known), language
 
-    def are_tame(self, expressions: Sequence[Expr]) -> list[bool]:
-        """A divisor that takes both signs has a pole among the rows, even if no probe hits it."""
+    def behaviours(self, expressions: Sequence[Expr]) -> list[Behaviour]:
+        found = [Behaviour.TAME] * len(expressions)
+        parts = [(at, node) for at, each in enumerate(expressions) for node in nodes(each)]
+        steep = [(at, node) for at, node in parts if type(node) is tuple and node[0] not in _GENTLE]
         divisors = [
-            (at, node[2 if node[0] == "div" else 1])
-            for at, expression in enumerate(expressions)
-            for node in nodes(expression)
-            if type(node) is tuple and _divides(node)
+            (at, node[2 if node[0] == "div" else 1]) for at, node in steep if _divides(node)
         ]
-        trees = self._language.operators.encode([*expressions, *(each for _, each in divisors)])
+        trees = self._language.operators.encode(
+            [*expressions, *(node for _, node in divisors + steep)]
+        )
         values = px.evaluate(self._language.trees.read(trees), self._data)
-        values, below = np.split(values, [len(expressions)])
+        values, below, inner = np.split(values, np.cumsum([len(expressions), len(divisors)]))
         known, probed = np.split(values, [self._known], axis=1)
         with np.errstate(all="ignore"):
             low, high = known.min(axis=1), known.max(axis=1)
             margin = _MARGIN * (high - low)
-            is_tame = (probed.min(axis=1) >= low - margin) & (probed.max(axis=1) <= high + margin)
-        for (at, _), row in zip(divisors, below, strict=True):
-            is_tame[at] &= not row.min() < 0 < row.max()
-        return list(map(bool, is_tame))
+            is_near = (probed.min(axis=1) >= low - margin) & (probed.max(axis=1) <= high + margin)
+            sizes = np.sort(np.abs(inner[:, : self._known]), axis=1)
+            fourth = sizes[:, -min(4, self._known)]
+            is_spiked = (sizes[:, -1] > _SPIKE * fourth) & (self._known >= 2 * _EXTREMES)
+        has_pole = (below.min(axis=1) < 0) & (below.max(axis=1) > 0)
+        for at in *np.flatnonzero(~is_near), *(at for at, _ in compress(divisors, has_pole)):
+            found[at] = Behaviour.WILD
+        for at, _ in compress(steep, is_spiked):
+            found[at] = Behaviour.SPIKED
+        return found
 
 
 def _divides(node: Expr) -> bool:

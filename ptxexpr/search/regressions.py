@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ptxexpr.ir.program import Floats
 from ptxexpr.search import stepwise
 from ptxexpr.search.arrays import Trees
 from ptxexpr.search.expressions import Expr, Free, combined, take
-from ptxexpr.search.likelihood import Floats
 from ptxexpr.search.policy import POLICY
 from ptxexpr.search.sample import Sample
 from ptxexpr.search.sites import Site

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ptxexpr as px
+from ptxexpr.ir.program import Floats
 from ptxexpr.search.arrays import Trees
 from ptxexpr.search.expressions import in_use, take
-from ptxexpr.search.likelihood import Floats, Likelihood
+from ptxexpr.search.likelihood import Likelihood
 from ptxexpr.search.problem import Language, Rows
 
 
@@ -46,7 +47,7 @@ class Sample:
         )
         self._data = self._screen = rows.on(device, dtype)
         self.is_exact_screen = likelihood.is_squares or not self.has_lines
-        self.centre_on(np.full(len(rows.y), likelihood.neutral(rows.y)))
+        self.centre_on(np.full(len(rows.y), likelihood.start))
 
     def head(self, count: int) -> "Sample":
         """Return the sample of at most so many of the first rows."""

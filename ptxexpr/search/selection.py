@@ -171,10 +171,11 @@ def _filter(pool: Any, words: int, errors: Any, epsilon: float) -> int:
         while bits:
             least = min(least, errors[tree] if bits & 1 else math.inf)
             bits, tree = bits >> 1, tree + 1
+    limit = max(least, least + epsilon)  # which is the first if that sum is NaN
     for word in range(words):
         bits, tree, bit, kept = pool[word], word * _WORD_BITS, 1, 0
         while bits:
-            stays = bits & 1 & (errors[tree] <= least + epsilon)
+            stays = bits & 1 & (errors[tree] <= limit)
             kept, left = kept + bit * stays, left + stays
             bits, tree, bit = bits >> 1, tree + 1, bit * 2
         pool[word] = kept

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ptxexpr as px
+from ptxexpr.ir.program import Floats
 from ptxexpr.search.arrays import Trees
 from ptxexpr.search.expressions import Expr, Free, in_use, nodes, replaced, size
-from ptxexpr.search.likelihood import Floats
 from ptxexpr.search.sample import Sample, Scored, is_constant
 
 _STEP = 1e-7  # by which a node's value is changed, for the derivative
@@ -81,7 +81,10 @@ def _shuffled(sites: list[Site], rng: np.random.Generator) -> list[Site]:
 def _nudged(trees: Trees, which: Any, places: Any, mul: int) -> Trees:
     """Copy the trees `which`, with the node at each of `places` multiplied by 1 + `_STEP`."""
     columns, each = np.arange(trees.codes.shape[1] + 2), np.arange(len(which))
-    sources = which[:, None], np.where(columns < places[:, None], columns, columns - 2)
+    sources = (
+        which[:, None],
+        np.where(columns < places[:, None], columns, np.maximum(columns - 2, 0)),
+    )
     codes, values = trees.codes[sources], trees.values[sources]
     codes[each, places], codes[each, places + 1] = mul, px.FIXED
     values[each, places + 1] = 1 + _STEP

@@ -6,7 +6,7 @@ formulas are many good approximations, it is nearer to the law than any one of t
 
 import numpy as np
 
-from ptxexpr.search.likelihood import Floats
+from ptxexpr.ir.program import Floats
 from ptxexpr.search.stepwise import unit
 
 _SIGNIFICANT = 5.0  # the χ² that a formula must explain to be taken

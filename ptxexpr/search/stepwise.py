@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxexpr.search.likelihood import Floats
+from ptxexpr.ir.program import Floats
 
 _RIDGE = 1e-11  # on the Gram matrix of columns of length 1
 _INDEPENDENT = 2e-5  # the least share of a feature's square that the others must leave, in float32

@@ -50,6 +50,7 @@ def read_table(
     else:
         text = _read_text(path, notation.encoding)
         cells = _under_header(_split(text, notation.separator), target, note)
+        _check_quotes(cells)
         usual_mark = set(text).isdisjoint(";\t|")  # where commas separate, points are decimal
 
     target, weights = _find(target, cells), weights and _find(weights, cells)
@@ -157,7 +158,8 @@ def _under_header(cells: Any, target: str, note: Callable[[str], None]) -> Any:
             + (
                 did_you_mean(target, first) * (len(first) > 1)
                 or f"; the first row reads as {listing(map(repr, first))}. If that is a title or "
-                "is split wrongly, pass --separator, such as ',' or ';'"
+                "is split wrongly, as by a row with a cell too many, pass --separator, such as "
+                "',' or ';'"
             )
         )
     if at:
@@ -174,6 +176,17 @@ def _under_header(cells: Any, target: str, note: Callable[[str], None]) -> Any:
             )
         note("left out the first column, which has no name")
     return body.loc[:, header != ""].set_axis(list(header[header != ""]), axis=1)
+
+
+def _check_quotes(cells: Any) -> None:
+    """Refuse a cell that holds what looks like a row, as two stray quotes swallow those between."""
+    row = rf"(?m)^(?:\s*[-+\d.][^,;\t|\n]*[,;\t|]){{{max(cells.shape[1] - 1, 2)}}}"
+    for _, column in cells.items():
+        if len(swallowing := column[column.str.contains(row) & column.str.contains(r"\n|[,;|]$")]):
+            raise DataError(
+                f"a quoted cell in row {swallowing.index[0]} holds what looks like another row; "
+                "close any stray quote"
+            )
 
 
 def _fold(name: str) -> str:

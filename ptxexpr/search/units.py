@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptxexpr.ir.program import Floats
 from ptxexpr.search.expressions import Expr, Free, map_leaves
-from ptxexpr.search.likelihood import Floats
 
 _MAX_ROWS = 1024
 _NARROW = 0.02  # of its size: a column that spreads less is centred

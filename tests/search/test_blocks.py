@@ -145,6 +145,11 @@ def test_lexicase_chooses_as_often_as_over_every_order_of_the_rows(epsilon, monk
     assert_array_equal(lexicase(errors, 50, epsilon=epsilon, seed=0), chosen[:50])
 
 
+def test_lexicase_with_errors_that_overflow():
+    errors = [[-np.inf, np.nan], [1e308, np.inf], [-1e308, np.inf], [-1e308, np.inf], [1e308, 1]]
+    assert set(lexicase(errors, 99, seed=0)) == {0, 4}
+
+
 def test_duplicates():
     trees = Trees(*(array[PARENTS[:300]] for array in TREES))
     parsed, losses = nested(trees), np.nan_to_num(LOSSES, nan=np.inf, posinf=np.inf)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import sympy
+import threadpoolctl
 from numpy.testing import assert_allclose
 
 import ptxexpr as px
@@ -76,10 +77,52 @@ def test_formulas_that_blow_up_near_the_rows_are_told_from_the_others():
     problem = Problem(X, X[:, 1], None, NAMES, DEFAULT_OPERATORS, None, 30, "mse", None)
     language, edge = Language.of(problem), float(X[:, 0].min()) - 1e-3
     tame = ["y/x", "exp(x)*sin(9.0*z)", "1/(x - 0.2)", "log(x - 0.2)"]
-    wild = ["y + 1e-9/(x - 2.5)", f"y + 1e-9*sqrt(x - {edge})", "exp(x**3)"]
-    expressions = texts.read(problem, Simplifier(language.operators, X), tame + wild)
-    found = Probes(distinct_rows(problem), language).are_tame(expressions)
-    assert found == [True] * len(tame) + [False] * len(wild)
+    wild = [f"y + 1e-9/(x - {np.median(X[:, 0])})", f"y + 1e-9*sqrt(x - {edge})", "exp(x**2.4)"]
+    spiked = [f"y + 1e-9/(x - {edge + 9e-4})**2"]
+    expressions = texts.read(problem, Simplifier(language.operators, X), tame + wild + spiked)
+    found = Probes(distinct_rows(problem), language).behaviours(expressions)
+    assert [each.name for each in found] == ["TAME"] * 4 + ["WILD"] * 3 + ["SPIKED"]
+
+
+@pytest.mark.parametrize(("loss", "outlier"), [("mse", 100), ("mae", 1e5), ("huber", 1e3)])
+def test_an_outlier_gets_no_pole(loss, outlier):
+    X, law = table(120), "x*y + sin(z)"
+    y = values(law, X) + np.random.default_rng(0).normal(0, 0.1, len(X))
+    y[0] = outlier
+    model, new = search(X, y, 6, loss=loss)[1], table(20_000)
+    assert abs(values(model.formula, new) - values(law, new)).max() < (20 if loss == "mse" else 0.5)
+
+
+def test_a_fit_is_exact_only_if_it_is_on_every_row(monkeypatch):
+    monkeypatch.setattr(POLICY, "judged_rows", (100, 100))
+    X = table(3000)
+    y = X[:, 0] * X[:, 1] + 1e-3 * (np.arange(3000) == 1)
+    assert not search(X, y, 5)[0].is_finished
+    assert not search(X[:99], (5e6 + 0.6 * X[:99, 0]).astype("f4").astype("f8"), 1)[0].is_finished
+    assert search(X[:1], y[:1])[1].loss == 0
+
+
+def test_likelihoods_with_large_counts_and_with_weights_that_sum_to_1():
+    X, weights = table(120), np.full(120, 1 / 120)
+    counts = np.random.default_rng(0).poisson(300 * X[:, 0]).astype(float)
+    model = search(X, counts, 3, loss="poisson", weights=weights)[1]
+    assert_allclose(np.exp(values(model.formula, X)), 300 * X[:, 0], rtol=0.03)
+    labels = X[:, 0] > X[:, 1]
+    model = search(X, 1.0 * labels, 3, loss="log_loss", weights=weights)[1]
+    assert ((values(model.formula, X) > 0) == labels).all()
+
+
+def test_a_formula_of_one_node():
+    assert search(table(), table()[:, 2], 2, max_size=1)[1].formula == "z"
+
+
+def test_a_search_is_the_same_with_any_number_of_blas_threads():
+    X, fronts = table(2000), []
+    y = values("x*y + sin(z)", X) + np.random.default_rng(0).normal(0, 0.5, len(X))
+    for threads in 1, 2:
+        with threadpoolctl.threadpool_limits(threads, "blas"):
+            fronts.append(search(X, y, 7)[0].front())
+    assert fronts[0] == fronts[1]
 
 
 def test_a_pole_that_fits_one_row_is_not_chosen():

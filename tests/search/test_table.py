@@ -81,6 +81,7 @@ def test_the_same_table_in_other_forms(read, content, options, note):
         ("m,m,T\n1,2,3", {}, "several columns are named 'm'"),
         ("m,T\n0,1,2\n1,3,4", {"separator": ","}, "column 3 has no name, but holds '2' in row 1"),
         ('m,T\n1,2\n"3,4\n5,6\n', {}, "quote"),
+        ('m,T,note\n1,2,a\n2,4,"\n3,6,"\n4,8,b\n', {}, "row 2 holds what looks like another row"),
         (CLEAN.replace("1200", '"1,200"'), {}, "'1,200' in row 1 of 'M' .* thousands"),
         (EUROPEAN.replace("1200", "1.200"), {}, "'1.200' in row 1 of 'M' .* decimal mark is ','"),
         ("m;T\n1.200;3\n870;4", {}, "'1.200' in row 1 of 'm' could have a decimal mark or a"),
