@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.cpu import autodiff_sinks, block_functions, fused_store, interpreter
+from ptxexpr.backends.cpu import autodiff_sinks, block_functions, fused_store, interpreter, vjp_sink
 from ptxexpr.backends.cpu.intrinsics import prepare_late
 from ptxexpr.backends.cpu.work_queue import GroupRows, Tasks
 from ptxexpr.backends.cpu.workers import ThreadCall, work_through
@@ -36,7 +36,10 @@ from ptxexpr.util.strided import Array, View, address_of, collapse, is_aligned_a
 from ptxexpr.util.tuning import TUNING
 
 _SinkArguments: TypeAlias = (
-    interpreter.SinkArguments | autodiff_sinks.SinkArguments | fused_store.SinkArguments
+    interpreter.SinkArguments
+    | autodiff_sinks.SinkArguments
+    | fused_store.SinkArguments
+    | vjp_sink.SinkArguments
 )
 
 # A block is long enough to hide the cost of dispatch, unless all the blocks would then leave L2.
@@ -74,6 +77,11 @@ class CpuExecutable(NamedTuple):
         code = _code(job.plan, arguments)
         if is_store:
             _Kernel(job, code, batch).run(batch, arguments, _storing(job, out), out)
+            return out
+        if job.layout:
+            out.fill(0)
+            products = vjp_sink.SinkArguments.of(job, arguments, out)
+            _Kernel(job, code, batch, job.layout.span).run(batch, arguments, products, out)
             return out
 
         assert batch.table
@@ -199,6 +207,10 @@ class _Kernel:
         module = autodiff_sinks if several else fused_store if plan.fused else interpreter
         self._function: Callable[..., None] = module.run
         self.tasks, self.count, self.threads = _tasks(batch, (stops - starts).cumsum(), rows, span)
+        if layout := job.layout:
+            cuts = np.append(np.arange(0, plan.count, layout.bundle), plan.count)
+            self._function, self.tasks = vjp_sink.run, self.tasks._replace(cuts=cuts, most=1)
+            self.count = layout.by_parameter[0] * layout.by_column[0]
 
     def run(
         self, batch: Batch, arguments: Arguments, sink: _SinkArguments, out: NDArray[Any]
