@@ -13,6 +13,8 @@ TEST_CUDA := $(or $(CUDA),cu13)
 VENV_CU12 ?= $(VENV)-cu12
 TESTS_CU12 ?= tests/ptx/test_linking*.py tests/cuda/test_dlpack.py tests/jit/test_loops.py \
 	tests/cuda/test_runtime.py
+# A third has a CPU build of PyTorch from conda-forge, as PyPI's for Linux brings gigabytes of CUDA.
+VENV_TORCH ?= $(VENV)-torch
 # Work stealing keeps neighbouring tests, which share fixtures and kernels, in one process.
 PYTEST_FLAGS := -q -n auto --maxprocesses 8 --dist worksteal
 
@@ -20,7 +22,7 @@ PYTEST_FLAGS := -q -n auto --maxprocesses 8 --dist worksteal
 BENCH ?=
 RESULTS ?= build/performance.json
 
-.PHONY: demo test test-main test-beside types test-cu12 bench report clean
+.PHONY: demo test test-main test-beside types test-cu12 test-torch bench report clean
 
 demo: $(VENV)/installed-$(CUDA)
 	$(BIN)/python docs/examples/demo.py
@@ -40,13 +42,16 @@ test-main: $(VENV)/installed-dev-$(TEST_CUDA)
 
 # These take the cores that the main suite leaves idle, and print when they have ended.
 test-beside:
-	@output=$$(nice $(MAKE) types test-cu12 2>&1); status=$$?; printf '%s\n' "$$output"; exit $$status
+	@output=$$(nice $(MAKE) types test-cu12 test-torch 2>&1); status=$$?; printf '%s\n' "$$output"; exit $$status
 
 types: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/mypy --strict
 
 test-cu12: $(VENV_CU12)/installed
 	$(VENV_CU12)/bin/pytest $(PYTEST_FLAGS) $(TESTS_CU12)
+
+test-torch: $(VENV_TORCH)/installed
+	$(VENV_TORCH)/bin/python -m pytest -q -m "not gpu" tests/integrations/test_torch.py
 
 bench: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/python -m benchmarks $(BENCH)
@@ -55,7 +60,7 @@ report: $(VENV)/installed-dev-$(TEST_CUDA)
 	$(BIN)/python -m benchmarks.report $(RESULTS) --out docs/performance.json
 
 clean:
-	rm -rf $(VENV) $(VENV_CU12) build dist search.png .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(VENV_CU12) $(VENV_TORCH) build dist search.png .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -73,4 +78,15 @@ $(VENV_CU12)/installed: pyproject.toml tests/requirements-cu12.txt
 	$(PYTHON) -m venv $(VENV_CU12)
 	$(VENV_CU12)/bin/pip install -q -e ".[cu12]" -r tests/requirements-cu12.txt
 	$(VENV_CU12)/bin/pip check
+	touch $@
+
+$(VENV_TORCH)/bin/python: tests/conda_torch.py | $(BIN)/python
+	rm -rf $(VENV_TORCH) build/rattler
+	$(BIN)/pip install -q --target build/rattler "py-rattler>=0.30,<0.31"
+	PYTHONPATH=build/rattler $(BIN)/python tests/conda_torch.py $(abspath $(VENV_TORCH))
+	touch $@
+
+$(VENV_TORCH)/installed: pyproject.toml $(VENV_TORCH)/bin/python
+	$(VENV_TORCH)/bin/python -m pip install -q --root-user-action ignore -e . cuda-bindings pytest scipy
+	$(VENV_TORCH)/bin/python -c "import torch"
 	touch $@

@@ -24,6 +24,7 @@ from benchmarks.scenarios import (
     single,
     small,
     startup,
+    training,
 )
 from benchmarks.work import Work
 
@@ -70,6 +71,7 @@ GROUPS = {
         Scenario(scoring.throughput, 40),
         Scenario(new.new_populations, 20),
         Scenario(search.generation, 10),
+        Scenario(training.training, 60, ("torch",)),
         Scenario(reading.reading, 15),
         Scenario(fitting.fits, 7, (GPU,)),
         Scenario(fitting.cpu_fits, 25),

@@ -36,6 +36,8 @@ def run_samples(page, *, gpu):
     """A page's samples run in order, and share their names."""
     scope = {}
     for number, sample in enumerate(blocks(read(page), "python"), 1):
+        if "import torch" in sample:
+            pytest.importorskip("torch")
         if gpu or not needs_gpu(sample):
             exec(compile(sample, f"{page.name}, sample {number}", "exec"), scope)
 
@@ -99,7 +101,7 @@ def public_names():
     names = {name: getattr(px, name) for name in px.__all__}
     names |= {f"search.{name}": getattr(search, name) for name in search.__all__}
     for _, tool, _ in pkgutil.iter_modules(integrations.__path__):
-        if not tool.startswith("_"):
+        if not tool.startswith("_") and tool != "torch":  # which test_torch.py checks
             module = importlib.import_module(f"{integrations.__name__}.{tool}")
             names |= {f"{tool}.{name}": getattr(module, name) for name in module.__all__}
     return names
@@ -114,12 +116,14 @@ def arguments(function):
 
 
 def documented_signatures(page):
-    from gplearn.genetic import SymbolicRegressor
-
     shared = ", ".join(re.findall(r"(?m)^\| `(\w+=[^`]+)` \|", page))
-    stock = str(inspect.signature(SymbolicRegressor)).removeprefix("(*, ").removesuffix(")")
     text = "".join(blocks(page, "text")).replace("data, **shared", "data, *, **shared")
-    text = text.replace("**shared", shared).replace("**stock", stock)
+    text = text.replace("**shared", shared)
+    if "**stock" in text:
+        from gplearn.genetic import SymbolicRegressor
+
+        stock = str(inspect.signature(SymbolicRegressor)).removeprefix("(*, ").removesuffix(")")
+        text = text.replace("**stock", stock)
     return {
         name: arguments(eval(f"(lambda {inside}: None)"))
         for name, inside in re.findall(r"(?ms)^([\w.]+)\((.*?)\)$", text)
@@ -173,7 +177,7 @@ def test_the_check_of_the_api_reference_sees_mistakes(right, wrong, name):
 
 
 def reference_row(op):
-    operands = op.lower.__code__.co_varnames[: op.arity]
+    operands = tuple(inspect.signature(op.lower).parameters)
     if op.variadic:
         operands = (*operands, "...")
     if op.default is not None:

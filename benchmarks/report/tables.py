@@ -473,3 +473,10 @@ def dask(results: Rows) -> Grid:
 def generation(results: Rows) -> Grid:
     columns = {"Contender": _CONTENDER, "Formulas": field("formulas", ","), "Rows": _ROWS}
     return listing(fastest(results, "contender"), columns | {"A generation, ms": _MS})
+
+
+@_table("training")
+def training(results: Rows) -> Grid:
+    what = {"Device": field("device"), "By": field("by"), "Parameters": field("parameters", ",")}
+    cost = {"Contender": _CONTENDER, "ms": _MS, "Most memory, MB": scaled("peak_bytes", 1e-6)}
+    return listing(results, what | cost)

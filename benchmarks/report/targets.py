@@ -131,6 +131,12 @@ def _generation(results: list[Result]) -> Iterator[_Target]:
     yield _Target("Select, breed and score 10,000 on 1,024 rows, queued", _MS, 0.4, ours, peers)
 
 
+def _training(results: list[Result]) -> Iterator[_Target]:
+    race, peer = where(results, device="GPU", by="parameters"), "eager PyTorch"
+    ours, peers = (where(race, contender=name) for name in ("ptxexpr", peer))
+    yield _Target("Forward and backward, 1,000 on 1,024 rows", _MS, _Lead(100, peer), ours, peers)
+
+
 def _reading(results: list[Result]) -> Iterator[_Target]:
     parser = where(results, reader="Operon's parser")
     for source, goal in ("strings", 10), ("sympy", 15):
@@ -229,6 +235,7 @@ _TARGETS: dict[str, Callable[[list[Result]], Iterator[_Target]]] = {
     "throughput": _throughput,
     "new_populations": _new_populations,
     "generation": _generation,
+    "training": _training,
     "reading": _reading,
     "fits": _fits,
     "cpu_fits": _cpu_fits,

@@ -1,0 +1,122 @@
+"""Times a forward and a backward pass through a population, beside a loop in eager PyTorch."""
+
+import ctypes
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ptxexpr as px
+from benchmarks import checks, forms, workloads
+from benchmarks.harness import Call, device_peak, in_new_process
+from benchmarks.results import Results
+from benchmarks.work import Work, table, who
+from benchmarks.workloads import Tree
+from ptxexpr.cuda import discovery
+
+_OURS, _EAGER = "ptxexpr", "eager PyTorch"
+_ADDED_TERMS = 16  # c*x that each tree gains, for the same formulas with more parameters
+
+
+def training(work: Work) -> Results:
+    """Time the gradients of 1,000 formulas' values in PyTorch, beside a loop over the formulas."""
+    import torch
+
+    trees, rows = work.trees[: work.size(1000, 20)], work.size(1024, 64)
+    devices = ["cuda", "cpu"] if work.gpu and torch.cuda.is_available() else ["cpu"]
+    cases = [(trees, "parameters"), (trees, "parameters and data")]
+    cases += [] if work.quick else [(list(map(_widened, trees)), "parameters and data")]
+    for own, by in cases:
+        size = {"formulas": len(own), "rows": rows, "by": by}
+        size["parameters"] = sum(len(forms.constants(tree)) for tree in own)
+        expected = _step(_EAGER, own, rows, by, "cpu", "float64")()
+        for device in devices:
+            for contender in _OURS, _EAGER:
+                step = partial(_step, contender, own, rows, by, device)
+                # Each row's gradient by the data sums over all the formulas, of which some are
+                # ill-conditioned in float32. So that one is checked in float64 alone.
+                _check(expected, 1e-6, 0.99, step("float64")())
+                check = partial(_check, expected[:1], 1e-2, checks.MIN_SHARE)
+                step = partial(step, "float32")
+                result = who(contender, device="GPU" if device == "cuda" else "CPU")
+                result["peak_bytes"] = _peak(step, device, fresh=not work.quick)
+                yield from work.race(iter([(result, step(), check)]), size)
+
+
+def _widened(tree: Tree) -> Tree:
+    for i in range(_ADDED_TERMS):
+        tree = "add", tree, ("mul", ("c", 0.5), ("x", i % workloads.COLUMNS))
+    return tree
+
+
+def _step(
+    contender: str, trees: Sequence[Tree], rows: int, by: str, device: str, dtype: str
+) -> Call:
+    """Return what gives the gradients of the values' sum under random weights, and waits."""
+    import torch
+
+    from ptxexpr.integrations.torch import evaluate
+
+    tensor = partial(torch.tensor, dtype=getattr(torch, dtype), device=device)
+    population = px.Population.from_prefix(*forms.prefix_arrays(trees), parameters="constants")
+    params = tensor(population.constants, requires_grad=True)
+    x = tensor(table(rows)[0], requires_grad="data" in by)
+    cotangents = tensor(np.random.default_rng(0).uniform(0.5, 1, (len(trees), rows)))
+
+    def eager() -> Any:
+        columns, pairs = x.T.contiguous().unbind(), zip(trees, params.unbind(), strict=True)
+        values = (_eager(torch, tree, columns, iter(own.unbind())) for tree, own in pairs)
+        return torch.stack([each.expand(rows) for each in values])
+
+    forward = eager if contender == _EAGER else partial(evaluate, population, x, params=params)
+
+    def step() -> Any:
+        gradients = torch.autograd.grad(forward(), [params, x][: 1 + x.requires_grad], cotangents)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return gradients
+
+    return step
+
+
+def _eager(torch: Any, tree: Tree, columns: Sequence[Any], constants: Any) -> Any:
+    op, *operands = tree
+    if op in ("x", "c"):
+        return columns[operands[0]] if op == "x" else next(constants)
+    return getattr(torch, op)(*[_eager(torch, each, columns, constants) for each in operands])
+
+
+def _check(expected: Sequence[Any], rtol: float, share: float, found: Sequence[Any]) -> None:
+    """Compare the first gradients with eager PyTorch's in float64."""
+    for want, got in zip(expected, found[: len(expected)], strict=True):
+        used = (want != 0) & want.isfinite()
+        checks.agree(got.cpu()[used], want[used], rtol, share=share)
+
+
+def _peak(make: Callable[[], Call], device: str, *, fresh: bool) -> int:
+    """Return the most bytes that a warm step adds to what its inputs take."""
+    if device == "cpu":
+        return in_new_process(partial(_host_peak, make)) if fresh else _host_peak(make)
+    import torch
+
+    (step := make())()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with device_peak(discovery.SYSTEM.device(0)) as peak:
+        step()
+    return int(peak[0] + torch.cuda.max_memory_allocated() - before)
+
+
+def _host_peak(make: Callable[[], Call]) -> int:
+    def status(name: str) -> int:
+        return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    (step := make())()
+    ctypes.CDLL(None).malloc_trim(0)  # or the step would reuse what the first one freed
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the high-water mark
+    before = status("VmRSS")
+    step()
+    return status("VmHWM") - before
