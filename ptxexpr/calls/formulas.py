@@ -12,7 +12,7 @@ from ptxexpr.data.params import is_named, named_params, stack, to_matrix, to_sca
 from ptxexpr.data.sample import to_indices
 from ptxexpr.errors import DataError, FormulaError, OptionError, PtxExprError, did_you_mean
 from ptxexpr.frontend import serialization, to_prefix
-from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants
+from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants, ambiguous_subscripts
 from ptxexpr.frontend.source import Errors, Source
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.ir.trees import Forest
@@ -240,13 +240,17 @@ class Formulas:
             return errors
         errors |= ambiguous_constants(self.source, known)
         unknown = frozenset(names).difference(known, self.source.constants)
-        if not unknown or self.parameters == "free":
+        unknown -= {name for name in unknown if self.dialect.respellings(name, self.variables)}
+        if self.parameters == "free":
+            return errors | ambiguous_subscripts(self.source, unknown, known)
+        if not unknown:
             return errors
         users, indices = self.source.uses(unknown, constants=False)
         for user, index in zip(users.tolist(), indices.tolist(), strict=True):
             if user not in errors:
                 name = names[index]
                 advice = did_you_mean(name, known) if len(errors) < _MAX_ADVISED else ""
+                advice = advice or "; to fit every such name, give parameters='free'"
                 errors[user] = DataError(f"{name!r} is in neither variables nor parameters{advice}")
         return errors
 

@@ -16,7 +16,7 @@ from ptxexpr.data.adapters import ColumnSource, Naming, open_table
 from ptxexpr.data.params import is_named, named_params, to_matrix, to_scalar
 from ptxexpr.data.scope import Scope
 from ptxexpr.errors import DataError, OptionError, did_you_mean, listing
-from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants
+from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants, ambiguous_subscripts
 from ptxexpr.frontend.source import Source, named_leaves
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.options import Parameters
@@ -120,6 +120,8 @@ def resolve(
                 f"{name!r} looks like a column, but the data has {columns}{table.hint}, or give it "
                 "a value in params to make it a parameter"
             )
+    unnamed = [name for name in names if name not in given]
+    source.raise_first(ambiguous_subscripts(source, unnamed, table.names()))
     free = formulas.declared.get(names)
     if not isinstance(free, FreeFormulas):
         source.raise_first(ambiguous_constants(source, names) | ambiguous_calls(source, names))

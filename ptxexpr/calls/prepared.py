@@ -111,6 +111,8 @@ class PreparedCalls:
             return
         for name, column in zip(job.ir_plan.program.variables, batch.columns, strict=True):
             owner = inputs.owners.get(name, inputs.owners.get(_TABLE))
+            if owner is None:
+                return  # as the data spells its name otherwise
             if not (isinstance(column, View) or np.may_share_memory(column, owner)):
                 return  # as it is a converted copy
         with backend:

@@ -27,9 +27,22 @@ class Scope(NamedTuple):
     parameters: Collection[str]
     variables: tuple[str, ...] | None
 
+    def find(self, name: str) -> int | None:
+        """Return the index of the column that has this name, as the dialect's tool prints it."""
+        table = self.table
+        if (index := table.find(name)) is not None or table.is_unnamed:
+            return index
+        labels = self.source.dialect.respellings(name, table.names())
+        if len(labels) > 1:
+            raise DataError(
+                f"{name!r} could be the column {labels[0]!r} or {labels[1]!r}; write the one that "
+                "is meant in backticks"
+            )
+        return table.find(labels[0]) if labels else None
+
     def column(self, name: str) -> int | None:
         """Return the index of the column that a name means, or None if it means no column."""
-        table, index = self.table, self.table.find(name)
+        table, index = self.table, self.find(name)
         if index is not None and self.variables and name in self.source.constants:
             self._check_declared(name)
         if not table.ordered or not (name in self.source.numbered or self._is_positional(name)):
@@ -91,9 +104,9 @@ class Scope(NamedTuple):
             return
         # No tool mixes column names with positional ones such as X0, so report those as missing.
         by_name = source.with_note_field("by_name") if source.dialect.name == PLAIN.name else []
-        named = [n for n in names if self.table.find(n) is not None and not self._has_position(n)]
+        named = [n for n in names if self.find(n) is not None and not self._has_position(n)]
         if by_name or named:
-            users, name_indices = source.uses(positional)
+            users, name_indices = source.uses([n for n in positional if self.find(n) is None])
             for leaf in np.flatnonzero(np.isin(users, [*by_name, *source.uses(named)[0]]))[:1]:
                 raise self._missing_name_error(names[name_indices[leaf]], int(users[leaf]))
 
@@ -109,6 +122,8 @@ class Scope(NamedTuple):
     def _missing_name_error(self, name: str, formula: int | None = None) -> DataError:
         known = islice(self._names(), _MAX_NAMES_COMPARED)
         advice = "" if name == "e" else did_you_mean(name, known)
+        if spaced := next((n for n in self.table.names() if n.replace(" ", "_") == name), None):
+            advice = f"; write `{spaced}`, in backticks, for that column"
         columns = listing(map(repr, self.table.names())) or "no named columns"
         user = self._describe_formula(self.source.first_user(name) if formula is None else formula)
         return DataError(

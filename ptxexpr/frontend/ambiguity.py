@@ -58,5 +58,30 @@ def ambiguous_calls(source: Source, names: Iterable[str]) -> Errors:
     return errors
 
 
+def ambiguous_subscripts(source: Source, free: Iterable[str], columns: Iterable[str]) -> Errors:
+    """Report the subscripts that parameters="free" could mistake.
+
+    Those are a call such as gamma[3], and a name among the `free` ones that is a part of the data.
+    """
+    errors = Errors()
+    for formula in source.with_note_field("subscripts"):
+        for function, _, index in (c[:-1].partition("[") for c in source.notes[formula].subscripts):
+            if index.isdecimal():
+                errors[formula] = DataError(
+                    f"{function}[{index}] could be a free parameter or a call; write it in "
+                    f"backticks for the one, or {function}({index}) for the other"
+                )
+    subscripted = [name for name in free if name.endswith("]")]
+    arrays = {"x", "X", *columns} if subscripted else ()
+    for name in subscripted:
+        if ":" in name or name.partition("[")[0] in arrays:
+            error = DataError(
+                f"{name!r} looks like a part of the data, but is no column; x[:, 0] and x[0] are "
+                "the first column of an array without names, and a formula sees one row at a time"
+            )
+            errors |= dict.fromkeys(source.uses([name])[0].tolist(), error)
+    return errors
+
+
 def _without_spaces(name: str) -> str:
     return "".join(name.split())

@@ -5,7 +5,7 @@ Each of a dialect's operators is a macro: a formula over the built-in operators 
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,15 @@ from ptxexpr.util.lazy import lazy
 # In every dialect, this prefix selects the built-in operator, as in plain_div(a, b).
 PLAIN_PREFIX = "plain_"
 _SUBSCRIPTS = str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")
+_CAPITALISED = """Exp Log Sin Cos Tan Cot Sec Csc Sinh Cosh Tanh ArcSin ArcCos ArcTan ArcSinh
+ArcCosh ArcTanh Erf Erfc Gamma Sign Floor Ceiling Power"""
+# Other tools' names for operators, in every dialect that has no use of its own for them.
+_SPELLINGS = {name: name.lower() for name in _CAPITALISED.split()} | {
+    "sqr": "square",
+    "gammaln": "lgamma",
+    "Rational": PLAIN_PREFIX + "div",
+}
+_NUMBER = "(0|[1-9][0-9]{0,17})"
 
 
 class Function(NamedTuple):
@@ -43,7 +52,8 @@ class Vocabulary:
     column_prefix: str = "x"  # an array's columns are named by this and a number
     first_column: int = 0  # the number in the name of the first column
     alias: str = ""  # another name for the first column
-    subscripts: bool = False  # whether a column's number may also be written as in x₀
+    respells: bool = False  # whether it prints x0 as x₀, and a space in a name as an underscore
+    left_side: str = ""  # a pattern for a name that may come first, with = after it
     infix_names: frozenset[str] = frozenset()  # the functions that may be written (a max b)
     signed_bases: bool = False  # whether -1.5 ^ x has the base -1.5
     numpy_scalars: bool = False  # whether a number may be written np.float64(1.5)
@@ -74,6 +84,19 @@ class Vocabulary:
     def column_index(self, name: str) -> int | None:
         """Return the index of the column that a name such as x0 means, or None."""
         return _column_index(self, name)
+
+    def respellings(self, name: str, columns: Iterable[str]) -> list[str]:
+        """List the columns that this tool prints as `name`, where none is spelt just so."""
+        if not self.respells or (name.isascii() and "_" not in name):
+            return []
+        spellings = name, name.translate(_SUBSCRIPTS)
+        return [column for column in columns if column.replace(" ", "_") in spellings]
+
+    def function(self, name: str) -> Function | None:
+        """Look a name up in `functions`, and then among other tools' spellings."""
+        if name not in self.functions and name in _SPELLINGS:
+            return self.functions[_SPELLINGS[name]]._replace(name=name)
+        return self.functions.get(name)
 
     @lazy
     def signatures(self) -> list[list[str]]:
@@ -106,8 +129,11 @@ class Vocabulary:
 
 @functools.lru_cache(maxsize=4096)
 def _column_index(dialect: Vocabulary, name: str) -> int | None:
-    normalized = name.translate(_SUBSCRIPTS) if dialect.subscripts else name
-    if match := re.fullmatch(f"{dialect.column_prefix}(0|[1-9][0-9]{{0,17}})", normalized):
+    normalized = name.translate(_SUBSCRIPTS) if dialect.respells else name
+    match = re.fullmatch(dialect.column_prefix + _NUMBER, normalized)
+    if not match and dialect.name == PLAIN.name and name.endswith("]"):  # Julia's x[1] is x0
+        match = re.fullmatch(rf"[xX]\[(?::, )?{_NUMBER}\]", name)
+    if match:
         return index if (index := int(match[1]) - dialect.first_column) >= 0 else None
     return 0 if name and name == dialect.alias else None
 
@@ -206,7 +232,8 @@ _TOOL_DIALECTS = (
         {"plus": "add", "mult": "mul", "muladd": "fma"}
         | _COMPARISONS
         | _safe("pow", "sqrt", "log", "log2", "log10", "log1p", "asin", "acos", "acosh", "atanh"),
-        subscripts=True,
+        respells=True,
+        left_side="y[0-9₀-₉]*",
         signed_bases=True,
     ),
     Vocabulary(

@@ -197,10 +197,10 @@ def test_the_words_of_a_notation_can_still_be_columns():
         ("plain", "(x0 max x1)", "give dialect='evogp'"),
         ("evogp", "(x0 pow x1)", "expected an operator"),
         ("evogp", "x0 max", "ends too early"),
-        ("plain", "np.float64(1.5)", "unexpected '.'"),
-        ("deap", "np.int64(ARG0)", "unexpected '.'"),
-        ("deap", "np.int64(1/2)", "unexpected '.'"),
-        ("deap", "np.float64(", "unexpected '.'"),
+        ("plain", "np.float64(1.5)", "unsupported function 'np."),
+        ("deap", "np.int64(ARG0)", "unsupported function 'np."),
+        ("deap", "np.int64(1/2)", "unsupported function 'np."),
+        ("deap", "np.float64(", "unsupported function 'np."),
     ],
 )
 def test_a_notation_reaches_no_further_than_its_tool(dialect, text, message):

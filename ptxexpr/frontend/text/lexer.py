@@ -1,6 +1,8 @@
 """Split formulas into tokens, and intern their lexemes as integer ids.
 
-The lexer is the same in every dialect; `lexicon` says what each lexeme means.
+The lexer is the same in every dialect; `lexicon` says what each lexeme means. It cannot tell a
+subscript such as a[2] from a call such as exp[2], so it splits both as calls, and gives the "[" the
+whole of that text as its lexeme.
 """
 
 import ctypes
@@ -40,11 +42,14 @@ END, INTEGER, FLOAT = range(3)
     _SUPERSCRIPT_SIGN,
     _MAY_DOUBLE,  # as in ** and //
     _MAY_TAKE_EQUALS,  # as in <= and !=
-) = range(8)
+    _DOT,
+) = range(9)
 _POINT, _PLUS, _HYPHEN, _MINUS, _EQUALS, _BACKTICK, _BACKSLASH, _RETURN, _NEWLINE, _ZERO, _E = map(
     ord, ".+-−=`\\\r\n0e"
 )
 _EXPONENT_LETTERS = _E, ord("E")
+_OPEN_SQUARE, _CLOSE_SQUARE = map(ord, "[]")
+_INDEX_SEPARATORS = tuple(map(ord, ":, "))
 _MAX_LEXEMES = 2 * MAX_NAMES + 1000  # each name may occur both bare and in backticks
 _NODES_PER_CHARACTER = 0.25  # in a usual formula
 
@@ -133,6 +138,7 @@ def _classes() -> NDArray[np.uint8]:
         _SUPERSCRIPT_SIGN: "⁺⁻",
         _MAY_DOUBLE: "*/&|",
         _MAY_TAKE_EQUALS: "<>=!",
+        _DOT: ".",
     }.items():
         classes[list(map(ord, characters))] = kind
     return classes
@@ -153,7 +159,7 @@ def _scan(
     """Fill the arrays of `Tokens` for a range of formulas. Stop early if `lexemes` overflows."""
     token = text.bounds[first_formula] + first_formula  # leaves room for all the earlier tokens
     for formula in range(first_formula, stop_formula):
-        start = at = text.bounds[formula]
+        start = at = previous = text.bounds[formula]  # `previous` is where the last token began
         stop, starts[formula] = text.bounds[formula + 1], token
         while at < stop:
             first, kind = text.characters[at], _class_at(text, at, stop)
@@ -164,11 +170,14 @@ def _scan(
                 lexeme, end, numbers[token >> 1] = _read_number(text, at, stop, digits)
             else:
                 end = _lexeme_end(text, at, stop, kind)
-                lexeme = _intern(text, at, end, lexemes)
+                span = at, end
+                if first == _OPEN_SQUARE and _class_at(text, previous, stop) == _LETTER:
+                    span = _subscript(text, previous, at, stop)
+                lexeme = _intern(text, *span, lexemes)
                 if lexeme == END:
                     return
             fields[token, LEXEME], fields[token, START] = lexeme, at - start
-            token, at = token + 1, end
+            token, previous, at = token + 1, at, end
         fields[token, LEXEME] = END
         token += 1
         counts[formula] = token - starts[formula]
@@ -243,7 +252,13 @@ def _read_number(
 def _lexeme_end(text: _Text, at: int, stop: int, kind: int) -> int:
     first, end = _peek(text, at, stop), at + 1
     if kind == _LETTER:
-        while _DIGIT <= _class_at(text, end, stop) <= _LETTER:
+        while True:  # over the parts of a name such as np.sin
+            following = _class_at(text, end, stop)
+            if following == _DOT:
+                if _class_at(text, end + 1, stop) != _LETTER:
+                    break
+            elif not _DIGIT <= following <= _LETTER:
+                break
             end += 1
     elif kind in (_SUPERSCRIPT_DIGIT, _SUPERSCRIPT_SIGN):
         end = _skip_class(text, end, stop, _SUPERSCRIPT_DIGIT)
@@ -254,6 +269,18 @@ def _lexeme_end(text: _Text, at: int, stop: int, kind: int) -> int:
             end += 1
         return end + 1 if end < stop else at + 1
     return end
+
+
+@helper
+def _subscript(text: _Text, name: int, bracket: int, stop: int) -> tuple[int, int]:
+    """Return the span of a name and its indices, as in x[:, 1], or else that of the bracket."""
+    for at in range(bracket + 1, stop):
+        character = text.characters[at]
+        if character == _CLOSE_SQUARE:
+            return name, at + 1
+        if not (_is_digit(character) or character in _INDEX_SEPARATORS):
+            break
+    return bracket, bracket + 1
 
 
 @helper

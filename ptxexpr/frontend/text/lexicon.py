@@ -1,6 +1,7 @@
 """Classify lexemes for the parser: their kind, precedence and opcodes in a dialect."""
 
 import functools
+import re
 import struct
 import unicodedata
 from collections.abc import Sequence
@@ -9,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.frontend.dialects import PLAIN, Vocabulary
+from ptxexpr.frontend.dialects import PLAIN, Function, Vocabulary
+from ptxexpr.frontend.text import libraries
 from ptxexpr.frontend.text.lexer import SUPERSCRIPT_DIGITS, bounds_of, scan
-from ptxexpr.ir.program import CODE, MAX_ARITY, NAMED_CONSTANT, VARIABLE, Floats
+from ptxexpr.ir.program import ARITY, CODE, LITERAL, MAX_ARITY, NAMED_CONSTANT, VARIABLE, Floats
 from ptxexpr.ops.registry import TEXT_CONSTANTS
 
 # Precedence levels, from lowest to highest.
-OR, AND, NOT, COMPARISON, SUM, PRODUCT, SIGN, POWER = range(8)
+CONDITIONAL, OR, AND, NOT, COMPARISON, SUM, PRODUCT, SIGN, POWER = range(9)
 # Operator tables of (name, precedence, symbols). The usual symbol comes first.
 PREFIX = (
     ("not", NOT, "not"),
@@ -67,13 +69,32 @@ _TO_ASCII = str.maketrans(SUPERSCRIPT_DIGITS + "⁺⁻" + "₀₁₂₃₄₅₆
     OPEN,
     CLOSE,
     COMMA,
-) = range(10)
+    QUALIFIED,  # a library's function or constant, such as np.sin
+) = range(11)
 _SPECIAL_FORMS = {PIECEWISE_NAME: PIECEWISE, FIXED_NAME: FIXED}
-# Roles in other tools' notations for numbers: the ^ of -1.5 ^ x, and the parts of np.float64(1.5).
-NO_ROLE, TAKES_SIGNED_BASE, NUMPY, POINT, SCALAR_TYPE = range(5)
-_NUMPY_ROLES = {"np": NUMPY, ".": POINT} | dict.fromkeys(
-    ("float32", "float64", "int32", "int64"), SCALAR_TYPE
-)
+# The roles that lexemes have in other tools' notations.
+(
+    NO_ROLE,
+    TAKES_SIGNED_BASE,  # the ^ of -1.5 ^ x
+    EQUALS,  # as in clip(x, min=0, max=None), as are the next three
+    LOWER,
+    UPPER,
+    NONE,
+    # The rest are rare, and take the extended parser.
+    IF,
+    ELSE,
+    SUBSCRIPT,  # the bracket of a name such as x[:, 1]
+    LIBRARY,
+    BOUNDED,  # a function such as clip
+    SCALAR_TYPE,  # as in np.float64(1.5)
+) = range(12)
+_ROLES = {"if": IF, "else": ELSE, "=": EQUALS, "None": NONE}
+_ROLES |= {"min": LOWER, "a_min": LOWER, "max": UPPER, "a_max": UPPER}
+_SCALAR_TYPES = "np.float32", "np.float64", "np.int32", "np.int64"
+# A function's opcode may be this plus an index into `libraries.TEMPLATES`.
+TEMPLATE = 256
+_INDEX = " *(?:0|[1-9][0-9]*) *"
+_SUBSCRIPT = re.compile(rf"([^ \[]+)\[((?:(?: *: *|{_INDEX}),)*{_INDEX})\]")
 
 
 class Entry(NamedTuple):
@@ -89,7 +110,7 @@ class Entry(NamedTuple):
     ternary: int = -1
     role: int = NO_ROLE
     leaf: int = VARIABLE  # the opcode of a name that is not called
-    value: float = 0  # the default operand, or the value of a superscript
+    value: float = 0  # the default operand, or the value of a superscript or a library's constant
 
 
 # The columns of the parser's table, which are the indices of the fields of `Entry`.
@@ -115,15 +136,19 @@ def _row(lexeme: str, dialect: Vocabulary) -> bytes:
 @functools.lru_cache(maxsize=4096)
 def lookup(lexeme: str, dialect: Vocabulary) -> Entry:
     """Return a lexeme's entry in a dialect, including its role in that tool's own notation."""
+    if dialect.numpy_scalars and lexeme in _SCALAR_TYPES:
+        return Entry(QUALIFIED, role=SCALAR_TYPE, leaf=-1)
     usual = _base_entry(lexeme, dialect)
+    if lexeme in _ROLES:
+        usual = usual._replace(role=_ROLES[lexeme])
+    if usual.ternary == CODE["clip"]:
+        usual = usual._replace(role=BOUNDED)
     if lexeme in TEXT_CONSTANTS:
         usual = usual._replace(leaf=NAMED_CONSTANT)
     if lexeme in dialect.infix_names:
         return usual._replace(infix=OR)
     if dialect.signed_bases and lexeme == "^":
         return usual._replace(role=TAKES_SIGNED_BASE)
-    if dialect.numpy_scalars and lexeme in _NUMPY_ROLES:
-        return usual._replace(role=_NUMPY_ROLES[lexeme])
     return usual
 
 
@@ -139,22 +164,67 @@ def _base_entry(lexeme: str, dialect: Vocabulary) -> Entry:
         return Entry(COMMA)
     if len(lexeme) > 1 and lexeme[0] == "`":
         return Entry(QUOTED)
+    if lexeme.endswith("]"):
+        role = SUBSCRIPT if is_subscripted(lexeme, dialect) else NO_ROLE
+        return _base_entry("[", dialect)._replace(role=role)
+    if (library := lexeme.rpartition("."))[0] in libraries.LIBRARIES:
+        return _library_entry(library[0], library[2])
     if lexeme and lexeme[-1] in SUPERSCRIPT_DIGITS:
         power = dialect.for_symbol("pow").code
         return Entry(SUPERSCRIPT, binary=power, value=float(lexeme.translate(_TO_ASCII)))
     if not lexeme or find_invalid_character(lexeme) is not None:
         return Entry(INVALID)
-    if (function := dialect.functions.get(lexeme)) is None:
+    if (function := dialect.function(lexeme)) is None:
         return Entry(_SPECIAL_FORMS.get(lexeme, NAME))
 
     codes = [function.code if arity == function.arity else -1 for arity in range(1, MAX_ARITY + 1)]
-    if function.code == CODE["log"]:
+    if takes_base(function):
         codes[1] = CODE["logbase"]
     variadic = function.code if function.variadic else -1
     defaulted = -1 if function.default is None else function.code
     unary, binary, ternary = codes
     value = function.default or 0
     return Entry(NAME, -1, -1, variadic, defaulted, unary, binary, ternary, value=value)
+
+
+def takes_base(function: Function) -> bool:
+    """Tell whether this is log(x, base). Mathematica's Log has its base first, so it is not."""
+    return function.code == CODE["log"] and function.name == "log"
+
+
+def _library_entry(library: str, name: str) -> Entry:
+    if name in libraries.CONSTANTS:
+        return Entry(QUALIFIED, role=LIBRARY, leaf=LITERAL, value=libraries.CONSTANTS[name])
+    codes = [-1] * MAX_ARITY
+    for form in libraries.LIBRARIES[library].get(name, ()):
+        if isinstance(form, str):
+            codes[ARITY[CODE[form]] - 1] = CODE[form]
+        else:
+            codes[form[0] - 1] = TEMPLATE + libraries.TEMPLATES.index(form[1])
+    unary, binary, ternary = codes
+    return Entry(QUALIFIED, unary=unary, binary=binary, ternary=ternary, role=LIBRARY, leaf=-1)
+
+
+def is_subscripted(text: str, dialect: Vocabulary) -> bool:
+    """Tell whether this is a name with indices, such as x[:, 1], and not a call such as exp[1]."""
+    if not (match := _SUBSCRIPT.fullmatch(text)) or find_invalid_character(match[1]) is not None:
+        return False
+    entry, count = lookup(match[1], dialect), match[2].count(",") + 1
+    is_call = count in arities_of(entry) or (count > 1 and entry.variadic >= 0)
+    return entry.kind == NAME and (":" in match[2] or not is_call)
+
+
+def arities_of(entry: Entry) -> list[int]:
+    """List how many operands a function takes, up to MAX_ARITY."""
+    codes = max(entry.unary, entry.defaulted), entry.binary, entry.ternary
+    return [count for count, code in enumerate(codes, 1) if code >= 0]
+
+
+def name_of(lexeme: str) -> str:
+    """Return the name that a lexeme spells. Indices are spaced as Python and sympy print them."""
+    if lexeme[0] == "`":
+        return lexeme[1:-1]
+    return lexeme.replace(" ", "").replace(",", ", ") if lexeme[-1] == "]" else lexeme
 
 
 def is_name(text: str) -> bool:

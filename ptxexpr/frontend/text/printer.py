@@ -17,6 +17,7 @@ _ATOM = lexicon.POWER + 1  # the precedence of a leaf or a call
 # The precedence levels whose operators are printed with spaces around them.
 _SPACED = lexicon.OR, lexicon.AND, lexicon.COMPARISON, lexicon.SUM
 _MAX_DENOMINATOR = 64  # for printing a literal as a fraction
+_IRRATIONALS = {math.pi: "math.pi", math.e: "math.e"}  # which no column can shadow
 
 _OPPOSITE = {CODE["add"]: CODE["sub"], CODE["sub"]: CODE["add"]}
 
@@ -30,15 +31,17 @@ class _Operand(NamedTuple):
 Part: TypeAlias = str | _Operand
 
 
-def to_text(source: Source, *, keep_parameters: bool, digits: int | None = None) -> Iterator[str]:
+def to_text(
+    source: Source, *, keep_parameters: bool, digits: int | None = None, length: int | None = None
+) -> Iterator[str]:
     """Yield the text of each formula, with its floats rounded to any significant `digits`.
 
     With `keep_parameters` the NUMBER nodes keep their signs, and it raises if the text would repeat
-    or reorder them.
+    or reorder them. Text of more than `length` characters is cut there, and ends in "...".
     """
     printer = _Printer(source, (LITERAL,) if keep_parameters else (LITERAL, NUMBER), digits)
     for formula, nodes in enumerate(source.program.formulas()):
-        text, numbers = printer.text(nodes, source.notes.get(formula, Note()))
+        text, numbers = printer.text(nodes, source.notes.get(formula, Note()), length)
         if keep_parameters and numbers != sorted(set(numbers)):
             raise parameter_order_error(formula, "text")
         yield text
@@ -62,7 +65,7 @@ class _Printer:
         """`negatable` has the kinds of number that may give their sign to a + or - before them."""
         self._negatable, self._digits = negatable, digits
         dialect, self._names = source.dialect, source.program.variables
-        self._variables = list(map(_quote_name, self._names))
+        self._variables = [_quote_name(name, dialect) for name in self._names]
         self._functions = [_function_name(name, dialect) if name in OP else "" for name in CODE]
         self._functions += [""] * (MACRO - len(CODE)) + [name for name, *_ in dialect.signatures]
         # `not` is a prefix operator, so its call form is Not(...).
@@ -73,22 +76,22 @@ class _Printer:
             for name, precedence, symbols in lexicon.INFIX
         }
 
-    def text(self, nodes: Sequence[Node], note: Note) -> tuple[str, list[int]]:
+    def text(self, nodes: Sequence[Node], note: Note, length: int | None) -> tuple[str, list[int]]:
         """Print a formula; return its text, and its NUMBER nodes in the order of the text."""
         sizes: list[int] = []  # of each node expanded to a tree, since text cannot share nodes
         for _, operands, _ in nodes:
             sizes.append(min(1 + sum(sizes[operand] for operand in operands), MAX_NODES + 1))
-        if sizes[-1] > MAX_NODES:
+        if sizes[-1] > MAX_NODES and length is None:
             raise too_large("nodes as text, which cannot share them")
 
         if NUMBER in self._negatable:
             nodes = _fold_signs(nodes)
         spellings = {repr(TEXT_CONSTANTS[name]): name for name in note.constants}
         root, pieces, numbers = _skip_identities(nodes, len(nodes) - 1), [], []
-        stack: list[Part] = [_Operand(root, lexicon.OR)]
+        stack: list[Part] = [_Operand(root, lexicon.CONDITIONAL)]
         if nodes[root][0] == CODE["eq"] and not note.equation:
             stack = self._call(nodes[root])[::-1]
-        while stack:
+        while stack and (length is None or len(pieces) <= length):
             if isinstance(item := stack.pop(), str):
                 pieces.append(item)
                 continue
@@ -97,7 +100,8 @@ class _Printer:
                 numbers.append(node)
             precedence, parts = self._parts(nodes, node, spellings, item.is_negated)
             stack += reversed(parts if precedence >= min_precedence else ["(", *parts, ")"])
-        return "".join(pieces), numbers
+        text = "".join(pieces)
+        return text if length is None or len(text) <= length else text[:length] + "...", numbers
 
     def _parts(
         self, nodes: Sequence[Node], at: int, spellings: Mapping[str, str], is_negated: bool
@@ -125,7 +129,14 @@ class _Printer:
                 symbol,
                 _Operand(operands[1], precedence + 1, takes_sign),
             ]
-        return _ATOM, self._piecewise(nodes, at) or self._call(nodes[at])
+        if self._has_value_first(nodes[at]):
+            return self._branches(nodes, at)
+        return _ATOM, self._call(nodes[at])
+
+    def _has_value_first(self, node: Node) -> bool:
+        """Tell whether this is a `where` whose value was written before its condition."""
+        code, operands, _ = node
+        return code == self._where and operands[1] < operands[0]
 
     def _takes_sign(self, nodes: Sequence[Node], code: int, right: int) -> bool:
         """Tell whether to print a + -2*x as a - 2*x, or the reverse. Both round alike."""
@@ -140,20 +151,21 @@ class _Printer:
         code, operands, _ = node
         parts: list[Part] = [self._functions[code] + "("]
         for operand in operands:
-            parts += [_Operand(operand, lexicon.OR), ", "]
+            parts += [_Operand(operand, lexicon.CONDITIONAL), ", "]
         return [*parts[:-1], ")"]
 
-    def _piecewise(self, nodes: Sequence[Node], at: int) -> list[Part]:
-        """Print a chain of `where`s as Piecewise, or return [] if it was not parsed from one.
-
-        A `where` came from Piecewise if the node of its value precedes that of its condition.
-        """
-        parts: list[Part] = []
-        while nodes[at][0] == self._where and nodes[at][1][1] < nodes[at][1][0]:
-            condition, value, at = nodes[at][1]
-            parts += "(", _Operand(value, lexicon.OR), ", "
-            parts += _Operand(condition, lexicon.OR), ")", ", "
-        return parts and [lexicon.PIECEWISE_NAME + "(", *parts[:-1], ")"]
+    def _branches(self, nodes: Sequence[Node], at: int) -> tuple[int, list[Part]]:
+        """Print a chain of `where`s as Piecewise if it ends in NaN, and else as conditionals."""
+        pairs: list[Part] = []
+        conditionals: list[Part] = []
+        while self._has_value_first(nodes[at]):
+            condition, value = (_Operand(operand, lexicon.OR) for operand in nodes[at][1][:2])
+            pairs += "(", value, ", ", condition, ")", ", "
+            conditionals += value, " if ", condition, " else "
+            at = nodes[at][1][2]
+        if nodes[at][0] == LITERAL and math.isnan(nodes[at][2]):
+            return _ATOM, [lexicon.PIECEWISE_NAME + "(", *pairs[:-1], ")"]
+        return lexicon.CONDITIONAL, [*conditionals, _Operand(at, lexicon.OR)]
 
     def _format_number(self, value: float) -> str:
         """Format a NUMBER without the names inf and nan, which a column could shadow."""
@@ -172,6 +184,8 @@ class _Printer:
             return self._format_builtin("div", "0", "0")
         if value.is_integer() and abs(value) < 1e16:
             return f"{value:.0f}"
+        if value in _IRRATIONALS:
+            return _IRRATIONALS[value]
         if math.isfinite(value) and (fraction := simple_fraction(value)):
             return self._format_builtin("div", str(fraction.numerator), str(fraction.denominator))
         return f"fixed({self._format_number(value)})"
@@ -204,7 +218,10 @@ def _function_name(name: str, dialect: Vocabulary) -> str:
     return name if dialect.functions[name].code == CODE[name] else PLAIN_PREFIX + name
 
 
-def _quote_name(name: str) -> str:
+def _quote_name(name: str, dialect: Vocabulary) -> str:
     if "`" in name:
         raise FormulaError(f"the name {name!r} holds a backtick, and text has no way to write it")
-    return name if lexicon.is_name(name) and name not in TEXT_CONSTANTS else f"`{name}`"
+    if lexicon.is_subscripted(name, dialect) and lexicon.name_of(name) == name:
+        return name
+    is_bare = lexicon.is_name(name) and name not in TEXT_CONSTANTS and name != "None"
+    return name if is_bare else f"`{name}`"

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Sequence
 from itertools import accumulate, compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +12,10 @@ from numpy.typing import NDArray
 from ptxexpr.errors import LimitError, PtxExprError
 from ptxexpr.frontend.dialects import DIALECTS, PLAIN, Vocabulary
 from ptxexpr.frontend.source import Errors, Note, Source, named_leaves
-from ptxexpr.frontend.text import lexicon, parser
+from ptxexpr.frontend.text import lexicon, libraries, parser
 from ptxexpr.frontend.text.diagnostics import explain
 from ptxexpr.frontend.text.lexer import LEXEME, Tokens, bounds_of, scan
+from ptxexpr.frontend.text.parser_state import NO_ERROR, UNCLOSED_BRACKET, Parser
 from ptxexpr.ir.program import (
     CODE,
     LITERAL,
@@ -28,6 +30,7 @@ from ptxexpr.ir.program import (
     Node,
     Nodes,
     Program,
+    join,
     put,
     too_many_names,
 )
@@ -38,6 +41,7 @@ MAX_CHARACTERS = 50 * MAX_NODES
 # A formula within the limits on nodes and brackets has fewer tokens than this, unless it has long
 # runs of signs such as "- - -", which emit no nodes.
 _MAX_TOKENS = 5 * MAX_NODES
+_MAX_CUT_TOKENS = 16  # in something that is no error only if it is whole, such as x[:, 1]
 _PADDING = 32  # elements after a thread's stacks and state, so that no two share a cache line
 # Captures a call that looks like a subscript, such as gamma[3]. Skips names in backticks.
 _SUBSCRIPT = re.compile(r"`[^`]*`|\b(\w+\s*\[[\w\s,-]*\])")
@@ -65,7 +69,9 @@ def parse(texts: Sequence[str], dialect: Vocabulary) -> Source:
         _unmark_constant(nodes, indices[name])
         constants.remove(name)
     program = Program(nodes, names, (), macros_of(dialect))
-    notes = {i: note for i, note in _notes(texts, tokens, nodes).items() if i not in errors}
+    notes = {
+        i: note for i, note in _notes(texts, tokens, nodes, dialect).items() if i not in errors
+    }
     return Source(program, dialect, frozenset(constants), errors=errors, notes=notes)
 
 
@@ -82,13 +88,15 @@ def _parse(tokens: Tokens, dialect: Vocabulary) -> tuple[list[Nodes], NDArray[np
     else:
         firsts = [first for first, _ in tokens.ranges]
         totals, longest = (f.reduceat(tokens.counts, firsts).tolist() for f in (np.add, np.maximum))
+    extension = (_templates(),) if max(entries[:, lexicon.ROLE].tolist()) >= lexicon.IF else ()
     offsets = [0, *accumulate(2 * total for total in totals)]
+    firsts_to_parse = _after_left_sides(tokens, dialect) if dialect.left_side else tokens.starts
     codes, operands, values, _ = Nodes.allocate(offsets[-1], 0)
 
-    def prepare(part: int) -> tuple[parser.Parser, Integers, Integers]:
+    def prepare(part: int) -> tuple[Any, ...]:
         (first, stop), node = tokens.ranges[part], offsets[part]
         starts = np.zeros(stop - first + 1, np.int64)
-        state = parser.Parser(
+        state = Parser(
             tokens.fields,
             tokens.numbers,
             entries,
@@ -101,10 +109,33 @@ def _parse(tokens: Tokens, dialect: Vocabulary) -> tuple[list[Nodes], NDArray[np
             dialect.functions["where"].code,
             dialect.functions["and"].code,
         )
-        return state, tokens.starts[first:stop], mistakes[first:stop]
+        return state, firsts_to_parse[first:stop], mistakes[first:stop], *extension
 
-    calls = parser.parse.each(range(len(totals)), prepare)
-    return [state.out.trimmed() for state, _, _ in calls], named, mistakes
+    calls = (parser.parse_extended if extension else parser.parse).each(range(len(totals)), prepare)
+    return [state.out.trimmed() for state, *_ in calls], named, mistakes
+
+
+def _after_left_sides(tokens: Tokens, dialect: Vocabulary) -> Integers:
+    """Return the index of each formula's first token, after any `y =`."""
+    if "=" not in tokens.lexemes:
+        return tokens.starts
+    is_left = np.array([bool(re.fullmatch(dialect.left_side, x)) for x in tokens.lexemes])
+    is_equals, lexemes = np.array([x == "=" for x in tokens.lexemes]), tokens.fields[:, LEXEME]
+    seconds = tokens.starts + (tokens.counts > 1)
+    starts: Integers = tokens.starts + 2 * (
+        is_left[lexemes[tokens.starts]] & is_equals[lexemes[seconds]]
+    )
+    return starts
+
+
+@functools.cache
+def _templates() -> Nodes:
+    """Parse the formulas that libraries' functions stand for. Their variables are the operands."""
+    program = parse(libraries.TEMPLATES, PLAIN).program
+    bodies = [with_operands(program.between(i, i + 1), "abc") for i in range(len(program))]
+    # There is room for two nodes for each token, and a call has three tokens of its own.
+    assert all(np.count_nonzero(body.nodes.codes != VARIABLE) <= 6 for body in bodies)
+    return join([body.nodes for body in bodies])
 
 
 def _number_names(
@@ -114,7 +145,7 @@ def _number_names(
     used = set(compress(tokens.lexemes, named.tolist()))
     names: dict[str, int] = {}
     indices = {
-        lexeme: names.setdefault(lexeme[1:-1] if lexeme[0] == "`" else lexeme, len(names))
+        lexeme: names.setdefault(lexicon.name_of(lexeme), len(names))
         for _, lexeme in sorted(zip(tokens.offsets, tokens.lexemes, strict=True))
         if lexeme in used
     }
@@ -168,8 +199,8 @@ def _check_huge_text(text: str, dialect: Vocabulary) -> PtxExprError | None:
         [(status, token, detail)] = _parse(tokens, dialect)[-1]
         # Ignore errors that truncation causes: open brackets, and the last few tokens.
         if (
-            status not in (parser.NO_ERROR, parser.UNCLOSED_BRACKET)
-            and token < tokens.counts[0] - 4
+            status not in (NO_ERROR, UNCLOSED_BRACKET)
+            and token < tokens.counts[0] - _MAX_CUT_TOKENS
         ):
             return explain(head, tokens, dialect, int(status), int(token), int(detail))
         if tokens.counts[0] > _MAX_TOKENS:
@@ -179,14 +210,20 @@ def _check_huge_text(text: str, dialect: Vocabulary) -> PtxExprError | None:
     return None
 
 
-def _notes(texts: Sequence[str], tokens: Tokens, nodes: Nodes) -> dict[int, Note]:
+def _notes(
+    texts: Sequence[str], tokens: Tokens, nodes: Nodes, dialect: Vocabulary
+) -> dict[int, Note]:
     """Record which formulas have calls in square brackets, and which are equations."""
     notes = {}
-    for i, text in enumerate(texts if "[" in tokens.lexemes else ()):
-        if calls := {"".join(call.split()) for call in _SUBSCRIPT.findall(text)} - {""}:
-            notes[i] = Note(subscripts=tuple(sorted(calls)))
+    brackets = [x for x in tokens.lexemes if "[" in x] if "]" in tokens.lexemes else ()
+    if not all(_is_subscripted(x, dialect) for x in brackets):
+        for i, text in enumerate(texts):
+            calls = [x for x in _SUBSCRIPT.findall(text) if x and not _is_subscripted(x, dialect)]
+            if calls:
+                notes[i] = Note(subscripts=tuple(sorted({"".join(x.split()) for x in calls})))
     if "==" in tokens.lexemes:
-        nesting = np.array([(x in ("(", "[")) - (x in (")", "]")) for x in tokens.lexemes])
+        kinds = np.array([lexicon.lookup(x, dialect).kind for x in tokens.lexemes])
+        nesting = (kinds == lexicon.OPEN).astype(int) - (kinds == lexicon.CLOSE)
         is_equals = np.array([x == "==" for x in tokens.lexemes])
         for i in np.flatnonzero(nodes.codes[nodes.starts[1:] - 1] == CODE["eq"]).tolist():
             formula_lexemes = tokens.fields[tokens.starts[i] :, LEXEME][: tokens.counts[i]]
@@ -197,6 +234,10 @@ def _notes(texts: Sequence[str], tokens: Tokens, nodes: Nodes) -> dict[int, Note
             if is_equals[formula_lexemes[outer]].any() and _CONDITIONS.isdisjoint(sides):
                 notes[i] = notes.get(i, Note())._replace(equation=True)
     return notes
+
+
+def _is_subscripted(lexeme: str, dialect: Vocabulary) -> bool:
+    return lexicon.lookup(lexeme, dialect).role == lexicon.SUBSCRIPT
 
 
 def macros_of(dialect: Vocabulary) -> tuple[Macro, ...]:
