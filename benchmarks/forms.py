@@ -3,6 +3,7 @@
 import operator
 import pickle
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,17 @@ def prefix_arrays(trees: Sequence[Tree]) -> tuple[np.ndarray, np.ndarray, np.nda
         codes[i, : len(nodes)] = [_CODES[node[0]] for node in nodes]
         values[i, : len(nodes)] = [node[1] if len(node) > 1 else 0 for node in nodes]
     return codes, values, lengths, OPERATORS
+
+
+def tokens(codes: np.ndarray, values: np.ndarray, lengths: np.ndarray) -> tuple[Any, Any, Any]:
+    """Return prefix arrays as a decoder's ids and values, and the `from_tokens` for them."""
+    vocabulary = [*OPERATORS, "C", "<eos>", *(f"x{i}" for i in range(workloads.COLUMNS))]
+    codes, values = (np.pad(array, ((0, 0), (0, 1))) for array in (codes, values))
+    ids = np.where(codes == px.CONSTANT, len(OPERATORS), codes)
+    ids[codes == px.VARIABLE] = len(OPERATORS) + 2 + values[codes == px.VARIABLE]
+    ids[np.arange(ids.shape[1]) >= lengths[:, None]] = len(OPERATORS) + 1
+    options: dict[str, Any] = {"vocabulary": vocabulary, "end": "<eos>", "placeholder": "C"}
+    return ids, values, partial(px.Population.from_tokens, **options)
 
 
 def from_prefix(codes: np.ndarray, values: np.ndarray, lengths: np.ndarray) -> list[Tree]:

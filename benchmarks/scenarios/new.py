@@ -69,6 +69,9 @@ def _from_device(work: Work, count: int, rows: int, reference: Reference) -> Con
 
     yield who("Device arrays"), partial(_score, arrays, data), check
     yield who('Device arrays, `errors="nan"`'), partial(_score, arrays, data, errors="nan"), check
+    ids, values, from_tokens = forms.tokens(*work.narrow_arrays(count))
+    ids, values = cupy.asarray(ids), cupy.asarray(values)
+    yield who("Device token ids"), lambda: px.score(from_tokens(ids, values=values), data), check
     scaled_check = reference.losses(checks.scaled_mse, MIN_SHARE)
     yield who("Device arrays, linear scaling"), scaled, scaled_check
     if rows <= _MAX_QUEUED_ROWS:

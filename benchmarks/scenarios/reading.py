@@ -17,17 +17,19 @@ _ROWS = 1024
 
 
 def reading(work: Work) -> Results:
-    """Time reading strings, sympy and prefix arrays, beside Operon's parser and lambdify."""
+    """Time reading each form of formula, beside Operon's parser and lambdify."""
     (x, y), reference, count = table(_ROWS), work.reference(_ROWS), len(work.trees)
     data, expressions = px.Dataset(x, y), forms.expressions(work.trees)
 
     def check(population: px.Population) -> None:
         reference.losses()(px.score(population, data))
 
+    ids, values, from_tokens = forms.tokens(*work.arrays[:3])
     for reader, build in {
         "Population from strings": partial(px.Population, work.texts),
         "Population from sympy": partial(px.Population, expressions),
         "Population from prefix arrays": work.population,
+        "Population from token ids": partial(from_tokens, ids, values=values),
     }.items():
         yield {"reader": reader, "formulas": count, "seconds": work.time(build, check)}
 

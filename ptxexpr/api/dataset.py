@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ptxexpr import options
+from ptxexpr.api import display
 from ptxexpr.api.scope import CallScope
 from ptxexpr.backends.selection import choose_backend
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls.sampled import Cluster
 from ptxexpr.cuda import streams
 from ptxexpr.data import schema
+from ptxexpr.data.adapters import Named, Naming, open_table
 from ptxexpr.data.alignment import check_order, indexes_in
 from ptxexpr.data.broadcasting import common_device, format_of
 from ptxexpr.data.columns import holds_dask
@@ -24,7 +26,16 @@ from ptxexpr.data.schema import Schema
 from ptxexpr.data.store import ColumnStore, Contents
 from ptxexpr.data.targets import GivenTargets, HostTargets
 from ptxexpr.distributed.backend import PartitionedRows
-from ptxexpr.errors import ClosedError, DataError, InputTypeError, OptionError, host_memory
+from ptxexpr.errors import (
+    ClosedError,
+    DataError,
+    InputTypeError,
+    OptionError,
+    did_you_mean,
+    host_memory,
+    listing,
+)
+from ptxexpr.frontend.dialects import PLAIN
 from ptxexpr.options import DeviceSpec, Names, Settings
 from ptxexpr.util import forks, pickles
 from ptxexpr.util.strided import Array, View
@@ -41,7 +52,9 @@ class Dataset:
             arrays and frames stay on the workers, and the keywords below hold there. An array of
             (groups, rows, columns) has a table for each group, and its y is (groups, rows).
         y: The target of each row, or (rows, targets) for several. `evaluate` does not need it.
-        weights: For each row, 0 or more. A row of weight 0 takes no part in a score.
+            Or the name of a column of X, which is then taken out of X.
+        weights: For each row, 0 or more, or a column's name as for y. A row of weight 0 takes no
+            part in a score.
         groups: Each row's label, of any type that can be sorted; or the name of a column of X.
             It matters only to the calls that name groups.
         variables: The names of an array's columns. By default the formulas' dialect names them.
@@ -57,6 +70,7 @@ class Dataset:
     _store: ColumnStore | None  # None once it is closed
     _cluster: Cluster | None = None  # if that has partitioned the rows, the store has none
     _index: Any = None  # the rows' labels, if they came from pandas
+    _dask_y: Any = None  # as it was given, if the rows are on a cluster
 
     def __init__(
         self,
@@ -74,6 +88,10 @@ class Dataset:
     ) -> None:
         asked, names = Settings.of(dtype, device), options.check_names(variables, "variables")
         with CallScope(asked, "Dataset", stream, memory_budget, progress) as settings:
+            if isinstance(y, str):
+                X, y = _take_column(X, y, "y")
+            if isinstance(weights, str):
+                X, weights = _take_column(X, weights, "weights")
             self._align(X, y, weights, groups)
             if holds_dask(X):
                 forks.load("ptxexpr.distributed.partitions")
@@ -89,6 +107,7 @@ class Dataset:
                     self._partition(
                         client, partial(Dataset, variables=names, **keywords), X, y, weights, groups
                     )
+                    self._dask_y = y
                     return
                 X, y, weights, groups = partitions.computed(X, y, weights, groups)
                 self._align(X, y, weights, groups)
@@ -125,6 +144,20 @@ class Dataset:
         return None if groups is None else groups.labels
 
     @property
+    def y(self) -> Any:
+        """The targets, in a read-only float64 array on the host: (rows,) or (rows, targets).
+
+        It is None if there are none. On a cluster it is the Dask array or series that was given.
+        """
+        store = self._open()
+        if isinstance(self._cluster, PartitionedRows) or store.target_shape is None:
+            return self._dask_y
+        with host_memory():
+            values = store.host_targets.y
+        assert values is not None
+        return np.broadcast_to(values.T.reshape(shape := store.shape + store.target_shape), shape)
+
+    @property
     def streamed(self) -> bool:
         """Whether calls read X itself, and so see changes to it, rather than a copy."""
         if isinstance(self._cluster, PartitionedRows):
@@ -133,7 +166,7 @@ class Dataset:
 
     def close(self) -> None:
         """Free its memory, once any call that is using it has ended."""
-        self._store = self._cluster = None
+        self._store = self._cluster = self._dask_y = None
 
     def __enter__(self) -> "Dataset":
         return self
@@ -149,7 +182,9 @@ class Dataset:
         where = (
             f"{'streamed to' if self.streamed else 'on'} {'a ' * bool(self._cluster)}{self.device}"
         )
-        return f"<Dataset of {size}, {self.dtype}, {where}>"
+        names = store.schema.labels or store.schema.variables or ()
+        columns = listing(repr(name[: display.MAX_LENGTH]) for name in names if name is not None)
+        return f"<Dataset of {size}, {self.dtype}, {where}{columns and ': '}{columns}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """Store plain values and host arrays, which are put on a device anew when loaded."""
@@ -225,6 +260,23 @@ class Dataset:
 def check_no_stream() -> None:
     if streams.STREAM_DEVICE.get():
         raise OptionError("a stream belongs to one process, and cannot be used with Dask")
+
+
+def _take_column(data: Any, name: str, keyword: str) -> tuple[object, object]:
+    """Return the data without the column of this name, and that column."""
+    table = open_table(data, Naming(None, PLAIN), stacked=True)
+    if not isinstance(table, Named):
+        raise DataError(f"{keyword} is {name!r}, but X has no names of its own; pass the column")
+    if (index := table.find(name)) is None:
+        advice, known = did_you_mean(name, table.names()), listing(map(repr, table.names()))
+        raise DataError(f"{keyword} names the column {name!r}, but X has only {known}{advice}")
+    column, key = table[index], table.keys[index]
+    others = [other for i, other in enumerate(table.keys) if i != index]
+    if isinstance(data, Mapping):
+        return {other: data[other] for other in others}, column
+    if hasattr(type(data), "iloc"):  # of pandas or Dask, where other labels may be repeated
+        return data.drop(key, axis=data.ndim - 1), column
+    return (data.select(others) if hasattr(type(data), "select") else data[others]), column
 
 
 def _reader(data: object, known: Schema, columns: list[Array]) -> Callable[[], Sequence[Array]]:

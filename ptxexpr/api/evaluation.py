@@ -7,6 +7,7 @@ from typing import Any, Literal, Unpack
 from numpy.typing import DTypeLike
 
 from ptxexpr import frontend
+from ptxexpr.api import display
 from ptxexpr.api.call import Call, names_of, resolve_free, settings_of
 from ptxexpr.api.dialect import DialectLike, check_dialect
 from ptxexpr.api.keywords import CallKeywords, CompileKeywords, Keywords, check_known, documented
@@ -19,7 +20,6 @@ from ptxexpr.calls.free_names import FreeFormulas, resolve_by_variables
 from ptxexpr.calls.prepared import Inputs, PreparedCalls
 from ptxexpr.cuda import streams
 from ptxexpr.data.params import named_params
-from ptxexpr.errors import listing
 from ptxexpr.frontend import serialization
 from ptxexpr.frontend.source import Source
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
@@ -183,8 +183,10 @@ class CompiledFormula:
         return self._ptx(DEFAULT_ARCH)
 
     def __repr__(self) -> str:
-        names = listing(self._formulas.source.program.variables)
-        return f"<CompiledFormula of {names or 'no names'}>"
+        return f"<CompiledFormula: {display.printable(display.texts(self._formulas.source)[0])}>"
+
+    def _repr_latex_(self) -> str | None:
+        return display.latex(self._formulas.source)
 
     def __getstate__(self) -> dict[str, Any]:
         """Store its IR, as sympy would evaluate the expression anew when it is unpickled."""

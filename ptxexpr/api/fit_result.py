@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from ptxexpr.api import evaluation, scores
+from ptxexpr.api import display, evaluation, scores
 from ptxexpr.api.call import outline
 from ptxexpr.api.dataset import Dataset
 from ptxexpr.api.fit_origin import Origin
@@ -32,8 +32,6 @@ Names: TypeAlias = tuple[tuple[str, ...], Integers]  # as `Origin.naming` gives 
 # The fields that have a row for each formula, unless they are None.
 _BY_FORMULA = "params", "loss", "status", "iterations", "slope", "intercept", "group_params"
 _STATISTICS = "covariance", "stderr", "group_stderr", "rank", "bic", "description_length"
-# A repr has so many formulas, of so many characters, with numbers of so many digits.
-_MAX_SHOWN, _MAX_LENGTH, _DIGITS = 10, 200, 6
 
 
 @dataclass
@@ -158,7 +156,7 @@ class FitResult:
         pandas = forks.load("pandas")
         population, (names, table) = self.population, self._naming()
         columns: dict[str, Any] = {
-            "formula": _texts(population, None),
+            "formula": _texts(population),
             "size": on_host(population.sizes, "sizes"),
         }
         for name in "loss", "status", "iterations", "slope", "intercept":
@@ -218,31 +216,33 @@ class FitResult:
         return map(self[:].__getitem__, range(len(self)))  # which downloads the arrays just once
 
     def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+    def _summary(self) -> display.Summary:
         status, loss, params = map(self._rows_of, ("status", "loss", "params"))
         (names, table), shown = self._naming(), np.arange(len(loss))
         counts = enumerate(np.bincount(status).tolist())
-        head = (
-            ", ".join(f"{n:,} {FitStatus(code).name}" for code, n in counts if n) or "no formulas"
-        )
-        if len(loss) > _MAX_SHOWN:
+        title = ", ".join(f"{n:,} {FitStatus(code).name}" for code, n in counts if n)
+        if len(loss) > display.MAX_SHOWN:
             name = self._state.scoring[0]
             is_score = isinstance(name, str) and name in LOSSES and LOSSES[name].worst < 0
-            shown = np.argsort(-loss if is_score else loss, kind="stable")[:_MAX_SHOWN]
-            head += f"; the best {_MAX_SHOWN} are"
-        lines = (
-            [head]
-            if self._is_many
-            else [f"{FitStatus(status[0]).name}, loss {loss[0]:.{_DIGITS}g}"]
-        )
-        texts = _texts(self.population[shown], _DIGITS) if len(shown) else []
+            shown = np.argsort(-loss if is_score else loss, kind="stable")[: display.MAX_SHOWN]
+            title += f"; the best {display.MAX_SHOWN} are"
+        if not self._is_many:
+            title = f"{FitStatus(status[0]).name}, loss {loss[0]:.{display.DIGITS}g}"
+        texts = display.texts(self.population[shown]._formulas.source)
+        rows, lines, form = [], [], f".{display.DIGITS}g"
         for i, text in zip(shown.tolist(), texts, strict=True):
-            text = text if len(text) <= _MAX_LENGTH else text[:_MAX_LENGTH] + "..."
             values = [(names[n], params[i, j]) for j, n in enumerate(table[i].tolist()) if n >= 0]
-            named = ", ".join(f"{name} = {value:.{_DIGITS}g}" for name, value in values)
-            if self._is_many:
-                text = f"[{i}] loss {loss[i]:.{_DIGITS}g}: {text}"
-            lines.append(f"{text}  ({named})" if named else text)
-        return "<FitResult: " + "\n  ".join(lines) + ">"
+            named = ", ".join(f"{name} = {value:{form}}" for name, value in values)
+            rows.append((str(i), f"{loss[i]:{form}}", FitStatus(status[i]).name, text, named))
+            line = f"[{i}] loss {loss[i]:{form}}: {text}" if self._is_many else text
+            lines.append(f"{line}  ({named})" if named else line)
+        header = "", "loss", "status", "formula", "parameters"
+        return display.Summary(f"FitResult: {title or 'no formulas'}", header, rows, lines)
 
     def __copy__(self) -> Self:
         other = type(self).__new__(type(self))
@@ -336,11 +336,11 @@ class FitResult:
         return function(formulas.source, data, parameters=formulas.parameters, **keywords)
 
 
-def _texts(population: Population, digits: int | None) -> list[str]:
+def _texts(population: Population) -> list[str]:
     """Print the formulas, with the reason in place of any that cannot be."""
     try:
-        return list(population.to_text(digits=digits))
+        return list(population.to_text())
     except PtxExprError as error:
         if len(population) == 1:
             return [f"<{error}>"]
-        return [_texts(each, digits)[0] for each in population]
+        return [_texts(each)[0] for each in population]

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from ptxexpr import frontend, options
+from ptxexpr.api import display
 from ptxexpr.api.dialect import DialectLike, check_dialect, to_public
 from ptxexpr.backends.selection import backend_at
 from ptxexpr.calls import read_trees, tree_formulas
@@ -18,7 +19,7 @@ from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.data.alignment import FormulaLabels
 from ptxexpr.data.params import is_named, named_params
 from ptxexpr.errors import DataError, InputTypeError, MemberError, OptionError, host_memory
-from ptxexpr.frontend import serialization
+from ptxexpr.frontend import check_tokens, serialization
 from ptxexpr.frontend.check_prefix import rules_for
 from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.text import printer
@@ -44,6 +45,8 @@ class Population:
             "pysr", "evogp", "esr" or a `Dialect`.
         errors: "raise" reports the first invalid formula by its index. "nan" makes it NaN on every
             row, and keeps the reason in `errors`.
+        placeholder: A name such as "C", each use of which is read as 1.0, and so is a constant of
+            its own. It implies parameters="constants".
     """
 
     _held: Formulas
@@ -57,8 +60,9 @@ class Population:
         parameters: Names | Literal["constants", "free"] = None,
         dialect: DialectLike = None,
         errors: Errors = "raise",
+        placeholder: str | None = None,
     ) -> None:
-        declared = _check_keywords(variables, parameters, errors)
+        declared = _check_keywords(variables, parameters, errors, placeholder)
         if not is_batch(formulas):
             kind = type(formulas).__name__
             raise InputTypeError(f"formulas must be a list of formulas, in order, not a {kind}")
@@ -67,6 +71,8 @@ class Population:
             source = frontend.read_all(items, check_dialect(dialect))
             if any(type(items[i]) is Population for i in source.errors):
                 raise InputTypeError("formulas holds a Population; use Population.concatenate")
+            if placeholder is not None:
+                source = frontend.with_placeholder(source, items, placeholder)
             self._adopt(source, *declared, errors)
 
     @classmethod
@@ -103,11 +109,51 @@ class Population:
         return cls._from_trees(read_trees.PREFIX, arrays, names, *keywords)
 
     @classmethod
+    def from_tokens(
+        cls,
+        ids: object,
+        vocabulary: Iterable[str | None] | Mapping[str, int],
+        *,
+        order: Literal["prefix", "postfix"] = "prefix",
+        end: str | None = None,
+        skip: Iterable[str] = (),
+        placeholder: str | None = None,
+        values: object = None,
+        variables: Names = None,
+        parameters: Literal["constants"] | None = None,
+        dialect: DialectLike = None,
+        errors: Errors = "raise",
+        device: str | None = None,
+        stream: object = None,
+    ) -> "Population":
+        """Build a population from a decoder's token ids, on the host or on a GPU.
+
+        Args:
+            ids: (formulas, max_len) integers.
+            vocabulary: The token of each id, or a mapping of tokens to ids. A token is an operator,
+                a column or a number, or is named below. An id whose token is None is an error.
+            order: Whether an operator comes before its operands, or after them.
+            end: The token that ends a sequence, which is unfinished without it.
+            skip: Tokens to pass over wherever they are, such as padding.
+            placeholder: The token that is a new constant each time, which starts at 1.
+            values: In the shape of `ids`, the placeholders' values in place of 1.
+
+        The other keywords are those of `from_prefix`. The arrays are not kept.
+        """
+        if not (isinstance(order, str) and order in read_trees.TOKENS):
+            raise OptionError(f"order must be 'prefix' or 'postfix', not {order!r}")
+        names, declared = _check_keywords(variables, parameters, errors, placeholder)
+        tokens = check_tokens.Tokens.of(vocabulary, end, skip, placeholder, values is not None)
+        arrays = ids, ids if values is None else values, ids
+        keywords = names, declared, dialect, errors, device, stream
+        return cls._from_trees(read_trees.TOKENS[order], arrays, tokens, *keywords)
+
+    @classmethod
     def _from_trees(
         cls,
         encoding: read_trees.Encoding,
         arrays: tuple[object, object, object],
-        operators: tuple[str, ...],
+        operators: tuple[str, ...] | check_tokens.Tokens,
         variables: Names,
         parameters: object,
         dialect: DialectLike,
@@ -118,7 +164,10 @@ class Population:
         """Check `from_prefix`'s keywords, and read arrays in this encoding."""
         names, declared = _check_keywords(variables, parameters, errors)
         vocabulary, asked = check_dialect(dialect), options.check_device(device)
-        rules = rules_for(operators, vocabulary, None if names is None else len(names))
+        if isinstance(operators, check_tokens.Tokens):
+            rules = check_tokens.rules_for(operators, vocabulary, names)
+        else:
+            rules = rules_for(operators, vocabulary, None if names is None else len(names))
         try:
             forest = read_trees.read(encoding, arrays, rules, asked, stream, errors == "raise")
         except MemoryError:
@@ -181,8 +230,13 @@ class Population:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        dialect = "" if self.dialect is None else f" in the {self._formulas.dialect} dialect"
-        return f"<Population of {len(self):,} formula{'s' * (len(self) != 1)}{dialect}>"
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+    def _summary(self) -> display.Summary:
+        return display.of_population(self._formulas, self._scope())
 
     @property
     def dialect(self) -> DialectLike:
@@ -356,11 +410,23 @@ def _check_operators(operators: Any) -> tuple[str, ...]:
 
 
 def _check_keywords(
-    variables: Names, parameters: object, errors: object
+    variables: Names, parameters: object, errors: object, placeholder: object = None
 ) -> tuple[tuple[str, ...] | None, Parameters]:
     """Validate the keywords, and return the normalised `variables` and `parameters`."""
     if not (isinstance(errors, str) and errors in ("raise", "nan")):
         raise OptionError(f"errors must be 'raise' or 'nan', not {errors!r}")
-    if variables is None and parameters is None:
+    if variables is None and parameters is None and placeholder is None:
         return None, None
-    return options.check_names(variables, "variables"), options.check_parameters(parameters)
+    names, declared = (
+        options.check_names(variables, "variables"),
+        options.check_parameters(parameters),
+    )
+    if placeholder is None:
+        return names, declared
+    if not isinstance(placeholder, str):
+        raise InputTypeError(f"placeholder must be a name, not a {type(placeholder).__name__}")
+    if placeholder in (names or ()):
+        raise OptionError(f"{placeholder!r} is both the placeholder and one of the variables")
+    if declared not in (None, "constants"):
+        raise OptionError("a placeholder makes constants, so parameters can only be 'constants'")
+    return names, "constants"

@@ -17,7 +17,7 @@ from ptxexpr.cuda.interop import reader_for, take_loans, view_of
 from ptxexpr.cuda.memory import allocate
 from ptxexpr.data.columns import to_column
 from ptxexpr.errors import DataError
-from ptxexpr.frontend import check_prefix
+from ptxexpr.frontend import check_prefix, check_tokens
 from ptxexpr.frontend.check_prefix import Given, Rules
 from ptxexpr.ir.program import MAX_NODES
 from ptxexpr.ir.trees import Counts, Forest, Grammar, Trees
@@ -39,9 +39,15 @@ class Encoding(NamedTuple):
     labels: tuple[str, str, str]
     check_shapes: Callable[[Array, Array, Array], None]
     check_one: Callable[..., None]  # a loop that calls `check_prefix.check_tree`
+    # Token ids have no lengths, and stand in for them. Their vocabulary's numbers are float64.
+    is_tokens: bool = False
 
 
 PREFIX = Encoding(("codes", "values", "lengths"), check_prefix.check_shapes, check_prefix.check_one)
+TOKENS = {
+    order: Encoding(("ids", "values", "ids"), check_tokens.check_shapes, loop, is_tokens=True)
+    for order, loop in check_tokens.LOOPS.items()
+}
 
 
 class _Launch(NamedTuple):
@@ -105,10 +111,11 @@ def read(
                 with launch.backend:
                     forest = launch.run((a[0], b[0], c[0]), rules.grammar)
         if not launch:
-            arrays = [
-                to_column(view_of(loan, label) if loan else array, label)
-                for array, loan, label in zip(given, loans, labels, strict=True)
-            ]
+            read: dict[int, Array] = {}
+            for array, loan, label in zip(given, loans, labels, strict=True):
+                if id(array) not in read:
+                    read[id(array)] = to_column(view_of(loan, label) if loan else array, label)
+            arrays = [read[id(array)] for array in given]
             encoding.check_shapes(*arrays)
             with (backend := backend_for(arrays, asked, stream)):
                 forest = _check(backend, encoding, arrays, rules, strict, key)
@@ -144,10 +151,11 @@ def _check(
     key: tuple[object, ...] | None,
 ) -> Forest:
     on_host = backend.ordinal is None
-    codes, values, lengths = map(transfer.to_host, arrays) if on_host else arrays
-    (count, max_len), dtype = codes.shape, _SINGLE if values.dtype == _SINGLE else _DOUBLE
+    codes, values, lengths = _each_once(transfer.to_host, arrays) if on_host else arrays
+    is_single = values.dtype == _SINGLE and not encoding.is_tokens
+    (count, max_len), dtype = codes.shape, _SINGLE if is_single else _DOUBLE
     width, integral = min(max_len, MAX_NODES), values.dtype.kind != "f"
-    if not isinstance(lengths, View):
+    if not (encoding.is_tokens or isinstance(lengths, View)):
         lengths = lengths[:, None] if lengths.ndim == 1 else lengths[:, :1]
         needed = min(round_up(int(lengths.max(initial=1))), width)
         if 2 * needed < max_len:
@@ -158,9 +166,17 @@ def _check(
     if not count:
         counts = Counts(*np.empty((2, 0), _INT32)) if strict else None
         return forests.adopt(forests.allocate(backend, *form), rules.grammar, counts)
-    matrices = matrix_on(codes, backend), matrix_on(values, backend), matrix_on(lengths, backend)
+    matrices = _each_once(lambda array: matrix_on(array, backend), [codes, values, lengths])
     table = forests.table_on(rules.table, backend)
-    inputs = Given(*matrices, table, rules.columns, min(max_len, 2**31 - 1), integral)
+    inputs = Given(
+        matrices[0],
+        matrices[1],
+        matrices[2],
+        table,
+        rules.columns,
+        min(max_len, 2**31 - 1),
+        integral,
+    )
     if not (isinstance(backend, GpuBackend) and isinstance(table, View)):
         trees = forests.allocate(backend, *form)
         arguments = inputs, trees, nothing(backend, _INT16)
@@ -182,6 +198,12 @@ def _check(
     if key and addresses == [*map(address_of, arrays)]:
         _launches.put(key, launch)
     return launch.run(addresses, rules.grammar)
+
+
+def _each_once(convert: Callable[[Array], Any], arrays: list[Array]) -> list[Any]:
+    """Convert the arrays, with one copy of any that is given twice."""
+    converted = {key: convert(array) for key, array in {id(a): a for a in arrays}.items()}
+    return [converted[id(array)] for array in arrays]
 
 
 def _cut(array: Any, width: int) -> Any:

@@ -131,16 +131,16 @@ class Named:
     declared = False  # whether its names were also given as `variables`
 
     def __init__(self, data: Any, keys: Iterable[Any]) -> None:
-        self._data, self._keys = data, list(keys)
-        self.labels = [key if type(key) is str else name_of(key) for key in self._keys]
+        self._data, self.keys = data, list(keys)
+        self.labels = [key if type(key) is str else name_of(key) for key in self.keys]
         self._indices = {name: i for i, name in enumerate(self.labels) if name is not None}
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self.keys)
 
     def __getitem__(self, index: int) -> Any:
         name = self.labels[index]
-        if len(self._indices) < len(self._keys) and name is not None and self._counts[name] > 1:
+        if len(self._indices) < len(self.keys) and name is not None and self._counts[name] > 1:
             raise DataError(f"the data has more than one column named {name!r}; rename or drop one")
         return self._entry(index)
 
@@ -149,7 +149,7 @@ class Named:
         return Counter(self.labels)
 
     def _entry(self, index: int) -> Any:
-        return self._data[self._keys[index]]
+        return self._data[self.keys[index]]
 
     def find(self, name: str) -> int | None:
         return self._indices.get(name)
@@ -165,7 +165,7 @@ class _Mapping(Named):
         super().__init__(data, (key for key in data if name_of(key) is not None))
 
     def shapes(self) -> Iterable[tuple[str, Shape]]:
-        return [(name, _shape_of(self._data[self._keys[i]])) for name, i in self._indices.items()]
+        return [(name, _shape_of(self._data[self.keys[i]])) for name, i in self._indices.items()]
 
 
 class _Frame(Named):

@@ -49,6 +49,18 @@ def read_all(formulas: Sequence[object], dialect: Vocabulary) -> Source:
     return check_orders(concatenate(parts).take(order).enforce_node_limit())
 
 
+def with_placeholder(source: Source, formulas: Sequence[object], name: str) -> Source:
+    """Replace each use of a name in the text of these formulas by a NUMBER, which is 1."""
+    if name not in source.program.variables:
+        return source
+    # Sympy has merged equal terms, so that C + C is 2*C.
+    error = InputTypeError(f"sympy cannot keep the uses of {name!r} apart; give a string")
+    users = np.unique(source.uses([name])[0]).tolist()
+    if errors := {i: error for i in users if not isinstance(formulas[i], str)}:
+        source = source.with_errors({**errors})
+    return source.with_values([name], np.ones((len(formulas), 1)))
+
+
 def _sympy(expressions: Sequence[Any], dialect: Vocabulary) -> Source:
     source: Source = forks.load("ptxexpr.frontend.from_sympy").convert(expressions, dialect)
     return source

@@ -29,18 +29,24 @@ OPCODE, ARITY, _IS_VARIABLE, _EXPANDED_SIZE = range(4)
 # The error codes in `Trees.numbers`.
 (
     _BAD_LENGTH,
-    _TOO_LARGE,
-    _TOO_LARGE_EXPANDED,
+    TOO_LARGE,
+    TOO_LARGE_EXPANDED,
     _BAD_CODE,
     _BAD_COLUMN,
     _BAD_INTEGER_COLUMN,
-    _INCOMPLETE,
+    INCOMPLETE,
     _TRAILING_NODES,
     NO_EVOGP_FUNCTION,
     SEVERAL_OUTPUTS,
     OUT_OF_RANGE,
     TOO_FEW_VALUES,
-) = range(-1, -13, -1)
+    BAD_TOKEN,
+    NO_END,
+    NO_NODES,
+    TRAILING_TOKENS,
+    EARLY_OPERATOR,
+    SEVERAL_TREES,
+) = range(-1, -19, -1)
 _COLUMN_RANGE = "not of a whole number from 0 to {2:,.0f}"
 # The messages, over a tree's `details`.
 _MESSAGES: dict[int, tuple[type[PtxExprError], str]] = {
@@ -55,7 +61,7 @@ _MESSAGES: dict[int, tuple[type[PtxExprError], str]] = {
         FormulaError,
         "node {0:.0f} is a variable of column {1:.0f}, " + _COLUMN_RANGE,
     ),
-    _INCOMPLETE: (FormulaError, "an operator lacks operands when its {0:.0f} node(s) end"),
+    INCOMPLETE: (FormulaError, "an operator lacks operands when its {0:.0f} node(s) end"),
     _TRAILING_NODES: (FormulaError, "it is whole after {0:.0f} of its {1:.0f} nodes"),
     NO_EVOGP_FUNCTION: (
         FormulaError,
@@ -67,6 +73,12 @@ _MESSAGES: dict[int, tuple[type[PtxExprError], str]] = {
     ),
     OUT_OF_RANGE: (MemberError, "there is no formula {0:.0f} in a population of {1:.0f}"),
     TOO_FEW_VALUES: (DataError, "it has {0:.0f} constant(s), and params had {1:.0f} column(s)"),
+    BAD_TOKEN: (FormulaError, "token {0:.0f} has the id {1:.0f}, which the vocabulary lacks"),
+    NO_END: (FormulaError, "it is unfinished, as it has no end token"),
+    NO_NODES: (FormulaError, "it is empty"),
+    TRAILING_TOKENS: (FormulaError, "it is whole before token {0:.0f}"),
+    EARLY_OPERATOR: (FormulaError, "token {0:.0f} takes {1:.0f} operand(s), and follows {2:.0f}"),
+    SEVERAL_TREES: (FormulaError, "its {0:.0f} nodes leave {1:.0f} values, and not one"),
 }
 
 
@@ -74,7 +86,7 @@ _MESSAGES: dict[int, tuple[type[PtxExprError], str]] = {
 class Rules:
     """Says what the arrays of one search may hold."""
 
-    table: NDArray[np.int32]  # a row for each of the caller's codes, from FIXED_CODE up
+    table: NDArray[Any]  # a row for each of the caller's codes, from FIXED_CODE up, or for each id
     columns: int
     grammar: Grammar
 
@@ -149,10 +161,10 @@ def check_tree(tree: int, read: Callable[..., Any], given: Given, out: Trees, re
     length = float(given.lengths[tree, 0])
     size, numbers, details = 1, _BAD_LENGTH, (length, float(given.max_len), 0.0)
     if 1 <= length <= given.max_len:
-        numbers = _TOO_LARGE
+        numbers = TOO_LARGE
         if length <= MAX_NODES:
             numbers, details = _copy_nodes(tree, int(length), read, given, out)
-            size = 1 if numbers == _TOO_LARGE_EXPANDED else int(length)
+            size = 1 if numbers == TOO_LARGE_EXPANDED else int(length)
     describe(out, tree, size, numbers, details, float(tree))
     if len(report):
         report[0, tree], report[1, tree] = size, numbers
@@ -191,14 +203,14 @@ def _copy_nodes(
         numbers, columns = numbers + (code == NUMBER), max(columns, is_variable * (column + 1))
         expanded = min(expanded, MAX_NODES + 1)
     if pending:
-        return _INCOMPLETE, (float(size), 0.0, 0.0)
-    return _TOO_LARGE_EXPANDED if expanded > MAX_NODES else numbers, (float(columns), 0.0, 0.0)
+        return INCOMPLETE, (float(size), 0.0, 0.0)
+    return TOO_LARGE_EXPANDED if expanded > MAX_NODES else numbers, (float(columns), 0.0, 0.0)
 
 
 def explain(code: int, *details: float) -> PtxExprError:
     """Return the error of a malformed tree."""
-    if code in (_TOO_LARGE, _TOO_LARGE_EXPANDED):
-        return too_large() if code == _TOO_LARGE else too_large_expanded()
+    if code in (TOO_LARGE, TOO_LARGE_EXPANDED):
+        return too_large() if code == TOO_LARGE else too_large_expanded()
     kind, message = _MESSAGES[code]
     return kind(message.format(*details))
 

@@ -35,7 +35,7 @@ from ptxexpr.search.island import Island
 from ptxexpr.search.model import Model
 from ptxexpr.search.problem import DEFAULT_OPERATORS, Problem
 from ptxexpr.search.run import Limits, Outcome, Start, evolve, progress_bar
-from ptxexpr.util import pickles
+from ptxexpr.util import forks, pickles
 from ptxexpr.util.scalars import is_real
 
 _MAX_PLOTTED_ROWS = 2000
@@ -122,7 +122,7 @@ class _Search(BaseEstimator):  # type: ignore[misc]
 
     def latex(self, index: int | None = None) -> str:
         """Return what `sympy` does as LaTeX, for math mode."""
-        return str(load("latex").to_latex(self.sympy(index)))
+        return str(forks.load("ptxexpr.frontend.latex").to_latex(self.sympy(index)))
 
     def plot(self, X: Any = None, y: Any = None, *, index: int | None = None) -> Any:
         """Draw the front, and the fit of one formula to X and y; return the Matplotlib figure.

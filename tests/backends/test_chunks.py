@@ -210,7 +210,9 @@ def test_a_streamed_dataset_reads_x_where_it_lies(device):
     x, zeros = np.ones(9000, "f4"), np.zeros(9000)
     there = px.evaluate("x", Foreign(device, x))
     data = px.Dataset({"a": x, "b": there}, zeros, memory_budget=BUDGET)
-    assert repr(data) == "<Dataset of 9,000 rows and 2 columns, float32, streamed to cuda:0>"
+    assert (
+        repr(data) == "<Dataset of 9,000 rows and 2 columns, float32, streamed to cuda:0: 'a', 'b'>"
+    )
     for value in 1, 2:
         px.evaluate("x", np.full_like(x, 2 * value), out=there)
         x[:] = value

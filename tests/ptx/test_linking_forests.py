@@ -35,6 +35,8 @@ def queue_a_generation():
     arrays = np.array([[px.CONSTANT]], "i1"), np.ones((1, 1), "f4"), [1]
     options = {"parameters": "constants", "device": "cuda", "errors": "nan"}
     population = px.Population.from_prefix(*arrays, ["add"], **options)
+    for order in "prefix", "postfix":
+        px.Population.from_tokens([[0]], ["x0"], order=order, **options)
     part = population[Foreign(discovery.SYSTEM.device(0), np.array([0]))].with_params([2.0])
     _ = part.sizes, part.constants, part.to_prefix(["add"])
     px.score(population, data, linear_scaling=True, wait=False)
