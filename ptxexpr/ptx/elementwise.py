@@ -12,6 +12,7 @@ from ptxexpr.ir.program import OUTPUT, Program
 from ptxexpr.ops.machine import Format
 from ptxexpr.ptx.access_layout import VECTOR_BYTES, Access, Layout
 from ptxexpr.ptx.builder import Builder, Operand
+from ptxexpr.ptx.div_sqrt import BranchlessMachine
 from ptxexpr.ptx.machine import Lanes, OptimisticMachine, PtxMachine, broadcast
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.types import POINTER, S64, TYPES, U64, Type, Value, immediate
@@ -100,7 +101,9 @@ class _Generator:
             needs_scalar_loop = k.variable(k.compare("lt", rows, stop))
             with k.when(k.logic("not", needs_scalar_loop)):
                 k.comment(f"{lanes} rows together")
-                machine = OptimisticMachine(k, self._format, self._fast)
+                # With a branch for each division, fused formulas overflow the instruction cache.
+                kind = BranchlessMachine if self._is_fused else OptimisticMachine
+                machine = kind(k, self._format, self._fast)
                 self._evaluate(machine, row, lanes)
                 if machine.needs_slow_path is not None:
                     k.assign(needs_scalar_loop, machine.needs_slow_path)

@@ -54,6 +54,14 @@ def test_each_output_has_the_bits_of_its_formula_alone(where):
     assert_allclose(result[4], np.sin(data["x"] * data["y"]) * data["z"] + 0.3, atol=1e-15)
 
 
+def test_quotients_and_roots_round_correctly_over_the_whole_range(where):
+    special = np.float32([0, -0.0, 1e-44, 3e-31, -0.3, 1, 7, 3e38, np.inf, np.nan])
+    u, v = np.hstack([np.reshape(np.meshgrid(special, special), (2, -1)), columns(400, "f4")[:2]])
+    result = px.lambdify((x, y), [x / y, sp.sqrt(x)], **where)(u, v)
+    with np.errstate(all="ignore"):
+        assert_array_equal(result, [u / v, np.sqrt(u)], strict=True)
+
+
 def test_arguments_broadcast_and_so_do_constant_entries(where):
     u, v = np.arange(4.0)[:, None], np.arange(10)[::2]
     result = px.lambdify((x, y, z), sp.Matrix([[x * y + z, 1], [y, z]]), **where)(u, v, 2.5)
