@@ -118,7 +118,8 @@ def name_of(key: object) -> str | None:
     """Return the name that a string or a sympy symbol stands for, or else None."""
     if isinstance(key, str):
         return str.__str__(key)
-    name = getattr(key, "name", None) if getattr(key, "is_Symbol", False) else None
+    is_named = getattr(key, "is_Symbol", False) or getattr(key, "is_Indexed", False)
+    name = getattr(key, "name", None) if is_named else None
     return name if isinstance(name, str) else None
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import keyword
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -213,13 +214,13 @@ def _items(value: Any, pattern: Pattern) -> list[Any]:
     """Return the items along the first axis."""
     if isinstance(value, DeviceArray) and value.ndim:
         return list(map(DeviceArray, unstack(value._open(_show(pattern))[0])))  # type: ignore[arg-type]
-    try:
-        return list(np.asarray(value) if isinstance(value, np.matrix) else value)
-    except TypeError:
-        kind = type(value).__name__
-        raise DataError(
-            f"the argument for {_show(pattern)} must have items, unlike a {kind}"
-        ) from None
+    if not isinstance(value, Mapping | Set | str):
+        with contextlib.suppress(TypeError):
+            return list(np.asarray(value) if isinstance(value, np.matrix) else value)
+    kind = type(value).__name__
+    raise DataError(
+        f"the argument for {_show(pattern)} must be a sequence or an array, not a {kind}"
+    )
 
 
 def _element(value: Any, name: str, indexes: list[int]) -> Any:
@@ -276,9 +277,9 @@ def _finisher(template: Template, build: Callable[[Any], Any]) -> Callable[[Any]
         return np.asarray
     if isinstance(template, int):
         return itemgetter(0)
-    return (
-        np.ndarray.tolist if type(template) is list and {*map(type, template)} == {int} else build
-    )
+    if type(template) is list and {*map(type, template)} == {int}:
+        return np.ndarray.tolist
+    return build
 
 
 def _part(first: int, size: int, shape: tuple[int, ...], values: Any) -> Any:

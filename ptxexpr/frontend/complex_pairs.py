@@ -173,6 +173,12 @@ def _turn(angle: Real) -> Complex:
     return Complex(_Part(cos, abs(cos) + slack * abs(sin)), _Part(sin, abs(sin) + slack * abs(cos)))
 
 
+def _re(z: Complex) -> Complex:
+    """Pass on a NaN in the other part, which may stand for a value that is not real."""
+    part = Complex(z.real, None)
+    return select(isnan(z.im), _lift(math.nan), part) if z.imag else part
+
+
 def _exp(z: Complex) -> Complex:
     return Complex.of(call("exp", z.re)) * _turn(z.im) if z.real else _turn(z.im)
 
@@ -241,8 +247,8 @@ def _rotated(function: Callable[[Complex], Complex]) -> Callable[[Complex], Comp
 
 # By the name of the operator that each extends.
 FUNCTIONS: dict[str, Callable[[Complex], Complex]] = {
-    "re": lambda z: Complex(z.real, None),
-    "im": lambda z: Complex(z.imag, None),
+    "re": _re,
+    "im": lambda z: _re(-z.times_i()),
     "abs": lambda z: Complex.of(abs(z)),
     "sign": lambda z: select(abs(z) == 0, z, z / Complex.of(abs(z))),
     "sqrt": _sqrt,

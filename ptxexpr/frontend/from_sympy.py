@@ -18,8 +18,8 @@ from ptxexpr.frontend import calculus, complex_sympy, from_prefix, orthogonal
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.frontend.source import Errors, Note, Source, name_variables
 from ptxexpr.frontend.sympy_graph import Expr, Item, Shared, Tokens, constant, token, traced
-from ptxexpr.frontend.sympy_rules import CLASSES as CLASSES
 from ptxexpr.frontend.sympy_rules import (
+    CLASSES,
     FRACTIONS,
     RULES,
     CubeRoot,

@@ -9,7 +9,8 @@ import sympy
 from sympy.codegen import numpy_nodes
 from sympy.functions.elementary.piecewise import ExprCondPair
 
-from ptxexpr.frontend.from_sympy import CLASSES, Expr
+from ptxexpr.frontend.sympy_graph import Expr
+from ptxexpr.frontend.sympy_rules import CLASSES
 from ptxexpr.frontend.text.printer import simple_fraction
 from ptxexpr.ir.program import NAMED_CONSTANT, NUMBER, VARIABLE, Node, Program
 from ptxexpr.ops.registry import ALL_OPS, CONSTANT_SPELLINGS, SYMPY_CONSTANTS, TEXT_CONSTANTS

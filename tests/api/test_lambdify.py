@@ -242,7 +242,8 @@ def test_a_bad_function_is_refused_at_once(args, expr, message):
     [
         ([1, [1, 2]], TypeError, "missing a required argument: 'p'"),
         ([1, np.ones(3), [1, 2]], px.PtxExprError, r"for \(x, y\) has 3 items"),
-        ([1, 2, [1, 2]], px.PtxExprError, r"for \(x, y\) must have items"),
+        ([1, 2, [1, 2]], px.PtxExprError, r"for \(x, y\) must be a sequence"),
+        ([1, {1: 5, 2: 6}, [1, 2]], px.PtxExprError, "not a dict"),
         ([1, [1, 2], [1]], px.PtxExprError, r"uses p\[1\]"),
         ([1j, [1, 2], [1, 2]], px.PtxExprError, "complex"),
         ([np.ones(2), [np.ones(3), 2], [1, 2]], px.PtxExprError, "unequal lengths"),

@@ -7,8 +7,8 @@ import sympy as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
-from ptxexpr.frontend.from_sympy import CLASSES
 from ptxexpr.frontend.orthogonal import FAMILIES
+from ptxexpr.frontend.sympy_rules import CLASSES
 
 x, y, k, n = sp.symbols("x y k n")
 I = sp.I  # noqa: E741
@@ -223,6 +223,12 @@ def test_an_imaginary_part_may_cancel_to_within_rounding():
 def test_complex_values_do_not_overflow_on_the_way():
     assert_allclose(evaluate(sp.Abs(1 / (1 + I * x)), np.array([1e300, np.inf])), [1e-300, 0])
     assert evaluate(sp.re(sp.tanh(x + I), evaluate=False), np.array([1e3])) == 1
+
+
+def test_a_part_is_nan_if_the_other_is():
+    """Here loggamma is complex, and so NaN, which must not pass for a real number."""
+    parts = [sp.im(sp.loggamma(x) + I, evaluate=False), sp.re(I * sp.loggamma(x), evaluate=False)]
+    assert_array_equal(evaluate(parts, np.array([-0.5, 2])), [[np.nan, 1], [np.nan, 0]])
 
 
 def test_a_fit_through_complex_values():
