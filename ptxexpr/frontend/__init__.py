@@ -3,7 +3,8 @@
 import math
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,15 +27,19 @@ def read(formula: object, dialect: Vocabulary = PLAIN) -> Source:
     return source
 
 
-def read_all(formulas: Sequence[object], dialect: Vocabulary) -> Source:
+def read_all(
+    formulas: Sequence[object], dialect: Vocabulary, aliases: Mapping[Any, str] | None = None
+) -> Source:
     """Read any mixture of strings, sympy expressions and numbers into IR.
 
-    An invalid formula becomes NaN, and its error goes in `Source.errors`.
+    An invalid formula becomes NaN, and its error goes in `Source.errors`. `aliases` is as for
+    `from_sympy.convert`.
     """
     # Avoid importing sympy, which is slow. A caller who has an expression has already done so.
     basic = getattr(sys.modules.get("sympy"), "Basic", ())
+    convert = partial(_sympy, aliases)
     readers = {
-        kind: parse if issubclass(kind, str) else _sympy if issubclass(kind, basic) else _numbers
+        kind: parse if issubclass(kind, str) else convert if issubclass(kind, basic) else _numbers
         for kind in set(map(type, formulas))
     }
     if len(distinct := set(readers.values())) < 2:
@@ -61,8 +66,12 @@ def with_placeholder(source: Source, formulas: Sequence[object], name: str) -> S
     return source.with_values([name], np.ones((len(formulas), 1)))
 
 
-def _sympy(expressions: Sequence[Any], dialect: Vocabulary) -> Source:
-    source: Source = forks.load("ptxexpr.frontend.from_sympy").convert(expressions, dialect)
+def _sympy(
+    aliases: Mapping[Any, str] | None, expressions: Sequence[Any], dialect: Vocabulary
+) -> Source:
+    source: Source = forks.load("ptxexpr.frontend.from_sympy").convert(
+        expressions, dialect, aliases
+    )
     return source
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +11,7 @@ from ptxexpr.errors import FormulaError, InputTypeError, did_you_mean
 from ptxexpr.frontend import from_sympy, read_all
 from ptxexpr.frontend.calculus import ELEMENTS
 from ptxexpr.frontend.dialects import Vocabulary
-from ptxexpr.frontend.source import Source, concatenate
+from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.sympy_graph import Expr
 
 # A name, or the patterns that an argument's items are unpacked into.
@@ -44,10 +43,7 @@ def read_function(args: Any, expr: Any, dialect: Vocabulary) -> Function:
 
     formulas: list[object] = []
     template = _template(expr, formulas)
-    if aliases and formulas:
-        source = concatenate([_read_aliased(each, dialect, aliases) for each in formulas])
-    else:
-        source = read_all(formulas, dialect)
+    source = read_all(formulas, dialect, aliases)
     for error in source.errors.values():
         raise error
     known = source.constants.union(names)
@@ -58,12 +54,6 @@ def read_function(args: Any, expr: Any, dialect: Vocabulary) -> Function:
             )
     patterns = (pattern,) if isinstance(pattern, str) else pattern
     return Function(patterns, source.with_inputs(tuple(names)), template)
-
-
-def _read_aliased(formula: object, dialect: Vocabulary, aliases: Mapping[Expr, str]) -> Source:
-    if isinstance(formula, sympy.Basic):
-        return from_sympy.convert([formula], dialect, aliases)
-    return read_all([formula], dialect)
 
 
 def _pattern(arg: Any, names: list[str], aliases: dict[Expr, str]) -> Pattern:

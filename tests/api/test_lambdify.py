@@ -226,6 +226,7 @@ def test_threads_share_a_function():
         ((x, (y, x)), x, "'x' more than once"),
         ({x, y}, x, "fix their order, not a set"),
         (x + 1, x, "not a Add"),
+        (F, sp.besselj(sp.S(1) / 3, F), "order"),
         (x, [x, None], "not a NoneType"),
         ((t, F), sp.Derivative(F**2, t), "Derivative; it is of an undefined function"),
         ((P, x), P[x], "indexes of p must be fixed"),
