@@ -56,7 +56,7 @@ def printable(text: str) -> str:
 
 def texts(source: Source) -> list[str]:
     """Print each formula briefly, or else the reason that it is invalid or cannot be printed."""
-    shown = []
+    shown: list[str] = []
     for index in range(len(source.program)):
         error = source.errors.get(index)
         if error is None:

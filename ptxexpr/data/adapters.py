@@ -1,5 +1,6 @@
 """Adapt every form of `data` to a table of named columns, which are read only on demand."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +14,8 @@ from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.options import name_of
 from ptxexpr.util.lazy import lazy
 from ptxexpr.util.strided import Array, Shape, View
+
+_PART_OF_AN_ARRAY = re.compile(r"[xX]\[\d+\]|.*\[:, [1-9]\d*\]")  # x[:, 0] may be all of it
 
 
 class ColumnSource(Protocol):
@@ -101,6 +104,10 @@ def _only_variable(unbound: Sequence[str], constants: Set[str]) -> tuple[str, ..
         raise DataError(
             f"a 1-D array is one column, but the formula needs both {needed[0]!r} and "
             f"{needed[1]!r}; pass a (rows, columns) array or a mapping"
+        )
+    if needed and _PART_OF_AN_ARRAY.fullmatch(needed[0]):
+        raise DataError(
+            f"{needed[0]!r} is a column of a (rows, columns) array, but the data is 1-D"
         )
     if not needed and (letters := [name for name in unbound if name == "E"]):
         raise DataError(

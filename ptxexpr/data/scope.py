@@ -124,6 +124,8 @@ class Scope(NamedTuple):
         advice = "" if name == "e" else did_you_mean(name, known)
         if spaced := next((n for n in self.table.names() if n.replace(" ", "_") == name), None):
             advice = f"; write `{spaced}`, in backticks, for that column"
+        if "[" in name and name.partition("[")[0] in self.parameters:
+            advice = f"; params takes each element by its own name, such as {name!r}"
         columns = listing(map(repr, self.table.names())) or "no named columns"
         user = self._describe_formula(self.source.first_user(name) if formula is None else formula)
         return DataError(

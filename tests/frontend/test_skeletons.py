@@ -19,7 +19,7 @@ V = np.array([0.4, 1.3, 2.7])
 def python_code(rng, depth):
     """Write an expression at random, with brackets only here and there."""
     if not depth:
-        return rng.choice(["x[0]", "x[ 1 ]", "1.5", "2", "math.e", "-0.25"])
+        return rng.choice(["x[0]", "x[ 1 ]", "1.5", "2", "math.e", "-np.pi", "-0.25"])
     forms = ["{} + {}", "{}*{}", "({})", "np.sinc({})", "np.fmax({}, {})", "({} < {})*1"]
     form = rng.choice([*forms, *["{} if ({}) > 2 else {}", "({} if not ({}) > 1 else {})"] * 2])
     return form.format(*(python_code(rng, rng.integers(depth)) for _ in range(3)))
@@ -92,6 +92,17 @@ def test_an_indexed_name_is_that_of_the_data_first():
 def test_a_subscript_is_never_a_parameter_by_mistake(text, columns, message):
     with pytest.raises(px.PtxExprError, match=message):
         px.fit(text, px.Dataset(columns, TABLE[:, 0]), parameters="free")
+
+
+@pytest.mark.parametrize("text", ["x[1]", "x[:, 1]"])
+def test_a_subscript_is_not_all_of_a_vector(text):
+    with pytest.raises(px.PtxExprError, match="the data is 1-D"):
+        px.evaluate(text, V)
+
+
+def test_an_array_of_parameters_is_told_to_name_its_elements():
+    with pytest.raises(px.PtxExprError, match="each element by its own name"):
+        px.evaluate("p[0]*x0", TABLE, params={"p": [1, 2]})
 
 
 def test_julia_s_subscripts_are_not_taken_for_python_s():

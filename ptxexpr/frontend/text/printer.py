@@ -87,7 +87,7 @@ class _Printer:
         if NUMBER in self._negatable:
             nodes = _fold_signs(nodes)
         spellings = {repr(TEXT_CONSTANTS[name]): name for name in note.constants}
-        root, pieces, numbers = _skip_identities(nodes, len(nodes) - 1), [], []
+        root, pieces, numbers = _skip_identities(nodes, len(nodes) - 1), list[str](), []
         stack: list[Part] = [_Operand(root, lexicon.CONDITIONAL)]
         if nodes[root][0] == CODE["eq"] and not note.equation:
             stack = self._call(nodes[root])[::-1]
@@ -184,8 +184,8 @@ class _Printer:
             return self._format_builtin("div", "0", "0")
         if value.is_integer() and abs(value) < 1e16:
             return f"{value:.0f}"
-        if value in _IRRATIONALS:
-            return _IRRATIONALS[value]
+        if abs(value) in _IRRATIONALS:
+            return "-" * (value < 0) + _IRRATIONALS[abs(value)]
         if math.isfinite(value) and (fraction := simple_fraction(value)):
             return self._format_builtin("div", str(fraction.numerator), str(fraction.denominator))
         return f"fixed({self._format_number(value)})"
