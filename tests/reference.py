@@ -98,7 +98,8 @@ def _binomial(n, k):
 
 
 def _ieee_binomial(n, k):
-    at_zero = [float(_exactly(mp.sincpi, mp.mpf(x))) if np.isfinite(x) else x for x in k.tolist()]
+    with mp.workprec(160):
+        at_zero = [float(mp.sincpi(x)) if np.isfinite(x) else x for x in k.tolist()]
     value = np.where(n == np.inf, np.where(k > 0, np.inf, 0), np.where(n == 0, at_zero, np.nan))
     value = np.where((k == 0) & (n > -np.inf), 1, np.where((k < 0) & _is_pole(k), 0, value))
     return np.where(np.isfinite(k) & ~np.isnan(n), value, np.nan)

@@ -237,12 +237,22 @@ class Program:
 
 
 def late_group(codes: Iterable[int], macros: Sequence[Macro] = ()) -> frozenset[int]:
-    """Return the late operators to compile for these codes and macros, derivatives included.
+    """Return the late operators that these codes and macros may need, derivatives included.
 
-    They are none, the shorthands or all, so that a search seldom has to compile again.
+    They are none, the shorthands or all.
     """
     used = LATE.intersection(codes).union(*(macro.body.late for macro in macros))
     return LATE if used & SPECIAL else used and SHORTHANDS
+
+
+def late_in_kernel(codes: Iterable[int]) -> frozenset[int]:
+    """Return the late operators to put in a GPU's kernel for exactly these codes.
+
+    The shorthands come together, so that a search seldom compiles again. A special function takes
+    too long to compile for that.
+    """
+    used = LATE.intersection(codes)
+    return used and used | SHORTHANDS
 
 
 def arities(macros: Sequence[Macro] = ()) -> NDArray[np.uint8]:

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from ptxexpr.ir.program import CODE, FIRST_LATE, LATE, late_group
+from ptxexpr.ir.program import CODE, FIRST_LATE, LATE, SHORTHANDS, late_group, late_in_kernel
 from ptxexpr.jit.builder import Type
 from ptxexpr.jit.loops import Loop, subroutine
 from ptxexpr.ops import const_math, const_special
@@ -33,9 +33,7 @@ def tier(codes: Iterable[int]) -> frozenset[int]:
     There are few answers, so whatever a search goes on to meet, it seldom compiles again.
     """
     used = EVERY_OPERATOR.intersection(codes)
-    if (late := late_group(used)) == LATE:
-        return EVERY_OPERATOR
-    return (_COMMON if used - late <= _COMMON else CORE) | late
+    return (_COMMON if used - SHORTHANDS <= _COMMON else CORE) | late_in_kernel(used)
 
 
 class _OwnLibrary(Machine[Any]):

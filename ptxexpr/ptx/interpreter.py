@@ -47,8 +47,8 @@ _TIMES = CODE["times"]
 _WHOLE_POWER = CODE["whole_power"]  # which is long and rare, and so takes the slow path
 
 # There are two kernels: one for these operators, and a complete one, which needs the whole math
-# library and more registers. Late operators are added to them by the group. So whatever a search
-# goes on to meet, it seldom compiles again.
+# library and more registers. So whatever core operators a search goes on to meet, it compiles at
+# most twice. Late operators are added to either kernel when they are used.
 _COMMON = frozenset(CODE[name] for name in COMMON_NAMES)
 _FOR_DERIVATIVES = frozenset([CODE["re"], *(CODE[op.name] for op in CHAIN_RULE_OPS)])
 # The handlers that run most often, in the order in which they are laid out.
@@ -78,7 +78,7 @@ class InterpreterKernel(NamedTuple):
     complete: bool  # whether it has every core operator
     shares_spill: bool = False  # whether it shares the global slots out among its warps itself
     grouped: bool = False  # whether each task takes one group's rows
-    late: frozenset[int] = frozenset()  # a `late_group`
+    late: frozenset[int] = frozenset()  # from `late_in_kernel`
 
     def generate(self, arch: str) -> Module:
         emitter = emitter_class(self.sink)

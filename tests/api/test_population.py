@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import sympy
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
 
 import ptxexpr as px
 from benchmarks import forms, workloads
@@ -201,10 +202,15 @@ def test_any_name_reads_back():
 
 
 def test_sympy_can_print_and_lambdify_every_operator():
-    texts = [f"plain_{op.name}({', '.join(['x0', 'x1', '2'][: op.arity])})" for op in OPS]
+    operands = dict.fromkeys(ORDERS, ("2", "x0")) | {"lambertw": ("x0", "0")}
+    usual = "x0", "x1", "2"
+    texts = [
+        f"plain_{op.name}({', '.join(operands.get(op.name, usual)[: op.arity])})" for op in OPS
+    ]
     population = px.Population([*texts, "nan*x0 + x1**nan", "x0//-inf", "xor(x0, x0)"])
     table = np.array([[0.3, 2.0], [1.5, 0.7], [-0.6, 3.0]])
-    lacking = {"fma": lambda a, b, c: a * b + c}  # in NumPy
+    # NumPy has no fma, and SciPy's factorial is 0 below 0, unlike sympy's.
+    lacking = {"fma": lambda a, b, c: a * b + c, "factorial": lambda x: special.gamma(x + 1)}
     for expr, expected in zip(population.to_sympy(), on_cpu(population, table), strict=True):
         columns = table.T.copy()
         with np.errstate(all="ignore"):

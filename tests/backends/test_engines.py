@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import forms, workloads
-from ptxexpr.ops.registry import OPS
+from ptxexpr.ops.registry import CORE_OPS, SHORTHAND_OPS
 from ptxexpr.util.tuning import TUNING
 from tests.foreign import Foreign
 
@@ -42,11 +42,12 @@ def test_a_score_compiles_one_formula_if_its_rows_repay_it_and_never_many(emulat
     assert len(kernels(emulator)) == 2
 
 
-def test_new_operators_cost_one_more_kernel_in_all(emulator):
+@pytest.mark.parametrize(("ops", "count"), [(CORE_OPS, 2), (SHORTHAND_OPS, 1)])
+def test_operators_share_few_kernels(ops, count, emulator):
     data = px.Dataset(X / 10, X)
-    for op in OPS:
+    for op in ops:
         px.score([f"plain_{op.name}({', '.join(['x'] * op.arity)})"], data)
-    assert kernels(emulator) == ["interpreter"] * 2
+    assert kernels(emulator) == ["interpreter"] * count
 
 
 @pytest.mark.parametrize("fast_math", [False, True])

@@ -9,7 +9,7 @@ import ptxexpr as px
 from ptxexpr.frontend.text import lexer
 from ptxexpr.ops.registry import OPS
 from ptxexpr.util.tuning import TUNING
-from tests.reference import REFERENCES
+from tests.reference import REFERENCES, expect, with_orders
 
 pytestmark = pytest.mark.usefixtures("loops_run_by")
 x, y = 2.0, 3.0
@@ -96,9 +96,9 @@ def test_backticks_quote_any_name():
 )
 def test_every_spelling(spelling, op):
     columns = np.array([[0.25, 1.5, -2.5], [3, 1.5, 0], [7, 8, 9]])[: op.arity]
+    columns = with_orders(op.name, columns)
     result = px.evaluate(f"{spelling}({', '.join(f'x{i}' for i in range(op.arity))})", columns.T)
-    with np.errstate(all="ignore"):
-        np.testing.assert_allclose(result, REFERENCES[op.name].ieee(*columns), rtol=1e-14)
+    np.testing.assert_allclose(result, expect(REFERENCES[op.name], columns).nearest, rtol=1e-14)
 
 
 # The text, with ‸ before the character that the caret must point to, and part of the message.
@@ -113,7 +113,7 @@ MISTAKES = {
     "1.2‸.3": "expected an operator",
     "‸x(y + 1)": "unsupported function 'x'",
     "x + ‸sinn(x)": "unsupported function 'sinn'; did you mean 'sin",
-    "‸besselj(0, x)": "unsupported function 'besselj'",
+    "‸hankel1(0, x)": "unsupported function 'hankel1'",
     "sin‸(x": "never closed",
     "x‸)": "closes nothing",
     "(x‸]": "expected '\\)'",

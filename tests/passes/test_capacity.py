@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
-from ptxexpr.ir.program import LITERAL, MACRO, NUMBER, VARIABLE, Program, arities
+from ptxexpr.ir.program import CODE, LATE, LITERAL, MACRO, NUMBER, VARIABLE, Program, arities
 from ptxexpr.ir.trees import Grammar
-from ptxexpr.ops.registry import OPS
+from ptxexpr.ops.registry import OP
 from ptxexpr.passes import capacity, pipeline
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Resolver, Role
+from ptxexpr.passes.const_fold import prepare_late
 from ptxexpr.passes.cse import NO_CSE
 from ptxexpr.passes.emit_bytecode import BytecodeBuffer
 
@@ -38,7 +39,8 @@ def test_the_bounds_hold_for_every_operator(dialect, strict):
     k = 2 * DEPTH
     wrt = Wrt((k,), tuple(range(k)), k + 1, strict)
     options = pipeline.EncodeOptions(Resolver(["x"], [Role.VARIABLE], k), (0,), wrt)
-    for code in range(MACRO, MACRO + len(macros)) if dialect else range(len(OPS)):
+    prepare_late(LATE)
+    for code in range(MACRO, MACRO + len(macros)) if dialect else map(CODE.get, OP):
         arity = int(arities(macros)[code])
         trees = [chain(code, arity, *how) for how in itertools.product(range(arity), LEAVES)]
         bounds = capacity.of_derivatives(Grammar(frozenset([code]), macros), len(trees[0]), strict)

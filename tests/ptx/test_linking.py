@@ -22,7 +22,7 @@ from ptxexpr.losses.builtin import LOSSES, Objective
 from ptxexpr.losses.gram import Gram
 from ptxexpr.losses.reductions import L2, LINF, LOGISTIC, MOMENTS
 from ptxexpr.ops.machine import FLOAT32, FLOAT64
-from ptxexpr.ops.registry import OPS
+from ptxexpr.ops.registry import CORE_OPS
 from ptxexpr.passes.fuse import fuse
 from ptxexpr.ptx.access_layout import Access, Layout
 from ptxexpr.ptx.architectures import ARCHITECTURES, arch_for
@@ -65,9 +65,9 @@ def generated(kernel, arch):
 
 @functools.cache
 def kernels(fmt):
-    """Return kernels that have between them every operator and every kind of access."""
+    """Return kernels that have between them every core operator and every kind of access."""
     dtype = fmt.dtype
-    calls = [f"{op.spellings[-1]}({', '.join(['x', 'y', '0.3'][: op.arity])})" for op in OPS]
+    calls = [f"{op.spellings[-1]}({', '.join(['x', 'y', '0.3'][: op.arity])})" for op in CORE_OPS]
     everything = simplified(" + ".join(calls))
     loads = [Access(storage, (i,), False) for i, storage in enumerate(STORAGE)]
     row = Access(dtype, (len(loads), len(loads) + 1), False)

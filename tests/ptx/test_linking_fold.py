@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ptxexpr.passes.const_fold import EVERY_OPERATOR
+from ptxexpr.passes.const_fold import CORE
 from ptxexpr.ptx.architectures import arch_for
 from ptxexpr.ptx.parallel_for import LoopKernel
 from ptxexpr.util.strided import View
@@ -14,6 +14,6 @@ from tests.ptx.test_linking import TARGETS, link
 @pytest.mark.parametrize("capability", TARGETS)
 def test_folding_links_without_the_math_library(capability):
     table = View(0, np.dtype(np.float64), (1, 4), (32, 8), 0, None)
-    module = LoopKernel.of(fold_row, (table,), 128, EVERY_OPERATOR).generate(arch_for(capability))
+    module = LoopKernel.of(fold_row, (table,), 128, CORE).generate(arch_for(capability))
     assert not module.imports
     link(module, capability)

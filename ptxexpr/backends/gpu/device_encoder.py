@@ -12,7 +12,7 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.memory import allocate_together, clear
 from ptxexpr.errors import OutOfMemoryError
 from ptxexpr.ir.bytecode import Bytecode
-from ptxexpr.ir.program import ARITY, Nodes, Program
+from ptxexpr.ir.program import ARITY, SHORTHANDS, Nodes, Program
 from ptxexpr.jit.builder import map_leaves
 from ptxexpr.passes.const_fold import CORE, tier
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions
@@ -99,7 +99,9 @@ def _encode(
     nodes, target = nodes_on(device, program), None
     own_cse = options.cse.columns and upload_cse(device, options.cse)
     for times, tried in _ATTEMPTS:
-        folds = CORE | program.late if tried == CORE else tried
+        folds = tried
+        if tried == CORE and program.late:  # the host folds any that only derivatives bring
+            folds = CORE | SHORTHANDS | tier(np.unique(program.nodes.codes).tolist())
         room = times * inlining * round_up(max_nodes)
         loop, no_cse, capacity = _encoder_for(device, program, options, room, folds)
         if max(size, MAX_WORDS_PER_NODE * count * (capacity + 1)) >= 2**31:

@@ -14,7 +14,7 @@ from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.kernel import Kernel, load
 from ptxexpr.cuda.memory import allocate, zeros
 from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS, Bytecode
-from ptxexpr.ir.program import Integers, late_group
+from ptxexpr.ir.program import Integers, late_in_kernel
 from ptxexpr.jit.thread_pool import parallel_for
 from ptxexpr.losses.gram import Gram
 from ptxexpr.passes.pipeline import Encoding
@@ -220,7 +220,7 @@ def _interpreter(job: Job, batch: Batch, code: Bytecode) -> InterpreterKernel:
     complete = needs_complete(codes, differentiated=several)
     # A rare operator in the loss needs the larger kernel's registers as well.
     complete |= reduction is not None and needs_complete(reduction.codes, differentiated=False)
-    late, grouped = late_group(codes), bool(batch.groups)
+    late, grouped = late_in_kernel(codes), bool(batch.groups)
     return InterpreterKernel(batch.format, job.fast, sink, complete, grouped=grouped, late=late)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from ptxexpr.cuda import nvrtc, streams
 from ptxexpr.cuda.device import Device
 from ptxexpr.ir.bytecode import Bytecode
-from ptxexpr.ir.program import Floats
+from ptxexpr.ir.program import SPECIAL, VARIABLE, Floats
 from ptxexpr.jit.thread_pool import check_cancelled
 from ptxexpr.ops.machine import FLOAT64, Format
 from ptxexpr.ptx.cost import library_calls
@@ -25,6 +25,8 @@ _INSTRUCTIONS_PER_WORD = 5.5
 # What is added for each word if the math library is called, at some 200 instructions a call.
 # Only the set of operators is known, so this takes one word in twelve to be a call.
 _LIBRARY_INSTRUCTIONS_PER_WORD = 16.5
+# Likewise for a special function, whose loops run some thousands of float64 instructions.
+_SPECIAL_INSTRUCTIONS_PER_WORD, _FIRST_SPECIAL = 500, min(SPECIAL)
 # A multiprocessor needs about this many warps to keep its float32 units busy.
 _BUSY_WARPS = 16
 
@@ -40,6 +42,8 @@ def word_seconds(device: Device, fmt: Format, code: Bytecode) -> float:
     seconds = _INSTRUCTIONS_PER_WORD * instruction_seconds(device, fmt)
     if library := _library_format(code.codes.tobytes(), fmt):
         seconds += _LIBRARY_INSTRUCTIONS_PER_WORD * instruction_seconds(device, library)
+    if code.codes[_FIRST_SPECIAL:VARIABLE].any():
+        seconds += _SPECIAL_INSTRUCTIONS_PER_WORD * instruction_seconds(device, FLOAT64)
     return seconds
 
 
