@@ -6,6 +6,7 @@ A loss's term and its finish are traced into formulas, which are differentiated 
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -146,7 +147,7 @@ def _traced(function: Callable[[Real, Real, Real], Real]) -> Source:
     return Source(Program.of(trace(function, len(_NAMES)), _NAMES))
 
 
-def _to_tensor(values: object, label: str, device: torch.device) -> Tensor:
+def _to_tensor(values: Any, label: str, device: torch.device) -> Tensor:
     if not isinstance(values, Tensor):
         values = torch.from_numpy(np.array(on_host(values, label), np.float64))
     if values.is_complex():

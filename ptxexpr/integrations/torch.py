@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -32,10 +32,17 @@ from ptxexpr.options import Names
 
 __all__ = ["evaluate", "score"]
 
+F = TypeVar("F", bound=Callable[..., Any])
 # Turns a result's cotangent and the tensors that it came from into their gradients.
 _Backward = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor | None]]
 
 
+def _uncompiled(function: F) -> F:
+    """Keep `torch.compile` from tracing a function, and all that it calls."""
+    return cast(F, torch.compiler.disable(function))
+
+
+@_uncompiled
 def evaluate(
     formulas: object,
     data: object,
@@ -59,6 +66,7 @@ def evaluate(
     return inputs.attach(values, functools.partial(_pull_back, inputs.without_tensors()))
 
 
+@_uncompiled
 def score(
     formulas: object,
     data: object,
@@ -223,6 +231,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         return result.pop()
 
     @staticmethod
+    @_uncompiled
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         # `once_differentiable` would treat the gradient as a constant if the cotangent is one.
         if torch.is_grad_enabled():
