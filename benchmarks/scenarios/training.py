@@ -18,6 +18,7 @@ from benchmarks.workloads import Tree
 from ptxexpr.cuda import discovery
 
 _OURS, _EAGER = "ptxexpr", "eager PyTorch"
+_NOISE = 2.0**-22  # relative, in the inputs
 _ADDED_TERMS = 16  # c*x that each tree gains, for the same formulas with more parameters
 
 
@@ -32,15 +33,11 @@ def training(work: Work) -> Results:
     for own, by in cases:
         size = {"formulas": len(own), "rows": rows, "by": by}
         size["parameters"] = sum(len(forms.constants(tree)) for tree in own)
-        expected = _step(_EAGER, own, rows, by, "cpu", "float64")()
+        exact = (_step(_EAGER, own, rows, by, "cpu", "float64", noise)() for noise in (0, _NOISE))
+        check = partial(_check, *exact)
         for device in devices:
             for contender in _OURS, _EAGER:
                 step = partial(_step, contender, own, rows, by, device)
-                # Each row's gradient by the data sums over all the formulas, of which some are
-                # ill-conditioned in float32. So that one is checked in float64 alone.
-                _check(expected, 1e-6, 0.99, step("float64")())
-                check = partial(_check, expected[:1], 1e-2, checks.MIN_SHARE)
-                step = partial(step, "float32")
                 result = who(contender, device="GPU" if device == "cuda" else "CPU")
                 result["peak_bytes"] = _peak(step, device, fresh=not work.quick)
                 yield from work.race(iter([(result, step(), check)]), size)
@@ -53,14 +50,23 @@ def _widened(tree: Tree) -> Tree:
 
 
 def _step(
-    contender: str, trees: Sequence[Tree], rows: int, by: str, device: str, dtype: str
+    contender: str,
+    trees: Sequence[Tree],
+    rows: int,
+    by: str,
+    device: str,
+    dtype: str = "float32",
+    noise: float = 0,
 ) -> Call:
     """Return what gives the gradients of the values' sum under random weights, and waits."""
     import torch
 
     from ptxexpr.integrations.torch import evaluate
 
-    tensor = partial(torch.tensor, dtype=getattr(torch, dtype), device=device)
+    def tensor(values: np.ndarray, requires_grad: bool = False) -> Any:
+        values = values * (1 + noise * np.random.default_rng(1).normal(size=values.shape))
+        return torch.tensor(values).to(device, getattr(torch, dtype)).requires_grad_(requires_grad)
+
     population = px.Population.from_prefix(*forms.prefix_arrays(trees), parameters="constants")
     params = tensor(population.constants, requires_grad=True)
     x = tensor(table(rows)[0], requires_grad="data" in by)
@@ -89,11 +95,11 @@ def _eager(torch: Any, tree: Tree, columns: Sequence[Any], constants: Any) -> An
     return getattr(torch, op)(*[_eager(torch, each, columns, constants) for each in operands])
 
 
-def _check(expected: Sequence[Any], rtol: float, share: float, found: Sequence[Any]) -> None:
-    """Compare the first gradients with eager PyTorch's in float64."""
-    for want, got in zip(expected, found[: len(expected)], strict=True):
-        used = (want != 0) & want.isfinite()
-        checks.agree(got.cpu()[used], want[used], rtol, share=share)
+def _check(expected: Sequence[Any], perturbed: Sequence[Any], found: Sequence[Any]) -> None:
+    """Compare with float64 gradients, wherever noise of a few roundings has left them alone."""
+    for want, other, got in zip(expected, perturbed, found, strict=True):
+        is_stable = (want - other).abs() < 1e-3 * want.abs()
+        checks.agree(got.cpu()[is_stable], want[is_stable], 1e-2, share=checks.MIN_SHARE)
 
 
 def _peak(make: Callable[[], Call], device: str, *, fresh: bool) -> int:

@@ -7,7 +7,7 @@ import ptxexpr as px
 from ptxexpr.api.call import Call
 from ptxexpr.backends.transfer import to_host
 from ptxexpr.calls import vjp as module
-from ptxexpr.cuda import discovery
+from ptxexpr.cuda import discovery, streams
 from ptxexpr.data.columns import to_array
 from ptxexpr.util.tuning import TUNING
 from tests.foreign import Foreign, busy, new_stream
@@ -141,3 +141,20 @@ def test_text_is_queued_on_a_stream(device):
     with busy(device, stream):
         found = queue(population, data, given, 2, range(3), **keywords)
     check((to_host(found.by_parameter), to_host(found.by_column)[:, :300]), X, params, cotangents)
+
+
+def test_public_calls_follow_an_enclosing_stream(device):
+    """The PyTorch integration enters the stream once, and passes neither `stream` nor `wait`."""
+    X, params = Foreign(device, np.array([[1.0], [2]])), {"a": Foreign(device, np.array(3.0))}
+    data, stream = px.Dataset([[1.0], [2]], [0, 0], device="cuda"), new_stream(device)
+
+    def calls():
+        with streams.using(stream, wait=False):
+            values = px.evaluate("a*x0", X, params=params, device="cuda:0")
+            return values, *px.gradient("a*x0", data, params=params, return_score=True)
+
+    for _ in range(3):  # which load the kernels
+        [each.tolist() for each in calls()]
+    with busy(device, stream):
+        found = calls()
+    assert [each.tolist() for each in found] == [[3, 6], 22.5, [15]]

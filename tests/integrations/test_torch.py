@@ -219,6 +219,12 @@ def test_the_backward_pass_frees_the_inputs(new):
     assert alive() is None
 
 
+def test_inside_a_compiled_function(new):
+    x = new(of=[3.0])
+    torch.compile(lambda x: evaluate("x*x", {"x": 2 * x}), backend="eager")(x).sum().backward()
+    assert x.grad == 24
+
+
 def test_nothing_to_evaluate(new):
     X, a = new(0, 1), new()
     evaluate(["a*x0"], X, params={"a": a}).sum().backward()
