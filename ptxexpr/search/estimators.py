@@ -40,7 +40,10 @@ from ptxexpr.util.scalars import is_real
 
 _MAX_PLOTTED_ROWS = 2000
 # Under these losses the search finds a function of y's mean, which a regressor's formula undoes.
-_INVERSE_LINKS = {"poisson": "plain_exp({})", "log_loss": "plain_div(1, 1 + plain_exp(-({})))"}
+_INVERSE_LINKS = {
+    "poisson": "plain_exp({})",
+    "log_loss": "plain_div(1, plain_add(1, plain_exp(-({}))))",
+}
 _WARNINGS = {
     "time_limit": "time_limit ended the search after {} of its generations, so it will not repeat",
     "workers_lost": "the Dask cluster was lost after {} generations; this is the front so far",
@@ -84,6 +87,9 @@ class _Search(BaseEstimator):  # type: ignore[misc]
             self._labels = _labels_of(X)
         check_order([("X", index_of(X)), ("y", index_of(y)), ("weights", index_of(sample_weight))])
         self._check_labels(X)
+        for name, dtype in X.dtypes.items() if isinstance(X, pd.DataFrame) else ():
+            if dtype.kind in "mM":
+                raise DataError(f"the column {name!r} holds times; convert them to numbers first")
         X, y = validate_data(self, X, y, reset=not is_warm, dtype=np.float64)
         weights = _check_weights(sample_weight, len(X))
         problem = self._pose(X, self._to_targets(y, weights, is_warm), weights)
@@ -214,7 +220,9 @@ class _Search(BaseEstimator):  # type: ignore[misc]
             )
 
     def _columns(self) -> list[str]:
-        numbered = [f"x{i}" for i in range(self.n_features_in_)]
+        """Return the columns' names. A frame's labels that are whole numbers give x0, x1, ..."""
+        is_numbered = self._labels and all(map(str.isdecimal, self._labels))
+        numbered = [f"x{i}" for i in (self._labels if is_numbered else range(self.n_features_in_))]
         return list(map(str, getattr(self, "feature_names_in_", numbered)))
 
     def _names(self) -> tuple[str, ...]:

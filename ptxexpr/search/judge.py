@@ -17,8 +17,13 @@ from ptxexpr.search.problem import Language, Rows
 from ptxexpr.search.simplify import Simplifier
 from ptxexpr.search.stepwise import Solution
 
-# The misfit that is added for each. That of a wild formula is as for twice the squared error.
-_CHARGES = {Behaviour.TAME: 0, Behaviour.WILD: 0.35, Behaviour.SPIKED: math.inf}
+# The nats that each adds, in all and for each row. A wild formula pays as for twice the squares.
+_CHARGES = {
+    Behaviour.TAME: (0, 0),
+    Behaviour.STEEP: (6, 0),
+    Behaviour.WILD: (6, 0.35),
+    Behaviour.SPIKED: (math.inf, 0),
+}
 _OUTLYING = 20  # times the 90th percentile of the rows' losses
 _NUMBER_PRICE, _LINEAR_PRICE = math.log(6), 0.5  # of a node that is a number, and of a linear term
 _FREE_PRICE, _EXACT_PRICE = 4, 25  # of a constant that is yet to be rounded, besides its √n
@@ -204,12 +209,11 @@ class Judge:
         free = math.log(count) / 2 + (_EXACT_PRICE if is_exact else _FREE_PRICE)
         price = self.tree_price(expression)
         price += sum(free if type(real) is Free else numbers.spelling(real)[0] for real in reals)
-        if not is_exact:
-            misfit += _CHARGES[behaviour]
+        once, for_each = _CHARGES[Behaviour.TAME if is_exact else behaviour]
         fitted = sum(type(real) is Free or real not in (1, 2, -1, 0.5) for real in reals)
         if len(parts) > 1 and 2 * fitted >= count:  # so it could pass through the rows by chance
             price = math.inf
-        return Verdict(expression, len(parts), loss, count * misfit, price)
+        return Verdict(expression, len(parts), loss, once + count * (misfit + for_each), price)
 
     def _read(self, expressions: Sequence[Expr]) -> px.Population:
         return self._grammar.read(self._operators.encode(expressions))

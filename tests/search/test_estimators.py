@@ -112,6 +112,19 @@ def test_a_regressor_predicts_y_under_a_loss_with_a_link(loss, mean, finding):
     assert_allclose(sympy.lambdify(["m", "v"], model.sympy())(*X.T), mean(X[:, 0] - X[:, 1]))
 
 
+def test_the_link_is_plain_in_a_dialect_that_replaces_addition(finding):
+    finding("0")
+    model = SymbolicRegressor(loss="log_loss", dialect=px.Dialect({"add(a, b)": "a + 2*b"}))
+    assert (model.fit(X, X[:, 0] / 5).predict(X) == 0.5).all()
+
+
+def test_a_frame_of_numbered_columns_or_of_times(small_generations):
+    frame = pd.DataFrame(X, columns=[1, 0])
+    assert str(SymbolicRegressor(**QUICK).fit(frame, 2 * frame[0]).sympy()) == "2*x0"
+    with pytest.raises(px.PtxExprError, match="'when' holds times"):
+        SymbolicRegressor().fit(FRAME.assign(when=pd.Timestamp(0)), LAW)
+
+
 def test_the_classifiers_formula_is_the_logit_of_the_later_label(finding):
     finding("1", "log(m - 1/2) - log(v)")
     model = SymbolicClassifier().fit(FRAME, np.where(X[:, 0] > X[:, 1], "yes", "_no$"))

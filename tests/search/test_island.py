@@ -76,12 +76,15 @@ def test_formulas_that_blow_up_near_the_rows_are_told_from_the_others():
     X = table(40)
     problem = Problem(X, X[:, 1], None, NAMES, DEFAULT_OPERATORS, None, 30, "mse", None)
     language, edge = Language.of(problem), float(X[:, 0].min()) - 1e-3
-    tame = ["y/x", "exp(x)*sin(9.0*z)", "1/(x - 0.2)", "log(x - 0.2)"]
+    tame = ["y/x", "exp(x/2)*sin(z)", "1/(x - 0.2)", "log(x - 0.2)"]
     wild = [f"y + 1e-9/(x - {np.median(X[:, 0])})", f"y + 1e-9*sqrt(x - {edge})", "exp(x**2.4)"]
+    steep = ["y + 1e-5*exp(3.3*x)"]
     spiked = [f"y + 1e-9/(x - {edge + 9e-4})**2"]
-    expressions = texts.read(problem, Simplifier(language.operators, X), tame + wild + spiked)
+    expressions = texts.read(
+        problem, Simplifier(language.operators, X), tame + steep + wild + spiked
+    )
     found = Probes(distinct_rows(problem), language).behaviours(expressions)
-    assert [each.name for each in found] == ["TAME"] * 4 + ["WILD"] * 3 + ["SPIKED"]
+    assert [each.name for each in found] == ["TAME"] * 4 + ["STEEP"] + ["WILD"] * 3 + ["SPIKED"]
 
 
 @pytest.mark.parametrize(("loss", "outlier"), [("mse", 100), ("mae", 1e5), ("huber", 1e3)])
