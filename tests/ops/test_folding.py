@@ -9,14 +9,14 @@ import pytest
 import ptxexpr as px
 from ptxexpr.backends.gpu.device_loop import DeviceLoop
 from ptxexpr.cuda.copies import to_device, to_host
-from ptxexpr.ir.program import CODE
-from ptxexpr.ops.registry import ALL_OPS, COMMON_NAMES, OP
+from ptxexpr.ir.program import CODE, SHORTHANDS, SPECIAL
+from ptxexpr.ops.registry import ALL_OPS, COMMON_NAMES, OP, SPECIAL_OPS
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Role
-from ptxexpr.passes.const_fold import EVERY_OPERATOR, fold_constants, tier
+from ptxexpr.passes.const_fold import CORE, fold_constants, tier
 from ptxexpr.passes.pipeline import EncodeOptions, encode
 from tests.conftest import fold_row, simplified
-from tests.reference import REFERENCES, expect, samples
+from tests.reference import REFERENCES, expect, samples, with_orders
 
 FLOAT64 = np.dtype(np.float64)
 LIBRARY = """pow cbrt hypot exp expm1 exp2 log log1p log2 log10 sin cos tan asin acos atan atan2
@@ -69,11 +69,17 @@ def test_an_angle_of_every_exponent_is_reduced():
     assert on_the_host(CODE["sin"], angles[:, None]).tolist() == expected
 
 
-@pytest.mark.parametrize("codes", [EVERY_OPERATOR, tier([])], ids=["every", "common"])
+@pytest.mark.parametrize(
+    "codes",
+    [CORE, tier([]), SHORTHANDS, *(frozenset([code]) for code in sorted(SPECIAL))],
+    ids=["core", "common", "shorthands", *(op.name for op in SPECIAL_OPS)],
+)
 def test_a_gpu_has_the_bits_of_the_host(device, codes):
     parts, expected = [], []
     for code in sorted(codes):
-        rows = np.column_stack(samples(min(ALL_OPS[code].arity, 2), FLOAT64, count=4))
+        op = ALL_OPS[code]
+        rows = samples(min(op.arity, 2), FLOAT64, count=4)
+        rows = np.column_stack(with_orders(op.name, rows) if code in SPECIAL else rows)
         expected.append(on_the_host(code, rows := np.hstack([rows, rows[::-1], rows])[:, :3]))
         parts.append(np.insert(rows, 0, code, axis=1))
     table, expected = np.concatenate(parts), np.concatenate(expected)
