@@ -290,7 +290,11 @@ REFERENCES = {
         0,
         (0, 1, 1, 2, 3, 4, 9, 30),
     ),
-    "erfinv": Reference(lambda x: mp.erfinv(x) if abs(x) <= 1 else mp.nan, special.erfinv, ONE),
+    "erfinv": Reference(
+        lambda x: mp.erfinv(x) if abs(x) <= 1 else mp.nan,
+        lambda x: np.copysign(special.erfinv(x), x),
+        ONE,
+    ),
     "erfcx": Reference(_erfcx, special.erfcx, ONE),
     "lambertw": Reference(_lambertw, _ieee_lambertw, (1, 2), None, 1, (0, 0, -1)),
     "Ei": Reference(
