@@ -11,7 +11,7 @@ import numpy as np
 
 import ptxexpr as px
 from benchmarks import checks, forms, workloads
-from benchmarks.harness import Call, device_peak, in_new_process
+from benchmarks.harness import Call, Check, device_peak, in_new_process
 from benchmarks.results import Results
 from benchmarks.work import Work, table, who
 from benchmarks.workloads import Tree
@@ -33,8 +33,7 @@ def training(work: Work) -> Results:
     for own, by in cases:
         size = {"formulas": len(own), "rows": rows, "by": by}
         size["parameters"] = sum(len(forms.constants(tree)) for tree in own)
-        exact = (_step(_EAGER, own, rows, by, "cpu", "float64", noise)() for noise in (0, _NOISE))
-        check = partial(_check, *exact)
+        check = _checker(own, rows, by)
         for device in devices:
             for contender in _OURS, _EAGER:
                 step = partial(_step, contender, own, rows, by, device)
@@ -95,11 +94,17 @@ def _eager(torch: Any, tree: Tree, columns: Sequence[Any], constants: Any) -> An
     return getattr(torch, op)(*[_eager(torch, each, columns, constants) for each in operands])
 
 
-def _check(expected: Sequence[Any], perturbed: Sequence[Any], found: Sequence[Any]) -> None:
-    """Compare with float64 gradients, wherever noise of a few roundings has left them alone."""
-    for want, other, got in zip(expected, perturbed, found, strict=True):
-        is_stable = (want - other).abs() < 1e-3 * want.abs()
-        checks.agree(got.cpu()[is_stable], want[is_stable], 1e-2, share=checks.MIN_SHARE)
+def _checker(trees: Sequence[Tree], rows: int, by: str) -> Check:
+    """Compare with float64 gradients, where neither noisy inputs nor float32 has moved those."""
+    runs = ("float64", 0), ("float64", _NOISE), ("float32", 0)
+    references = [_step(_EAGER, trees, rows, by, "cpu", *run)() for run in runs]
+
+    def check(found: Sequence[Any]) -> None:
+        for got, want, perturbed, narrow in zip(found, *references, strict=True):
+            is_stable = (want - perturbed).abs().maximum((want - narrow).abs()) < 1e-3 * want.abs()
+            checks.agree(got.cpu()[is_stable], want[is_stable], 1e-2, share=checks.MIN_SHARE)
+
+    return check
 
 
 def _peak(make: Callable[[], Call], device: str, *, fresh: bool) -> int:
