@@ -190,7 +190,8 @@ def _hurwitz(n: Real, x: Wide) -> Wide:
         series = (series + coefficient) * ((n + (2 * k - 1)) * (n + (2 * k - 2)) * square)
     corrections = inverse * (inverse * (n + 1) * (Wide.of(constant(n, 1)) / 12 + series) + 0.5)
     tail = _falling(n - 1, z) / z * (corrections * n + 1)
-    return total + tail.unless(n == 0, corrections - logarithm(z))
+    result: Wide = total + tail.unless(n == 0, corrections - logarithm(z))
+    return result
 
 
 def _polygamma(n: Real, x: Real) -> Real:

@@ -198,3 +198,15 @@ def test_the_shorthands_derivatives_need_no_special_function():
     codes = capacity.of_derivatives(grammar, 9, True).codes.nonzero()[0].tolist()
     assert late_group(codes) == SHORTHANDS
     assert not needs_complete(codes, differentiated=True)
+
+
+def test_prefix_arrays_fold_and_differentiate(place, read_on_the_gpu):
+    """The tree is besselj(1, x)*digamma(2) + sigmoid(x)."""
+    number, column = px.CONSTANT, px.VARIABLE
+    codes = [[0, 1, 2, number, column, 3, number, 4, column]]
+    values, names = [[0, 0, 0, 1, 0, 0, 2, 0, 0]], ["add", "mul", "besselj", "digamma", "sigmoid"]
+    population, data = px.Population.from_prefix(codes, values, [9], names), V[:, None]
+    scale, logistic = special.psi(2), special.expit(V)
+    assert_allclose(px.evaluate(population, data, device=place), [special.j1(V) * scale + logistic])
+    slopes = px.jacobian(population, data, wrt="variables", device=place).ravel()
+    assert_allclose(slopes, special.jvp(1, V) * scale + logistic * (1 - logistic))

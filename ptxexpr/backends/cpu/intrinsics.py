@@ -35,11 +35,10 @@ def operate(
     with LlvmMachine(b, FORMATS[like]).switch(code) as case:
         for number in range(FIRST_LATE):
             with case(number):
-                _operate(b, number, vectors, target, sources, like)
+                _apply(b, number, vectors, target, sources, like)
 
 
-@subroutine(returns=False)
-def _operate(
+def _apply(
     b: Any, code: int, vectors: Any, target: Any, sources: tuple[Source, ...], like: Any
 ) -> None:
     machine, op = LlvmMachine(b, FORMATS[like]), ALL_OPS[code]
@@ -48,11 +47,14 @@ def _operate(
         store(b, machine.run(op.lower, *operands), target, i)
 
 
+_apply_late = subroutine(returns=False)(_apply)
+
+
 @functools.cache
 def prepare_late(code: int, dtype: np.dtype[Any]) -> None:
     """Compile a late operator, which `operate` can run only after this."""
     word, sources = Type.INT64, ((Type.INT64, Type.INT64),) * MAX_ARITY
-    bind_late([_first_slot(dtype) + code], _operate, code, word, word, sources, dtype)
+    bind_late([_first_slot(dtype) + code], _apply_late, code, word, word, sources, dtype)
 
 
 def _first_slot(dtype: np.dtype[Any]) -> int:
