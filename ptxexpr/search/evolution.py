@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ptxexpr.ir.program import Floats
+from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.search.arrays import Trees
 from ptxexpr.search.expressions import Expr, Free, constants, join, size, take, with_constants
 from ptxexpr.search.policy import POLICY
@@ -115,7 +115,7 @@ class Evolution:
         if len(order):
             self.archive = pool.take(order[ranks < POLICY.kept[self._on_gpu]])
 
-    def _select(self, count: int, entrants: int) -> Floats:
+    def _select(self, count: int, entrants: int) -> Integers:
         lengths, misfits = self.archive.trees.lengths, self.archive.misfits
         gaps = _gaps(lengths, misfits + self.parsimony * lengths)
         return np.asarray(tournament(gaps, count, size=entrants, seed=self._rng))
@@ -134,7 +134,7 @@ class Evolution:
         return found
 
 
-def _gaps(lengths: Floats, misfits: Floats) -> Floats:
+def _gaps(lengths: Integers, misfits: Floats) -> Floats:
     """Return how far each misfit is above the best of any tree that is no longer."""
     least = np.full(lengths.max(initial=0) + 1, 1e300)
     np.minimum.at(least, lengths, misfits)

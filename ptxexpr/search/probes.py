@@ -57,9 +57,12 @@ class Probes:
             fourth = sizes[:, -min(4, self._known)]
             is_spiked = (sizes[:, -1] > _SPIKE * fourth) & (self._known >= 2 * _EXTREMES)
         has_pole = (below.min(axis=1) < 0) & (below.max(axis=1) > 0)
-        for at in np.flatnonzero(is_steep):
+        for at in np.flatnonzero(is_steep).tolist():
             found[at] = Behaviour.STEEP
-        for at in *np.flatnonzero(~is_near), *(at for at, _ in compress(divisors, has_pole)):
+        for at in (
+            *np.flatnonzero(~is_near).tolist(),
+            *(at for at, _ in compress(divisors, has_pole)),
+        ):
             found[at] = Behaviour.WILD
         for at, _ in compress(spiky, is_spiked):
             found[at] = Behaviour.SPIKED

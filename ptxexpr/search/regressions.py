@@ -17,7 +17,7 @@ from ptxexpr.search.expressions import Expr, Free, combined, take
 from ptxexpr.search.policy import POLICY
 from ptxexpr.search.sample import Sample
 from ptxexpr.search.sites import Site
-from ptxexpr.search.stepwise import Solution
+from ptxexpr.search.stepwise import Singles, Solution
 
 _MAX_COLUMNS = 12  # whose exponents a product's regression fits in any case
 _MAX_EXPONENT = 8
@@ -27,7 +27,7 @@ _NEAR = 0.08  # to a whole or a half exponent, within which it is taken for that
 class _Candidates(NamedTuple):
     """Holds the regressors that forward selection chooses from."""
 
-    columns: Floats  # (candidates, rows) in float32, which are about 1 long
+    columns: Singles  # (candidates, rows), which are about 1 long
     divisors: Floats  # that made them so
     features: Any  # from which each comes
     sizes: Floats  # the nodes that each would add
@@ -83,7 +83,7 @@ class Regressions:
         is_angle = self._without_root("add", "sub", "log") & ("exp" in self._operators)
         is_angle &= self._rng.random(len(is_angle)) < 0.5
         angles = self._candidates(self._values, is_angle, 4, centred=True)
-        candidates = _Candidates(*map(np.concatenate, zip(logs, angles, strict=True)))
+        candidates = _Candidates._make(np.r_[a, b] for a, b in zip(logs, angles, strict=True))
         if not len(candidates.features):
             return
         system = self._in_logarithms(sites)
@@ -136,7 +136,7 @@ class Regressions:
         return chosen, [self._operators.decode(take(self._trees, row)) for row in indices], solution
 
     def _candidates(
-        self, values: Floats, wanted: Any, extra_nodes: int, *, centred: bool = False
+        self, values: Singles, wanted: Any, extra_nodes: int, *, centred: bool = False
     ) -> _Candidates:
         """Take the wanted values that are finite. Centring helps float32 to tell them apart."""
         lengths = np.sqrt(np.einsum("ij,ij->i", values, values))

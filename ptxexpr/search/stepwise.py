@@ -3,11 +3,14 @@
 Every function solves a batch of problems at once, which share their features.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ptxexpr.ir.program import Floats
+
+Singles: TypeAlias = NDArray[np.float32]
 
 _RIDGE = 1e-11  # on the Gram matrix of columns of length 1
 _INDEPENDENT = 2e-5  # the least share of a feature's square that the others must leave, in float32
@@ -23,7 +26,7 @@ def unit(vectors: Floats) -> tuple[Floats, Floats]:
 
 
 def forward(
-    features: Floats, penalties: Any, scales: Floats, targets: Floats, bases: Floats, steps: int
+    features: Singles, penalties: Any, scales: Floats, targets: Floats, bases: Floats, steps: int
 ) -> Any:
     """Choose features by orthogonal least squares, and return their (problems, steps) indices.
 

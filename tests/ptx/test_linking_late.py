@@ -1,4 +1,4 @@
-"""Kernels with late operators link. They have no instruction that other kernels lack."""
+"""Kernels with late operators link, for every GPU that this CUDA supports."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from ptxexpr.ptx.parallel_for import LoopKernel
 from ptxexpr.runtime.sinks import Store
 from ptxexpr.util.strided import View
 from tests.conftest import fold_row, simplified
-from tests.ptx.test_linking import link
+from tests.ptx.test_linking import TARGETS, generated, link
 
 TABLE = View(0, np.dtype(np.float64), (1, 4), (32, 8), 0, None)
 KERNELS = {
@@ -29,6 +29,9 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
-def test_it_links(name):
-    link(KERNELS[name]().generate(arch_for(75)), 75)
+@pytest.mark.parametrize("capability", TARGETS)
+def test_they_link(capability):
+    """The interpreters only combine the others' instructions, so two targets do for them."""
+    is_an_end = capability in (TARGETS[0], TARGETS[-1])
+    for name in KERNELS if is_an_end else ("folding", "formula"):
+        link(generated(KERNELS[name](), arch_for(capability)), capability)
