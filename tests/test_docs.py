@@ -1,8 +1,11 @@
 """The README and the manual: their samples, links, signatures and generated tables."""
 
+import contextlib
 import functools
 import importlib
 import inspect
+import io
+import json
 import pkgutil
 import re
 import textwrap
@@ -32,14 +35,24 @@ def needs_gpu(sample):
     return "import cupy" in sample
 
 
+def printed_by(source, name, scope):
+    """Run the source, and return the lines that it prints."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(compile(source, name, "exec"), scope)
+    return [line.rstrip() for line in printed.getvalue().splitlines()]
+
+
 def run_samples(page, *, gpu):
-    """A page's samples run in order, and share their names."""
-    scope = {}
-    for number, sample in enumerate(blocks(read(page), "python"), 1):
-        if "import torch" in sample:
-            pytest.importorskip("torch")
-        if gpu or not needs_gpu(sample):
-            exec(compile(sample, f"{page.name}, sample {number}", "exec"), scope)
+    """Run a page's samples in one scope. Each must print the `output` block that follows it."""
+    scope, printed = {}, None
+    for number, (kind, body) in enumerate(BLOCK.findall(read(page)), 1):
+        body, name = textwrap.dedent(body), f"{page.name}, block {number}"
+        if kind == "output":
+            assert printed == body.splitlines(), name
+        elif kind == "python" and (gpu or not needs_gpu(body)):
+            if "import torch" in body:
+                pytest.importorskip("torch")
+            printed = printed_by(body, name, scope)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -55,6 +68,26 @@ def test_samples_run(page):
 )
 def test_samples_that_need_a_gpu_run(page, cupy):
     run_samples(page, gpu=True)
+
+
+def test_the_check_of_samples_sees_a_wrong_output(tmp_path):
+    (page := tmp_path / "page.md").write_text("```python\nprint(1 + 1)\n```\n```output\n3\n```\n")
+    with pytest.raises(AssertionError, match="block 2"):
+        run_samples(page, gpu=False)
+
+
+def test_the_notebook_runs_and_stores_no_outputs():
+    cells = [
+        c for c in json.loads(read("examples/colab.ipynb"))["cells"] if c["cell_type"] == "code"
+    ]
+    assert not any(cell["outputs"] or cell["execution_count"] for cell in cells)
+    install, *sources = ("".join(cell["source"]) for cell in cells)
+    assert re.fullmatch(r"%pip install .*", install)
+    scope = {}
+    for number, source in enumerate(sources, 1):
+        printed_by(source, f"colab.ipynb, cell {number}", scope)
+    assert scope["result"].params == pytest.approx([2.5, 0.8], abs=0.02)
+    assert scope["model"].predict(10 * scope["X"]) == pytest.approx(1000 * scope["energy"])
 
 
 def anchors(page):
@@ -92,7 +125,8 @@ def test_the_check_of_links_sees_broken_ones(tmp_path):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\) \|", read(PAGES[0]))
+    tables = "\n".join(re.findall(r"(?m)^\|.*", read(PAGES[0]).split("## Documentation")[1]))
+    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", tables)
     assert sorted(listed) == [page.name for page in PAGES[1:]]
 
 
