@@ -7,13 +7,15 @@ from pathlib import Path
 
 import ptxexpr as px
 from benchmarks import results, suite
-from benchmarks.report import page
+from benchmarks.report import console
 from benchmarks.work import Work
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help="scenarios or groups; by default all")
+    parser.add_argument(
+        "names", nargs="*", default=[suite.DEFAULT], help="scenarios or groups; by default, page"
+    )
     parser.add_argument("--quick", action="store_true", help="small sizes, for correctness only")
     parser.add_argument("--list", action="store_true", help="name the scenarios, with their costs")
     parser.add_argument(
@@ -31,9 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _list() -> None:
     for group, scenarios in suite.GROUPS.items():
-        print(f"{group}, about {sum(each.cost for each in scenarios)} s on a large GPU")
+        print(f"{group}, an estimated {sum(each.cost for each in scenarios)} s on a large GPU")
         for each in scenarios:
-            print(f"  {each.name:12} {each.cost:4} s  {each.summary}")
+            print(f"  {each.name:15} {each.cost:4} s  {each.summary}")
 
 
 def _run(scenarios: Sequence[suite.Scenario], work: Work, out: Path) -> int:
@@ -45,13 +47,13 @@ def _run(scenarios: Sequence[suite.Scenario], work: Work, out: Path) -> int:
         record = records[scenario.name] = scenario.run(work)
         results.add(out, {scenario.name: record})
         with work.apart():
-            print(page.tables_of(scenario.name, record), end="")
+            print(console.figures(scenario.name, record))
         for name, reason in record["skipped"].items():
             print(f"skipped {name}: {reason}")
         print(*record["errors"], sep="\n", end="")
         print(f"{scenario.name} took {record['seconds']:.1f} s", flush=True)
 
-    print(f"\n{page.summary(records)}The results are in {out}")
+    print(f"\n{console.summary(records)}The results are in {out}")
     if failed := [name for name, record in records.items() if record["errors"]]:
         print(f"FAILED: {', '.join(failed)}")
     return int(bool(failed))

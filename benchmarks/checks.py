@@ -103,22 +103,9 @@ class Reference:
 
         return check
 
-    def jacobian(self, wrt: str, width: int) -> Check:
-        """Return a check of (formulas, rows, width) derivatives, in NumPy or CuPy."""
-        expected = self._derivatives(wrt, width)
-        needed = expected != 0
-
-        def check(found: Any) -> None:
-            chosen = self._chosen(found)
-            chosen = chosen if isinstance(chosen, np.ndarray) else chosen.get()
-            for part in needed, ~needed:  # apart, as the zeros outnumber the rest
-                agree(chosen[part], expected[part], 1e-3, 1e-6, MIN_SHARE)
-
-        return check
-
     def gradient(self, width: int) -> Check:
         """Return a check of the (formulas, width) gradient of the MSE by the constants."""
-        jacobian = self._derivatives("parameters", width)
+        jacobian = self._jacobian(width)
         expected = 2 * np.einsum("fr,frk->fk", self._exact - self._y, jacobian) / len(self._y)
         needed = expected != 0
         return lambda found: agree(
@@ -129,17 +116,14 @@ class Reference:
         require(len(found) == self._count, f"{len(found)} results for {self._count} formulas")
         return found[self._members]
 
-    def _derivatives(self, wrt: str, width: int) -> np.ndarray:
+    def _jacobian(self, width: int) -> np.ndarray:
         """Differentiate by complex steps, which lose no digits; return (trees, rows, width)."""
         step, x = 1e-30, self._x.astype(complex)
         found = np.zeros((len(self._trees), len(x), width))
         for k, offset in enumerate(1j * step * np.eye(width)):
-            if wrt == "variables":
-                values = predictions(self._trees, x + offset)
-            else:
-                starts = (np.array(forms.constants(tree)) for tree in self._trees)
-                moved = (iter(start + offset[: len(start)]) for start in starts)
-                values = predictions(list(map(forms.with_constants, self._trees, moved)), x)
+            starts = (np.array(forms.constants(tree)) for tree in self._trees)
+            moved = (iter(start + offset[: len(start)]) for start in starts)
+            values = predictions(list(map(forms.with_constants, self._trees, moved)), x)
             found[..., k] = values.imag / step
         return found
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class Record(TypedDict):
     skipped: dict[str, str]  # why, by name
     errors: list[str]  # tracebacks
     results: list[Result]
+    note: NotRequired[str]  # added to a published record, for its captions
 
 
 Records: TypeAlias = dict[str, Record]

@@ -33,7 +33,7 @@ GPU = "GPU"
 
 class Scenario(NamedTuple):
     measure: Callable[[Work], Results]
-    cost: int  # a guess at its seconds on a large GPU with 16 cores and every peer
+    cost: int  # its seconds with a large GPU, 16 cores and every peer: as published, or a guess
     needs: tuple[str, ...] = ()  # `GPU` or modules, without which it is skipped whole
 
     @property
@@ -65,61 +65,51 @@ class Scenario(NamedTuple):
         )
 
 
+DEFAULT = "page"
 GROUPS = {
-    # All that the table of targets is made from.
-    "targets": [
+    # All that docs/performance.md shows.
+    DEFAULT: [
+        Scenario(new.new_populations, 21),
         Scenario(scoring.throughput, 40),
-        Scenario(new.new_populations, 20),
+        Scenario(reading.reading, 10),
+        Scenario(fitting.fits, 15, (GPU,)),
+        Scenario(fitting.cpu_fits, 16),
+        Scenario(fitting.certified, 5),
+        Scenario(fitting.quality, 32, ("scipy",)),
+        Scenario(small.small_calls, 8),
+        Scenario(single.single, 19, (GPU, "cupy")),
+        Scenario(startup.startup, 19, (GPU,)),
+        Scenario(startup.cpu_startup, 16),
+    ],
+    # With those, all that the targets are judged by.
+    "targets": [
+        Scenario(small.small_scores, 1),
+        Scenario(runtime.bus, 6, (GPU,)),
         Scenario(search.generation, 10),
         Scenario(training.training, 60, ("torch",)),
-        Scenario(reading.reading, 15),
-        Scenario(fitting.fits, 7, (GPU,)),
-        Scenario(fitting.cpu_fits, 25),
-        Scenario(startup.startup, 35, (GPU,)),
-        Scenario(startup.cpu_startup, 20),
-        Scenario(small.small_calls, 12),
-        Scenario(small.small_scores, 2),
-        Scenario(single.single, 20, (GPU, "cupy")),
         Scenario(outputs.outputs, 35),
     ],
     "details": [
-        Scenario(scoring.few, 20),
-        Scenario(scoring.options, 2),
-        Scenario(scoring.losses, 4),
         Scenario(evolved.evolved, 6),
-        Scenario(accuracy.fast_math, 4),
-        Scenario(startup.stages, 20),
-        Scenario(engines.break_even, 10, (GPU, "cupy")),
-        Scenario(engines.sizes, 11, (GPU,)),
-        Scenario(fitting.derivatives, 1),
-        Scenario(fitting.certified, 1),
-        Scenario(single.cpu_single, 6),
+        Scenario(scoring.losses, 4),
+        Scenario(engines.break_even, 11, (GPU, "cupy")),
+        Scenario(engines.sizes, 8, (GPU,)),
+        Scenario(runtime.calls, 5, (GPU, "cupy")),
         Scenario(outputs.scalars, 4),
-        Scenario(runtime.bus, 6, (GPU,)),
-        Scenario(runtime.calls, 1, (GPU, "cupy")),
-        Scenario(memory.budget, 3, (GPU,)),
-        Scenario(memory.fit_memory, 1, (GPU,)),
-    ],
-    # Their time goes to peers, to references or to sheer repetition.
-    "slow": [
-        Scenario(memory.queued, 20, (GPU, "cupy")),
-        Scenario(integrations.dask, 15, ("distributed",)),
-        Scenario(fitting.quality, 55, ("scipy",)),
-        Scenario(integrations.ties, 30, ("gplearn",)),
-        Scenario(integrations.deap, 45, ("deap",)),
-        Scenario(memory.rounds, 90, (GPU,)),
-        Scenario(accuracy.accuracy, 40),
-        Scenario(integrations.gplearn, 280, ("gplearn",)),
+        Scenario(memory.queued, 28, (GPU, "cupy")),
+        Scenario(accuracy.accuracy, 38),
+        Scenario(integrations.deap, 44, ("deap",)),
+        Scenario(integrations.gplearn, 279, ("gplearn",)),
     ],
 }
 SCENARIOS = {scenario.name: scenario for group in GROUPS.values() for scenario in group}
 
 
 def select(names: Collection[str]) -> list[Scenario]:
-    """Return these scenarios and groups in the suite's order, or all if there are no names."""
+    """Return these scenarios and groups in the suite's order."""
     return [
         scenario
         for group, scenarios in GROUPS.items()
         for scenario in scenarios
-        if not names or group in names or scenario.name in names
+        if group in names or scenario.name in names
     ]

@@ -13,19 +13,19 @@ import numpy as np
 import pytest
 
 import ptxexpr as px
-from benchmarks import checks, first_calls, forms, harness, results, stages, suite, workloads
+from benchmarks import checks, first_calls, forms, harness, results, suite, workloads
 from benchmarks.__main__ import main
 from benchmarks.peers import evogp
-from benchmarks.report import page
+from benchmarks.report import console, page, plot
 from benchmarks.report.__main__ import main as report
 from benchmarks.report.cells import figure
-from benchmarks.report.plots import PLOTS
 from benchmarks.report.tables import TABLES
 from benchmarks.report.targets import targets
 from benchmarks.scenarios import startup
 from benchmarks.work import Work, dataset
 from ptxexpr.cuda import discovery
 from ptxexpr.integrations.evogp import to_population
+from tests import stages
 from tests.conftest import ROOT, python
 
 DOCS = ROOT / "docs"
@@ -64,7 +64,7 @@ def score(contender, rows, seconds):
 
 def test_a_quick_run_of_everything_becomes_a_page(tmp_path):
     out = tmp_path / "quick.json"
-    done = python("-m", "benchmarks", "--quick", "--out", out)
+    done = python("-m", "benchmarks", *suite.GROUPS, "--quick", "--out", out)
     assert done.returncode == 0, done.stdout + done.stderr
     records = json.loads(out.read_text())
     assert list(records) == list(suite.SCENARIOS)
@@ -74,53 +74,44 @@ def test_a_quick_run_of_everything_becomes_a_page(tmp_path):
         assert each["hardware"]["cpu"] and each["hardware"]["threads"] and "gpu" in each["hardware"]
         assert each["versions"]["numpy"] == np.__version__
         assert each["versions"]["ptxexpr"] == px.__version__
+    assert "| Population from strings | 200 | " in done.stdout
+    assert "| yes |" not in done.stdout and "**no**" not in done.stdout
 
     shutil.copy(DOCS / page.PAGE, tmp_path)
     report([str(out), "--docs", str(tmp_path)])
     text = (tmp_path / page.PAGE).read_text(encoding="utf-8")
     assert page.REGION.sub("", text) == page.REGION.sub("", PAGE)
     assert page.filled(text, records) == text
-    assert "\n| CPU | " in text and "](plots/throughput.svg)" in text and "a quick run" in text
-    assert "| yes |" not in text and "**no**" not in text
-    for table in page.tables_of("reading", records["reading"]).split("\n\n"):
-        assert table in text and table in done.stdout
-    drawing = ElementTree.parse(tmp_path / "plots" / "throughput.svg")
-    assert "ptxexpr CPU" in drawing.getroot().itertext()
+    assert "\n| CPU, 200 × 256 rows | " in text and "A quick run" in text
+    assert "ptxexpr CPU, again" in ElementTree.parse(tmp_path / plot.FILE).getroot().itertext()
 
 
 def test_the_published_page_is_the_report_of_the_published_results():
     records = results.load(DOCS / "performance.json")
     assert not any(each["quick"] or each["errors"] for each in records.values())
     assert page.filled(PAGE, records) == PAGE
+    assert all(records[each.name]["results"] for each in suite.GROUPS[suite.DEFAULT])
     assert set(records) <= set(suite.SCENARIOS)
-    assert {path.name: description_of(path) for path in DOCS.glob("plots/*")} == {
-        name: plot.describe(each["results"], page.machine_of(each))
-        for name, plot in PLOTS.items()
-        if (each := records.get(plot.scenario))
-    }
+    assert description_of(DOCS / plot.FILE) == plot.describe(*page.sources("scores", records))
 
 
 def description_of(image):
     return ElementTree.parse(image).findtext(".//{http://purl.org/dc/elements/1.1/}description")
 
 
-def plotted(name, *measured):
-    """Return the plot's axes, and the (x, y) points of each of its lines, by label."""
-    [axes] = PLOTS[name].draw(measured, "A card").axes
-    return axes, {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
-
-
-def test_a_plot_shows_each_contender_in_its_fastest_mode():
+def test_the_plot_shows_each_contender_in_its_fastest_mode():
     measured = [
-        score("GPU", 64, 0.5),
-        score("GPU", 1024, 2),
+        score("Device arrays", 1024, 2),
+        score("Device arrays", 64, 0.5),
+        score("Device arrays", 64, 0.1) | {"formulas": 100},
         score("Not plotted", 64, 1),
         score("EvoGP", 64, 8),
         score("EvoGP", 64, 4),
     ]
-    axes, lines = plotted("throughput.svg", *measured)
+    [axes] = plot.draw(measured, "A card").axes
+    lines = {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
     assert lines == {
-        "ptxexpr GPU": [[64, 38_400_000], [1024, 153_600_000]],
+        "ptxexpr GPU, new": [[64, 38_400_000], [1024, 153_600_000]],
         "EvoGP, its best mode": [[64, 4_800_000]],
     }
     assert [line.get_linestyle() for line in axes.lines] == ["-", "--"]
@@ -128,18 +119,30 @@ def test_a_plot_shows_each_contender_in_its_fastest_mode():
     assert [text.get_text() for text in axes.get_xticklabels()] == ["64", "1,024"]
     assert (axes.get_xscale(), axes.get_yscale(), axes.get_ylim()) == ("log", "log", (1e6, 1e9))
     assert axes.get_title("left") == "A card"
-    description = PLOTS["throughput.svg"].describe(measured, "A card")
-    assert "ptxexpr GPU: 3.84e+07 at 64 rows, 1.536e+08 at 1024 rows" in description
-
-    one = score("CPU", 64, 0.25) | {"formulas": 1}
-    assert plotted("one-formula.svg", one, *measured)[1] == {"ptxexpr CPU": [[64, 250]]}
+    assert "new: 3.84e+07 at 64 rows, 1.536e+08 at 1024 rows" in plot.describe(measured, "A card")
 
 
-def test_publishing_some_scenarios_keeps_the_rest_with_their_own_card(tmp_path):
+def test_a_new_population_comes_first_and_the_same_again_second():
+    measured = [
+        score("GPU", 1024, 1e-3),
+        score("GPU", 64, 9e-3),
+        score("Device arrays", 1024, 2e-3),
+        score("Strings", 1024, 7e-3),
+        score("EvoGP", 1024, 8e-3),
+        score("EvoGP", 1024, 4e-3),
+        score("EvoGP", 1024, 3e-3) | {"formulas": 100},
+    ]
+    header, row = TABLES["scores"].build(measured)
+    assert header[1:3] == ["New", "Again"]
+    assert row == ["GPU, 10,000 × 1,024 rows", "2.00", "1.00", "", "7.00", "4.00", "", "1.54e11"]
+
+
+def test_publishing_some_scenarios_keeps_the_rest_with_their_own_card(tmp_path, capsys):
     published, fresh = tmp_path / "published.json", tmp_path / "fresh.json"
     parsed = {"reader": "Population from strings", "formulas": 10, "seconds": 5e-5}
     fit = {"work": "again", "rows": 1024, "fits": 10_000, "seconds": 0.02}
-    results.add(published, {"reading": record(parsed), "fits": record(fit)})
+    old = partial(record, note="Of older code")
+    results.add(published, {"reading": old(parsed), "fits": old(fit)})
     hardware = record()["hardware"] | {"gpu": "Another card"}
     results.add(fresh, {"fits": record(fit | {"seconds": 0.005}, hardware=hardware)})
     shutil.copy(DOCS / page.PAGE, tmp_path)
@@ -147,9 +150,10 @@ def test_publishing_some_scenarios_keeps_the_rest_with_their_own_card(tmp_path):
 
     text = (tmp_path / page.PAGE).read_text(encoding="utf-8")
     regions = {found[1]: found[0] for found in page.REGION.finditer(text)}
-    assert "A card" in regions["reading"] and "Another card" not in regions["reading"]
-    assert "Another card" in regions["fits"] and "A card" not in regions["fits"]
-    assert "Not measured" in regions["small_calls"] and "Not measured" in regions["throughput.svg"]
+    assert "<sub>A card; A chip, 2 threads; 2000-01-01. Of older code.</sub>" in regions["reading"]
+    assert "<sub>Another card; A chip, 2 threads; 2000-01-01.</sub>" in regions["fits"]
+    assert regions["small_calls"] in PAGE
+    printed = capsys.readouterr().out
     for part in [
         "| `Population` from strings, a formula [1] | 10.0 µs | 5.00 µs |",
         "| Fit again, 1,024 rows [2] | 1,000,000 fits/s | 2,000,000 fits/s |",
@@ -157,18 +161,29 @@ def test_publishing_some_scenarios_keeps_the_rest_with_their_own_card(tmp_path):
         "[1] A card;",
         "[2] Another card;",
     ]:
-        assert part in regions["targets"]
+        assert part in printed and part not in text
 
 
-def test_every_scenario_has_a_table_and_the_page_has_them_all():
-    assert {table.scenario for table in TABLES.values()} == set(suite.SCENARIOS)
-    elsewhere = {"accuracy"}  # which is in numerics.md
-    assert set(page.REGION.findall(PAGE)) == {"targets", "versions", *TABLES, *PLOTS} - elsewhere
+def test_a_default_run_is_what_the_page_shows(monkeypatch):
+    assert set(page.REGION.findall(PAGE)) == set(TABLES)
+    monkeypatch.setattr("benchmarks.__main__._run", lambda scenarios, work, out: scenarios)
+    shown = {name for table in TABLES.values() for name in table.scenarios}
+    assert {each.name for each in main([])} == shown
+
+
+def test_a_scenario_that_is_not_on_the_page_can_be_shown(tmp_path, capsys):
+    results.add(file := tmp_path / "results.json", {"bus": record({"rows": 7, "seconds": 0.25})})
+    report([str(file), "--show", "bus"])
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("numexpr", "| 7 | 0.250 |", "A card"))
+    with pytest.raises(SystemExit):
+        report([str(file), "--show", "losses"])
+    assert "no results for losses, only for bus" in capsys.readouterr().err
 
 
 def test_names_and_groups_select_scenarios(capsys):
-    assert [each.name for each in suite.select(["few", "reading"])] == ["reading", "few"]
-    assert suite.select(["slow", "deap"]) == suite.GROUPS["slow"]
+    assert [each.name for each in suite.select(["bus", "reading"])] == ["reading", "bus"]
+    assert suite.select(["details", "deap"]) == suite.GROUPS["details"]
     assert main(["--list"]) == 0
     listed = capsys.readouterr().out
     assert all(name in listed for name in [*suite.SCENARIOS, *suite.GROUPS])
@@ -190,13 +205,8 @@ def spoil(result):
         ("throughput", "score"),
         ("new_populations", "score"),
         ("reading", "score"),
-        ("options", "score"),
         ("losses", "score"),
         ("cpu_fits", "fit"),
-        ("derivatives", "gradient"),
-        ("derivatives", "jacobian"),
-        ("fast_math", "evaluate"),
-        ("cpu_single", "evaluate"),
         ("small_calls", "evaluate"),
         ("small_scores", "score"),
         ("generation", "score"),
@@ -242,7 +252,7 @@ def test_only_the_first_new_process_finds_its_caches_empty(monkeypatch):
     monkeypatch.setattr(startup, "cpu_cases", lambda work: [case, case])
     measured = list(startup.cpu_startup(Work(quick=False)))
     assert found == 2 * [[False, False], *3 * [[True, True]]]
-    assert TABLES["cpu_startup"].build(measured)[1:] == 2 * [["A step", "9.00", "2.00", "0.500"]]
+    assert TABLES["startup"].build(measured)[1:] == 2 * [["A step", "cpu", "9.00", "2.00", "0.500"]]
 
 
 def test_a_failure_in_a_new_process_is_reported_with_its_cause():
@@ -252,8 +262,10 @@ def test_a_failure_in_a_new_process_is_reported_with_its_cause():
 
 def test_a_failure_gives_no_figure_and_the_rest_go_on(run, monkeypatch):
     monkeypatch.setattr(px, "score", lambda population, data: np.zeros(len(population)))
-    status, records = run("throughput", "cpu_single")
-    assert status == 1 and records["cpu_single"]["results"] and not records["cpu_single"]["errors"]
+    status, records = run("throughput", "small_calls")
+    assert (
+        status == 1 and records["small_calls"]["results"] and not records["small_calls"]["errors"]
+    )
     assert {each["contender"] for each in records["throughput"]["results"]} <= {"pyoperon"}
 
 
@@ -287,14 +299,13 @@ def test_what_is_absent_is_skipped_by_name(run, monkeypatch, capsys):
 def test_runs_merge(run, tmp_path):
     old = {"fits": record({"rows": 1}), "losses": record({"rows": 2}), "bus": record({"rows": 3})}
     results.add(tmp_path / "results.json", old)
-    _, records = run("losses", "fits", "cpu_single")
+    _, records = run("losses", "fits", "small_calls")
     assert records["bus"] == old["bus"]
     assert records["fits"] == old["fits"]  # which was skipped
-    assert records["losses"]["quick"] and records["cpu_single"]["results"]
-    assert "A card" in page.filled("<!-- generated: versions -->\n<!-- end -->", records)
+    assert records["losses"]["quick"] and records["small_calls"]["results"]
 
 
-def test_targets_and_choices_are_computed_from_the_results():
+def test_targets_are_computed_from_the_results():
     scores = record(
         score("GPU", 1024, 0.3e-3),
         score("GPU", 131_072, 5e-3),
@@ -310,9 +321,16 @@ def test_targets_and_choices_are_computed_from_the_results():
     assert rows["Score, 131,072 rows"][1:] == ["7.86e12 GPops/s", "", "", "yes"]
     assert rows["Score on the CPU, 16,384 rows"][-2:] == ["4.00x", "**no**"]
     assert rows["Score, 1,310,720 rows"][1:] == ["not measured", "", "", ""]
-    assert TABLES["choices"].build(scores["results"])[1:3] == [
-        ["10,000", "CPU", "GPU", "1,024", "3.00x"],
-        ["10,000", "EvoGP", "GPU", "None up to 1,024", ""],
+
+
+def test_host_data_is_judged_by_numexpr_and_by_its_rate():
+    race = [("ptxexpr", 10**6, 0.003), ("numexpr", 10**6, 0.005), ("ptxexpr", 10**7, 0.008)]
+    bus = record(
+        *({"contender": c, "layout": "table", "rows": n, "seconds": s} for c, n, s in race)
+    )
+    assert [row[1:] for row in targets({"bus": bus})[1:] if row[-1]] == [
+        ["2x numexpr's speed", "3.00 ms", "numexpr: 5.00 ms", "1.67x", "**no**"],
+        ["30.0 GB/s", "35.0 GB/s", "", "", "yes"],
     ]
 
 
@@ -399,17 +417,6 @@ def test_the_jacobian_is_judged_by_a_copy_and_by_torch():
         ["80.0 %", "", "", "**no**"],
         ["0.200 ms", "torch.compile: 0.400 ms", "2.00x", "yes"],
     ]
-
-
-def test_the_calls_that_repay_compiling():
-    case = {"compile_seconds": 0.1, "interpreted_seconds": 3e-4}
-    race = record(
-        case | {"rows": 64, "compiled_seconds": 4e-4},
-        case | {"rows": 512, "compiled_seconds": 1e-4},
-    )
-    assert [row[-1] for row in TABLES["break_even"].build(race["results"])[1:]] == ["never", "500"]
-    [points] = plotted("break-even.svg", *race["results"])[1].values()
-    assert points == [[512, pytest.approx(500)]]
 
 
 def test_figures():
@@ -500,9 +507,7 @@ def test_timing_the_stages_does_not_make_a_call_find_its_common_subexpressions_a
     assert again["kernel"] and not again["encode"]
 
 
-@pytest.mark.parametrize(
-    "name", ["throughput", "bus", "fit_memory", "small_scores", "generation", "outputs"]
-)
+@pytest.mark.parametrize("name", ["throughput", "bus", "small_scores", "generation", "outputs"])
 def test_scenarios_on_an_emulated_gpu(name, emulator, monkeypatch):
     for peer in "cupy", "evogp.tree", "evogp.algorithm":  # which would be on another GPU
         monkeypatch.setitem(sys.modules, peer, None)
@@ -510,4 +515,4 @@ def test_scenarios_on_an_emulated_gpu(name, emulator, monkeypatch):
     work.trees = work.trees[: 40 if name == "generation" else 2]  # for a share to mean something
     measured = suite.SCENARIOS[name].run(work)
     assert not measured["errors"] and "GPU" not in measured["skipped"]
-    assert work.gpu.name in page.tables_of(name, measured)
+    assert work.gpu.name in console.figures(name, measured)

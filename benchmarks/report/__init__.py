@@ -1,1 +1,1 @@
-"""Turns results into tables and plots. Nothing else formats a number."""
+"""Turns results into tables and a plot. Nothing else formats a number."""

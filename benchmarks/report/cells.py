@@ -1,9 +1,9 @@
-"""Formats numbers, and arranges results into tables."""
+"""Formats numbers, and arranges results into captioned tables."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from benchmarks.results import Result
+from benchmarks.results import Record, Result
 
 Grid: TypeAlias = list[list[str]]  # whose first row is the header
 Cell: TypeAlias = Callable[[Result], str]
@@ -58,6 +58,20 @@ def pivot(results: Sequence[Result], corner: str, row: Cell, column: Cell, cell:
     cells = {(row(result), column(result)): cell(result) for result in results}
     rows, columns = (dict.fromkeys(key[axis] for key in cells) for axis in (0, 1))
     return [[corner, *columns], *([r, *(cells.get((r, c), "") for c in columns)] for r in rows)]
+
+
+def origin(record: Record) -> str:
+    """Return the card, the host and the date of a record, and whatever qualifies its figures."""
+    hardware = record["hardware"]
+    host = f"{hardware['cpu']}, {hardware['threads']} threads"
+    notes = [
+        f"{hardware['gpu'] or 'No GPU'}; {host}; {record['date'][:10]}",
+        record.get("note"),
+        record["quick"] and "A quick run, whose times mean nothing",
+        record["skipped"] and f"Skipped: {', '.join(record['skipped'])}",
+        record["errors"] and "Incomplete: a check or a call failed",
+    ]
+    return " ".join(f"{note}." for note in notes if note)
 
 
 def markdown(grid: Grid) -> str:

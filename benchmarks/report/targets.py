@@ -1,4 +1,8 @@
-"""Sets each of the project's targets beside its measured figure and the best peer's."""
+"""Sets each of the project's targets beside its measured figure and the best peer's.
+
+The docstrings say what limits those that are missed. Their times and shares of GPU kernels are from
+profiles on an NVIDIA H200, with Nsight Compute for the hardware's counters.
+"""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -89,6 +93,12 @@ def targets(records: Records, footnotes: Mapping[str, str] | None = None) -> Gri
 
 
 def _throughput(scores: list[Result]) -> Iterator[_Target]:
+    """Yield the targets for scoring again.
+
+    With `fast_math` no one unit is full. The interpreter issues in 63% of cycles, with the L1 data
+    pipe at 64% and the special-function unit at 51%, and pays a dispatch for every instruction. The
+    exact kernel issues in 72%, and its requests to the instruction cache are at 85% of their peak.
+    """
     for work, contender, rows, unit, goal in [
         ("Score", "GPU", 131_072, _GPOPS, 6e12),
         ("Score", "GPU", 1_310_720, _GPOPS, 6e12),
@@ -100,10 +110,18 @@ def _throughput(scores: list[Result]) -> Iterator[_Target]:
         yield _Target(f"{work}, {rows:,} rows", unit, goal, ours, peers)
 
     ours, peers = (where(scores, contender=name, rows=16_384) for name in ("CPU", "pyoperon"))
-    yield _Target("Score on the CPU, 16,384 rows", _MS, _Lead(5, "pyoperon"), ours, peers)
+    yield _Target("Score on the CPU, 16,384 rows", _MS, _Lead(6, "pyoperon"), ours, peers)
 
 
 def _new_populations(scores: list[Result]) -> Iterator[_Target]:
+    """Yield the targets for a new population, which latency limits on few rows.
+
+    For 10,000 trees the check takes 19 µs and the encoder 71, each on a thread for each tree. The
+    interpreter takes 33 on 64 rows and 111 on 1,024. Python and three launches take about 110 µs,
+    part of which overlaps them, and `errors="raise"` adds a wait of 35. Linear scaling adds six
+    launches, with 75 µs of kernels. Host arrays wait a few tenths of a millisecond for each of the
+    thread pool's check, copy and encoding. Strings take 5 ms to read, and then the full passes.
+    """
     for contender, formulas, rows, unit, goal in [
         ("Device arrays", 10_000, 1024, _MS, 0.3),
         ("An EvoGP forest", 10_000, 1024, _MS, 0.3),
@@ -112,7 +130,8 @@ def _new_populations(scores: list[Result]) -> Iterator[_Target]:
         ("Device arrays", 100, 1024, _MS, 0.1),
         ("Host arrays", 10_000, 1024, _MS, 0.7),
         ("Strings", 10_000, 1024, _MS, 8),
-        ("Device arrays", 10_000, 131_072, _GPOPS, 6e12),
+        ("Device arrays", 10_000, 131_072, _GPOPS, 8e12),
+        ("Device arrays, fast_math", 10_000, 131_072, _GPOPS, 1.1e13),
     ]:
         race = where(scores, formulas=formulas, rows=rows)
         ours, peers = where(race, contender=contender), where(race, contender="EvoGP")
@@ -145,6 +164,12 @@ def _reading(results: list[Result]) -> Iterator[_Target]:
 
 
 def _fits(results: list[Result]) -> Iterator[_Target]:
+    """Yield the targets for fits on the GPU.
+
+    Each of the 11 passes is followed by the solver's steps, which take 150 to 200 µs whatever the
+    rows, as a thread takes a formula and all wait for the widest. A pass takes 55 µs on 128 rows,
+    and 370 on 1,024. Differentiating takes 1.2 ms, and the host adds as much.
+    """
     for rows, goal in (1024, 5), (128, 1.5), (16_384, 50):
         ours = where(results, work="new from device arrays", rows=rows)
         yield _Target(f"Fit 10,000 new on {rows:,} rows, from device arrays", _MS, goal, ours)
@@ -157,6 +182,10 @@ def _fits(results: list[Result]) -> Iterator[_Target]:
 
 
 def _cpu_fits(results: list[Result]) -> Iterator[_Target]:
+    """Yield the target for fits on the CPU.
+
+    One thread spends 41% on operators, 22% on the products, 20% on dispatch and 10% on the solver.
+    """
     ours, peers = (where(results, contender=name) for name in ("ptxexpr, new", "pyoperon"))
     yield _Target("Fit on the CPU, 1,024 rows", _FITS, _Lead(4, "pyoperon"), ours, peers)
 
@@ -171,6 +200,19 @@ def _single(results: list[Result]) -> Iterator[_Target]:
         ours = where(race, contender="ptxexpr")
         peers = [each for each in race if each["contender"] in _PEERS_OF_ONE_FORMULA]
         yield _Target(f"One formula, {formula}, 1e8 rows", _MS, goal, ours, peers)
+
+
+def _bus(results: list[Result]) -> Iterator[_Target]:
+    """Yield the targets for host data, which the host's copy into pinned memory limits."""
+    rate = _Unit("GB/s", lambda r: 4 * 7 * r["rows"] / r["seconds"] / 1e9, is_rate=True)
+    for rows, unit, goal in [
+        (10**5, _MS, _Lead(1, "numexpr")),
+        (10**6, _MS, _Lead(2, "numexpr")),
+        (10**7, rate, 30),
+    ]:
+        race = where(results, layout="table", rows=rows)
+        ours, peers = (where(race, contender=name) for name in ("ptxexpr", "numexpr"))
+        yield _Target(f"Waves from a host table of {rows:,} rows", unit, goal, ours, peers)
 
 
 def _outputs(results: list[Result]) -> Iterator[_Target]:
@@ -204,6 +246,7 @@ def _small_calls(results: list[Result]) -> Iterator[_Target]:
 
 
 def _small_scores(results: list[Result]) -> Iterator[_Target]:
+    """Yield the target for a score that is only Python, one launch and its wait."""
     worst = sorted(where(results, device="cuda", form="Population"), key=_SECONDS.of)[-1:]
     yield _Target("Score one formula again, 1,024 rows, at worst", _MICROSECONDS, 45, worst)
 
@@ -240,6 +283,7 @@ _TARGETS: dict[str, Callable[[list[Result]], Iterator[_Target]]] = {
     "fits": _fits,
     "cpu_fits": _cpu_fits,
     "single": _single,
+    "bus": _bus,
     "outputs": _outputs,
     "small_calls": _small_calls,
     "small_scores": _small_scores,

@@ -1,7 +1,6 @@
 """Measures how far results are from the true values."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,49 +8,10 @@ import numpy as np
 import ptxexpr as px
 from benchmarks import checks
 from benchmarks.results import Results
-from benchmarks.work import Work, table
+from benchmarks.work import Work
 from tests.reference import REFERENCES, ROUNDED, Expected, expect, samples_for
 
 _DTYPES = "float32", "float64"
-
-
-def fast_math(work: Work) -> Results:
-    """Measure the errors of fast_math in the population's predictions, losses and ranking."""
-    x, y = table(work.size(1024, 64))
-    exact = checks.predictions(work.trees, x.astype(float))
-    exact_losses = checks.mse(exact, y)
-    for label, predictions, losses in _arithmetics(work, x, y):
-        result: dict[str, Any] = {"arithmetic": label, "rows": len(x)}
-        for name, found, true in ("prediction", predictions, exact), ("loss", losses, exact_losses):
-            errors = _relative_errors(found, true)
-            result |= {f"{name}_p{q}": np.percentile(errors, q) for q in (50, 90, 99)}
-            checks.require(result[f"{name}_p50"] < 1e-5, f"{label} has the typical {name} wrong")
-        for percent in 1, 10:
-            count = max(len(losses) * percent // 100, 1)
-            best = (np.argsort(each, kind="stable")[:count] for each in (losses, exact_losses))
-            result[f"same_best_{percent}"] = len(np.intersect1d(*best)) / count
-        yield result
-
-
-def _arithmetics(work: Work, x: np.ndarray, y: np.ndarray) -> Iterator[tuple[str, Any, Any]]:
-    population, data = work.population(), px.Dataset(x, y)
-    choices: dict[str, dict[str, Any]] = {"float64": {"dtype": "float64"}, "float32": {}}
-    if work.has_gpu():
-        choices["float32, fast_math"] = {"fast_math": True}
-    for label, options in choices.items():
-        yield (
-            label,
-            *(function(population, data, **options) for function in (px.evaluate, px.score)),
-        )
-    single = checks.predictions(work.trees, x)
-    yield "NumPy in float32", single, checks.mse(single, y)
-
-
-def _relative_errors(found: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """Return the errors where `true` is finite and not 0. They are capped at 1, as is a NaN."""
-    usable = np.isfinite(true) & (true != 0)
-    with np.errstate(all="ignore"):
-        return np.fmin(abs((found[usable] - true[usable]) / true[usable]), 1)
 
 
 def accuracy(work: Work) -> Results:

@@ -20,12 +20,20 @@ _ENGINES = "compiled", "interpreted"
 
 
 def break_even(work: Work) -> Results:
-    """Count the calls that repay compiling one formula, against rows."""
+    """Time compiling one formula, and a call on each engine, against rows.
+
+    Compiling is repaid after its own time, divided by what it saves on each call. The formula is
+    waves, on a row-major CuPy table.
+    """
     yield from _without_caches(_break_even, work)
 
 
 def sizes(work: Work) -> Results:
-    """Time first and later calls of ever larger formulas, on each engine."""
+    """Time first and later calls of ever larger formulas, on each engine.
+
+    Each is a sum of standard trees, on 100,000 host rows. A first call includes reading it. An
+    engine that refuses the formula has no figure.
+    """
     yield from _without_caches(_sizes, work)
 
 

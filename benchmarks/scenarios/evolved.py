@@ -13,7 +13,10 @@ from benchmarks.work import Work
 
 
 def evolved(work: Work) -> Results:
-    """Time scores of the populations of gplearn, DEAP and Operon in PTXEXPR_CORPUS."""
+    """Time scores of the populations of gplearn, DEAP and Operon in PTXEXPR_CORPUS.
+
+    Each is scored again, and new from strings, after a check against its tool's own predictions.
+    """
     for path in work.corpus("populations/*.npz"):
         for device in work.devices:
             yield from _measure(work, path, device)

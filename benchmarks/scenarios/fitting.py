@@ -1,4 +1,4 @@
-"""Measures derivatives and fits. Every constant of the standard population is free."""
+"""Measures fits. Every constant of the standard population is free."""
 
 import itertools
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import ptxexpr as px
-from benchmarks import checks, forms, nist, workloads
-from benchmarks.harness import Call, Check, timed
+from benchmarks import checks, forms, nist
+from benchmarks.harness import Check, timed
 from benchmarks.machine import thread_count
 from benchmarks.peers import lambdify
 from benchmarks.peers.operon import Operon
@@ -40,7 +40,10 @@ def _fit(formulas: Callable[[], px.Population], data: px.Dataset, **options: Any
 
 
 def fits(work: Work) -> Results:
-    """Time fits of 10,000 formulas on the GPU, again and new, and with each option."""
+    """Time fits of 10,000 formulas on the GPU, again and new, and with each option.
+
+    With "own rows" each formula has a group of its own. Each restart counts as a fit.
+    """
     from_host = partial(work.population, parameters="constants")
     free, undeclared = from_host(), work.population()
     sizes, usual = work.size(([128, _ROWS, 16_384], _ROWS), ([100], 100))
@@ -146,28 +149,6 @@ def _by_operon(work: Work, trees: list[Tree], start: np.ndarray) -> _Outcome:
 
     rate = len(trees) / work.time(partial(peer.fit, parsed, _ITERATIONS), check)
     return rate * thread_count(), np.array([each.Iterations for _, each in done]), losses()
-
-
-def derivatives(work: Work) -> Results:
-    """Time gradients and Jacobians, beside a score."""
-    rows, population = work.size(_ROWS, 64), work.population(parameters="constants")
-    data, reference, start = dataset(rows), work.reference(rows), population.constants
-    width = start.shape[1]
-    calls: dict[str, tuple[Call, Check]] = {
-        "`score`": (partial(px.score, population, data, params=start), reference.losses()),
-        "`gradient`": (
-            partial(px.gradient, population, data, params=start),
-            reference.gradient(width),
-        ),
-    }
-    if xp := work.installed("cupy") if work.gpu else np:
-        resident = px.Dataset(xp.asarray(table(rows)[0]))
-        for wrt, size in ("parameters", width), ("variables", workloads.COLUMNS):
-            out = xp.empty((len(population), rows, size), np.float32)
-            call = partial(px.jacobian, population, resident, wrt=wrt, out=out)
-            calls[f"`jacobian` by the {wrt}"] = call, reference.jacobian(wrt, size)
-    for label, (call, check) in calls.items():
-        yield {"work": label, "rows": rows, "seconds": work.time(call, check)}
 
 
 def quality(work: Work) -> Results:

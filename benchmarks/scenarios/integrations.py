@@ -10,19 +10,9 @@ import ptxexpr as px
 from benchmarks import checks, workloads
 from benchmarks.harness import checked_seconds, seconds, timed
 from benchmarks.results import Results
-from benchmarks.scenarios.fitting import fit_check
-from benchmarks.work import Work, table
+from benchmarks.work import Work
 
 _FUNCTIONS = "add", "sub", "mul", "div", "sqrt", "log", "sin", "cos"
-
-
-def _regressors() -> tuple[Any, Any]:
-    """Return gplearn's estimator class and ours."""
-    from gplearn import genetic
-
-    from ptxexpr.integrations.gplearn import SymbolicRegressor
-
-    return genetic.SymbolicRegressor, SymbolicRegressor
 
 
 def _program(model: Any) -> list[Any]:
@@ -30,10 +20,19 @@ def _program(model: Any) -> list[Any]:
 
 
 def gplearn(work: Work) -> Results:
-    """Time whole fits by gplearn, stock and with ptxexpr."""
+    """Time whole fits by gplearn, stock and with ptxexpr.
+
+    A fit is 10 generations of 1,000 programs in float64, and must end in stock's program. Breeding
+    is gplearn's own, and bounds the gain.
+    """
+    from gplearn import genetic
+
+    from ptxexpr.integrations.gplearn import SymbolicRegressor
+
     size = work.size({"generations": 10}, {"generations": 2, "population_size": 50})
     stock, ours = (
-        partial(kind, function_set=_FUNCTIONS, random_state=0, **size) for kind in _regressors()
+        partial(kind, function_set=_FUNCTIONS, random_state=0, **size)
+        for kind in (genetic.SymbolicRegressor, SymbolicRegressor)
     )
     whole = {"Stock": stock(), "ptxexpr, CPU": ours(device="cpu")}
     whole |= {"ptxexpr, GPU": ours()} if work.has_gpu() else {}
@@ -60,33 +59,12 @@ def _same_program(stock: Any, model: Any) -> None:
     checks.require(_program(model) == _program(stock), "the search did not end in stock's program")
 
 
-def ties(work: Work) -> Results:
-    """Count how often a tie that rounding breaks leads gplearn's search to another program."""
-    seeds, size = work.size((30, 500), (1, 20))
-    with work.process_pool() as pool:
-        for label, weighted, options in [
-            ("The defaults", False, {}),
-            ("8 functions and sample weights", True, {"function_set": _FUNCTIONS}),
-            (
-                "8 functions, max_samples=0.7",
-                False,
-                {"function_set": _FUNCTIONS, "max_samples": 0.7},
-            ),
-        ]:
-            compare = partial(_ends_alike, weighted=weighted, population_size=size, **options)
-            yield {"settings": label, "seeds": seeds, "same": sum(pool.map(compare, range(seeds)))}
-
-
-def _ends_alike(seed: int, *, weighted: bool, **options: Any) -> bool:
-    (x, y), (stock, ours) = workloads.table(200, float), _regressors()
-    options |= {"generations": 10, "random_state": seed}
-    models = stock(**options), ours(device="cpu", **options)
-    first, second = (_program(model.fit(x, y, x[:, 7] if weighted else None)) for model in models)
-    return first == second
-
-
 def deap(work: Work) -> Results:
-    """Time whole searches by DEAP, with compiled trees on NumPy and with BatchMap."""
+    """Time whole searches by DEAP, with compiled trees on NumPy and with BatchMap.
+
+    A search is an `eaSimple` of 10 generations of 1,000 trees in float64. Both must end at the same
+    best fitness.
+    """
     from deap import algorithms, base, creator, gp, tools
 
     from ptxexpr.integrations.deap import BatchMap
@@ -124,30 +102,3 @@ def deap(work: Work) -> Results:
         check = partial(checks.agree, expected=expected, rtol=1e-5)
         taken = checked_seconds(partial(search, batched=True), check)
         yield {"rows": rows, "seconds": taken, "stock_seconds": stock}
-
-
-def dask(work: Work) -> Results:
-    """Time scores and fits on two worker processes, which share this machine's GPU or cores."""
-    import dask.array as da
-    import distributed
-
-    from ptxexpr.integrations.dask import replicate
-
-    free, (few, many) = work.population(parameters="constants"), work.size((1024, 131_072), (64, 0))
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    # A quick run uses threads, as starting the processes would take most of its time.
-    with distributed.Client(n_workers=2, processes=not work.quick, protocol="tcp://", **options):
-        for rows, shared in [(few, "formulas"), (few, "rows"), (many, "rows")][: work.size(3, 2)]:
-            x, y = table(rows)
-            local, chunks = px.Dataset(x, y), da.from_array(x, chunks=(rows // 2, -1))
-            remote = px.Dataset(chunks, y) if shared == "rows" else replicate(x, y)
-            functions = {px.score: work.reference(rows).losses()}
-            functions |= {px.fit: fit_check(work.trees, rows)} if rows == few else {}
-            for function, check in functions.items():
-                yield {
-                    "call": function.__name__,
-                    "rows": rows,
-                    "shared": shared,
-                    "local_seconds": work.time(partial(function, free, local), check),
-                    "seconds": work.time(partial(function, free, remote), check),
-                }

@@ -1,16 +1,12 @@
-"""Measures how much memory calls take, and whether a long run leaks any."""
+"""Measures whether a long run leaks memory."""
 
 import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-import ptxexpr as px
-from benchmarks import checks, workloads
-from benchmarks.harness import device_peak, in_new_process, memory_in_use
-from benchmarks.peers.arrays import by_numpy
+from benchmarks import workloads
+from benchmarks.harness import in_new_process, memory_in_use
 from benchmarks.results import Result, Results
 from benchmarks.scenarios.new import queue
 from benchmarks.work import Work, dataset
@@ -19,42 +15,12 @@ from ptxexpr.cuda import discovery
 _QUEUED_ROWS = 64
 
 
-def budget(work: Work) -> Results:
-    """Time calls on a row-major host table of ten times the memory budget."""
-    waves, (rows, times) = workloads.SINGLE["waves"], work.size((10**6, 40), (10**4, 2))
-    part = workloads.table(rows)[0][:, :7].copy()
-    table, expected = np.tile(part, (times, 1)), by_numpy(waves, part)
-    limit = table.nbytes // 10
-    options: dict[str, Any] = {"device": "cuda", "memory_budget": limit}
-    data = px.Dataset(table, np.tile(expected + 1, times), **options)
-    for label, call, check in [
-        ("evaluate", partial(px.evaluate, waves, table, **options), checks.repeats(expected)),
-        (
-            "score",
-            partial(px.score, [waves, f"{waves} + 3"], data),
-            partial(checks.agree, expected=[1, 4], rtol=2e-5),
-        ),
-    ]:
-        with device_peak(work.gpu) as peak:
-            call()
-        checks.require(peak[0] <= limit, f"{label} took {peak[0]:,} bytes of {limit:,}")
-        sizes = {"table_bytes": table.nbytes, "budget_bytes": limit, "peak_bytes": peak[0]}
-        yield {"work": label, **sizes, "seconds": work.time(call, check)}
-
-
-def fit_memory(work: Work) -> Results:
-    """Measure a fit's peak device memory, against rows."""
-    population = work.population(parameters="constants")
-    for rows in work.size([1024, 16_384, 131_072, 1_310_720], [64]):
-        data = dataset(rows)
-        with device_peak(work.gpu) as peak:
-            px.fit(population, data, iterations=1)
-        jacobian = 4 * rows * population.constant_counts.sum()
-        yield {"rows": rows, "peak_bytes": peak[0], "jacobian_bytes": jacobian}
-
-
 def queued(work: Work) -> Results:
-    """Track the memory of a new process over 100,000 generations that nothing waits for."""
+    """Track the memory of a new process over 100,000 generations that nothing waits for.
+
+    Each scores 1,000 new formulas on 64 rows. The device's figure counts every process on the GPU,
+    so it is the growth that matters.
+    """
     count = work.size(1000, 10)
     trees, last = work.trees[: 2 * count], work.size(100_000, 20)
     yield from in_new_process(partial(_queued, trees, last))
@@ -82,22 +48,6 @@ def _queued(trees: list[workloads.Tree], last: int) -> list[Result]:
         for name, stream in streams.items()
         for reading in _watch(partial(generation, stream), last)
     ]
-
-
-def rounds(work: Work) -> Results:
-    """Track the memory of a new process over 100,000 formulas that are each used once."""
-    yield from in_new_process(partial(_watch, _round, work.size(100_000, 20)))
-
-
-def _round(number: int) -> None:
-    """Use one new formula. One round in 10 scores a new Dataset, and one in 1,000 compiles."""
-    x, formula = np.arange(1000.0), f"x + {number}"
-    if number % 10 == 5:
-        right = px.score(px.Population([formula]), px.Dataset(x, x, device="cuda")) == number**2
-    else:
-        engine: Any = "auto" if number % 1000 else "compiled"
-        right = px.evaluate(formula, x, device="cuda", engine=engine)[-1] == x[-1] + number
-    checks.require(right, f"round {number} is wrong")
 
 
 def _watch(step: Callable[[int], None], last: int) -> list[Result]:

@@ -19,7 +19,12 @@ _BURST = 0.01  # seconds of queued calls, which are too few to fill the driver's
 
 
 def new_populations(work: Work) -> Results:
-    """Time a new population in each call, from every kind of input, beside EvoGP."""
+    """Time a new population in each call, from every kind of input, beside EvoGP.
+
+    The host's time to queue one is taken in a burst with no wait, so it leaves out the GPU's work.
+    A replay is a launch of the graph, a synchronise and a download. Without EvoGP, a forest's three
+    tensors are CuPy arrays.
+    """
     sizes = work.size(_SIZES, [(len(work.trees), 64)]) if work.has_gpu() else []
     races = [(race, *size) for size in sizes for race in (_from_host, _from_device, _from_forest)]
     for race, count, rows in [*races, (_on_cpu, len(work.trees), _CPU_ROWS)]:
@@ -62,6 +67,9 @@ def _from_device(work: Work, count: int, rows: int, reference: Reference) -> Con
         population = px.Population.from_prefix(*arrays, forms.OPERATORS)
         return px.score(population, data, linear_scaling=True)
 
+    def fast() -> Any:
+        return px.score(px.Population.from_prefix(*arrays, forms.OPERATORS), data, fast_math=True)
+
     def by_row() -> Any:
         terms = queue(arrays, data, by_row=True)
         cupy.cuda.Device().synchronize()
@@ -69,6 +77,7 @@ def _from_device(work: Work, count: int, rows: int, reference: Reference) -> Con
 
     yield who("Device arrays"), partial(_score, arrays, data), check
     yield who('Device arrays, `errors="nan"`'), partial(_score, arrays, data, errors="nan"), check
+    yield who("Device arrays, fast_math"), fast, reference.losses(share=MIN_SHARE)
     ids, values, from_tokens = forms.tokens(*work.narrow_arrays(count))
     ids, values = cupy.asarray(ids), cupy.asarray(values)
     yield who("Device token ids"), lambda: px.score(from_tokens(ids, values=values), data), check

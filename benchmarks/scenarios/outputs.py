@@ -35,7 +35,11 @@ _SYSTEMS = {
 
 
 def outputs(work: Work) -> Results:
-    """Time a 3 × 3 Jacobian Matrix on 1e7 resident rows, beside a copy and torch.compile."""
+    """Time a 3 × 3 Jacobian Matrix on 1e7 resident rows, beside a copy and torch.compile.
+
+    The peers get sympy's common subexpressions, and return nine arrays without stacking them. On
+    the CPU the copy is NumPy's, on one thread.
+    """
     import sympy
 
     names, rows = sympy.symbols("x:3"), work.size(10**7, 10**3)

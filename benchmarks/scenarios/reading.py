@@ -17,7 +17,11 @@ _ROWS = 1024
 
 
 def reading(work: Work) -> Results:
-    """Time reading each form of formula, beside Operon's parser and lambdify."""
+    """Time reading each form of formula, beside Operon's parser and lambdify.
+
+    A result for 1 formula is the median over formulas that are each met once, and `evaluate`
+    includes 1,000 host rows.
+    """
     (x, y), reference, count = table(_ROWS), work.reference(_ROWS), len(work.trees)
     data, expressions = px.Dataset(x, y), forms.expressions(work.trees)
 

@@ -19,7 +19,11 @@ _WAVES = workloads.SINGLE["waves"]
 
 
 def bus(work: Work) -> Results:
-    """Time one formula from host arrays to a host array, beside numexpr and cupy.fuse."""
+    """Time one formula from host arrays to a host array, beside numexpr and cupy.fuse.
+
+    The formula is waves, and the table is row-major with 7 columns. numexpr has all the threads,
+    and the time of cupy.fuse includes its transfers.
+    """
     for rows in work.size([10**5, 10**6, 10**7], [1000]):
         part = workloads.table(min(rows, 10**6))[0][:, :7].copy()
         table, check = np.tile(part, (rows // len(part), 1)), checks.repeats(by_numpy(_WAVES, part))
@@ -44,7 +48,7 @@ def _from_the_host(work: Work, table: np.ndarray) -> Iterator[tuple[str, str, Ca
 
 
 def calls(work: Work) -> Results:
-    """Time warm calls on 1,000 resident rows, beside cupy.fuse."""
+    """Time warm calls on 1,000 resident rows, with their synchronise, beside cupy.fuse."""
     cupy, (x, _) = work.installed("cupy"), workloads.table(1000)
     for formula, text in workloads.SINGLE.items():
         contenders = dict(_small_calls(work, text, cupy.asarray(x)))

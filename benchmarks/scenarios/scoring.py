@@ -1,54 +1,41 @@
 """Times scores of the standard population on a resident Dataset, until the host has the losses."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import ptxexpr as px
-from benchmarks import checks, forms
+from benchmarks import checks
 from benchmarks.checks import MIN_SHARE, Loss, Reference
-from benchmarks.harness import Call, Check
 from benchmarks.peers import evogp
 from benchmarks.peers.operon import Operon
 from benchmarks.results import Results
 from benchmarks.work import Contenders, Work, dataset, table, who
 
 _ROWS = 64, 256, 1024, 4096, 16_384, 131_072, 1_310_720
-_ROWS_FOR_FEW = 64, 1024, 16_384, 131_072, 1_310_720
 _MAX_CPU_WORK = 5e10  # nodes × rows
 _MAX_OPERON_WORK = 5e9  # nodes × rows; lower because pyoperon stores every prediction
 
 
 def throughput(work: Work) -> Results:
     """Time 10,000 formulas against rows, on the GPU and the CPU, beside EvoGP and pyoperon."""
-    return _against_rows(work, len(work.trees), _ROWS)
-
-
-def few(work: Work) -> Results:
-    """Time 1 and 100 formulas against rows, beside the same peers."""
-    for count in 1, work.size(100, 10):
-        yield from _against_rows(work, count, _ROWS_FOR_FEW)
-
-
-def _against_rows(work: Work, count: int, row_counts: tuple[int, ...]) -> Results:
-    race = _Race(work, count)
-    for rows in work.size(row_counts, _ROWS[:2]):
-        size = {"formulas": count, "nodes": race.nodes, "rows": rows}
+    race = _Race(work)
+    for rows in work.size(_ROWS, _ROWS[:2]):
+        size = {"formulas": len(work.trees), "nodes": race.nodes, "rows": rows}
         for contenders in race.on_gpu, race.on_cpu, race.evogp, race.operon:
-            yield from work.race(contenders(rows, work.reference(rows, count)), size)
+            yield from work.race(contenders(rows, work.reference(rows)), size)
 
 
 class _Race:
-    """Holds the population's first trees in the form that each contender takes."""
+    """Holds the population in the form that each contender takes."""
 
-    def __init__(self, work: Work, count: int) -> None:
-        self._work, self._trees, self._texts = work, work.trees[:count], work.texts[:count]
-        self._population = px.Population.from_prefix(*forms.prefix_arrays(self._trees))
+    def __init__(self, work: Work) -> None:
+        self._work, self._trees, self._texts = work, work.trees, work.texts
+        self._population = work.population()
         self._forest: Any = None
         self._parsed: list[Any] = []
-        self.nodes = int(work.arrays[2][:count].sum())
+        self.nodes = int(work.arrays[2].sum())
 
     def on_gpu(self, rows: int, reference: Reference) -> Contenders:
         if not self._work.has_gpu():
@@ -80,48 +67,6 @@ class _Race:
             trees = self._parsed = self._parsed or peer.parse(self._texts)
             call = partial(peer.evaluate, trees, peer.allocate(trees))
             yield who("pyoperon"), call, reference.stored(MIN_SHARE)
-
-
-def options(work: Work) -> Results:
-    """Time scores with parameters, minibatches, linear scaling and 100,000 formulas."""
-    population, nodes = work.population(), work.arrays[2].sum()
-    for label, times, rows, call, check in _options(work, population):
-        size = {"formulas": times * len(population), "nodes": times * nodes, "rows": rows}
-        yield {"work": label, **size, "seconds": work.time(call, check)}
-
-
-def _options(work: Work, population: px.Population) -> Iterator[tuple[str, int, int, Call, Check]]:
-    """Yield each case's label, copies of the population, rows, call and check."""
-    rows, many = work.size((1024, 131_072), (64, 256))
-    data, reference = dataset(rows), work.reference(rows)
-    score, free = partial(px.score, population), work.population(parameters="constants")
-    yield "Plain", 1, rows, partial(score, data), reference.losses()
-    given = partial(px.score, free, data, params=free.constants)
-    yield "`params` for every constant", 1, rows, given, reference.losses()
-    scaled = partial(score, data, linear_scaling=True)
-    yield "Linear scaling", 1, rows, scaled, reference.losses(checks.scaled_mse, MIN_SHARE)
-    batch = np.random.default_rng(0).choice(many, rows)
-    check = work.reference(many).losses(lambda p, y: checks.mse(p[:, batch], y[batch]), MIN_SHARE)
-    yield "A minibatch", 1, rows, partial(score, dataset(many), rows=batch), check
-
-    if work.has_gpu():
-        times = work.size(10, 2)
-        larger = px.Population.concatenate([population] * times)
-        for size in rows, many:
-            call, check = partial(px.score, larger, dataset(size)), work.reference(size).losses()
-            yield "A larger population", times, size, call, partial(_each_part, times, check)
-
-    rows = work.size(16_384, rows)
-    reference, out = work.reference(rows), np.empty((len(population), rows), np.float32)
-    stored = partial(px.evaluate, population, dataset(rows, device="cpu"), out=out)
-    yield "CPU, `evaluate`", 1, rows, stored, reference.stored()
-    wide = dataset(rows, device="cpu", dtype="float64")
-    yield "CPU, float64", 1, rows, partial(score, wide), reference.losses()
-
-
-def _each_part(parts: int, check: Check, found: np.ndarray) -> None:
-    for part in np.split(found, parts):
-        check(part)
 
 
 _CUSTOM: dict[str, Loss] = {

@@ -18,7 +18,11 @@ _BURST = 50  # generations that are queued before one wait
 
 
 def generation(work: Work) -> Results:
-    """Time selecting, breeding and scoring a generation, beside EvoGP."""
+    """Time selecting, breeding and scoring a generation, beside EvoGP.
+
+    Ours is two tournaments, `breed`, `read` and `score`, until the host has the losses. EvoGP
+    breeds the same trees by its default selection, crossover and mutation.
+    """
     size = {"formulas": len(work.trees), "rows": (rows := work.size(1024, 64))}
     races = [_ours(work, rows, "cpu")]
     if work.has_gpu():

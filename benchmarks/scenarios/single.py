@@ -10,7 +10,6 @@ import numpy as np
 import ptxexpr as px
 from benchmarks import checks, workloads
 from benchmarks.harness import Call, checked_seconds, device_peak
-from benchmarks.machine import thread_count
 from benchmarks.peers.arrays import as_python, by_numpy, columns_of, fused, lambdified
 from benchmarks.results import Results
 from benchmarks.work import Work
@@ -88,24 +87,3 @@ def copy_bandwidth(cupy: Any, source: Any) -> float:
         stop.synchronize()
         times.append(cupy.cuda.get_elapsed_time(start, stop) / 1e3)
     return 2 * source.nbytes / float(np.median(times))
-
-
-def cpu_single(work: Work) -> Results:
-    """Time one formula on 1e7 rows on the CPU, beside NumPy and numexpr."""
-    rows = work.size(10**7, 10**4)
-    part = workloads.table(min(rows, _DISTINCT_ROWS))[0]
-    table = np.tile(part, (rows // len(part), 1))
-    for formula, text in workloads.SINGLE.items():
-        columns, check = columns_of(text, table), checks.repeats(by_numpy(text, part))
-        calls: dict[str, Call] = {
-            "ptxexpr": partial(px.evaluate, text, columns, device="cpu"),
-            _ON_A_TABLE: partial(px.evaluate, text, table, device="cpu"),
-            "lambdify to NumPy": partial(lambdified(text, "numpy"), *columns.values()),
-        }
-        if numexpr := work.installed("numexpr"):
-            numexpr.set_num_threads(thread_count())
-            # It would widen to float64 for a Python float.
-            calls["numexpr"] = partial(numexpr.evaluate, text, columns | {"pi": np.float32(np.pi)})
-        for name, call in calls.items():
-            taken = work.time(call, check)
-            yield {"contender": name, "formula": formula, "rows": rows, "seconds": taken}

@@ -1,27 +1,18 @@
-"""Times first calls in new processes, and splits a cold or a warm call into stages.
-
-The new processes of `stages` import this module, so it must import nothing that ptxexpr would load
-only later.
-"""
+"""Times first calls in new processes."""
 
 import os
-import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-import ptxexpr as px
 from benchmarks import checks, first_calls, forms, workloads
-from benchmarks.harness import Call, Check, in_new_process
+from benchmarks.harness import Check
 from benchmarks.peers.arrays import by_numpy
 from benchmarks.results import Results
 from benchmarks.scenarios.fitting import fit_check
-from benchmarks.stages import split
-from benchmarks.work import Work, dataset, table
-from ptxexpr.cuda import discovery
+from benchmarks.work import Work, table
 
 _ROWS = 1024
 _STRINGS = 100  # formulas in a first call from text
@@ -112,50 +103,3 @@ def _cache_states(*, filled: int) -> Iterator[tuple[str, dict[str, str]]]:
         environment = {name: os.path.join(folder, name.lower()) for name in names}
         yield "empty", environment
         yield from [("filled", environment)] * filled
-
-
-def stages(work: Work) -> Results:
-    """Split cold and warm calls into parse, encode, link, transfer, kernel and the rest."""
-    first = [
-        (*next(iter(steps.items())), partial(_first_result, program, work.devices[0], *arguments))
-        for program, arguments, steps in gpu_cases(work)
-    ]
-    for label, check, call in first[: work.size(None, 1)]:
-        for cache, environment in _cache_states(filled=1):
-            result, spent = in_new_process(partial(_split, call), **environment)
-            check(result)
-            yield {"work": label, "call": f"first, {cache} cache", **spent}
-    for label, check, call in *first, *_later_calls(work):
-        check(call())
-        splits = []
-        for _ in range(work.size(9, 1)):
-            result, spent = _split(call)
-            splits.append(spent)
-        check(result)
-        medians = {stage: statistics.median(each[stage] for each in splits) for stage in spent}
-        yield {"work": label, "call": "warm", **medians}
-
-
-def _first_result(program: first_calls.Program, *arguments: Any) -> Any:
-    return next(program(*arguments))
-
-
-def _later_calls(work: Work) -> Iterator[tuple[str, Check, Call]]:
-    """Yield calls of the whole population on a resident Dataset."""
-    population, data, scores = work.population(), dataset(_ROWS), work.reference(_ROWS).losses()
-    yield "Scored again", scores, partial(px.score, population, data)
-    yield "New from host arrays", scores, lambda: px.score(work.population(), data)
-    if work.gpu and (cupy := work.installed("cupy")):
-        device_arrays = *map(cupy.asarray, work.arrays[:3]), work.arrays[3]
-        read = partial(px.Population.from_prefix, *device_arrays)
-        yield "New from device arrays", scores, lambda: px.score(read(), data)
-    yield "New from strings", scores, partial(px.score, work.texts, data)
-    new, fits = partial(work.population, parameters="constants"), fit_check(work.trees, _ROWS)
-    yield "Fitted again", fits, partial(px.fit, new(), data)
-    yield "New and fitted", fits, lambda: px.fit(new(), data)
-
-
-def _split(call: Call) -> tuple[Any, dict[str, float]]:
-    with split(discovery.SYSTEM.default_device()) as spent:
-        result = call()
-    return result, spent

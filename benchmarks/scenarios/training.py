@@ -23,7 +23,11 @@ _ADDED_TERMS = 16  # c*x that each tree gains, for the same formulas with more p
 
 
 def training(work: Work) -> Results:
-    """Time the gradients of 1,000 formulas' values in PyTorch, beside a loop over the formulas."""
+    """Time the gradients of 1,000 formulas' values in PyTorch, beside a loop over the formulas.
+
+    Every constant is a parameter, and there are 1,024 rows. The last case adds 16 terms to each
+    tree. The peak is the most memory that a warm step adds to its inputs.
+    """
     import torch
 
     trees, rows = work.trees[: work.size(1000, 20)], work.size(1024, 64)

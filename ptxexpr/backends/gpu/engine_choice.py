@@ -17,7 +17,7 @@ from ptxexpr.util.tuning import TUNING
 _MAX_FOR_AUTO = 10_000
 MAX_INSTRUCTIONS = 30_000
 
-# In seconds, from `python -m benchmarks break_even sizes`. docs/performance.md has the tables.
+# In seconds, from `python -m benchmarks break_even sizes`. docs/performance.json has the runs.
 _KERNEL_SECONDS = 0.07  # to compile any kernel
 _INSTRUCTION_SECONDS = 1e-4  # and for each of its instructions
 _PACKING_SECONDS = 1.6e-4  # that interpreting adds for columns that are in no table
