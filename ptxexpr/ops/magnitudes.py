@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ptxexpr.ops import partials
-from ptxexpr.ops.machine import Flag, Machine, Operand, Primitive, Real, call, square, where
+from ptxexpr.ops.machine import Flag, Machine, Operand, Primitive, Real, call, sqrt, square, where
 
 _LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
 
@@ -147,14 +147,17 @@ def _unknown_out_of_range(y: Real, *operands: Scaled) -> Real:
     return _measure_or(y, where(abs(operands[-1].magnitude) == math.inf, measure(y), math.nan))
 
 
-def _modified_bessel(sign: int) -> Callable[..., Real]:
-    """Build the rule for I (sign 1) or K (-1), from the first term of Debye's expansion."""
+def _bessel(sign: int, factor: float, *, is_modified: bool) -> Callable[..., Real]:
+    """Build the rule for J or I (sign 1), or Y or K (-1), from the first term of Debye's expansion.
+
+    For J and Y it is NaN where x is larger in size than n.
+    """
 
     def rule(y: Real, n: Scaled, x: Scaled) -> Real:
         order, size = abs(n.value), abs(_unsaturated(x))
-        radius = call("hypot", order, size)
+        radius = call("hypot", order, size) if is_modified else sqrt(square(order) - square(size))
         exponent = radius + order * (x.magnitude - call("log", order + radius))
-        estimate = sign * (exponent - _LOG_PI / 2) - 0.5 * call("log", 2 * radius)
+        estimate = sign * exponent + 0.5 * (math.log(factor) - call("log", radius))
         return _measure_or(y, where(abs(x.magnitude) == math.inf, measure(y), estimate))
 
     return rule
@@ -210,9 +213,11 @@ _RULES: dict[str, Callable[..., Real]] = {
     "Ei": lambda y, x: _measure_or(
         y, where(abs(x.value) < 1, measure(x.magnitude), _unsaturated(x) - x.magnitude)
     ),
-    "besseli": _modified_bessel(1),
-    "besselk": _modified_bessel(-1),
-    **_rules_for("digamma polygamma besselj bessely", _unknown_out_of_range),
+    "besselj": _bessel(1, 0.5 / math.pi, is_modified=False),
+    "bessely": _bessel(-1, 2 / math.pi, is_modified=False),
+    "besseli": _bessel(1, 0.5 / math.pi, is_modified=True),
+    "besselk": _bessel(-1, math.pi / 2, is_modified=True),
+    **_rules_for("digamma polygamma", _unknown_out_of_range),
     "copysign": lambda y, a, b: a.magnitude,
     "sign": lambda y, x: where(x.magnitude == -math.inf, -math.inf, 0),
     **_rules_for("min max", _min_max),

@@ -2,6 +2,7 @@
 
 import pickle
 
+import mpmath
 import numpy as np
 import pytest
 import sympy
@@ -210,3 +211,14 @@ def test_prefix_arrays_fold_and_differentiate(place, read_on_the_gpu):
     assert_allclose(px.evaluate(population, data, device=place), [special.j1(V) * scale + logistic])
     slopes = px.jacobian(population, data, wrt="variables", device=place).ravel()
     assert_allclose(slopes, special.jvp(1, V) * scale + logistic * (1 - logistic))
+
+
+def test_a_derivative_where_a_bessel_function_is_out_of_range(dtype):
+    x = np.array([1e-30, 1e-8, 0.5, 40], dtype)
+    slopes = px.jacobian(["besselj(60, a*x)", "1/bessely(60, a*x)"], {"x": x}, params={"a": 1.0})
+    with mpmath.workdps(30):
+        expected = [
+            [float(v * mpmath.besselj(60, v, 1)) for v in x.tolist()],
+            [float(-v * mpmath.bessely(60, v, 1) / mpmath.bessely(60, v) ** 2) for v in x.tolist()],
+        ]
+    assert_allclose(slopes.reshape(2, -1), np.array(expected, dtype), rtol=1e-5)
