@@ -1,6 +1,7 @@
 """`evaluate` and `score` for PyTorch, which take tensors and take part in autograd."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -63,7 +64,7 @@ def evaluate(
     if holds_dask(data) or (isinstance(data, Dataset) and data.device == "cluster"):
         raise InputTypeError("a tensor cannot hold values that are on a cluster; compute the data")
     [values] = inputs.run(evaluation.evaluate)
-    return inputs.attach(values, functools.partial(_pull_back, inputs.without_tensors()))
+    return inputs.attach(values, functools.partial(_pull_back, inputs.for_backward()))
 
 
 @_uncompiled
@@ -165,9 +166,17 @@ class _Inputs(NamedTuple):
             formulas, data, params, keywords, tensors, device, home if tensors else device
         )
 
-    def without_tensors(self) -> "_Inputs":
-        """Leave them to autograd, which frees them, and sees if they are changed in place."""
-        return self._replace(tensors=())
+    def for_backward(self) -> "_Inputs":
+        """Leave the tensors to autograd, which sees if they change, and copy other host arrays."""
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in self.tensors)):
+            return self._replace(tensors=())
+
+        def copied(value: object) -> object:
+            is_array = isinstance(value, np.ndarray | list) or hasattr(type(value), "iloc")
+            return copy.deepcopy(value) if is_array else value
+
+        data, params = (_map(copied, x, isinstance(x, dict)) for x in (self.data, self.params))
+        return self._replace(tensors=(), data=data, params=params)
 
     def filled(self, given: object) -> object:
         """Return `data` or `params` with its tensors, which are detached."""

@@ -210,6 +210,15 @@ def test_what_changes_before_the_backward_pass_does_not_matter(new):
     assert x.grad == 12
 
 
+@pytest.mark.parametrize("kind", [np.array, list])
+def test_an_array_may_be_refilled_before_the_backward_pass(new, kind):
+    batch, scale, a = kind([1.0, 2.0]), np.array(10.0), new()
+    values = evaluate("a*b*x", {"x": batch}, params={"a": a, "b": scale})
+    batch[0] = scale[...] = 0.0
+    values.sum().backward()
+    assert a.grad == 30
+
+
 def test_the_backward_pass_frees_the_inputs(new):
     values = evaluate("x*x", {"x": (inner := new(3) + 1)})
     alive = weakref.ref(inner)
