@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import inspect
 import keyword
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -31,14 +30,11 @@ from ptxexpr.util.strided import block_part, unstack
 
 if TYPE_CHECKING:
     from ptxexpr.backends.cpu.number_calls import NumberCall, Path
-    from ptxexpr.frontend.signatures import Pattern, Template
-
-_Elements: TypeAlias = dict[str, dict[str, list[int]]]
+    from ptxexpr.frontend.signatures import Elements, Pattern, Template
 
 _NUMBERS = frozenset(
     {float, int, np.float64, np.int64}
 )  # which leave the result's dtype at its default
-_ELEMENT = re.compile(r"(.+)\[(-?\d+(?:, -?\d+)*)\]")
 
 
 def lambdify(
@@ -68,21 +64,28 @@ def lambdify(
     settings = Settings.of(dtype, device, engine, fast_math)
     signatures = forks.load("ptxexpr.frontend.signatures")  # which imports sympy
     with host_memory():
-        patterns, source, template = signatures.read_function(args, expr, check_dialect(dialect))
-    return Lambdified(patterns, source, template, settings)
+        function = signatures.read_function(args, expr, check_dialect(dialect))
+    return Lambdified(
+        function.patterns, function.elements, function.source, function.template, settings
+    )
 
 
 class Lambdified:
     """A function that `lambdify` made. Any thread may call it."""
 
     def __init__(
-        self, patterns: tuple[Pattern, ...], source: Source, template: Template, settings: Settings
+        self,
+        patterns: tuple[Pattern, ...],
+        elements: Elements,
+        source: Source,
+        template: Template,
+        settings: Settings,
     ) -> None:
         self._patterns, self._template, self._settings = patterns, template, settings
         self._formulas = Formulas(source, None, None)
         self._formulas.reused = self._formulas.fused = True
         self._prepared = PreparedCalls(source.program.variables)
-        elements = _elements(source.program.variables, frozenset(_leaves(patterns)))
+        self._elements = elements
         self._paths = dict(_paths(patterns, elements))
         self._flatten, self._build = _flattener(patterns, elements), _builder(template)
         # Once there has been a call with only numbers: for the arguments, and for them flattened.
@@ -138,6 +141,7 @@ class Lambdified:
         fmt, device, engine, fast, *_ = self._settings
         state = {
             "args": self._patterns,
+            "elements": self._elements,
             "formulas": serialization.dump(self._formulas.source),
             "template": self._template,
             "settings": (fmt and fmt.dtype.name, device and str(device), engine, fast),
@@ -148,7 +152,9 @@ class Lambdified:
         with pickles.unsealed(envelope) as state:
             source = serialization.load(state["formulas"], tuple(_leaves(state["args"])), None)
             settings = Settings.of(*state["settings"])
-            Lambdified.__init__(self, state["args"], source, state["template"], settings)
+            Lambdified.__init__(
+                self, state["args"], state["elements"], source, state["template"], settings
+            )
 
 
 def _evaluate(
@@ -168,16 +174,7 @@ def _leaves(pattern: Pattern) -> Iterator[str]:
             yield from _leaves(each)
 
 
-def _elements(names: Sequence[str], args: frozenset[str]) -> _Elements:
-    """Map each argument that is indexed, as `a` is in `a[0, 1]`, to its elements' indexes."""
-    elements: _Elements = {}
-    for name in names:
-        if name not in args and (match := _ELEMENT.fullmatch(name)):
-            elements.setdefault(match[1], {})[name] = list(map(int, match[2].split(", ")))
-    return elements
-
-
-def _paths(pattern: Pattern, elements: _Elements, path: Path = ()) -> Iterator[tuple[str, Path]]:
+def _paths(pattern: Pattern, elements: Elements, path: Path = ()) -> Iterator[tuple[str, Path]]:
     """Yield the name of each value that `_flattener` gives, and where it is in the arguments."""
     if not isinstance(pattern, str):
         for index, each in enumerate(pattern):
@@ -189,7 +186,7 @@ def _paths(pattern: Pattern, elements: _Elements, path: Path = ()) -> Iterator[t
         yield pattern, path
 
 
-def _flattener(pattern: Pattern, elements: _Elements) -> Callable[[Any], list[Any]]:
+def _flattener(pattern: Pattern, elements: Elements) -> Callable[[Any], list[Any]]:
     """Return what takes an argument apart into numbers and arrays."""
     if isinstance(pattern, str):
         return lambda value: [_element(value, *each) for each in elements[pattern].items()]
@@ -214,7 +211,7 @@ def _items(value: Any, pattern: Pattern) -> list[Any]:
     """Return the items along the first axis."""
     if isinstance(value, DeviceArray) and value.ndim:
         return list(map(DeviceArray, unstack(value._open(_show(pattern))[0])))  # type: ignore[arg-type]
-    if not isinstance(value, Mapping | Set | str):
+    if not (isinstance(value, Mapping | Set | str | bytes) or hasattr(type(value), "columns")):
         with contextlib.suppress(TypeError):
             return list(np.asarray(value) if isinstance(value, np.matrix) else value)
     kind = type(value).__name__
@@ -225,6 +222,8 @@ def _items(value: Any, pattern: Pattern) -> list[Any]:
 
 def _element(value: Any, name: str, indexes: list[int]) -> Any:
     try:
+        if len(indexes) > 1 and not isinstance(value, list | tuple | DeviceArray):
+            return value[tuple(indexes)]  # as a frame's first index would be its column
         for index in indexes:
             is_special = isinstance(value, DeviceArray | np.matrix)
             value = (_items(value, name) if is_special else value)[index]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import sympy
 from sympy.codegen import numpy_nodes
 from sympy.core.function import AppliedUndef
+from sympy.functions.elementary.piecewise import ExprCondPair
 from sympy.matrices.expressions.matexpr import MatrixElement
 
 from ptxexpr.errors import FormulaError, LimitError
@@ -18,6 +19,18 @@ from ptxexpr.frontend.sympy_graph import Expr
 UNEVALUATED = (sympy.Derivative, sympy.Subs, sympy.Sum, sympy.Product, sympy.assoc_legendre)
 ELEMENTS = (sympy.Indexed, MatrixElement)
 _MAX_TERMS = 100_000
+
+
+def name_of(symbol: Expr) -> str:
+    """Return the name of a symbol, or of an element such as `a[0, 1]`."""
+    if not isinstance(symbol, ELEMENTS):
+        return str(symbol.name)
+    base, *indices = symbol.args
+    if not isinstance(base, sympy.IndexedBase | sympy.MatrixSymbol):
+        raise FormulaError(f"unsupported element of a {type(base).__name__}; use .as_explicit()")
+    if not all(index.is_Integer for index in indices):
+        raise FormulaError(f"the indexes of {base.name} must be fixed whole numbers")
+    return f"{base.name}[{', '.join(map(str, indices))}]"
 
 
 def written_out(expr: Expr) -> Expr:
@@ -69,7 +82,7 @@ def _series(node: Expr) -> Expr:
             raise FormulaError(
                 f"the {kind.__name__} has no closed form, so its limits must be fixed whole numbers"
             )
-        return _write_out(closed)
+        return _write_out(closed.replace(ExprCondPair, _without_slope))
     if abs(count := int(high - low) + 1) > _MAX_TERMS:
         raise LimitError(f"the {kind.__name__} has more than the limit of {_MAX_TERMS:,} terms")
     body = kind(node.function, *inner) if inner else node.function
@@ -81,20 +94,36 @@ def _series(node: Expr) -> Expr:
     return sign * sympy.Add(*terms) if kind is sympy.Sum else sympy.Mul(*terms) ** sign
 
 
+def _without_slope(value: Expr, condition: Expr) -> Expr:
+    """Add to a closed form's special case, such as n + 1 where x is 1, a 0 whose slope is NaN.
+
+    The case holds at one point, so its own slope is not the sum's.
+    """
+    if isinstance(condition, sympy.Eq):
+        gap = condition.lhs - condition.rhs
+        value += sympy.sqrt(gap) * sympy.sqrt(-gap)
+    return ExprCondPair(value, condition)
+
+
 def _differentiate(expr: Expr, variable: Expr) -> Expr:
     if rule := _DERIVATIVES.get(type(expr)):
         return rule(*expr.args, *(_differentiate(operand, variable) for operand in expr.args))
     if isinstance(expr, AppliedUndef | sympy.Derivative | sympy.Subs):
         return expr.diff(variable)
     # Unless it knows that they are real, sympy takes Abs(x)' to be 0/0 at 0.
-    reals, walk = {}, sympy.preorder_traversal(expr)
+    reals, walk = {}, sympy.preorder_traversal(sympy.Tuple(expr, variable))
     for node in walk:
         if isinstance(node, (sympy.Symbol, *ELEMENTS)):
             walk.skip()
+            name_of(node)  # which refuses p[k], as it may or may not be p[0]
             if not node.is_extended_real:
                 reals[node] = sympy.Dummy(real=True)
-    result = expr.xreplace(reals).diff(variable.xreplace(reals))
-    result = result.xreplace({real: node for node, real in reals.items()})
+        elif isinstance(node, sympy.MatrixExpr):
+            raise FormulaError("a Derivative cannot hold a whole matrix; use .as_explicit()")
+    # Its derivative of asech has the wrong sign below -1.
+    real = expr.xreplace(reals).replace(sympy.asech, lambda z: sympy.acosh(1 / z, evaluate=False))
+    result = real.diff(variable.xreplace(reals))
+    result = result.xreplace({dummy: node for node, dummy in reals.items()})
     is_stuck = isinstance(result, sympy.Derivative) and type(result.expr) is type(expr)
     return result if is_stuck else _write_out(result)
 

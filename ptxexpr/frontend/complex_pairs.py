@@ -282,6 +282,9 @@ def _add_reciprocals(name: str, of: str) -> None:
 for _suffix in "", "h":
     for _name, _of in ("sec", "cos"), ("csc", "sin"), ("cot", "tan"):
         _add_reciprocals(_name + _suffix, _of + _suffix)
+# These two have a value at 0, where 1/z has none.
+FUNCTIONS["acot"] = lambda z: select(abs(z) == 0, _lift(math.pi / 2), FUNCTIONS["atan"](1 / z))
+FUNCTIONS["acoth"] = lambda z: select(abs(z) == 0, _lift(math.pi / 2).times_i(), _atanh(1 / z))
 
 # Those whose value can be complex for a real argument.
 _LEAVING = "sqrt log log1p log2 log10 asin acos asec acsc acosh atanh acoth asech"

@@ -77,10 +77,10 @@ def convert(
     """Convert the expressions. One with an error becomes NaN, with the error in `Source.errors`.
 
     Sympy's functions keep their meaning in every dialect. The dialect only supplies definitions for
-    undefined functions, such as `sympy.Function("aq")`. `aliases` gives names to Dummies, and to
-    undefined functions and their derivatives.
+    undefined functions, such as `sympy.Function("aq")`. `aliases` gives names to undefined
+    functions and their derivatives. If it is given, each Dummy is named by its `alias` too.
     """
-    writer, macros = _PrefixWriter(dialect, aliases or {}), macros_of(dialect)
+    writer, macros = _PrefixWriter(dialect, aliases), macros_of(dialect)
     errors: Errors = {}
     notes: dict[int, Note] = {}
     bounds = [0]
@@ -111,7 +111,7 @@ class _IsComplexError(Exception):
 class _PrefixWriter:
     """Serialises expressions into one buffer of prefix tokens, without recursion."""
 
-    def __init__(self, dialect: Vocabulary, aliases: Mapping[Expr, str]) -> None:
+    def __init__(self, dialect: Vocabulary, aliases: Mapping[Expr, str] | None) -> None:
         self._dialect, self._aliases = dialect, aliases
         self._rules = {kind: rule for kind, rule in RULES.items() if kind not in _PARTS}
         self.tokens = bytearray()
@@ -233,8 +233,10 @@ class _PrefixWriter:
             if type(item) in _PARTS and (self._is_lowered or isinstance(item.args[0], _NAMES)):
                 return RULES[type(item)](item.args, stack)
             raise _IsComplexError
-        if self._aliases and isinstance(item, ALIASED) and item in self._aliases:
-            return self._leaf(_Symbol(self._aliases[item]))
+        if self._aliases is not None and isinstance(item, ALIASED):
+            name = alias(item) if item.is_Dummy else self._aliases.get(item)
+            if name is not None:
+                return self._leaf(_Symbol(name))
         if (expr := self._write_out(item)) is not item:
             stack.append(expr)
             return b""
@@ -267,7 +269,7 @@ class _PrefixWriter:
             return token(LITERAL, _CONSTANTS[type(expr)])
         if not isinstance(expr, _NAMES):
             raise _unsupported(expr)
-        name = name_of(expr)
+        name = calculus.name_of(expr)
         other, leaf = self.symbols.setdefault(name, (expr, token(VARIABLE, len(self.symbols))))
         if (expr.is_Dummy or other.is_Dummy) and other != expr:
             raise FormulaError(
@@ -279,16 +281,9 @@ class _PrefixWriter:
         return leaf
 
 
-def name_of(symbol: Expr) -> str:
-    """Return the name of a symbol, or of an element such as `a[0, 1]`."""
-    if not isinstance(symbol, calculus.ELEMENTS):
-        return str(symbol.name)
-    base, *indices = symbol.args
-    if not isinstance(base, sympy.IndexedBase | sympy.MatrixSymbol):
-        raise FormulaError(f"unsupported element of a {type(base).__name__}; use .as_explicit()")
-    if not all(index.is_Integer for index in indices):
-        raise FormulaError(f"the indexes of {base.name} must be fixed whole numbers")
-    return f"{base.name}[{', '.join(map(str, indices))}]"
+def alias(expr: Expr) -> str:
+    """Return a name for one of `ALIASED` that no symbol has."""
+    return f"{expr}_{expr.dummy_index}" if expr.is_Dummy else str(expr)
 
 
 def _declared_floats(expr: Expr) -> set[int]:

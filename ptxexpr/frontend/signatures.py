@@ -1,6 +1,7 @@
 """Read `lambdify`'s arguments: nested names, and formulas in lists, matrices and the like."""
 
 import math
+import re
 from collections import Counter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,7 +10,7 @@ import sympy
 
 from ptxexpr.errors import FormulaError, InputTypeError, did_you_mean
 from ptxexpr.frontend import from_sympy, read_all
-from ptxexpr.frontend.calculus import ELEMENTS
+from ptxexpr.frontend.calculus import ELEMENTS, name_of
 from ptxexpr.frontend.dialects import Vocabulary
 from ptxexpr.frontend.source import Source
 from ptxexpr.frontend.sympy_graph import Expr
@@ -19,24 +20,30 @@ Pattern: TypeAlias = "str | tuple[Pattern, ...]"
 # The form of a result: a formula's index, an array of consecutive ones, or a list, tuple or dict of
 # such forms.
 Template: TypeAlias = Any
+# For each argument that holds elements, the indexes of those that are used, by their names.
+Elements: TypeAlias = dict[str, dict[str, list[int]]]
 
+_ELEMENT = re.compile(r"(.+)\[(-?\d+(?:, -?\d+)*)\]")
 _ARRAYS = sympy.MatrixBase, sympy.NDimArray, np.ndarray
-_NAMED = sympy.Symbol, sympy.IndexedBase, sympy.MatrixSymbol, *ELEMENTS
+_CONTAINERS = sympy.IndexedBase, sympy.MatrixSymbol, sympy.DeferredVector
+_NAMED = sympy.Symbol, *_CONTAINERS, *ELEMENTS
 
 
 class Function(NamedTuple):
     patterns: tuple[Pattern, ...]  # one for each positional argument
+    elements: Elements
     source: Source
     template: Template
 
 
 def read_function(args: Any, expr: Any, dialect: Vocabulary) -> Function:
     """Read both, and raise unless every name in `expr` is an argument or an element of one."""
-    names: list[str] = []
-    aliases: dict[Expr, str] = {}
+    leaves: list[tuple[str, Expr]] = []
     if isinstance(args, str):
         args = [name.strip() for name in args.split(",")]
-    pattern = _pattern(args, names, aliases)
+    pattern = _pattern(args, leaves)
+    names = [name for name, _ in leaves]
+    aliases = {arg: name for name, arg in leaves if isinstance(arg, from_sympy.ALIASED)}
     for name, count in Counter(names).items():
         if count > 1:
             raise FormulaError(f"args has {name!r} more than once")
@@ -47,30 +54,36 @@ def read_function(args: Any, expr: Any, dialect: Vocabulary) -> Function:
     for error in source.errors.values():
         raise error
     known = source.constants.union(names)
+    elements: Elements = {name: {} for name, arg in leaves if isinstance(arg, _CONTAINERS)}
     for name in source.program.variables:
-        if name not in known and name.partition("[")[0] not in names:
+        if name in known:
+            continue
+        if not (element := _ELEMENT.fullmatch(name)) or element[1] not in names:
             raise FormulaError(
                 f"the formula uses {name!r}, which is not in args{did_you_mean(name, names)}"
             )
+        elements.setdefault(element[1], {})[name] = list(map(int, element[2].split(", ")))
+    for name in elements.keys() & source.program.variables:
+        raise FormulaError(f"the argument {name!r} holds elements, so the formula must index it")
     patterns = (pattern,) if isinstance(pattern, str) else pattern
-    return Function(patterns, source.with_inputs(tuple(names)), template)
+    return Function(patterns, elements, source.with_inputs(tuple(names)), template)
 
 
-def _pattern(arg: Any, names: list[str], aliases: dict[Expr, str]) -> Pattern:
+def _pattern(arg: Any, leaves: list[tuple[str, Expr]]) -> Pattern:
     if isinstance(arg, from_sympy.ALIASED):
-        name = aliases[arg] = f"{arg}_{arg.dummy_index}" if arg.is_Dummy else str(arg)
+        name = from_sympy.alias(arg)
     elif isinstance(arg, _NAMED):
-        name = from_sympy.name_of(arg)
+        name = name_of(arg)
     elif isinstance(arg, str):
         name = arg
     elif sympy.utilities.iterables.iterable(arg, exclude=(set, frozenset, sympy.Set)):
-        return tuple(_pattern(each, names, aliases) for each in arg)
+        return tuple(_pattern(each, leaves) for each in arg)
     else:
         raise InputTypeError(
             f"args must be symbols, in lists or tuples that fix their order, not a "
             f"{type(arg).__name__}"
         )
-    names.append(name)
+    leaves.append((name, arg))
     return name
 
 

@@ -5,6 +5,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import sympy as sp
 from numpy.testing import assert_allclose, assert_array_equal
@@ -132,6 +133,9 @@ SQUARE = np.array([[1.0, 2.0], [3.0, 5.0]])
         ((t, F, F.diff(t)), (t * sp.sin(F)).diff(t), [1.5, 2.0, 3.0]),
         (sp.symbols("lambda E"), sp.Symbol("lambda") * sp.E / sp.Symbol("E"), [2.0, 3.0]),
         (x, [], [1.0]),
+        ((x, P), sp.Matrix([P[0] * x + P[1]]).jacobian([P[0], P[1]]), [2.0, [3.0, 4.0]]),
+        ((M, x, VECTOR), 2 * x, [SQUARE, SQUARE[0], np.ones(3)]),
+        (M, M[0, 1] / 7, [{(0, 1): 3.0}]),
     ],
 )
 def test_forms_of_arguments_and_results(args, expr, values):
@@ -146,6 +150,12 @@ def test_forms_of_arguments_and_results(args, expr, values):
     function = px.lambdify(args, expr)
     for each in function, function, pickle.loads(pickle.dumps(function)):
         check(each(*values), sp.lambdify(args, expr)(*values))
+
+
+def test_a_frame_is_not_taken_for_its_labels_or_its_transpose():
+    for args, expr in ([(x, y)], x + y), (M, M[0, 1]):
+        with pytest.raises(px.PtxExprError, match=r"not a DataFrame|no such element"):
+            px.lambdify(args, expr)(pd.DataFrame(SQUARE))
 
 
 def test_unevaluated_derivatives_of_arguments():
@@ -222,6 +232,9 @@ def test_threads_share_a_function():
     ("args", "expr", "message"),
     [
         (x, [x, x + y], "uses 'y', which is not in args"),
+        (x, DUMMY + 1, r"uses '_x_\d+', which is not in args"),
+        ("x", "x[:, 1]", r"uses 'x\[:, 1\]'"),
+        ("x", "x + x[0]", "'x' holds elements"),
         (x, P[0], r"uses 'p\[0\]'"),
         ((x, (y, x)), x, "'x' more than once"),
         ({x, y}, x, "fix their order, not a set"),

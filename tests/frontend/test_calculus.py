@@ -11,6 +11,7 @@ from ptxexpr.frontend.orthogonal import FAMILIES
 from ptxexpr.frontend.sympy_rules import CLASSES
 
 x, y, k, n = sp.symbols("x y k n")
+M = sp.MatrixSymbol("M", 2, 2)
 I = sp.I  # noqa: E741
 POINTS = np.array([-2.3, -0.9, 0.35, 0.8, 1.7])
 
@@ -93,6 +94,15 @@ def test_a_sum_has_no_pole_where_its_closed_form_does():
 
 def test_a_limit_may_be_data_if_the_sum_has_a_closed_form():
     assert evaluate(sp.Sum(k**2, (k, 1, x)), np.array([3.0, 4])).tolist() == [14, 30]
+
+
+def test_the_special_case_of_a_closed_form_has_no_slope():
+    series, points, ones = sp.Sum(x**k, (k, 0, n)), np.array([-2, 0.5, 1, 3]), np.ones(5)
+    assert_allclose(evaluate(series, points, n=4), np.polyval(ones, points))
+    for order in 1, 2:
+        expected = np.where(points == 1, np.nan, np.polyval(np.polyder(ones, order), points))
+        assert_allclose(evaluate(sp.Derivative(series, (x, order)), points, n=4), expected)
+    assert np.isnan(px.jacobian(series, {"n": [4]}, params={"x": 1.0}, device="cpu"))
 
 
 def test_indexed_symbols_are_names():
@@ -208,6 +218,20 @@ def test_a_result_is_real_or_nan(expr, dtype, where):
     assert_allclose(px.evaluate(expr, points, **where), expected, rtol=20 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("function", [sp.acot, sp.acoth])
+@pytest.mark.parametrize("z", [x, I * x, x + I * x])
+def test_an_inverse_cotangent_at_zero(function, z):
+    with sp.evaluate(False):
+        parts = [part(function(z)) for part in (sp.re, sp.im)]
+    assert complex(*evaluate(parts, np.zeros(1))[:, 0]) == complex(function(0))
+
+
+def test_the_derivative_of_asech_on_its_branch_cut():
+    slope = sp.Derivative(sp.im(sp.asech(x), evaluate=False), x)
+    expected = by_mpmath(lambda point: mpmath.diff(lambda at: mpmath.asech(at).imag, point))
+    assert_allclose(evaluate(slope), expected, rtol=1e-14)
+
+
 def test_an_imaginary_part_may_cancel_to_within_rounding():
     """Cardano's formula reaches real roots through complex values."""
     roots = [
@@ -243,6 +267,8 @@ def test_a_fit_through_complex_values():
         (sp.Abs(sp.gamma(1 + I * x)), "gamma of a complex value"),
         (sp.Derivative(sp.Function("f")(2 * x), x), "of an undefined function"),
         (sp.Derivative(sp.sin(x), (x, n)), "order of a Derivative"),
+        (sp.Derivative(M[0, 0] ** 2, M[k, 0]), "indexes of M must be fixed"),
+        (sp.Derivative(sp.Trace(M) + M[0, 0], M[0, 0]), "cannot hold a whole matrix"),
         (sp.Sum(x**k, (k, 0, sp.oo)), "Sum is infinite"),
         (sp.Sum(sp.sin(x * k**2), (k, 0, n)), "no closed form"),
         (sp.Product(x + k, (k, 0, 10**9)), "limit of 100,000 terms"),
