@@ -262,7 +262,7 @@ def _startup(results: list[Result]) -> Iterator[_Target]:
 
 def _cpu_startup(results: list[Result]) -> Iterator[_Target]:
     calls = (f"100 strings {verb}" for verb in ("scored", "fitted", "differentiated"))
-    cold = {"The README's example": 3} | dict.fromkeys(calls, 4)
+    cold = {"The README's four rows": 3} | dict.fromkeys(calls, 4)
     for cache, goals in ("empty", cold), ("filled", dict.fromkeys(cold, 0.4)):
         for work, goal in goals.items():
             label = f"{cache.title()} caches, CPU: {_in_a_sentence(work)}"

@@ -32,7 +32,7 @@ def startup(work: Work) -> Results:
 
 
 def cpu_startup(work: Work) -> Results:
-    """Time the README's example and a first score, fit and gradient on the CPU, likewise."""
+    """Time the README's four rows and a first score, fit and gradient on the CPU, likewise."""
     return _time_first_calls(work, "cpu", cpu_cases(work))
 
 
@@ -61,7 +61,7 @@ def cpu_cases(work: Work) -> list[Case]:
     trees, reference = work.trees[:_STRINGS], work.reference(_ROWS, _STRINGS)
     gradients = reference.gradient(max(len(forms.constants(tree)) for tree in trees))
     return [
-        Case(first_calls.readme, (), {"The README's example": _check_readme}),
+        Case(first_calls.readme, (), {"The README's four rows": _check_readme}),
         _from_strings(work, "score", "scored", reference.losses()),
         _from_strings(work, "fit", "fitted", fit_check(trees, _ROWS)),
         _from_strings(work, "gradient", "differentiated", gradients, parameters="constants"),

@@ -180,8 +180,8 @@ def _paths(pattern: Pattern, elements: Elements, path: Path = ()) -> Iterator[tu
         for index, each in enumerate(pattern):
             yield from _paths(each, elements, (*path, (index, len(pattern))))
     elif pattern in elements:
-        for name, indexes in elements[pattern].items():
-            yield name, (*path, *((index, -1) for index in indexes))
+        for name, steps in elements[pattern].items():
+            yield name, (*path, *steps)
     else:
         yield pattern, path
 
@@ -220,8 +220,14 @@ def _items(value: Any, pattern: Pattern) -> list[Any]:
     )
 
 
-def _element(value: Any, name: str, indexes: list[int]) -> Any:
+def _element(value: Any, name: str, steps: list[tuple[int, int]]) -> Any:
+    indexes, lengths = zip(*steps, strict=True)
     try:
+        if max(lengths) >= 0:
+            is_nested = isinstance(value, list | tuple)
+            shape = (len(value), len(value[0])) if is_nested else getattr(value, "shape", ())
+            if any(n not in (-1, found) for n, found in zip(lengths, shape, strict=False)):
+                raise DataError(f"{name} is of a matrix of the shape {lengths}, not {tuple(shape)}")
         if len(indexes) > 1 and not isinstance(value, list | tuple | DeviceArray):
             return value[tuple(indexes)]  # as a frame's first index would be its column
         for index in indexes:

@@ -21,6 +21,7 @@ from ptxexpr.frontend.source import Source, named_leaves
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.options import Parameters
 
+_ELEMENT = re.compile(r"(.+)\[(\d{1,9})\]")
 _LIKE_A_COLUMN = re.compile(r"[xX]_?\d*")
 
 
@@ -152,6 +153,16 @@ def _number(source: Source, names: tuple[str, ...]) -> tuple[Integers, Integers,
     leaves, indices = leaves[indices >= 0], indices[indices >= 0]
     owners = program.owners(leaves)
     _, firsts, inverse = np.unique(owners * len(names) + indices, True, True)
+    if any(elements := [_ELEMENT.fullmatch(name) for name in names]):
+        # The elements of one name, such as params[1] and params[0], share their places in order.
+        keys = [
+            (m[1], int(m[2])) if m else (name, -1) for m, name in zip(elements, names, strict=True)
+        ]
+        bases = np.unique([base for base, _ in keys], return_inverse=True)[1][indices[firsts]]
+        subscripts, formulas = np.array([at for _, at in keys])[indices[firsts]], owners[firsts]
+        firsts[np.lexsort((subscripts, bases, formulas))] = firsts[
+            np.lexsort((firsts, bases, formulas))
+        ]
     ordered = np.sort(firsts)
     slots = np.searchsorted(ordered, firsts[inverse]) - np.searchsorted(owners[ordered], owners)
     table = np.full((len(program), slots.max(initial=-1) + 1), -1)

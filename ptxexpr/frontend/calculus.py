@@ -9,7 +9,6 @@ from collections.abc import Callable
 import sympy
 from sympy.codegen import numpy_nodes
 from sympy.core.function import AppliedUndef
-from sympy.functions.elementary.piecewise import ExprCondPair
 from sympy.matrices.expressions.matexpr import MatrixElement
 
 from ptxexpr.errors import FormulaError, LimitError
@@ -78,11 +77,14 @@ def _series(node: Expr) -> Expr:
     if (high - low).is_infinite:
         raise FormulaError(f"the {kind.__name__} is infinite; call .doit() on it first")
     if not (high - low).is_Integer:
-        if (closed := node.doit()).has(kind):
+        # Any other closed form may cancel, as that of a geometric series does near a ratio of 1.
+        closed, limits = node.doit(), (high - low).free_symbols
+        if closed.has(kind, sympy.Piecewise) or not closed.is_polynomial(*limits):
             raise FormulaError(
-                f"the {kind.__name__} has no closed form, so its limits must be fixed whole numbers"
+                f"the {kind.__name__} has no closed form that is a polynomial in its limits, so "
+                "they must be fixed whole numbers"
             )
-        return _write_out(closed.replace(ExprCondPair, _without_slope))
+        return _write_out(closed)
     if abs(count := int(high - low) + 1) > _MAX_TERMS:
         raise LimitError(f"the {kind.__name__} has more than the limit of {_MAX_TERMS:,} terms")
     body = kind(node.function, *inner) if inner else node.function
@@ -92,17 +94,6 @@ def _series(node: Expr) -> Expr:
     terms = [_write_out(substitute({index: low + offset})) for offset in offsets]
     sign = -1 if count < 0 else 1
     return sign * sympy.Add(*terms) if kind is sympy.Sum else sympy.Mul(*terms) ** sign
-
-
-def _without_slope(value: Expr, condition: Expr) -> Expr:
-    """Add to a closed form's special case, such as n + 1 where x is 1, a 0 whose slope is NaN.
-
-    The case holds at one point, so its own slope is not the sum's.
-    """
-    if isinstance(condition, sympy.Eq):
-        gap = condition.lhs - condition.rhs
-        value += sympy.sqrt(gap) * sympy.sqrt(-gap)
-    return ExprCondPair(value, condition)
 
 
 def _differentiate(expr: Expr, variable: Expr) -> Expr:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,8 +21,9 @@ Pattern: TypeAlias = "str | tuple[Pattern, ...]"
 # The form of a result: a formula's index, an array of consecutive ones, or a list, tuple or dict of
 # such forms.
 Template: TypeAlias = Any
-# For each argument that holds elements, the indexes of those that are used, by their names.
-Elements: TypeAlias = dict[str, dict[str, list[int]]]
+# For each argument that holds elements, the way to those that are used, by their names: for each
+# axis an index, and the length that it must have or else -1.
+Elements: TypeAlias = dict[str, dict[str, list[tuple[int, int]]]]
 
 _ELEMENT = re.compile(r"(.+)\[(-?\d+(?:, -?\d+)*)\]")
 _ARRAYS = sympy.MatrixBase, sympy.NDimArray, np.ndarray
@@ -62,7 +64,10 @@ def read_function(args: Any, expr: Any, dialect: Vocabulary) -> Function:
             raise FormulaError(
                 f"the formula uses {name!r}, which is not in args{did_you_mean(name, names)}"
             )
-        elements.setdefault(element[1], {})[name] = list(map(int, element[2].split(", ")))
+        indexes, arg = map(int, element[2].split(", ")), dict(leaves)[element[1]]
+        shape = arg.shape if isinstance(arg, sympy.MatrixSymbol) else ()
+        lengths = chain((int(n) if n.is_Integer else -1 for n in shape), repeat(-1))
+        elements.setdefault(element[1], {})[name] = list(zip(indexes, lengths, strict=False))
     for name in elements.keys() & source.program.variables:
         raise FormulaError(f"the argument {name!r} holds elements, so the formula must index it")
     patterns = (pattern,) if isinstance(pattern, str) else pattern

@@ -96,3 +96,9 @@ def test_a_column_that_an_array_lacks_is_no_parameter(name):
     ):
         px.fit(f"a*x1 + {name}", data, **FREE)
     assert_allclose(px.evaluate(f"x1 + {name}", data, params={name: 2}, **FREE), X + 2)
+
+
+def test_the_elements_of_one_name_are_in_the_order_of_their_indices():
+    texts = ["params[1]*x + params[0]", "p[10]*x + a - p[2]", "params[0]*x + params[1]"]
+    found = px.evaluate(texts, {"x": [2.0]}, parameters="free", params=[[1, 10, 100]] * 3)
+    assert found.tolist() == [[10 * 2 + 1], [100 * 2 + 10 - 1], [1 * 2 + 10]]

@@ -268,3 +268,14 @@ def test_a_bad_call(values, error, message):
     assert function(2, [3, 4], [0, 5]) == [6, 20]
     with pytest.raises(error, match=message):
         function(*values)
+
+
+def test_a_matrix_of_another_shape_is_refused():
+    matrix, good = sp.MatrixSymbol("M", 2, 2), np.array([[1.0, 2], [3, 4]])
+    square = px.lambdify(matrix, matrix * matrix, device="cpu")
+    for _ in range(2):  # the second time it has learnt the way to the numbers
+        for value in good, good.tolist():
+            assert_array_equal(square(value), good @ good)
+        for value in np.eye(3), np.eye(3).tolist(), np.ones((5, 2, 2)):
+            with pytest.raises(px.PtxExprError, match=r"of the shape \(2, 2\), not"):
+                square(value)

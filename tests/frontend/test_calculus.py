@@ -96,13 +96,10 @@ def test_a_limit_may_be_data_if_the_sum_has_a_closed_form():
     assert evaluate(sp.Sum(k**2, (k, 1, x)), np.array([3.0, 4])).tolist() == [14, 30]
 
 
-def test_the_special_case_of_a_closed_form_has_no_slope():
-    series, points, ones = sp.Sum(x**k, (k, 0, n)), np.array([-2, 0.5, 1, 3]), np.ones(5)
-    assert_allclose(evaluate(series, points, n=4), np.polyval(ones, points))
-    for order in 1, 2:
-        expected = np.where(points == 1, np.nan, np.polyval(np.polyder(ones, order), points))
-        assert_allclose(evaluate(sp.Derivative(series, (x, order)), points, n=4), expected)
-    assert np.isnan(px.jacobian(series, {"n": [4]}, params={"x": 1.0}, device="cpu"))
+@pytest.mark.parametrize("term", [x**k, k * x**k, sp.exp(x * k)])
+def test_a_closed_form_that_could_cancel_is_refused(term):
+    with pytest.raises(px.PtxExprError, match="polynomial in its limits"):
+        evaluate(sp.Sum(term, (k, 0, n)), POINTS, n=4)
 
 
 def test_indexed_symbols_are_names():
