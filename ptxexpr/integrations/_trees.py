@@ -36,8 +36,9 @@ _ALIASES = {
     "not_equal": "ne",
     **{f"logical_{name}": name for name in ("and", "or", "xor", "not")},
 }
-# Python's xor is bitwise, NumPy's sinc is scaled by π, and its min and max are reductions.
-_DIFFERENT_SEMANTICS = operator.xor, np.sinc, np.min, np.max
+# Python's xor is bitwise and its factorial takes no float. NumPy's sinc is scaled by π, and its min
+# and max are reductions.
+_DIFFERENT_SEMANTICS = operator.xor, math.factorial, np.sinc, np.min, np.max
 KNOWN_FUNCTIONS = {
     function: PLAIN.functions[_ALIASES.get(name, name)]
     for name in (*PLAIN.functions, *_ALIASES)

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ptxexpr as px
 from benchmarks.harness import device_peak
 from ptxexpr.backends.cpu.work_queue import Tasks
+from ptxexpr.backends.gpu.backend import GpuBackend
 from ptxexpr.cuda import discovery
 from ptxexpr.losses.builtin import LOSSES
 from ptxexpr.util import progress
@@ -286,7 +287,18 @@ def small_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("can_pin", [True, False])
-def test_chunks_are_staged_in_lanes(can_pin, emulator, small_pieces):
+def test_chunks_are_staged_in_lanes(can_pin, emulator, small_pieces, monkeypatch):
+    own_stream, both, turns = GpuBackend.own_stream, threading.Barrier(2), iter(range(2))
+
+    @contextlib.contextmanager
+    def meeting(backend):
+        """Hold the first chunk on a stream until another has begun, however short they are."""
+        with own_stream(backend):
+            if next(turns, None) is not None:
+                both.wait(60)
+            yield
+
+    monkeypatch.setattr(GpuBackend, "own_stream", meeting)
     if not can_pin:
         emulator.failures["cuMemHostAlloc"] = CUresult.CUDA_ERROR_OUT_OF_MEMORY
     out = np.empty((len(TABLE), 2), "f4").T

@@ -180,7 +180,8 @@ def test_a_fit_that_waits_makes_no_ir_if_there_is_room(
 
 
 def test_only_the_warps_that_have_spill_slots_run(device, monkeypatch):
-    monkeypatch.setattr(Job.__new__, "__defaults__", (*Job.__new__.__defaults__[:-1], 1))
+    defaults = Job._field_defaults | {"scratch": 1}
+    monkeypatch.setattr(Job.__new__, "__defaults__", (*defaults.values(),))
     x = np.linspace(0.5, 2, 1030)
     given = [Foreign(device, array) for array in arrays(["mul 3.0 x0"] * 12, 3)]
     population = px.Population.from_prefix(*given, OPERATORS[:2], errors="nan")
