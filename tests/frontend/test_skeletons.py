@@ -65,8 +65,8 @@ def test_a_spelling_yields_to_an_operator_of_one_s_own():
 def test_indexed_names_are_parameters_and_columns():
     data = px.Dataset(TABLE, 2 * TABLE[:, 0] - 0.5 * TABLE[:, 1] ** 3)
     result = px.fit("beta[1]*X[:,0] + beta[0]*x[:, 1]**3", data, parameters="free")
-    assert result.parameters == ("beta[1]", "beta[0]")
-    np.testing.assert_allclose(result.params, [2, -0.5])
+    assert result.parameters == ("beta[0]", "beta[1]")
+    np.testing.assert_allclose(result.params, [-0.5, 2])
     np.testing.assert_allclose(result.predict(TABLE), data.y)
 
 
