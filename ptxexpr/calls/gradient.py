@@ -46,15 +46,15 @@ def gradient(
     loss, local, count = objective.loss, scorer.local, formulas.count
     with scorer.backend:
         (scores, *_), lines = scoring.scores(scorer, objective)
-        plan = by_parameters(formulas, scorer, params, marks_constant_rows=True)
+        # The correlation grows as the residuals about the line shrink.
+        gram = Gram(gradient=loss.reduction if loss.d_finish else L2)
+        plan = by_parameters(formulas, scorer, params, marks_constant_rows=gram.skips_dead_rows)
         result = scorer.empty((count, *plan.output_shape))
         if not result.nbytes:
             return scores, result
 
         scorer = scorer.under(plan, parameters := to_local(scorer, scorer.arguments.parameters))
         outputs, max_widths = OutputMap.of(scorer, read_back=False)
-        # The correlation grows as the residuals about the line shrink.
-        gram = Gram(gradient=loss.reduction if loss.d_finish else L2)
         table, scaling = lines or [scorer.empty((count, len(UNSCALED)))] * 2
         job, problems = lay_out(scorer, gram, np.arange(count), max_widths, parameters, scaling)
         statistics = scorer.statistics(moments=bool(lines or loss.uses_variation))

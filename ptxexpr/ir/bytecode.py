@@ -12,7 +12,7 @@ instruction's first word has an opcode.
   word follows for each of the operator's operands.
 
 A formula's literals are stored as float64 in the words before its first instruction. A formula with
-OUTPUT nodes leaves output i in global slot i.
+OUTPUT nodes leaves output i in global slot i. It ends at END, or at a `guard` that all rows pass.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir.program import CODE, FIRST_LATE, MAX_ARITY
+from ptxexpr.ir.program import CODE, MAX_ARITY
 from ptxexpr.jit import host_copies
 from ptxexpr.ops.registry import ALL_OPS
 
@@ -44,7 +44,9 @@ LONG = END  # a base, not an opcode: the first is LONG + 2, which follows FETCH
 SHORT = LONG + MAX_ARITY + 1
 
 LOAD = len(ALL_OPS)  # a pseudo-operator that copies its operand to the accumulator
-COMMUTATIVE = CODE["add"], CODE["mul"], CODE["times"]  # their operands are sorted by kind
+GUARD = CODE["guard"]
+# These operators' operands are sorted by kind.
+COMMUTATIVE = tuple(CODE[name] for name in ("add", "mul", "times", "trap_mul", "trap_times"))
 
 
 class Form(NamedTuple):
@@ -64,7 +66,7 @@ def _forms() -> Iterator[Form]:
     for kind, store in product(KINDS, [ACCUMULATOR, REGISTER, SHARED_SLOT, GLOBAL_SLOT]):
         yield Form(LOAD, (kind,), store)
     unary = [Form(code, (ACCUMULATOR,)) for code, op in enumerate(ALL_OPS) if op.arity == 1]
-    yield from (form for form in unary if form.code < FIRST_LATE)
+    yield from (form for form in unary if form.code < GUARD)
 
     def binary(names: str, pairs: Sequence[tuple[int, int]], *stores: int) -> Iterator[Form]:
         for code, (a, b), store in product(map(CODE.__getitem__, names.split()), pairs, stores):
@@ -81,7 +83,10 @@ def _forms() -> Iterator[Form]:
         for test, value in (slot, ACCUMULATOR), (ACCUMULATOR, slot):
             yield Form(CODE["where"], (test, value, SCALAR))
             yield Form(CODE["where"], (test, SCALAR, value))
-    yield from (form for form in unary if form.code >= FIRST_LATE)
+    yield from (form for form in unary if form.code >= GUARD)
+    yield from binary("trap_mul trap_div trap_times", with_accumulator, ACCUMULATOR)
+    yield from binary("trap_mul", leaves, REGISTER)
+    yield from (Form(CODE["trap_underflow"], kinds) for kinds in with_accumulator[REGISTER:])
 
 
 FORMS = tuple(_forms())  # FORMS[i] has the opcode SHORT + i

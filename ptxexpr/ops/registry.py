@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ptxexpr.ops import approximations as approx
-from ptxexpr.ops import bessel, chain_rule, partials, powers, special
+from ptxexpr.ops import bessel, chain_rule, partials, powers, special, traps
 from ptxexpr.ops import compositions as comp
 from ptxexpr.ops import gamma_family as gammas
 from ptxexpr.ops import polynomials as poly
@@ -229,10 +229,15 @@ OPS = (*CORE_OPS, *LATE_OPS)  # what a formula can call
 
 # Internal operators that only autodiff emits. No formula can call them.
 CHAIN_RULE_OPS = tuple(Op(lower.__name__, lower) for lower in chain_rule.OPERATORS)
+TRAP_OPS = (
+    *(Op(f.__name__, f) for f in (traps.trap_underflow, traps.trap_mul, traps.trap_times)),
+    Op("trap_div", traps.trap_div, fast=traps.fast_trap_div),
+    Op("guard", traps.guard),
+)
 # An internal operator that only the encoders emit, for a power that `passes.rewrites.expands`.
 _WHOLE_POWER = Op("whole_power", powers.whole_power, fast=powers.fast_whole_power)
 # What the back ends run, by opcode. A new late operator renumbers none that a usual kernel has.
-ALL_OPS = (*CORE_OPS, *CHAIN_RULE_OPS, _WHOLE_POWER, *LATE_OPS)
+ALL_OPS = (*CORE_OPS, *CHAIN_RULE_OPS, _WHOLE_POWER, *TRAP_OPS, *LATE_OPS)
 
 OP = {op.name: op for op in OPS}
 # A dialect's operator replaces one of these in all its spellings, but only hides a late one's name.

@@ -7,6 +7,9 @@ locally constant 0.
 Fast templates take 0·∞ as 0. Strict ones also track each value's magnitude, log|value| as it would
 be without overflow or underflow. An adjoint that disagrees with its magnitude is unreliable;
 `ops.chain_rule` says what becomes of it.
+
+Trapping templates cost little more than fast ones, and give the right derivative or one that is not
+finite. They compute with `ops.traps`, and their adjoint is 0 only on a dead path.
 """
 
 import functools
@@ -20,25 +23,27 @@ import numpy as np
 from ptxexpr.errors import FormulaError
 from ptxexpr.ir.program import ARITY, CODE, MAX_ARITY, Node, Nodes, Program
 from ptxexpr.jit.loops import helper, read_only
-from ptxexpr.ops import magnitudes
+from ptxexpr.ops import magnitudes, traps
 from ptxexpr.ops.machine import Operand, Real, call, where
 from ptxexpr.ops.magnitudes import Scaled, measure
 from ptxexpr.ops.registry import ALL_OPS, OPS, Op
 from ptxexpr.passes.tracing import trace
 from ptxexpr.util import cache, sources
 
-# The indices of a template's arguments. The first four also name the templates that an edge has,
-# each of which computes that argument. MAGNITUDE is the magnitude of RESULT, and its template is
-# stored with the operator's first edge.
+# The indices of a template's arguments. The first five also name the templates that an edge has,
+# each of which computes that argument. MAGNITUDE is the magnitude of RESULT, and the templates of
+# those two are stored with the operator's first edge.
 LIVE, ADJOINT, ADJOINT_MAGNITUDE, MAGNITUDE, RESULT, HAS_LOG = range(6)
-_TEMPLATES_PER_EDGE = MAGNITUDE + 1
+_TEMPLATES_PER_EDGE = RESULT + 1
 # The first indices of three groups of arguments, each with one entry per operand, and the total.
 # VARIES is 0 on rows where the operand is locally constant.
 OPERANDS, MAGNITUDES, VARIES, NUM_ARGUMENTS = range(
     HAS_LOG + 1, HAS_LOG + 2 + 3 * MAX_ARITY, MAX_ARITY
 )
 # The indices of the templates that belong to no operator. The edges' templates follow.
-NOT_FINITE, FINISH, JOIN, JOIN_MAGNITUDE, _FIRST_EDGE = range(5)
+NOT_FINITE, FINISH, FINISH_MARKED, JOIN, JOIN_MAGNITUDE, _FIRST_EDGE = range(6)
+# The templates come in banks. This is the offset of the trapping ones from the strict ones.
+TRAPPING = _FIRST_EDGE + _TEMPLATES_PER_EDGE * MAX_ARITY * len(ARITY)
 MAX_TEMPLATE_NODES = 128
 
 # At a pole of their operand these flatten faster than any power of it, as exp(-1/x²) does at 0.
@@ -52,6 +57,13 @@ _LOGARITHM_NAMES = (
 )
 _LOGARITHMS = dict.fromkeys(_LOGARITHM_NAMES.split(), 0b01) | {"logbase": 0b11, "pow": 0b10}
 LOG_OPERAND_MASKS = read_only(np.array([_LOGARITHMS.get(op.name, 0) for op in ALL_OPS], np.int32))
+# These operators can hide a trap or an overflow in an operand, so the guard watches that operand
+# itself. WATCHED_OPERAND_MASKS has, by code, a bit for each.
+_WATCHED_NAMES = "lt le gt ge eq ne and or xor copysign min max floordiv"
+_WATCHED = dict.fromkeys(_WATCHED_NAMES.split(), 0b11) | {"not": 0b1, "where": 0b001}
+WATCHED_OPERAND_MASKS = tuple(
+    _WATCHED.get(ALL_OPS[code].name, 0) if code < len(ALL_OPS) else 0 for code in range(len(ARITY))
+)
 # An unreliable term is dropped from a sum whose magnitude (a logarithm) is larger by this much.
 _NEGLIGIBLE_LOG_RATIO = 16
 
@@ -74,8 +86,9 @@ def templates(ops: tuple[Op, ...], strict: bool) -> Nodes:
 
 
 def _trace_all(ops: tuple[Op, ...], strict: bool) -> Nodes:
-    bodies: list[list[Node]] = [[]] * template_index(len(ARITY), 0, 0)
-    for number, function in _strict_templates(ops) if strict else _fast_templates(ops):
+    bodies: list[list[Node]] = [[]] * (TRAPPING * (1 + strict))
+    banks = (_strict_templates, _trapping_templates) if strict else (_fast_templates,)
+    for number, function in (each for bank in banks for each in bank(ops)):
         [bodies[number]] = trace(lambda *arguments: function(arguments), NUM_ARGUMENTS)  # noqa: B023
     assert max(map(len, bodies)) <= MAX_TEMPLATE_NODES
     return Program.of(bodies, ()).nodes
@@ -92,7 +105,8 @@ def _strict_templates(ops: tuple[Op, ...]) -> Iterator[tuple[int, _Template]]:
     # On rows where the formula is not finite, nothing counts as locally constant: the derivative of
     # log(a*x) by a is not 0 at x = 0.
     yield NOT_FINITE, lambda args: call("ne", args[RESULT] * 0, 0)
-    yield FINISH, _finish
+    yield FINISH, lambda args: _finish(args) + 0
+    yield FINISH_MARKED, _finish
     yield JOIN, lambda args: _join(args).value
     yield JOIN_MAGNITUDE, lambda args: _join(args).magnitude
     by_code = {CODE[op.name]: op for op in ops}
@@ -109,6 +123,23 @@ def _strict_templates(ops: tuple[Op, ...]) -> Iterator[tuple[int, _Template]]:
             yield (
                 template_index(code, index, ADJOINT_MAGNITUDE),
                 partial(_path_magnitude, op, index),
+            )
+
+
+def _trapping_templates(ops: tuple[Op, ...]) -> Iterator[tuple[int, _Template]]:
+    yield TRAPPING + FINISH, lambda args: args[ADJOINT] + 0
+    yield TRAPPING + FINISH_MARKED, lambda args: -(-args[ADJOINT] + 0)
+    yield (
+        TRAPPING + JOIN,  # two terms that cancel are not a dead path
+        lambda args: call("trap_underflow", args[RESULT] + args[ADJOINT], args[ADJOINT]),
+    )
+    for op in ops:
+        code = CODE[op.name]
+        yield TRAPPING + template_index(code, 0, RESULT), partial(_trapping_result, op)
+        for index in _differentiable_operands(op):
+            yield (
+                TRAPPING + template_index(code, index, ADJOINT),
+                partial(_trapping_adjoint, op, index),
             )
 
 
@@ -155,6 +186,29 @@ def _strict_adjoint(op: Op, index: int, args: Sequence[Real]) -> Real:
         factors = (where(magnitudes.is_order_unreliable(*_operands(op, args)), 0, factors[0]),)
     for factor in factors:
         adjoint = call("chain", adjoint, factor, args[LIVE])
+    return adjoint
+
+
+def _trapping_result(op: Op, args: Sequence[Real]) -> Real:
+    return traps.apply(op.name, args[RESULT], *args[OPERANDS : OPERANDS + op.arity])
+
+
+def _trapping_adjoint(op: Op, index: int, args: Sequence[Real]) -> Real:
+    """Multiply by each factor, and trap a factor of 0 unless it shows the edge to be dead."""
+    adjoint, operands = args[ADJOINT], args[OPERANDS : OPERANDS + op.arity]
+    factors = traps.run(lambda *each: _partials(op, *each)[index], args[RESULT], *operands)
+    match op.name, index:
+        case ("where" | "heaviside" | "clip" | "min" | "max", _):  # a branch that is not taken
+            pass
+        case ("exp" | "log" | "sqrt", _) | ("div", 0):  # whose factor has trapped any 0
+            pass
+        case ("mul", _) | ("fma", 0 | 1) | ("div" | "pow", 1):  # if the other operand is constant
+            factors[0] = where(args[VARIES + 1 - index] != 0, traps.nonzero(factors[0]), factors[0])
+        case _:
+            factors = list(map(traps.nonzero, factors))
+    for factor in factors:
+        if isinstance(factor, Real) or factor != 1:
+            adjoint = call("trap_times", adjoint, factor)
     return adjoint
 
 

@@ -4,6 +4,10 @@ A node's adjoint is the derivative of the result by that node. Each operator pro
 to its operands, but only along paths that end at an active leaf: one that `Wrt` lists. This pass
 walks the formula and instantiates the templates of `passes.adjoints`, which hold the calculus. It
 runs before `simplify`, so that a power is still one operator.
+
+A guarded formula is differentiated twice: with the trapping templates, and after a guard with the
+strict ones. Each row takes the first result if it passes the guard, and otherwise the second. So it
+does not matter which rows are run together, and an interpreter can skip the second if all pass.
 """
 
 import math
@@ -32,6 +36,7 @@ from ptxexpr.passes.adjoints import (
     ADJOINT,
     ADJOINT_MAGNITUDE,
     FINISH,
+    FINISH_MARKED,
     HAS_LOG,
     JOIN,
     JOIN_MAGNITUDE,
@@ -44,23 +49,25 @@ from ptxexpr.passes.adjoints import (
     NUM_ARGUMENTS,
     OPERANDS,
     RESULT,
+    TRAPPING,
     VARIES,
+    WATCHED_OPERAND_MASKS,
     template_index,
     templates,
 )
 
-_ADD, _MUL = CODE["add"], CODE["mul"]
+_ADD, _MUL, _WHERE, _GUARD = (CODE[name] for name in ("add", "mul", "where", "guard"))
 _ARITY = tuple(ARITY)
 _FAST_GROWTH = 6  # output nodes allocated per input node on the first attempt
-_STRICT_GROWTH = 20  # the same, for strict derivatives
+_STRICT_GROWTH = 26  # the same, for strict derivatives
 MARGIN = MAX_TEMPLATE_NODES + 8  # nodes that must be free before a template is instantiated
 UNDEFINED = -1  # in an output map: the formula could not be bound, and so is NaN throughout
 _MASK_BITS = 63  # of an int64, without its sign
 _ABSENT = -2  # in `totals`: the formula does not contain the leaf
 _ZERO = -1  # in `totals`: it does, but no adjoint has reached the leaf
 # The columns of `node_info`. Each holds the output node that computes this quantity for an input
-# node, or -1 until there is one. All but _ADJOINT are only for strict derivatives.
-_ADJOINT, _ADJOINT_MAGNITUDE, _MAGNITUDE, _VARIES, _NUM_FIELDS = range(5)
+# node, or -1 until there is one. The last three are only for strict derivatives.
+_VALUE, _ADJOINT, _ADJOINT_MAGNITUDE, _MAGNITUDE, _VARIES, _NUM_FIELDS = range(6)
 
 
 class Wrt(NamedTuple):
@@ -74,6 +81,7 @@ class Wrt(NamedTuple):
     strict: bool = True
     # If True, a strict derivative is -0 on rows where the formula is locally constant in that leaf.
     marks_constant_rows: bool = False
+    guarded: bool = True  # whether a strict derivative tries the trapping templates first
 
     @property
     def growth(self) -> int:
@@ -88,7 +96,8 @@ class AutodiffScratch(NamedTuple):
     columns: Indices  # `Wrt.variables`, and then `Wrt.parameters`
     first_parameter: int
     strict: bool
-    marks_constant_rows: bool
+    guarded: bool
+    finish: int  # the template that ends a path
     # By node: a bit for each Jacobian column that it depends on. Columns share bits modulo
     # _MASK_BITS, which at worst treats a locally constant node as varying.
     masks: Integers
@@ -100,14 +109,15 @@ class AutodiffScratch(NamedTuple):
     @staticmethod
     def allocate(wrt: Wrt | None, max_nodes: int) -> "AutodiffScratch":
         """Allocate for up to `max_nodes` nodes. Without `wrt`, return a typed placeholder."""
-        variables, parameters, width, strict, marks_constant_rows = wrt or Wrt((), (), 0, False)
+        variables, parameters, width, strict, marks, guarded = wrt or Wrt((), (), 0, False)
         return AutodiffScratch(
             templates(OPS if wrt else (), strict),
             LOG_OPERAND_MASKS,
             read_only(np.array([*variables, *parameters], np.int32)),
             len(variables),
             strict,
-            marks_constant_rows,
+            strict and guarded,
+            FINISH_MARKED if marks else FINISH,
             np.empty(max_nodes, np.int64),
             np.empty((max_nodes, _NUM_FIELDS), np.int32),
             *(np.empty(length, np.int32) for length in (NUM_ARGUMENTS, MAX_TEMPLATE_NODES, width)),
@@ -115,13 +125,13 @@ class AutodiffScratch(NamedTuple):
 
 
 def differentiate(program: Program, wrt: Wrt, outputs: NDArray[np.int32]) -> Program:
-    """Differentiate every formula. Names must already be resolved, and macros inlined.
+    """Differentiate every formula, with no guard. Names must be resolved, and macros inlined.
 
     Fill `outputs`, (formulas, wrt.width), with the number of each derivative's OUTPUT, or 0 where
     the formula does not contain that leaf.
     """
     room = wrt.growth * program.size + 2 * MARGIN
-    work = AutodiffScratch.allocate(wrt, program.longest())
+    work = AutodiffScratch.allocate(wrt._replace(guarded=False), program.longest())
     while not _differentiate(
         program.nodes, work, out := Nodes.allocate(room, len(program)), outputs
     ):
@@ -156,35 +166,31 @@ def differentiate_into(
     formula: int,
 ) -> int:
     """Write one differentiated formula to `out[base:]`; return its length, or OUT_OF_SPACE."""
-    totals, capacity = work.totals, len(out.codes) - base - MARGIN
-    if length >= capacity:
+    if length + MARGIN >= len(out.codes) - base:
         return OUT_OF_SPACE
     has_log = _copy_primal(nodes, start, length, work, out, base)
     one, zero = length, length + 1
     size = _emit(out, base, one, LITERAL, 0, 0, 1.0)
     size = _emit(out, base, zero, LITERAL, 0, 0, 0.0)
-    constant_varies = zero  # the VARIES flag of a node that depends on no active leaf
-    if work.strict:
-        work.arguments[RESULT] = length - 1
-        constant_varies, size = _instantiate(work, out, base, size, NOT_FINITE, zero)
-        work.arguments[HAS_LOG] = one if has_log else constant_varies
-        size = _forward_sweep(work, out, base, size, length, constant_varies)
-    size = _reverse_sweep(work, out, base, size, length, constant_varies)
-    if size >= capacity:
-        return OUT_OF_SPACE
-
-    size, number = _emit(out, base, size, OUTPUT, length - 1, 0, 0.0), 0
-    for column in range(len(totals)):
-        outputs[formula, column] = 0
-        if totals[column] != _ABSENT:
-            if size >= capacity:
-                return OUT_OF_SPACE
-            total, number = zero if totals[column] == _ZERO else totals[column], number + 1
-            if work.strict and not work.marks_constant_rows:
-                total, size = _emit_add(out, base, size, total, zero)
-            size = _emit(out, base, size, OUTPUT, total, 0, float(number))
-            outputs[formula, column] = number
-    return size
+    is_guarded = work.guarded and work.masks[length - 1] != 0
+    guard = trapping_outputs = -1
+    for bank in range(TRAPPING * is_guarded, -1, -TRAPPING):
+        size = _emit_values(work, out, base, size, length, bank, is_guarded)
+        constant_varies = zero  # the VARIES flag of a node that depends on no active leaf
+        if work.strict and bank != TRAPPING:
+            work.arguments[RESULT] = work.node_info[length - 1, _VALUE]
+            constant_varies, size = _instantiate(work, out, base, size, NOT_FINITE, zero)
+            work.arguments[HAS_LOG] = one if has_log else constant_varies
+            size = _forward_sweep(work, out, base, size, length, constant_varies)
+        size = _reverse_sweep(work, out, base, size, length, constant_varies, bank)
+        first_output = size
+        size = _emit_outputs(
+            work, out, base, size, length, guard, trapping_outputs, outputs[formula]
+        )
+        if bank == TRAPPING:
+            size = _emit_guard(work, out, base, size, length, first_output)
+            guard, trapping_outputs = size - 1, first_output
+    return OUT_OF_SPACE if _is_full(out, base, size) else size
 
 
 @helper
@@ -192,13 +198,9 @@ def _copy_primal(
     nodes: Nodes, start: int, length: int, work: AutodiffScratch, out: Nodes, base: int
 ) -> bool:
     """Copy the formula and fill `masks`; return whether a logarithm depends on an active leaf."""
-    masks, totals, has_log = work.masks, work.totals, False
-    for column in range(len(totals)):
-        totals[column] = _ABSENT
+    masks, has_log = work.masks, False
     for i in range(length):
         code, masks[i] = int(nodes.codes[start + i]), 0
-        for field in range(_NUM_FIELDS):
-            work.node_info[i, field] = -1
         put(out, base + i, code, 0, 0, 0, nodes.values[start + i])
         for j in range(_ARITY[code]):
             operand = nodes.operands[start + i, j]
@@ -208,8 +210,101 @@ def _copy_primal(
                 has_log = has_log or work.log_operand_masks[code] >> j & 1 == 1
         column = _wrt_column(work, out, base + i)
         if column >= 0:
-            masks[i], totals[column] = 1 << column % _MASK_BITS, _ZERO
+            masks[i] = 1 << column % _MASK_BITS
     return has_log
+
+
+@helper
+def _emit_values(
+    work: AutodiffScratch, out: Nodes, base: int, size: int, length: int, bank: int, anew: bool
+) -> int:
+    """Reset `node_info` and `totals`, and emit the values if they are wanted `anew`.
+
+    Return the new size.
+    """
+    node_info, arguments, one = work.node_info, work.arguments, length
+    for column in range(len(work.totals)):
+        work.totals[column] = _ABSENT
+    for i in range(length):
+        code, value = int(out.codes[base + i]), i
+        if anew and not _is_full(out, base, size):
+            value, size = size, _emit(out, base, size, code, 0, 0, out.values[base + i])
+            for j in range(_ARITY[code]):
+                operand = node_info[out.operands[base + i, j], _VALUE]
+                out.operands[base + value, j] = arguments[OPERANDS + j] = operand
+            arguments[RESULT] = value
+            template = bank + template_index(code, 0, RESULT)
+            value, size = _instantiate(work, out, base, size, template, value)
+        node_info[i, _VALUE], node_info[i, _VARIES] = value, one
+        node_info[i, _ADJOINT] = node_info[i, _ADJOINT_MAGNITUDE] = node_info[i, _MAGNITUDE] = -1
+        column = _wrt_column(work, out, base + i)
+        if column >= 0:
+            work.totals[column] = _ZERO
+    return size
+
+
+@helper
+def _emit_outputs(
+    work: AutodiffScratch,
+    out: Nodes,
+    base: int,
+    size: int,
+    length: int,
+    guard: int,
+    earlier: int,
+    numbers: Indices,
+) -> int:
+    """Emit the OUTPUTs of the value and the `totals`, and fill `numbers`; return the new size.
+
+    If there is a `guard`, the rows that pass it keep the outputs that start at node `earlier`.
+    """
+    number, zero = 0, length + 1
+    for column in range(-1, len(work.totals)):
+        node = work.totals[column] if column >= 0 else work.node_info[length - 1, _VALUE]
+        if column >= 0:
+            numbers[column] = 0 if node == _ABSENT else number
+        if node != _ABSENT and not _is_full(out, base, size):
+            node = zero if node == _ZERO else node
+            if guard >= 0:
+                put(
+                    out,
+                    base + size,
+                    _WHERE,
+                    guard,
+                    out.operands[base + earlier + number, 0],
+                    node,
+                    0.0,
+                )
+                node, size = size, size + 1
+            size = _emit(out, base, size, OUTPUT, node, 0, float(number))
+            number += 1
+    return size
+
+
+@helper
+def _emit_guard(
+    work: AutodiffScratch, out: Nodes, base: int, size: int, length: int, first_output: int
+) -> int:
+    """Emit a guard of the sum of all that could hold a trap; return the new size.
+
+    That is the nodes from `first_output` on, and the watched operands that are not leaves and whose
+    own operands are not all watched.
+    """
+    total = -1
+    for output in range(size - 1, first_output - 1, -1):
+        total, size = _emit_add(out, base, size, total, out.operands[base + output, 0])
+        if _is_full(out, base, size):
+            return size
+    for i in range(length):
+        watched = WATCHED_OPERAND_MASKS[out.codes[base + i]]
+        for j in range(_ARITY[out.codes[base + i]] if watched else 0):
+            operand = out.operands[base + i, j]
+            code = out.codes[base + operand]
+            if watched >> j & 1 and WATCHED_OPERAND_MASKS[code] + 1 != 1 << _ARITY[code]:
+                total, size = _emit_add(out, base, size, total, work.node_info[operand, _VALUE])
+                if _is_full(out, base, size):
+                    return size
+    return _emit(out, base, size, _GUARD, total, 0, 0.0)
 
 
 @helper
@@ -242,7 +337,13 @@ def _forward_sweep(
 
 @helper
 def _reverse_sweep(
-    work: AutodiffScratch, out: Nodes, base: int, size: int, length: int, constant_varies: int
+    work: AutodiffScratch,
+    out: Nodes,
+    base: int,
+    size: int,
+    length: int,
+    constant_varies: int,
+    bank: int,
 ) -> int:
     """Propagate adjoints from the result to the leaves' `totals`; return the new size."""
     masks, node_info, arguments, one, zero = (
@@ -265,10 +366,11 @@ def _reverse_sweep(
                 arguments[ADJOINT_MAGNITUDE] = node_info[i, _ADJOINT_MAGNITUDE]
                 arguments[LIVE] = one
                 for kind in range(LIVE if work.strict else ADJOINT, MAGNITUDE):
+                    template = bank + template_index(code, j, kind)
                     arguments[kind], size = _instantiate(
-                        work, out, base, size, template_index(code, j, kind), arguments[kind]
+                        work, out, base, size, template, arguments[kind]
                     )
-                size = _accumulate(work, out, base, size, operand, length - 1)
+                size = _accumulate(work, out, base, size, operand, length - 1, bank)
                 if _is_full(out, base, size):
                     return size
     return size
@@ -276,7 +378,7 @@ def _reverse_sweep(
 
 @helper
 def _accumulate(
-    work: AutodiffScratch, out: Nodes, base: int, size: int, node: int, result: int
+    work: AutodiffScratch, out: Nodes, base: int, size: int, node: int, result: int, bank: int
 ) -> int:
     """Add the adjoint in `work.arguments` to a node's or to a leaf's total; return the new size."""
     node_info, arguments, column = (
@@ -286,15 +388,15 @@ def _accumulate(
     )
     term, magnitude = arguments[ADJOINT], arguments[ADJOINT_MAGNITUDE]
     if column >= 0:
-        arguments[RESULT] = result
-        term, size = _instantiate(work, out, base, size, FINISH, term)
+        arguments[RESULT] = node_info[result, _VALUE]
+        term, size = _instantiate(work, out, base, size, bank + work.finish, term)
         work.totals[column], size = _emit_add(out, base, size, work.totals[column], term)
         return size
     if node_info[node, _ADJOINT] >= 0:
         arguments[RESULT] = node_info[node, _ADJOINT]
         arguments[MAGNITUDE] = node_info[node, _ADJOINT_MAGNITUDE]
-        term, size = _instantiate(work, out, base, size, JOIN, term)
-        magnitude, size = _instantiate(work, out, base, size, JOIN_MAGNITUDE, magnitude)
+        term, size = _instantiate(work, out, base, size, bank + JOIN, term)
+        magnitude, size = _instantiate(work, out, base, size, bank + JOIN_MAGNITUDE, magnitude)
     node_info[node, _ADJOINT], node_info[node, _ADJOINT_MAGNITUDE] = term, magnitude
     return size
 
@@ -311,10 +413,10 @@ def _bind_arguments(
 ) -> None:
     """Set the template arguments for a node. Only the columns in `mask` count as varying."""
     arguments, node_info = work.arguments, work.node_info
-    arguments[RESULT], arguments[MAGNITUDE] = node, node_info[node, _MAGNITUDE]
+    arguments[RESULT], arguments[MAGNITUDE] = node_info[node, _VALUE], node_info[node, _MAGNITUDE]
     for j in range(_ARITY[out.codes[base + node]]):
         operand = out.operands[base + node, j]
-        arguments[OPERANDS + j] = operand
+        arguments[OPERANDS + j] = node_info[operand, _VALUE]
         if work.strict:
             arguments[MAGNITUDES + j] = node_info[operand, _MAGNITUDE]
             arguments[VARIES + j] = (

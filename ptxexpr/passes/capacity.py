@@ -12,18 +12,30 @@ from ptxexpr.ir.program import ARITY, CODE, LITERAL, MACRO, OUTPUT, PARAMETER, V
 from ptxexpr.ir.trees import Grammar
 from ptxexpr.ops.registry import OPS
 from ptxexpr.passes import adjoints
-from ptxexpr.passes.adjoints import ADJOINT, ADJOINT_MAGNITUDE, LIVE, MAGNITUDE, template_index
+from ptxexpr.passes.adjoints import (
+    ADJOINT,
+    ADJOINT_MAGNITUDE,
+    LIVE,
+    MAGNITUDE,
+    RESULT,
+    TRAPPING,
+    WATCHED_OPERAND_MASKS,
+    template_index,
+)
 from ptxexpr.passes.emit_bytecode import MAX_WORDS_PER_NODE
 from ptxexpr.passes.inline import MacroTable
 from ptxexpr.passes.simplify import SimplifyScratch
 
-_ADD, _MUL = CODE["add"], CODE["mul"]
+_ADD, _MUL, _WHERE, _GUARD = (CODE[name] for name in ("add", "mul", "where", "guard"))
 # What `passes.simplify` can turn one operator into: how many nodes, and of which operators.
 _REWRITES = {
     CODE["add"]: (1, "add sub"),
     CODE["mul"]: (1, "mul neg"),
     CODE["div"]: (2, "div mul neg"),
     CODE["times"]: (2, "times mul neg"),
+    CODE["trap_mul"]: (1, "trap_mul neg"),
+    CODE["trap_div"]: (2, "trap_div trap_mul neg"),
+    CODE["trap_times"]: (2, "trap_times neg"),
     CODE["logbase"]: (4, "log log2 log10 div mul neg"),
     CODE["pow"]: (1, "pow whole_power exp"),
 }
@@ -47,8 +59,11 @@ class Capacity(NamedTuple):
 def of_derivatives(grammar: Grammar, width: int, strict: bool) -> Capacity:
     """Bound a differentiated tree of up to `width` nodes, as if every leaf were active."""
     rules = _Rules(adjoints.templates(OPS, strict), strict)
-    leaf = rules.node(VARIABLE) + rules.template(adjoints.FINISH) + _Codes([_ADD, _ADD, OUTPUT])
-    once = rules.template(adjoints.NOT_FINITE) + _Codes([LITERAL, LITERAL, OUTPUT])
+    finish = rules.template(adjoints.FINISH) | rules.template(adjoints.FINISH_MARKED)
+    output = _Codes([OUTPUT] + [_ADD, _WHERE, OUTPUT] * strict)  # with its share of the guard
+    leaf = rules.node(VARIABLE) + finish + _Codes([_ADD] * (1 + strict)) + output
+    once = rules.template(adjoints.NOT_FINITE) + _Codes([LITERAL, LITERAL] + [_GUARD] * strict)
+    once += output
     # A second use of a node, as only a macro makes, is one more term of its adjoint.
     reuse = rules.template(adjoints.JOIN) + rules.template(adjoints.JOIN_MAGNITUDE) | leaf
 
@@ -85,12 +100,18 @@ class _Rules(NamedTuple):
     strict: bool
 
     def template(self, index: int) -> _Codes:
+        """Count the nodes of a template, in every bank."""
         codes, _, _, starts = self.templates
-        return _Codes(c for c in codes[starts[index] : starts[index + 1]].tolist() if c != VARIABLE)
+        banks = range(index, len(starts) - 1, TRAPPING)
+        bodies = (codes[starts[each] : starts[each + 1]].tolist() for each in banks)
+        return _Codes(code for body in bodies for code in body if code != VARIABLE)
 
     def node(self, code: int) -> _Codes:
         """Count a node itself, and what both sweeps add for it and its edges."""
-        made = _Codes([code]) + self.template(template_index(code, 0, MAGNITUDE))
+        made = _Codes([code] + [code, code] * self.strict)
+        made += _Codes([_ADD] * WATCHED_OPERAND_MASKS[code].bit_count() * self.strict)
+        for kind in MAGNITUDE, RESULT:
+            made += self.template(template_index(code, 0, kind))
         for edge in range(ARITY[code]):
             for kind in LIVE, LIVE, ADJOINT, ADJOINT_MAGNITUDE:
                 made += self.template(template_index(code, edge, kind))

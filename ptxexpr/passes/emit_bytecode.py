@@ -131,7 +131,8 @@ def assemble_into(
         if not codes[code]:  # test first, as threads share this memory
             codes[code] = True
         size += code in (LITERAL, NUMBER)
-        outputs += code == OUTPUT
+        if code == OUTPUT:
+            outputs = max(outputs, int(value) + 1)
         node_info[i, _LAST_USE] = i
         for j in range(_ARITY[code]):
             node_info[nodes.operands[start + i, j], _LAST_USE] = i

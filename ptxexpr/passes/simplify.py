@@ -24,6 +24,7 @@ from ptxexpr.passes.value_numbering import (
     ValueGraph,
     clear,
     fold_or_intern,
+    forget,
     intern,
     remapped_operands,
     schedule,
@@ -32,6 +33,9 @@ from ptxexpr.passes.value_numbering import (
 _ADD, _SUB, _MUL, _DIV, _NEG = (CODE[name] for name in ("add", "sub", "mul", "div", "neg"))
 _POW, _RE, _LOG, _LOGBASE = (CODE[name] for name in ("pow", "re", "log", "logbase"))
 _TIMES, _CHAIN = CODE["times"], CODE["chain"]
+_TRAP_MUL, _TRAP_DIV, _TRAP_TIMES = (CODE[f"trap_{name}"] for name in ("mul", "div", "times"))
+_TRAP_UNDERFLOW, _GUARD = CODE["trap_underflow"], CODE["guard"]
+_MIN_NORMAL = float(np.finfo(np.float32).tiny)
 _ARITY = tuple(ARITY)
 _SQRT, _WHOLE_POWER = CODE["sqrt"], CODE["whole_power"]
 # Powers with these exponents are written out as multiplications, which other nodes can share. The
@@ -125,6 +129,10 @@ def build_graph(nodes: Nodes, start: int, length: int, work: SimplifyScratch) ->
                 code, a, b = _rewrite(graph, code, a, b, c)
             node = a if code == _RE else fold_or_intern(graph, code, a, b, c, nodes.values[index])
         remap[index - start] = node
+        if (
+            nodes.codes[index] == _GUARD
+        ):  # a shared value would be spilled for code that seldom runs
+            forget(graph)
     return node
 
 
@@ -144,12 +152,19 @@ def _rewrite(graph: ValueGraph, code: int, a: int, b: int, c: int) -> tuple[int,
     if code == _TIMES and (is_invertible(left) or is_invertible(right)):
         code = _MUL
     # Hoist negations out of the product, where they may cancel.
-    if code == _TIMES and _NEG in (nodes[a, OP], nodes[b, OP]):
+    is_times = code == _TIMES or (code == _TRAP_TIMES and abs(left) != 1 and abs(right) != 1)
+    if is_times and _NEG in (nodes[a, OP], nodes[b, OP]):
         negated = (nodes[a, OP] == _NEG) != (nodes[b, OP] == _NEG)
-        product = fold_or_intern(graph, _TIMES, _strip_neg(graph, a), _strip_neg(graph, b), -1, 0.0)
+        product = intern(graph, code, _strip_neg(graph, a), _strip_neg(graph, b), -1, 0.0)
         return _NEG if negated else _RE, product, -1
     if code == _CHAIN and right == 1 and _literal_value(graph, c) == 1:
         return _RE, a, -1
+    if code == _TRAP_UNDERFLOW and is_invertible(left):
+        return _RE, a, -1
+    if code == _ADD and right == 0 and nodes[a, OP] == _TRAP_TIMES:  # which is never -0
+        return _RE, a, -1
+    if code == _GUARD and _has_tiny_literal(graph):
+        return _RE, intern(graph, LITERAL, -1, -1, -1, 0.0), -1
     code, a, b = _rewrite_literals(graph, code, a, b, c)
     if code == _LOGBASE:  # so that the logarithm of a constant folds
         a = fold_or_intern(graph, _LOG, a, -1, -1, 0.0)
@@ -167,14 +182,26 @@ def _rewrite(graph: ValueGraph, code: int, a: int, b: int, c: int) -> tuple[int,
 
 @helper
 def _rewrite_literals(graph: ValueGraph, code: int, a: int, b: int, c: int) -> tuple[int, int, int]:
-    """Apply `rewrite` to graph nodes."""
+    """Apply `rewrite` to graph nodes. An operator that traps is rewritten as the usual one is."""
     left, right = _literal_value(graph, a), _literal_value(graph, b)
-    code, first, new_right = rewrite(code, left, right, graph.nodes[a, OP] == LITERAL)
+    usual = _DIV if code == _TRAP_DIV else _MUL if code in (_TRAP_MUL, _TRAP_TIMES) else code
+    new, first, new_right = rewrite(usual, left, right, graph.nodes[a, OP] == LITERAL)
+    if new != usual:
+        code = _TRAP_MUL if code == _TRAP_DIV and new == _MUL else new
     if right == right and new_right != right:
         b = intern(graph, LITERAL, -1, -1, -1, new_right)
     if _ARITY[code] == 1:
         return code, a if first == 0 else b if first == 1 else c, -1
     return code, a, b
+
+
+@helper
+def _has_tiny_literal(graph: ValueGraph) -> bool:
+    """Return whether a literal would underflow in float32, which no operator could then trap."""
+    for node in range(graph.counts[SIZE]):
+        if 0 < abs(_literal_value(graph, node)) < _MIN_NORMAL:
+            return True
+    return False
 
 
 @helper

@@ -10,15 +10,16 @@ from ptxexpr.ir.program import ARITY, CODE, LITERAL, OUTPUT, Indices, Integers, 
 from ptxexpr.jit.loops import helper
 from ptxexpr.passes.const_fold import fold
 
-_ADD, _MUL = CODE["add"], CODE["mul"]
+_ADD, _MUL, _GUARD = CODE["add"], CODE["mul"], CODE["guard"]
 _ARITY = tuple(ARITY)
 # The columns of `ValueGraph.nodes`: the operator's code; three operands, -1 if unused; the
 # Sethi-Ullman number; and the node's index in the scheduled output, -1 until it has one.
 # The Sethi-Ullman number is the registers needed to evaluate the node, with leaves taking none. For
 # a tree it is at most log2(nodes) + 1, however deep the tree is.
 OP, A, B, C, _REGISTERS, _OUT_INDEX = range(6)
-# The entries of `ValueGraph.counts`: the number of nodes in this formula, and in all earlier ones.
-SIZE, _ID_BASE = range(2)
+# The entries of `ValueGraph.counts`: the number of nodes in this formula, in all earlier ones, and
+# in all that `find` no longer sees.
+SIZE, _ID_BASE, _FORGOTTEN = range(3)
 _MAX_ID_BASE = 2**30  # the table is reset past this, before its int32 entries can overflow
 
 
@@ -28,8 +29,8 @@ class ValueGraph(NamedTuple):
     nodes: NDArray[np.int32]
     values: NDArray[np.float64]
     bits: Integers  # `values` as integers, so that 0.0 and -0.0 differ and NaN equals itself
-    # An open-addressing hash table of id_base + node + 1. An entry of id_base or less belongs to an
-    # earlier formula and counts as empty, so the table needs no clearing between formulas.
+    # An open-addressing hash table of id_base + node + 1. The entry of a forgotten node counts as
+    # empty, so the table needs no clearing between formulas.
     table: Indices
     counts: Indices
 
@@ -41,14 +42,14 @@ class ValueGraph(NamedTuple):
             values,
             values.view(np.int64),
             np.zeros(2 << nodes.bit_length(), np.int32),
-            np.zeros(2, np.int32),
+            np.zeros(3, np.int32),
         )
 
 
 @helper
 def reset(graph: ValueGraph) -> None:
     """Initialise a graph whose memory may hold anything."""
-    graph.counts[SIZE] = graph.counts[_ID_BASE] = 0
+    graph.counts[SIZE] = graph.counts[_ID_BASE] = graph.counts[_FORGOTTEN] = 0
     for index in range(len(graph.table)):
         graph.table[index] = 0
 
@@ -56,20 +57,26 @@ def reset(graph: ValueGraph) -> None:
 @helper
 def clear(graph: ValueGraph) -> None:
     """Empty the graph for the next formula, in amortised constant time."""
-    graph.counts[_ID_BASE] += graph.counts[SIZE]
-    graph.counts[SIZE] = 0
+    forget(graph)
+    graph.counts[SIZE], graph.counts[_ID_BASE] = 0, graph.counts[_FORGOTTEN]
     if graph.counts[_ID_BASE] > _MAX_ID_BASE:
         reset(graph)
+
+
+@helper
+def forget(graph: ValueGraph) -> None:
+    """Share none of the nodes so far with those that are interned later."""
+    graph.counts[_FORGOTTEN] = graph.counts[_ID_BASE] + graph.counts[SIZE]
 
 
 @helper
 def find(graph: ValueGraph, code: int, a: int, b: int, c: int, bits: int) -> tuple[int, int]:
     """Return the node with these contents, or -1; and its bucket. Unused operands are -1."""
     nodes, table = graph.nodes, graph.table
-    id_base, mask = graph.counts[_ID_BASE], len(table) - 1
+    id_base, forgotten, mask = graph.counts[_ID_BASE], graph.counts[_FORGOTTEN], len(table) - 1
     hashed = code + (a + b) * 4099 + a * b + c * 131 + (bits ^ bits >> 21 ^ bits >> 42)
     bucket = ((hashed & 0x7FFFFFFF) * 0x9E3779B1 >> 24) & mask
-    while table[bucket] > id_base:
+    while table[bucket] > forgotten:
         old = table[bucket] - id_base - 1
         if nodes[old, OP] == code and graph.bits[old] == bits and nodes[old, C] == c:
             if nodes[old, A] == a and nodes[old, B] == b:
@@ -147,7 +154,7 @@ def fold_or_intern(graph: ValueGraph, code: int, a: int, b: int, c: int, value: 
 
 @helper
 def schedule(graph: ValueGraph, root: int, stack: Indices, out: Nodes, base: int) -> int:
-    """Write the nodes that the root and any OUTPUTs need to `out[base:]`; return their number.
+    """Write the nodes that the root, OUTPUTs and guards need to `out[base:]`; return their number.
 
     The order is Sethi-Ullman's: depth first, starting with the operand that needs more registers.
     It keeps few values live at once. One loop serves every output, so that a warp stays together.
@@ -157,7 +164,7 @@ def schedule(graph: ValueGraph, root: int, stack: Indices, out: Nodes, base: int
     while depth >= 0 or output < root:
         if depth < 0:
             output += 1
-            while output < root and nodes[output, OP] != OUTPUT:
+            while output < root and nodes[output, OP] not in (OUTPUT, _GUARD):
                 output += 1
             depth, stack[0] = 0, output
         node, next_operand, registers = stack[depth], -1, -1

@@ -6,7 +6,7 @@ which is why this kernel and a compiled one give the same bits.
 """
 
 from collections.abc import Collection
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from ptxexpr.ir import bytecode
@@ -14,6 +14,7 @@ from ptxexpr.ir.bytecode import (
     ACCUMULATOR,
     COLUMN,
     GLOBAL_SLOT,
+    GUARD,
     KINDS,
     LOAD,
     NUM_SHARED_SLOTS,
@@ -24,7 +25,7 @@ from ptxexpr.ir.bytecode import (
 from ptxexpr.ir.program import CODE, FIRST_LATE, MAX_ARITY, SPECIAL
 from ptxexpr.losses.gram import Gram
 from ptxexpr.ops.machine import FLOAT32, Format
-from ptxexpr.ops.registry import ALL_OPS, CHAIN_RULE_OPS, COMMON_NAMES, CORE_OPS
+from ptxexpr.ops.registry import ALL_OPS, CHAIN_RULE_OPS, COMMON_NAMES, CORE_OPS, TRAP_OPS
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import Case
 from ptxexpr.ptx.cost import library_calls
@@ -42,8 +43,9 @@ _VECTORS = 2  # in a thread's accumulator
 SLOT_BYTES = _VECTORS * WARP_BYTES  # of one value over a tile, at most
 _MAX_REGISTERS = 64  # with which 32 warps fit on a multiprocessor
 _MAX_REGISTERS_DIFFERENTIATED = 80  # with which 24 do
-_DIV = CODE["div"]
-_TIMES = CODE["times"]
+# These operators are long, so all the forms of each share one body.
+_PRODUCTS = CODE["times"], CODE["trap_mul"], CODE["trap_times"]
+_QUOTIENTS = _DIV, _TRAP_DIV = CODE["div"], CODE["trap_div"]
 _WHOLE_POWER = CODE["whole_power"]  # which is long and rare, and so takes the slow path
 
 # There are two kernels: one for these operators, and a complete one, which needs the whole math
@@ -51,8 +53,10 @@ _WHOLE_POWER = CODE["whole_power"]  # which is long and rare, and so takes the s
 # most twice. Late operators are added to either kernel when they are used.
 _COMMON = frozenset(CODE[name] for name in COMMON_NAMES)
 _FOR_DERIVATIVES = frozenset([CODE["re"], *(CODE[op.name] for op in CHAIN_RULE_OPS)])
+_TRAPS = frozenset(CODE[op.name] for op in TRAP_OPS)  # which a fit's kernel leaves out
 # The handlers that run most often, in the order in which they are laid out.
-_HOT_NAMES = "add sub mul times div sqrt sin cos exp log neg abs gt eq where"
+_HOT_NAMES = """add sub mul times div trap_mul trap_times trap_div trap_underflow guard
+sqrt sin cos exp log neg abs gt eq where"""
 _HOT = [LOAD, *(CODE[name] for name in _HOT_NAMES.split())]
 # These handlers are so long that a loop over two halves of the rows, in half the code, is faster.
 _HALVED = frozenset(CODE[name] for name in ("sin", "cos", "exp", "log", "log2", "log10"))
@@ -83,7 +87,8 @@ class InterpreterKernel(NamedTuple):
     def generate(self, arch: str) -> Module:
         emitter = emitter_class(self.sink)
         # With a fit's products, handlers of eight rows would overflow the instruction cache.
-        is_narrow = isinstance(self.sink, Gram) and self.sink.whole and self.format is FLOAT32
+        is_fit = isinstance(self.sink, Gram) and self.sink.whole
+        is_narrow = is_fit and self.format is FLOAT32
         parameters = emitter.parameters(self.sink) | _PARAMETERS
         if self.shares_spill:
             del parameters["spill_bytes"]
@@ -99,6 +104,7 @@ class InterpreterKernel(NamedTuple):
         )
         differentiated = emitter.reads_slots  # as only derivatives give a formula several outputs
         codes = _supported_codes(self.complete, differentiated) | self.late
+        codes = codes - _TRAPS if is_fit else codes
         interpreter = _Interpreter(loop, codes, differentiated, self.shares_spill)
         loop.run(interpreter, emitter(loop, self.sink))
         is_roomy = differentiated and not is_narrow
@@ -114,7 +120,7 @@ def needs_complete(codes: Collection[int], *, differentiated: bool) -> bool:
 
 def _supported_codes(complete: bool, differentiated: bool) -> frozenset[int]:
     codes = (frozenset(range(len(CORE_OPS))) if complete else _COMMON) | {_WHOLE_POWER}
-    return codes | _FOR_DERIVATIVES if differentiated else codes
+    return codes | _FOR_DERIVATIVES | _TRAPS if differentiated else codes
 
 
 class _Interpreter(Evaluator, OutputSlots):
@@ -142,10 +148,14 @@ class _Interpreter(Evaluator, OutputSlots):
         self._accumulator, self._register = self._new_registers(), self._new_registers()
         self._operands = operands = [self._new_registers() for _ in range(MAX_ARITY)]
         self._slow_path = SlowPath(loop, self._accumulator, self._register, operands)
-        # These two operators are long, so all the forms of each share one body.
-        self._times = k.shared_tail(partial(self._operate, _TIMES, self._accumulator, operands[0]))
-        self._div = k.shared_tail(partial(self._operate, _DIV, *operands[:2]))
-        self._div_entries = [k.shared_tail(partial(self._enter_div, side)) for side in range(2)]
+        self._bodies: dict[int, Case] = {}
+        self._div_entries: dict[int, list[Case]] = {}
+        for code in sorted(_PRODUCTS + _QUOTIENTS, key=_HOT.index):
+            both = operands[:2] if code in _QUOTIENTS else (self._accumulator, operands[0])
+            self._bodies[code] = k.shared_tail(partial(self._operate, code, *both))
+            if code in _QUOTIENTS:
+                entries = (partial(self._enter_div, code, side) for side in range(2))
+                self._div_entries[code] = list(map(k.shared_tail, entries))
 
     def begin(self, formula: Value) -> None:
         self._decoder.begin(formula)
@@ -165,7 +175,9 @@ class _Interpreter(Evaluator, OutputSlots):
             cases: dict[int, Case] = {bytecode.END: leave, bytecode.FETCH: decoder.fetch_page}
             forms = enumerate(bytecode.FORMS, bytecode.SHORT)
             for opcode, form in sorted(forms, key=lambda each: self._layout_rank(each[1])):
-                if form.code in self._codes:
+                if form.code == GUARD and GUARD in self._codes:
+                    cases[opcode] = partial(self._run_guard, form, leave)
+                elif form.code in self._codes:
                     cases[opcode] = partial(self._run_short, form)
             for arity in range(2, MAX_ARITY + 1):
                 cases[bytecode.LONG + arity] = partial(self._run_long, arity)
@@ -200,20 +212,30 @@ class _Interpreter(Evaluator, OutputSlots):
         ]
         if code == LOAD:
             self._machine.assign(self._accumulator, *operands)
-        elif code == _TIMES:
+        elif code in _PRODUCTS:
             self._machine.assign(self._operands[0], operands[1])
-            self._times()
-        elif code == _DIV and not self._machine.fast:
+            if kinds[0] != ACCUMULATOR:
+                self._machine.assign(self._accumulator, operands[0])
+            self._bodies[code]()
+        elif code in _QUOTIENTS and not self._machine.fast:
             side = operands.index(self._accumulator)
             self._machine.assign(self._operands[1 - side], operands[1 - side])
-            self._div_entries[side]()
+            self._div_entries[code][side]()
         else:
             self._operate(code, *operands)
 
-    def _enter_div(self, side: int) -> None:
+    def _run_guard(self, form: bytecode.Form, leave: Case) -> None:
+        """Emit the handler of a guard, which ends the formula if all the tile's rows pass."""
+        k = self._k
+        self._run_short(form)
+        fails = (k.compare("eq", row, immediate(row.type, 0)) for row in self._accumulator)
+        with k.when(k.logic("not", k.vote_any(reduce(partial(k.logic, "or"), fails)))):
+            leave()
+
+    def _enter_div(self, code: int, side: int) -> None:
         """Make the accumulator the dividend (side 0) or the divisor (1), and go on to divide."""
         self._machine.assign(self._operands[side], self._copy(self._accumulator))
-        self._div()
+        self._bodies[code]()
 
     def _copy(self, value: Lanes) -> Lanes:
         """Copy by adding -0. ptxas would defer a `mov`, and then need twice as many for a swap."""
@@ -237,7 +259,9 @@ class _Interpreter(Evaluator, OutputSlots):
             self._slow_path.enter(code, operands)
             return
         machine = BranchlessMachine(k, fmt, fast)
-        result = machine.operate(code, *operands)
+        # A float32 quotient that is small enough to trap takes the slow path anyway.
+        is_untrapped = code == _TRAP_DIV and fmt is FLOAT32 and not fast
+        result = machine.operate(_DIV if is_untrapped else code, *operands)
         if machine.needs_slow_path is not None:
             with k.when(k.vote_any(machine.needs_slow_path)):
                 self._slow_path.enter(code, operands)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.cpu.intrinsics import operate, spread
+from ptxexpr.backends.cpu.intrinsics import all_true, operate, spread
 from ptxexpr.backends.cpu.work_queue import Tasks, rows_of, take
 from ptxexpr.ir.bytecode import (
     ACCUMULATOR,
@@ -18,6 +18,7 @@ from ptxexpr.ir.bytecode import (
     END,
     FORMS,
     GLOBAL_SLOT,
+    GUARD,
     LOAD,
     LONG,
     NUM_SHARED_SLOTS,
@@ -213,6 +214,8 @@ def interpret(
         if direct and words[at, 0] == END * OPCODE_STRIDE:
             held = direct, 1
         operate(operator, vectors if held[1] else 1, held[0], (a, b, c), scratch.scalars)
+        if operator == GUARD and all_true(vectors, held, scratch.scalars):
+            break
     return held
 
 

@@ -69,6 +69,17 @@ def spread(b: Any, value: Any, target: Any, like: Any) -> None:
     store(b, machine.spread(b.fptrunc(value, machine.real)), target, target.type(0))
 
 
+@subroutine(returns=True)
+def all_true(b: Any, vectors: Any, flags: Source, like: Any) -> Any:
+    """Return 1 if so many vectors of truth values are all 1, and else 0."""
+    machine = LlvmMachine(b, FORMATS[like])
+    product, mask = stack_slot(b, machine.constant(1)), ir.IntType(machine.lanes)
+    with machine.loop(vectors) as i:
+        b.store(b.fmul(b.load(product), load(b, machine.vector, flags, i)), product)
+    zeros = b.bitcast((Real(machine, b.load(product)) == 0).handle, mask)
+    return b.uitofp(b.icmp_unsigned("==", zeros, mask(0)), ir.DoubleType())
+
+
 @subroutine(returns=False)
 def weigh(b: Any, rows: Any, target: Any, column: Source, weights: Source, like: Any) -> None:
     """Store a column times float64 weights at `target`, in float64."""
