@@ -53,6 +53,16 @@ class Deduplicated(Chunked):
             return _DeduplicatedSum(Chunked(self.inner), job, nodes)
         return super().prepare(job, batch)
 
+    def widened(self, job: Job, batch: Batch, passes: int) -> tuple[Job, Batch] | None:
+        """Compute common subexpressions now, if that repays so many passes of the host's."""
+        if self.inner.ordinal is not None or job.budget or isinstance(job.plan, TreePlan):
+            return None
+        nodes = _affordable_nodes(job.plan.nodes, passes * batch.rows, self.inner)
+        try:
+            return _with_cse(self.inner, job, batch, nodes) if nodes >= _SAMPLE_NODES[0] else None
+        except MemoryError:
+            return None
+
 
 def is_worth_analysing(nodes: int, rows: int, backend: LocalBackend) -> bool:
     return _affordable_nodes(nodes, rows, backend) >= _SAMPLE_NODES[0]
@@ -106,41 +116,44 @@ class _DeduplicatedSum(NamedTuple):
 
     def _run(self, job: Job, batch: Batch, arguments: Arguments, out: Array | None) -> Array:
         try:  # and not ask first, as a GPU takes long to tell its free memory
-            if widened := self._with_cse(job, batch):
+            if widened := _with_cse(self.backend.inner, job, batch, self.affordable_nodes):
                 with arguments.progress.attempt():
                     return self.backend.prepare(*widened)(widened[1], arguments, out)
         except MemoryError:
             widened = None
         return self.backend.prepare(job, batch)(batch, arguments, out)
 
-    def _with_cse(self, job: Job, batch: Batch) -> tuple[Job, Batch] | None:
-        """Compute common subexpressions into a wider table; return the same work over that."""
-        local, plan, variables = self.backend.inner, job.plan, len(batch.columns)
-        if not batch.table or plan.nodes < TUNING.cse_nodes_per_column * variables:
-            return None
-        column_bytes = Table.bytes_for(1, batch.table.rows, batch.format)
-        if (limit := min(local.max_cse_bytes // column_bytes - variables, _MAX_COLUMNS)) < 1:
-            return None
-        how: tuple[Any, ...] = limit, job.fast and local.ordinal is not None
-        choose_columns: Callable[..., tuple[Plan, AnyPlan] | None] = _tabulate
-        if not isinstance(plan, TreePlan):
-            sample = max(size for size in _SAMPLE_NODES if size <= self.affordable_nodes)
-            choose_columns, how = _split, (min(sample, plan.nodes), *how)
-        if not (split := plan.cached((choose_columns, *how), lambda: choose_columns(plan, *how))):
-            return None
-        columns, rest = split
-        if local.ordinal is None and local.available(size := columns.count * column_bytes) < size:
-            return None  # as the host's allocations seldom fail when they should
 
-        # The padding is computed too, and so repeats the last row.
-        wider = local.empty_table(columns.count, batch.table.rows, batch.format)
-        whole = batch.in_table(
-            Table(batch.table.array, batch.table.array.shape[1]), batch.column_indices
-        )
-        store = Job(columns, Store(), job.fast)
-        streams.hold(columns)
-        local.prepare(store, whole)(whole, Arguments(np.empty((1, 0))), wider.array)
-        return job._replace(plan=rest, engine="interpreted"), batch.in_table(wider, rest.in_order)
+def _with_cse(
+    local: LocalBackend, job: Job, batch: Batch, affordable_nodes: float
+) -> tuple[Job, Batch] | None:
+    """Compute common subexpressions into a wider table; return the same work over that."""
+    plan, variables = job.plan, len(batch.columns)
+    if not batch.table or plan.nodes < TUNING.cse_nodes_per_column * variables:
+        return None
+    column_bytes = Table.bytes_for(1, batch.table.rows, batch.format)
+    if (limit := min(local.max_cse_bytes // column_bytes - variables, _MAX_COLUMNS)) < 1:
+        return None
+    how: tuple[Any, ...] = limit, job.fast and local.ordinal is not None
+    choose_columns: Callable[..., tuple[Plan, AnyPlan] | None] = _tabulate
+    if not isinstance(plan, TreePlan):
+        sample = max(size for size in _SAMPLE_NODES if size <= affordable_nodes)
+        choose_columns, how = _split, (min(sample, plan.nodes), *how)
+    if not (split := plan.cached((choose_columns, *how), lambda: choose_columns(plan, *how))):
+        return None
+    columns, rest = split
+    if local.ordinal is None and local.available(size := columns.count * column_bytes) < size:
+        return None  # as the host's allocations seldom fail when they should
+
+    # The padding is computed too, and so repeats the last row.
+    wider = local.empty_table(columns.count, batch.table.rows, batch.format)
+    whole = batch.in_table(
+        Table(batch.table.array, batch.table.array.shape[1]), batch.column_indices
+    )
+    store = Job(columns, Store(), job.fast)
+    streams.hold(columns)
+    local.prepare(store, whole)(whole, Arguments(np.empty((1, 0))), wider.array)
+    return job._replace(plan=rest, engine="interpreted"), batch.in_table(wider, rest.in_order)
 
 
 def _drop_duplicates(plan: Plan) -> _Distinct | None:

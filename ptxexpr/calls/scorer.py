@@ -87,6 +87,14 @@ class Scorer:
         )
         return other
 
+    def widened(self, passes: int) -> Self:
+        """Make columns of the common subexpressions, if that repays so many passes."""
+        backend, other = self.backend, copy.copy(self)
+        found = isinstance(backend, Deduplicated) and backend.widened(self.job, self.batch, passes)
+        if found:
+            (other.job, other.batch), other.executables = found, {}
+        return other
+
     @property
     def shape(self) -> Shape:
         """The shape of its scores."""

@@ -27,6 +27,7 @@ from ptxexpr.losses.statistics import SQUARES, WEIGHT_SUM
 from ptxexpr.runtime.plan import NO_PARAMETERS, TreePlan
 from ptxexpr.util.strided import Array, reshaped, unstack
 
+_USUAL_PASSES = 20  # that a fit takes, however many it is allowed
 _NUM_SCALED_SCORES = 5  # that `calls.scores.scores` gives for a centred line
 
 
@@ -66,7 +67,7 @@ def fit(
     The solver's own losses only steer it. The start and the end are judged as `score` would judge
     them, so that the caller finds the same bits, and never a result that is worse than its start.
     """
-    plan, count, given = scorer.job.plan, free.count, scorer.arguments.parameters
+    count, given = free.count, scorer.arguments.parameters
     if written.parameters is None and free.named and count and not given.nbytes:
         raise DataError(f"no formula uses {free.named[0]!r} or another key of params, to fit")
     is_folded = written.parameters is None and free.named is None
@@ -79,9 +80,10 @@ def fit(
     with scorer.backend:
         if domain := objective.loss.reduction.domain:
             scorer.sample.check_targets(domain)
-        # Without CSE, whose temporaries are O(rows), and from which only the two scores would gain.
-        before = scorer.under(plan, to_local(scorer, given))
-        differentiated = by_parameters(free, scorer, params, strict=False)
+        wide = scorer.widened(min(options.passes, _USUAL_PASSES) * (1 + options.restarts))
+        plan = wide.job.plan
+        before = wide.under(plan, to_local(scorer, given))
+        differentiated = by_parameters(free, wide, params, strict=False)
         derived = before.under(differentiated, before.arguments.parameters)
         derived.arguments = derived.arguments._replace(setting=objective.setting)
         read_back = streams.may_wait() and not known_counts(derived)

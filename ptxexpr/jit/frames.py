@@ -190,7 +190,7 @@ def read_forms(items: int, alignment: int, api: Runtime) -> None:
 
 
 def call_on_numbers(box: int, table: int, api: Runtime) -> None:
-    """Run a task on numbers in nested tuples, lists and float64 arrays. This needs the GIL.
+    """Run item 0 of a task on numbers in nested tuples, lists and float64 arrays, with the GIL.
 
     `box` is a list of the outermost sequence and the result's array. The first is replaced if all
     the numbers are found, and so the task has run. `table` has the task's function and frame, the
@@ -211,7 +211,7 @@ def call_on_numbers(box: int, table: int, api: Runtime) -> None:
         at += 2 + 2 * depth
     result, _, _ = _read_array(call(api.PyList_GetItem, np.int64, box, 1))
     words[0], words[1] = result[_DATA], 0
-    call(entries[0], None, entries[1], 0, 0)
+    call(entries[0], None, entries[1], 0, 1)
     call(api.PyList_SetItem, None, box, 0, call(api.PyLong_FromLongLong, np.int64, 0))
 
 

@@ -119,7 +119,7 @@ class Plan(_BasePlan):
         return self.cached((Encoding, indices), make)
 
     def differentiated(self, wrt: Wrt) -> "Plan":
-        return self.cached(wrt, lambda: Plan(self.source, self.resolver, wrt))
+        return self.cached(wrt, lambda: Plan(self.source, self.resolver, wrt, self._common))
 
 
 class TreePlan(_BasePlan):

@@ -40,14 +40,14 @@ def by_numpy(x):
 @pytest.fixture
 def tables(monkeypatch):
     """Shares however little work there is. Gives the widths of the tables that were made."""
-    widths, with_cse = [], deduplicated._DeduplicatedSum._with_cse
+    widths, with_cse = [], deduplicated._with_cse
 
     def spy(*arguments):
         widened = with_cse(*arguments)
         widths.extend([widened[1].table.array.shape[0]] if widened else [])
         return widened
 
-    monkeypatch.setattr(deduplicated._DeduplicatedSum, "_with_cse", spy)
+    monkeypatch.setattr(deduplicated, "_with_cse", spy)
     monkeypatch.setattr(TUNING, "cse_time_share", 1e9)
     monkeypatch.setattr(TUNING, "cse_nodes_per_column", 0)
     return widths
@@ -64,6 +64,21 @@ def test_what_is_chosen():
     ]
     assert sorted(listings) == [["variable", "tan"], ["variable", "variable", "mul", "sin"]]
     assert len(choose(sample, 100, deduplicated._costs(False), 1)) == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"linear_scaling": True}, {"rows": slice(3, 700)}, {"bounds": (0, 9)}]
+)
+@pytest.mark.parametrize("declared", [None, "constants"])
+def test_fits_on_the_cpu_share_once_and_keep_their_bits(declared, options, tables, monkeypatch):
+    data = px.Dataset(X, Y, X[:, 7], device="cpu")
+    texts = [text.replace("k", "1.5") for text in TEXTS]
+    shared = px.fit(px.Population(texts, parameters=declared), data, iterations=5, **options)
+    assert tables == [6 + 2]
+    monkeypatch.setattr(TUNING, "cse_time_share", 0)
+    alone = px.fit(px.Population(texts, parameters=declared), data, iterations=5, **options)
+    for field in "loss", "params", "status", "iterations":
+        assert_array_equal(getattr(shared, field), getattr(alone, field))
 
 
 @pytest.mark.parametrize(

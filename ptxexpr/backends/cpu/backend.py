@@ -7,6 +7,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from ptxexpr.backends.cpu import tables
 from ptxexpr.ir.program import Integers
 from ptxexpr.jit import faults
 from ptxexpr.jit.loops import Loop
-from ptxexpr.jit.thread_pool import parallel_for, thread_count
+from ptxexpr.jit.pool_runtime import MAX_THREADS
+from ptxexpr.jit.thread_pool import check_cancelled, thread_count
 from ptxexpr.losses.builtin import Loss
 from ptxexpr.ops.machine import Format
 from ptxexpr.runtime.backend import Executable, Launcher, LocalBackend
@@ -31,7 +33,8 @@ from ptxexpr.util.tuning import TUNING
 
 _LAUNCH = "ptxexpr.backends.cpu.launch"  # which imports llvmlite, and so is loaded on first use
 _CORE_NODE_RATE = 800
-_ITEMS_PER_TASK, _DIVERGENT_ITEMS_PER_TASK = 16384, 256
+_ITEMS_PER_TASK, _DIVERGENT_ITEMS_PER_TASK = 16384, 128
+_TASKS_PER_SLICE = 8  # for each thread, between two chances for Ctrl-C
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -147,10 +150,15 @@ class CpuBackend(LocalBackend):
     ) -> Callable[[], object]:
         loop, step = Loop(function), _DIVERGENT_ITEMS_PER_TASK if divergent else _ITEMS_PER_TASK
 
-        def run(first: int) -> None:
-            loop.over_range(first, min(first + step, count), *arguments)
+        ranges = list(pairwise([*range(0, count, step), count]))
+        together = min(_TASKS_PER_SLICE * thread_count(), MAX_THREADS)
 
-        return functools.partial(parallel_for, run, range(0, count, step))
+        def run() -> None:
+            for first in range(0, len(ranges), together):
+                check_cancelled()
+                loop.over_ranges(ranges[first : first + together], *arguments)
+
+        return run
 
     def finish(self, loss: Loss, totals: Array, statistics: Array) -> None:
         assert isinstance(totals, np.ndarray) and isinstance(statistics, np.ndarray)

@@ -1,7 +1,7 @@
 """What becomes of a block of predictions, as native functions that the kernels call by address.
 
 Each is compiled when it is first wanted, in some hundredths of a second, so a new loss does not
-recompile a kernel. Their arguments are those of `_Block`.
+recompile a kernel. Their arguments are those of `Block`.
 """
 
 import functools
@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from ptxexpr.backends.cpu.vectors import load_wide, merge_into, store
+from ptxexpr.backends.cpu.vectors import element, load_wide, merge_into
 from ptxexpr.jit.compiler import compile_emitted
 from ptxexpr.jit.vector_machine import LlvmMachine, stack_slot
-from ptxexpr.losses.gram import Gram
 from ptxexpr.losses.reductions import UNSCALED, Reduction, rescale
 from ptxexpr.ops.machine import FLOAT64, Format, Real
 
 _WORD = ir.IntType(64)
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     rows: Any
     out: Any  # an address, as are the other arrays
     predictions: Any
@@ -29,6 +28,10 @@ class _Block(NamedTuple):
     weight_step: Any
     line: Any  # the numbers that `rescale` takes
     setting: Any  # the only float
+
+    @staticmethod
+    def types() -> list[Any]:
+        return [*[_WORD] * (len(Block._fields) - 1), ir.DoubleType()]
 
     def numbers(self, machine: LlvmMachine, b: Any) -> list[Real]:
         """Return the setting, and then the line's."""
@@ -41,15 +44,12 @@ class _Block(NamedTuple):
         return p, load_wide(machine, b, FLOAT64, (self.targets, _WORD(1)), index)
 
 
-_TYPES = [*[_WORD] * (len(_Block._fields) - 1), ir.DoubleType()]
-
-
 @functools.cache
 def totals(reduction: Reduction, fmt: Format, scaled: bool) -> int:
     """Return the address of a function that adds a block to the totals at `out`."""
 
     def emit(b: Any, *arguments: Any) -> None:
-        block, machine = _Block(*arguments), LlvmMachine(b, FLOAT64)
+        block, machine = Block(*arguments), LlvmMachine(b, FLOAT64)
         setting, *line = block.numbers(machine, b)
         sums = [stack_slot(b, machine.constant(0)) for _ in range(reduction.count)]
         with machine.loop(b.udiv(block.rows, _WORD(machine.lanes))) as i:
@@ -61,29 +61,8 @@ def totals(reduction: Reduction, fmt: Format, scaled: bool) -> int:
         for index, total in enumerate(sums):
             merge_into(b, reduction, b.load(total), _double(b, block.out, index))
 
-    return compile_emitted(emit, _TYPES)
-
-
-@functools.cache
-def columns(products: Gram, fmt: Format) -> int:
-    """Return the address of a function that fills `out` with unweighted float64 (columns, rows).
-
-    For a `Gram.loss`, its terms and its curvatures are weighted.
-    """
-
-    def emit(b: Any, *arguments: Any) -> None:
-        block, machine = _Block(*arguments), LlvmMachine(b, FLOAT64)
-        setting, *line = block.numbers(machine, b)
-        with machine.loop(vectors := b.udiv(block.rows, _WORD(machine.lanes))) as i:
-            own = products.columns(*block.pair(machine, b, fmt, i), setting, line)
-            if products.loss:
-                weight = load_wide(machine, b, FLOAT64, (block.weights, block.weight_step), i)
-                own[1:] = [weight * column for column in own[1:]]
-            for index, column in enumerate(own):
-                store(b, column.handle, block.out, b.add(i, b.mul(vectors, _WORD(index))))
-
-    return compile_emitted(emit, _TYPES)
+    return compile_emitted(emit, Block.types())
 
 
 def _double(b: Any, address: Any, index: int) -> Any:
-    return b.gep(b.inttoptr(address, ir.DoubleType().as_pointer()), [_WORD(index)])
+    return element(b, address, ir.DoubleType(), _WORD(index))

@@ -5,13 +5,12 @@ from typing import NamedTuple
 from ptxexpr.backends.cpu.interpreter import (
     Code,
     Columns,
-    Scratch,
     fill_block,
     for_each_block,
     interpret,
 )
+from ptxexpr.backends.cpu.scratch import Arena, Scratch
 from ptxexpr.backends.cpu.work_queue import Tasks
-from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS
 from ptxexpr.ir.program import Integers
 from ptxexpr.jit.loops import helper, pointer
 from ptxexpr.jit.vector_machine import SIMD_BYTES
@@ -25,9 +24,9 @@ class SinkArguments(NamedTuple):
 
 @helper
 def run(
-    code: Code, columns: Columns, sink: SinkArguments, scratch: Scratch, block: int, tasks: Tasks
+    thread: int, code: Code, columns: Columns, sink: SinkArguments, arena: Arena, tasks: Tasks
 ) -> None:
-    for_each_block(_run_block, code, columns, sink, scratch, block, tasks)
+    for_each_block(_run_block, thread, code, columns, sink, arena, tasks)
 
 
 @helper
@@ -45,7 +44,7 @@ def _run_block(
     vectors = (count + lanes - 1) // lanes
     interpret(code, formula, scratch, vectors, 0)
     for output in range(sink.outputs):
-        source = pointer(fill_block(scratch, NUM_SHARED_SLOTS + output, vectors), like.dtype)
+        source = pointer(fill_block(scratch, output, vectors), like.dtype)
         target = pointer(sink.out[0] + output * sink.pitch + row * like.itemsize, like.dtype)
         for i in range(count):
             target[i] = source[i]

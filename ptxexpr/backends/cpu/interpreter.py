@@ -10,22 +10,28 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.cpu.intrinsics import all_true, operate, spread
+from ptxexpr.backends.cpu.intrinsics import (
+    FOLLOWERS,
+    LEADERS,
+    all_true,
+    operate,
+    operate_twice,
+    spread,
+)
+from ptxexpr.backends.cpu.scratch import FIRST_COLUMN, HELD, SPARE, Arena, Scratch, scratch_of
 from ptxexpr.backends.cpu.work_queue import Tasks, rows_of, take
 from ptxexpr.ir.bytecode import (
     ACCUMULATOR,
-    COLUMN,
     END,
     FORMS,
-    GLOBAL_SLOT,
     GUARD,
     LOAD,
     LONG,
-    NUM_SHARED_SLOTS,
     OPCODE_STRIDE,
     REGISTER,
     SCALAR,
     SHORT,
+    Form,
 )
 from ptxexpr.ir.program import CODE, Integers
 from ptxexpr.jit.loops import address, call, helper, pointer
@@ -36,7 +42,20 @@ _OPERATORS, _STORES, _FIRST_KINDS, _SECOND_KINDS, _THIRD_KINDS = zip(
     *((code, store, *kinds, 0, 0)[:5] for code, kinds, store in FORMS), strict=True
 )
 _COPY = CODE["re"]
-MORE_BLOCKS = 2  # after the slots': the register's, and a spare one for the next result
+
+
+def _as_follower(form: Form) -> tuple[int, int]:
+    """Return a form's place among `FOLLOWERS` from 1, or else 0; and its other operand's kind."""
+    if form.store or form.kinds.count(ACCUMULATOR) != 1:
+        return 0, 0
+    follower = form.code, form.kinds.index(ACCUMULATOR)
+    return (1 + FOLLOWERS.index(follower) if follower in FOLLOWERS else 0), max(form.kinds)
+
+
+# By opcode; and by operator, its place among `LEADERS` from 1.
+_FOLLOWERS, _OTHER_KINDS = zip(*[(0, 0)] * SHORT, *map(_as_follower, FORMS), strict=True)
+_LEADERS = tuple(1 + LEADERS.index(code) if code in LEADERS else 0 for code in range(LOAD))
+_NUM_FOLLOWERS = len(FOLLOWERS)
 
 
 class Code(NamedTuple):
@@ -63,37 +82,23 @@ class SinkArguments(NamedTuple):
     scaling: NDArray[np.float64]  # (formulas or 1, targets, 4)
 
 
-class Scratch(NamedTuple):
-    """A thread's own."""
-
-    blocks: Integers  # the address of each slot's, the register's, and the one for the next result
-    steps: Integers  # of the value in each of those blocks
-    copies: Integers  # where each column is copied to, when it cannot be read in place
-    homes: Integers  # where each column's current rows are
-    scalars: NDArray[Any]  # begins with a vector for each operand, and one for a load
-    wide: int  # the address of any blocks of float64 that the sink needs
-    done: Integers  # one number: the values so far
-
-
 @helper
 def run(
-    code: Code, columns: Columns, sink: SinkArguments, scratch: Scratch, block: int, tasks: Tasks
+    thread: int, code: Code, columns: Columns, sink: SinkArguments, arena: Arena, tasks: Tasks
 ) -> None:
-    for_each_block(_run_block, code, columns, sink, scratch, block, tasks)
+    for_each_block(_run_block, thread, code, columns, sink, arena, tasks)
 
 
 @helper
 def for_each_block(
-    run_block: Any,
-    code: Code,
-    columns: Columns,
-    sink: Any,
-    scratch: Scratch,
-    block: int,
-    tasks: Tasks,
+    run_block: Any, thread: int, code: Code, columns: Columns, sink: Any, arena: Arena, tasks: Tasks
 ) -> None:
-    """Take tasks, and call `run_block` for each formula on each block of their rows."""
-    for _ in range(tasks.most):
+    """Take tasks, and call `run_block` for each formula on each block of their rows.
+
+    Only thread 0, the caller's, goes back to Python while tasks are left.
+    """
+    scratch, block, taken = scratch_of(arena, thread), arena.layout.rows, 0
+    while thread or taken < tasks.most:
         segment, (first, last), rows, values = take(tasks)
         if rows[0] >= rows[1]:
             return
@@ -106,7 +111,8 @@ def for_each_block(
                     run_block(code, sink, scratch, formula, segment, row - origin, count)
                 row += count
             first += together
-        scratch.done[0] += values
+        arena.done[thread, 0] += values
+        taken += 1
 
 
 @helper
@@ -160,7 +166,7 @@ def _total(
 
 @helper
 def fetch_rows(columns: Columns, scratch: Scratch, row: int, count: int) -> int:
-    """Point `scratch.homes` at up to `count` rows of each column, and return how many.
+    """Point the columns' blocks at up to `count` rows, and return how many.
 
     Whole vectors of contiguous rows are read where they lie.
     """
@@ -170,9 +176,9 @@ def fetch_rows(columns: Columns, scratch: Scratch, row: int, count: int) -> int:
     count -= count % lanes * whole
     for i in range(len(columns.addresses)):
         if whole and len(columns.lengths) == 1 and columns.strides[i, 0] == like.itemsize:
-            scratch.homes[i] = columns.addresses[i] + row * like.itemsize
+            scratch.blocks[FIRST_COLUMN + i] = columns.addresses[i] + row * like.itemsize
         else:
-            scratch.homes[i] = scratch.copies[i]
+            scratch.blocks[FIRST_COLUMN + i] = scratch.copies[i]
             _gather(columns, i, row, count, pointer(scratch.copies[i], like.dtype))
     return count
 
@@ -182,9 +188,9 @@ def interpret(
     code: Code, formula: int, scratch: Scratch, vectors: int, direct: int
 ) -> tuple[int, int]:
     """Return the address and step of a formula's value. Its last operator writes to `direct`."""
-    words, blocks = code.words, scratch.blocks
+    words, blocks, steps = code.words, scratch.blocks, scratch.steps
     own = code.starts[formula], formula // code.sharing
-    at, held, spare = code.starts[formula], (0, 0), len(blocks) - 1
+    at = code.starts[formula]
     while words[at, 0] != END * OPCODE_STRIDE:
         opcode, first = words[at, 0] // OPCODE_STRIDE, at
         if opcode >= SHORT:
@@ -195,37 +201,52 @@ def interpret(
             operator, store, at = words[at, 1], ACCUMULATOR, at + 1
             last = words[at + 2, 0] if opcode - LONG > 2 else ACCUMULATOR
             kinds = words[at, 0], words[at + 1, 0], last
-        if store:
-            slot = _block(scratch, store, words[at, 1])
-            blocks[slot], blocks[spare] = blocks[spare], blocks[slot]
-            scratch.steps[slot] = held[1]
-            at += store > REGISTER
+        slot = max(_entry(scratch, store, words[at, 1]), SPARE)
+        blocks[slot], blocks[SPARE] = blocks[SPARE], blocks[slot]
+        steps[slot] = steps[HELD]
+        at += store > REGISTER
         long = opcode < SHORT
-        a = _fetch(code, own, scratch, held, kinds[0], words[at, 1], 3 * (operator == LOAD))
-        at += long or kinds[0] > REGISTER
+        a = _fetch(code, own, scratch, kinds[0], words[at, 1], 3 * (operator == LOAD))
+        at += long | (kinds[0] > REGISTER)
         if operator == LOAD:
-            at, held = max(at, first + 1), a
+            at, blocks[HELD], steps[HELD] = max(at, first + 1), a[0] + SIMD_BYTES * (1 - a[1]), a[1]
             continue
-        b = _fetch(code, own, scratch, held, kinds[1], words[at, 1], 1)
-        at += long or kinds[1] > REGISTER
-        c = _fetch(code, own, scratch, held, kinds[2], words[at, 1], 2)
-        at = max(at + (opcode - LONG > 2 if long else kinds[2] > REGISTER), first + 1)
-        held = _in_block(blocks[spare], a[1] | b[1] | c[1])
+        b = _fetch(code, own, scratch, kinds[1], words[at, 1], 1)
+        at += long | (kinds[1] > REGISTER)
+        c = _fetch(code, own, scratch, kinds[2], words[at, 1], 2)
+        at += opcode - LONG > 2 if long else kinds[2] > REGISTER
+        at, block, step = max(at, first + 1), blocks[SPARE], a[1] | b[1] | c[1]
+        following, leader = words[at, 0] // OPCODE_STRIDE, _LEADERS[operator]
+        is_pair = step * leader * _FOLLOWERS[following] > 0
+        if is_pair:
+            c = _fetch(code, own, scratch, _OTHER_KINDS[following], words[at, 1], 2)
+            at += 1
         if direct and words[at, 0] == END * OPCODE_STRIDE:
-            held = direct, 1
-        operate(operator, vectors if held[1] else 1, held[0], (a, b, c), scratch.scalars)
-        if operator == GUARD and all_true(vectors, held, scratch.scalars):
+            block, step = direct, 1
+        blocks[HELD], steps[HELD] = block, step
+        if is_pair:
+            pair = (leader - 1) * _NUM_FOLLOWERS + _FOLLOWERS[following] - 1
+            operate_twice(pair, vectors, block, (a, b, c), scratch.scalars)
+        else:
+            operate(operator, vectors if step else 1, _held(scratch)[0], (a, b, c), scratch.scalars)
+        if operator == GUARD and all_true(vectors, _held(scratch), scratch.scalars):
             break
-    return held
+    return _held(scratch)
 
 
 @helper
-def fill_block(scratch: Scratch, slot: int, vectors: int) -> int:
-    """Return the address of a slot's block, after writing its value out if that is one vector."""
-    if not scratch.steps[slot]:
-        value = _in_block(scratch.blocks[slot], 0)
-        operate(_COPY, vectors, scratch.blocks[slot], (value, value, value), scratch.scalars)
-    return int(scratch.blocks[slot])
+def _held(scratch: Scratch) -> tuple[int, int]:
+    return _in_block(scratch.blocks[HELD], scratch.steps[HELD])
+
+
+@helper
+def fill_block(scratch: Scratch, output: int, vectors: int) -> int:
+    """Return the address of an output's block, after writing it out if it is one vector."""
+    block = int(scratch.blocks[scratch.outputs + output])
+    if not scratch.steps[scratch.outputs + output]:
+        value = _in_block(block, 0)
+        operate(_COPY, vectors, block, (value, value, value), scratch.scalars)
+    return block
 
 
 @helper
@@ -234,10 +255,9 @@ def _in_block(block: int, step: int) -> tuple[int, int]:
 
 
 @helper
-def _block(scratch: Scratch, kind: int, operand: int) -> int:
-    if kind == REGISTER:
-        return len(scratch.blocks) - MORE_BLOCKS
-    return operand + NUM_SHARED_SLOTS * (kind == GLOBAL_SLOT)
+def _entry(scratch: Scratch, kind: int, operand: int) -> int:
+    """Find an operand among the blocks. Nothing branches, as kinds are random."""
+    return int(scratch.firsts[kind]) + operand * (kind > REGISTER)
 
 
 @helper
@@ -245,18 +265,13 @@ def _fetch(
     code: Code,
     own: tuple[int, int],  # the formula's first word, and its row of the parameters
     scratch: Scratch,
-    held: tuple[int, int],
     kind: int,
     operand: int,
     index: int,
 ) -> tuple[int, int]:
     """Return an operand's address and step. A scalar is first broadcast to vector `index`."""
-    if kind == ACCUMULATOR:
-        return held
-    if kind == COLUMN:
-        return scratch.homes[operand], 1
     if kind != SCALAR:
-        slot = _block(scratch, kind, operand)
+        slot = _entry(scratch, kind, operand)
         return _in_block(scratch.blocks[slot], scratch.steps[slot])
     if operand < 0:
         value = pointer(address(code.words), np.float64)[own[0] + operand]
@@ -269,7 +284,10 @@ def _fetch(
 
 @helper
 def _gather(columns: Columns, i: int, row: int, count: int, target: Any) -> None:
-    """Copy a column's rows from `row` on, one run of the last axis at a time."""
+    """Copy a column's rows from `row` on, one run of the last axis at a time.
+
+    The last vector is filled up with ones, on which no operator is slow.
+    """
     lengths, strides = columns.lengths, columns.strides[i]
     last = len(lengths) - 1
     done, step = 0, strides[last] // target.itemsize
@@ -283,3 +301,5 @@ def _gather(columns: Columns, i: int, row: int, count: int, target: Any) -> None
         for j in range(run):
             target[done + j] = source[j * step]
         done += run
+    for j in range(-count % (SIMD_BYTES // target.itemsize)):
+        target[count + j] = 1

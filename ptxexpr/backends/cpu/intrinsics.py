@@ -5,14 +5,14 @@ A `Source` is an address and a step. `like` is an array, which only gives the dt
 
 import functools
 from collections.abc import Sequence
-from itertools import chain
-from typing import Any, TypeAlias
+from itertools import chain, product
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from ptxexpr.backends.cpu.vectors import Source, load, load_wide, merge_into, store
-from ptxexpr.ir.program import FIRST_LATE, MAX_ARITY
+from ptxexpr.ir.program import CODE, FIRST_LATE, MAX_ARITY
 from ptxexpr.jit.builder import Type
 from ptxexpr.jit.compiler import bind_late, call_late
 from ptxexpr.jit.loops import subroutine
@@ -21,7 +21,10 @@ from ptxexpr.losses.reductions import L2
 from ptxexpr.ops.machine import FLOAT64, FORMATS, Real, copysign, fma, where
 from ptxexpr.ops.registry import ALL_OPS
 
-Pair: TypeAlias = tuple[Any, Any]  # of addresses
+# Arithmetic takes less time than storing its result, so two such instructions run as one loop.
+# A follower is an operator, and the position in which it takes the leader's result.
+LEADERS = tuple(CODE[name] for name in ("add", "sub", "mul", "div", "times"))
+FOLLOWERS = (*((code, 0) for code in (*LEADERS, CODE["neg"])), (CODE["sub"], 1), (CODE["div"], 1))
 
 
 @subroutine(returns=False)
@@ -41,10 +44,38 @@ def operate(
 def _apply(
     b: Any, code: int, vectors: Any, target: Any, sources: tuple[Source, ...], like: Any
 ) -> None:
-    machine, op = LlvmMachine(b, FORMATS[like]), ALL_OPS[code]
+    op = ALL_OPS[code]
+    _map(b, op.lower, vectors, target, sources[: op.arity], like)
+
+
+def _map(
+    b: Any, function: Any, vectors: Any, target: Any, sources: Sequence[Source], like: Any
+) -> None:
+    machine = LlvmMachine(b, FORMATS[like])
     with machine.loop(vectors) as i:
-        operands = [load(b, machine.vector, source, i) for source in sources[: op.arity]]
-        store(b, machine.run(op.lower, *operands), target, i)
+        operands = [load(b, machine.vector, source, i) for source in sources]
+        store(b, machine.run(function, *operands), target, i)
+
+
+@subroutine(returns=False)
+def operate_twice(
+    b: Any, pair: Any, vectors: Any, target: Any, sources: tuple[Source, ...], like: Any
+) -> None:
+    """Do as `operate` for a leader of the first two sources, and a follower of that and the third.
+
+    `pair` counts through the product of `LEADERS` and `FOLLOWERS`.
+    """
+    with LlvmMachine(b, FORMATS[like]).switch(pair) as case:
+        for number, (leader, follower) in enumerate(product(LEADERS, FOLLOWERS)):
+            with case(number):
+                both = functools.partial(_compose, leader, *follower)
+                _map(b, both, vectors, target, sources, like)
+
+
+def _compose(leader: int, follower: int, position: int, a: Real, b: Real, c: Real) -> Any:
+    operands = [c] * ALL_OPS[follower].arity
+    operands[position] = ALL_OPS[leader].lower(a, b)
+    return ALL_OPS[follower].lower(*operands)
 
 
 _apply_late = subroutine(returns=False)(_apply)
@@ -81,24 +112,16 @@ def all_true(b: Any, vectors: Any, flags: Source, like: Any) -> Any:
 
 
 @subroutine(returns=False)
-def weigh(b: Any, rows: Any, target: Any, column: Source, weights: Source, like: Any) -> None:
-    """Store a column times float64 weights at `target`, in float64."""
-    machine = LlvmMachine(b, FLOAT64)
-    with machine.loop(b.udiv(rows, rows.type(machine.lanes))) as i:
-        values = load_wide(machine, b, FORMATS[like], column, i)
-        store(b, (values * load_wide(machine, b, FLOAT64, weights, i)).handle, target, i)
-
-
-@subroutine(returns=False)
-def add_dots(b: Any, rows: Any, sums: Pair, wide: Pair, column: Any, like: Any) -> None:
-    """Add to two float64 `sums` the dot products of two float64 columns with another `column`."""
-    _add_dots(b, rows, sums, wide, column, like, skips=False)
-
-
-@subroutine(returns=False)
 def add_marked_dot(b: Any, rows: Any, total: Any, wide: Any, column: Any, like: Any) -> None:
-    """Add one dot product, to which a row adds nothing if `column` is -0 there."""
-    _add_dots(b, rows, [total], [wide], column, like, skips=True)
+    """Add to a float64 the dot product of a float64 column with another, but where that is -0."""
+    machine, step = LlvmMachine(b, FLOAT64), rows.type(1)
+    sums = stack_slot(b, machine.constant(0))
+    with machine.loop(b.udiv(rows, rows.type(machine.lanes))) as i:
+        first = load_wide(machine, b, FLOAT64, (wide, step), i)
+        second = load_wide(machine, b, FORMATS[like], (column, step), i)
+        first = where((second == 0) & (copysign(1, second) < 0), 0, first)
+        b.store(fma(first, second, Real(machine, b.load(sums))).handle, sums)
+    merge_into(b, L2, b.load(sums), b.inttoptr(total, machine.real.as_pointer()))
 
 
 @subroutine(returns=False)
@@ -109,26 +132,3 @@ def add_up(b: Any, rows: Any, total: Any, wide: Any) -> None:
     with machine.loop(b.udiv(rows, rows.type(machine.lanes))) as i:
         b.store(b.fadd(b.load(sums), load(b, machine.vector, (wide, rows.type(1)), i)), sums)
     merge_into(b, L2, b.load(sums), b.inttoptr(total, machine.real.as_pointer()))
-
-
-def _add_dots(
-    b: Any,
-    rows: Any,
-    sums: Sequence[Any],
-    wide: Sequence[Any],
-    column: Any,
-    like: Any,
-    *,
-    skips: bool,
-) -> None:
-    machine, step = LlvmMachine(b, FLOAT64), rows.type(1)
-    totals = [stack_slot(b, machine.constant(0)) for _ in wide]
-    with machine.loop(b.udiv(rows, rows.type(machine.lanes))) as i:
-        second = load_wide(machine, b, FORMATS[like], (column, step), i)
-        for total, each in zip(totals, wide, strict=True):
-            first = load_wide(machine, b, FLOAT64, (each, step), i)
-            if skips:
-                first = where((second == 0) & (copysign(1, second) < 0), 0, first)
-            b.store(fma(first, second, Real(machine, b.load(total))).handle, total)
-    for total, address in zip(totals, sums, strict=True):
-        merge_into(b, L2, b.load(total), b.inttoptr(address, machine.real.as_pointer()))

@@ -7,19 +7,28 @@ import math
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.backends.cpu import autodiff_sinks, block_functions, fused_store, interpreter, vjp_sink
+from ptxexpr.backends.cpu import (
+    autodiff_sinks,
+    block_functions,
+    fused_store,
+    interpreter,
+    products,
+    vjp_sink,
+)
 from ptxexpr.backends.cpu.intrinsics import prepare_late
+from ptxexpr.backends.cpu.scratch import Arena, Layout
 from ptxexpr.backends.cpu.work_queue import GroupRows, Tasks
-from ptxexpr.backends.cpu.workers import ThreadCall, work_through
+from ptxexpr.backends.cpu.workers import work_through
 from ptxexpr.ir.bytecode import Bytecode
-from ptxexpr.ir.program import FIRST_LATE, MAX_ARITY, VARIABLE, Floats, Integers
+from ptxexpr.ir.program import FIRST_LATE, VARIABLE, Floats, Integers
 from ptxexpr.jit import faults
-from ptxexpr.jit.compiler import task
+from ptxexpr.jit.compiler import range_tasks
 from ptxexpr.jit.pool_runtime import Task
 from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.jit.vector_machine import SIMD_BYTES
@@ -76,23 +85,26 @@ class CpuExecutable(NamedTuple):
         assert isinstance(out, np.ndarray)
         code = _code(job.plan, arguments)
         if is_store:
-            _Kernel(job, code, batch).run(batch, arguments, _storing(job, out), out)
+            _Kernel(job, code, batch).run(batch, arguments, _storing(job, out))
             return out
         if job.layout:
             out.fill(0)
-            products = vjp_sink.SinkArguments.of(job, arguments, out)
-            _Kernel(job, code, batch, job.layout.span).run(batch, arguments, products, out)
+            sink: _SinkArguments = vjp_sink.SinkArguments.of(job, arguments, out)
+            _Kernel(job, code, batch, job.layout.span).run(batch, arguments, sink)
             return out
 
         assert batch.table
         rows, span = _rows_and_span(batch)
         rows = batch.rows if batch.groups else rows
         padded = batch.in_table(batch.table._replace(rows=rows), batch.column_indices)
-        parts = np.zeros((segments(batch), *out.shape))
+        is_whole = segments(batch) == 1 and out.flags.c_contiguous
+        parts = out[None] if is_whole else np.empty((segments(batch), *out.shape))
+        parts.fill(0)
         sink = (_multiplying if job.problems else _reducing)(job, batch, arguments, parts)
-        _Kernel(job, code, padded, span).run(padded, arguments, sink, parts)
-        with np.errstate(all="ignore"):
-            (parts.max if job.takes_maximum else parts.sum)(0, out=out)
+        _Kernel(job, code, padded, span).run(padded, arguments, sink)
+        if not is_whole:
+            with np.errstate(all="ignore"):
+                (parts.max if job.takes_maximum else parts.sum)(0, out=out)
         if isinstance(job.sink, Reduce) and job.sink.loss:
             assert isinstance(arguments.statistics, np.ndarray)
             out[...] = job.sink.loss.finish_on_host(out, arguments.statistics)
@@ -132,7 +144,7 @@ def _storing(job: Job, out: NDArray[Any]) -> _SinkArguments:
     outputs = job.ir_plan.encoding().outputs
     assert isinstance(outputs, np.ndarray)
     return autodiff_sinks.SinkArguments(
-        start, pitch, outputs, 0, 0, False, False, _NO_PROBLEMS, *_NO_TARGETS
+        start, pitch, outputs, 0, 0, 0, False, False, _NO_PROBLEMS, *_NO_TARGETS
     )
 
 
@@ -156,15 +168,16 @@ def _reducing(job: Job, batch: Batch, arguments: Arguments, parts: Floats) -> _S
 
 
 def _multiplying(job: Job, batch: Batch, arguments: Arguments, parts: Floats) -> _SinkArguments:
-    gram = job.sink
+    gram, size = job.sink, products.tile_size()
     assert isinstance(gram, Gram) and arguments.problems
     return autodiff_sinks.SinkArguments(
         address_of(parts),
         parts.strides[0],
         _NO_OUTPUTS,
-        block_functions.columns(gram, batch.format),
-        gram.count,
-        gram.whole,
+        products.extra_columns(gram, batch.format),
+        products.tiles(gram.count, batch.format, size) if gram.whole else 0,
+        size,
+        gram.scaled,
         gram.loss is not None,
         arguments.problems,
         *_targets(batch, arguments),
@@ -176,6 +189,12 @@ def _targets(batch: Batch, arguments: Arguments) -> tuple[Floats, Floats, int, f
     values, weights, unweighted_rows = batch.targets.packed
     assert isinstance(values, np.ndarray) and isinstance(weights, np.ndarray)
     return values, weights, unweighted_rows, float(arguments.setting)
+
+
+class _Calls(NamedTuple):
+    tasks: list[Task]  # one for each thread
+    memory: object  # that they use
+    done: Integers  # as in `Arena`
 
 
 class _Kernel:
@@ -194,16 +213,12 @@ class _Kernel:
         steps = np.array(strides, np.int64).reshape(len(strides), len(lengths))
         self._layout = steps, np.array(lengths, np.int64)
 
-        # A contiguous column is copied only for its last rows, which do not fill a vector.
-        copied = [each != (itemsize,) for each in strides]
-        self._blocks, several = code.slots + interpreter.MORE_BLOCKS, bool(plan.output_shape)
+        copied, several = [each != (itemsize,) for each in strides], bool(plan.output_shape)
         together = _ALL_DERIVATIVE_BLOCKS_BYTES if several else _ALL_BLOCKS_BYTES
-        vectors = max(1, min(_BLOCK_BYTES, together // (self._blocks + sum(copied))) // SIMD_BYTES)
-        self._block_rows = rows = vectors * SIMD_BYTES // itemsize
-        wide = autodiff_sinks.WIDE_BLOCKS * 8 * rows // SIMD_BYTES if several else 0
-        sizes = [MAX_ARITY + 1, wide, *[1 + vectors] * self._blocks]
-        sizes += [vectors if each else 1 for each in copied]
-        self._offsets = SIMD_BYTES * np.cumsum([0, *sizes])
+        size = min(_BLOCK_BYTES, together // (2 + code.slots + sum(copied)))
+        rows = max(1, size // SIMD_BYTES) * SIMD_BYTES // itemsize
+        wide = autodiff_sinks.WIDE_BLOCKS * several
+        self._scratch = Layout.of(rows, itemsize, code.slots, wide, copied)
         module = autodiff_sinks if several else fused_store if plan.fused else interpreter
         self._function: Callable[..., None] = module.run
         self.tasks, self.count, self.threads = _tasks(batch, (stops - starts).cumsum(), rows, span)
@@ -212,10 +227,8 @@ class _Kernel:
             self._function, self.tasks = vjp_sink.run, self.tasks._replace(cuts=cuts, most=1)
             self.count = layout.by_parameter[0] * layout.by_column[0]
 
-    def run(
-        self, batch: Batch, arguments: Arguments, sink: _SinkArguments, out: NDArray[Any]
-    ) -> None:
-        """Run all the tasks, on as many threads as pay. The sink points into `out`."""
+    def run(self, batch: Batch, arguments: Arguments, sink: _SinkArguments) -> None:
+        """Run all the tasks, on as many threads as pay."""
         addresses = np.array([address_of(column) for column in batch.columns], np.int64)
         tasks = self.tasks
         if batch.groups:
@@ -224,34 +237,19 @@ class _Kernel:
             assert isinstance(chosen, np.ndarray)
             tasks = tasks._replace(groups=GroupRows(batch.groups.starts, chosen, self._stores))
 
-        def prepare(thread: int) -> ThreadCall:
-            call = self.call(addresses, arguments.parameters, sink, tasks, thread)
-            return call._replace(memory=(call.memory, batch, out))
+        calls = self.calls(addresses, arguments.parameters, sink, tasks, self.threads)
+        work_through(tasks.taken, self.count, calls.tasks, calls.done, arguments.progress)
 
-        work_through(tasks.taken, self.count, self.threads, prepare, arguments.progress)
-
-    def call(
-        self, columns: Integers, parameters: Any, sink: _SinkArguments, tasks: Tasks, thread: int
-    ) -> ThreadCall:
-        """Make one thread's call, with scratch memory of its own. `columns` are addresses.
-
-        Only thread 0, the caller's, goes back to Python while tasks are left.
-        """
-        tasks = tasks._replace(most=self.count) if thread else tasks
-        memory = _aligned_ones(self._offsets.item(-1), self.dtype)
-        addresses, blocks = address_of(memory) + self._offsets[:-1], self._blocks
-        homes, done = np.empty(len(columns), np.int64), np.zeros(1, np.int64)
-        slots, copies = addresses[2 : blocks + 2] + SIMD_BYTES, addresses[blocks + 2 :]
-        scratch = interpreter.Scratch(
-            slots, np.ones(blocks, np.int64), copies, homes, memory, addresses.item(1), done
-        )
-        code, table = (
-            interpreter.Code(*self._code, parameters, len(self._code[1]) // len(parameters)),
-            interpreter.Columns(columns, *self._layout),
-        )
-        return ThreadCall(
-            *task(self._function, (code, table, sink, scratch, self._block_rows, tasks)), done
-        )
+    def calls(
+        self, columns: Integers, parameters: Any, sink: _SinkArguments, tasks: Tasks, threads: int
+    ) -> _Calls:
+        """Make a call for each thread that has a task. `columns` are addresses."""
+        threads = max(min(threads, self.count), 1)
+        arena = Arena.allocate(self._scratch, threads, self.dtype)
+        code = interpreter.Code(*self._code, parameters, len(self._code[1]) // len(parameters))
+        arguments = code, interpreter.Columns(columns, *self._layout), sink, arena, tasks
+        ranges = list(pairwise(range(threads + 1)))
+        return _Calls(*range_tasks(self._function, ranges, arguments), arena.done)
 
 
 def launcher(job: Job, batch: Batch) -> Launcher | None:
@@ -269,12 +267,11 @@ def launcher(job: Job, batch: Batch) -> Launcher | None:
 
     def new_call() -> tuple[memoryview, Callable[[], None], object]:
         """Return the words that all the threads read, what runs the tasks, and its memory."""
-        words, prepare = _calls_on_words(kernel, job, count, rows)
+        words, calls = _calls_on_words(kernel, job, count, rows, is_direct)
         if is_direct:
-            return words.data, prepare(1).task.bound(), prepare  # a worker's call takes every task
-        taken = words[count + 1 : count + 2]
-        run = functools.partial(work_through, taken, kernel.count, kernel.threads, prepare, SILENT)
-        return words.data, run, prepare
+            return words.data, calls.tasks[0].bound(), calls
+        given = words[count + 1 : count + 2], kernel.count, calls.tasks, calls.done, SILENT
+        return words.data, functools.partial(work_through, *given), calls
 
     def launch(columns: Sequence[int], out: int, parameters: Sequence[float]) -> None:
         words, run, _ = own = idle.pop(kernel, None) or new_call()
@@ -290,22 +287,23 @@ def launcher(job: Job, batch: Batch) -> Launcher | None:
 def one_row_task(job: Job, batch: Batch) -> tuple[Task, Integers, object]:
     """Return a task that runs a `Store` of no columns, the words that it reads, and its memory."""
     code = (job.plan.fused or job.ir_plan).encoding().code
-    words, prepare = _calls_on_words(_Kernel(job, code, batch), job, 0, 1)
-    return prepare(1).task, words, prepare
+    words, calls = _calls_on_words(_Kernel(job, code, batch), job, 0, 1, True)
+    return calls.tasks[0], words, calls
 
 
 def _calls_on_words(
-    kernel: _Kernel, job: Job, count: int, rows: int
-) -> tuple[Integers, Callable[[int], ThreadCall]]:
-    """Return words, and what makes and keeps each thread's call of a `Store` that reads them.
+    kernel: _Kernel, job: Job, count: int, rows: int, is_direct: bool
+) -> tuple[Integers, _Calls]:
+    """Return words, and the calls of a `Store` that reads them. A direct one takes every task.
 
     They are the `count` columns' addresses, the result's, the next task, and the parameters.
     """
     words = np.zeros(count + 2 + len(job.plan.resolver.parameters), np.int64)
     columns, out, taken, parameters = np.split(words, [count, count + 1, count + 2])
     sink = _storing_values(job, out, rows * kernel.dtype.itemsize)
-    shared = columns, parameters.view(np.float64)[None], sink, kernel.tasks._replace(taken=taken)
-    return words, functools.cache(functools.partial(kernel.call, *shared))
+    most, threads = (kernel.count, 1) if is_direct else (kernel.tasks.most, kernel.threads)
+    tasks = kernel.tasks._replace(taken=taken, most=most)
+    return words, kernel.calls(columns, parameters.view(np.float64)[None], sink, tasks, threads)
 
 
 def _tasks(batch: Batch, ends: Integers, block: int, span: int | None) -> tuple[Tasks, int, int]:
@@ -327,9 +325,3 @@ def _tasks(batch: Batch, ends: Integers, block: int, span: int | None) -> tuple[
     unpadded = batch.targets.rows if batch.targets and not batch.groups else rows
     tasks = Tasks(np.zeros(1, np.int64), cuts, batch.task_rows, span, unpadded, most, _NO_GROUPS)
     return tasks, number, threads
-
-
-def _aligned_ones(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Allocate bytes on a cache line. They hold ones, as lanes past the last row are computed."""
-    memory = np.ones((size + SIMD_BYTES) // dtype.itemsize, dtype)
-    return memory[-address_of(memory) % SIMD_BYTES // dtype.itemsize :]

@@ -12,9 +12,14 @@ from ptxexpr.ops.machine import FLOAT64, Format, Real
 Source: TypeAlias = tuple[Any, Any]
 
 
+def element(b: Any, address: Any, of: Any, index: Any) -> Any:
+    """Return a pointer into the array of this LLVM type that starts at an integer address."""
+    return b.gep(b.inttoptr(address, of.as_pointer()), [index])
+
+
 def load(b: Any, vector: Any, source: Source, index: Any) -> Any:
     address, step = source
-    return b.load(b.gep(b.inttoptr(address, vector.as_pointer()), [b.mul(index, step)]), align=4)
+    return b.load(element(b, address, vector, b.mul(index, step)), align=4)
 
 
 def load_wide(machine: LlvmMachine, b: Any, fmt: Format, source: Source, index: Any) -> Real:
@@ -24,7 +29,7 @@ def load_wide(machine: LlvmMachine, b: Any, fmt: Format, source: Source, index: 
 
 
 def store(b: Any, vector: Any, address: Any, index: Any) -> None:
-    b.store(vector, b.gep(b.inttoptr(address, vector.type.as_pointer()), [index]), align=4)
+    b.store(vector, element(b, address, vector.type, index), align=4)
 
 
 def merge_into(b: Any, reduction: Reduction, vector: Any, total: Any) -> None:

@@ -8,15 +8,14 @@ from numpy.typing import NDArray
 from ptxexpr.backends.cpu.interpreter import (
     Code,
     Columns,
-    Scratch,
     fill_block,
     for_each_block,
     interpret,
 )
 from ptxexpr.backends.cpu.intrinsics import add_up
+from ptxexpr.backends.cpu.scratch import Arena, Scratch
 from ptxexpr.backends.cpu.vectors import load_wide, store
 from ptxexpr.backends.cpu.work_queue import Tasks
-from ptxexpr.ir.bytecode import NUM_SHARED_SLOTS
 from ptxexpr.ir.program import Floats
 from ptxexpr.jit.loops import address, helper, pointer, subroutine
 from ptxexpr.jit.vector_machine import SIMD_BYTES, LlvmMachine
@@ -45,9 +44,9 @@ class SinkArguments(NamedTuple):
 
 @helper
 def run(
-    code: Code, columns: Columns, sink: SinkArguments, scratch: Scratch, block: int, tasks: Tasks
+    thread: int, code: Code, columns: Columns, sink: SinkArguments, arena: Arena, tasks: Tasks
 ) -> None:
-    for_each_block(_run_block, code, columns, sink, scratch, block, tasks)
+    for_each_block(_run_block, thread, code, columns, sink, arena, tasks)
 
 
 @helper
@@ -75,8 +74,7 @@ def _run_block(
 
     for column in range(sink.outputs.shape[1]):
         if sink.outputs[formula, column]:
-            slot = NUM_SHARED_SLOTS + sink.outputs[formula, column]
-            derivatives = fill_block(scratch, slot, vectors)
+            derivatives = fill_block(scratch, sink.outputs[formula, column], vectors)
             if column < parameters:
                 for i in range(rows):
                     pointer(products, np.float64)[i] = 0

@@ -1,7 +1,6 @@
 """Runs a kernel on several threads, which share its queue of tasks."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from ptxexpr.ir.program import Integers
 from ptxexpr.jit.pool_runtime import Task
@@ -9,46 +8,32 @@ from ptxexpr.jit.thread_pool import TaskGroup, check_cancelled, fork_join
 from ptxexpr.util.progress import Progress
 
 
-class ThreadCall(NamedTuple):
-    """Describes one thread's call of a kernel."""
-
-    task: Task
-    memory: object  # all that it uses
-    done: Integers  # one number: the values computed so far
-
-
 def work_through(
-    taken: Integers,
-    number: int,
-    threads: int,
-    prepare: Callable[[int], ThreadCall],
-    progress: Progress,
+    taken: Integers, number: int, calls: Sequence[Task], done: Integers, progress: Progress
 ) -> None:
-    """Run all `number` tasks, which `taken` counts, with the calls that `prepare(thread)` gives.
+    """Run all `number` tasks, which `taken` counts, with a call for each thread.
 
-    The caller is thread 0. It works in time slices, so that it can handle Ctrl-C.
+    The caller is thread 0. It works in time slices, so that it can handle Ctrl-C. The threads count
+    the values that they have computed in `done`.
     """
-    calls: list[ThreadCall] = []
     reported = 0
 
     def report() -> None:
         nonlocal reported
-        before, reported = reported, sum(call.done.item() for call in calls)
+        before, reported = reported, sum(done[:, 0].tolist())
         progress.advance(reported - before)
 
     def body(group: TaskGroup) -> None:
         try:
-            for thread in range(1, min(threads, number) if group.is_parallel else 1):
-                calls.append(call := prepare(thread))
-                group.submit([call.task], call)
-            calls.append(own := prepare(0))
+            if group.is_parallel:
+                group.submit(calls[1:], None)
             while taken.item() < number:
                 check_cancelled()
-                own.task.run()
+                calls[0].run()
                 report()
         finally:
             taken[0] = number  # after an interrupt, leaves the workers no more to take
 
-    fork_join(body, threads=min(threads, number))
+    fork_join(body, threads=len(calls))
     if len(calls) > 1:
         report()
