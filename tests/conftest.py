@@ -13,10 +13,12 @@ import pytest
 import ptxexpr as px
 from ptxexpr.api import evaluation
 from ptxexpr.cuda import discovery, nvrtc
+from ptxexpr.cuda.device import Device
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.errors import DeviceError
 from ptxexpr.passes.bind_names import Role
 from ptxexpr.passes.const_fold import fold
+from ptxexpr.ptx.architectures import Limits
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.ptx.parallel_for import LoopKernel
 from ptxexpr.util import cache
@@ -30,6 +32,19 @@ ENGINES = ["compiled", "interpreted"]
 GPUS = ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 EMULATED = [f"emulated-{engine}" for engine in ENGINES]
 REAL = [pytest.param(f"gpu-{engine}", marks=pytest.mark.gpu) for engine in ENGINES]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--weak-gpu",
+        action="store_true",
+        help="give every GPU, real or emulated, the kernels of a card such as a GeForce",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--weak-gpu"):
+        Device._limits = lambda _: Limits(weak_float64=True, few_blocks=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

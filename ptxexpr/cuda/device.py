@@ -11,11 +11,14 @@ from ptxexpr.cuda.allocator import Allocator
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.cuda.timeline import CALL, DISABLE_TIMING, LEGACY_STREAM, Call, Timeline
 from ptxexpr.errors import DeviceError, PtxExprError
-from ptxexpr.ptx.architectures import OLDEST_CAPABILITY
+from ptxexpr.ptx.architectures import OLDEST_CAPABILITY, Limits
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 # A multiprocessor has 64 float32 units at these compute capabilities, and 128 at the others.
 _CAPABILITIES_WITH_64_CORES = frozenset({60, 70, 72, 75, 80})
+_WEAK_FLOAT64_RATIO = 16
+# Of the interpreter: so many blocks of one warp fill the registers. The driver adds 1 KB to each.
+_BLOCKS, _BLOCK_SHARED_BYTES = 32, 5 * 1024
 
 
 class Throughput(NamedTuple):
@@ -49,6 +52,7 @@ class Device:
             raise DeviceError(f"{self.name} has compute capability {major}.{minor}; 6.0 is needed")
         nvrtc.check_support(self.capability)
         self.speed = self._speed()
+        self.limits = self._limits()
         self.driver_version: int = driver.cuDriverGetVersion()
         self.default = Timeline(self, LEGACY_STREAM)
         self.current = ContextVar("timeline", default=self.default)
@@ -207,6 +211,11 @@ class Device:
         hertz = 1e3 * self._attribute("CLOCK_RATE") or 1e9  # if the driver does not know it
         ratio = self._attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")
         return Throughput(multiprocessors, cores * hertz, max(ratio, 1))
+
+    def _limits(self) -> Limits:
+        fitting = self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR") // _BLOCK_SHARED_BYTES
+        blocks = min(self._attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"), fitting)
+        return Limits(self.speed.float64_ratio >= _WEAK_FLOAT64_RATIO, blocks < _BLOCKS)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.bindings.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

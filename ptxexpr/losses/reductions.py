@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ptxexpr.ops.compositions import maximum, sign
-from ptxexpr.ops.machine import Real, clamp, fma, square, where
+from ptxexpr.ops.machine import Real, clamp, fma, where
 from ptxexpr.ops.polynomials import exp, log
 
 _KINK_WIDTH = 1e-11  # relative to the target; see `secant`
@@ -37,6 +37,17 @@ COUNTS = Domain(0, math.inf, "poisson needs y of 0 or more")
 
 
 @dataclass(frozen=True, eq=False)
+class Product(Real):
+    """A term that remembers its factors, so that adding it to a total can be one operation."""
+
+    factors: tuple[Real, Real]
+
+    @staticmethod
+    def of(a: Real, b: Real) -> "Product":
+        return Product(a.machine, (a * b).handle, (a, b))
+
+
+@dataclass(frozen=True, eq=False)
 class Reduction:
     """Defines the terms that each row contributes to a few totals, and how they are merged."""
 
@@ -57,6 +68,9 @@ class Reduction:
         """Merge a term into a total that starts at 0. A weight of 1 gives the same bits as none."""
         if self.is_max:
             return maximum(total, term)
+        if isinstance(term, Product):
+            a, b = term.factors
+            return fma(a if weight is None else weight * a, b, total)
         return total + term if weight is None else fma(weight, term, total)
 
 
@@ -87,13 +101,17 @@ def secant(slope: Real, p: Real, y: Real, term: Real | None = None) -> Real:
     return where(abs(p - y) > _TINY, abs(slope) / where(distance > _TINY, distance, 1), 0)
 
 
+def _square(x: Real) -> Real:
+    return Product.of(x, x)
+
+
 def _absolute_newton(p: Real, y: Real, _: Real) -> tuple[Real, Real]:
     return (slope := sign(p - y)), secant(slope, p, y)
 
 
 def _huber(error: Real, delta: Real) -> Real:
     clipped = where(error > delta, delta, error)
-    return clipped * fma(clipped, -0.5, error)
+    return Product.of(clipped, fma(clipped, -0.5, error))
 
 
 def _huber_newton(p: Real, y: Real, delta: Real) -> tuple[Real, Real]:
@@ -128,7 +146,7 @@ def _poisson_newton(log_rate: Real, y: Real, _: Real) -> tuple[Real, Real]:
     return rate - y, fma(abs(rate - y), _LEAST_CURVATURE, curvature)
 
 
-L2 = Reduction("l2", lambda p, y, _: [square(p - y)], d=lambda p, y, _: 2 * (p - y))
+L2 = Reduction("l2", lambda p, y, _: [_square(p - y)], d=lambda p, y, _: 2 * (p - y))
 L1 = Reduction(
     "l1", lambda p, y, _: [abs(p - y)], d=lambda p, y, _: sign(p - y), newton=_absolute_newton
 )
@@ -153,4 +171,4 @@ POISSON = Reduction(
     newton=_poisson_newton,
     domain=COUNTS,
 )
-MOMENTS = Reduction("moments", lambda p, y, _: [p, p * p, p * y, abs(p)], count=4)
+MOMENTS = Reduction("moments", lambda p, y, _: [p, _square(p), Product.of(p, y), abs(p)], count=4)

@@ -1,4 +1,6 @@
-"""The architectures that a module can name."""
+"""The architectures that a module can name, and the limits that its code can work around."""
+
+from typing import NamedTuple
 
 from ptxexpr.errors import OptionError
 
@@ -15,6 +17,13 @@ OLDEST_CAPABILITY = 60
 
 # The driver compiles PTX for the GPU that it finds, whichever older one the text names.
 DEFAULT_ARCH = "sm_75"
+
+
+class Limits(NamedTuple):
+    """Says what a GPU lacks. The large data-centre cards lack neither, and most others both."""
+
+    weak_float64: bool = False  # an instruction takes as long as 16 or more in float32
+    few_blocks: bool = False  # a multiprocessor has no room for 32 blocks with their shared memory
 
 
 def arch_for(capability: int) -> str:

@@ -76,14 +76,11 @@ class Instructions:
         return self.bitcast(F32, self.logic("xor", self.bitcast(U32, x), zero))
 
     def shfl_xor(self, x: Value, distance: int) -> Value:
-        """Return the float64 of lane (own index xor `distance`). All lanes must call."""
-        halves = [self.register(U32) for _ in range(2)]
-        self._emit("mov.b64", _braced(halves), expect(F64, x))
-        others = [
-            self._define(U32, "shfl.sync.bfly.b32", half, f"{distance:d}, {WARP - 1}, 0xffffffff")
-            for half in halves
-        ]
-        return self._define(F64, "mov.b64", _braced(others))
+        """Return the number of lane (own index xor `distance`). All lanes must call."""
+        if x.type.size == 8:
+            return self.join(x.type, *(self.shfl_xor(half, distance) for half in self.halves(x)))
+        of, _ = unify(_NUMBER, x)
+        return self._define(of, "shfl.sync.bfly.b32", x, f"{distance:d}, {WARP - 1}, 0xffffffff")
 
     def shfl_lane0(self, x: Value) -> Value:
         """Broadcast lane 0's uint32 to the warp. All lanes must call."""
@@ -170,6 +167,10 @@ class Instructions:
     def mad(self, a: Value, b: Operand, c: Operand) -> Value:
         return self._arithmetic("mad.lo", "fma.rn", a, b, c)
 
+    def mad_wide(self, a: Value, b: Value, c: Value) -> Value:
+        """Return a·b + c exactly, for two int32 and an int64."""
+        return self._define(S64, "mad.wide.s32", expect(S32, a), expect(S32, b), expect(S64, c))
+
     def div(self, a: Value, b: Operand) -> Value:
         return self._arithmetic("div", "div.rn", a, b)
 
@@ -178,6 +179,9 @@ class Instructions:
 
     def min(self, a: Value, b: Operand) -> Value:
         return self._arithmetic("min", None, a, b)  # for floats it would drop a NaN
+
+    def max(self, a: Value, b: Operand) -> Value:
+        return self._arithmetic("max", None, a, b)
 
     def sqrt(self, x: Value) -> Value:
         return self._arithmetic(None, "sqrt.rn", x)
@@ -234,6 +238,22 @@ class Instructions:
     def truncate(self, x: Value) -> Value:
         """Round a float64 towards zero, to an int32."""
         return self._define(S32, "cvt.rzi.s32.f64", expect(F64, x))
+
+    def round(self, x: Value) -> Value:
+        """Round a float32 to the nearest int32."""
+        return self._define(S32, "cvt.rni.s32.f32", expect(F32, x))
+
+    def halves(self, x: Value) -> tuple[Value, Value]:
+        """Return the low and the high word of a 64-bit number."""
+        if unify(_NUMBER, x)[0].size != 8:
+            raise TypeError(f"a .{x.type.name} has no two words")
+        low, high = self.register(U32), self.register(U32)
+        self._emit("mov.b64", _braced([low, high]), self.variable(x))  # as x may be an immediate
+        return low, high
+
+    def join(self, to: Type, low: Value, high: Value) -> Value:
+        """Undo `halves`."""
+        return self._define(to, "mov.b64", _braced([expect(U32, low), expect(U32, high)]))
 
     def bitcast(self, to: Type, x: Value) -> Value:
         if {to, x.type} not in ({F32, U32}, {F64, U64}):

@@ -20,14 +20,14 @@ from ptxexpr.ir.bytecode import (
     NUM_SHARED_SLOTS,
     REGISTER,
     SCALAR,
-    SHARED_SLOT,
 )
 from ptxexpr.ir.program import CODE, FIRST_LATE, MAX_ARITY, SPECIAL
 from ptxexpr.losses.gram import Gram
 from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.ops.registry import ALL_OPS, CHAIN_RULE_OPS, COMMON_NAMES, CORE_OPS, TRAP_OPS
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
-from ptxexpr.ptx.builder import Case
+from ptxexpr.ptx.architectures import Limits
+from ptxexpr.ptx.builder import WARP, Case
 from ptxexpr.ptx.cost import library_calls
 from ptxexpr.ptx.decode import PAGE_BYTES, Decoder
 from ptxexpr.ptx.div_sqrt import BranchlessMachine
@@ -36,7 +36,7 @@ from ptxexpr.ptx.module import Module
 from ptxexpr.ptx.sinks import emitter_class
 from ptxexpr.ptx.slow_path import SlowPath
 from ptxexpr.ptx.tile_loop import WARP_BYTES, Evaluator, Outputs, OutputSlots, TileLoop
-from ptxexpr.ptx.types import POINTER, S64, SHARED, U32, U64, Value, immediate
+from ptxexpr.ptx.types import LOCAL, POINTER, S64, U32, U64, Value
 from ptxexpr.runtime.sinks import Sink
 
 _VECTORS = 2  # in a thread's accumulator
@@ -83,6 +83,7 @@ class InterpreterKernel(NamedTuple):
     shares_spill: bool = False  # whether it shares the global slots out among its warps itself
     grouped: bool = False  # whether each task takes one group's rows
     late: frozenset[int] = frozenset()  # from `late_in_kernel`
+    limits: Limits = Limits()
 
     def generate(self, arch: str) -> Module:
         emitter = emitter_class(self.sink)
@@ -99,13 +100,14 @@ class InterpreterKernel(NamedTuple):
             self.fast,
             parameters,
             vectors=1 if is_narrow else _VECTORS,
-            warps=1,
+            workers=2 if self.limits.few_blocks else 1,
             grouped=self.grouped,
+            weak_float64=self.limits.weak_float64,
         )
         differentiated = emitter.reads_slots  # as only derivatives give a formula several outputs
         codes = _supported_codes(self.complete, differentiated) | self.late
         codes = codes - _TRAPS if is_fit else codes
-        interpreter = _Interpreter(loop, codes, differentiated, self.shares_spill)
+        interpreter = _Interpreter(loop, codes, differentiated, self)
         loop.run(interpreter, emitter(loop, self.sink))
         is_roomy = differentiated and not is_narrow
         limit = _MAX_REGISTERS_DIFFERENTIATED if is_roomy else _MAX_REGISTERS
@@ -127,20 +129,22 @@ class _Interpreter(Evaluator, OutputSlots):
     """Emits the dispatch loop and its handlers. Several outputs are left in the global slots."""
 
     def __init__(
-        self, loop: TileLoop, codes: frozenset[int], differentiated: bool, shares_spill: bool
+        self, loop: TileLoop, codes: frozenset[int], differentiated: bool, kernel: InterpreterKernel
     ) -> None:
         k = loop.k
         self._loop, self._k, self._machine = loop, k, loop.machine
         self._codes = codes | {LOAD}
         self._differentiated, self._slot_bytes = differentiated, loop.tile_rows * loop.real.size
-        shared = k.reserve(SHARED, NUM_SHARED_SLOTS * self._slot_bytes + PAGE_BYTES)
-        self._shared_slots = k.element(shared, loop.lane, VECTOR_BYTES)
-        page = k.element(shared, immediate(U32, NUM_SHARED_SLOTS), self._slot_bytes)
-        self._decoder = Decoder(loop, page, self._slot_bytes)
+        self._decoder = Decoder(loop, loop.reserve_shared(PAGE_BYTES), self._slot_bytes)
+        size = NUM_SHARED_SLOTS * self._slot_bytes
+        if kernel.limits.few_blocks:  # Local memory takes room in L1 only for the slots in use.
+            self._near_slots = k.reserve(LOCAL, size // WARP)
+        else:
+            self._near_slots = k.element(loop.reserve_shared(size), loop.lane, VECTOR_BYTES)
         self._spill_bytes: Value | None = None
-        if shares_spill:
+        if kernel.shares_spill:
             slots = k.sub(k.load(U32, k.param("slots")), NUM_SHARED_SLOTS)
-            loop.max_blocks = k.div(k.param("spill_slots"), slots)
+            loop.max_workers = k.div(k.param("spill_slots"), slots)
             self._spill_bytes = k.mul(k.cvt(S64, slots), self._slot_bytes)
         # Other formulas seldom use the global slots, so their address gets no register of its own.
         self._global_slots = self._thread_global_slots() if differentiated else None
@@ -187,7 +191,7 @@ class _Interpreter(Evaluator, OutputSlots):
     def slots_address(self) -> Value:
         k = self._k
         stride = self._spill_bytes or k.param("spill_bytes")
-        return k.index(k.param("spill"), k.cvt(U64, self._loop.block), stride)
+        return k.index(k.param("spill"), k.cvt(U64, self._loop.worker), stride)
 
     def load_output(self, index: Value) -> Lanes:
         return self._read_operand(GLOBAL_SLOT, self._k.mul(index, self._slot_bytes))
@@ -293,11 +297,11 @@ class _Interpreter(Evaluator, OutputSlots):
 
     def _slot_address(self, kind: int, offset: Value) -> Value:
         """Return the address of the thread's first vector in the slot at this byte offset."""
-        if kind == SHARED_SLOT:
-            base = self._shared_slots
-        else:
-            base = self._global_slots or self._thread_global_slots()
-        return self._k.element(base, self._k.cvt(U32, offset), 1)
+        k, offset = self._k, self._k.cvt(U32, offset)
+        if kind == GLOBAL_SLOT:
+            return k.element(self._global_slots or self._thread_global_slots(), offset, 1)
+        is_private = self._near_slots.type is LOCAL
+        return k.element(self._near_slots, k.div(offset, WARP) if is_private else offset, 1)
 
     def _thread_global_slots(self) -> Value:
         return self._k.element(self.slots_address(), self._loop.lane, VECTOR_BYTES)

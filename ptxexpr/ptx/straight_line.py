@@ -27,6 +27,7 @@ class StraightLineKernel(NamedTuple):
     format: Format
     fast: bool
     sink: Store | Reduce
+    weak_float64: bool = False
 
     def generate(self, arch: str) -> Module:
         emitter = emitter_class(self.sink)
@@ -36,7 +37,13 @@ class StraightLineKernel(NamedTuple):
             raise ValueError(f"{self.sink} takes several outputs, which need the interpreter")
         parameters = emitter.parameters(self.sink)
         loop = TileLoop(
-            "straight_line", self.format, self.fast, parameters, vectors=1, warps=_WARPS
+            "straight_line",
+            self.format,
+            self.fast,
+            parameters,
+            vectors=1,
+            warps=_WARPS,
+            weak_float64=self.weak_float64,
         )
         loop.run(_StraightLine(loop, self.program, self.column_indices), emitter(loop, self.sink))
         return loop.k.finish(arch, _MAX_REGISTERS)

@@ -3,7 +3,8 @@
 A warp takes a task, which is one formula over one segment of the rows, and goes through it a tile
 at a time. An `Evaluator` computes each tile's outputs, and a `SinkEmitter` consumes them. Tasks
 that run at the same time share a segment, so the columns come from L1 however wide the table is,
-and no warp waits for another.
+and no warp waits for another. The warps that take a task together are a worker, which is usually a
+whole block.
 
 The table is column-major, and each column is padded to a multiple of `PADDING` rows by repeating
 its last. A thread owns 16 bytes in every 512 of a tile, so it meets its rows in the same order
@@ -17,12 +18,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, Protocol
 
-from ptxexpr.ops.machine import Format
+from ptxexpr.ops.machine import FLOAT32, Format
 from ptxexpr.ptx.access_layout import VECTOR_BYTES
 from ptxexpr.ptx.builder import WARP, Builder
 from ptxexpr.ptx.machine import Lanes, PtxMachine
 from ptxexpr.ptx.module import Signature
-from ptxexpr.ptx.types import F64, POINTER, U32, U64, Type, Value, immediate
+from ptxexpr.ptx.types import F64, LOCAL, POINTER, SHARED, U32, U64, Type, Value, immediate
 from ptxexpr.ptx.warp import lane_id
 from ptxexpr.runtime.batch import PADDING
 
@@ -30,9 +31,10 @@ WARP_BYTES = WARP * VECTOR_BYTES  # that a warp moves with one vector load or st
 
 _PARAMETERS = {
     "count": U32,  # the number of formulas
-    "tasks": U32,  # the number of tasks, with those of one block's warps counted as one
+    "tasks": U32,  # the number of tasks, with those of one worker's warps counted as one
+    "workers": U32,  # the last block may have more, which do nothing
     "first_segment": U32,  # this launch's first segment, counted likewise
-    "queue": POINTER,  # a counter that is 0 before and after; used if blocks are fewer than tasks
+    "queue": POINTER,  # a counter that is 0 before and after; used if workers are fewer than tasks
     "rows": U64,
     "span": U64,  # the rows in a segment
     "table": POINTER,
@@ -115,25 +117,37 @@ class TileLoop:
         parameters: Mapping[str, Type],
         *,
         vectors: int,
-        warps: int,
+        warps: int = 1,
+        workers: int = 1,
         grouped: bool = False,
+        weak_float64: bool = False,
     ) -> None:
         """Start a kernel that takes these `parameters` besides the loop's own.
 
-        A thread holds `vectors` 16-byte vectors of each value. The `warps` of a block run one
-        formula on consecutive segments. `grouped` gives each formula the rows of one group.
+        A thread holds `vectors` 16-byte vectors of each value. A block is either one worker, whose
+        `warps` run one formula on consecutive segments, or several `workers` of one warp each.
+        `grouped` gives each formula the rows of one group.
         """
         self.grouped, parameters = grouped, {**parameters, **(_GROUP_PARAMETERS if grouped else {})}
-        self.k = k = Builder(entry, Signature({**_PARAMETERS, **parameters}), warps * WARP)
+        threads = workers * warps * WARP
+        self.k = k = Builder(entry, Signature({**_PARAMETERS, **parameters}), threads)
         self.machine = PtxMachine(k, fmt, fast)
-        self.block = k.special("ctaid.x")
-        self.max_blocks: Value | None = None  # if it is set before `run`, any more end at once
-        self.lane = lane_id(k) if warps > 1 else k.special("tid.x")
+        self.spares_float64 = weak_float64 and fmt is FLOAT32  # whether the sinks should
+        self.lane = lane_id(k) if threads > WARP else k.special("tid.x")
+        self.worker, self._in_block = k.special("ctaid.x"), immediate(U32, 0)
+        if workers > 1:  # The shuffle tells ptxas that the whole warp has one value.
+            self._in_block = k.shfl_lane0(k.div(k.special("tid.x"), WARP))
+            self.worker = k.mad(self.worker, workers, self._in_block)
+        self.max_workers: Value | None = None  # if it is set before `run`, any more end at once
         self.real = self.machine.real
         self.vector_rows = VECTOR_BYTES // self.real.size
         self.thread_rows = vectors * self.vector_rows
         self.tile_rows = WARP * self.thread_rows
-        self._vectors, self._warps = vectors, warps
+        self.vectors, self._warps, self._workers = vectors, warps, workers
+
+    def reserve_shared(self, size: int) -> Value:
+        """Declare `size` bytes of shared memory for each worker, and return its address."""
+        return self.k.element(self.k.reserve(SHARED, self._workers * size), self._in_block, size)
 
     def run(self, evaluator: Evaluator, sink: SinkEmitter) -> None:
         """Emit the kernel's body."""
@@ -148,21 +162,20 @@ class TileLoop:
 
     @contextmanager
     def _tasks(self) -> Iterator[Task]:
-        """Loop over a block's tasks.
+        """Loop over a worker's tasks.
 
-        A block of one warp takes its next task from the queue, which keeps the warps that run
+        A worker of one warp takes its next task from the queue, which keeps the warps that run
         together on the same rows.
         """
         k = self.k
-        tasks, blocks = k.param("tasks"), k.special("nctaid.x")
-        start = self.block
-        if self.max_blocks:
-            blocks = k.min(blocks, self.max_blocks)
-            start = k.select(k.compare("lt", start, blocks), start, tasks)
-        with k.loop(start, tasks, blocks) as index:
+        tasks, workers = k.param("tasks"), k.param("workers")
+        if self.max_workers:
+            workers = k.min(workers, self.max_workers)
+        start = k.select(k.compare("lt", self.worker, workers), self.worker, tasks)
+        with k.loop(start, tasks, workers) as index:
             ticket = k.variable(index)
             if self._warps == 1:
-                with k.when(k.compare("lt", blocks, tasks)):
+                with k.when(k.compare("lt", workers, tasks)):
                     k.assign(ticket, self._take_ticket(tasks))
             segment = k.div(index, k.param("count"))
             self._formula = k.sub(index, k.mul(segment, k.param("count")))
@@ -197,7 +210,7 @@ class TileLoop:
         k = self.k
         queue, last = k.param("queue"), k.sub(tasks, 1)
         ticket = k.variable(immediate(U32, 0))
-        with k.when(k.compare("eq", k.special("tid.x"), 0)):
+        with k.when(k.compare("eq", self.lane, 0)):
             k.atomic_inc(ticket, queue, last)
         return ticket
 
@@ -219,18 +232,21 @@ class TileLoop:
 
     def load(self, address: Value, *, read_only: bool = True) -> Lanes:
         """Load the thread's rows of a tile, given the address of its first vector."""
-        k, offsets = self.k, range(0, self._vectors * WARP_BYTES, WARP_BYTES)
         vectors = (
-            k.load_vector(self.real, self.vector_rows, address, offset, read_only=read_only)
-            for offset in offsets
+            self.k.load_vector(self.real, self.vector_rows, address, offset, read_only=read_only)
+            for offset in self._vector_offsets(address)
         )
         return tuple(lane for vector in vectors for lane in vector)
 
     def store(self, address: Value, value: Lanes) -> None:
         """Store the thread's rows of a tile, given the address of its first vector."""
-        for index in range(self._vectors):
+        for index, offset in enumerate(self._vector_offsets(address)):
             vector = value[index * self.vector_rows : (index + 1) * self.vector_rows]
-            self.k.store(address, *vector, offset=index * WARP_BYTES)
+            self.k.store(address, *vector, offset=offset)
+
+    def _vector_offsets(self, address: Value) -> range:
+        stride = VECTOR_BYTES if address.type is LOCAL else WARP_BYTES
+        return range(0, self.vectors * stride, stride)
 
     def load_column(self, offset: Value, row: Value | None = None) -> Lanes:
         """Load from the column that begins `offset` × `PADDING` elements into the table.

@@ -48,6 +48,7 @@ class EmulatedBindings(Streams):
         self.failures = {}  # a call's name -> the status that it returns instead of running
         self.link_log = ""
         self.modules = {}
+        self.profile = None  # a `Profile`, to count the instructions that are issued
         self._attributes = {
             "MEMORY_POOLS_SUPPORTED": pools,
             "COMPUTE_CAPABILITY_MAJOR": capability[0],
@@ -55,6 +56,8 @@ class EmulatedBindings(Streams):
             "MULTIPROCESSOR_COUNT": 132,
             "CLOCK_RATE": 1_980_000,
             "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO": 2,
+            "MAX_BLOCKS_PER_MULTIPROCESSOR": 32,
+            "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": 228 * 1024,
         } | attributes
         self._lock = threading.RLock()
 
@@ -249,7 +252,7 @@ class EmulatedBindings(Streams):
         return handle
 
     def _cuOccupancyMaxPotentialBlockSize(self, function, shared, size, limit):
-        return 24 if limit == 32 else 1, min(limit, 128)
+        return 24 * 32 // limit if limit <= 64 else 1, min(limit, 128)
 
     def _cuLaunchKernel(self, function, blocks, gy, gz, threads, by, bz, shared, stream, _, extra):
         pointer_tag, data, size_tag, size, end = struct.unpack("5Q", ctypes.string_at(extra, 40))
@@ -259,4 +262,6 @@ class EmulatedBindings(Streams):
         self.launched_on.append(stream)
         if graph := self._stream(stream).capture:
             graph.modules.add(function)
-        self._enqueue(stream, lambda: program.launch(self.memory, blocks, threads, arguments))
+        issued = self.profile and self.profile.counters(program)
+        launch = self.memory, blocks, threads, arguments, issued
+        self._enqueue(stream, lambda: program.launch(*launch))

@@ -76,7 +76,8 @@ class Program:
         self._decoder = Decoder(self)
         self._decoded = np.zeros(len(self.code) * INSTRUCTION.size, np.uint8)
 
-    def launch(self, memory, blocks, threads, arguments):
+    def launch(self, memory, blocks, threads, arguments, issued=None):
+        """Run it. `issued` is an array in which to count each instruction, once for a warp."""
         if len(arguments) != self.parameter_bytes or len(arguments) > 4096:
             raise Fault(f"{len(arguments)} bytes of arguments for {self.parameter_bytes}")
         size, library = blocks * threads, machine.library()
@@ -91,7 +92,11 @@ class Program:
             np.empty(size, np.uint64),
         ]
         counts = len(self.code), *map(len, regions), len(self.registers), blocks, threads
-        grid = struct.pack("14Q", *(each.ctypes.data for each in buffers), *counts)
+        addresses = (
+            *(each.ctypes.data for each in buffers),
+            0 if issued is None else issued.ctypes.data,
+        )
+        grid = struct.pack("15Q", *addresses, *counts)
         try:
             while (at := library.run(grid)) != len(self.code):
                 if at < 0:

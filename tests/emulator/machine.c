@@ -46,6 +46,7 @@ typedef struct {
     void **registers;         /* each has a value for every thread; null until it is written */
     u32 *waiting_at, *active; /* an index in the code for each thread; room for their numbers */
     u64 *scratch;             /* a word for each thread */
+    u64 *issued;              /* how many warps have run each instruction; null to count none */
     u64 end;                  /* of the code */
     u64 global_count, array_count, register_count, blocks, threads;
 } Grid;
@@ -148,6 +149,7 @@ BITWISE(pred) UNARY(not_pred, pred, pred, !a) UNARY(mov_pred, pred, pred, a)
     BINARY(div_##T, T, T, T, !b ? 0 : IS_MINUS_ONE(b) ? -a : a / b) \
     BINARY(rem_##T, T, T, T, !b || IS_MINUS_ONE(b) ? 0 : a % b) \
     BINARY(min_##T, T, T, T, a < b ? a : b) \
+    BINARY(max_##T, T, T, T, a > b ? a : b) \
     UNARY(not_##T, T, T, ~a) \
     BINARY(shl_##T, T, T, u32, b < 8 * sizeof a ? (u64)a << b : 0) \
     BINARY(shr_##T, T, T, u32, b < 8 * sizeof a ? a >> b : -(a < 0))
@@ -183,6 +185,7 @@ UNARY(cvt_f64_f16, f64, f16, from_half(a))
 UNARY(cvt_f64_f32, f64, f32, a)
 UNARY(cvt_rn_f32_f64, f32, f64, a)
 UNARY(cvt_rzi_s32_f64, s32, f64, fabs(a) < 0x1p31 ? (s32)a : a > 0 ? INT32_MAX : INT32_MIN)
+UNARY(cvt_rni_s32_f32, s32, f32, fabsf(a) < 0x1p31f ? (s32)rintf(a) : a > 0 ? INT32_MAX : INT32_MIN)
 
 /* An approximate instruction is played by the exact function, with its last bit set. */
 static f64 flushed(f32 x) { return fabsf(x) < FLT_MIN ? copysignf(0, x) : x; }
@@ -378,6 +381,11 @@ static u32 schedule(void) {
     return second;
 }
 
+static void count_warps(void) {
+    u32 last = ~0u;
+    EACH_THREAD grid.issued[at] += t / 32 != last, last = t / 32;
+}
+
 static void set_special_registers(void) {
     for (u32 t = 0; t < size; t++) {
         u32 values[] = {t % grid.threads, t / grid.threads, 0, grid.threads, grid.blocks};
@@ -393,6 +401,7 @@ s64 run(const Grid *launch) {
     if (!grid.registers[0]) set_special_registers();
     for (u32 steps = 0, others; others = schedule(), at < grid.end;) {
         while (at < others && grid.code[at].step && ++steps < 1 << 20) {
+            if (grid.issued) count_warps();
             const Instruction *in = &grid.code[at++];
             in->step(in);
         }

@@ -58,7 +58,7 @@ def run(kernel, out, **arguments):
     x, y = data(kernel.format.dtype)
     code = encode(SOURCE, EncodeOptions(RESOLVER, PLACES)).code
     blocks = -(-SEGMENTS // (module.threads // WARP))
-    arguments |= {"count": 1, "tasks": blocks, "first_segment": 0, "queue": 0}
+    arguments |= {"count": 1, "tasks": blocks, "workers": blocks, "first_segment": 0, "queue": 0}
     arguments |= {"rows": ROWS, "span": SPAN, "plain_rows": ROWS, "out": out}
     arguments |= {"table": np.stack([padded(y), padded(x)]), "pitch": PITCH}
     arguments |= {"parameters": np.array([K]), "parameters_pitch": 0}

@@ -18,6 +18,7 @@ from ptxexpr.ir.program import Integers, late_in_kernel
 from ptxexpr.jit.thread_pool import parallel_for
 from ptxexpr.losses.gram import Gram
 from ptxexpr.passes.pipeline import Encoding
+from ptxexpr.ptx.builder import WARP
 from ptxexpr.ptx.interpreter import SLOT_BYTES, InterpreterKernel, needs_complete
 from ptxexpr.ptx.straight_line import StraightLineKernel
 from ptxexpr.runtime.batch import PADDING, Batch
@@ -29,8 +30,8 @@ from ptxexpr.util.strided import Array, View
 from ptxexpr.util.tuning import TUNING
 
 # Each warp of the grid has spill slots of its own, so formulas that need any get a smaller grid.
-_MAX_SPILLING_BLOCKS = 8192
-# Beyond so many times the tasks that run at once, blocks stay and take them from a queue.
+_MAX_SPILLING_WORKERS = 8192
+# Beyond so many times the tasks that run at once, workers stay and take them from a queue.
 _WAVES = 16
 _COUNTER, _BYTE = np.dtype(np.uint32), np.dtype(np.uint8)
 _NO_OUTPUTS = np.empty((0, 0), np.int32)
@@ -42,7 +43,8 @@ class Stage(NamedTuple):
     kernel: Kernel
     first: int
     stop: int
-    max_blocks: int
+    max_workers: int
+    warps: int = 1  # of a worker; see `ptx.tile_loop`
 
 
 class KernelSet(Protocol):
@@ -104,7 +106,7 @@ def workspace_bytes(device: Device, job: Job, batch: Batch) -> int:
         return 0
     code, outputs = encode(device, job, batch.column_indices)
     size = _COUNTER.itemsize + (outputs.nbytes if isinstance(job.sink, Store | Vjp) else 0)
-    return size + (_spill_bytes(code) and _spill_bytes(code) * _spilling_blocks(job, batch, code))
+    return size + (_spill_bytes(code) and _spill_bytes(code) * _spilling_workers(job, batch, code))
 
 
 class _Interpreted(KernelSet):
@@ -117,13 +119,14 @@ class _Interpreted(KernelSet):
         else:
             uploaded = job.plan.cached((Bytecode, device, batch.column_indices), self._upload)
             self._bytecode = lambda _: uploaded
-        kernel = load(device, _interpreter(job, batch, self.code))
-        self._spill_bytes, blocks = _spill_bytes(self.code), kernel.resident_blocks
+        kernel = load(device, _interpreter(device, job, batch, self.code))
+        self._spill_bytes, workers = _spill_bytes(self.code), _resident_warps(kernel)
         if self._spill_bytes:
-            blocks = min(_spilling_blocks(job, batch, self.code), blocks)
-        self._blocks = blocks
-        self._queues = _max_tasks(job, batch) > blocks * (1 if self._spill_bytes else _WAVES)
-        self.stages = [Stage(kernel, 0, job.count, blocks if self._queues else TUNING.max_tasks)]
+            workers = min(_spilling_workers(job, batch, self.code), workers)
+        # A block of several workers would keep its place until the slowest had ended.
+        waves = 1 if self._spill_bytes or device.limits.few_blocks else _WAVES
+        self._workers, self._queues = workers, _max_tasks(job, batch) > workers * waves
+        self.stages = [Stage(kernel, 0, job.count, workers if self._queues else TUNING.max_tasks)]
 
     def _upload(self) -> tuple[View, View]:
         words, spans, *_ = self.code
@@ -148,7 +151,7 @@ class _Interpreted(KernelSet):
         arguments: dict[str, int | View] = {
             "words": words,
             "spans": spans,
-            "spill": allocate(device, (self._blocks, size), _BYTE) if size else 0,
+            "spill": allocate(device, (self._workers, size), _BYTE) if size else 0,
             "spill_bytes": size,
             "queue": zeros(device, (1,), _COUNTER) if self._queues else 0,
         }
@@ -165,9 +168,10 @@ class _DifferentiatedTrees(KernelSet):
         assert isinstance(job.plan, TreePlan)
         self._device, self._plan, self._columns = device, job.plan, batch.column_indices
         self.code = encode(device, job, batch.column_indices).code
-        kernel = load(device, _interpreter(job, batch, self.code)._replace(shares_spill=True))
-        self._spill_bytes = _spill_bytes(self.code) * _spilling_blocks(job, batch, self.code)
-        self.stages = [Stage(kernel, 0, job.count, kernel.resident_blocks)]
+        generator = _interpreter(device, job, batch, self.code)._replace(shares_spill=True)
+        kernel = load(device, generator)
+        self._spill_bytes = _spill_bytes(self.code) * _spilling_workers(job, batch, self.code)
+        self.stages = [Stage(kernel, 0, job.count, _resident_warps(kernel))]
 
     @property
     def word_counts(self) -> Integers:
@@ -194,13 +198,16 @@ class _DifferentiatedTrees(KernelSet):
 class _Compiled(KernelSet):
     def __init__(self, device: Device, job: Job, batch: Batch) -> None:
         assert not isinstance(job.sink, Gram | Vjp)
-        plan, form = job.ir_plan, (batch.column_indices, batch.format, job.fast, job.sink)
+        plan, is_weak = job.ir_plan, device.limits.weak_float64
+        form = batch.column_indices, batch.format, job.fast, job.sink, is_weak
         self.code = plan.encoding().code
 
         def link(formula: int) -> Stage:
             generator = StraightLineKernel(plan.program.between(formula, formula + 1), *form)
             with device:
-                return Stage(load(device, generator), formula, formula + 1, TUNING.max_tasks)
+                kernel = load(device, generator)
+            warps = kernel.block_threads // WARP
+            return Stage(kernel, formula, formula + 1, TUNING.max_tasks, warps)
 
         key = Stage, device, form
         self.stages = plan.cached(key, lambda: parallel_for(link, range(plan.count)))
@@ -213,7 +220,7 @@ class _Compiled(KernelSet):
         return {"queue": 0}
 
 
-def _interpreter(job: Job, batch: Batch, code: Bytecode) -> InterpreterKernel:
+def _interpreter(device: Device, job: Job, batch: Batch, code: Bytecode) -> InterpreterKernel:
     sink, several = job.sink, bool(job.plan.output_shape)
     reduction = sink.reduction if isinstance(sink, Gram | Reduce) else None
     codes = code.codes.nonzero()[0].tolist()
@@ -221,7 +228,13 @@ def _interpreter(job: Job, batch: Batch, code: Bytecode) -> InterpreterKernel:
     # A rare operator in the loss needs the larger kernel's registers as well.
     complete |= reduction is not None and needs_complete(reduction.codes, differentiated=False)
     late, grouped = late_in_kernel(codes), bool(batch.groups)
-    return InterpreterKernel(batch.format, job.fast, sink, complete, grouped=grouped, late=late)
+    return InterpreterKernel(
+        batch.format, job.fast, sink, complete, grouped=grouped, late=late, limits=device.limits
+    )
+
+
+def _resident_warps(kernel: Kernel) -> int:
+    return kernel.resident_blocks * kernel.block_threads // WARP
 
 
 def _spill_bytes(code: Bytecode) -> int:
@@ -229,9 +242,9 @@ def _spill_bytes(code: Bytecode) -> int:
     return max(code.slots - NUM_SHARED_SLOTS, 0) * SLOT_BYTES
 
 
-def _spilling_blocks(job: Job, batch: Batch, code: Bytecode) -> int:
+def _spilling_workers(job: Job, batch: Batch, code: Bytecode) -> int:
     fitting = job.scratch // _spill_bytes(code)
-    return max(1, min(fitting, _MAX_SPILLING_BLOCKS, _max_tasks(job, batch)))
+    return max(1, min(fitting, _MAX_SPILLING_WORKERS, _max_tasks(job, batch)))
 
 
 def _max_tasks(job: Job, batch: Batch) -> int:

@@ -61,7 +61,7 @@ class Run(NamedTuple):
     ) -> "Run":
         """Cut a stage that takes this long by its segments, which have `span` rows."""
         kernel, rows, count = stage.kernel, batch.task_rows, (stage.stop - stage.first) * repeats
-        warps = kernel.block_threads // WARP
+        warps = stage.warps
         step = segments = math.ceil(rows / (length := span * warps))
         if seconds > TUNING.launch_seconds:
             busy = pacing.least_warps(device, batch.format) // warps
@@ -73,9 +73,10 @@ class Run(NamedTuple):
                 count * min(step, segments - first),
                 min(step * length, rows - first * length),
             )
-            geometry = {"count": count, "tasks": tasks, "first_segment": first}
+            workers = min(tasks, stage.max_workers)
+            geometry = {"count": count, "tasks": tasks, "workers": workers, "first_segment": first}
             arguments: dict[str, float] = {"rows": rows, "span": span, **geometry}
-            blocks = min(tasks, stage.max_blocks)
+            blocks = kernel.blocks_for(workers * warps * WARP, workers)
             values = count * min(covered, max(batch.mean_task_rows - first * length, 0))
             launches.append(_Launch(blocks, arguments, seconds * covered / rows, values))
         return Run(kernel, stage.first, stage.stop, launches)

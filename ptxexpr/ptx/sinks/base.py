@@ -4,8 +4,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, Generic, TypeVar
 
+from ptxexpr.ops.machine import FLOAT64, Real
+from ptxexpr.ptx.conversions import widen
+from ptxexpr.ptx.machine import Lanes, PtxMachine
 from ptxexpr.ptx.tile_loop import SinkEmitter, Task, TileLoop
-from ptxexpr.ptx.types import POINTER, U64, Type, Value
+from ptxexpr.ptx.types import F64, POINTER, U64, Type, Value
 
 S = TypeVar("S")
 
@@ -37,6 +40,12 @@ class BaseEmitter(SinkEmitter, Generic[S]):
 
     def end(self, task: Task) -> None:
         return
+
+    def _in_float64(self, predictions: Lanes) -> Real:
+        k = self._k
+        if self._loop.spares_float64:
+            return widen(k, predictions)
+        return Real(PtxMachine(k, FLOAT64), tuple(k.cvt(F64, x) for x in predictions))
 
     def _is_plain(self, tile: Value) -> Value:
         """Test whether all of a tile's rows are among the `plain_rows`."""

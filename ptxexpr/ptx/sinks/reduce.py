@@ -2,15 +2,17 @@
 
 import functools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import TypeAlias
 
-from ptxexpr.losses.reductions import rescale
+from ptxexpr.losses.reductions import MOMENTS, rescale
 from ptxexpr.ops.machine import FLOAT64, Real
+from ptxexpr.ptx.conversions import high_word, magnitude
 from ptxexpr.ptx.machine import Lanes, PtxMachine
 from ptxexpr.ptx.merge import finish
 from ptxexpr.ptx.sinks.base import OUT_PARAMETERS, BaseEmitter
+from ptxexpr.ptx.sinks.compensated import CompensatedTotals
 from ptxexpr.ptx.sinks.targets import TARGET_PARAMETERS, load_interleaved, load_scaling
 from ptxexpr.ptx.tile_loop import Outputs, Task
 from ptxexpr.ptx.types import F64, LOCAL, POINTER, S64, U32, U64, Type, Value, immediate
@@ -20,6 +22,8 @@ from ptxexpr.runtime.sinks import Reduce
 # The most totals of one formula, over all of a launch's targets. They must fit in the stack that
 # a thread has anyway.
 MAX_TOTALS = 64
+
+Row: TypeAlias = list[Real]  # a prediction and its target, after any scaling; and any weight
 
 
 class ReduceEmitter(BaseEmitter[Reduce]):
@@ -50,6 +54,9 @@ class ReduceEmitter(BaseEmitter[Reduce]):
         self._float64 = PtxMachine(k, FLOAT64)
         self._memory = k.reserve(LOCAL, MAX_TOTALS * F64.size) if self._sink.several else None
         self._totals = [k.register(F64) for _ in range(self._sink.reduction.count)]
+        # The other reductions have one total, which takes too few instructions to gain by it.
+        is_compensated = self._loop.spares_float64 and self._sink.reduction is MOMENTS
+        self._pairs = CompensatedTotals(k, self._totals) if is_compensated else None
         first = k.variable(task.stop if self._sink.scaled else task.first)
         with self._each_target(task, load=False) as (target, _):
             initial = immediate(F64, 0)
@@ -68,7 +75,8 @@ class ReduceEmitter(BaseEmitter[Reduce]):
         return task._replace(first=first)
 
     def take(self, task: Task, tile: Value, outputs: Outputs) -> None:
-        self._branch_on_plain(tile, functools.partial(self._accumulate, task, tile, outputs.value))
+        accumulate = self._accumulate_by_vector if self._pairs else self._accumulate
+        self._branch_on_plain(tile, functools.partial(accumulate, task, tile, outputs.value))
         if not self._sink.several:
             self._stop_if_failed(task, tile)
 
@@ -80,6 +88,8 @@ class ReduceEmitter(BaseEmitter[Reduce]):
             nullcontext() if self._loop.grouped else k.when(k.compare("lt", task.first, task.stop))
         )
         with exists, self._each_target(task) as (target, _):
+            if self._pairs:
+                self._pairs.convert(target)
             is_result, pair = k.compare("eq", k.param("out_pitch"), 1), self._pair(task, target)
             if self._sink.several:
                 pair = k.select(
@@ -97,23 +107,65 @@ class ReduceEmitter(BaseEmitter[Reduce]):
                     k.store(address, merged)
 
     def _accumulate(self, task: Task, tile: Value, predictions: Lanes, unweighted: bool) -> None:
-        """Merge the terms of the thread's rows into its totals, in the order of the rows."""
-        k, loop, reduction = self._k, self._loop, self._sink.reduction
-        with self._each_target(task) as (number, y):
-            scaling = []
-            if self._sink.scaled:
-                scaling = self._reals(load_scaling(k, k.param("scaling"), self._pair(task, number)))
-            weights: Sequence[Real | None] = [None] * loop.thread_rows
-            if not (unweighted or reduction.is_max):
-                weights = self._reals(load_interleaved(loop, k.param("weights"), tile))
-            setting, *sums = self._reals([k.param("setting"), *self._totals])
-            targets = self._reals(load_interleaved(loop, y, tile))
-            for prediction, target, weight in zip(predictions, targets, weights, strict=True):
-                both = Real(self._float64, (k.cvt(F64, prediction),)), target
-                terms = reduction.terms(*(rescale(*both, *scaling) if scaling else both), setting)
-                sums = [reduction.merge(*each, weight) for each in zip(sums, terms, strict=True)]
-            for total, new in zip(self._totals, sums, strict=True):
-                k.assign(total, *new.handle)
+        """Merge the terms of the thread's rows into its totals."""
+        with self._each_target(task) as target:
+            self._merge_in_float64(self._rows(task, tile, predictions, unweighted, *target))
+
+    def _accumulate_by_vector(
+        self, task: Task, tile: Value, predictions: Lanes, unweighted: bool
+    ) -> None:
+        """Do so in pairs if they have the range. A vector decides, as both engines have those."""
+        k, loop, pairs = self._k, self._loop, self._pairs
+        assert pairs
+        waiting, count = tuple(map(k.variable, predictions)), loop.vector_rows
+        with k.loop(immediate(U32, 0), immediate(U32, loop.vectors), 1, unroll=False) as vector:
+            with self._each_target(task) as (number, y):
+                rows = self._rows(task, tile, waiting[:count], unweighted, number, y, vector)
+                values = [[x.handle[0] for x in row] for row in rows]
+                p, y_centred, *weights = zip(*values, strict=True)
+                pairs.admit(number, [p, y_centred], *weights)
+                with k.when(are_pairs := pairs.are_pairs(number)):
+                    pairs.write(
+                        self._merged(pairs.read(), [[*map(pairs.of, row)] for row in values])
+                    )
+                with k.when(k.logic("not", are_pairs)):
+                    self._merge_in_float64(rows)
+            for variable, value in zip(waiting, waiting[count:], strict=False):
+                k.assign(variable, value)
+
+    def _rows(
+        self,
+        task: Task,
+        tile: Value,
+        predictions: Lanes,
+        unweighted: bool,
+        number: Value,
+        y: Value,
+        vector: Value | None = None,
+    ) -> list[Row]:
+        k, loop, scaling = self._k, self._loop, []
+        if self._sink.scaled:
+            scaling = self._reals(load_scaling(k, k.param("scaling"), self._pair(task, number)))
+        columns = [y] if unweighted or self._sink.reduction.is_max else [y, k.param("weights")]
+        loaded = (self._reals(load_interleaved(loop, each, tile, vector)) for each in columns)
+        rows: list[Row] = []
+        for prediction, target, *weight in zip(predictions, *loaded, strict=True):
+            both = self._in_float64((prediction,)), target
+            rows.append([*(rescale(*both, *scaling) if scaling else both), *weight])
+        return rows
+
+    def _merge_in_float64(self, rows: list[Row]) -> None:
+        sums = self._merged(self._reals(self._totals), rows)
+        for total, new in zip(self._totals, sums, strict=True):
+            self._k.assign(total, *new.handle)
+
+    def _merged(self, sums: list[Real], rows: list[Row]) -> list[Real]:
+        """Return the sums with the rows' terms merged in, in the order of the rows."""
+        reduction, [setting] = self._sink.reduction, self._reals([self._k.param("setting")])
+        for prediction, target, *weight in rows:
+            terms = reduction.terms(prediction, target, setting)
+            sums = [reduction.merge(*each, *weight) for each in zip(sums, terms, strict=True)]
+        return sums
 
     def _stop_if_failed(self, task: Task, tile: Value) -> None:
         """End the task, and tell the other segments, once a thread has no finite total.
@@ -121,8 +173,8 @@ class ReduceEmitter(BaseEmitter[Reduce]):
         Such totals never become finite again, and nothing depends on which values they have.
         """
         k = self._k
-        finite = (abs(total) < math.inf for total in self._reals(self._totals))
-        with k.when(k.vote_any(*(~functools.reduce(operator.or_, finite)).handle)):
+        least = functools.reduce(k.min, (magnitude(k, total) for total in self._totals))
+        with k.when(k.vote_any(k.compare("ge", least, high_word(math.inf)))):
             self._fail(task, tile)
             with self._failure_flag(task) as flag:
                 k.atomic_max(flag, immediate(U32, 1))

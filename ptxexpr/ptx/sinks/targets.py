@@ -46,10 +46,15 @@ def interleaved_index(k: Builder, row: Value, fmt: Format) -> Value:
     return k.add(others, k.mad(pair, WARP, k.shift("shr", lane, 1)))
 
 
-def load_interleaved(loop: TileLoop, column: Value, tile: Value) -> Lanes:
-    """Load the float64 targets or weights of the thread's rows in a tile."""
-    k, address = loop.k, loop.thread_address(column, tile, F64)
-    offsets = range(0, loop.thread_rows // 2 * WARP_BYTES, WARP_BYTES)
+def load_interleaved(
+    loop: TileLoop, column: Value, tile: Value, vector: Value | None = None
+) -> Lanes:
+    """Load the thread's float64 targets or weights in a tile, or in one of its vectors."""
+    k, address, rows = loop.k, loop.thread_address(column, tile, F64), loop.thread_rows
+    if vector:
+        rows = loop.vector_rows
+        address = k.element(address, vector, rows * WARP * F64.size)
+    offsets = range(0, rows // 2 * WARP_BYTES, WARP_BYTES)
     return tuple(x for offset in offsets for x in k.load_vector(F64, 2, address, offset))
 
 
