@@ -7,7 +7,7 @@ always spell out `.rn`, which keeps ptxas from fusing them.
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeGuard
 
 from ptxexpr.ptx.types import (
     ADDRESS,
@@ -172,9 +172,13 @@ class Instructions:
         return self._define(S64, "mad.wide.s32", expect(S32, a), expect(S32, b), expect(S64, c))
 
     def div(self, a: Value, b: Operand) -> Value:
+        if _is_shift(b, a):
+            return self.shift("shr", a, b.bit_length() - 1)
         return self._arithmetic("div", "div.rn", a, b)
 
     def rem(self, a: Value, b: Operand) -> Value:
+        if _is_shift(b, a):
+            return self.logic("and", a, b - 1)
         return self._arithmetic("rem", None, a, b)
 
     def min(self, a: Value, b: Operand) -> Value:
@@ -296,6 +300,11 @@ def unify(kinds: Sequence[str], first: Value, *others: Operand) -> tuple[Type, l
 def bit_type(of: Type) -> str:
     """Return the name of the untyped bits of the same width, such as "b32"."""
     return f"b{8 * of.size}"
+
+
+def _is_shift(divisor: Operand, dividend: Value) -> TypeGuard[int]:
+    """Tell whether a division is a shift, which ptxas does not see for every target."""
+    return dividend.type in (U32, U64) and isinstance(divisor, int) and divisor.bit_count() == 1
 
 
 def _space(address: Value) -> str:

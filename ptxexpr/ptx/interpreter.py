@@ -266,6 +266,10 @@ class _Interpreter(Evaluator, OutputSlots):
         # A float32 quotient that is small enough to trap takes the slow path anyway.
         is_untrapped = code == _TRAP_DIV and fmt is FLOAT32 and not fast
         result = machine.operate(_DIV if is_untrapped else code, *operands)
+        if code in _QUOTIENTS and machine.needs_slow_path is not None:
+            machine.assign(self._accumulator, result)
+            self._slow_path.enter_division(code, machine.needs_slow_path, *operands)
+            return
         if machine.needs_slow_path is not None:
             with k.when(k.vote_any(machine.needs_slow_path)):
                 self._slow_path.enter(code, operands)

@@ -9,6 +9,7 @@ from functools import partial
 
 from ptxexpr.ir.program import MAX_ARITY
 from ptxexpr.ops.registry import ALL_OPS
+from ptxexpr.ptx.builder import BasicBlock
 from ptxexpr.ptx.machine import Lanes
 from ptxexpr.ptx.tile_loop import TileLoop
 from ptxexpr.ptx.types import LOCAL, U32, Value, immediate
@@ -37,14 +38,34 @@ class SlowPath:
 
     def enter(self, code: int, operands: tuple[Lanes, ...]) -> None:
         """End a handler with a jump to the slow path. The whole warp must take it."""
+        self._jump(code, self._entries[operands])
+
+    def enter_division(self, code: int, flag: Value, dividend: Lanes, divisor: Lanes) -> None:
+        """Take it if any thread has the flag. The others have their quotients in the accumulator.
+
+        Before sm_90 ptxas allows for a call at each vote, across which the operands would be
+        spilled on the fast path too. So they do not outlive it, and those others divide by 1.
+        """
+        k = self._k
+        with k.when(flag):
+            self._spill_all([dividend, divisor])
+        with k.when(k.vote_any(flag)):
+            with k.when(k.logic("not", flag)):
+                self._spill_all([self._accumulator, self._loop.machine.constant(1) * len(divisor)])
+            self._jump(code, self._body)
+
+    def _jump(self, code: int, to: BasicBlock) -> None:
         self._codes.add(code)
         self._k.assign(self._code, immediate(U32, code))
-        self._k.jump(self._entries[operands])
+        self._k.jump(to)
 
     def _spill_operands(self, operands: Sequence[Lanes]) -> None:
+        self._spill_all(operands)
+        self._k.jump(self._body)
+
+    def _spill_all(self, operands: Sequence[Lanes]) -> None:
         for index, operand in enumerate(operands):
             self._spill(index, operand)
-        self._k.jump(self._body)
 
     def _run(self) -> None:
         """Apply the operator to each spilled row, then reload the accumulator and the register."""
