@@ -10,6 +10,7 @@ from benchmarks import machine
 from benchmarks.results import Record, Results, plain
 from benchmarks.scenarios import (
     accuracy,
+    cards,
     engines,
     evolved,
     fitting,
@@ -88,6 +89,7 @@ GROUPS = {
         Scenario(search.generation, 10),
         Scenario(training.training, 60, ("torch",)),
         Scenario(outputs.outputs, 35),
+        Scenario(cards.other_cards, 25, (GPU,)),
     ],
     "details": [
         Scenario(evolved.evolved, 6),

@@ -507,12 +507,14 @@ def test_timing_the_stages_does_not_make_a_call_find_its_common_subexpressions_a
     assert again["kernel"] and not again["encode"]
 
 
-@pytest.mark.parametrize("name", ["throughput", "bus", "small_scores", "generation", "outputs"])
+@pytest.mark.parametrize(
+    "name", ["throughput", "bus", "small_scores", "generation", "outputs", "other_cards"]
+)
 def test_scenarios_on_an_emulated_gpu(name, emulator, monkeypatch):
     for peer in "cupy", "evogp.tree", "evogp.algorithm":  # which would be on another GPU
         monkeypatch.setitem(sys.modules, peer, None)
     work = Work(quick=True)
-    work.trees = work.trees[: 40 if name == "generation" else 2]  # for a share to mean something
+    work.trees = work.trees[: 40 if name in ("generation", "other_cards") else 2]  # for a share
     measured = suite.SCENARIOS[name].run(work)
     assert not measured["errors"] and "GPU" not in measured["skipped"]
     assert work.gpu.name in console.figures(name, measured)

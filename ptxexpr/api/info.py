@@ -1,10 +1,11 @@
-"""Report versions, devices, caches and self-tests for `python -m ptxexpr info`."""
+"""Report versions, devices, caches, self-tests and speeds for `python -m ptxexpr info`."""
 
 import ctypes
 import os
 import platform
 import sys
 import time
+import timeit
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,10 @@ Entries: TypeAlias = Iterator[tuple[str, str]]  # the (label, text) pairs of one
 _PACKAGES = "numpy", "llvmlite", "sympy", "tqdm", packages.BINDINGS
 _SEARCH = "LD_LIBRARY_PATH, the ld.so cache and the system's library folders"
 _LABEL_WIDTH = 20
+# The formulas whose scores are timed. Each subexpression has a constant, so that none is shared.
+_TIMED = "sin({0}*x0)/(x1 + {0}) - exp(x2 - {0})*(x0 - {0}*x1) + {0}*x2*x1"
+_TIMED_FORMULAS, _TIMED_ROWS = 1000, (256, 2048, 16_384, 131_072, 1_048_576)
+_LONG_ENOUGH = 0.01  # seconds
 
 
 def report() -> bool:
@@ -35,6 +40,7 @@ def report() -> bool:
         "Devices": [*_devices(), ("default", reason)],
         "Cache": _cache(),
         "Self-test": _self_tests(usable, failures),
+        "Speed": _speeds(usable, failures),
     }
     for title, entries in sections.items():
         print(title)
@@ -133,6 +139,32 @@ def _self_tests(gpu: bool, failures: list[str]) -> Entries:
         except Exception as error:  # Any failure belongs in the report.
             failures.append(label)
             yield label, f"FAILED: {type(error).__name__}: {str(error).strip()}"
+
+
+def _speeds(gpu: bool, failures: list[str]) -> Entries:
+    """Time each device in each dtype, once the self-tests have passed."""
+    if failures:
+        yield "not measured", "as a self-test failed"
+        return
+    in_float64 = {}
+    for device in ("cpu", "cuda:0")[: 1 + gpu]:
+        in_float32, in_float64[device] = (_rate(device, dtype) for dtype in ("float32", "float64"))
+        rates = f"{in_float32:.1e} in float32, {in_float64[device]:.1e} in float64"
+        yield device, f"{rates}, in nodes × rows scored a second"
+    if gpu:
+        (slower, low), (faster, high) = sorted(in_float64.items(), key=lambda each: each[1])
+        yield "in float64", f"{faster} is {high / low:.1f} times as fast as {slower}"
+
+
+def _rate(device: str, dtype: str) -> float:
+    """Score ever more rows until a call is long enough to time."""
+    population = px.Population([_TIMED.format(x) for x in np.linspace(1, 2, _TIMED_FORMULAS)])
+    for rows in _TIMED_ROWS:
+        x = np.linspace(1, 2, 3 * rows, dtype=dtype).reshape(rows, 3)
+        call = partial(px.score, population, px.Dataset(x, x[:, 0], device=device))
+        if (seconds := min(timeit.repeat(call, number=1, repeat=2))) > _LONG_ENOUGH:
+            break
+    return int(np.sum(population.sizes)) * rows / seconds
 
 
 def _self_test(device: str, engine: Engine) -> None:

@@ -24,7 +24,7 @@ class BranchlessMachine(OptimisticMachine):
             return self.run(self._divide if name == "div" else self._sqrt, *operands)
         return super().primitive(name, *operands)
 
-    def either(
+    def fast_path(
         self, flag: Lanes, general: Callable[[], Lanes], usual: Callable[[], Lanes]
     ) -> Lanes:
         self.require_slow_path(flag)

@@ -8,6 +8,7 @@ import ptxexpr as px
 from benchmarks import forms, workloads
 from ptxexpr.ops.registry import CORE_OPS, SHORTHAND_OPS
 from ptxexpr.util.tuning import TUNING
+from tests.emulator.profile import Profile
 from tests.foreign import Foreign
 
 X = np.arange(1.0, 6.0)
@@ -206,3 +207,13 @@ def test_whole_tiles_of_operands_out_of_range(device):
     params = {f"k{i}": float(size) for i, size in enumerate(sizes[1:-2])}
     result = px.evaluate(texts, {"a": a}, params=params, engine="interpreted")
     np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("formula", ["log(x)", "sqrt(x)", "1/x", "sin(x)"])
+def test_usual_rows_skip_the_code_for_rare_ones(formula, emulator):
+    issued = []
+    for x in np.full(256, 2, np.float32), np.full(256, np.inf, np.float32):
+        emulator.profile = Profile()
+        px.evaluate(formula, x, device="cuda", engine="interpreted")
+        issued.append(emulator.profile.opcodes().total())
+    assert issued[0] < issued[1]

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import multiprocessing
+import re
 import subprocess
 import sys
 import types
@@ -261,13 +262,18 @@ def info(capsys):
     return status, capsys.readouterr().out
 
 
-def test_info_with_a_gpu(device, capsys):
+def test_info_with_a_gpu(device, capsys, monkeypatch):
+    monkeypatch.setattr("ptxexpr.api.info._TIMED_FORMULAS", 20)
     status, text = info(capsys)
     assert status == 0
     for part in px.__version__, f"{device.name}, sm_", "cuda:0, the first GPU", "libnvrtc.so":
         assert part in text
     assert str(cache.settings()[0]) in text
     assert text.count("passed in") == 3
+    rates = dict(re.findall(r"(cpu|cuda:0) +\S+ in float32, (\S+) in float64", text))
+    [(faster, ratio, slower)] = re.findall(r"(\S+) is (\S+) times as fast as (\S+)", text)
+    assert float(ratio) == pytest.approx(float(rates[faster]) / float(rates[slower]), rel=0.15)
+    assert float(ratio) >= 1
 
 
 def test_info_reports_a_failed_self_test(emulator, capsys):

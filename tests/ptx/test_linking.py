@@ -25,7 +25,7 @@ from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.ops.registry import CORE_OPS
 from ptxexpr.passes.fuse import fuse
 from ptxexpr.ptx.access_layout import Access, Layout
-from ptxexpr.ptx.architectures import ARCHITECTURES, arch_for
+from ptxexpr.ptx.architectures import ARCHITECTURES, Limits, arch_for
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.elementwise import FormulaKernel
 from ptxexpr.ptx.gather import GatherKernel
@@ -47,6 +47,7 @@ TARGETS = [each for each in CAPABILITIES if each in nvrtcGetSupportedArchs()[1]]
 # A driver that is older than NVRTC gets the library as PTX, and any other as cubins.
 NEW_DRIVER, OLD_DRIVER = 99_000, 12_000
 SCALED_MOMENTS = Reduce(MOMENTS, scaled=True)
+WEAK = Limits(weak_float64=True, few_blocks=True)  # whose kernels also have the others' code
 
 
 def link(module, capability, driver=NEW_DRIVER):
@@ -80,13 +81,13 @@ def kernels(fmt):
     return [
         InterpreterKernel(fmt, False, Store(), True),
         StraightLineKernel(
-            simplified("sin(x)*y + x**y"), (3, 0), fmt, fmt is FLOAT32, SCALED_MOMENTS
+            simplified("sin(x)*y + x**y"), (3, 0), fmt, fmt is FLOAT32, SCALED_MOMENTS, True
         ),
         StraightLineKernel(simplified("2"), (), fmt, False, Store()),
         InterpreterKernel(fmt, False, Reduce(own_loss, scaled=True, several=True), False),
         InterpreterKernel(fmt, False, Store(several=True), False),
-        InterpreterKernel(fmt, False, Reduce(L2), False, grouped=True),
-        InterpreterKernel(fmt, False, Gram(scaled=True), False),
+        InterpreterKernel(fmt, False, Reduce(L2), False, grouped=True, limits=WEAK),
+        InterpreterKernel(fmt, False, Gram(scaled=True), False, limits=WEAK),
         GatherKernel(fmt),
         MergeKernel(LINF),
         MergeKernel(L2, LOSSES["r2"]),
@@ -138,7 +139,7 @@ def test_other_sinks_link_where_the_library_takes_most_registers(fmt):
     wavy = "(prediction - target)**4 + sin(prediction)"
     for kernel in (
         InterpreterKernel(fmt, False, Store(), False),
-        InterpreterKernel(fmt, fmt is FLOAT32, SCALED_MOMENTS, False),
+        InterpreterKernel(fmt, fmt is FLOAT32, SCALED_MOMENTS, False, limits=WEAK),
         InterpreterKernel(fmt, False, Gram(gradient=LOGISTIC), True),
         InterpreterKernel(fmt, False, Gram(loss=LOGISTIC), False),
         InterpreterKernel(fmt, False, Gram.fitting(Objective.of(wavy, None, False)), False),
