@@ -36,7 +36,7 @@ from ptxexpr.ptx.module import Module
 from ptxexpr.ptx.sinks import emitter_class
 from ptxexpr.ptx.slow_path import SlowPath
 from ptxexpr.ptx.tile_loop import WARP_BYTES, Evaluator, Outputs, OutputSlots, TileLoop
-from ptxexpr.ptx.types import LOCAL, POINTER, S64, U32, U64, Value
+from ptxexpr.ptx.types import LOCAL, POINTER, S64, U32, U64, Value, immediate
 from ptxexpr.runtime.sinks import Sink
 
 _VECTORS = 2  # in a thread's accumulator
