@@ -8,7 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir.program import ARITY, CODE, LITERAL, MACRO, OUTPUT, PARAMETER, VARIABLE, Nodes
+from ptxexpr.ir.program import (
+    ARITY,
+    CODE,
+    LITERAL,
+    MACRO,
+    OUTPUT,
+    PARAMETER,
+    VARIABLE,
+    Integers,
+    Nodes,
+)
 from ptxexpr.ir.trees import Grammar
 from ptxexpr.ops.registry import OPS
 from ptxexpr.passes import adjoints
@@ -22,7 +32,7 @@ from ptxexpr.passes.adjoints import (
     WATCHED_OPERAND_MASKS,
     template_index,
 )
-from ptxexpr.passes.emit_bytecode import MAX_WORDS_PER_NODE
+from ptxexpr.passes.emit_bytecode import MAX_WORDS, MAX_WORDS_PER_NODE
 from ptxexpr.passes.inline import MacroTable
 from ptxexpr.passes.simplify import SimplifyScratch
 
@@ -47,12 +57,8 @@ class Capacity(NamedTuple):
 
     inlined: int  # the nodes that inlining its macros needs room for
     nodes: int  # more than its nodes at any later stage
+    words: int  # of bytecode, that assembling it may reserve
     codes: NDArray[np.bool_]  # by node code: whether its bytecode may use it
-
-    @property
-    def words(self) -> int:
-        """Return the words of bytecode that assembling it may reserve."""
-        return MAX_WORDS_PER_NODE * (self.nodes + 1)
 
 
 @functools.lru_cache(maxsize=64)
@@ -68,7 +74,7 @@ def of_derivatives(grammar: Grammar, width: int, strict: bool) -> Capacity:
     reuse = rules.template(adjoints.JOIN) + rules.template(adjoints.JOIN_MAGNITUDE) | leaf
 
     # An operator with n operands adds n nodes to a tree, of which n - 1 are leaves.
-    inlined_rate = rate = 0.0
+    inlined_rate, rates = 0.0, np.zeros(2)
     seen = leaf + once + reuse + _Codes([PARAMETER])
     for code in grammar.codes:
         if code < MACRO:
@@ -82,15 +88,13 @@ def of_derivatives(grammar: Grammar, width: int, strict: bool) -> Capacity:
         made = sum(map(rules.node, body), _Codes())
         size = _size(made) + reuses * _size(reuse) + (arity - 1) * _size(leaf)
         inlined_rate = max(inlined_rate, (len(body) + arity - 1) / max(arity, 1))
-        rate, seen = max(rate, size / max(arity, 1)), seen | made
+        rates, seen = np.maximum(rates, size / max(arity, 1)), seen | made
 
     codes = np.zeros(len(ARITY), np.bool_)
     codes[[each for code in seen for each in _simplified(code)[1]]] = True
-    return Capacity(
-        MacroTable.of(grammar.macros).longest + math.ceil((width - 1) * inlined_rate),
-        1 + _size(once + leaf) + math.ceil((width - 1) * rate),
-        codes,
-    )
+    inlined = MacroTable.of(grammar.macros).longest + math.ceil((width - 1) * inlined_rate)
+    most_nodes, most_words = map(math.ceil, _size(once + leaf) + (width - 1) * rates)
+    return Capacity(inlined, 1 + most_nodes, MAX_WORDS_PER_NODE + most_words, codes)
 
 
 class _Rules(NamedTuple):
@@ -108,7 +112,7 @@ class _Rules(NamedTuple):
 
     def node(self, code: int) -> _Codes:
         """Count a node itself, and what both sweeps add for it and its edges."""
-        made = _Codes([code] + [code, code] * self.strict)
+        made = _Codes([code] + [code, code] * self.strict)  # with its copy for each bank
         made += _Codes([_ADD] * WATCHED_OPERAND_MASKS[code].bit_count() * self.strict)
         for kind in MAGNITUDE, RESULT:
             made += self.template(template_index(code, 0, kind))
@@ -119,9 +123,13 @@ class _Rules(NamedTuple):
         return made
 
 
-def _size(made: _Codes) -> int:
-    """Bound the nodes that these become when they are simplified."""
-    return sum(count * _simplified(code)[0] for code, count in made.items())
+def _size(made: _Codes) -> Integers:
+    """Bound the nodes that these become when they are simplified, and the words of those."""
+    size = np.zeros(2, np.int64)
+    for code, count in made.items():
+        nodes, codes = _simplified(code)
+        size += count * nodes, count * nodes * max(MAX_WORDS[each] for each in codes)
+    return size
 
 
 @functools.cache

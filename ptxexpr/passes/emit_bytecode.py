@@ -41,6 +41,11 @@ from ptxexpr.jit.loops import atomic_add, atomic_max, helper, read_only
 
 # The worst case is a store, a long instruction's first word, and a word for each operand.
 MAX_WORDS_PER_NODE = 2 + MAX_ARITY
+# The same by code. A number takes the word that holds it, and an output one more than an operator.
+MAX_WORDS = tuple(
+    2 + arity + (code == OUTPUT) if arity else int(code in (LITERAL, NUMBER))
+    for code, arity in enumerate(ARITY)
+)
 
 _ARITY, _NUM_KINDS, _RE = tuple(ARITY), len(KINDS), CODE["re"]
 # The columns of `node_info`: a node's last user, and the kind and operand that locate its value.
@@ -122,21 +127,22 @@ def assemble_into(
 ) -> bool:
     """Append one formula's bytecode to `target`; return False if it does not fit."""
     (columns, opcodes, node_info), (words, literals, spans, codes, counters) = work, target
-    size = atomic_add(counters, _WORDS, MAX_WORDS_PER_NODE * (length + 1))
-    if size + MAX_WORDS_PER_NODE * (length + 1) > len(words):
-        return False
-    outputs = 0
+    reserved, literal_words, outputs = MAX_WORDS_PER_NODE, 0, 0  # with room for the formula's end
     for i in range(length):
         code, value = nodes.codes[start + i], nodes.values[start + i]
         if not codes[code]:  # test first, as threads share this memory
             codes[code] = True
-        size += code in (LITERAL, NUMBER)
+        reserved += MAX_WORDS[code]
+        literal_words += code in (LITERAL, NUMBER)
         if code == OUTPUT:
             outputs = max(outputs, int(value) + 1)
         node_info[i, _LAST_USE] = i
         for j in range(_ARITY[code]):
             node_info[nodes.operands[start + i, j], _LAST_USE] = i
-    first = size
+    size = atomic_add(counters, _WORDS, reserved)
+    if size + reserved > len(words):
+        return False
+    first = size = size + literal_words
 
     in_acc = -1  # the node whose value is in the accumulator
     slots = num_free = literal = 0  # the outputs' slots are not counted here
