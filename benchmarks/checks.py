@@ -112,6 +112,15 @@ class Reference:
             self._chosen(found)[needed], expected[needed], 1e-3, 1e-6, MIN_SHARE
         )
 
+    def jacobian(self, width: int) -> Check:
+        """Return a check of the (formulas, rows, width) derivatives by the constants."""
+        expected = self._jacobian(width)
+        needed, floor = expected != 0, 1e-5 * abs(expected).mean(1, keepdims=True)
+        floors = np.broadcast_to(floor, expected.shape)[needed]
+        return lambda found: agree(
+            self._chosen(found)[needed], expected[needed], 1e-3, floors, MIN_SHARE
+        )
+
     def _chosen(self, found: Any) -> Any:
         require(len(found) == self._count, f"{len(found)} results for {self._count} formulas")
         return found[self._members]

@@ -11,6 +11,7 @@ from benchmarks.results import Record, Results, plain
 from benchmarks.scenarios import (
     accuracy,
     cards,
+    derivatives,
     engines,
     evolved,
     fitting,
@@ -94,6 +95,7 @@ GROUPS = {
     "details": [
         Scenario(evolved.evolved, 6),
         Scenario(scoring.losses, 4),
+        Scenario(derivatives.derivatives, 20),
         Scenario(engines.break_even, 11, (GPU, "cupy")),
         Scenario(engines.sizes, 8, (GPU,)),
         Scenario(runtime.calls, 5, (GPU, "cupy")),

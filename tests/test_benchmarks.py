@@ -207,6 +207,8 @@ def spoil(result):
         ("reading", "score"),
         ("losses", "score"),
         ("cpu_fits", "fit"),
+        ("derivatives", "gradient"),
+        ("derivatives", "jacobian"),
         ("small_calls", "evaluate"),
         ("small_scores", "score"),
         ("generation", "score"),
@@ -508,7 +510,8 @@ def test_timing_the_stages_does_not_make_a_call_find_its_common_subexpressions_a
 
 
 @pytest.mark.parametrize(
-    "name", ["throughput", "bus", "small_scores", "generation", "outputs", "other_cards"]
+    "name",
+    ["throughput", "bus", "small_scores", "generation", "outputs", "other_cards", "derivatives"],
 )
 def test_scenarios_on_an_emulated_gpu(name, emulator, monkeypatch):
     for peer in "cupy", "evogp.tree", "evogp.algorithm":  # which would be on another GPU
