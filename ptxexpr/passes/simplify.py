@@ -129,9 +129,8 @@ def build_graph(nodes: Nodes, start: int, length: int, work: SimplifyScratch) ->
                 code, a, b = _rewrite(graph, code, a, b, c)
             node = a if code == _RE else fold_or_intern(graph, code, a, b, c, nodes.values[index])
         remap[index - start] = node
-        if (
-            nodes.codes[index] == _GUARD
-        ):  # a shared value would be spilled for code that seldom runs
+        # What follows a guard shares nothing. It seldom runs, and it overwrites the outputs' slots.
+        if nodes.codes[index] == _GUARD:
             forget(graph)
     return node
 
