@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import ptxexpr as px
 from ptxexpr.calls import derivatives
@@ -95,14 +95,11 @@ def test_no_operator_hides_an_underflow_or_an_overflow(monkeypatch, dtype):
     assert_same_bits(found, jacobian(texts, table, "cpu", list("abxu")), texts)
 
 
-def test_a_row_does_not_depend_on_its_neighbours(place):
-    # The code before the guard folds the literals' product, and the code after it rounds twice.
-    text, x = "0.1*(0.7*(1.3*(a/x)))", np.linspace(1, 2, 50, dtype=np.float32)
-    alone, mixed = (
-        px.jacobian(text, {"x": rows}, params={"a": 2}, device=place)
-        for rows in (x, np.append(x, np.float32(0)))
-    )
-    assert_array_equal(alone, mixed[:-1])
+@pytest.mark.parametrize("neighbour", [1, np.nan])
+def test_a_row_that_passes_does_not_depend_on_its_neighbours(neighbour, place):
+    """The code after the guard takes this difference for an underflow, and would give NaN."""
+    data = {"x": np.float32([1e-40, neighbour]), "y": np.float32([1e-40, 0])}
+    assert px.jacobian("sqrt(a*(x - y))", data, params={"a": 2}, device=place)[0] == 0
 
 
 def test_a_literal_that_underflows_is_not_an_exact_zero(place):
