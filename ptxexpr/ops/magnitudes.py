@@ -17,6 +17,7 @@ from ptxexpr.ops import partials
 from ptxexpr.ops.machine import Flag, Machine, Operand, Primitive, Real, call, sqrt, square, where
 
 _LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
+_LOG_ERF_SLOPE = _LOG_2 - _LOG_PI / 2  # at 0
 
 
 class Scaled(NamedTuple):
@@ -108,6 +109,12 @@ def _times(_: Real, a: Scaled, b: Scaled) -> Real:
     return where(zero, -math.inf, a.magnitude + b.magnitude)
 
 
+def _hypot(y: Real, a: Scaled, b: Scaled) -> Real:
+    gap = where(a.magnitude == b.magnitude, 0, abs(a.magnitude - b.magnitude))
+    excess = 0.5 * call("log", 1 + call("exp", -2 * gap))
+    return _measure_or(y, call("max", a.magnitude, b.magnitude) + excess)
+
+
 def _min_max(y: Real, a: Scaled, b: Scaled) -> Real:
     chosen = where(y == a.value, a.magnitude, b.magnitude)
     return where(a.value == b.value, call("max", a.magnitude, b.magnitude), chosen)
@@ -178,7 +185,7 @@ _RULES: dict[str, Callable[..., Real]] = {
     "sqrt": lambda y, x: 0.5 * x.magnitude,
     "cbrt": lambda y, x: x.magnitude / 3,
     "pow": lambda y, a, b: _measure_or(y, _unsaturated(b) * a.magnitude),
-    "hypot": lambda y, a, b: _measure_or(y, call("max", a.magnitude, b.magnitude)),
+    "hypot": _hypot,
     "exp": lambda y, x: _unsaturated(x),
     "exp2": lambda y, x: _LOG_2 * _unsaturated(x),
     "expm1": lambda y, x: _measure_or(y, where(x.value < 1, x.magnitude, _unsaturated(x))),
@@ -190,7 +197,8 @@ _RULES: dict[str, Callable[..., Real]] = {
     "gamma": _gamma,
     **_rules_for("log log2 log10", _logarithm),
     **_rules_for("log1p asinh", _log1p_like),
-    **_rules_for("sin tan asin atan tanh erf", lambda y, x: _measure_or(y, x.magnitude)),
+    **_rules_for("sin tan asin atan tanh", lambda y, x: _measure_or(y, x.magnitude)),
+    "erf": lambda y, x: _measure_or(y, x.magnitude + _LOG_ERF_SLOPE),
     **_rules_for("cot csc coth acot acsc sinc", lambda y, x: _measure_or(y, -x.magnitude)),
     "atan2": lambda y, a, b: _measure_or(y, a.magnitude - b.magnitude),
     "square": lambda y, x: 2 * x.magnitude,
@@ -206,7 +214,9 @@ _RULES: dict[str, Callable[..., Real]] = {
     "erfcx": lambda y, x: _measure_or(
         y, where(x.value > 0, -x.magnitude - _LOG_PI / 2, square(_unsaturated(x)) + _LOG_2)
     ),
-    "erfinv": lambda y, x: _measure_or(y, where(abs(x.value) < 1, x.magnitude, measure(y))),
+    "erfinv": lambda y, x: _measure_or(
+        y, where(abs(x.value) < 1, x.magnitude - _LOG_ERF_SLOPE, measure(y))
+    ),
     "lambertw": lambda y, x, _: _measure_or(
         y, where(abs(y) < 1, x.magnitude, measure(x.magnitude))
     ),

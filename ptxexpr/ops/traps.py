@@ -13,12 +13,12 @@ from ptxexpr.ops import approximations
 from ptxexpr.ops.machine import Flag, Machine, Operand, Primitive, Real, call, where
 
 # If one of these operators gives 0 or a subnormal number, nothing has been lost.
-_CANNOT_UNDERFLOW_NAMES = """add sub neg mod floordiv fmod sqrt cbrt hypot expm1 log log1p log2
-log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf abs sign floor ceil trunc
+_CANNOT_UNDERFLOW_NAMES = """add sub neg mod floordiv fmod sqrt cbrt expm1 log log1p log2
+log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh abs sign floor ceil trunc
 round frac min max clip heaviside copysign re im lt le gt ge eq ne and or xor not where"""
 _CANNOT_UNDERFLOW = frozenset(_CANNOT_UNDERFLOW_NAMES.split())
-# These give an exact 0 where their first operand is 0. Any 0 of the rest may be an underflow.
-_VANISH_AT_ZERO = frozenset(["pow", "square", "cube", "atan2"])
+# These are exact where their first operand is 0. Any 0 of the rest may be an underflow.
+_EXACT_AT_ZERO = frozenset(["pow", "square", "cube", "atan2", "hypot", "erf"])
 
 
 def trap_underflow(y: Real, cause: Real) -> Real:
@@ -65,7 +65,7 @@ def apply(name: str, y: Real, *operands: Real) -> Real:
         return call(f"trap_{name}", *operands)
     if name == "times":
         return where(operands[0] == 0, 0, call("trap_mul", *operands))
-    if name in _VANISH_AT_ZERO:
+    if name in _EXACT_AT_ZERO:
         return call("trap_underflow", y, operands[0])
     return y if name in _CANNOT_UNDERFLOW else call("trap_underflow", y, 1)
 

@@ -99,7 +99,7 @@ def test_no_operator_hides_an_underflow_or_an_overflow(monkeypatch, dtype):
 def test_a_row_that_passes_does_not_depend_on_its_neighbours(neighbour, place):
     """The code after the guard takes this difference for an underflow, and would give NaN."""
     data = {"x": np.float32([1e-40, neighbour]), "y": np.float32([1e-40, 0])}
-    assert px.jacobian("sqrt(a*(x - y))", data, params={"a": 2}, device=place)[0] == 0
+    assert px.jacobian("max(x - y, a)", data, params={"a": 0}, device=place)[0] == 0.5
 
 
 def test_a_literal_that_underflows_is_not_an_exact_zero(place):

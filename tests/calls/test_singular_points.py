@@ -98,6 +98,15 @@ def test_a_sigmoid_has_a_derivative_on_every_row(dtype, place):
     assert_allclose(result, expected, rtol=2e-3, atol=np.finfo(dtype).tiny ** 0.9)
 
 
+def test_a_subnormal_factor_is_restored_to_its_own_size(dtype, place):
+    small = float(np.finfo(dtype).smallest_subnormal) * 2
+    x, u = np.array([[small], [np.finfo(dtype).max ** 0.9]], dtype)
+    texts = ["a*hypot(x, x)*u", "a*erf(x)*u", "a*erfinv(x)*u"]
+    result = px.jacobian(texts, {"x": x, "u": u}, params={"a": 1}, device=place).ravel()
+    slopes = np.array([np.sqrt(2), 2 / np.sqrt(np.pi), np.sqrt(np.pi) / 2])
+    assert_allclose(result, slopes * (small * float(u[0])), rtol=2e-3)
+
+
 def test_paths_that_meet_at_a_shared_node(dtype, place):
     shared = px.Dialect({"level(u)": "u + 1/(1 + exp(u))", "soft(u)": "u + log(1 + exp(u))"})
     data, options = {"x": np.array([1e4], dtype)}, {"dialect": shared, "device": place}
