@@ -34,8 +34,9 @@ def bus(work: Work) -> Results:
 
 def _from_the_host(work: Work, table: np.ndarray) -> Iterator[tuple[str, str, Call]]:
     columns = columns_of(_WAVES, table)
-    yield "ptxexpr", "table", partial(px.evaluate, _WAVES, table, device="cuda")
-    yield "ptxexpr", "columns", partial(px.evaluate, _WAVES, columns, device="cuda")
+    for layout, data in ("table", table), ("columns", columns):
+        yield "ptxexpr", layout, partial(px.evaluate, _WAVES, data)
+        yield 'ptxexpr, `device="cuda"`', layout, partial(px.evaluate, _WAVES, data, device="cuda")
     if numexpr := work.installed("numexpr"):
         numexpr.set_num_threads(thread_count())
         views = dict(zip(columns, table.T, strict=True))

@@ -33,8 +33,8 @@ from ptxexpr.util.tuning import TUNING
 
 _LAUNCH = "ptxexpr.backends.cpu.launch"  # which imports llvmlite, and so is loaded on first use
 _CORE_NODE_RATE = 800
-_ITEMS_PER_TASK, _DIVERGENT_ITEMS_PER_TASK = 16384, 128
-_TASKS_PER_SLICE = 8  # for each thread, between two chances for Ctrl-C
+_ITEMS_PER_TASK, _DIVERGENT_ITEMS_PER_TASK = 16384, 256
+_TASKS_PER_SLICE = 4  # for each thread, between two chances for Ctrl-C
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 

@@ -58,7 +58,7 @@ _ALL_BLOCKS_BYTES = 512 * 1024
 # products are rounded.
 _ALL_DERIVATIVE_BLOCKS_BYTES = 32 * 2**20
 _MIN_THREAD_WORK = 500_000  # in rows × instructions; less does not repay waking a thread
-_MAX_DIRECT_WORK = 10 * _MIN_THREAD_WORK  # up to which a launcher does without the thread pool
+_MAX_DIRECT_WORK = 4 * _MIN_THREAD_WORK  # up to which a launcher does without the thread pool
 _TASKS_PER_THREAD = 32  # so that none is idle for long at the end
 # Sums are taken over segments that depend on the rows alone, and not on the number of threads.
 _MIN_SEGMENT_ROWS = 4096  # whose columns stay in L2
@@ -96,7 +96,7 @@ class CpuExecutable(NamedTuple):
         assert batch.table
         rows, span = _rows_and_span(batch)
         rows = batch.rows if batch.groups else rows
-        padded = batch.in_table(batch.table._replace(rows=rows), batch.column_indices)
+        padded = batch._replace(shape=(rows,))  # whose columns run on into the table's padding
         is_whole = segments(batch) == 1 and out.flags.c_contiguous
         parts = out[None] if is_whole else np.empty((segments(batch), *out.shape))
         parts.fill(0)
@@ -209,7 +209,10 @@ class _Kernel:
         spans = code.spans[job.problems.formulas] if job.problems else code.spans
         starts, stops = (spans.repeat(job.repeats, 0) if job.repeats > 1 else spans).T
         self._code, self._stores = (code.words, starts.copy()), isinstance(job.sink, Store)
-        lengths, strides = collapse(batch.shape, batch.columns)
+        if _host_table(batch) is None:
+            lengths, strides = collapse(batch.shape, batch.columns)
+        else:
+            lengths, strides = (batch.rows,), [(itemsize,)] * len(batch.columns)
         steps = np.array(strides, np.int64).reshape(len(strides), len(lengths))
         self._layout = steps, np.array(lengths, np.int64)
 
@@ -229,7 +232,6 @@ class _Kernel:
 
     def run(self, batch: Batch, arguments: Arguments, sink: _SinkArguments) -> None:
         """Run all the tasks, on as many threads as pay."""
-        addresses = np.array([address_of(column) for column in batch.columns], np.int64)
         tasks = self.tasks
         if batch.groups:
             chosen = arguments.problems.groups if arguments.problems else arguments.groups
@@ -237,7 +239,7 @@ class _Kernel:
             assert isinstance(chosen, np.ndarray)
             tasks = tasks._replace(groups=GroupRows(batch.groups.starts, chosen, self._stores))
 
-        calls = self.calls(addresses, arguments.parameters, sink, tasks, self.threads)
+        calls = self.calls(_addresses(batch), arguments.parameters, sink, tasks, self.threads)
         work_through(tasks.taken, self.count, calls.tasks, calls.done, arguments.progress)
 
     def calls(
@@ -250,6 +252,18 @@ class _Kernel:
         arguments = code, interpreter.Columns(columns, *self._layout), sink, arena, tasks
         ranges = list(pairwise(range(threads + 1)))
         return _Calls(*range_tasks(self._function, ranges, arguments), arena.done)
+
+
+def _host_table(batch: Batch) -> NDArray[Any] | None:
+    """Return the table that has the columns, which spares a look at each of them."""
+    array = batch.table.array if batch.table else None
+    return array if isinstance(array, np.ndarray) else None
+
+
+def _addresses(batch: Batch) -> Integers:
+    if (array := _host_table(batch)) is None:
+        return np.array([address_of(column) for column in batch.columns], np.int64)
+    return address_of(array) + array.strides[0] * np.array(batch.column_indices, np.int64)
 
 
 def launcher(job: Job, batch: Batch) -> Launcher | None:
