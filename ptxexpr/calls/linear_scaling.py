@@ -23,8 +23,9 @@ from ptxexpr.util.strided import Array, without_leading_axis
     CORRELATION,
     DEVIATION,  # the root of the predictions' sum of squares about their mean
     _SQUARES,  # of the residuals
+    _TERMS,  # the size of the sums whose difference those are
     _NUM_COLUMNS,
-) = range(7)
+) = range(8)
 
 # A difference of totals is trusted while it is at least this share of them, and so has 10 digits.
 _MIN_SHARE = 1e-5
@@ -142,10 +143,11 @@ def _solve(
     line[SLOPE], line[CENTRE], line[OFFSET] = slope * scale, centre, offset
     line[CORRELATION], line[DEVIATION] = correlation, root / scale
     line[_SQUARES] = target[VARIATION] - slope * covariation
+    line[_TERMS] = max(target[VARIATION], slope * squares * slope)
 
     intercept, y_mean = (offset + target[MEAN], 0.0) if is_absolute else (offset, target[MEAN])
     _put(scaling[pair], line[SLOPE], centre, intercept, y_mean)
-    if source == _OWN_PASS or (source == _RESIDUALS and _is_close(line, target)):
+    if source == _OWN_PASS or (source == _RESIDUALS and _is_close(line)):
         _put(rechecks[pair], line[SLOPE], centre, intercept, y_mean)
 
 
@@ -161,9 +163,9 @@ def _normalizer(size: float) -> float:
 
 
 @helper
-def _is_close(line: Any, target: Any) -> bool:
+def _is_close(line: Any) -> bool:
     """Tell whether a fit is so close that the moments have too few digits of its residuals."""
-    return bool(line[_SQUARES] < _MIN_SHARE * target[VARIATION])
+    return bool(line[_SQUARES] < _MIN_SHARE * line[_TERMS])
 
 
 @helper
@@ -175,7 +177,7 @@ def _conclude(
     slope, centre, offset, total = line[SLOPE], line[CENTRE], line[OFFSET], line[_SQUARES]
     if source < _RESIDUALS:
         total = line[CORRELATION] if source == _CORRELATION else abs(line[CORRELATION])
-    elif source == _OWN_PASS or _is_close(line, target):
+    elif source == _OWN_PASS or _is_close(line):
         total = totals[pair, 0]
     is_lost = not math.isfinite(slope) or (abs(slope) < _MIN_SLOPE and line[CORRELATION] != 0)
     results[0, pair] = math.nan if is_scaled and is_lost else total
