@@ -27,6 +27,7 @@ _LABEL_WIDTH = 20
 # The formulas whose scores are timed. Each subexpression has a constant, so that none is shared.
 _TIMED = "sin({0}*x0)/(x1 + {0}) - exp(x2 - {0})*(x0 - {0}*x1) + {0}*x2*x1"
 _TIMED_FORMULAS, _TIMED_ROWS = 1000, (256, 2048, 16_384, 131_072, 1_048_576)
+_TIMED_DTYPES = "float32", "float64"
 _LONG_ENOUGH = 0.01  # seconds
 
 
@@ -138,7 +139,11 @@ def _self_tests(gpu: bool, failures: list[str]) -> Entries:
             yield label, f"passed in {time.perf_counter() - start:.1f} s"
         except Exception as error:  # Any failure belongs in the report.
             failures.append(label)
-            yield label, f"FAILED: {type(error).__name__}: {str(error).strip()}"
+            yield label, _failed(error)
+
+
+def _failed(error: Exception) -> str:
+    return f"FAILED: {type(error).__name__}: {str(error).strip()}"
 
 
 def _speeds(gpu: bool, failures: list[str]) -> Entries:
@@ -148,7 +153,12 @@ def _speeds(gpu: bool, failures: list[str]) -> Entries:
         return
     in_float64 = {}
     for device in ("cpu", "cuda:0")[: 1 + gpu]:
-        in_float32, in_float64[device] = (_rate(device, dtype) for dtype in ("float32", "float64"))
+        try:
+            in_float32, in_float64[device] = (_rate(device, dtype) for dtype in _TIMED_DTYPES)
+        except Exception as error:  # such as a GPU whose memory other programs have taken
+            failures.append(device)
+            yield device, _failed(error)
+            return
         rates = f"{in_float32:.1e} in float32, {in_float64[device]:.1e} in float64"
         yield device, f"{rates}, in nodes × rows scored a second"
     if gpu:
@@ -175,3 +185,9 @@ def _self_test(device: str, engine: Engine) -> None:
     np.testing.assert_allclose(result, expected, atol=1e-14, rtol=0)
     loss = px.score(formula, px.Dataset(x, x, device=device), engine=engine)
     np.testing.assert_allclose(loss, np.mean((expected - x) ** 2), rtol=1e-12)
+    # Most cards have kernels of their own for float32 sums.
+    x = x.astype(np.float32)
+    data = px.Dataset(x, expected, device=device, dtype="float32")
+    [squares] = np.polyfit((x * x).astype(float), expected, 1, full=True)[1]
+    loss = px.score("x*x", data, linear_scaling=True, engine=engine)
+    np.testing.assert_allclose(loss, squares / len(x), rtol=1e-12)

@@ -57,26 +57,30 @@ def magnitude(k: Builder, x: Value) -> Value:
 
 
 def split(k: Builder, x: Value) -> Wide:
-    """Return the first 47 bits of a float64 as two float32.
+    """Round a float64 to a sum of two float32, of which the first is nearest to it.
 
-    Their sum is within 2^-126 of a number that is smaller than that, and NaN for one too large.
+    Truncating would bias every sum of squares alike. The pair is within 2^-126 of a number that is
+    smaller than that, and is not finite for one that is too large.
     """
     machine, (low, high) = PtxMachine(k, FLOAT32), k.halves(x)
     least, most = high_word(2.0**-FLOAT32.bias), high_word(2.0 ** (FLOAT32.bias + 1))
     rebiased = k.sub(k.min(k.max(magnitude(k, x), least), most), least)
     unsigned = k.logic("or", k.shift("shl", rebiased, _SHIFT), k.shift("shr", low, 32 - _SHIFT))
     first = k.logic("or", unsigned, k.logic("and", high, _SIGN))
-    # The next bits go under the same sign and exponent, whose leading 1 is then taken off.
-    unit = k.logic("and", first, 2**32 - 1 - _FRACTION)
-    following = k.logic("and", k.shift("shr", low, 32 - _SHIFT - FLOAT32.fraction_bits), _FRACTION)
-    head, one, more = (
-        Real(machine, (k.bitcast(F32, bits),))
-        for bits in (first, unit, k.logic("or", unit, following))
+    truncated, unit, other_bits = (
+        Real(machine, (each,))
+        for each in (
+            k.bitcast(F32, first),
+            k.bitcast(F32, k.logic("and", first, 2**32 - 1 - _FRACTION)),
+            k.cvt(F32, k.logic("and", low, (1 << 32 - _SHIFT) - 1)),
+        )
     )
-    return Wide(head, (more - one) * 2.0**-FLOAT32.fraction_bits)
+    fraction = other_bits * 2.0**-FLOAT64.fraction_bits
+    nearest = fma(fraction, unit, truncated)
+    return Wide(nearest, fma(fraction, unit, truncated - nearest))
 
 
 def narrow(k: Builder, x: Value) -> Value:
-    """Round a float64 to float32, as far as `split` has it."""
-    parts = split(k, x)
-    return k.add(*parts.high.handle, *parts.low.handle)
+    """Round a float64 to float32, within the range of `split`."""
+    nearest: Lanes = split(k, x).high.handle
+    return nearest[0]

@@ -5,6 +5,7 @@
 
 import functools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -12,15 +13,19 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ptxexpr as px
 from benchmarks import workloads
+from ptxexpr.api import info
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.driver import Driver
+from ptxexpr.losses.gram import Gram
+from ptxexpr.losses.reductions import LOGISTIC, MOMENTS
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.ptx.architectures import Limits
 from ptxexpr.ptx.interpreter import InterpreterKernel
-from ptxexpr.runtime.sinks import Store
+from ptxexpr.runtime.sinks import Reduce, Store
 from tests.conftest import ENGINES
 from tests.emulator.driver import EmulatedBindings
 from tests.emulator.profile import Profile
+from tests.ptx.test_linking import link
 
 WEAK = Limits(weak_float64=True, few_blocks=True)
 ROWS = 2200  # three segments, of which the last ends inside a tile
@@ -70,6 +75,16 @@ def test_sixteen_blocks_fill_a_t4():
 
 
 @pytest.mark.parametrize(
+    "sink", [Reduce(MOMENTS, scaled=True, several=True), Gram(loss=LOGISTIC)], ids=["score", "fit"]
+)
+def test_the_largest_stacks_fit_in_the_1_kb_that_the_driver_reserves(sink):
+    module = InterpreterKernel(FLOAT32, False, sink, False, limits=WEAK).generate("sm_75")
+    # The attribute EIATTR_MIN_STACK_SIZE, which counts the library's frames too.
+    [size] = re.findall(rb"\x04\x12\x08\x00.{4}(.{4})", link(module, 75), re.DOTALL)
+    assert 512 < int.from_bytes(size, "little") <= 1024
+
+
+@pytest.mark.parametrize(
     "call",
     [
         px.score,
@@ -91,8 +106,8 @@ def test_one_instruction_in_64_is_float64(call, emulator):
 @pytest.mark.usefixtures("weak")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_every_float32_reaches_the_loss_exactly(engine):
-    info = np.finfo(np.float32)
-    finite = np.array([0, info.smallest_subnormal, info.tiny / 3, info.tiny, 1 / 3, info.max], "f4")
+    of = np.finfo(np.float32)
+    finite = np.array([0, of.smallest_subnormal, of.tiny / 3, of.tiny, 1 / 3, of.max], "f4")
     values = np.concatenate([finite, -finite, [np.inf, -np.inf, np.nan]]).astype(np.float32)
     data = px.Dataset({"x": np.ones(1, np.float32)}, np.array([1e-46]), device="cuda")
     found = [px.score("k*x", data, params={"k": k}, loss="mae", engine=engine) for k in values]
@@ -144,6 +159,32 @@ def test_scaled_scores_keep_their_digits_at_any_magnitude(scales, weights):
 
 
 @pytest.mark.usefixtures("weak")
+def test_pairs_are_not_biased():
+    """Each has an error of up to 2^-48, which would not average out if it had one sign."""
+    (x, noise), weights = columns(), WEIGHTS["usual"]
+    y = 3 * x[:, 0].astype(float) + noise / 100
+    p, t, w = (each.astype(np.longdouble) for each in (x[:, 0], y, weights))
+    p, t = (each - (w * each).sum() / w.sum() for each in (p, t))
+    exact = (w * p * t).sum() / np.sqrt((w * p * p).sum() * (w * t * t).sum())
+    found = px.score("x0", px.Dataset(x, y, weights=weights, device="cuda"), loss="pearson")
+    assert abs(found - exact) < 2.0**-48
+
+
+@pytest.mark.parametrize("limits", [Limits(), WEAK], ids=["usual", "weak"])
+@pytest.mark.parametrize("scatter", [1, 3, 10])
+def test_a_close_fit_keeps_its_digits_if_the_first_row_is_far_out(
+    scatter, limits, device, monkeypatch
+):
+    """The moments are taken about that row, so both they and the residuals then cancel."""
+    monkeypatch.setattr(device, "limits", limits)
+    x, noise = columns()
+    x[0, 0] = 1e4
+    y = x[:, 0] + scatter * noise
+    found = px.score("x0", px.Dataset(x, y, device="cuda"), linear_scaling=True)
+    assert_allclose(found, line(x[:, 0].astype(float), y, WEIGHTS["none"])[0], rtol=1e-11)
+
+
+@pytest.mark.usefixtures("weak")
 def test_a_target_that_needs_float64_changes_no_other():
     x, y = columns()
     targets = np.stack([y, 1e80 * y, x[:, 0] + y], axis=1)
@@ -173,6 +214,16 @@ def test_fits_and_their_errors_are_numpys_at_any_magnitude(scales, weights):
 
 
 @pytest.mark.usefixtures("weak")
+@pytest.mark.parametrize("scatter", [1e4, 1e7, 1e10])
+def test_huge_residuals_do_not_hide_a_parameter_of_the_other_rows(scatter):
+    (x, noise), is_noisy = columns(), np.arange(ROWS) % 2 == 0
+    x[is_noisy, 1] = x[~is_noisy, 0] = 0
+    y = np.where(is_noisy, scatter * (x[:, 0] + noise), 3.3 * x[:, 1].astype(float))
+    result = px.fit("a*x0 + b*x1", px.Dataset(x, y, device="cuda"), params={"a": 1, "b": 1})
+    assert_allclose(result.params[1], 3.3, rtol=1e-5)
+
+
+@pytest.mark.usefixtures("weak")
 def test_a_column_that_is_zero_or_infinite_spoils_no_other():
     x, noise = columns()
     x[:500, 1] = 0
@@ -193,3 +244,16 @@ def test_formulas_that_use_every_kind_of_slot_on_an_odd_number_of_warps(dtype):
     found = px.evaluate([*map(workloads.text, trees)], x, device="cuda", engine="interpreted")
     with np.errstate(all="ignore"):
         assert_array_equal(found, [workloads.reference(each, x) for each in trees])
+
+
+@pytest.mark.usefixtures("weak")
+def test_info_passes_its_self_tests_and_reports_a_timing_that_fails(capsys, monkeypatch):
+    def rate(device, dtype):
+        if device != "cpu":
+            raise MemoryError("it is full")
+        return 1e9
+
+    monkeypatch.setattr(info, "_rate", rate)
+    assert not info.report()
+    text = capsys.readouterr().out
+    assert (text.count("passed in"), text.count("FAILED: MemoryError: it is full")) == (3, 1)

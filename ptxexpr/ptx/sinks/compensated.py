@@ -1,6 +1,6 @@
 """Keeps a thread's totals in pairs of float32, for GPUs that are weak in float64.
 
-A pair has 47 bits, and the range of a float32. So at the first row that could leave that range, the
+A pair has 48 bits, and the range of a float32. So at the first row that could leave that range, the
 warp converts its totals, and goes on in float64 until the task ends.
 """
 

@@ -1,9 +1,13 @@
 """Adds up the products of float32 columns in integers, for GPUs that are weak in float64.
 
-Each column of a tile, times the root of its weights, is rounded to 28 bits of its largest element.
-That moves it by less than rounding to float32 did. The products of the 128 rows then add up in an
-int64 with no error at all. So the sums are still those of a true Gram matrix, as the solver needs:
-an error in the sums themselves would count as its square root in the derivatives.
+Each column of a tile, times the root of its weights, is rounded to float32, and then to 28 bits of
+its largest element. In norm, that moves it about as far as the derivatives' own rounding did. The
+products of the 128 rows then add up in an int64 with no error at all. So the sums are still those
+of a true Gram matrix, as the solver needs: an error in the sums themselves would count as its
+square root in the derivatives.
+
+The residuals need more than a small error in norm, as a parameter may depend on the small ones
+alone. So a tile on which one of them would keep too few bits is left to float64.
 """
 
 import functools
@@ -19,6 +23,7 @@ from ptxexpr.ptx.types import F32, F64, LOCAL, S32, S64, U32, Value, immediate
 from ptxexpr.ptx.warp import pick, sum_each, warp_max
 
 _BITS = 28  # of an element's magnitude, so that 128 products stay below 2^63
+_RESIDUAL_BITS = 8  # that each must keep, unless it is 0
 _MAX_WIDTH = 127
 # The biased exponents that a column's largest element may have. Below them underflow would show.
 _LEAST, _MOST = 40, 2 * FLOAT32.bias
@@ -32,7 +37,8 @@ class FixedPointProducts(Products):
     ) -> None:
         """Do what `add_matrix` does with float64 columns; or give up, with nothing changed.
 
-        That is for a column that is 0, tiny, huge or not finite on this tile.
+        That is for a column that is 0, tiny, huge or not finite on this tile, and for residuals
+        that are too unequal. Those are the last of `extra`.
         """
         k, loop, zero = self._k, self._loop, immediate(U32, 0)
         assert loop.tile_rows << 2 * _BITS <= 2**63
@@ -46,6 +52,9 @@ class FixedPointProducts(Products):
 
         last = [weighted(tuple(narrow(k, x) for x in column)) for column in extra]
         exponents = [self._exponent(column, give_up) for column in last]
+        if last:
+            with k.when(k.vote_any(self._loses_a_row(last[-1], exponents[-1]))):
+                give_up()
         k.store(self._exponent_address(zero), immediate(S32, 0))  # which is loaded and not used
         with k.loop(*outputs, unroll=False) as index:
             exponent = self._exponent(weighted(self._slots.load_output(index)), give_up)
@@ -92,11 +101,23 @@ class FixedPointProducts(Products):
     def _exponent(self, column: Lanes, give_up: Case) -> Value:
         """Return that of the unit in which the whole warp's rows of a column are to be counted."""
         k = self._k
-        sizes = (k.logic("and", k.bitcast(U32, x), 2**31 - 1) for x in column)
-        biased = k.shift("shr", warp_max(k, functools.reduce(k.max, sizes)), FLOAT32.fraction_bits)
+        largest = warp_max(k, functools.reduce(k.max, self._magnitudes(column)))
+        biased = k.shift("shr", largest, FLOAT32.fraction_bits)
         with k.when(k.vote_any(k.compare("ge", k.sub(biased, _LEAST), _MOST + 1 - _LEAST))):
             give_up()
         return k.sub(k.cvt(S32, biased), FLOAT32.bias - 1 + _BITS)
+
+    def _loses_a_row(self, residuals: Lanes, exponent: Value) -> Value:
+        """Test whether one of the thread's rows would keep too few bits in this unit."""
+        k = self._k
+        below = (k.sub(each, 1) for each in self._magnitudes(residuals))  # 0 wraps to the largest
+        biased = k.cvt(U32, k.add(exponent, FLOAT32.bias + _RESIDUAL_BITS))
+        least = k.shift("shl", biased, FLOAT32.fraction_bits)
+        return k.compare("lt", functools.reduce(k.min, below), least)
+
+    def _magnitudes(self, column: Lanes) -> list[Value]:
+        """Return the bits of each |x|. These order as the numbers do, with NaN last."""
+        return [self._k.logic("and", self._k.bitcast(U32, x), 2**31 - 1) for x in column]
 
     def _quantised(self, column: Lanes, exponent: Value) -> Column:
         k = self._k

@@ -139,18 +139,15 @@ class GramEmitter(BaseEmitter[Gram]):
         self._slopes, total = k.reserve(LOCAL, 2 * size), k.variable(immediate(F64, 0))
         predictions = loop.thread_address(self._slots.slots_address(), zero, loop.real)
 
-        def load_pair(name: str, pair: Value) -> Lanes:
-            first = loop.thread_address(k.param(name), self._tile, F64)
-            return tuple(k.load_vector(F64, 2, k.element(first, pair, WARP_BYTES)))
-
         with k.loop(zero, immediate(U32, loop.thread_rows // 2), 1, unroll=False) as pair:
             vector, within = k.div(pair, loop.vector_rows // 2), k.rem(pair, loop.vector_rows // 2)
             at = k.element(k.element(predictions, vector, WARP_BYTES), within, 2 * loop.real.size)
             p = tuple(k.load_vector(loop.real, 2, at, read_only=False))
-            columns = self._extra_columns(task, p, load_pair("targets", pair))
+            y = load_interleaved(loop, k.param("targets"), self._tile, pair)
+            columns = self._extra_columns(task, p, y)
             weights = k.variable(immediate(F64, 1)), k.variable(immediate(F64, 1))
             with k.when(k.logic("not", self._is_plain(self._tile))):
-                loop.machine.assign(weights, load_pair("weights", pair))
+                loop.machine.assign(weights, self._load_weights(pair))
             slopes, terms, curvatures = (product(k, weights, each) for each in columns)
             k.assign(total, k.add(total, k.add(*terms)))
             at = k.element(self._slopes, pair, VECTOR_BYTES)
@@ -169,8 +166,8 @@ class GramEmitter(BaseEmitter[Gram]):
         columns = self._sink.columns(predictions, Real(machine, y), setting, scaling)
         return [column.handle for column in columns]
 
-    def _load_weights(self) -> Lanes:
-        return load_interleaved(self._loop, self._k.param("weights"), self._tile)
+    def _load_weights(self, step: Value | None = None) -> Lanes:
+        return load_interleaved(self._loop, self._k.param("weights"), self._tile, step)
 
     def _load_local(self, column: int) -> Lanes:
         """Load a loss's weighted slopes (0) or curvatures (1)."""

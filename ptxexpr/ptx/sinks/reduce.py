@@ -56,7 +56,7 @@ class ReduceEmitter(BaseEmitter[Reduce]):
         self._totals = [k.register(F64) for _ in range(self._sink.reduction.count)]
         # The other reductions have one total, which takes too few instructions to gain by it.
         is_compensated = self._loop.spares_float64 and self._sink.reduction is MOMENTS
-        self._pairs = CompensatedTotals(k, self._totals) if is_compensated else None
+        self._compensated = CompensatedTotals(k, self._totals) if is_compensated else None
         first = k.variable(task.stop if self._sink.scaled else task.first)
         with self._each_target(task, load=False) as (target, _):
             initial = immediate(F64, 0)
@@ -75,7 +75,7 @@ class ReduceEmitter(BaseEmitter[Reduce]):
         return task._replace(first=first)
 
     def take(self, task: Task, tile: Value, outputs: Outputs) -> None:
-        accumulate = self._accumulate_by_vector if self._pairs else self._accumulate
+        accumulate = self._accumulate_compensated if self._compensated else self._accumulate
         self._branch_on_plain(tile, functools.partial(accumulate, task, tile, outputs.value))
         if not self._sink.several:
             self._stop_if_failed(task, tile)
@@ -88,8 +88,8 @@ class ReduceEmitter(BaseEmitter[Reduce]):
             nullcontext() if self._loop.grouped else k.when(k.compare("lt", task.first, task.stop))
         )
         with exists, self._each_target(task) as (target, _):
-            if self._pairs:
-                self._pairs.convert(target)
+            if self._compensated:
+                self._compensated.convert(target)
             is_result, pair = k.compare("eq", k.param("out_pitch"), 1), self._pair(task, target)
             if self._sink.several:
                 pair = k.select(
@@ -111,26 +111,28 @@ class ReduceEmitter(BaseEmitter[Reduce]):
         with self._each_target(task) as target:
             self._merge_in_float64(self._rows(task, tile, predictions, unweighted, *target))
 
-    def _accumulate_by_vector(
+    def _accumulate_compensated(
         self, task: Task, tile: Value, predictions: Lanes, unweighted: bool
     ) -> None:
-        """Do so in pairs if they have the range. A vector decides, as both engines have those."""
-        k, loop, pairs = self._k, self._loop, self._pairs
-        assert pairs
-        waiting, count = tuple(map(k.variable, predictions)), loop.vector_rows
-        with k.loop(immediate(U32, 0), immediate(U32, loop.vectors), 1, unroll=False) as vector:
+        """Do so in pairs of float32 while they have the range.
+
+        Take two rows at a time, as the registers that more would spill overfill the stack.
+        """
+        k, compensated = self._k, self._compensated
+        assert compensated
+        waiting, steps = tuple(map(k.variable, predictions)), immediate(U32, len(predictions) // 2)
+        with k.loop(immediate(U32, 0), steps, 1, unroll=False) as step:
             with self._each_target(task) as (number, y):
-                rows = self._rows(task, tile, waiting[:count], unweighted, number, y, vector)
+                rows = self._rows(task, tile, waiting[:2], unweighted, number, y, step)
                 values = [[x.handle[0] for x in row] for row in rows]
                 p, y_centred, *weights = zip(*values, strict=True)
-                pairs.admit(number, [p, y_centred], *weights)
-                with k.when(are_pairs := pairs.are_pairs(number)):
-                    pairs.write(
-                        self._merged(pairs.read(), [[*map(pairs.of, row)] for row in values])
-                    )
+                compensated.admit(number, [p, y_centred], *weights)
+                with k.when(are_pairs := compensated.are_pairs(number)):
+                    split = [[*map(compensated.of, row)] for row in values]
+                    compensated.write(self._merged(compensated.read(), split))
                 with k.when(k.logic("not", are_pairs)):
                     self._merge_in_float64(rows)
-            for variable, value in zip(waiting, waiting[count:], strict=False):
+            for variable, value in zip(waiting, waiting[2:], strict=False):
                 k.assign(variable, value)
 
     def _rows(
@@ -141,13 +143,13 @@ class ReduceEmitter(BaseEmitter[Reduce]):
         unweighted: bool,
         number: Value,
         y: Value,
-        vector: Value | None = None,
+        step: Value | None = None,
     ) -> list[Row]:
         k, loop, scaling = self._k, self._loop, []
         if self._sink.scaled:
             scaling = self._reals(load_scaling(k, k.param("scaling"), self._pair(task, number)))
         columns = [y] if unweighted or self._sink.reduction.is_max else [y, k.param("weights")]
-        loaded = (self._reals(load_interleaved(loop, each, tile, vector)) for each in columns)
+        loaded = (self._reals(load_interleaved(loop, each, tile, step)) for each in columns)
         rows: list[Row] = []
         for prediction, target, *weight in zip(predictions, *loaded, strict=True):
             both = self._in_float64((prediction,)), target

@@ -47,13 +47,12 @@ def interleaved_index(k: Builder, row: Value, fmt: Format) -> Value:
 
 
 def load_interleaved(
-    loop: TileLoop, column: Value, tile: Value, vector: Value | None = None
+    loop: TileLoop, column: Value, tile: Value, step: Value | None = None
 ) -> Lanes:
-    """Load the thread's float64 targets or weights in a tile, or in one of its vectors."""
+    """Load the thread's float64 targets or weights in a tile, or only the two of one `step`."""
     k, address, rows = loop.k, loop.thread_address(column, tile, F64), loop.thread_rows
-    if vector:
-        rows = loop.vector_rows
-        address = k.element(address, vector, rows * WARP * F64.size)
+    if step:
+        rows, address = 2, k.element(address, step, WARP_BYTES)
     offsets = range(0, rows // 2 * WARP_BYTES, WARP_BYTES)
     return tuple(x for offset in offsets for x in k.load_vector(F64, 2, address, offset))
 
