@@ -17,7 +17,7 @@ from ptxexpr.api import info
 from ptxexpr.cuda import discovery
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.losses.gram import Gram
-from ptxexpr.losses.reductions import LOGISTIC, MOMENTS
+from ptxexpr.losses.reductions import LOGISTIC
 from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.ptx.architectures import Limits
 from ptxexpr.ptx.interpreter import InterpreterKernel
@@ -75,12 +75,13 @@ def test_sixteen_blocks_fill_a_t4():
 
 
 @pytest.mark.parametrize(
-    "sink", [Reduce(MOMENTS, scaled=True, several=True), Gram(loss=LOGISTIC)], ids=["score", "fit"]
+    "sink", [Reduce(LOGISTIC, several=True), Gram(loss=LOGISTIC)], ids=["score", "fit"]
 )
 def test_the_largest_stacks_fit_in_the_1_kb_that_the_driver_reserves(sink):
-    module = InterpreterKernel(FLOAT32, False, sink, False, limits=WEAK).generate("sm_75")
+    kernel = InterpreterKernel(FLOAT32, False, sink, False, grouped=True, limits=WEAK)
+    cubin = link(kernel.generate("sm_75"), 75)
     # The attribute EIATTR_MIN_STACK_SIZE, which counts the library's frames too.
-    [size] = re.findall(rb"\x04\x12\x08\x00.{4}(.{4})", link(module, 75), re.DOTALL)
+    [size] = re.findall(rb"\x04\x12\x08\x00.{4}(.{4})", cubin, re.DOTALL)
     assert 512 < int.from_bytes(size, "little") <= 1024
 
 

@@ -20,8 +20,8 @@ from ptxexpr.ptx.warp import across_warp, lane_id
 from ptxexpr.runtime.sinks import Reduce
 
 # The most totals of one formula, over all of a launch's targets. They must fit in the stack that
-# a thread has anyway.
-MAX_TOTALS = 64
+# a thread has anyway, beside the interpreter's slots and spilled registers.
+MAX_TOTALS = 48
 
 Row: TypeAlias = list[Real]  # a prediction and its target, after any scaling; and any weight
 
@@ -116,7 +116,7 @@ class ReduceEmitter(BaseEmitter[Reduce]):
     ) -> None:
         """Do so in pairs of float32 while they have the range.
 
-        Take two rows at a time, as the registers that more would spill overfill the stack.
+        Take two rows at a time, as more would make the interpreter spill many registers.
         """
         k, compensated = self._k, self._compensated
         assert compensated
