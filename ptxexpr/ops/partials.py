@@ -174,10 +174,10 @@ def larger(a: Real, b: Real) -> tuple[Real, Real]:
     return first, 1 - first
 
 
-def clip(_: Real, x: Real, low: Real, high: Real) -> tuple[Real, Real, Real]:
-    """Return the partials of min(max(x, low), high)."""
-    (by_x, by_low), (by_high, by_max) = larger(x, low), larger(call("max", x, low), high)
-    return by_x * by_max, by_low * by_max, by_high
+def clip(y: Real, x: Real, low: Real, high: Real) -> tuple[Real, Real, Real]:
+    """Return the partials of min(max(x, low), high). A tie goes to the earlier operand."""
+    is_lowered, is_raised = defined(y, call("gt", call("max", x, low), high)), call("lt", x, low)
+    return (1 - is_lowered) * (1 - is_raised), (1 - is_lowered) * is_raised, is_lowered
 
 
 def branches(condition: Real) -> tuple[float, Real, Real]:

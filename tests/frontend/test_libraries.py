@@ -74,6 +74,33 @@ def test_every_constant_is_the_library_s_whatever_the_columns(library):
     np.testing.assert_array_equal(px.evaluate(pop.to_text(), data), want)
 
 
+@pytest.mark.parametrize(
+    ("text", "slopes"),
+    [
+        ("torch.relu(a)", [0, 0]),
+        ("torch.relu(a + 1) + torch.relu(b - 1)", [1, 0]),
+        ("torch.clamp(a, b)", [1, 0]),
+        ("torch.clamp(a, max=b)", [1, 0]),
+        ("torch.clip(a, b, b)", [1, 0]),
+        ("torch.clamp(a - 1, b, 1)", [0, 1]),
+        ("torch.clamp(a, 1, b)", [0, 1]),
+        ("torch.maximum(a, b)", [0.5, 0.5]),
+        ("torch.fmax(a, b)", [1, 0]),
+        ("jnp.fmax(a, b)", [0, 1]),
+        ("jnp.clip(a, b, 1)", [0.5, 0.5]),
+    ],
+)
+def test_a_slope_at_a_kink_is_the_library_s(text, slopes, place):
+    found = px.jacobian(text, {"a": [0.0], "b": [0.0]}, wrt=["a", "b"], device=place)
+    assert found.tolist() == [slopes]
+
+
+def test_a_kink_keeps_its_slope_and_its_constants_in_text():
+    pop = px.Population(["torch.relu(2.0*x - 4.0)", "torch.clamp(0.5*x, 1.0)"], placeholder="C")
+    again = px.Population(pop.to_text(), parameters="constants")
+    assert px.jacobian(again, {"x": [2.0]}).tolist() == [[[0, 0]], [[2, 0]]]
+
+
 def test_a_dialect_does_not_change_a_library():
     x, own = np.array([-4.0, 0.0]), px.Dialect({"mul(a, b)": "0", "sinc(x)": "0"})
     assert np.isnan(px.evaluate("numpy.sqrt(X0)", x, dialect="gplearn")[0])
@@ -94,7 +121,7 @@ def test_a_dialect_does_not_change_a_library():
 )
 def test_bounds_may_be_named_or_left_out(bounds, low, high):
     x = np.array(POINTS)
-    for function in "np.clip", "torch.clamp":
+    for function in "np.clip", "jnp.clip", "torch.clamp":
         found = px.evaluate(f"{function}(x, {bounds})", x)
         np.testing.assert_array_equal(found, np.clip(x, low, high))
 

@@ -141,7 +141,7 @@ def lookup(lexeme: str, dialect: Vocabulary) -> Entry:
     usual = _base_entry(lexeme, dialect)
     if lexeme in _ROLES:
         usual = usual._replace(role=_ROLES[lexeme])
-    if usual.ternary == CODE["clip"]:
+    if usual.ternary == CODE["clip"] or (usual.kind == QUALIFIED and lexeme.endswith(".clip")):
         usual = usual._replace(role=BOUNDED)
     if lexeme in TEXT_CONSTANTS:
         usual = usual._replace(leaf=NAMED_CONSTANT)

@@ -27,7 +27,7 @@ _ARRAYS = _EVERYWHERE | _same(
 )
 _RADIANS: list[Form] = [(1, "a*(pi/180)")]
 _DEGREES: list[Form] = [(1, "a*(180/pi)")]
-_CLIP: list[Form] = ["clip", (2, "max(a, b)")]
+_CLIP: list[Form] = ["clip", (2, "clip(a, b, inf)")]
 _ARRAYS |= {
     "clip": _CLIP,
     "deg2rad": _RADIANS,
@@ -41,6 +41,12 @@ _ARRAYS |= {
 }
 _NUMPY = _ARRAYS | _same("power=pow mod cbrt fabs=abs rint=round around=round equal=eq")
 _NUMPY |= {"radians": _RADIANS, "degrees": _DEGREES}
+_JAX = dict(_NUMPY)
+_JAX |= {  # these differ only in their slopes at a tie
+    "clip": [(3, "min(max(a, b), c)"), (2, "max(a, b)")],
+    "fmin": [(2, "where(a < b or b != b, a, b)")],
+    "fmax": [(2, "where(a > b or b != b, a, b)")],
+}
 _MATH = _EVERYWHERE | _same("cbrt fabs=abs erf erfc gamma lgamma")
 _MATH |= {
     "log": ["log", "logbase"],
@@ -53,22 +59,21 @@ _TORCH = _ARRAYS | _same(
 )
 _TORCH |= {
     "clamp": _CLIP,
-    "relu": [(1, "max(a, 0)")],
+    "relu": [(1, "clip(0, a, inf)")],  # whose slope at 0 is 0, where that of max is a half
     "rsqrt": [(1, "1/sqrt(a)")],
     "frac": [(1, "fmod(a, 1)")],
     # These two give 0 for NaN.
     "sign": [(1, "(a > 0) - (a < 0)")],
     "heaviside": [(2, "where(a == 0, b, a > 0)")],
 }
-LIBRARIES = {"math": _MATH, "torch": _TORCH} | dict.fromkeys(
-    ("np", "numpy", "jnp", "jax.numpy"), _NUMPY
-)
+LIBRARIES = {"math": _MATH, "torch": _TORCH, "np": _NUMPY, "numpy": _NUMPY}
+LIBRARIES |= {"jnp": _JAX, "jax.numpy": _JAX}
 CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}  # in each of them
 # Every formula above, in the order of the parser's templates.
 TEMPLATES = list(
     dict.fromkeys(
         form[1]
-        for library in (_MATH, _TORCH, _NUMPY)
+        for library in LIBRARIES.values()
         for forms in library.values()
         for form in forms
         if not isinstance(form, str)

@@ -48,8 +48,11 @@ _SUBSCRIPT = re.compile(r"`[^`]*`|\b(\w+\s*\[[\w\s,-]*\])")
 _CONDITIONS = frozenset(range(CODE["lt"], CODE["not"] + 1))  # the operators that give truth values
 
 
-def parse(texts: Sequence[str], dialect: Vocabulary) -> Source:
-    """Parse the texts. One with an error becomes NaN, and the error goes in `Source.errors`."""
+def parse(texts: Sequence[str], dialect: Vocabulary, *, basic: bool = False) -> Source:
+    """Parse the texts. One with an error becomes NaN, and the error goes in `Source.errors`.
+
+    `basic` says that they need no extended parser, which itself needs the templates parsed.
+    """
     errors: Errors = {}
     bounds = bounds_of(texts)
     if bounds.item(-1) > 2 * MAX_NODES:
@@ -59,7 +62,7 @@ def parse(texts: Sequence[str], dialect: Vocabulary) -> Source:
             bounds = bounds_of(texts)
 
     tokens = scan(texts, bounds)
-    parts, named, mistakes = _parse(tokens, dialect)
+    parts, named, mistakes = _parse(tokens, dialect, basic)
     for i in mistakes[:, 0].nonzero()[0].tolist():
         errors.setdefault(i, explain(texts[i], tokens, dialect, *mistakes[i].tolist()))
     names, indices = _number_names(tokens, named)
@@ -75,7 +78,9 @@ def parse(texts: Sequence[str], dialect: Vocabulary) -> Source:
     return Source(program, dialect, frozenset(constants), errors=errors, notes=notes)
 
 
-def _parse(tokens: Tokens, dialect: Vocabulary) -> tuple[list[Nodes], NDArray[np.bool_], Integers]:
+def _parse(
+    tokens: Tokens, dialect: Vocabulary, basic: bool = False
+) -> tuple[list[Nodes], NDArray[np.bool_], Integers]:
     """Return each range's nodes, whether each lexeme is a name in them, and the error table.
 
     A name's value is its lexeme id.
@@ -88,7 +93,8 @@ def _parse(tokens: Tokens, dialect: Vocabulary) -> tuple[list[Nodes], NDArray[np
     else:
         firsts = [first for first, _ in tokens.ranges]
         totals, longest = (f.reduceat(tokens.counts, firsts).tolist() for f in (np.add, np.maximum))
-    extension = (_templates(),) if max(entries[:, lexicon.ROLE].tolist()) >= lexicon.IF else ()
+    is_extended = not basic and max(entries[:, lexicon.ROLE].tolist()) >= lexicon.IF
+    extension = (_templates(),) if is_extended else ()
     offsets = [0, *accumulate(2 * total for total in totals)]
     firsts_to_parse = _after_left_sides(tokens, dialect) if dialect.left_side else tokens.starts
     codes, operands, values, _ = Nodes.allocate(offsets[-1], 0)
@@ -131,7 +137,7 @@ def _after_left_sides(tokens: Tokens, dialect: Vocabulary) -> Integers:
 @functools.cache
 def _templates() -> Nodes:
     """Parse the formulas that libraries' functions stand for. Their variables are the operands."""
-    program = parse(libraries.TEMPLATES, PLAIN).program
+    program = parse(libraries.TEMPLATES, PLAIN, basic=True).program
     bodies = [with_operands(program.between(i, i + 1), "abc") for i in range(len(program))]
     # There is room for two nodes for each token, and a call has three tokens of its own.
     assert all(np.count_nonzero(body.nodes.codes != VARIABLE) <= 6 for body in bodies)
