@@ -65,7 +65,7 @@ class Formulas:
         return FifoCache(_MAX_PLANS)
 
     @lazy
-    def declared(self) -> "FifoCache[Parameters, Formulas]":
+    def declared(self) -> "FifoCache[Hashable, Formulas]":
         """The same formulas under the parameters that calls have declared for them."""
         return FifoCache(_MAX_PLANS)
 

@@ -15,13 +15,14 @@ from ptxexpr.calls.formulas import Formulas
 from ptxexpr.data.adapters import ColumnSource, Naming, open_table
 from ptxexpr.data.params import is_named, named_params, to_matrix, to_scalar
 from ptxexpr.data.scope import Scope
-from ptxexpr.errors import DataError, OptionError, did_you_mean, listing
+from ptxexpr.errors import DataError, LimitError, OptionError, did_you_mean, listing
 from ptxexpr.frontend.ambiguity import ambiguous_calls, ambiguous_constants, ambiguous_subscripts
 from ptxexpr.frontend.source import Source, named_leaves
 from ptxexpr.ir.program import Floats, Integers
 from ptxexpr.options import Parameters
 
-_ELEMENT = re.compile(r"(.+)\[(\d{1,9})\]")
+_ELEMENT = re.compile(r"(.+)\[(0|[1-9][0-9]{0,99})\]")
+_MAX_SKIPPED = 1000  # elements of an array that no formula uses, as each still takes a column
 _LIKE_A_COLUMN = re.compile(r"[xX]_?\d*")
 
 
@@ -29,17 +30,26 @@ class FreeFormulas(Formulas):
     """Holds formulas whose free names have become parameters."""
 
     names: tuple[str, ...]  # of all the formulas
-    table: Integers  # (formulas, k): each parameter's index in `names`, or -1 for padding
+    table: Integers  # (formulas, k): each parameter's index in `names`, or -1 if it is unused
 
     @staticmethod
-    def of(formulas: Formulas, names: tuple[str, ...]) -> "FreeFormulas":
+    def of(formulas: Formulas, names: tuple[str, ...], width: int) -> "FreeFormulas":
+        """Give the names their columns, of which there are at least `width`."""
         source = formulas.source.with_inputs(names)
         leaves, slots, table = _number(source, names)
-        by_slot = table.max(0, initial=-1)
-        if len(set(by_slot.tolist())) == len(names) == len(by_slot) and (
+        table = np.pad(table, ((0, 0), (0, max(width - table.shape[1], 0))), constant_values=-1)
+        by_slot, array = table.max(0, initial=-1), _sole_array(names)
+        declared = tuple(
+            names[index] if index >= 0 else f"{array}[{slot}]"
+            for slot, index in enumerate(by_slot.tolist())
+        )
+        gaps = set(declared) - set(names)
+        if (
             ((table == by_slot) | (table < 0)).all()
+            and len(declared) == len(names) + len(gaps)
+            and (not gaps or (array and gaps.isdisjoint(source.program.variables)))
         ):
-            declared = tuple(names[index] for index in by_slot.tolist())
+            names += tuple(name for name in declared if name in gaps)
         else:
             source, declared = source.with_slots(leaves, slots, len(by_slot))
         free = FreeFormulas(source, formulas.variables, declared)
@@ -81,7 +91,8 @@ class FreeFormulas(Formulas):
     def start(self, params: object) -> object:
         """Return `params` for these formulas, with 1 for whatever was not given."""
         if params is not None and not is_named(params):
-            return to_matrix(params, self.count, self.named, or_wider=True)
+            matrix = to_matrix(params, self.count, self.named, or_wider=True)
+            return matrix if matrix.shape[0] == self.count else params  # which they all share
         given = named_params(params, None, self.count)
         if not given:
             return np.ones(self.width)
@@ -123,10 +134,14 @@ def resolve(
             )
     unnamed = [name for name in names if name not in given]
     source.raise_first(ambiguous_subscripts(source, unnamed, table.names()))
-    free = formulas.declared.get(names)
+    # The caller's array may be longer than the formulas need, as a skeleton's usually is.
+    is_array = params is not None and not is_named(params) and _sole_array(names)
+    width = to_matrix(params, formulas.count, None).shape[1] if is_array else 0
+    free = formulas.declared.get((names, width))
     if not isinstance(free, FreeFormulas):
+        _check_subscripts(source, names)
         source.raise_first(ambiguous_constants(source, names) | ambiguous_calls(source, names))
-        formulas.declared.put(names, free := FreeFormulas.of(formulas, names))
+        formulas.declared.put((names, width), free := FreeFormulas.of(formulas, names, width))
     return free, free.start(params)
 
 
@@ -144,27 +159,51 @@ def resolve_by_variables(formulas: Formulas, params: object) -> tuple[Formulas, 
     )
 
 
+def _element(name: str) -> tuple[str, int]:
+    """Split p[2] into ("p[]", 2). Any other name is the only element of itself."""
+    return (f"{match[1]}[]", int(match[2])) if (match := _ELEMENT.fullmatch(name)) else (name, 0)
+
+
+def _sole_array(names: tuple[str, ...]) -> str | None:
+    """Return the name of the array, if all the names are elements of one."""
+    arrays = {match[1] if match else None for match in map(_ELEMENT.fullmatch, names)}
+    return arrays.pop() if len(arrays) == 1 else None
+
+
+def _check_subscripts(source: Source, names: tuple[str, ...]) -> None:
+    for name in names:
+        if _element(name)[1] >= len(names) + _MAX_SKIPPED:
+            error = LimitError(
+                f"{name!r} would leave over {_MAX_SKIPPED:,} columns of params unused; number the "
+                "elements from 0, or list them as parameters=[...]"
+            )
+            source.raise_first(dict.fromkeys(source.uses([name])[0].tolist(), error))
+
+
 def _number(source: Source, names: tuple[str, ...]) -> tuple[Integers, Integers, Integers]:
-    """Number each formula's names as they appear; return the leaves, their numbers and a table."""
+    """Give each formula's names their columns; return the leaves, their columns and a table.
+
+    An array takes a column for each index up to its highest. A formula's arrays come first and
+    then its other names, both as they appear.
+    """
     program, index = source.program, {name: i for i, name in enumerate(names)}
     indices = np.array([index.get(name, -1) for name in program.variables], np.int64)
     leaves = named_leaves(program.nodes)
     indices = indices[program.nodes.values[leaves].astype(np.intp)]
     leaves, indices = leaves[indices >= 0], indices[indices >= 0]
-    owners = program.owners(leaves)
-    _, firsts, inverse = np.unique(owners * len(names) + indices, True, True)
-    if any(elements := [_ELEMENT.fullmatch(name) for name in names]):
-        # The elements of one name, such as params[1] and params[0], share their places in order.
-        keys = [
-            (m[1], int(m[2])) if m else (name, -1) for m, name in zip(elements, names, strict=True)
-        ]
-        bases = np.unique([base for base, _ in keys], return_inverse=True)[1][indices[firsts]]
-        subscripts, formulas = np.array([at for _, at in keys])[indices[firsts]], owners[firsts]
-        firsts[np.lexsort((subscripts, bases, formulas))] = firsts[
-            np.lexsort((firsts, bases, formulas))
-        ]
-    ordered = np.sort(firsts)
-    slots = np.searchsorted(ordered, firsts[inverse]) - np.searchsorted(owners[ordered], owners)
+    owners, elements = program.owners(leaves), [*map(_element, names)]
+    arrays = np.unique([array for array, _ in elements], return_inverse=True)[1][indices]
+    subscripts = np.array([at for _, at in elements], np.int64)[indices]
+    is_scalar = np.array([not _ELEMENT.fullmatch(name) for name in names], np.bool_)[indices]
+
+    # A block is the columns of one array, or one other name, in one formula.
+    _, firsts, blocks = np.unique(owners * len(names) + arrays, True, True)
+    widths, starts, formulas = np.zeros_like(firsts), np.zeros_like(firsts), owners[firsts]
+    np.maximum.at(widths, blocks, subscripts + 1)
+    order = np.lexsort((firsts, is_scalar[firsts], formulas))
+    starts[order] = widths[order].cumsum() - widths[order]
+    starts -= starts[order[np.searchsorted(formulas, formulas)]]
+    slots = starts[blocks] + subscripts
     table = np.full((len(program), slots.max(initial=-1) + 1), -1)
     table[owners, slots] = indices
     return leaves, slots, table

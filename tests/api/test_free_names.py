@@ -98,7 +98,33 @@ def test_a_column_that_an_array_lacks_is_no_parameter(name):
     assert_allclose(px.evaluate(f"x1 + {name}", data, params={name: 2}, **FREE), X + 2)
 
 
-def test_the_elements_of_one_name_are_in_the_order_of_their_indices():
-    texts = ["params[1]*x + params[0]", "p[10]*x + a - p[2]", "params[0]*x + params[1]"]
-    found = px.evaluate(texts, {"x": [2.0]}, parameters="free", params=[[1, 10, 100]] * 3)
-    assert found.tolist() == [[10 * 2 + 1], [100 * 2 + 10 - 1], [1 * 2 + 10]]
+def test_an_element_is_read_at_its_index(place):
+    texts = ["p[1]*x + p[0]", "p[0]*x + p[2]", "p[4]", "a*x + p[2]", "q[1]*x - p[1]"]
+    vector, data = 10.0 ** np.arange(5), px.Dataset({"x": [2.0]}, device=place)
+    found = px.evaluate(texts, data, params=vector, **FREE)
+    assert found.tolist() == [[21], [102], [10_000], [2100], [20 - 1000]]
+    for text, expected in zip(texts[:3], found, strict=False):
+        assert px.evaluate(text, data, params=vector, **FREE) == expected
+    assert px.jacobian(texts[1], data, params=vector, **FREE).tolist() == [[2, 0, 1, 0, 0]]
+    assert px.evaluate(texts[1], data, params={"p[2]": 5, "p[1]": 9}, **FREE) == 7
+    with pytest.raises(px.DataError, match="there are 3 parameter"):
+        px.evaluate(texts[1], data, params=[1, 2], **FREE)
+    with pytest.raises(px.LimitError, match="number the elements from 0"):
+        px.evaluate("p[10000000000000000000000]*x", data, **FREE)
+
+
+@pytest.mark.parametrize(
+    ("other", "width"), [("params[3]*x + params[1]", 10), ("a*x + params[1]", 3)]
+)
+def test_a_fit_leaves_the_elements_that_a_formula_skips(other, width):
+    y = 2 * X + 3 + 0.01 * np.sin(9 * X)
+    data, (line, covariance) = px.Dataset({"x": X}, y), np.polyfit(X, y, 1, cov=True)
+    texts, start = ["params[0]*x + params[2]", other], np.arange(width)
+    result = px.fit(texts, data, params=start, **FREE)
+    assert_allclose(result.params[0, :3], [line[0], 1, line[1]])
+    assert_allclose(result.params[1, 1], line[1])
+    assert_allclose(result.covariance[0][np.ix_([0, 2], [0, 2])], covariance, rtol=1e-5)
+    assert_allclose(result.aic[0], px.fit("a*x + b", data, **FREE).aic)
+    again = px.evaluate(texts, data, parameters=result.parameters, params=result.params)
+    assert_allclose(again, [np.polyval(line, X)] * 2)
+    assert "params[2]" in str(result[0]) and "params[1]" not in str(result[0])
