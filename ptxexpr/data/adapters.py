@@ -53,7 +53,7 @@ def open_table(data: Any, naming: Naming, *, stacked: bool = False) -> ColumnSou
         return _Mapping(data)
     if _is_row(data, naming.variables):
         return _Row(data, data.index)
-    keys = _column_keys(data)
+    keys = column_keys(data)
     if keys is not None:
         if any(name_of(key) is not None for key in keys) or not keys:
             return _Frame(data, keys)
@@ -81,7 +81,7 @@ def open_table(data: Any, naming: Naming, *, stacked: bool = False) -> ColumnSou
 def without_rows(data: Any) -> Any:
     """Stand in for an array that is on a GPU or is Dask's, where only its columns' names count."""
     is_lent = hasattr(type(data), "__dlpack__") or hasattr(type(data), "__cuda_array_interface__")
-    if (is_lent or is_dask(data)) and hasattr(data, "shape") and _column_keys(data) is None:
+    if (is_lent or is_dask(data)) and hasattr(data, "shape") and column_keys(data) is None:
         return np.empty((0, *data.shape[1:]))
     return data
 
@@ -117,7 +117,7 @@ def _only_variable(unbound: Sequence[str], constants: Set[str]) -> tuple[str, ..
     return tuple(needed) or None
 
 
-def _column_keys(data: Any) -> list[Any] | None:
+def column_keys(data: Any) -> list[Any] | None:
     """Return the keys of a structured array, an Arrow table or a pandas or polars frame."""
     if isinstance(data, np.ndarray):
         return list(data.dtype.names) if data.dtype.names else None

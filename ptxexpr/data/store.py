@@ -29,6 +29,7 @@ from ptxexpr.data.sample import (
     to_indices,
 )
 from ptxexpr.data.schema import Schema
+from ptxexpr.data.snapshots import copy_of
 from ptxexpr.data.targets import GivenTargets, HostTargets
 from ptxexpr.errors import OptionError
 from ptxexpr.ir.program import Integers
@@ -141,6 +142,15 @@ class ColumnStore:
             other = ColumnStore(contents, fmt, backend, self.budget, may_copy=may_copy)
         self._converted = other
         return other
+
+    def snapshot(self, column_indices: ColumnIndices) -> "ColumnStore":
+        """Return a store that streams a copy of these columns, and has no others and no targets."""
+        unused = np.zeros((), self.format.dtype)
+        columns = [
+            copy_of(x) if i in column_indices else unused for i, x in enumerate(self._read())
+        ]
+        contents = Contents(self.schema, lambda: columns, HostTargets(), self.home)
+        return ColumnStore(contents, self.format, self.backend, self.budget, may_copy=False)
 
     def batch(self, columns: Sequence[Array], column_indices: ColumnIndices) -> Batch:
         """Make a batch of all the rows of some of its columns."""

@@ -1,7 +1,6 @@
 """`evaluate` and `score` for PyTorch, which take tensors and take part in autograd."""
 
 import contextlib
-import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from ptxexpr.api.call import Call
 from ptxexpr.api.dataset import Dataset
 from ptxexpr.api.dialect import DialectLike
 from ptxexpr.api.population import Population, is_batch
-from ptxexpr.calls.bound import public
+from ptxexpr.calls.bound import bind, public
 from ptxexpr.calls.formulas import Formulas
 from ptxexpr.calls.free_names import FreeFormulas
 from ptxexpr.calls.vjp import vjp
@@ -25,6 +24,8 @@ from ptxexpr.cuda import streams
 from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.data.columns import holds_dask, to_array
 from ptxexpr.data.params import is_named
+from ptxexpr.data.snapshots import snapshot
+from ptxexpr.data.store import ColumnStore
 from ptxexpr.errors import InputTypeError, OptionError, PtxExprError
 from ptxexpr.frontend.source import Source
 from ptxexpr.integrations import _torch_losses
@@ -127,6 +128,7 @@ class _Inputs(NamedTuple):
     tensors: Sequence[Tensor]
     device: torch.device  # that does the work
     home: torch.device  # that gets the result
+    store: ColumnStore | None = None  # what the backward pass reads in place of a streamed Dataset
 
     @staticmethod
     def of(
@@ -167,16 +169,22 @@ class _Inputs(NamedTuple):
         )
 
     def for_backward(self) -> "_Inputs":
-        """Leave the tensors to autograd, which sees if they change, and copy other host arrays."""
+        """Leave the tensors to autograd, which sees if they change, and copy all other arrays."""
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in self.tensors)):
             return self._replace(tensors=())
 
         def copied(value: object) -> object:
-            is_array = isinstance(value, np.ndarray | list) or hasattr(type(value), "iloc")
-            return copy.deepcopy(value) if is_array else value
+            return value if isinstance(value, _Slot | Dataset) else snapshot(value)
 
-        data, params = (_map(copied, x, isinstance(x, dict)) for x in (self.data, self.params))
-        return self._replace(tensors=(), data=data, params=params)
+        with self.queue():
+            data, params = (_map(copied, x, isinstance(x, dict)) for x in (self.data, self.params))
+            store = None
+            if isinstance(data, Dataset) and data.streamed:
+                held, _, variables, values, _, scope = self.call()
+                with scope as settings:
+                    bound = bind(held, data._open(), values, variables, settings)
+                    store = data._open().snapshot(bound.column_indices)
+        return self._replace(tensors=(), data=data, params=params, store=store)
 
     def filled(self, given: object) -> object:
         """Return `data` or `params` with its tensors, which are detached."""
@@ -276,7 +284,7 @@ def _pull_back(inputs: _Inputs, cotangent: Tensor, tensors: Sequence[Tensor]) ->
         width = tensors[params[None]].shape[-1] if None in params else len(held.named or ())
         flat = cotangent.to(inputs.device).resolve_neg().reshape(held.count, -1)
         with scope as settings:
-            source = data._open() if isinstance(data, Dataset) else data
+            source = inputs.store or (data._open() if isinstance(data, Dataset) else data)
             given = to_array(flat, "the cotangent"), width if params else 0, wanted
             product = vjp(held, source, values, variables, settings, *given)
 

@@ -1,5 +1,7 @@
 """Formulas in PyTorch's autograd. `make test-torch` runs this where PyTorch is installed."""
 
+import array
+import functools
 import gc
 import math
 import runpy
@@ -68,6 +70,22 @@ def test_values_and_gradients_are_eager_pytorchs(new, population, kind, shape):
                 for y in (found, expected)
             )
         )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [f"{name}(a)" for name in ("relu", "abs", "sign", "frac", "round", "floor", "sinc")]
+    + [f"{name}(a, b)" for name in ("maximum", "minimum", "fmax", "fmin", "clamp", "copysign")]
+    + ["clamp(a, max=b)", "clip(a, b, b + 1)", "clamp(a, 0.5, 0.5)", "where(a > b, a, 2*b)"],
+)
+def test_slopes_at_kinks_are_pytorchs(new, call):
+    a, b = (new(of=each.ravel()) for each in np.meshgrid(*[[-1, 0, 0.5, 1]] * 2))
+    data, text = {"a": a, "b": b}, f"torch.{call}"
+    found, expected = (
+        torch.autograd.grad(y.sum(), (a, b), materialize_grads=True)
+        for y in (evaluate(text, data), eval(text, {"torch": torch}, data))
+    )
+    torch.testing.assert_close(found, expected)
 
 
 def test_gradcheck_of_every_form_of_data(new, population):
@@ -210,13 +228,34 @@ def test_what_changes_before_the_backward_pass_does_not_matter(new):
     assert x.grad == 12
 
 
-@pytest.mark.parametrize("kind", [np.array, list])
+@pytest.mark.parametrize("kind", [np.array, list, functools.partial(array.array, "d")])
 def test_an_array_may_be_refilled_before_the_backward_pass(new, kind):
     batch, scale, a = kind([1.0, 2.0]), np.array(10.0), new()
     values = evaluate("a*b*x", {"x": batch}, params={"a": a, "b": scale})
     batch[0] = scale[...] = 0.0
     values.sum().backward()
     assert a.grad == 30
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_so_may_the_array_under_a_frame(new, library):
+    module, x, a = pytest.importorskip(library), np.array([1.0, 2.0]), new()
+    keywords = {"copy": False} if library == "pandas" else {}
+    make = module.table if library == "pyarrow" else module.DataFrame
+    values = evaluate("a*x", make({"x": x}, **keywords), params={"a": a})
+    x[:] = 0
+    values.sum().backward()
+    assert a.grad == 3
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.float64])
+def test_so_may_what_a_dataset_streams(new, kind):
+    X, a = np.ones((50_000, 8)), new()
+    data = px.Dataset(X, memory_budget=2e6, device=a.device)
+    values = evaluate("a*x5", data, params={"a": a}, dtype=kind)
+    X[:] = 0
+    values.sum().backward()
+    assert data.streamed and a.grad == len(X)
 
 
 def test_the_backward_pass_frees_the_inputs(new):
