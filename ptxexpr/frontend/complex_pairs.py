@@ -18,6 +18,7 @@ from ptxexpr.ops.machine import Flag, Real, call, isnan, sqrt, where
 _NOISE = 64
 _MAX_CANCELLATION = 64  # the terms count for no more than this many times the real part
 _MAX_ROUNDED_ANGLE = 8  # up to which the rounding of an angle counts among those terms
+_NEWTON_STEPS = 5  # for LambertW
 
 
 class _Part(NamedTuple):
@@ -289,3 +290,43 @@ FUNCTIONS["acoth"] = lambda z: select(abs(z) == 0, _lift(math.pi / 2).times_i(),
 # Those whose value can be complex for a real argument.
 _LEAVING = "sqrt log log1p log2 log10 asin acos asec acsc acosh atanh acoth asech"
 LEAVE_THE_REALS = frozenset(_LEAVING.split())
+
+
+def _loggamma(x: Real) -> Complex:
+    return Complex.of(call("lgamma", x), where(x < 0, math.pi * call("floor", x), 0))
+
+
+def _bessely(n: Real, x: Real) -> Complex:
+    sign = where(x < 0, call("pow", constant(-1), n), 1)
+    im = where(x < 0, 2 * sign * call("besselj", n, -x), 0)
+    return Complex.of(sign * call("bessely", n, abs(x)), im)
+
+
+def _besselk(n: Real, x: Real) -> Complex:
+    sign = where(x < 0, call("pow", constant(-1), n), 1)
+    im = where(x < 0, -math.pi * call("besseli", n, -x), 0)
+    return Complex.of(sign * call("besselk", n, abs(x)), im)
+
+
+def _lambertw(x: Real, branch: Real | None = None) -> Complex:
+    """Solve w + log(w) = log(x) + 2πi·branch by Newton's method, where w is not real."""
+    k = constant(0) if branch is None else branch
+    target = Complex.of(call("log", abs(x)), where(x < 0, math.pi, 0) + 2 * math.pi * k)
+    distance = sqrt(-2 * (math.e * x + 1))  # from the branch point, around which there is a series
+    p, is_near = Complex.of(None, (2 * k + 1) * distance), (abs(2 * k + 1) == 1) & (distance < 2)
+    series = p * (1 + p * (-1 / 3 + p * (11 / 72 - p * (43 / 540)))) - 1
+    w = select(is_near, series, target - _log(target) + _log(target) / target)
+    for _ in range(_NEWTON_STEPS):
+        w = w - (w + _log(w) - target) * w / (1 + w)
+    w = select(is_near & (distance < 2.0**-9), series, w)
+    real = call("lambertw", x, k)
+    return select(isnan(real), Complex.of(w.re, w.im), Complex.of(real))
+
+
+# By sympy's name, the functions of real operands alone whose values can be complex.
+CONTINUED: dict[str, Callable[..., Complex]] = {
+    "loggamma": _loggamma,
+    "bessely": _bessely,
+    "besselk": _besselk,
+    "LambertW": _lambertw,
+}

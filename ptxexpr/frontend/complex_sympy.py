@@ -1,4 +1,9 @@
-"""Lower a sympy expression that has complex intermediate values to one of reals alone."""
+"""Lower a sympy expression that has complex intermediate values to one of reals alone.
+
+Each subexpression has two readings, and neither depends on what surrounds it. Its real one is its
+value as a formula of its own. Its complex one is what `re`, `im`, `arg` and `conjugate` take, and
+what is combined with any operand that holds I.
+"""
 
 import functools
 import math
@@ -13,14 +18,15 @@ from ptxexpr.frontend import complex_pairs as pairs
 from ptxexpr.frontend import orthogonal
 from ptxexpr.frontend.calculus import ELEMENTS
 from ptxexpr.frontend.complex_pairs import Complex
-from ptxexpr.frontend.sympy_graph import Expr, Item, constant, traced
+from ptxexpr.frontend.sympy_graph import Expr, Item, Shared, constant, traced
 from ptxexpr.ops.machine import Real, call, where
 
 
 class _Lowered(NamedTuple):
+    real: Item  # NaN where that reading is not real
     value: Complex
-    is_plain: bool = False  # whether the subexpression is real as it stands
-    has_unit: bool = False  # whether it is complex through I, and not only outside a real domain
+    is_plain: bool = False  # whether `real` is the subexpression as it stands
+    has_unit: bool = False  # whether it is complex through I or conjugate
 
 
 def lower(root: Expr, unary: Mapping[type, str], resolve: Callable[[Expr], Expr]) -> Item:
@@ -36,7 +42,7 @@ def lower(root: Expr, unary: Mapping[type, str], resolve: Callable[[Expr], Expr]
             stack += pending
         elif id(stack.pop()) not in done:
             done[id(node)] = _lower(node, unary.get(type(node)), [done[id(x)] for x in children])
-    return done[id(root)].value.to_real().handle
+    return done[id(root)].real
 
 
 def _children(node: Expr) -> Sequence[Expr]:
@@ -47,30 +53,48 @@ def _children(node: Expr) -> Sequence[Expr]:
 
 def _lower(node: Expr, name: str | None, operands: list[_Lowered]) -> _Lowered:
     if node is sympy.I:
-        return _Lowered(Complex.of(None, constant(1)), has_unit=True)
+        return _Lowered(constant(math.nan).handle, Complex.of(None, constant(1)), has_unit=True)
+    kind, value = type(node), _complex_reading(node, name, operands)
+    has_unit = kind is sympy.conjugate or any(each.has_unit for each in operands)
+    if value is not None and (has_unit or kind in _PARTS):
+        real = value.to_real().handle
+        return _Lowered(real, value, has_unit=has_unit and kind not in _REAL_VALUED)
+
+    is_plain = all(each.is_plain for each in operands)
+    real = node if is_plain else _rebuilt(node, [each.real for each in operands])
+    if value is None or not value.imag:
+        value = Complex.of(traced(real))
+    return _Lowered(real, value, is_plain)
+
+
+def _rebuilt(node: Expr, operands: list[Item]) -> Item:
+    if type(node) is sympy.Piecewise:
+        pairs = zip(operands[::2], operands[1::2], strict=True)
+        operands = [sympy.Basic.__new__(sympy.Tuple, *pair) for pair in pairs]
+    return Shared(sympy.Basic.__new__(type(node), *operands))
+
+
+def _complex_reading(node: Expr, name: str | None, operands: list[_Lowered]) -> Complex | None:
+    """Return the node's value on pairs, or None if that is its real reading."""
     kind, values = type(node), [operand.value for operand in operands]
     is_real, has_unit = not any(z.imag for z in values), any(x.has_unit for x in operands)
     leaves_reals = name in pairs.LEAVE_THE_REALS or (kind is sympy.Pow and not node.exp.is_Integer)
-    if all(operand.is_plain for operand in operands) and not (leaves_reals or kind in _PARTS):
-        return _Lowered(Complex.of(traced(node)), is_plain=True)
-
-    if rule := _RULES.get(kind):
-        value = rule(node, *values)
-    elif kind in orthogonal.FAMILIES:
-        value = orthogonal.polynomial(node, Complex.of(constant(1)), *values[1:])
-    elif name and name in pairs.FUNCTIONS and (leaves_reals or not is_real):
+    needs_pairs = has_unit or leaves_reals or not is_real or kind in (*_PARTS, sympy.conjugate)
+    if kind in _REAL_VALUED and not (has_unit or kind in _PARTS):
+        return None
+    if kind in _RULES and needs_pairs:
+        return _RULES[kind](node, *values)
+    if kind in orthogonal.FAMILIES and needs_pairs:
+        value: Complex = orthogonal.polynomial(node, Complex.of(constant(1)), *values[1:])
+        return value
+    if name and name in pairs.FUNCTIONS and needs_pairs:
         value = pairs.FUNCTIONS[name](*values)
-        if value.imag and values[0].real:
-            value = pairs.real_first(name, value, *values)
-    elif has_unit and isinstance(node, sympy.Function):
+        return pairs.real_first(name, value, *values) if value.imag and values[0].real else value
+    if isinstance(node, sympy.Function) and any(x.has_unit and x.value.imag for x in operands):
         raise FormulaError(f"{kind.__name__} of a complex value is unsupported")
-    else:
-        arguments = [
-            argument if operand.is_plain else operand.value.to_real().handle
-            for argument, operand in zip(node.args, operands, strict=True)
-        ]
-        value = Complex.of(traced(sympy.Basic.__new__(kind, *arguments)))
-    return _Lowered(value, has_unit=has_unit and bool(value.imag))
+    if continued := pairs.CONTINUED.get(kind.__name__):
+        return continued(*(traced(operand.real) for operand in operands))
+    return None
 
 
 def _power(node: Expr, base: Complex, exponent: Complex) -> Complex:
@@ -99,12 +123,11 @@ def _equal(a: Complex, b: Complex) -> Real:
     return where((a.re == b.re) & (a.im == b.im), 1, 0)
 
 
-_PARTS = {
+_PARTS = sympy.re, sympy.im, sympy.arg  # which take the complex reading of any operand
+_REAL_VALUED = *_PARTS, sympy.Abs, sympy.Eq, sympy.Ne
+_RULES: dict[type, Callable[..., Complex]] = {
     sympy.arg: lambda node, z: Complex.of(where(abs(z) == 0, math.nan, pairs.arg(z))),
     sympy.conjugate: lambda node, z: z.conjugate(),
-}
-_RULES: dict[type, Callable[..., Complex]] = {
-    **_PARTS,
     sympy.Add: lambda node, *terms: functools.reduce(operator.add, terms),
     sympy.Mul: lambda node, *factors: functools.reduce(operator.mul, factors),
     sympy.Pow: _power,

@@ -119,16 +119,14 @@ class _PrefixWriter:
         self._variables: dict[str, Tokens] = {}  # a fast path for plain Symbols already checked
         self._leaves: dict[int, Tokens] = {}
         self._written_out: dict[int, Expr] = {}  # which also keeps their ids from being reused
-        self._is_lowered = False  # whether the current expression has been made real
 
     def write(self, expr: Expr) -> None:
         """Append the tokens of one expression."""
-        start, declared, self._is_lowered = len(self.tokens), _declared_floats(expr), False
+        start, declared = len(self.tokens), _declared_floats(expr)
         try:
             self._write(expr, declared)
         except _IsComplexError:
             del self.tokens[start:]
-            self._is_lowered = True
             self._write(complex_sympy.lower(expr, _UNARY_NAMES, self._write_out), declared)
 
     def _write(self, item: Item, declared: set[int]) -> None:
@@ -230,7 +228,7 @@ class _PrefixWriter:
             stack += _ZERO + _NAN + _CBRT + base_reference, item.base
             return _WHERE + _LT
         if type(item) in _COMPLEX:
-            if type(item) in _PARTS and (self._is_lowered or isinstance(item.args[0], _NAMES)):
+            if type(item) in _PARTS and isinstance(item.args[0], _NAMES):
                 return RULES[type(item)](item.args, stack)
             raise _IsComplexError
         if self._aliases is not None and isinstance(item, ALIASED):

@@ -11,11 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 import sympy
 
 from ptxexpr.errors import FormulaError
+from ptxexpr.frontend.complex_pairs import select
 from ptxexpr.frontend.sympy_graph import Expr
+from ptxexpr.ops.machine import Real, where
 
 Value: TypeAlias = Any
 
 _MAX_DEGREE = 10_000
+# Jacobi's explicit sum cancels above this degree, and its recurrences below this parameter.
+_MAX_SUMMED, _MIN_JACOBI = 6, -5
 _HALF = sympy.S.Half
 
 
@@ -97,7 +101,47 @@ def polynomial(call: Expr, one: Value, *operands: Value) -> Value:
     previous, value = one, family.first(*operands)
     for k in range(1, degree):
         previous, value = value, family.step(k, value, previous, *operands)
+    if isinstance(call, sympy.jacobi) and degree > 1:
+        return _any_jacobi(call, value, one, *operands)
     return value if degree else one
+
+
+def _any_jacobi(call: Expr, usual: Value, one: Value, a: Value, b: Value, x: Value) -> Value:
+    """Replace the usual recurrence's value where a or b is -1 or less, as it has poles there."""
+    n, parameters = int(call.args[0]), call.args[1:3]
+    if all((each + 1).is_positive for each in parameters):
+        return usual
+    is_real = isinstance(x, Real)
+    choose: Callable[..., Value] = where if is_real else select
+    p, q = (a, b) if is_real else (a.re, b.re)
+    if n <= _MAX_SUMMED:
+        return choose((p > -1) & (q > -1), usual, _jacobi_sum(n, one, a, b, x))
+    if any((each - _MIN_JACOBI).is_negative for each in parameters):
+        raise FormulaError(
+            f"jacobi of a degree above {_MAX_SUMMED} needs a and b to be {_MIN_JACOBI} or more"
+        )
+    is_stable = (p >= _MIN_JACOBI) & (q >= _MIN_JACOBI)
+    lowered = choose(is_stable, _jacobi_lowered(n, one, a, b, x), one * math.nan)
+    return choose((p > -1) & (q > -1), usual, lowered)
+
+
+def _jacobi_sum(n: int, one: Value, a: Value, b: Value, x: Value) -> Value:
+    """Sum binomial(n + a, n - k)·binomial(n + b, k)·((x - 1)/2)^k·((x + 1)/2)^(n - k) over k."""
+    total = term = one
+    for k in range(1, n + 1):
+        term = term * (b + (n - k + 1)) * (x - 1) / (2 * k)
+        total = total * (a + k) * (x + 1) / (2 * (n - k + 1)) + term
+    return total
+
+
+def _jacobi_lowered(n: int, one: Value, a: Value, b: Value, x: Value) -> Value:
+    """Raise the degree from 0 while the parameters fall from a + n and b + n, with no poles."""
+    previous, value = one * 0, one
+    for k in range(n):
+        slope = (a + (n - k)) * (1 + x) - (b + (n - k)) * (1 - x)
+        weight = (1 - x) * (1 + x) * (a + b + (2 * n - k + 1)) / 2
+        previous, value = value, (slope * value - weight * previous) / (2 * (k + 1))
+    return value
 
 
 def associated_legendre(call: Expr) -> Expr:

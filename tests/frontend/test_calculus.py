@@ -141,6 +141,24 @@ def test_orthogonal_polynomials(family, parameters, reference, degree):
     assert_allclose(evaluate(modulus), by_mpmath(lambda point: abs(exact(point + 1j))), rtol=1e-12)
 
 
+@pytest.mark.parametrize("degree", [2, 6, 7, 30])
+def test_jacobi_where_its_usual_recurrence_has_poles(degree):
+    def exact(a, b, at):
+        a, b, at = map(sp.Rational, (a, b, at))
+        return sum(
+            sp.binomial(degree + a, degree - s) * sp.binomial(degree + b, s) / 2**degree
+            * (at - 1) ** s * (at + 1) ** (degree - s)
+            for s in range(degree + 1)
+        )  # fmt: skip
+
+    cases = [(-1, -1), (-3, 1), (-2.5, -1.5), (-4.75, -4.5), (0.5, 2)] + [(-20, 3)] * (degree < 7)
+    for a, b in cases:
+        expected = [float(exact(a, b, at)) for at in POINTS]
+        calls = [sp.jacobi(degree, *pair, x, evaluate=False) for pair in ((a, b), (k, n))]
+        calls.append(sp.re(sp.jacobi(degree, k, n, x + I * y, evaluate=False), evaluate=False))
+        assert_allclose(evaluate(calls, k=a, n=b, y=0), [expected] * 3, rtol=1e-11)
+
+
 def test_every_family_is_tested():
     assert {kind.__name__ for kind in FAMILIES} == {row[0].__name__ for row in POLYNOMIALS}
 
@@ -247,9 +265,42 @@ def test_complex_values_do_not_overflow_on_the_way():
 
 
 def test_a_part_is_nan_if_the_other_is():
-    """Here loggamma is complex, and so NaN, which must not pass for a real number."""
-    parts = [sp.im(sp.loggamma(x) + I, evaluate=False), sp.re(I * sp.loggamma(x), evaluate=False)]
-    assert_array_equal(evaluate(parts, np.array([-0.5, 2])), [[np.nan, 1], [np.nan, 0]])
+    parts = [sp.im(sp.erfinv(x) + I, evaluate=False), sp.re(I * sp.erfinv(x), evaluate=False)]
+    assert_array_equal(evaluate(parts, np.array([2, 0.5])), [[np.nan, 1], [np.nan, 0]])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [sp.loggamma(x), sp.bessely(1, x), sp.bessely(2, x), sp.besselk(0, x), sp.besselk(3, x)]
+    + [sp.LambertW(x, branch) for branch in (0, -1, 2)],
+    ids=str,
+)
+def test_a_special_function_where_it_leaves_the_reals(call, dtype):
+    points = np.array([-30.5, -2.3, -1.11, -1.1, -0.5, -0.37, -0.3, 1e-3, 0.8, 40], dtype)
+    expected = np.array([complex(call.subs(x, sp.Float(float(at), 30)).n(30)) for at in points])
+    re, im = evaluate([part(call, evaluate=False) for part in (sp.re, sp.im)], points)
+    assert_allclose(re + 1j * im, expected, rtol=20 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("part", "value"),
+    [
+        (sp.Abs(sp.sqrt(x), evaluate=False), np.nan),
+        (sp.sqrt(x) * sp.sqrt(x - 5), np.nan),
+        (sp.floor(sp.sqrt(x) * sp.sqrt(x - 5)), np.nan),
+        (sp.Piecewise((1, sp.Eq(sp.sqrt(x), sp.sqrt(2 * x + 4))), (2, True)), 2),
+        (sp.re(sp.sqrt(x) * sp.sqrt(x - 5), evaluate=False), -6),
+        (sp.Abs(sp.sqrt(x) + I, evaluate=False), 3),
+        (sp.conjugate(sp.sqrt(x), evaluate=False) * sp.sqrt(x), 4),
+        (I * sp.sqrt(x), -2),
+    ],
+    ids=str,
+)
+def test_a_value_does_not_depend_on_the_rest_of_the_formula(part, value):
+    with sp.evaluate(False):
+        ones = sp.Abs(sp.exp(I * y)), sp.re(sp.exp(y)), sp.arg(y + 1) + 1
+        formulas = [part, *(part * one for one in ones)]
+    assert_allclose(evaluate(formulas, np.array([-4.0]), y=0.0), [[value]] * 4)
 
 
 def test_a_fit_through_complex_values():
@@ -269,6 +320,7 @@ def test_a_fit_through_complex_values():
         (sp.Sum(x**k, (k, 0, sp.oo)), "Sum is infinite"),
         (sp.Sum(sp.sin(x * k**2), (k, 0, n)), "no closed form"),
         (sp.Product(x + k, (k, 0, 10**9)), "limit of 100,000 terms"),
+        (sp.jacobi(40, -20.2, 3, x, evaluate=False), "needs a and b to be -5 or more"),
         (sp.legendre(n, x), "degree of legendre must be a fixed whole number"),
         (sp.Derivative(sp.gegenbauer(3, x, y, evaluate=False), x), "by its last argument"),
     ],
