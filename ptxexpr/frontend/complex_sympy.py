@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 
@@ -82,10 +82,8 @@ def _complex_reading(node: Expr, name: str | None, operands: list[_Lowered]) -> 
     needs_pairs = has_unit or leaves_reals or not is_real or kind in (*_PARTS, sympy.conjugate)
     if kind in _REAL_VALUED and not (has_unit or kind in _PARTS):
         return None
-    if kind in _RULES and needs_pairs:
-        return _RULES[kind](node, *values)
-    if kind in orthogonal.FAMILIES and needs_pairs:
-        value: Complex = orthogonal.polynomial(node, Complex.of(constant(1)), *values[1:])
+    if needs_pairs and (rule := _polynomial if kind in orthogonal.FAMILIES else _RULES.get(kind)):
+        value: Complex = rule(node, *values)
         return value
     if name and name in pairs.FUNCTIONS and needs_pairs:
         value = pairs.FUNCTIONS[name](*values)
@@ -95,6 +93,10 @@ def _complex_reading(node: Expr, name: str | None, operands: list[_Lowered]) -> 
     if continued := pairs.CONTINUED.get(kind.__name__):
         return continued(*(traced(operand.real) for operand in operands))
     return None
+
+
+def _polynomial(node: Expr, degree: Complex, *operands: Complex) -> Any:
+    return orthogonal.polynomial(node, Complex.of(constant(1)), *operands)
 
 
 def _power(node: Expr, base: Complex, exponent: Complex) -> Complex:
@@ -125,7 +127,7 @@ def _equal(a: Complex, b: Complex) -> Real:
 
 _PARTS = sympy.re, sympy.im, sympy.arg  # which take the complex reading of any operand
 _REAL_VALUED = *_PARTS, sympy.Abs, sympy.Eq, sympy.Ne
-_RULES: dict[type, Callable[..., Complex]] = {
+_RULES: dict[type, Any] = {
     sympy.arg: lambda node, z: Complex.of(where(abs(z) == 0, math.nan, pairs.arg(z))),
     sympy.conjugate: lambda node, z: z.conjugate(),
     sympy.Add: lambda node, *terms: functools.reduce(operator.add, terms),

@@ -194,17 +194,27 @@ def _hurwitz(n: Real, x: Wide) -> Wide:
     return result
 
 
-def _polygamma(n: Real, x: Real) -> Real:
+def _polygamma_sum(n: Real, x: Wide) -> Wide:
     """Sum the terms from x on, which for x < 0 are those from f, and from 1 - f but not 1 - x."""
-    wide, zero = Wide.of(x), constant(x, 0)
-    fraction, mirror = wide - floor(x), where(is_odd(n), 1, -1)
+    zero, mirror, fraction = constant(n, 0), where(is_odd(n), 1, -1), _fraction(x)
 
     def add_sum(i: Real, total: Wide) -> tuple[Real, Wide]:
-        start = wide.unless(x < 0, fraction).unless(i == 1, -wide + (floor(x) + 1))
+        start = x.unless(x.high < 0, fraction).unless(i == 1, 1 - fraction)
         sign = where(i == 0, 1, where(i == 1, mirror, -mirror))
-        return i + 1, total + _hurwitz(n, start.unless(i == 2, 1 - wide)).scaled(sign)
+        return i + 1, total + _hurwitz(n, start.unless(i == 2, 1 - x)).scaled(sign)
 
-    _, total = repeat(lambda i, _: i < where(x < 0, 3, 1), add_sum, zero, Wide.of(zero))
+    count = where(x.high < 0, 3, 1)
+    result: Wide = repeat(lambda i, _: i < count, add_sum, zero, Wide.of(zero))[1]
+    return result
+
+
+def _fraction(x: Wide) -> Wide:
+    result: Wide = x - floor(x.high) - where(_is_whole(x.high), floor(x.low), 0)
+    return result
+
+
+def _polygamma(n: Real, x: Real) -> Real:
+    total, mirror = _polygamma_sum(n, Wide.of(x)), where(is_odd(n), 1, -1)
     # A sum is NaN if it overflows, which it does only beside a pole.
     side = where(is_odd(n), 1, copysign(1, where(x > -0.5, x, x - floor(x + 0.5))))
     value = mirror * where(isnan(total.high), side * math.inf, total.high)
@@ -222,3 +232,27 @@ def digamma(x: Real) -> Real:
 def polygamma(n: Real, x: Real) -> Real:
     is_order = _is_whole(n) & (n >= 0) & (n < MAX_POLYGAMMA)
     return where(is_order, _polygamma(where(is_order, n, 0), x), math.nan)
+
+
+@in_float64
+def digamma_step(a: Real, b: Real, c: Real) -> Real:
+    """Return digamma(a + b + 1) - digamma(c + 1), with no sum and neither digamma rounded."""
+    start, end, step = Wide.of(c) + 1, Wide.of(a) + 1 + b, Wide.of(a) - c + b
+
+    def clearance(x: Wide) -> Real:
+        """Return about the distance to the nearest pole."""
+        fraction = _fraction(x)
+        return where(x.high > 0, x.high, (fraction * (1 - fraction)).high)
+
+    # Even in two words a very short step would cancel, so it takes the slope at its middle.
+    is_short, zero = abs(step.high) < 2.0**-27 * clearance(start), constant(a, 0)
+    first = end.unless(is_short, start + step.scaled(0.5))
+
+    def add_sum(i: Real, total: Wide) -> tuple[Real, Wide]:
+        term = _polygamma_sum(where(is_short, 1, 0), first.unless(i == 1, start))
+        return i + 1, total + term.scaled(1 - 2 * i)
+
+    _, total = repeat(lambda i, _: i < where(is_short, 1, 2), add_sum, zero, Wide.of(zero))
+    value = where(is_short, (total * step).high, -total.high)
+    value = where((clearance(start) == 0) | (clearance(end) == 0), math.nan, value)
+    return where((a == math.inf) & (c == a) & (abs(b) < a), 0, value)

@@ -17,7 +17,6 @@ from ptxexpr.ops.machine import Flag, Real, call, floor, isnan, sqrt, square, wh
 # The asymptotic series of digamma: B(2n)/2n for n = 7 down to 1, with B the Bernoulli numbers.
 _DIGAMMA = 1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12
 _DIGAMMA_SHIFT = 10  # added to the argument, which makes the first omitted term at most 4e-17
-_MIN_ASYMPTOTIC = 100  # from here on, three of those terms are enough
 _ERFCX_LEVELS = 24  # of the continued fraction, which is then right to 53 bits above 4
 # The Taylor series of sinc'(x)/x in x², highest power first. The next term is 8e-19 at 1.
 _SINC = tuple((-1) ** n * 2 * n / math.factorial(2 * n + 1) for n in range(9, 0, -1))
@@ -101,14 +100,9 @@ def digamma(x: Real) -> Real:
     return where(x > 0, value, reflected)
 
 
-def _digamma_step(x: Real, step: Real, end: Real) -> Real:
-    """Return ψ(end) - ψ(x), where end = x + step. For large x, subtract the series term by term."""
-    u, v = 1 / x, 1 / end
-    squares = u * u + v * v
-    terms = 1 / 12 - squares / 120 + (square(squares) - square(u * v)) / 252
-    far = call("log1p", step / x) + step * u * v * (0.5 + (u + v) * terms)
-    is_far = (x > _MIN_ASYMPTOTIC) & (end > _MIN_ASYMPTOTIC) & (step > -0.5 * x)
-    return where(is_far, far, call("digamma", end) - call("digamma", x))
+def _digamma_rise(x: Real, step: Real) -> Real:
+    """Return ψ(x + step) - ψ(x), as ψ(x) is ψ(x + 1) - 1/x."""
+    return call("digamma_step", x, step, x) + step / (x + step) / x
 
 
 def _reciprocal_slope(pole: Real, p: Real, q: Real) -> Real:
@@ -126,8 +120,8 @@ def beta(y: Real, a: Real, b: Real) -> tuple[Real, Real]:
     residue = (1 - 4 * call("frac", 0.5 * total)) * call("factorial", -total)
     at_zero = residue * call("gamma", a) * call("gamma", b)
     is_zero = _is_pole(total) & (y == 0)
-    return where(is_zero, at_zero, -y * _digamma_step(a, b, total)), where(
-        is_zero, at_zero, -y * _digamma_step(b, a, total)
+    return where(is_zero, at_zero, -y * _digamma_rise(a, b)), where(
+        is_zero, at_zero, -y * _digamma_rise(b, a)
     )
 
 
@@ -139,12 +133,12 @@ def binomial(y: Real, n: Real, k: Real) -> tuple[Real, Real]:
     )
     # For a whole k it is a polynomial in n, and is ±binomial(k - n - 1, k), which has no pole here.
     is_mirrored = (n < 0) & (floor(k) == k)
-    start, end = where(is_mirrored, -n, rest + 1), where(is_mirrored, -rest, n + 1)
-    by_n = where(is_mirrored, -y, y) * _digamma_step(start, k, end)
-    difference = call("digamma", rest + 1) - call("digamma", k + 1)
+    by_n = -y * where(is_mirrored, _digamma_rise(-n, k), call("digamma_step", n, -k, n))
+    difference = call("digamma_step", n, -k, k)
+    is_zero = _is_pole(rest + 1) & (y == 0)  # as rounding may have put `rest` on the pole
     return (
-        where(_is_pole(k + 1), 0, where(_is_pole(rest + 1) & ~is_mirrored, by_rest, by_n)),
-        where(_is_pole(rest + 1) | _is_pole(k + 1), by_k - by_rest, y * difference),
+        where(_is_pole(k + 1), 0, where(is_zero, by_rest, by_n)),
+        where(is_zero | _is_pole(k + 1), by_k - by_rest, y * difference),
     )
 
 

@@ -224,8 +224,9 @@ SPECIAL_OPS = (
 )
 # fmt: on
 
-LATE_OPS = (*SHORTHAND_OPS, *SPECIAL_OPS)
-OPS = (*CORE_OPS, *LATE_OPS)  # what a formula can call
+OPS = (*CORE_OPS, *SHORTHAND_OPS, *SPECIAL_OPS)  # what a formula can call
+# The last is internal, for the derivatives of beta and binomial.
+LATE_OPS = (*SHORTHAND_OPS, *SPECIAL_OPS, Op("digamma_step", gammas.digamma_step))
 
 # Internal operators that only autodiff emits. No formula can call them.
 CHAIN_RULE_OPS = tuple(Op(lower.__name__, lower) for lower in chain_rule.OPERATORS)

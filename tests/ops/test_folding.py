@@ -10,7 +10,7 @@ import ptxexpr as px
 from ptxexpr.backends.gpu.device_loop import DeviceLoop
 from ptxexpr.cuda.copies import to_device, to_host
 from ptxexpr.ir.program import CODE, SHORTHANDS, SPECIAL
-from ptxexpr.ops.registry import ALL_OPS, COMMON_NAMES, OP, SPECIAL_OPS
+from ptxexpr.ops.registry import ALL_OPS, COMMON_NAMES, OP
 from ptxexpr.passes.autodiff import Wrt
 from ptxexpr.passes.bind_names import Role
 from ptxexpr.passes.const_fold import CORE, fold_constants, tier
@@ -72,7 +72,7 @@ def test_an_angle_of_every_exponent_is_reduced():
 @pytest.mark.parametrize(
     "codes",
     [CORE, tier([]), SHORTHANDS, *(frozenset([code]) for code in sorted(SPECIAL))],
-    ids=["core", "common", "shorthands", *(op.name for op in SPECIAL_OPS)],
+    ids=["core", "common", "shorthands", *(ALL_OPS[code].name for code in sorted(SPECIAL))],
 )
 def test_a_gpu_has_the_bits_of_the_host(device, codes):
     parts, expected = [], []

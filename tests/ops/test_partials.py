@@ -48,9 +48,8 @@ SCALES = {
     "gamma": lambda d, y, x: 2 * np.maximum(abs(d), abs(y)),
     "loggamma": lambda d, y, x: np.maximum(abs(d), 1),
     "factorial": lambda d, y, x: abs(y) * _digamma_size(x + 1),
-    "beta": lambda d, y, a, b: abs(y) * _digamma_size(a, b, a + b),
-    "binomial": lambda d, y, n, k: (
-        abs(y) * _digamma_size(n + 1, k + 1, n - k + 1, size=abs(n) + abs(k))
+    "beta": lambda d, y, a, b: np.maximum(
+        abs(d), abs(y) * (np.minimum(a, b) < 0) * (1 + abs(np.nan_to_num(special.psi(a + b))))
     ),
     "erfinv": lambda d, y, x: abs(d) * (1 + 4 * y * y / ULPS),
     "erfcx": lambda d, y, x: np.maximum(abs(d), (x < 4) / 4),
@@ -60,13 +59,10 @@ SCALES = {
 }
 
 
-def _digamma_size(*points, size=0):
-    """Add the sizes of digamma at the points, and what it makes of their rounding errors."""
-    slopes = [np.pi**2 / np.sin(np.pi * (x % 1)) ** 2 * (x < 0.5) for x in points]
-    moves = sum(
-        np.nan_to_num(s) * np.maximum(abs(x), size) for s, x in zip(slopes, points, strict=True)
-    )
-    return 1 + sum(abs(np.nan_to_num(special.psi(x))) for x in points) + moves
+def _digamma_size(x):
+    """Add the size of digamma, and what it makes of its argument's rounding error."""
+    slope = np.pi**2 / np.sin(np.pi * (x % 1)) ** 2 * (x < 0.5)
+    return 1 + abs(np.nan_to_num(special.psi(x))) + np.nan_to_num(slope) * abs(x)
 
 
 def formula_of(op):

@@ -13,7 +13,7 @@ import ptxexpr as px
 from ptxexpr.backends.cpu import intrinsics
 from ptxexpr.ir.program import CODE, LATE, SHORTHANDS, late_group
 from ptxexpr.ir.trees import Grammar
-from ptxexpr.ops.registry import LATE_OPS, OP, ORDERS, SHORTHAND_OPS, SPECIAL_OPS
+from ptxexpr.ops.registry import OP, ORDERS, SHORTHAND_OPS, SPECIAL_OPS
 from ptxexpr.passes import capacity
 from ptxexpr.passes.const_fold import fold_constants
 from ptxexpr.ptx.interpreter import needs_complete
@@ -104,7 +104,27 @@ def test_derivatives_where_the_textbook_forms_fail():
     assert slopes("sigmoid(1/a) + clip(exp(b), 0, 1)", 0.0, 1000.0).tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("op", LATE_OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    ("name", "a", "b"),
+    [
+        ("binomial", [60, 90, 40, 1e-6, -20.3, 3.1, 1e30], [1e-5, 1, 20.001, 3, 2.7, 25.1001, 0.5]),
+        ("beta", [60, 90, 3, -4.3, 1e30], [1e-5, 1, 1e-20, 1e-5, 0.5]),
+    ],
+)
+def test_derivatives_that_subtract_close_digammas(name, a, b, dtype, place):
+    table = np.array([a, b], dtype).T
+    with mpmath.workdps(100):
+        expected = [
+            [float(mpmath.diff(getattr(mpmath, name), row, order)) for order in ((1, 0), (0, 1))]
+            for row in table.tolist()
+        ]
+    result = px.jacobian(f"{name}(x0, x1)", table, wrt="variables", device=place)
+    with np.errstate(over="ignore"):
+        expected = np.array(expected).astype(dtype)
+    assert_allclose(result, expected, 4 * np.finfo(dtype).eps, np.finfo(dtype).tiny)
+
+
+@pytest.mark.parametrize("op", SHORTHAND_OPS + SPECIAL_OPS, ids=lambda op: op.name)
 def test_round_trips(op):
     operands = ["2", "x0"] if op.name in ORDERS else ["x0", "0" if op.default == 0 else "x1", "1.5"]
     population = px.Population([f"{op.name}({', '.join(operands[: op.arity])})"])
