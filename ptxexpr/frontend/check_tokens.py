@@ -30,7 +30,7 @@ from ptxexpr.util.strided import Array
     _EXPANDED_SIZE,
 ) = range(6)
 _SKIP, _END, _UNUSABLE = -1, -2, -3
-_MAX_IDS = 1_000_000
+_MAX_IDS, _MAX_BYTE = 1_000_000, 255
 
 
 class Tokens(NamedTuple):
@@ -159,7 +159,7 @@ def _check(tree: int, given: Given, out: Trees, report: Any, is_postfix: bool) -
 
 @helper
 def _read_forwards(tree: int, given: Given, out: Trees, is_postfix: bool) -> Any:
-    """Check a sequence, and copy it if it is in prefix order.
+    """Check a sequence, and copy it if it is in prefix order, or else `_measure` it.
 
     Return its size, the position after its last node, and its `numbers` and `details`.
     """
@@ -167,6 +167,7 @@ def _read_forwards(tree: int, given: Given, out: Trees, is_postfix: bool) -> Any
     out_codes, out_values, count = out.codes[tree], out.values[tree], len(table) - 1
     # `trees` is the sum of 1 - arity, which is 1 for a whole formula in either order.
     size, stop, trees, numbers, columns, expanded = 0, 0, 0, 0, 0.0, 0.0
+    last = 0  # the size of the subtree that ends at the last node
     has_ended = table[count, _OPCODE] == _END
     for position in range(given.max_len):
         if not 0 <= ids[position] < count:
@@ -185,6 +186,7 @@ def _read_forwards(tree: int, given: Given, out: Trees, is_postfix: bool) -> Any
         if is_postfix:
             if arity > trees:
                 return _failure(check_prefix.EARLY_OPERATOR, position, arity, trees)
+            last = _measure(out_values, size, out_codes, trees, arity, last)
         elif trees == 1:
             return _failure(check_prefix.TRAILING_TOKENS, position, 0, 0)
         else:
@@ -213,25 +215,40 @@ def _value(row: Any, given: float) -> float:
 
 
 @helper
-def _copy_backwards(tree: int, given: Given, out: Trees, size: int, stop: int) -> None:
-    """Write a whole formula that is in postfix order in prefix order, from the right.
+def _measure(notes: Any, node: int, stack: Any, height: int, arity: int, last: int) -> int:
+    """Note what `_copy_backwards` needs of a node in postfix order; return its subtree's size.
 
-    An operator waits on a stack until its operands are written. That stack is the start of the
-    same row, where a value counts the operands that are missing.
+    An operator's note is that size. A leaf's is 1 less the count of operators whose subtrees start
+    at it. Neither loop branches on a node's kind, as kinds are random. `stack` has the sizes of the
+    `height` finished subtrees, up to a byte's limit, and is far quicker to follow than the notes.
     """
-    codes, values, written, top = out.codes[tree], out.values[tree], size, -1
+    stack[height] = 0  # so that the first node reads no uninitialised byte
+    second = int(stack[max(height - 2, 0)]) * (arity >> 1)
+    if second == _MAX_BYTE:
+        second = int(notes[node - 1 - last])
+    size = 1 + last * min(arity, 1) + second
+    if arity > 2:
+        size += max(int(notes[node - size]), 1)
+    notes[node], stack[height - arity] = size, min(size, _MAX_BYTE)
+    notes[node + 1 - size] -= min(arity, 1)
+    return size
+
+
+@helper
+def _copy_backwards(tree: int, given: Given, out: Trees, size: int, stop: int) -> None:
+    """Write a whole formula that is in postfix order in prefix order, over its notes.
+
+    A node's place is its depth plus the place in postfix order at which its subtree starts. So a
+    leaf only moves right, over notes that have been read, and an operator needs no value.
+    """
+    codes, values, node, depth = out.codes[tree], out.values[tree], size, 0
+    ids, given_values = given.codes[tree], given.values[tree]
     for position in range(stop - 1, -1, -1):
-        row = given.table[int(given.codes[tree, position])]
-        code, missing = int(row[_OPCODE]), row[_ARITY]
-        if missing:
-            top += 1
-            codes[top], values[top] = code, missing
-        elif code != _SKIP:
-            written -= 1
-            codes[written], values[written] = code, _value(row, given.values[tree, position])
-            while top >= 0 and values[top] == 1:
-                written -= 1
-                codes[written], values[written] = codes[top], 0.0
-                top -= 1
-            if top >= 0:
-                values[top] -= 1
+        row = given.table[int(ids[position])]
+        if row[_OPCODE] != _SKIP:
+            node -= 1
+            note = int(values[node])
+            place = depth + node + 1 - max(note, 1)
+            codes[place] = int(row[_OPCODE])
+            values[max(place, node)] = _value(row, given_values[position])
+            depth += min(note, 2) - 1

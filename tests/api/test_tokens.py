@@ -153,3 +153,15 @@ def test_no_tokens(shape, place):
 def test_bad_arguments(change, message):
     with pytest.raises(px.PtxExprError, match=message):
         px.Population.from_tokens(**{"ids": [[0]], "vocabulary": ["x0"]} | change)
+
+
+def test_postfix_operands_of_more_nodes_than_a_byte_counts(place):
+    chains = [f"C{' x0 -' * count}{' sin' * odd}" for count in (126, 127, 150) for odd in (0, 1)]
+    forms = "{0} x1 {0} mul - <eos>", "{0} {0} sin 2 where <eos>", "x0 {0} {0} sin where <eos>"
+    ids = encode(*(form.format(chain) for form in forms for chain in chains))
+    values = np.random.default_rng(0).uniform(-2, 2, ids.shape).astype("f4")
+    population = px.Population.from_tokens(
+        ids, VOCABULARY, values=values, order="postfix", device=place, **SPECIAL
+    )
+    expected = [run(*row, "postfix")[0] for row in zip(ids, values, strict=True)]
+    np.testing.assert_allclose(px.evaluate(population, X, device="cpu"), expected, 1e-12)
