@@ -107,9 +107,9 @@ def test_an_element_is_read_at_its_index(place):
         assert px.evaluate(text, data, params=vector, **FREE) == expected
     assert px.jacobian(texts[1], data, params=vector, **FREE).tolist() == [[2, 0, 1, 0, 0]]
     assert px.evaluate(texts[1], data, params={"p[2]": 5, "p[1]": 9}, **FREE) == 7
-    with pytest.raises(px.DataError, match="there are 3 parameter"):
+    with pytest.raises(px.PtxExprError, match="there are 3 parameter"):
         px.evaluate(texts[1], data, params=[1, 2], **FREE)
-    with pytest.raises(px.LimitError, match="number the elements from 0"):
+    with pytest.raises(px.PtxExprError, match="number the elements from 0"):
         px.evaluate("p[10000000000000000000000]*x", data, **FREE)
 
 
@@ -124,7 +124,7 @@ def test_a_fit_leaves_the_elements_that_a_formula_skips(other, width):
     assert_allclose(result.params[0, :3], [line[0], 1, line[1]])
     assert_allclose(result.params[1, 1], line[1])
     assert_allclose(result.covariance[0][np.ix_([0, 2], [0, 2])], covariance, rtol=1e-5)
-    assert_allclose(result.aic[0], px.fit("a*x + b", data, **FREE).aic)
+    assert_allclose(result.bic[0], px.fit("a*x + b", data, **FREE).bic)
     again = px.evaluate(texts, data, parameters=result.parameters, params=result.params)
     assert_allclose(again, [np.polyval(line, X)] * 2)
     assert "params[2]" in str(result[0]) and "params[1]" not in str(result[0])
