@@ -44,12 +44,8 @@ class Evolution:
         if self._proposer:
             studied = archive.take(np.unique(self._select(POLICY.studied, 3 * POLICY.tournament)))
             self.admit(self._proposer.propose(studied, self.front().trees))
-        count = POLICY.children[self._on_gpu]
-        parents, mates = self._select(2 * count, POLICY.tournament).reshape(2, count)
-        children = self._grammar.breed(self.archive.trees, parents, mates, seed=rng)
-        twice = np.arange(count // 4)
-        again = self._grammar.mutate(children, twice, seed=rng)
-        self._breed_from(join([take(children, np.s_[count // 4 :]), again], self._grammar.max_size))
+        for _ in range(POLICY.broods[self._on_gpu]):
+            self._breed_from(self._children())
         self.admit(self._tidier())
 
         best = self.best()
@@ -88,6 +84,13 @@ class Evolution:
 
     def _judged(self, trees: Trees) -> Scored:
         return self._sample.fit(self._sample.screen(trees), 2 * POLICY.iterations)
+
+    def _children(self) -> Trees:
+        rng, count = self._rng, POLICY.children[self._on_gpu]
+        parents, mates = self._select(2 * count, POLICY.tournament).reshape(2, count)
+        children = self._grammar.breed(self.archive.trees, parents, mates, seed=rng)
+        again = self._grammar.mutate(children, np.arange(count // 4), seed=rng)
+        return join([take(children, np.s_[count // 4 :]), again], self._grammar.max_size)
 
     def _breed_from(self, children: Trees) -> None:
         """Score children, and fit those that are nearest to the front as they are."""

@@ -20,7 +20,8 @@ class Policy:
     smoothers: int = 80  # trees whose linear combination stands for y
 
     # Evolution
-    children: tuple[int, int] = 1000, 12000  # in a generation
+    broods: tuple[int, int] = 1, 1  # in a generation, each bred from the best of those before
+    children: tuple[int, int] = 1000, 12000  # in a brood
     fitted: tuple[int, int] = 240, 3000  # of those
     kept: tuple[int, int] = 8, 24  # trees of each size
     iterations: int = 6  # of a child's fit
