@@ -326,7 +326,8 @@ def test_targets_are_computed_from_the_results():
 
 
 def test_host_data_is_judged_by_numexpr_and_by_its_rate():
-    race = [("ptxexpr", 10**6, 0.003), ("numexpr", 10**6, 0.005), ("ptxexpr", 10**7, 0.008)]
+    race = [("ptxexpr", 10**6, 0.003), ("numexpr", 10**6, 0.005), ("ptxexpr", 10**7, 0.001)]
+    race.append(('ptxexpr, `device="cuda"`', 10**7, 0.008))
     bus = record(
         *({"contender": c, "layout": "table", "rows": n, "seconds": s} for c, n, s in race)
     )

@@ -205,13 +205,13 @@ def _single(results: list[Result]) -> Iterator[_Target]:
 def _bus(results: list[Result]) -> Iterator[_Target]:
     """Yield the targets for host data, which the host's copy into pinned memory limits."""
     rate = _Unit("GB/s", lambda r: 4 * 7 * r["rows"] / r["seconds"] / 1e9, is_rate=True)
-    for rows, unit, goal in [
-        (10**5, _MS, _Lead(1, "numexpr")),
-        (10**6, _MS, _Lead(2, "numexpr")),
-        (10**7, rate, 30),
+    for rows, contender, unit, goal in [
+        (10**5, "ptxexpr", _MS, _Lead(1, "numexpr")),
+        (10**6, "ptxexpr", _MS, _Lead(2, "numexpr")),
+        (10**7, 'ptxexpr, `device="cuda"`', rate, 30),
     ]:
         race = where(results, layout="table", rows=rows)
-        ours, peers = (where(race, contender=name) for name in ("ptxexpr", "numexpr"))
+        ours, peers = (where(race, contender=name) for name in (contender, "numexpr"))
         yield _Target(f"Waves from a host table of {rows:,} rows", unit, goal, ours, peers)
 
 

@@ -59,7 +59,11 @@ def _default_device_status() -> tuple[bool, str, bool]:
         return False, f"cpu, because {error}", True
     except px.PtxExprError as error:
         return False, f"cpu, because the GPU is unusable: {error}", False
-    return True, "cuda:0, the first GPU, unless the CPU is sooner; device data stays where it is", True
+    return (
+        True,
+        "cuda:0, the first GPU, unless the CPU is sooner; device data stays where it is",
+        True,
+    )
 
 
 def _versions() -> Entries:
