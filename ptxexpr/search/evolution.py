@@ -40,7 +40,7 @@ class Evolution:
         self._breed_from(join([first], self._grammar.max_size))
 
     def step(self) -> None:
-        rng, archive, self.age = self._rng, self.archive, self.age + 1
+        archive, self.age = self.archive, self.age + 1
         if self._proposer:
             studied = archive.take(np.unique(self._select(POLICY.studied, 3 * POLICY.tournament)))
             self.admit(self._proposer.propose(studied, self.front().trees))
