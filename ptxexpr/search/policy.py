@@ -1,6 +1,7 @@
 """Holds the numbers that steer a search. `python -m benchmarks.recovery` measures their effect.
 
-Those in pairs are for the CPU and for a GPU. Only the CPU's have been tuned.
+Those in pairs are for the CPU and for a GPU. A GPU's were chosen on the CPU, by a clock that charged
+scores and fits what an H200 takes.
 """
 
 from dataclasses import dataclass
@@ -20,9 +21,9 @@ class Policy:
     smoothers: int = 80  # trees whose linear combination stands for y
 
     # Evolution
-    broods: tuple[int, int] = 1, 1  # in a generation, each bred from the best of those before
-    children: tuple[int, int] = 1000, 12000  # in a brood
-    fitted: tuple[int, int] = 240, 3000  # of those
+    broods: tuple[int, int] = 1, 4  # in a generation, each bred from the best of those before
+    children: tuple[int, int] = 1000, 5000  # in a brood
+    fitted: tuple[int, int] = 240, 2500  # of those
     kept: tuple[int, int] = 8, 24  # trees of each size
     iterations: int = 6  # of a child's fit
     parsimony: float = 0.02  # the misfit that a node must gain, on 128 rows
