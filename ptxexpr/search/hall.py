@@ -7,13 +7,11 @@ from itertools import accumulate
 
 from ptxexpr.search.expressions import Expr, Free, constants, map_leaves, size
 from ptxexpr.search.judge import Judge, Verdict
-from ptxexpr.search.linear import linear_terms
 from ptxexpr.search.simplify import Simplifier
 
 _MAX_WORK = 2500  # nodes × constants of the formulas in one round of polishing
 _MAX_FORMS = 10  # of one formula that are tried
 _MANY_ROWS, _CLEAN = 3000, 2.3  # observations; and nats explained in each, as for an R² of 0.99
-_TERM_PRICE, _TERM_GAIN = 0.5, 0.002  # that a regression's term must repay, in nats and in R²
 _LONGER_FORM = 1.5  # the nats that its numbers must save, for a longer form of the same function
 
 
@@ -54,11 +52,8 @@ class Hall:
             self._polished |= {champion.expression}
             self.enter(self._judge.snap([champion, *self._other_forms(champion)]))
 
-    def final(self, linear: Sequence[Expr]) -> list[Verdict]:
-        """Fit and polish the standing formulas, and fix all their constants.
-
-        If the best is linear and the rows are few and noisy, these regressions compete with it.
-        """
+    def final(self) -> list[Verdict]:
+        """Fit and polish the standing formulas, and fix all their constants."""
         judge = self._judge
         standing = sorted(self.standing(), key=lambda each: each.description_length)
         count = sum(work <= _MAX_WORK for work in accumulate(map(_work, standing)))
@@ -77,25 +72,7 @@ class Hall:
             if each.size > champion.size
         ]
         final, weight = [*rounded[: len(standing)], shortest(rounded + forms)], self._weight()
-        final = [each._replace(price=weight * each.price) for each in final]
-        # Pure noise always has some column that seems to help, but there the champion is a number.
-        if weight < 1 and champion.size > 1 and linear_terms(shortest(final).expression):
-            final += self._regressions(linear)
-        return final
-
-    def _regressions(self, linear: Sequence[Expr]) -> list[Verdict]:
-        """Price linear models for prediction: a term need only add a little to R².
-
-        They were not picked from millions of formulas, so their fit flatters them far less. The
-        whole price would drop weak terms that together predict well.
-        """
-        count, verdicts = self._judge.observations, []
-        for each in self._judge.trim(self._judge.fit(linear, 10)):
-            explained = min((self._constant.misfit - each.misfit) / count, _CLEAN * 10)
-            term = max(_TERM_PRICE, _TERM_GAIN * count / 2 * math.exp(2 * explained))
-            if each.price < math.inf:
-                verdicts.append(each._replace(price=term * (linear_terms(each.expression) or 1)))
-        return verdicts
+        return [each._replace(price=weight * each.price) for each in final]
 
     def _weight(self) -> float:
         """Return the share of its price that a formula pays in the final choice.

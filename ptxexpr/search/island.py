@@ -69,8 +69,8 @@ class Island:
         self._on_gpu = self._data.device != "cpu"
         self._simplifier = Simplifier(self._language.operators, self._rows.X)
         linear = linear_models(self._rows, likelihood, problem.max_size)
-        self._linear = [*map(self._simplifier.shorter, linear)] if self._language.has_lines else []
-        self._judge_on(self._rows.take(np.s_[: POLICY.judged_rows[self._on_gpu]]), self._linear)
+        linear = [*map(self._simplifier.shorter, linear)] if self._language.has_lines else []
+        self._judge_on(self._rows.take(np.s_[: POLICY.judged_rows[self._on_gpu]]), linear)
         self.is_finished = self._hall.champion.size == 1 and self._is_exact(self._hall.champion)
 
         self._sample_rows = self._at_least(POLICY.rows)
@@ -115,7 +115,7 @@ class Island:
         hall = self._hall.copy()
         if self._run:
             self._harvest(self._run, hall)
-        return pareto(self._models(hall.final(self._linear)))
+        return pareto(self._models(hall.final()))
 
     def _judge_on(self, rows: Rows, formulas: Sequence[Expr]) -> None:
         """Take these as the judged rows, and begin a hall with a constant and these formulas."""

@@ -30,7 +30,6 @@ _FREE_PRICE, _EXACT_PRICE = 4, 25  # of a constant that is yet to be rounded, be
 _MAX_SNAPPED = 16  # constants of one formula, as fixing them in turn takes their square
 _CURVATURE_ROWS = 1024
 _WORTHWHILE = 1.5  # the nats that a number must save to be fixed before the others are fitted again
-_NEGLIGIBLE = 0.1  # nats
 
 
 class Verdict(NamedTuple):
@@ -107,20 +106,14 @@ class Judge:
         """Fix every constant, with no more digits than the data warrant."""
         proposals = self._snapped(verdicts, -math.inf)
         for verdict, own in zip(verdicts, proposals, strict=True):
-            counts = (4, 7, 11, 17) if constants(verdict.expression) else (17,)
-            own[:-1] = [_to_digits(verdict.expression, digits) for digits in counts]
+            values = constants(verdict.expression)
+            own[:-1] = [
+                with_constants(
+                    verdict.expression, [float(f"{value:.{digits}g}") for value in values]
+                )
+                for digits in ((4, 7, 11, 17) if values else (17,))
+            ]
         return self._best_of([None] * len(verdicts), proposals, 0)
-
-    def trim(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
-        """Fix every constant, and drop only the digits that make no difference to the fit."""
-        counts = 1, 2, 3, 4, 7, 17
-        forms = (_to_digits(each.expression, digits) for each in verdicts for digits in counts)
-        judged = iter(self.fit([*map(self._simplifier.shorter, forms)], 0))
-        trimmed = []
-        for verdict in verdicts:
-            own = [next(judged) for _ in counts]
-            trimmed += [each for each in own if each.misfit < verdict.misfit + _NEGLIGIBLE][:1]
-        return trimmed
 
     def _best_of(
         self, verdicts: Sequence[Verdict | None], proposals: list[list[Expr]], iterations: int
@@ -224,7 +217,3 @@ class Judge:
 
     def _read(self, expressions: Sequence[Expr]) -> px.Population:
         return self._grammar.read(self._operators.encode(expressions))
-
-
-def _to_digits(expression: Expr, digits: int) -> Expr:
-    return with_constants(expression, [float(f"{x:.{digits}g}") for x in constants(expression)])

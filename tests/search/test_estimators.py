@@ -96,16 +96,6 @@ def test_a_dialects_operator_a_guess_and_a_warm_start():
         model.fit(FRAME[["v", "m"]], y)
 
 
-def test_few_noisy_rows_keep_weak_linear_terms_but_pure_noise_gets_none():
-    """The noise is orthogonal to the columns, so least squares gives exactly these slopes."""
-    rng, slopes = np.random.default_rng(3), np.array([1.3, 0.21, -0.29, 0.25, 0.33])
-    basis = np.linalg.qr(np.c_[np.ones(40), rng.normal(size=(40, 6))])[0] * 40**0.5
-    table, noise, units = basis[:, 1:6], basis[:, 6], np.array([1, 7, 50, 0.3, 0.02])
-    model = SymbolicRegressor(**QUICK).fit(table * units, table @ slopes + noise)
-    assert_allclose(model.predict(np.diag(units)) - model.predict([[0] * 5]), slopes, atol=0.06)
-    assert SymbolicRegressor(**QUICK).fit(table, 0.2 * table[:, 0] + noise).sympy().is_number
-
-
 def test_a_robust_loss_ignores_outliers():
     y = LAW + 100 * (np.arange(80) % 16 == 0)
     model = SymbolicRegressor(loss="huber", delta=0.1, **QUICK).fit(X, y)
