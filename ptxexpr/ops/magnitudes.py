@@ -127,7 +127,8 @@ def _clip(y: Real, x: Scaled, low: Scaled, high: Scaled) -> Real:
 
 
 def _logarithm(y: Real, x: Scaled) -> Real:
-    return _measure_or(y, where(y == 0, -math.inf, measure(x.magnitude)))
+    estimate = where(x.value < 0, math.nan, measure(x.magnitude))
+    return _measure_or(y, where(y == 0, -math.inf, estimate))
 
 
 def _log1p_like(y: Real, x: Scaled) -> Real:

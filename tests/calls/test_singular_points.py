@@ -168,3 +168,8 @@ def test_an_unmoved_row_adds_nothing_where_the_loss_has_no_slope(place):
     slope = px.gradient("a*x", data, params={"a": 3}, loss=loss)
     np.testing.assert_allclose(slope, [np.mean(np.sqrt(x)) / 2])  # of the mean of sqrt((a - 2)x)
     assert np.isnan(px.gradient("a*x", data, params={"a": 2}, loss=loss)).all()
+
+
+def test_a_negative_base_has_no_derivative_by_its_exponent(place, dtype):
+    data = {"a": np.array([-1, -1, -2, -0.5], dtype), "b": np.array([2, 0, 2, 100], dtype)}
+    assert np.isnan(px.jacobian("a**b", data, wrt=["b"], device=place)).all()
