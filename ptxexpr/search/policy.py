@@ -1,7 +1,7 @@
 """Holds the numbers that steer a search. `python -m benchmarks.recovery` measures their effect.
 
-Those in pairs are for the CPU and for a GPU. A GPU's were chosen on the CPU, by a clock that charged
-scores and fits what an H200 takes.
+Those in pairs are for the CPU and for a GPU. A GPU's were chosen on the CPU, by a clock that
+charged scores and fits what an H200 takes.
 """
 
 from dataclasses import dataclass
