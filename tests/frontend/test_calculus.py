@@ -291,6 +291,7 @@ def test_a_special_function_where_it_leaves_the_reals(call, dtype):
         (sp.Piecewise((1, sp.Eq(sp.sqrt(x), sp.sqrt(2 * x + 4))), (2, True)), 2),
         (sp.re(sp.sqrt(x) * sp.sqrt(x - 5), evaluate=False), -6),
         (sp.Abs(sp.sqrt(x) + I, evaluate=False), 3),
+        (sp.Abs(sp.conjugate(sp.sqrt(x)), evaluate=False), 2),
         (sp.conjugate(sp.sqrt(x), evaluate=False) * sp.sqrt(x), 4),
         (I * sp.sqrt(x), -2),
     ],
