@@ -128,3 +128,5 @@ def test_a_fit_leaves_the_elements_that_a_formula_skips(other, width):
     again = px.evaluate(texts, data, parameters=result.parameters, params=result.params)
     assert_allclose(again, [np.polyval(line, X)] * 2)
     assert "params[2]" in str(result[0]) and "params[1]" not in str(result[0])
+    assert result.stderr[0, 1] == 0
+    assert px.fit(texts, data, params=start, bounds=(1.5, 9), **FREE).params[0, 1] == 1.5
