@@ -33,7 +33,7 @@ from ptxexpr.ir.bytecode import (
     SHORT,
     Form,
 )
-from ptxexpr.ir.program import CODE, Integers
+from ptxexpr.ir.program import CODE, MAX_ARITY, Integers
 from ptxexpr.jit.loops import address, call, helper, pointer
 from ptxexpr.jit.vector_machine import SIMD_BYTES
 
@@ -42,6 +42,7 @@ _OPERATORS, _STORES, _FIRST_KINDS, _SECOND_KINDS, _THIRD_KINDS = zip(
     *((code, store, *kinds, 0, 0)[:5] for code, kinds, store in FORMS), strict=True
 )
 _COPY = CODE["re"]
+_LOADED = MAX_ARITY  # the vector for a scalar that is loaded, which must outlast its instruction
 
 
 def _as_follower(form: Form) -> tuple[int, int]:
@@ -206,7 +207,7 @@ def interpret(
         steps[slot] = steps[HELD]
         at += store > REGISTER
         long = opcode < SHORT
-        a = _fetch(code, own, scratch, kinds[0], words[at, 1], 3 * (operator == LOAD))
+        a = _fetch(code, own, scratch, kinds[0], words[at, 1], _LOADED * (operator == LOAD))
         at += long | (kinds[0] > REGISTER)
         if operator == LOAD:
             at, blocks[HELD], steps[HELD] = max(at, first + 1), a[0] + SIMD_BYTES * (1 - a[1]), a[1]

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxexpr.ir.bytecode import KINDS, NUM_SHARED_SLOTS
+from ptxexpr.ir.bytecode import (
+    ACCUMULATOR,
+    COLUMN,
+    GLOBAL_SLOT,
+    KINDS,
+    NUM_SHARED_SLOTS,
+    REGISTER,
+    SCALAR,
+    SHARED_SLOT,
+)
 from ptxexpr.ir.program import MAX_ARITY, Integers
 from ptxexpr.jit.loops import address, helper, pointer
 from ptxexpr.jit.vector_machine import SIMD_BYTES
@@ -79,8 +88,8 @@ def scratch_of(arena: Arena, thread: int) -> Scratch:
     firsts = pointer(base, np.int64)
     blocks, block = firsts[_NUM_KINDS:], base + layout.blocks + SIMD_BYTES
     steps, copies = blocks[entries:], blocks[2 * entries :]
-    firsts[0], firsts[1], firsts[2], firsts[3] = HELD, IN_REGISTER, FIRST_COLUMN, 0
-    firsts[4], firsts[5] = first_slot, outputs
+    firsts[ACCUMULATOR], firsts[REGISTER], firsts[COLUMN] = HELD, IN_REGISTER, FIRST_COLUMN
+    firsts[SCALAR], firsts[SHARED_SLOT], firsts[GLOBAL_SLOT] = 0, first_slot, outputs
     for entry in range(entries):
         blocks[entry], steps[entry] = block, 1
         if entry in (SPARE, IN_REGISTER) or entry >= first_slot:
