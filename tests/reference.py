@@ -398,7 +398,7 @@ def samples(arity, dtype, count, seed=0):
 
 def with_orders(name, arguments, start=0):
     """Put orders that the operator has, if it takes any, in the rows from `start` on."""
-    if (reference := REFERENCES[name]).orders:
+    if (reference := REFERENCES.get(name)) and reference.orders:
         own = arguments[reference.whole][start:]
         own[:] = np.random.default_rng(0).choice(reference.orders, len(own))
     return arguments

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ptxexpr.cuda.driver import Driver
 from ptxexpr.cuda.timeline import LEGACY_STREAM, Timeline
 from ptxexpr.errors import OptionError
+from ptxexpr.util import forks
 
 if TYPE_CHECKING:
     from ptxexpr.cuda.device import Device
@@ -111,9 +111,9 @@ def current_streams(ordinal: int) -> list[int]:
     """Return this thread's current streams in CuPy and PyTorch, if the program uses those."""
     handles = []
     try:
-        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        if (torch := forks.imported("torch")) and torch.cuda.is_initialized():
             handles.append(torch_stream(torch)(ordinal) or LEGACY_STREAM)
-        if cupy := sys.modules.get("cupy"):
+        if cupy := forks.imported("cupy"):
             handles.append(cupy.cuda.get_current_stream(ordinal).ptr or LEGACY_STREAM)
     except AttributeError:  # it is still being imported
         pass

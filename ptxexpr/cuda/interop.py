@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -15,6 +14,7 @@ from ptxexpr.cuda.array import DeviceArray
 from ptxexpr.cuda.pointers import allocation_of
 from ptxexpr.cuda.timeline import CALL
 from ptxexpr.errors import DataError, InputTypeError, PtxExprError
+from ptxexpr.util import forks
 from ptxexpr.util.strided import STORAGE, Shape, View, dense_strides, extent, new_view
 
 # Takes a device ordinal, and orders the call after the producer's pending writes to the array.
@@ -76,11 +76,11 @@ def _reader_for(array_type: type) -> ArrayReader:
         return _from_device_array
     if issubclass(array_type, np.ndarray):
         return lambda value, label: None
-    if (cupy := sys.modules.get("cupy")) and issubclass(array_type, cupy.ndarray):
+    if (cupy := forks.imported("cupy")) and issubclass(array_type, cupy.ndarray):
         form = attrgetter("dtype", "shape", "strides", "data.device_id")
         GETTERS[cupy.ndarray] = Getters(attrgetter("data.ptr"), form)
         return _cupy_reader(cupy)
-    if (torch := sys.modules.get("torch")) and issubclass(array_type, torch.Tensor):
+    if (torch := forks.imported("torch")) and issubclass(array_type, torch.Tensor):
         return _torch_reader(torch)
     if not hasattr(array_type, "__dlpack_device__"):
         return _from_interface

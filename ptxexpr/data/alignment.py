@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from ptxexpr.errors import DataError
 from ptxexpr.ir.program import Integers
+from ptxexpr.util import forks
 
 
 def index_of(value: Any) -> Any:
     """Return the row labels of a pandas Series or frame, and None for anything else."""
-    pandas = sys.modules.get("pandas")
+    pandas = forks.imported("pandas")
     return value.index if pandas and isinstance(value, pandas.Series | pandas.DataFrame) else None
 
 

@@ -7,7 +7,6 @@ that they share. Two runs of a sort, or of anything random, would then misalign 
 import math
 import operator
 import pickle
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,6 +21,7 @@ from ptxexpr.data.columns import is_dask, to_array
 from ptxexpr.data.groups import host_labels
 from ptxexpr.data.params import on_host
 from ptxexpr.errors import DataError
+from ptxexpr.util import forks
 from ptxexpr.util.strided import Shape
 
 # id(frame or series) -> (partitions, their lengths); or None if nothing may be computed yet.
@@ -43,7 +43,7 @@ class Partitions(NamedTuple):
 def client() -> Any:
     """Return the client that Dask would compute with, or None."""
     try:
-        return sys.modules["distributed"].get_client() if "distributed" in sys.modules else None
+        return module.get_client() if (module := forks.imported("distributed")) else None
     except ValueError:
         return None
 
@@ -51,7 +51,7 @@ def client() -> Any:
 def in_a_task() -> bool:
     """Return whether this runs on a worker, where waiting for another task could deadlock."""
     try:
-        return "distributed" in sys.modules and sys.modules["distributed"].get_worker() is not None
+        return bool(module := forks.imported("distributed")) and module.get_worker() is not None
     except ValueError:
         return False
 

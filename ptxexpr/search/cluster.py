@@ -4,7 +4,6 @@ A round is an ordinary task. All that a lost worker takes with it is its island'
 front is on the client, and seeds whichever island comes next.
 """
 
-import sys
 import threading
 import time
 from functools import partial
@@ -28,7 +27,7 @@ _TRIP_SECONDS = 0.1  # allowed for a round's task and result to travel
 
 def current_client() -> Any:
     """Return Dask's current client, or None if there is none or this is one of its tasks."""
-    if "distributed" not in sys.modules:
+    if not forks.imported("distributed"):
         return None
     partitions = forks.load("ptxexpr.distributed.partitions")
     return None if partitions.in_a_task() else partitions.client()

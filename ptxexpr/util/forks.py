@@ -70,6 +70,12 @@ def load(name: str) -> Any:
     return shielded(lambda: importlib.import_module(name))
 
 
+def imported(name: str) -> Any:
+    """Return a module that the program has imported, and has finished importing; or None."""
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
+
+
 def before(call: Callable[[], object]) -> None:
     """Have `call` run before each fork."""
     if hasattr(os, "register_at_fork"):

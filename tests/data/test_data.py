@@ -2,7 +2,11 @@
 
 import decimal
 import fractions
+import importlib
 import itertools
+import sys
+import threading
+import types
 
 import numpy as np
 import pandas as pd
@@ -284,3 +288,21 @@ def test_refusal(data, formula, builtin, message):
     with pytest.raises(px.PtxExprError, match=message) as caught:
         px.evaluate(formula, data)
     assert isinstance(caught.value, builtin)
+
+
+@pytest.mark.parametrize("library", ["pandas", "torch", "cupy", "distributed"])
+def test_a_library_that_another_thread_is_importing(library, place, monkeypatch, tmp_path):
+    gate = types.SimpleNamespace(entered=threading.Event(), opened=threading.Event())
+    (tmp_path / f"{library}.py").write_text("import gate\ngate.entered.set()\ngate.opened.wait(60)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "gate", gate)
+    monkeypatch.setitem(sys.modules, library, None)  # so that whatever was there comes back
+    del sys.modules[library]
+    (thread := threading.Thread(target=importlib.import_module, args=[library])).start()
+    try:
+        assert gate.entered.wait(60)
+        data = px.Dataset({"x": [1.0, 2.0]}, [1.0, 2.0], device=place)
+        assert px.score("2*x", data) == 2.5
+    finally:
+        gate.opened.set()
+        thread.join()
