@@ -1,4 +1,4 @@
-"""Defines the chain rule as templates: short IR formulas that `passes.autodiff` instantiates.
+"""Defines the chain rule as templates: short IR formulas that `passes.sweeps` instantiates.
 
 An edge leads from an operator to one of its operands. It is live on a row unless the operator is
 constant there for all nearby values of that operand, as a product is whose other factor is a

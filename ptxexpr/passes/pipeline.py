@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ptxexpr.ir.bytecode import Bytecode
 from ptxexpr.ir.program import OUT_OF_SPACE, Macro, Nodes, Program, partition
 from ptxexpr.jit.loops import Loop, converge, helper
-from ptxexpr.passes.autodiff import MARGIN, AutodiffScratch, Wrt, differentiate_into
+from ptxexpr.passes.autodiff import Wrt, allocate_scratch, differentiate_into
 from ptxexpr.passes.bind_names import NameTable, Resolver, resolve_into
 from ptxexpr.passes.const_fold import prepare_late
 from ptxexpr.passes.cse import NO_CSE, CommonSubexpressions, substitute
@@ -23,6 +23,7 @@ from ptxexpr.passes.emit_bytecode import (
 )
 from ptxexpr.passes.inline import InlineScratch, expand, inline_into, inlined_starts
 from ptxexpr.passes.simplify import HEADROOM, SimplifyScratch, build_graph, simplify
+from ptxexpr.passes.sweeps import MARGIN, AutodiffScratch
 from ptxexpr.passes.value_numbering import schedule
 from ptxexpr.util.strided import Array
 
@@ -83,7 +84,7 @@ class Workspace(NamedTuple):
             InlineScratch.allocate(macros, max_nodes),
             options.resolver.resolution,
             Nodes.allocate(max_nodes, 0),
-            AutodiffScratch.allocate(options.wrt, max_nodes),
+            allocate_scratch(options.wrt, max_nodes),
             Nodes.allocate(grown_nodes + MARGIN if options.wrt else 0, 0),
             simplifier,
             Nodes.allocate(nodes, 0),
