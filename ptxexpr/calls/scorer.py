@@ -89,10 +89,12 @@ class Scorer:
 
     def widened(self, passes: int) -> Self:
         """Make columns of the common subexpressions, if that repays so many passes."""
-        backend, other = self.backend, copy.copy(self)
+        backend = self.backend
         found = isinstance(backend, Deduplicated) and backend.widened(self.job, self.batch, passes)
-        if found:
-            (other.job, other.batch), other.executables = found, {}
+        if not found:
+            return self
+        other = copy.copy(self)
+        (other.job, other.batch), other.executables = found, {}
         return other
 
     @property

@@ -110,13 +110,10 @@ def is_under_way(device: Device, *, on_this_thread: bool = False) -> bool:
 def current_streams(ordinal: int) -> list[int]:
     """Return this thread's current streams in CuPy and PyTorch, if the program uses those."""
     handles = []
-    try:
-        if (torch := forks.imported("torch")) and torch.cuda.is_initialized():
-            handles.append(torch_stream(torch)(ordinal) or LEGACY_STREAM)
-        if cupy := forks.imported("cupy"):
-            handles.append(cupy.cuda.get_current_stream(ordinal).ptr or LEGACY_STREAM)
-    except AttributeError:  # it is still being imported
-        pass
+    if (torch := forks.imported("torch")) and torch.cuda.is_initialized():
+        handles.append(torch_stream(torch)(ordinal) or LEGACY_STREAM)
+    if cupy := forks.imported("cupy"):
+        handles.append(cupy.cuda.get_current_stream(ordinal).ptr or LEGACY_STREAM)
     return handles
 
 

@@ -37,18 +37,10 @@ def run(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return entry.read_result(frame)
 
 
-def run_range(
-    function: Callable[..., Any], first: int, stop: int, arguments: tuple[Any, ...]
-) -> None:
-    """Call `function(i, *arguments)` as native code for each i in `range(first, stop)`."""
-    entry, frame = _prepare(_for_range, function, arguments)
-    entry.call(ctypes.addressof(frame), operator.index(first), operator.index(stop))
-
-
 def range_tasks(
     function: Callable[..., Any], ranges: Sequence[tuple[int, int]], arguments: tuple[Any, ...]
 ) -> tuple[list[Task], object]:
-    """Return a `run_range` for each (first, stop) that any thread can run, and their memory."""
+    """Return a loop over each (first, stop) that any thread can run, and their memory."""
     entry, frame = _prepare(_for_range, function, arguments)
     tasks = [Task(entry.address, ctypes.addressof(frame), *map(operator.index, r)) for r in ranges]
     return tasks, (frame, arguments)

@@ -99,12 +99,11 @@ class Loop(Generic[P, R]):
         result: R = _compiler().run(self.function, arguments)
         return result
 
-    def over_range(self, first: int, stop: int, *arguments: object) -> None:
-        """Call `function(i, *arguments)` for each i in `range(first, stop)`, on this thread."""
-        _compiler().run_range(self.function, first, stop, arguments)
-
     def over_ranges(self, ranges: Sequence[tuple[int, int]], *arguments: object) -> None:
-        """Do as `over_range` for each (first, stop), on a thread each. There may be 1,024."""
+        """Call `function(i, *arguments)` for each i of each (first, stop).
+
+        Each range has a thread, and there may be 1,024.
+        """
         tasks, memory = _compiler().range_tasks(self.function, ranges, arguments)
         fork_join(lambda group: group.submit(tasks, memory), threads=len(tasks))
 

@@ -143,7 +143,7 @@ class TileLoop:
         self.vector_rows = VECTOR_BYTES // self.real.size
         self.thread_rows = vectors * self.vector_rows
         self.tile_rows = WARP * self.thread_rows
-        self.vectors, self._warps, self._workers = vectors, warps, workers
+        self._vectors, self._warps, self._workers = vectors, warps, workers
 
     def reserve_shared(self, size: int) -> Value:
         """Declare `size` bytes of shared memory for each worker, and return its address."""
@@ -246,7 +246,7 @@ class TileLoop:
 
     def _vector_offsets(self, address: Value) -> range:
         stride = VECTOR_BYTES if address.type is LOCAL else WARP_BYTES
-        return range(0, self.vectors * stride, stride)
+        return range(0, self._vectors * stride, stride)
 
     def load_column(self, offset: Value, row: Value | None = None) -> Lanes:
         """Load from the column that begins `offset` × `PADDING` elements into the table.

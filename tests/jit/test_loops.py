@@ -74,7 +74,7 @@ def new_work():
 
 def test_the_subset_on_the_host():
     work, expected = new_work(), new_work()
-    Loop(everything).over_range(2, 37, work)
+    Loop(everything).over_ranges([(2, 37)], work)
     with np.errstate(all="ignore"):
         for i in range(2, 37):
             everything(i, expected)

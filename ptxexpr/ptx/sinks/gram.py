@@ -18,7 +18,7 @@ from ptxexpr.ptx.machine import Lanes, PtxMachine
 from ptxexpr.ptx.module import Module, Signature
 from ptxexpr.ptx.sinks.base import OUT_PARAMETERS, BaseEmitter
 from ptxexpr.ptx.sinks.fixed_point import FixedPointProducts
-from ptxexpr.ptx.sinks.products import Destination, Products, Weights, product, triangle
+from ptxexpr.ptx.sinks.products import Destination, Products, Weights, multiply_float64, triangle
 from ptxexpr.ptx.sinks.targets import TARGET_PARAMETERS, load_interleaved, load_scaling
 from ptxexpr.ptx.tile_loop import WARP_BYTES, Outputs, Task
 from ptxexpr.ptx.types import F64, LOCAL, POINTER, S32, TYPES, U32, U64, Type, Value, immediate
@@ -86,7 +86,7 @@ class GramEmitter(BaseEmitter[Gram]):
         [column] = extra_columns()
         weighted = self._products.variables(column)
         with k.when(has_weights):
-            loop.machine.assign(weighted, product(k, weighted, self._load_weights()))
+            loop.machine.assign(weighted, multiply_float64(k, weighted, self._load_weights()))
         self._products.add_last_row(zero, width, weighted, self._products.dot(weighted, column))
 
     def _add_matrix(
@@ -148,14 +148,14 @@ class GramEmitter(BaseEmitter[Gram]):
             weights = k.variable(immediate(F64, 1)), k.variable(immediate(F64, 1))
             with k.when(k.logic("not", self._is_plain(self._tile))):
                 loop.machine.assign(weights, self._load_weights(pair))
-            slopes, terms, curvatures = (product(k, weights, each) for each in columns)
+            slopes, terms, curvatures = (multiply_float64(k, weights, each) for each in columns)
             k.assign(total, k.add(total, k.add(*terms)))
             at = k.element(self._slopes, pair, VECTOR_BYTES)
             k.store(at, *slopes)
             k.store(at, *curvatures, offset=size)
         self._products.add_last_row(triangle(k, width), width, self._load_local(0), (total,))
         with k.when(k.compare("ne", width, 0)):
-            self._add_matrix(width, list, Weights(lambda: self._load_local(1)))
+            self._add_matrix(width, lambda: (), Weights(lambda: self._load_local(1)))
 
     def _extra_columns(self, task: Task, p: Lanes, y: Lanes) -> list[Lanes]:
         """Compute the columns that follow the derivatives, from the predictions and the targets."""

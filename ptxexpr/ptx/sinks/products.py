@@ -111,7 +111,7 @@ class Products:
         if weights:
             with k.when(weights.apply) if weights.apply else nullcontext():
                 loaded = weights.load()
-                weighted = product(k, upper, loaded), product(k, lower, loaded)
+                weighted = multiply_float64(k, upper, loaded), multiply_float64(k, lower, loaded)
                 new = *corner_of(*weighted), *weighted
                 for variables, values in zip((*corner, upper, lower), new, strict=True):
                     self._loop.machine.assign(variables, values)
@@ -162,7 +162,7 @@ class Products:
         return tuple(map(self._k.variable, broadcast(column, self._loop.thread_rows)))
 
 
-def product(k: Builder, a: Lanes, b: Lanes) -> Lanes:
+def multiply_float64(k: Builder, a: Lanes, b: Lanes) -> Lanes:
     return PtxMachine(k, FLOAT64).primitive("mul", a, b)
 
 
