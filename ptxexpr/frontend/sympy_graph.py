@@ -7,7 +7,7 @@ import struct
 from typing import Any, TypeAlias
 
 from ptxexpr.ir.program import CODE, LITERAL
-from ptxexpr.ops.machine import Machine, Primitive, Real
+from ptxexpr.ops.machine import OperatorMachine, Real
 
 Expr: TypeAlias = Any
 Tokens: TypeAlias = bytes  # zero or more packed (code, value) pairs, in prefix order
@@ -26,12 +26,9 @@ class Shared:
         self.item = item
 
 
-class _Tracer(Machine[Item]):
+class _Tracer(OperatorMachine[Item]):
     def constant(self, value: float) -> Item:
         return token(LITERAL, value)
-
-    def primitive(self, name: Primitive, *operands: Item) -> Item:
-        return self.library(name, *operands)
 
     def library(self, name: str, *operands: Item) -> Item:
         return Shared((token(CODE[name], 0), *operands))

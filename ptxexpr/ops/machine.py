@@ -86,6 +86,13 @@ class Machine(ABC, Generic[T]):
         return result
 
 
+class OperatorMachine(Machine[T]):
+    """Works in the IR's operators, where a primitive is called by name as any function is."""
+
+    def primitive(self, name: Primitive, *operands: T) -> T:
+        return self.library(name, *operands)
+
+
 class NativeMachine(Machine[T]):
     """Adds bit operations and branches, for the back ends that emit instructions."""
 

@@ -14,7 +14,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ptxexpr.ops import partials
-from ptxexpr.ops.machine import Flag, Machine, Operand, Primitive, Real, call, sqrt, square, where
+from ptxexpr.ops.machine import (
+    Flag,
+    Machine,
+    Operand,
+    OperatorMachine,
+    Real,
+    call,
+    sqrt,
+    square,
+    where,
+)
 
 _LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
 _LOG_ERF_SLOPE = _LOG_2 - _LOG_PI / 2  # at 0
@@ -58,7 +68,7 @@ def of_partials(
     return [each.magnitude for each in scaled]
 
 
-class _ScaledMachine(Machine[Scaled]):
+class _ScaledMachine(OperatorMachine[Scaled]):
     """Computes each value on another machine, together with its magnitude."""
 
     def __init__(self, inner: Machine[Any]) -> None:
@@ -67,9 +77,6 @@ class _ScaledMachine(Machine[Scaled]):
     def constant(self, value: float) -> Scaled:
         magnitude = math.log(abs(value)) if value else -math.inf
         return Scaled(*(Real(self._inner, self._inner.constant(x)) for x in (value, magnitude)))
-
-    def primitive(self, name: Primitive, *operands: Scaled) -> Scaled:
-        return self.library(name, *operands)
 
     def library(self, name: str, *operands: Scaled) -> Scaled:
         y = call(name, *(operand.value for operand in operands))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ptxexpr.ops import approximations
-from ptxexpr.ops.machine import Flag, Machine, Operand, Primitive, Real, call, where
+from ptxexpr.ops.machine import Flag, Machine, Operand, OperatorMachine, Real, call, where
 
 # If one of these operators gives 0 or a subnormal number, nothing has been lost.
 _CANNOT_UNDERFLOW_NAMES = """add sub neg mod floordiv fmod sqrt cbrt expm1 log log1p log2
@@ -77,15 +77,12 @@ def run(function: Callable[..., tuple[Operand, ...]], *operands: Real) -> list[O
     return [x.handle if isinstance(x, Real) else x for x in results]
 
 
-class _TrappingMachine(Machine[Real]):
+class _TrappingMachine(OperatorMachine[Real]):
     def __init__(self, inner: Machine[Any]) -> None:
         self._inner = inner
 
     def constant(self, value: float) -> Real:
         return Real(self._inner, self._inner.constant(value))
-
-    def primitive(self, name: Primitive, *operands: Real) -> Real:
-        return self.library(name, *operands)
 
     def library(self, name: str, *operands: Real) -> Real:
         return apply(name, call(name, *operands), *operands)

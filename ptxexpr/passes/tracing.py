@@ -3,19 +3,16 @@
 from collections.abc import Callable
 
 from ptxexpr.ir.program import CODE, LITERAL, VARIABLE, Node
-from ptxexpr.ops.machine import Machine, Operand, Primitive, Real
+from ptxexpr.ops.machine import Operand, OperatorMachine, Real
 
 
-class _Tracer(Machine[int]):
+class _Tracer(OperatorMachine[int]):
     def __init__(self, arity: int) -> None:
         self.nodes: list[Node] = [(VARIABLE, (), index) for index in range(arity)]
 
     def constant(self, value: float) -> int:
         self.nodes.append((LITERAL, (), value))
         return len(self.nodes) - 1
-
-    def primitive(self, name: Primitive, *operands: int) -> int:
-        return self.library(name, *operands)
 
     def library(self, name: str, *operands: int) -> int:
         self.nodes.append((CODE[name], operands, 0))
