@@ -1,5 +1,7 @@
 """Chooses the local back end that a call runs on."""
 
+import numpy as np
+
 from ptxexpr.backends.cpu.backend import CPU
 from ptxexpr.backends.gpu.backend import backend_of
 from ptxexpr.cuda import discovery, streams
@@ -8,7 +10,7 @@ from ptxexpr.ir.program import CODE
 from ptxexpr.jit.thread_pool import thread_count
 from ptxexpr.options import DeviceSpec
 from ptxexpr.passes.inline import expand
-from ptxexpr.ptx.cost import instructions, is_portable
+from ptxexpr.ptx.cost import is_portable, node_instructions
 from ptxexpr.runtime.backend import LocalBackend
 from ptxexpr.runtime.batch import Batch
 from ptxexpr.runtime.job import Job
@@ -58,7 +60,9 @@ def is_best_on_host(job: Job, batch: Batch) -> bool:
 
 def _work(plan: Plan) -> float:
     """Estimate the time of one float32 row, in nodes of the usual mix."""
-    return float(instructions()[expand(plan.source).nodes.codes].sum()) / _INSTRUCTIONS_PER_NODE
+    counts = np.bincount(expand(plan.source).nodes.codes).tolist()
+    total: int = sum(count * node_instructions(code) for code, count in enumerate(counts) if count)
+    return total / _INSTRUCTIONS_PER_NODE
 
 
 def backend_at(ordinal: int | None) -> LocalBackend:

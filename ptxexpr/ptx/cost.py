@@ -31,16 +31,22 @@ def compile_costs(program: Program, slots: int) -> Integers:
 @functools.cache
 def instructions() -> Integers:
     """Return how many instructions a node counts as, indexed by its code."""
-    counts = np.zeros(len(ARITY), np.int64)
-    counts[VARIABLE] = _LOAD_COST
-    counts[list(SPECIAL)] = SPECIAL_COST
-    for code in *range(len(CORE_OPS)), CODE["whole_power"], *SHORTHANDS:
-        op = ALL_OPS[code]
-        k = Builder("probe", Signature({}))
-        machine = PtxMachine(k, FLOAT64)
-        machine.run(op.lower, *[machine.constant(1)] * op.arity)
-        counts[code] = _count(k)
-    return counts
+    return np.array([node_instructions(code) for code in range(len(ARITY))], np.int64)
+
+
+@functools.cache
+def node_instructions(code: int) -> int:
+    """Return how many instructions a node of this code counts as."""
+    if code == VARIABLE:
+        return _LOAD_COST
+    if code in SPECIAL:
+        return SPECIAL_COST
+    if not (code < len(CORE_OPS) or code == CODE["whole_power"] or code in SHORTHANDS):
+        return 0
+    op, k = ALL_OPS[code], Builder("probe", Signature({}))
+    machine = PtxMachine(k, FLOAT64)
+    machine.run(op.lower, *[machine.constant(1)] * op.arity)
+    return _count(k)
 
 
 @functools.lru_cache(maxsize=256)
