@@ -32,6 +32,7 @@ ENGINES = ["compiled", "interpreted"]
 GPUS = ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 EMULATED = [f"emulated-{engine}" for engine in ENGINES]
 REAL = [pytest.param(f"gpu-{engine}", marks=pytest.mark.gpu) for engine in ENGINES]
+WEAK = Limits(weak_float64=True, few_blocks=True)  # whose kernels also have the others' code
 
 
 def pytest_addoption(parser):
@@ -44,7 +45,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--weak-gpu"):
-        Device._limits = lambda _: Limits(weak_float64=True, few_blocks=True)
+        Device._limits = lambda _: WEAK
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -115,14 +115,15 @@ def _any_jacobi(call: Expr, usual: Value, one: Value, a: Value, b: Value, x: Val
     choose: Callable[..., Value] = where if is_real else select
     p, q = (a, b) if is_real else (a.re, b.re)
     if n <= _MAX_SUMMED:
-        return choose((p > -1) & (q > -1), usual, _jacobi_sum(n, one, a, b, x))
-    if any((each - _MIN_JACOBI).is_negative for each in parameters):
+        other = _jacobi_sum(n, one, a, b, x)
+    elif any((each - _MIN_JACOBI).is_negative for each in parameters):
         raise FormulaError(
             f"jacobi of a degree above {_MAX_SUMMED} needs a and b to be {_MIN_JACOBI} or more"
         )
-    is_stable = (p >= _MIN_JACOBI) & (q >= _MIN_JACOBI)
-    lowered = choose(is_stable, _jacobi_lowered(n, one, a, b, x), one * math.nan)
-    return choose((p > -1) & (q > -1), usual, lowered)
+    else:
+        is_stable = (p >= _MIN_JACOBI) & (q >= _MIN_JACOBI)
+        other = choose(is_stable, _jacobi_lowered(n, one, a, b, x), one * math.nan)
+    return choose((p > -1) & (q > -1), usual, other)
 
 
 def _jacobi_sum(n: int, one: Value, a: Value, b: Value, x: Value) -> Value:

@@ -25,7 +25,7 @@ from ptxexpr.ops.machine import FLOAT32, FLOAT64
 from ptxexpr.ops.registry import CORE_OPS
 from ptxexpr.passes.fuse import fuse
 from ptxexpr.ptx.access_layout import Access, Layout
-from ptxexpr.ptx.architectures import ARCHITECTURES, Limits, arch_for
+from ptxexpr.ptx.architectures import ARCHITECTURES, arch_for
 from ptxexpr.ptx.builder import Builder
 from ptxexpr.ptx.elementwise import FormulaKernel
 from ptxexpr.ptx.gather import GatherKernel
@@ -37,7 +37,7 @@ from ptxexpr.ptx.types import F64, POINTER
 from ptxexpr.runtime.sinks import Reduce, Store
 from ptxexpr.util.strided import STORAGE
 from ptxexpr.util.tuning import TUNING
-from tests.conftest import simplified
+from tests.conftest import WEAK, simplified
 from tests.emulator.driver import EmulatedBindings
 from tests.emulator.linker import LinkingBindings
 from tests.foreign import Foreign
@@ -47,7 +47,6 @@ TARGETS = [each for each in CAPABILITIES if each in nvrtcGetSupportedArchs()[1]]
 # A driver that is older than NVRTC gets the library as PTX, and any other as cubins.
 NEW_DRIVER, OLD_DRIVER = 99_000, 12_000
 SCALED_MOMENTS = Reduce(MOMENTS, scaled=True)
-WEAK = Limits(weak_float64=True, few_blocks=True)  # whose kernels also have the others' code
 
 
 def link(module, capability, driver=NEW_DRIVER):

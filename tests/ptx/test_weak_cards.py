@@ -22,12 +22,11 @@ from ptxexpr.ops.machine import FLOAT32
 from ptxexpr.ptx.architectures import Limits
 from ptxexpr.ptx.interpreter import InterpreterKernel
 from ptxexpr.runtime.sinks import Reduce, Store
-from tests.conftest import ENGINES
+from tests.conftest import ENGINES, WEAK
 from tests.emulator.driver import EmulatedBindings
 from tests.emulator.profile import Profile
 from tests.ptx.test_linking import link
 
-WEAK = Limits(weak_float64=True, few_blocks=True)
 ROWS = 2200  # three segments, of which the last ends inside a tile
 
 

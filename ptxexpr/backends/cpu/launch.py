@@ -22,7 +22,7 @@ from ptxexpr.backends.cpu import (
     vjp_sink,
 )
 from ptxexpr.backends.cpu.intrinsics import prepare_late
-from ptxexpr.backends.cpu.scratch import Arena, Layout
+from ptxexpr.backends.cpu.scratch import MORE_BLOCKS, Arena, Layout
 from ptxexpr.backends.cpu.work_queue import GroupRows, Tasks
 from ptxexpr.backends.cpu.workers import work_through
 from ptxexpr.ir.bytecode import Bytecode
@@ -218,7 +218,7 @@ class _Kernel:
 
         copied, several = [each != (itemsize,) for each in strides], bool(plan.output_shape)
         together = _ALL_DERIVATIVE_BLOCKS_BYTES if several else _ALL_BLOCKS_BYTES
-        size = min(_BLOCK_BYTES, together // (2 + code.slots + sum(copied)))
+        size = min(_BLOCK_BYTES, together // (MORE_BLOCKS + code.slots + sum(copied)))
         rows = max(1, size // SIMD_BYTES) * SIMD_BYTES // itemsize
         wide = autodiff_sinks.WIDE_BLOCKS * several
         self._scratch = Layout.of(rows, itemsize, code.slots, wide, copied)

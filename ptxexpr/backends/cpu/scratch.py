@@ -23,6 +23,7 @@ from ptxexpr.jit.vector_machine import SIMD_BYTES
 # The entries of `Scratch.blocks`. The columns' come after these, and then the slots'. The next
 # result goes to the spare block, and the accumulator's entry only points at another.
 HELD, SPARE, IN_REGISTER, FIRST_COLUMN = range(4)
+MORE_BLOCKS = len([SPARE, IN_REGISTER])  # that have memory, besides the slots'
 _NUM_KINDS = len(KINDS)
 _LINE_WORDS = SIMD_BYTES // 8  # which keep two threads' counts out of one cache line
 
@@ -59,7 +60,7 @@ class Layout(NamedTuple):
         block, entries = rows * itemsize, FIRST_COLUMN + len(copied) + slots
         tables = 8 * (2 * entries + _NUM_KINDS + len(copied))
         sizes = [tables + -tables % SIMD_BYTES, (MAX_ARITY + 1) * SIMD_BYTES, wide * 8 * rows]
-        sizes.append((2 + slots) * (SIMD_BYTES + block))
+        sizes.append((MORE_BLOCKS + slots) * (SIMD_BYTES + block))
         sizes += [block if each else SIMD_BYTES for each in copied]
         scalars, first_wide, blocks, *copies, size = accumulate(sizes)
         return Layout(rows, slots, scalars, first_wide, blocks, np.array(copies, np.int64), size)
